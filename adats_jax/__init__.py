@@ -1,0 +1,43 @@
+"""Adaptive temperature scaling: calibrated probabilities for any classifier.
+
+The names in `__all__` are the public interface. Every other module is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from adats_jax.errors import CalibrationWarning, InputError
+
+if TYPE_CHECKING:
+    from adats_jax import metrics
+    from adats_jax.calibrators.calibrator import Calibrator
+    from adats_jax.calibrators.fitting import fit, fit_seeds
+    from adats_jax.calibrators.storage import load
+    from adats_jax.comparison.compare import compare
+    from adats_jax.evaluation import evaluate
+
+__version__ = "0.1.0"
+__all__ = ["CalibrationWarning", "Calibrator", "InputError", "compare", "evaluate", "fit", "fit_seeds", "load", "metrics"]
+
+# Imported on first use, so that `adats --help` does not wait for JAX.
+_HOMES = {
+    "Calibrator": "calibrators.calibrator",
+    "compare": "comparison.compare",
+    "evaluate": "evaluation",
+    "fit": "calibrators.fitting",
+    "fit_seeds": "calibrators.fitting",
+    "load": "calibrators.storage",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "metrics":
+        return importlib.import_module("adats_jax.metrics")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'adats_jax' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"adats_jax.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

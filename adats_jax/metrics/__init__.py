@@ -1,0 +1,34 @@
+"""Metrics in pure `jax.numpy`, usable under `jit` and `vmap`.
+
+Each takes an optional boolean `mask` that is False for padded rows. `bins` must be static.
+Nothing here checks its input; `adats_jax.evaluate` does.
+"""
+
+from adats_jax.metrics.calibration import (
+    ReliabilityBins,
+    ada_ece,
+    classwise_ece,
+    contributions,
+    ece,
+    max_calibration_error,
+    reliability_bins,
+)
+from adats_jax.metrics.rejection import aurra_confidence, aurra_dempster_shafer, aurra_entropy
+from adats_jax.metrics.scores import PROBABILITY_FLOOR, accuracy, brier, nll
+
+__all__ = [
+    "PROBABILITY_FLOOR",
+    "ReliabilityBins",
+    "accuracy",
+    "ada_ece",
+    "aurra_confidence",
+    "aurra_dempster_shafer",
+    "aurra_entropy",
+    "brier",
+    "classwise_ece",
+    "contributions",
+    "ece",
+    "max_calibration_error",
+    "nll",
+    "reliability_bins",
+]

@@ -1,0 +1,58 @@
+"""Arrays of any framework, as NumPy arrays."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from adats_jax.errors import InputError
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def _unwrap(value: Any) -> Any:
+    if hasattr(value, "detach"):  # PyTorch; NumPy has no bfloat16 to convert to.
+        value = value.detach().cpu()
+        return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+    if hasattr(value, "to_numpy"):  # pandas, Polars, Arrow
+        return value.to_numpy()
+    if hasattr(value, "toarray"):  # SciPy's sparse matrices
+        return value.toarray()
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        return value.astype(np.float64).filled(np.nan)
+    if isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
+        return [_unwrap(item) for item in value]
+    return value
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    """Convert without copying where that is possible, and without looking at the values."""
+    if type(value) is np.ndarray and value.dtype != object:
+        return value
+    try:
+        array = np.asarray(_unwrap(value))
+        if array.dtype == object and array.ndim:  # Nullable columns, or a column of vectors.
+            array = np.asarray(_unwrap(array.tolist()))
+    except ValueError as error:
+        raise InputError(f"{name} have rows of different lengths; pad or concatenate them first") from error
+    if array.ndim == 0:
+        raise InputError(f"{name} must be an array with one entry per row, not {type(value).__name__}")
+    return array
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """Like `as_array`, for real numbers only. Values being traced by JAX pass through."""
+    if is_traced(value):
+        return value
+    array = as_array(value, name)
+    if array.dtype.kind in "fiub" or jax.dtypes.issubdtype(array.dtype, np.floating):
+        return array
+    if array.dtype == object:
+        for position, item in enumerate(array.flat):
+            if not isinstance(item, int | float | np.number):
+                row = np.unravel_index(position, array.shape)[0]
+                raise InputError(f"{name} must be numbers, but row {row} holds {item!r}")
+        return array.astype(np.float64)
+    raise InputError(f"{name} must be real numbers, but their type is {array.dtype}")

@@ -1,0 +1,94 @@
+"""How rows are padded, chunked and spread over devices.
+
+The library uses the devices of its own process, so no call waits for another host.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+DATA_AXIS = "data"
+SHARDED_FROM_ROWS = 8192  # Below this, moving rows costs more than the work on them.
+_CHUNK_SIZES = (8, 128, 1024)
+_MAX_CHUNK_VALUES = 2**23
+
+
+def data_mesh(devices: Sequence[Any]) -> Mesh:
+    return Mesh(np.asarray(devices), (DATA_AXIS,))
+
+
+def by_rows(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(DATA_AXIS))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def local_mesh(rows: int) -> Mesh | None:
+    """The mesh for a set of this many rows, or None when one device should do the work."""
+    devices = jax.local_devices()
+    return data_mesh(devices) if len(devices) > 1 and rows >= SHARDED_FROM_ROWS else None
+
+
+def padded_length(rows: int) -> int:
+    """Round up to one of four lengths per doubling, so that similar sets share a compiled program."""
+    step = max(256, 2 ** (rows.bit_length() - 3))
+    return -(-rows // step) * step
+
+
+def pad_rows(array: np.ndarray, length: int) -> np.ndarray:
+    if len(array) == length:
+        return array
+    padded = np.zeros((length, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    return padded
+
+
+def place_rows(arrays: Any) -> tuple[Any, jax.Array]:
+    """Put a pytree of rows on the devices, padded with zeros. Also returns the mask of real rows."""
+    rows = len(jax.tree.leaves(arrays)[0])
+    mesh, length = local_mesh(rows), padded_length(rows)
+    if mesh is not None:
+        length += -length % mesh.size
+    padded = jax.tree.map(functools.partial(pad_rows, length=length), arrays), np.arange(length) < rows
+    return jax.device_put(padded, None if mesh is None else by_rows(mesh))
+
+
+def row_slices(rows: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def map_rows(function: Callable[..., Any], read: Callable[[slice], tuple], rows: int, width: int) -> Any:
+    """Apply a jitted function to chunks of a few fixed sizes, and join its results on the host.
+
+    `read` gives the arguments for a slice of rows. `width` is the number of values in a row.
+    """
+    sizes = [size for size in _CHUNK_SIZES if size * width <= _MAX_CHUNK_VALUES] or [_CHUNK_SIZES[0]]
+    size = next((size for size in sizes if rows <= 2 * size), sizes[-1])
+    mesh = local_mesh(rows)
+    size *= 1 if mesh is None else mesh.size
+    joined: Any = None
+
+    def collect(part: slice, result: Any) -> None:
+        nonlocal joined
+        if joined is None:
+            joined = jax.tree.map(lambda leaf: np.empty((rows, *leaf.shape[1:]), leaf.dtype), result)
+        for whole, leaf in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
+            whole[part] = np.asarray(leaf)[: part.stop - part.start]
+
+    running = None
+    for part in row_slices(rows, size) if rows else [slice(0, 0)]:
+        chunk = jax.tree.map(functools.partial(pad_rows, length=size), read(part))
+        started = part, function(*(chunk if mesh is None else jax.device_put(chunk, by_rows(mesh))))
+        # Collecting one chunk late lets the host prepare rows while the device works.
+        if running is not None:
+            collect(*running)
+        running = started
+    assert running is not None
+    collect(*running)
+    return joined
