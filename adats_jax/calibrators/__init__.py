@@ -1,0 +1,1 @@
+"""The calibration methods, and fitting, saving and exporting them."""

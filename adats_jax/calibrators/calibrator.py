@@ -1,0 +1,133 @@
+"""A fitted calibrator, as users hold it."""
+
+import dataclasses
+import functools
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adats_jax.calibrators.scaling import Scaler, calibrate
+from adats_jax.calibrators.summary import Summary
+from adats_jax.errors import InputError
+from adats_jax.outputs.arrays import is_traced
+from adats_jax.outputs.checks import Rows, arrange
+from adats_jax.sharding import map_rows
+
+_PROBABILITIES, _TEMPERATURES = (0,), (1,)
+
+
+@functools.partial(jax.jit, static_argnums=(0,))
+def _predict(wanted: tuple[int, ...], scaler: Scaler, logits: Any, features: Any, keys: Any) -> list[jax.Array]:
+    results = calibrate(scaler, logits, features, keys)
+    return [results[index] for index in wanted]
+
+
+def _static(default: Any = dataclasses.MISSING) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Calibrator:
+    """An immutable pytree, made by `fit` or `load`.
+
+    Attributes:
+        summary: what the fit found; print it.
+        num_classes: the number of classes.
+        feature_width: the width of the features it was fitted with, or None.
+        class_names: the classes in column order, if they were given.
+    """
+
+    _scaler: Scaler
+    summary: Summary = _static()
+    num_classes: int = _static()
+    feature_width: int | None = _static(None)
+    class_names: tuple[str, ...] | None = _static(None)
+
+    @property
+    def method(self) -> str:
+        return self.summary.method
+
+    @property
+    def uses_features(self) -> bool:
+        """Whether prediction needs features."""
+        return self._scaler.uses_features
+
+    def __repr__(self) -> str:
+        return f"<Calibrator for {self.num_classes} classes: {' '.join(str(self.summary).splitlines())}>"
+
+    def predict_proba(
+        self, logits: Any = None, features: Any = None, *, probabilities: Any = None, key: Any = None
+    ) -> Any:
+        """Calibrated float32 probabilities, shaped `(..., classes)`.
+
+        Returns a NumPy array. Inside `jax.jit` it returns a JAX array, and checks shapes but not values.
+        With a PRNG `key`, `adats-paper` samples its latent as the authors' release does.
+        """
+        rows = arrange(logits, probabilities, features, num_classes=self.num_classes)
+        return predict(self, rows, _PROBABILITIES, key)[0].reshape(*rows.leading, self.num_classes)
+
+    def temperature(
+        self, logits: Any = None, features: Any = None, *, probabilities: Any = None, key: Any = None
+    ) -> Any:
+        """The temperature of each row, shaped `(...)`. Takes what `predict_proba` takes."""
+        rows = arrange(logits, probabilities, features, num_classes=self.num_classes)
+        return predict(self, rows, _TEMPERATURES, key)[0].reshape(rows.leading)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one `.adats` file, atomically."""
+        from adats_jax.calibrators.storage import save
+
+        save(self, path)
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX model with a free batch size, which serves without JAX."""
+        from adats_jax.calibrators.onnx_export import export
+
+        export(self, path)
+
+
+def check_widths(calibrator: Calibrator, num_classes: int, feature_width: int | None) -> None:
+    if num_classes != calibrator.num_classes:
+        raise InputError(f"the rows have {num_classes} classes, but the calibrator was fitted on {calibrator.num_classes}")
+    if feature_width is None and calibrator.uses_features:
+        raise InputError(f"this calibrator needs features, {calibrator.feature_width} wide, and none were given")
+    if feature_width is not None and calibrator.feature_width not in (None, feature_width):
+        raise InputError(f"features are {feature_width} wide, but the calibrator was fitted on {calibrator.feature_width}")
+
+
+def _traced_logits(rows: Rows) -> jax.Array:
+    scores = jnp.asarray(rows.scores, jnp.float32)
+    if scores.shape[1] == 1:
+        scores = jnp.concatenate([1 - scores if rows.are_probabilities else jnp.zeros_like(scores), scores], axis=1)
+    return jnp.log(scores) if rows.are_probabilities else scores
+
+
+def predict(calibrator: Calibrator, rows: Rows, wanted: tuple[int, ...] = (0, 1), key: Any = None) -> list[Any]:
+    """Probabilities (0) and temperatures (1) of flattened rows."""
+    check_widths(calibrator, rows.num_classes, None if rows.features is None else rows.features.shape[1])
+    if not calibrator.uses_features:
+        rows = dataclasses.replace(rows, features=None)
+    run = functools.partial(_predict, wanted, calibrator._scaler)
+    keys = None if key is None else jax.random.key_data(jax.random.split(key, rows.scores.shape[0]))
+    if is_traced(rows.scores, rows.features, keys, *jax.tree.leaves(calibrator)) or _inside_a_trace():
+        return run(_traced_logits(rows), None if rows.features is None else jnp.asarray(rows.features, "float32"), keys)
+    rows.refuse_probabilities_as_logits()
+
+    def read(part: slice) -> tuple:
+        return rows.logits(part), rows.checked_features(part), None if keys is None else np.asarray(keys)[part]
+
+    return map_rows(run, read, len(rows), calibrator.num_classes + (calibrator.feature_width or 0))
+
+
+@jax.jit
+def _probe() -> int:
+    return 0
+
+
+def _inside_a_trace() -> bool:
+    """Under `jit`, results are traced even when every argument is a constant."""
+    return is_traced(_probe())

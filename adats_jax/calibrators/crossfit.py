@@ -1,0 +1,182 @@
+"""`adats` and `adats-fused`: a VAE and a head for each fold, kept only if they beat one temperature out of fold.
+
+The head must never read evidence from a VAE that saw the row's label, or it learns to trust it too much.
+So each row is read by the VAE that left it out, and a row's perturbed copies share its fold.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from adats_jax.calibrators.head import PERTURBED_SHARE, Head, Scales, fit_heads, fit_scales
+from adats_jax.calibrators.projection import Projection, fit_projection
+from adats_jax.calibrators.readings import Readings, read
+from adats_jax.calibrators.scaling import (
+    Features,
+    Logits,
+    Scaler,
+    Scaling,
+    centre,
+    cross_entropy,
+    member,
+    scale,
+    weights_record,
+)
+from adats_jax.calibrators.task import Fitted, Task
+from adats_jax.calibrators.temperature import one_temperature
+from adats_jax.calibrators.vae import Encoder, fit_encoders, mean_evidence
+from adats_jax.sharding import map_rows, place_rows
+
+FOLDS = 5
+_MIN_ROWS = 50
+_REQUIRED_STANDARD_ERRORS = 1.0
+
+
+@weights_record
+class CrossFitted(Scaler, kind="cross-fitted"):
+    """Predicts with the mean of the folds' evidence, and the mean of their heads."""
+
+    temperature: Float[Array, ""]
+    scales: Scales
+    heads: Head
+    projection: Projection | None = None
+    encoders: Encoder | None = None
+
+    @property
+    def uses_features(self) -> bool:
+        return self.encoders is not None
+
+    def latents(self, features: Features) -> Array | None:
+        if self.projection is None:
+            return None
+        return member(self.encoders, 0).latents(self.projection(features)[0])
+
+    def __call__(self, logits: Logits, features: Any, key: Array | None = None) -> Scaling:
+        projected = None if self.projection is None else self.projection(features)
+        for_shift, fused = self.heads.detector is not None, self.heads.class_bias is not None
+        readings = self.scales(_read(for_shift, fused, self.temperature, self.encoders, logits, projected))
+        log_residual = jax.vmap(lambda head: head.log_residual(readings))(self.heads).mean(axis=0)
+        # The correction is linear in its weights, so the mean head gives the mean correction.
+        correction = jax.tree.map(lambda leaf: leaf.mean(axis=0), self.heads).correction(readings) if fused else None
+        return Scaling(self.temperature * jnp.exp(log_residual), correction)
+
+
+def _read(
+    for_shift: bool, fused: bool, temperature: Array, encoders: Encoder | None, logits: Logits, projected: Any
+) -> Readings:
+    evidence = None if encoders is None else mean_evidence(encoders, projected[0])
+    return read(centre(logits) / temperature, evidence, projected, for_shift, fused)
+
+
+_read_chunk = jax.jit(_read, static_argnums=(0, 1))
+_project_chunk = jax.jit(Projection.__call__)
+
+
+@jax.jit
+def _judge_chunk(temperature: Array, scales: Scales, head: Head, logits: Logits, labels: Array, raw: Readings) -> tuple:
+    """Each row's NLL under one temperature and under the head, and whether its class changed."""
+    logits, readings = centre(logits), scales(raw)
+    correction = head.correction(readings)
+    calibrated = scale(logits, temperature * jnp.exp(head.log_residual(readings)), correction)
+    changed = jnp.zeros(len(labels), bool) if correction is None else calibrated.argmax(axis=1) != logits.argmax(axis=1)
+    return cross_entropy(scale(logits, temperature), labels), cross_entropy(calibrated, labels), changed
+
+
+def assign_folds(labels: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
+    """A fold for each row, with every class spread evenly over the folds."""
+    assignment = np.empty(len(labels), np.int32)
+    assignment[np.lexsort((rng.random(len(labels)), labels))] = np.arange(len(labels)) % folds
+    return assignment
+
+
+def _map_arrays(function: Callable[..., Any], arrays: tuple, rows: np.ndarray | None = None) -> Any:
+    leaves = jax.tree.leaves(arrays)
+
+    def chunk(part: slice) -> tuple:
+        return jax.tree.map(lambda leaf: leaf[part if rows is None else rows[part]], arrays)
+
+    return map_rows(function, chunk, len(leaves[0] if rows is None else rows), sum(leaf[0].size for leaf in leaves))
+
+
+def _out_of_fold(function_for: Callable[[int], Callable[..., Any]], arrays: tuple, folds: np.ndarray) -> Any:
+    """Apply each fold's function to the rows that the fold left out, and keep the rows' order."""
+    joined = None
+    for fold in range(FOLDS):
+        rows = np.flatnonzero(folds == fold)
+        result = _map_arrays(function_for(fold), arrays, rows)
+        if joined is None:
+            joined = jax.tree.map(lambda leaf: np.empty((len(folds), *leaf.shape[1:]), leaf.dtype), result)
+        for whole, leaf in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
+            whole[rows] = leaf
+    return joined
+
+
+def _stack(parts: list[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def _relative_gain(baseline: np.ndarray, calibrated: np.ndarray) -> tuple[float, float]:
+    """The share of the baseline's NLL that was saved, and its standard error."""
+    saved = (baseline.astype(np.float64) - calibrated) / max(baseline.mean(dtype=np.float64), 1e-12)
+    return float(saved.mean()), float(saved.std(ddof=1) / np.sqrt(len(saved)))
+
+
+def _conclude(task: Task, scaler: CrossFitted, baseline: np.ndarray, nll: np.ndarray, changed: np.ndarray) -> Fitted:
+    """Keep the scaler or fall back, from out-of-fold results shaped (1 + copies, rows)."""
+    gain, error = _relative_gain(baseline[0], nll[0])
+    findings = {"gain": gain, "gain_interval": (gain - 1.96 * error, gain + 1.96 * error)}
+    notes = [] if scaler.uses_features else ["No features were given, so it works from the logits alone."]
+    if len(baseline) > 1:
+        shifted_gain, _ = _relative_gain(baseline[1:].mean(axis=0), nll[1:].mean(axis=0))
+        notes.append(f"It also learnt from augmented rows; on those its out-of-fold gain is {shifted_gain:.2%}.")
+        shares = np.array([1 - PERTURBED_SHARE] + [PERTURBED_SHARE / (len(baseline) - 1)] * (len(baseline) - 1))
+        gain, error = _relative_gain(shares @ baseline, shares @ nll)
+    if not gain > _REQUIRED_STANDARD_ERRORS * error + 1e-5:
+        notes.append("The folds showed no gain beyond noise, so it fell back to one temperature.")
+        return task.fitted(one_temperature(task.summary.temperature), *notes, **findings)
+    return task.fitted(scaler, *notes, changed=int(changed[0].sum()), **findings)
+
+
+def _fit(task: Task, fused: bool) -> Fitted:
+    clean, copies = task.rows.clean, len(task.rows.copies)
+    if len(clean) < _MIN_ROWS:
+        note = f"Fewer than {_MIN_ROWS} rows are too few to cross-fit, so it fell back to one temperature."
+        return task.fitted(one_temperature(task.summary.temperature), note)
+    # Separate streams, so that the shape of the features cannot change the folds or the head's batches.
+    fold_rng, feature_rng, vae_rng, head_rng = np.random.default_rng(task.seed).spawn(4)
+    temperature: Any = np.float32(task.summary.temperature)
+    sets = [clean, *task.rows.copies]
+    logits, labels = _stack([(outputs.logits, outputs.labels) for outputs in sets])
+    folds = assign_folds(clean.labels, FOLDS, fold_rng)
+    training, folds = folds[:, None] != np.arange(FOLDS), np.tile(folds, len(sets))
+
+    projection = encoders = projected = None
+    if clean.features is not None:
+        projection = fit_projection(clean.features, feature_rng)
+        project = functools.partial(_project_chunk, projection)
+        projected = _stack([_map_arrays(project, (outputs.features,)) for outputs in sets])
+        encoders = fit_encoders(projected[0][: len(clean)], clean.labels, clean.num_classes, training, vae_rng)
+
+    def reader(fold: int) -> Callable[..., Readings]:
+        return functools.partial(_read_chunk, copies > 0, fused, temperature, member(encoders, slice(fold, fold + 1)))
+
+    readings = _out_of_fold(reader, (logits, projected), folds)
+    scales = fit_scales(member(readings, slice(len(clean))))
+    rows = logits, labels, readings
+    heads = fit_heads(scales, place_rows(rows)[0], training, copies, temperature, fused, head_rng)
+    judged = _out_of_fold(lambda fold: functools.partial(_judge_chunk, temperature, scales, member(heads, fold)), rows, folds)
+    scaler = CrossFitted(temperature, scales, heads, projection, encoders)
+    return _conclude(task, scaler, *(result.reshape(len(sets), -1) for result in judged))
+
+
+def fit_adats(tasks: list[Task]) -> list[Fitted]:
+    return [_fit(task, fused=False) for task in tasks]
+
+
+def fit_fused(tasks: list[Task]) -> list[Fitted]:
+    return [_fit(task, fused=True) for task in tasks]

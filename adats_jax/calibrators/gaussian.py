@@ -1,0 +1,24 @@
+"""The diagonal Gaussians that both VAEs use for their posteriors and class priors."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+class Gaussian(NamedTuple):
+    mean: Float[Array, "*batch latent"]
+    scale: Float[Array, "*batch latent"]
+
+    def sample(self, noise: Float[Array, "*batch latent"]) -> Float[Array, "*batch latent"]:
+        return self.mean + self.scale * noise
+
+    def log_density(self, point: Float[Array, "*batch latent"]) -> Float[Array, "*batch"]:
+        standard = (point - self.mean) / self.scale
+        return -(0.5 * standard**2 + jnp.log(self.scale) + 0.5 * math.log(2 * math.pi)).sum(axis=-1)
+
+    def kl(self, other: "Gaussian") -> Float[Array, "*batch"]:
+        """KL(self || other), in closed form."""
+        ratio = self.scale / other.scale
+        return (0.5 * (ratio**2 + ((self.mean - other.mean) / other.scale) ** 2 - 1) - jnp.log(ratio)).sum(axis=-1)

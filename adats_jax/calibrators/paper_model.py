@@ -1,0 +1,106 @@
+"""The paper's networks and loss (its equations 3 and 4), written for one example."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from adats_jax.calibrators.gaussian import Gaussian
+from adats_jax.calibrators.scaling import cross_entropy, scale
+
+LATENT = 16
+VAE_HIDDEN = (1024, 512, 512)
+HEAD_HIDDEN = (128, 128)
+FLOOR = 1e-3
+
+
+class Example(NamedTuple):
+    logits: Float[Array, "*batch classes"]
+    features: Float[Array, "*batch width"]
+    label: Int[Array, "*batch"]
+
+
+def _positive(value: Array) -> Array:
+    return jax.nn.softplus(value) + FLOOR
+
+
+def _linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+    def initialise(key: Array, shape: Sequence[int], dtype: jnp.dtype = jnp.float32) -> Array:
+        """PyTorch's default, with which the paper's settings were chosen."""
+        return jax.random.uniform(key, shape, dtype, -(inputs**-0.5), inputs**-0.5)
+
+    return nnx.Linear(inputs, outputs, kernel_init=initialise, bias_init=initialise, rngs=rngs)  # type: ignore[arg-type]
+
+
+class MLP(nnx.Module):
+    """Linear layers with ELU between them."""
+
+    def __init__(self, sizes: Sequence[int], rngs: nnx.Rngs) -> None:
+        self.layers = nnx.List([_linear(inputs, outputs, rngs) for inputs, outputs in itertools.pairwise(sizes)])
+
+    def __call__(self, values: Array) -> Array:
+        *hidden, last = self.layers
+        for layer in hidden:
+            values = jax.nn.elu(layer(values))
+        return last(values)
+
+
+class Encoder(nnx.Module):
+    """q(z | features)."""
+
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.body = MLP((width, *VAE_HIDDEN), rngs)
+        self.mean = _linear(VAE_HIDDEN[-1], LATENT, rngs)
+        self.scale = _linear(VAE_HIDDEN[-1], LATENT, rngs)
+
+    def __call__(self, features: Float[Array, " width"]) -> Gaussian:
+        hidden = jax.nn.softplus(self.body(features))
+        return Gaussian(self.mean(hidden), _positive(self.scale(hidden)))
+
+
+class ClassPriors(nnx.Module):
+    """p(z | k) for every class k. All start alike, with mean 0 and scale softplus(1)."""
+
+    def __init__(self, classes: int) -> None:
+        self.mean = nnx.Param(jnp.zeros((classes, LATENT), jnp.float32))
+        self.scale = nnx.Param(jnp.ones((classes, LATENT), jnp.float32))
+
+    def __call__(self) -> Gaussian:
+        return Gaussian(self.mean[...], _positive(self.scale[...]))
+
+
+class Predictor(nnx.Module):
+    """The parts that prediction needs."""
+
+    def __init__(self, width: int, classes: int, rngs: nnx.Rngs) -> None:
+        self.encoder = Encoder(width, rngs)
+        self.priors = ClassPriors(classes)
+        self.head = MLP((classes, *HEAD_HIDDEN, 1), rngs)
+
+    def temperature(self, latent: Float[Array, " latent"]) -> Float[Array, ""]:
+        return _positive(self.head(self.priors().log_density(latent))).sum()
+
+
+class AdaTS(nnx.Module):
+    def __init__(self, width: int, classes: int, rngs: nnx.Rngs) -> None:
+        self.predictor = Predictor(width, classes, rngs)
+        self.decoder = MLP((LATENT, *VAE_HIDDEN, width), rngs)
+
+    def log_likelihood(self, features: Float[Array, " width"], latent: Float[Array, " latent"]) -> Float[Array, ""]:
+        """log p(features | z): Laplace with scale 1."""
+        return -(jnp.abs(features - self.decoder(latent)) + math.log(2)).sum()
+
+
+def example_terms(model: AdaTS, example: Example, noise: Float[Array, " latent"]) -> tuple[Array, Array]:
+    """The ELBO and the cross-entropy of the scaled logits. Training minimises the second less the first."""
+    posterior = model.predictor.encoder(example.features)
+    latent = posterior.sample(noise)
+    priors = model.predictor.priors()
+    prior = Gaussian(priors.mean[example.label], priors.scale[example.label])
+    elbo = model.log_likelihood(example.features, latent) - posterior.kl(prior)
+    return elbo, cross_entropy(scale(example.logits, model.predictor.temperature(latent)), example.label)
