@@ -17,7 +17,17 @@ if TYPE_CHECKING:
     from adats_jax.evaluation import evaluate
 
 __version__ = "0.1.0"
-__all__ = ["CalibrationWarning", "Calibrator", "InputError", "compare", "evaluate", "fit", "fit_seeds", "load", "metrics"]
+__all__ = [
+    "CalibrationWarning",
+    "Calibrator",
+    "InputError",
+    "compare",
+    "evaluate",
+    "fit",
+    "fit_seeds",
+    "load",
+    "metrics",
+]
 
 # Imported on first use, so that `adats --help` does not wait for JAX.
 _HOMES = {

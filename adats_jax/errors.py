@@ -32,6 +32,5 @@ def check_version(found: object, newest: int, what: object) -> None:
         raise InputError(f"{what} has no valid format version; the file is damaged")
     if found > newest:
         raise InputError(
-            f"{what} is in format version {found}, which is newer than this release reads ({newest}); "
-            "upgrade adats-jax"
+            f"{what} is in format version {found}, which is newer than this release reads ({newest}); upgrade adats-jax"
         )

@@ -92,3 +92,13 @@ def map_rows(function: Callable[..., Any], read: Callable[[slice], tuple], rows:
     assert running is not None
     collect(*running)
     return joined
+
+
+def map_arrays(function: Callable[..., Any], arrays: tuple, rows: np.ndarray | None = None) -> Any:
+    """`map_rows` over a pytree of arrays, or over some of their rows."""
+    leaves = jax.tree.leaves(arrays)
+
+    def chunk(part: slice) -> tuple:
+        return jax.tree.map(lambda leaf: leaf[part if rows is None else rows[part]], arrays)
+
+    return map_rows(function, chunk, len(leaves[0] if rows is None else rows), sum(leaf[0].size for leaf in leaves))

@@ -14,7 +14,7 @@ from adats_jax.calibrators.summary import Summary
 from adats_jax.errors import InputError
 from adats_jax.outputs.arrays import is_traced
 from adats_jax.outputs.checks import Rows, arrange
-from adats_jax.sharding import map_rows
+from adats_jax.sharding import map_arrays, map_rows
 
 _PROBABILITIES, _TEMPERATURES = (0,), (1,)
 
@@ -56,6 +56,11 @@ class Calibrator:
         """Whether prediction needs features."""
         return self._scaler.uses_features
 
+    @property
+    def keeps_class(self) -> bool:
+        """Whether the predicted class is always the classifier's own."""
+        return self._scaler.keeps_class
+
     def __repr__(self) -> str:
         return f"<Calibrator for {self.num_classes} classes: {' '.join(str(self.summary).splitlines())}>"
 
@@ -92,11 +97,15 @@ class Calibrator:
 
 def check_widths(calibrator: Calibrator, num_classes: int, feature_width: int | None) -> None:
     if num_classes != calibrator.num_classes:
-        raise InputError(f"the rows have {num_classes} classes, but the calibrator was fitted on {calibrator.num_classes}")
+        raise InputError(
+            f"the rows have {num_classes} classes, but the calibrator was fitted on {calibrator.num_classes}"
+        )
     if feature_width is None and calibrator.uses_features:
         raise InputError(f"this calibrator needs features, {calibrator.feature_width} wide, and none were given")
     if feature_width is not None and calibrator.feature_width not in (None, feature_width):
-        raise InputError(f"features are {feature_width} wide, but the calibrator was fitted on {calibrator.feature_width}")
+        raise InputError(
+            f"features are {feature_width} wide, but the calibrator was fitted on {calibrator.feature_width}"
+        )
 
 
 def _traced_logits(rows: Rows) -> jax.Array:
@@ -121,6 +130,14 @@ def predict(calibrator: Calibrator, rows: Rows, wanted: tuple[int, ...] = (0, 1)
         return rows.logits(part), rows.checked_features(part), None if keys is None else np.asarray(keys)[part]
 
     return map_rows(run, read, len(rows), calibrator.num_classes + (calibrator.feature_width or 0))
+
+
+def predict_checked(calibrator: Calibrator, logits: np.ndarray, features: np.ndarray | None) -> list[np.ndarray]:
+    """Probabilities and temperatures of rows that have been through the door."""
+    check_widths(calibrator, logits.shape[1], None if features is None else features.shape[1])
+    used = (logits, features if calibrator.uses_features else None, None)
+    run = functools.partial(_predict, _PROBABILITIES + _TEMPERATURES, calibrator._scaler)
+    return map_arrays(run, used)
 
 
 @jax.jit

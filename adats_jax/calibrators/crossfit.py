@@ -30,11 +30,11 @@ from adats_jax.calibrators.scaling import (
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.calibrators.temperature import one_temperature
 from adats_jax.calibrators.vae import Encoder, fit_encoders, mean_evidence
-from adats_jax.sharding import map_rows, place_rows
+from adats_jax.sharding import map_arrays, place_rows
 
 FOLDS = 5
 _MIN_ROWS = 50
-_REQUIRED_STANDARD_ERRORS = 1.0
+_DOUBT_ROWS = 400  # With few rows a handful of mistakes decides the gain, and its standard error is too small.
 
 
 @weights_record
@@ -51,6 +51,10 @@ class CrossFitted(Scaler, kind="cross-fitted"):
     def uses_features(self) -> bool:
         return self.encoders is not None
 
+    @property
+    def keeps_class(self) -> bool:
+        return self.heads.class_bias is None
+
     def latents(self, features: Features) -> Array | None:
         if self.projection is None:
             return None
@@ -58,7 +62,7 @@ class CrossFitted(Scaler, kind="cross-fitted"):
 
     def __call__(self, logits: Logits, features: Any, key: Array | None = None) -> Scaling:
         projected = None if self.projection is None else self.projection(features)
-        for_shift, fused = self.heads.detector is not None, self.heads.class_bias is not None
+        for_shift, fused = self.heads.detector is not None, not self.keeps_class
         readings = self.scales(_read(for_shift, fused, self.temperature, self.encoders, logits, projected))
         log_residual = jax.vmap(lambda head: head.log_residual(readings))(self.heads).mean(axis=0)
         # The correction is linear in its weights, so the mean head gives the mean correction.
@@ -94,21 +98,12 @@ def assign_folds(labels: np.ndarray, folds: int, rng: np.random.Generator) -> np
     return assignment
 
 
-def _map_arrays(function: Callable[..., Any], arrays: tuple, rows: np.ndarray | None = None) -> Any:
-    leaves = jax.tree.leaves(arrays)
-
-    def chunk(part: slice) -> tuple:
-        return jax.tree.map(lambda leaf: leaf[part if rows is None else rows[part]], arrays)
-
-    return map_rows(function, chunk, len(leaves[0] if rows is None else rows), sum(leaf[0].size for leaf in leaves))
-
-
 def _out_of_fold(function_for: Callable[[int], Callable[..., Any]], arrays: tuple, folds: np.ndarray) -> Any:
     """Apply each fold's function to the rows that the fold left out, and keep the rows' order."""
     joined = None
     for fold in range(FOLDS):
         rows = np.flatnonzero(folds == fold)
-        result = _map_arrays(function_for(fold), arrays, rows)
+        result = map_arrays(function_for(fold), arrays, rows)
         if joined is None:
             joined = jax.tree.map(lambda leaf: np.empty((len(folds), *leaf.shape[1:]), leaf.dtype), result)
         for whole, leaf in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
@@ -136,7 +131,7 @@ def _conclude(task: Task, scaler: CrossFitted, baseline: np.ndarray, nll: np.nda
         notes.append(f"It also learnt from augmented rows; on those its out-of-fold gain is {shifted_gain:.2%}.")
         shares = np.array([1 - PERTURBED_SHARE] + [PERTURBED_SHARE / (len(baseline) - 1)] * (len(baseline) - 1))
         gain, error = _relative_gain(shares @ baseline, shares @ nll)
-    if not gain > _REQUIRED_STANDARD_ERRORS * error + 1e-5:
+    if not gain > (1 + _DOUBT_ROWS / baseline.shape[1]) * error + 1e-5:
         notes.append("The folds showed no gain beyond noise, so it fell back to one temperature.")
         return task.fitted(one_temperature(task.summary.temperature), *notes, **findings)
     return task.fitted(scaler, *notes, changed=int(changed[0].sum()), **findings)
@@ -159,7 +154,7 @@ def _fit(task: Task, fused: bool) -> Fitted:
     if clean.features is not None:
         projection = fit_projection(clean.features, feature_rng)
         project = functools.partial(_project_chunk, projection)
-        projected = _stack([_map_arrays(project, (outputs.features,)) for outputs in sets])
+        projected = _stack([map_arrays(project, (outputs.features,)) for outputs in sets])
         encoders = fit_encoders(projected[0][: len(clean)], clean.labels, clean.num_classes, training, vae_rng)
 
     def reader(fold: int) -> Callable[..., Readings]:
@@ -169,7 +164,9 @@ def _fit(task: Task, fused: bool) -> Fitted:
     scales = fit_scales(member(readings, slice(len(clean))))
     rows = logits, labels, readings
     heads = fit_heads(scales, place_rows(rows)[0], training, copies, temperature, fused, head_rng)
-    judged = _out_of_fold(lambda fold: functools.partial(_judge_chunk, temperature, scales, member(heads, fold)), rows, folds)
+    judged = _out_of_fold(
+        lambda fold: functools.partial(_judge_chunk, temperature, scales, member(heads, fold)), rows, folds
+    )
     scaler = CrossFitted(temperature, scales, heads, projection, encoders)
     return _conclude(task, scaler, *(result.reshape(len(sets), -1) for result in judged))
 

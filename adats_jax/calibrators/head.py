@@ -132,7 +132,9 @@ def _fit_folds(
         row_temperature = temperature * jnp.exp(head.log_residual(readings))
         total = cross_entropy(scale(centre(logits), row_temperature, head.correction(readings)), labels).mean()
         if head.detector is not None:
-            total += optax.sigmoid_binary_cross_entropy(head.perturbed_log_odds(readings)[:, 0], indices >= count).mean()
+            total += optax.sigmoid_binary_cross_entropy(
+                head.perturbed_log_odds(readings)[:, 0], indices >= count
+            ).mean()
         return total + head.penalty() / count
 
     return jax.vmap(lambda fold_batches: minimise(loss, start, fold_batches, _RATE))(batches)

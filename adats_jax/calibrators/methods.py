@@ -18,7 +18,7 @@ class Method:
     options: tuple[str, ...] = ()
     needs_features: bool = False
     takes_augmented: bool = False
-    keeps_class: bool = True
+    revision: int = 1  # Raise it when the fit changes, so that experiments fit again.
 
     def load(self) -> Callable[..., Any]:
         return getattr(importlib.import_module(self.module), self.function)
@@ -47,7 +47,6 @@ METHODS = {
         "adats_jax.calibrators.crossfit",
         "fit_fused",
         takes_augmented=True,
-        keeps_class=False,
     ),
 }
 

@@ -37,7 +37,9 @@ class PaperScaler(Scaler, kind="paper"):
     def _predictor(self) -> Predictor:
         width, classes = len(self.weights["encoder.body.layers.0.kernel"]), len(self.weights["priors.mean"])
         graph, state = nnx.split(nnx.eval_shape(lambda: Predictor(width, classes, nnx.Rngs(0))))
-        return nnx.merge(graph, nnx.from_flat_state({path: self.weights[_dotted(path)] for path, _ in state.flat_state()}))
+        return nnx.merge(
+            graph, nnx.from_flat_state({path: self.weights[_dotted(path)] for path, _ in state.flat_state()})
+        )
 
     def latents(self, features: Features) -> Array:
         return self._predictor().encoder(features).mean
@@ -127,7 +129,9 @@ def _fit_together(tasks: list[Task], epochs: int, learning_rate: float, batch_si
         np.stack([outputs.features * shrink for outputs, shrink in zip(sets, shrinkage, strict=True)]),  # type: ignore[arg-type]
         np.stack([outputs.labels for outputs in sets]),  # type: ignore[arg-type]
     )
-    state = initial_state(np.array([task.seed for task in tasks], np.uint32), sets[0].feature_width, sets[0].num_classes)
+    state = initial_state(
+        np.array([task.seed for task in tasks], np.uint32), sets[0].feature_width, sets[0].num_classes
+    )
     state, rows = jax.device_put((state, rows), None if mesh is None else sharding.replicated(mesh))
     # The last batch is filled with rows of weight 0, so every row counts once an epoch.
     weight = (np.arange(steps * batch_size) < count).reshape(steps, batch_size).astype(np.float32)

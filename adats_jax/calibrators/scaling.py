@@ -43,6 +43,10 @@ class Scaler:
     def uses_features(self) -> bool:
         return False
 
+    @property
+    def keeps_class(self) -> bool:
+        return True
+
     def __call__(self, logits: Logits, features: Any, key: Array | None = None) -> Scaling:
         """Scale centred logits. Deterministic models ignore `key`."""
         raise NotImplementedError

@@ -72,7 +72,9 @@ def example_elbo(vae: _Vae, whitened: Array, label: Array, noise: Array) -> Arra
     posterior = Gaussian(whitened + vae.encoder(whitened), jnp.exp(vae.log_posterior_scale))
     latent = posterior.sample(noise)
     likelihood = Gaussian(latent + vae.decoder(latent), jnp.float32(_NOISE_VARIANCE**0.5))
-    return likelihood.log_density(whitened) - posterior.kl(Gaussian(vae.class_means[label], jnp.exp(vae.log_prior_scale)))
+    return likelihood.log_density(whitened) - posterior.kl(
+        Gaussian(vae.class_means[label], jnp.exp(vae.log_prior_scale))
+    )
 
 
 def _class_gaussians(components: Array, labels: Array, weight: Array, classes: int) -> tuple[Array, Array]:

@@ -34,7 +34,9 @@ def _flatten(labels: np.ndarray, leading: tuple[int, ...], num_classes: int, sco
     if labels.shape in (leading, (*leading, 1), (math.prod(leading),)):
         return labels.reshape(-1)
     if labels.shape != (*leading, num_classes):
-        raise InputError(f"labels have shape {labels.shape}, but {scores_name} have {leading} rows; give one label a row")
+        raise InputError(
+            f"labels have shape {labels.shape}, but {scores_name} have {leading} rows; give one label a row"
+        )
     hot = labels.reshape(-1, num_classes)
     valid = ((hot == 1).sum(axis=1) == 1) & ((hot == 0).sum(axis=1) == num_classes - 1)
     if not valid.all():

@@ -1,0 +1,1 @@
+"""Flax classifiers that return their features and their logits."""

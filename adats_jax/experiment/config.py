@@ -1,0 +1,101 @@
+"""Configs: finding and loading them, overriding their keys, and turning them into checked `Settings`."""
+
+import dataclasses
+import difflib
+import math
+import runpy
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from adats_jax.errors import InputError
+from adats_jax.experiment.rules import check_settings
+from adats_jax.settings import Settings
+
+_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+def default_config() -> ConfigDict:
+    """Every key, at its default. The config is locked, so a mistyped key is an error."""
+    return ConfigDict(dataclasses.asdict(Settings()), type_safe=False).lock()
+
+
+def find_config(name: str) -> Path:
+    """A file, or a shipped config by name: `cifar100`, `cifar100.py` or `configs/cifar100.py`."""
+    if Path(name).is_file():
+        return Path(name)
+    package = Path(__file__).parent.parent
+    folder = package / "shipped_configs" if (package / "shipped_configs").is_dir() else package.parent / "configs"
+    shipped = {path.stem: path for path in sorted(folder.glob("*.py"))}
+    stem = name.removeprefix("configs/").removesuffix(".py")
+    if stem not in shipped:
+        raise InputError(f"there is no config file {name}; the shipped configs are {', '.join(shipped)}")
+    return shipped[stem]
+
+
+def load_config(name: str) -> ConfigDict:
+    path = find_config(name)
+    try:
+        return runpy.run_path(str(path))["get_config"]()
+    except (AttributeError, KeyError, NameError, SyntaxError, TypeError) as error:
+        raise InputError(f"{path} must define a working get_config(): {type(error).__name__}: {error}") from error
+
+
+def _unknown_key(prefix: str, key: str, known: Iterable[str]) -> InputError:
+    known = list(known)
+    guess = difflib.get_close_matches(key, known, n=1)
+    hint = f"did you mean {prefix}.{guess[0]}?" if guess else f"{prefix} has: {', '.join(known)}"
+    return InputError(f"there is no key {prefix}.{key}; {hint}")
+
+
+def override(config: ConfigDict, dotted: str, text: str) -> None:
+    """Set a key from the command line. The text takes its key's type when the config is checked."""
+    *groups, key = dotted.split(".")
+    prefix = "config"
+    for part in (*groups, key):
+        if not isinstance(config, ConfigDict) or part not in config:
+            raise _unknown_key(prefix, part, config if isinstance(config, ConfigDict) else ())
+        holder, config, prefix = config, config[part], f"{prefix}.{part}"
+    with holder.ignore_type():
+        holder[key] = text
+
+
+def _from_text(kind: Any, text: str) -> Any:
+    try:
+        return _TRUTH[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        return text
+
+
+def convert(kind: Any, value: Any, key: str) -> Any:
+    """`value` as the type `kind`: a settings record, a tuple or a scalar."""
+    if dataclasses.is_dataclass(kind):
+        if not isinstance(value, Mapping | ConfigDict):
+            raise InputError(f"{key} is a group of keys; set them one by one")
+        kinds = typing.get_type_hints(kind)
+        for unknown in sorted(set(value) - set(kinds)):
+            raise _unknown_key(key, unknown, kinds)
+        return kind(**{name: convert(kinds[name], item, f"{key}.{name}") for name, item in value.items()})  # type: ignore[operator]
+    if typing.get_origin(kind) is tuple:
+        if isinstance(value, str):
+            value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]
+        items = value if isinstance(value, list | tuple | range) else [value]
+        return tuple(convert(typing.get_args(kind)[0], item, key) for item in items)
+    value = _from_text(kind, value) if isinstance(value, str) else value
+    if kind is str and (value is None or isinstance(value, Path)):
+        return str(value or "")
+    if kind is float and type(value) is int:
+        return float(value)
+    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        wanted = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}[kind]
+        raise InputError(f"{key} must be {wanted}, not {value!r}")
+    return value
+
+
+def to_settings(config: Any) -> Settings:
+    settings = convert(Settings, config, "config")
+    check_settings(settings)
+    return settings

@@ -1,0 +1,52 @@
+"""How long training will take on a CPU, said before it starts."""
+
+import logging
+import time
+
+import jax
+import jax.numpy as jnp
+
+from adats_jax.backbones.backbone import Backbone
+from adats_jax.report.paper import PAPER_DATASETS
+from adats_jax.settings import Settings
+
+_CONVOLUTION_SHARE_OF_PEAK = 0.3  # What XLA's CPU convolutions reach on the full-size backbones.
+_WORTH_SAYING_SECONDS = 3600
+_logger = logging.getLogger(__name__)
+
+
+def matmul_peak(size: int = 1024, repeats: int = 5) -> float:
+    """The best FLOP/s of a square float32 matrix product on one device."""
+    matrix, multiply, best = jnp.ones((size, size)), jax.jit(jnp.matmul), float("inf")
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        multiply(matrix, matrix).block_until_ready()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best
+
+
+def announce(settings: Settings, backbone: Backbone, rows: int, backbones: int) -> None:
+    if jax.default_backend() != "cpu":
+        return
+    flops = backbone.training_flops * rows * settings.train.epochs * backbones
+    if flops < 1e13:
+        return
+    seconds = flops / (_CONVOLUTION_SHARE_OF_PEAK * matmul_peak() * jax.process_count())
+    if seconds > _WORTH_SAYING_SECONDS:
+        _logger.warning(
+            "No accelerator was found. Training %s on %s images for %d epochs is %.1e FLOP: about %s on this CPU. "
+            "configs/cifar100_cpu.py runs the same pipeline in about 15 minutes.",
+            *(backbone.model.label, f"{rows:,}", settings.train.epochs, flops),
+            f"{seconds / 86400:.0f} days" if seconds > 2 * 86400 else f"{seconds / 3600:.1f} hours",
+        )
+
+
+def announce_before_download(settings: Settings) -> bool:
+    """The paper's datasets have known sizes, so the warning need not wait for them."""
+    known = PAPER_DATASETS.get(settings.data.name)
+    if known is None or settings.model.weights:
+        return False
+    side = settings.data.image_size or known.image_size
+    rows = settings.data.train_rows or known.train_rows - settings.data.calibration_rows
+    announce(settings, Backbone(settings.model, (side, side, 3), known.classes), rows, len(settings.seeds))
+    return True

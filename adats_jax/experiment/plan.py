@@ -1,0 +1,173 @@
+"""What a run makes, and where. Each path holds a fingerprint of its inputs, so finished work is found by name.
+
+Whatever is derived from a backbone lives in that backbone's folder. A changed config gets new paths and
+leaves the old ones alone.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+from typing import Any
+
+import numpy as np
+from etils import epath
+from scipy.special import log_softmax, logsumexp
+
+from adats_jax import remote
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.methods import METHODS
+from adats_jax.calibrators.storage import from_bytes
+from adats_jax.errors import InputError
+from adats_jax.outputs.cache import MANIFEST, read_cache
+from adats_jax.outputs.record import ClassifierOutputs
+from adats_jax.settings import Settings
+
+TRAINED_MARKER = "trained.json"
+AUGMENTED_SUFFIX = "+augmented"
+
+
+def fingerprint(*inputs: Any) -> str:
+    text = json.dumps(inputs, sort_keys=True, default=dataclasses.asdict)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _file_name(name: str, key: str) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_+-]+', '_', name)[-80:]}-{key}"
+
+
+@dataclasses.dataclass(frozen=True)
+class SetSpec:
+    """One set of rows. `role` is calibration, augmented, test, extra or corrupted."""
+
+    name: str
+    role: str
+    key: str
+    corruption: str | None = None
+    severity: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class MethodSpec:
+    method: str
+    augmented: bool
+    options: dict[str, Any]
+    key: str
+
+    @property
+    def label(self) -> str:
+        return self.method + AUGMENTED_SUFFIX * self.augmented
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """One backbone and what is derived from it."""
+
+    folder: epath.Path
+    seed: int
+
+    def is_trained(self) -> bool:
+        return remote.exists(self.folder / TRAINED_MARKER)
+
+    def cache(self, spec: SetSpec) -> epath.Path:
+        return self.folder / "features" / _file_name(spec.name, spec.key)
+
+    def has_outputs(self, spec: SetSpec) -> bool:
+        return remote.exists(self.cache(spec) / MANIFEST)
+
+    def outputs(self, spec: SetSpec) -> ClassifierOutputs:
+        if not self.has_outputs(spec):
+            raise InputError(f"the features of {spec.name} are not in {self.folder}; run the extract stage first")
+        with remote.local_copy(self.cache(spec)) as folder:
+            return read_cache(folder)
+
+    def calibrator_path(self, spec: MethodSpec) -> epath.Path:
+        return self.folder / "calibrators" / f"{_file_name(spec.label, spec.key)}.adats"
+
+    def calibrator(self, spec: MethodSpec) -> Calibrator:
+        path = self.calibrator_path(spec)
+        if not remote.exists(path):
+            raise InputError(f"{spec.label} has not been fitted in {self.folder}; run the calibrate stage first")
+        return from_bytes(path.read_bytes(), path)
+
+    def scores_path(self, spec: SetSpec, key: str) -> epath.Path:
+        return self.folder / "scores" / f"{_file_name(spec.name, fingerprint(spec.key, key))}.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Ensemble(Member):
+    """The members as one classifier: their mean probabilities, and their features side by side."""
+
+    members: tuple[Member, ...]
+
+    def outputs(self, spec: SetSpec) -> ClassifierOutputs:
+        each: list[Any] = [member.outputs(spec) for member in self.members]
+        logits = logsumexp([log_softmax(outputs.logits, axis=1) for outputs in each], axis=0) - np.log(len(each))
+        features = np.concatenate([outputs.features for outputs in each], axis=1)
+        return dataclasses.replace(each[0], logits=logits.astype(np.float32), features=features)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    workdir: epath.Path
+    settings: Settings
+    sets: tuple[SetSpec, ...]
+    members: tuple[Member, ...]
+    train_rows: int
+    calibration_rows: int
+
+    def with_role(self, *roles: str) -> list[SetSpec]:
+        return [spec for spec in self.sets if spec.role in roles]
+
+    @property
+    def evaluation_sets(self) -> list[SetSpec]:
+        return self.with_role("test", "extra", "corrupted")
+
+    def calibration_sets(self, augmented: bool) -> list[SetSpec]:
+        return self.with_role("calibration", "augmented") if augmented else self.with_role("calibration")
+
+    @property
+    def methods(self) -> list[MethodSpec]:
+        calibrate = self.settings.calibrate
+        options: dict[str, dict[str, Any]] = {
+            "adats-paper": {"epochs": calibrate.paper_epochs, "learning_rate": calibrate.paper_learning_rate},
+            "temperature-ece": {"bins": self.settings.evaluate.bins},
+        }
+        wanted = [(name, False) for name in calibrate.methods]
+        wanted += [(name, True) for name in calibrate.methods if calibrate.augmented and METHODS[name].takes_augmented]
+        return [
+            MethodSpec(
+                name,
+                augmented,
+                options.get(name, {}),
+                fingerprint(name, METHODS[name].revision, options.get(name), self.calibration_sets(augmented)),
+            )
+            for name, augmented in wanted
+        ]
+
+    @property
+    def scores_key(self) -> str:
+        return fingerprint([spec.key for spec in self.methods], self.settings.evaluate.bins)
+
+    def ensemble(self) -> Ensemble | None:
+        """Its folder follows its members' weights, so retraining one of them makes a new ensemble."""
+        if len(self.members) < 2 or not self.settings.evaluate.ensemble or self.settings.model.weights:
+            return None
+        for member in self.members:
+            if not member.is_trained():
+                raise InputError(f"{member.folder} is not trained; run the train stage first")
+        key = fingerprint([(member.folder / TRAINED_MARKER).read_text() for member in self.members])
+        return Ensemble(self.workdir / "ensembles" / _file_name(self.settings.model.label, key), 0, self.members)
+
+
+def plan_members(workdir: epath.Path, settings: Settings, inputs: Any) -> tuple[Member, ...]:
+    """`inputs` identifies the training rows, or the weights that stand in for training."""
+    model = settings.model
+    network = [model.shape, model.stem, model.precision, settings.data.mean, settings.data.std]
+    key = fingerprint(inputs, network, None if model.weights else settings.train)
+    name = f"{model.label}-{loss_label(settings)}"
+    return tuple(Member(workdir / "backbones" / _file_name(f"{name}-seed{seed}", key), seed) for seed in settings.seeds)
+
+
+def loss_label(settings: Settings) -> str:
+    return "pretrained" if settings.model.weights else settings.train.loss

@@ -1,0 +1,49 @@
+"""`results.json`: the rows of scores, and enough of the plan to find what they came from."""
+
+import dataclasses
+import json
+from typing import Any
+
+from etils import epath
+
+from adats_jax import remote
+from adats_jax.errors import InputError, check_version
+from adats_jax.experiment.config import convert
+from adats_jax.experiment.plan import Member, Plan, SetSpec
+from adats_jax.report.environment import describe_environment
+from adats_jax.settings import Settings
+
+RESULTS = "results.json"
+VERSION = 1
+
+
+def write_results(workdir: epath.Path, rows: list[dict[str, Any]], **details: Any) -> None:
+    results = {"format": "adats-results", "version": VERSION, **details, "environment": describe_environment()}
+    remote.write_file(workdir / RESULTS, json.dumps(results | {"rows": rows}, indent=1).encode())
+
+
+def describe_plan(plan: Plan) -> dict[str, Any]:
+    return {
+        "config": dataclasses.asdict(plan.settings),
+        "train_rows": plan.train_rows,
+        "calibration_rows": plan.calibration_rows,
+        "sets": [dataclasses.asdict(spec) for spec in plan.sets],
+        "backbones": [{"folder": member.folder.name, "seed": member.seed} for member in plan.members],
+    }
+
+
+def read_plan(workdir: epath.Path) -> Plan | None:
+    """The plan of the last run that finished evaluating in `workdir`."""
+    if not remote.exists(workdir / RESULTS):
+        return None
+    try:
+        results = json.loads((workdir / RESULTS).read_text())
+        check_version(results["version"], VERSION, workdir / RESULTS)
+        sets = tuple(SetSpec(**spec) for spec in results["sets"])
+        members = tuple(
+            Member(workdir / "backbones" / entry["folder"], entry["seed"]) for entry in results["backbones"]
+        )
+        settings = convert(Settings, results["config"], "config")
+        return Plan(workdir, settings, sets, members, results["train_rows"], results["calibration_rows"])
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{workdir / RESULTS} is damaged ({error!r}); run that job again to rewrite it") from error

@@ -1,0 +1,101 @@
+"""The values that each config key may take. They are checked before any work starts."""
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+from adats_jax.calibrators.fitting import MAX_SEED
+from adats_jax.calibrators.methods import METHODS
+from adats_jax.datasets.corruptions import CIFAR_C, SYNTHETIC
+from adats_jax.errors import InputError
+from adats_jax.evaluation import MAX_BINS
+from adats_jax.settings import BACKBONE_NAME, LOSSES, RESNET_BLOCKS, SEVERITIES, Settings
+
+_Rule = tuple[Callable[[Any], Any], str]
+_PUBLISHED_CORRUPTIONS = {"cifar10": "cifar10_corrupted", "cifar100": "cifar100_corrupted"}
+_POSITIVE: _Rule = (lambda value: value > 0, "above 0")
+_NOT_NEGATIVE: _Rule = (lambda value: value >= 0, "0 or more")
+
+
+def _one_of(choices: Collection[Any]) -> _Rule:
+    return (lambda value: value in choices), f"one of {', '.join(map(str, choices))}"
+
+
+def _some_of(choices: Collection[Any]) -> _Rule:
+    def holds(values: tuple) -> bool:
+        return bool(values) and len(set(values)) == len(values) and set(values) <= set(choices)
+
+    return holds, f"one or more of {', '.join(map(str, choices))}, each once"
+
+
+_RULES: dict[str, _Rule] = {
+    "seeds": (
+        lambda seeds: seeds and len(set(seeds)) == len(seeds) and all(0 <= seed <= MAX_SEED for seed in seeds),
+        "one or more different seeds, none negative",
+    ),
+    "data.name": (bool, "the name of a dataset"),
+    "data.calibration_from": _one_of(("train", "test")),
+    "data.mean": (lambda values: len(values) in (1, 3), "one value, or one for each of 3 channels"),
+    "data.std": (lambda values: len(values) in (1, 3) and min(values) > 0, "one or three values above 0"),
+    "model.name": (BACKBONE_NAME.fullmatch, "a name such as resnet50 or wrn28-10"),
+    "model.stem": _one_of(("cifar", "imagenet")),
+    "model.precision": _one_of(("auto", "float32", "bfloat16")),
+    "train.loss": _one_of(LOSSES),
+    "train.milestones": (lambda values: all(0 < value <= 1 for value in values), "shares of the run, from 0 to 1"),
+    "train.momentum": (lambda value: 0 <= value < 1, "at least 0 and below 1"),
+    "calibrate.methods": _some_of(METHODS),
+    "calibrate.paper_epochs": (lambda value: 1 <= value <= 100_000, "from 1 to 100000"),
+    "evaluate.bins": (lambda value: 1 <= value <= MAX_BINS, f"from 1 to {MAX_BINS}"),
+    "evaluate.corrupted": _one_of(("auto", "none", "synthetic", *_PUBLISHED_CORRUPTIONS.values())),
+    "evaluate.severities": _some_of(SEVERITIES),
+    "evaluate.extra_sets": (lambda names: len(set(names)) == len(names), "different datasets"),
+    **dict.fromkeys(("train.epochs", "train.batch_size", "train.learning_rate"), _POSITIVE),
+    **dict.fromkeys(("calibrate.augmented_copies", "calibrate.paper_learning_rate"), _POSITIVE),
+    **dict.fromkeys(("data.image_size", "data.train_rows", "data.test_rows", "data.calibration_rows"), _NOT_NEGATIVE),
+    **dict.fromkeys(("model.depth", "model.width", "train.weight_decay", "train.crop_padding"), _NOT_NEGATIVE),
+    **dict.fromkeys(("run.checkpoint_seconds", "run.resident_megabytes", "run.profile_steps"), _NOT_NEGATIVE),
+}
+
+
+def corrupted_family(settings: Settings) -> str:
+    """`none`, `synthetic`, or the TFDS name of the published corruptions."""
+    if settings.evaluate.corrupted != "auto":
+        return settings.evaluate.corrupted
+    return _PUBLISHED_CORRUPTIONS.get(settings.data.name, "synthetic")
+
+
+def corruption_names(settings: Settings) -> tuple[str, ...]:
+    family = corrupted_family(settings)
+    if family == "none":
+        return ()
+    return settings.evaluate.corruptions or tuple(SYNTHETIC if family == "synthetic" else CIFAR_C)
+
+
+def _require(key: str, value: Any, rule: _Rule) -> None:
+    holds, expected = rule
+    if not holds(value):
+        raise InputError(f"config.{key} is {value!r}, but must be {expected}")
+
+
+def check_settings(settings: Settings) -> None:
+    for key, rule in _RULES.items():
+        _require(key, operator.attrgetter(key)(settings), rule)
+    model, (family, depth, width) = settings.model, settings.model.shape
+    _require("model.width", width, _POSITIVE)
+    if family == "resnet":
+        _require("model.depth", depth, _one_of(RESNET_BLOCKS))
+    else:
+        _require("model.depth", depth, (lambda _: depth >= 10 and depth % 6 == 4, "10, 16, 22, 28, ... for a WRN"))
+        _require("model.weights", model.weights, (operator.not_, "empty for a WRN: only ResNets load weights"))
+        _require("model.stem", model.stem, _one_of(("cifar",)))
+    if settings.calibrate.augmented and not any(METHODS[name].takes_augmented for name in settings.calibrate.methods):
+        raise InputError("config.calibrate.augmented needs adats or adats-fused in config.calibrate.methods")
+    corrupted = corrupted_family(settings)
+    if corrupted != "none":
+        known = SYNTHETIC if corrupted == "synthetic" else CIFAR_C
+        _require("evaluate.corruptions", corruption_names(settings), _some_of(known))
+    if corrupted in _PUBLISHED_CORRUPTIONS.values() and settings.data.calibration_from == "test":
+        raise InputError(
+            f"{corrupted} holds copies of the test images, and config.data.calibration_from=test calibrates on some "
+            "of them; set config.evaluate.corrupted=synthetic"
+        )

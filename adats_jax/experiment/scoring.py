@@ -1,0 +1,82 @@
+"""The evaluate stage: every method on every set, one set at a time."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from adats_jax import remote
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.errors import InputError
+from adats_jax.evaluation import score_probabilities
+from adats_jax.experiment.plan import Ensemble, Member, MethodSpec, Plan, SetSpec, loss_label
+from adats_jax.experiment.stages import announce_stage
+from adats_jax.report.evidence import UNCALIBRATED, Prediction, predict_all
+from adats_jax.training import cluster
+
+Row = dict[str, Any]
+_Loader = Callable[[Member], dict[str, Calibrator]]
+
+
+def load_calibrators(member: Member, methods: list[MethodSpec]) -> dict[str, Calibrator]:
+    return {method.label: member.calibrator(method) for method in methods}
+
+
+def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) -> list[Row]:
+    outputs, bins = member.outputs(spec), plan.settings.evaluate.bins
+    is_ensemble = isinstance(member, Ensemble)
+
+    def row(method: str, ensemble: str | None, prediction: Prediction, has_logits: bool) -> Row:
+        scaled = outputs.logits / prediction.temperatures[:, None] if has_logits else None
+        return {
+            "dataset": spec.name,
+            "method": method,
+            "seed": None if is_ensemble else member.seed,
+            "ensemble": ensemble,
+            "trained_on": plan.with_role("test")[0].name,
+            "backbone": plan.settings.model.label,
+            "loss": loss_label(plan.settings),
+            "role": spec.role,
+            "corruption": spec.corruption,
+            "severity": spec.severity,
+            "rows": len(outputs),
+            **score_probabilities(prediction.probabilities, outputs.labels, bins, scaled),
+            "mean_temperature": float(prediction.temperatures.mean(dtype=np.float64)),
+        }
+
+    rows = []
+    for method, prediction in predict_all(calibrators(member), outputs).items():
+        # Dempster-Shafer reads the size of the logits, which pooling and fusing do not keep.
+        has_logits = not is_ensemble and (method == UNCALIBRATED or calibrators(member)[method].keeps_class)
+        rows.append(row(method, "pooled" if is_ensemble else None, prediction, has_logits))
+    if isinstance(member, Ensemble):
+        each = [predict_all(calibrators(one), one.outputs(spec)) for one in member.members]
+        for method in each[0]:
+            mean = Prediction(*(np.mean(part, axis=0) for part in zip(*(one[method] for one in each), strict=True)))
+            rows.append(row(method, "members", mean, False))
+    return rows
+
+
+def evaluate(plan: Plan, members: list[Member]) -> None:
+    """Processes share out the sets, and each uses its own devices."""
+    key = plan.scores_key
+    wanted = [(member, spec) for member in members for spec in plan.evaluation_sets]
+    missing = cluster.pending(wanted, lambda pair: remote.exists(pair[0].scores_path(pair[1], key)))
+    announce_stage("evaluate", len(missing), len(wanted))
+    calibrators = functools.cache(functools.partial(load_calibrators, methods=plan.methods))
+    for member, spec in cluster.my_share(missing):
+        scores = {"version": 1, "rows": _score_set(plan, member, spec, calibrators)}
+        remote.write_file(member.scores_path(spec, key), json.dumps(scores).encode())
+    cluster.barrier("evaluated")
+
+
+def collect_rows(plan: Plan, members: list[Member]) -> list[Row]:
+    rows, key = [], plan.scores_key
+    for member in members:
+        for spec in plan.evaluation_sets:
+            if not remote.exists(member.scores_path(spec, key)):
+                raise InputError(f"{spec.name} has not been scored with this config; run the evaluate stage first")
+            rows += json.loads(member.scores_path(spec, key).read_text())["rows"]
+    return rows

@@ -1,0 +1,116 @@
+"""The train, extract and calibrate stages. Each does only what its plan lacks."""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+
+import jax
+
+from adats_jax import remote
+from adats_jax.calibrators.fitting import fit_sets
+from adats_jax.calibrators.storage import to_bytes
+from adats_jax.errors import InputError
+from adats_jax.experiment.inputs import Inputs
+from adats_jax.experiment.plan import TRAINED_MARKER, Member, MethodSpec, Plan
+from adats_jax.outputs.cache import MANIFEST, write_cache
+from adats_jax.outputs.record import CalibrationSet
+from adats_jax.training import cluster, extraction
+from adats_jax.training.logs import Logs
+from adats_jax.training.loop import train_backbone, trained_variables
+
+_logger = logging.getLogger(__name__)
+
+
+def announce_stage(stage: str, to_do: int, total: int) -> None:
+    _logger.info("%s: %s", stage, f"{to_do} of {total} to do" if to_do else f"reusing all {total}")
+
+
+def train(plan: Plan, inputs: Inputs) -> None:
+    settings = plan.settings
+    if settings.model.weights:
+        _logger.info("train: skipped, for the weights in %s", settings.model.weights)
+        return
+    untrained = cluster.pending(plan.members, Member.is_trained)
+    announce_stage("train", len(untrained), len(plan.members))
+    for member in untrained:
+        if cluster.is_leader():
+            # Training again may end in other weights, for instance on other devices.
+            for derived in ("scores", "calibrators", "features"):
+                remote.remove_folder(member.folder / derived)
+            remote.write_file(
+                member.folder / "config.json", json.dumps(dataclasses.asdict(settings), indent=1).encode()
+            )
+        images = inputs.splits.images("train")
+        train_backbone(inputs.backbone, images, settings.train, settings.run, member.seed, member.folder)
+        digest = hashlib.sha256()
+        for leaf in jax.tree.leaves(trained_variables(inputs.backbone, member.folder)):
+            digest.update(leaf.tobytes())
+        if cluster.is_leader():
+            remote.write_file(
+                member.folder / TRAINED_MARKER, json.dumps({"version": 1, "weights": digest.hexdigest()}).encode()
+            )
+    cluster.barrier("trained")
+
+
+def extract(plan: Plan, inputs: Inputs) -> None:
+    """One set is in memory at a time, and each is published when it is whole."""
+    wanted = [(member, source) for member in plan.members for source in inputs.images]
+    missing = cluster.pending(wanted, lambda pair: pair[0].has_outputs(pair[1].spec))
+    announce_stage("extract", len(missing), len(wanted))
+    loaded = None
+    for member, source in missing:
+        if loaded != member:
+            if not plan.settings.model.weights and cluster.pending([member], Member.is_trained):
+                raise InputError(f"{member.folder} is not trained; run the train stage first")
+            weights = (
+                inputs.pretrained if plan.settings.model.weights else trained_variables(inputs.backbone, member.folder)
+            )
+            loaded, variables = member, cluster.replicate(weights, cluster.mesh())
+        _logger.debug("extracting %s, seed %d", source.spec.name, member.seed)
+        images = source.load()
+        batches = extraction.extract(
+            inputs.backbone, variables, images, plan.settings.train.batch_size, source.transform
+        )
+        if cluster.is_leader():
+            with remote.publishing(member.cache(source.spec), MANIFEST) as folder:
+                write_cache(folder, batches, len(images), inputs.splits.class_names)
+        else:
+            collections.deque(batches, maxlen=0)
+        del images
+    cluster.barrier("extracted")
+
+
+def _calibration_set(plan: Plan, member: Member, method: MethodSpec) -> CalibrationSet:
+    clean, *copies = (member.outputs(spec) for spec in plan.calibration_sets(method.augmented))
+    return CalibrationSet(clean, tuple(copies))
+
+
+def _log_curves(member: Member, method: MethodSpec) -> None:
+    summary = member.calibrator(method).summary
+    if summary.elbo:
+        with contextlib.closing(Logs(member.folder / "tensorboard" / method.label)) as logs:
+            for epoch, (elbo, cross_entropy) in enumerate(zip(summary.elbo, summary.cross_entropy, strict=True), 1):
+                logs.write(epoch, {"elbo": elbo, "cross_entropy": cross_entropy})
+
+
+def calibrate(plan: Plan, groups: list[tuple[Member, ...]]) -> None:
+    """A group's members are fitted together. Processes share out the fits, and each uses its own devices."""
+    wanted = [(method, group) for method in plan.methods for group in groups]
+    # A group that was cut short is fitted again as a whole, since `vmap` may round differently for fewer members.
+    missing = cluster.pending(
+        wanted, lambda job: all(remote.exists(member.calibrator_path(job[0])) for member in job[1])
+    )
+    announce_stage("calibrate", len(missing), len(wanted))
+    for method, group in cluster.my_share(missing):
+        sets = [_calibration_set(plan, member, method) for member in group]
+        fitted = fit_sets(sets, [member.seed for member in group], method.method, **method.options)
+        for member, calibrator in zip(group, fitted, strict=True):
+            if not remote.exists(member.calibrator_path(method)):
+                remote.write_file(member.calibrator_path(method), to_bytes(calibrator))
+    cluster.barrier("calibrated")
+    for method, group in missing if cluster.is_leader() else ():
+        for member in group:
+            _log_curves(member, method)

@@ -1,0 +1,124 @@
+"""Run an experiment: train a backbone, cache its features, calibrate, evaluate and report."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from adats_jax.console import exit_status, show_progress
+from adats_jax.errors import InputError
+from adats_jax.settings import STAGES
+
+PREEMPTED = 143  # 128 + SIGTERM, which tells a launcher to start the same command again.
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m adats_jax.main",
+        description=__doc__,
+        epilog="Any config key can be set as --config.train.epochs=10. Running a command again resumes it.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", default="quickstart", help="a config file, or a shipped one by name (quickstart)")
+    parser.add_argument("--workdir", help="a local or gs:// folder for everything the run makes (runs/CONFIG)")
+    parser.add_argument("--stages", default=",".join(STAGES), help="the stages to run (%(default)s)")
+    sweep = parser.add_argument_group("sweeps", "Without these, a sweep runs every job and then gathers them.")
+    choice = sweep.add_mutually_exclusive_group()
+    choice.add_argument("--list", action="store_true", help="list the jobs, and which have finished")
+    choice.add_argument("--job", type=int, metavar="INDEX", help="run one job")
+    choice.add_argument("--gather", action="store_true", help="make one report of the finished jobs")
+    hosts = parser.add_argument_group("several processes")
+    hosts.add_argument("--distributed", action="store_true", help="let JAX find its cluster (Cloud TPU, Slurm)")
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or name process 0's address")
+    hosts.add_argument("--num_processes", "--num-processes", type=int, metavar="N")
+    hosts.add_argument("--process_id", "--process-id", type=int, metavar="I")
+    return parser
+
+
+def _overrides(arguments: list[str]) -> dict[str, str]:
+    overrides = {}
+    while arguments:
+        flag, has_value, text = arguments.pop(0).partition("=")
+        if not flag.startswith("--config."):
+            raise InputError(f"unknown argument {flag}; see --help")
+        if not has_value:
+            text = arguments.pop(0) if arguments and not arguments[0].startswith("--") else "true"
+        overrides[flag.removeprefix("--config.")] = text
+    return overrides
+
+
+def _join_cluster(flags: argparse.Namespace) -> None:
+    from adats_jax.training import cluster
+
+    explicit = flags.coordinator, flags.num_processes, flags.process_id
+    if any(value is not None for value in explicit):
+        if None in explicit or not 0 <= flags.process_id < flags.num_processes:
+            raise InputError("--coordinator, --num_processes and --process_id (from 0) go together")
+    elif not flags.distributed:
+        return
+    cluster.join(*explicit)
+    if not cluster.is_leader():
+        show_progress(logging.ERROR)
+
+
+def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
+    from adats_jax.experiment import config as configs  # First, because it names a missing extra.
+
+    stages = flags.stages.split(",")
+    for unknown in sorted(set(stages) - set(STAGES)):
+        raise InputError(f"there is no stage {unknown!r}; the stages are {', '.join(STAGES)}")
+    config = configs.load_config(flags.config)
+
+    from adats_jax import remote
+    from adats_jax.compilation import use_persistent_cache
+    from adats_jax.experiment import sweep
+    from adats_jax.experiment.pipeline import run_experiment
+
+    workdir = remote.as_path(flags.workdir or f"runs/{Path(flags.config).stem}")
+    if sweep.is_sweep(config):
+        jobs = sweep.expand(config, overrides)
+        if flags.list:
+            print(sweep.list_jobs(jobs, workdir))
+            return
+        if flags.job is not None and not 0 <= flags.job < len(jobs):
+            raise InputError(f"--job is {flags.job}, but the jobs run from 0 to {len(jobs) - 1}")
+        chosen = [] if flags.gather else jobs if flags.job is None else [jobs[flags.job]]
+        runs = [(job.settings, workdir / job.name) for job in chosen]
+        gathers = flags.job is None and "report" in stages
+    else:
+        if flags.list or flags.gather or flags.job is not None:
+            raise InputError(f"--list, --job and --gather need a sweep config, and {flags.config} is not one")
+        for key, text in overrides.items():
+            configs.override(config, key, text)
+        runs, gathers = [(configs.to_settings(config), workdir)], False
+    _join_cluster(flags)
+    use_persistent_cache()
+    for settings, folder in runs:
+        run_experiment(settings, folder, stages)
+    if gathers:
+        sweep.gather(jobs, workdir)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    flags, rest = _parser().parse_known_args(arguments)
+    show_progress(logging.INFO)
+    from adats_jax.training.preemption import Preempted, stop_at_once
+
+    try:
+        with stop_at_once():
+            status = exit_status(lambda: _run(flags, _overrides(rest)))
+    except Preempted:
+        print("Stopped. Finished work is saved; the same command resumes.", file=sys.stderr)
+        status = PREEMPTED
+    if status and (flags.distributed or flags.coordinator):
+        # An orderly exit would wait for the other processes, which may be waiting for this one.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Data-parallel training and feature extraction, on one device or many hosts."""
