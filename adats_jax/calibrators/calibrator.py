@@ -73,14 +73,14 @@ class Calibrator:
         With a PRNG `key`, `adats-paper` samples its latent as the authors' release does.
         """
         rows = arrange(logits, probabilities, features, num_classes=self.num_classes)
-        return predict(self, rows, _PROBABILITIES, key)[0].reshape(*rows.leading, self.num_classes)
+        return predict(self, rows, key).reshape(*rows.leading, self.num_classes)
 
     def temperature(
         self, logits: Any = None, features: Any = None, *, probabilities: Any = None, key: Any = None
     ) -> Any:
         """The temperature of each row, shaped `(...)`. Takes what `predict_proba` takes."""
         rows = arrange(logits, probabilities, features, num_classes=self.num_classes)
-        return predict(self, rows, _TEMPERATURES, key)[0].reshape(rows.leading)
+        return predict(self, rows, key, _TEMPERATURES).reshape(rows.leading)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one `.adats` file, atomically."""
@@ -115,21 +115,23 @@ def _traced_logits(rows: Rows) -> jax.Array:
     return jnp.log(scores) if rows.are_probabilities else scores
 
 
-def predict(calibrator: Calibrator, rows: Rows, wanted: tuple[int, ...] = (0, 1), key: Any = None) -> list[Any]:
-    """Probabilities (0) and temperatures (1) of flattened rows."""
+def predict(calibrator: Calibrator, rows: Rows, key: Any = None, wanted: tuple[int] = _PROBABILITIES) -> Any:
+    """The probabilities, or the temperatures, of flattened rows."""
     check_widths(calibrator, rows.num_classes, None if rows.features is None else rows.features.shape[1])
     if not calibrator.uses_features:
         rows = dataclasses.replace(rows, features=None)
     run = functools.partial(_predict, wanted, calibrator._scaler)
     keys = None if key is None else jax.random.key_data(jax.random.split(key, rows.scores.shape[0]))
     if is_traced(rows.scores, rows.features, keys, *jax.tree.leaves(calibrator)) or _inside_a_trace():
-        return run(_traced_logits(rows), None if rows.features is None else jnp.asarray(rows.features, "float32"), keys)
+        return run(
+            _traced_logits(rows), None if rows.features is None else jnp.asarray(rows.features, "float32"), keys
+        )[0]
     rows.refuse_probabilities_as_logits()
 
     def read(part: slice) -> tuple:
         return rows.logits(part), rows.checked_features(part), None if keys is None else np.asarray(keys)[part]
 
-    return map_rows(run, read, len(rows), calibrator.num_classes + (calibrator.feature_width or 0))
+    return map_rows(run, read, len(rows), calibrator.num_classes + (calibrator.feature_width or 0))[0]
 
 
 def predict_checked(calibrator: Calibrator, logits: np.ndarray, features: np.ndarray | None) -> list[np.ndarray]:

@@ -1,6 +1,5 @@
 """Fitting: from checked rows to calibrators, with the warnings that every method shares."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,6 @@ from adats_jax.outputs.labels import IGNORE_LABEL
 from adats_jax.outputs.record import CalibrationSet, ClassifierOutputs
 
 MAX_SEED = 2**32 - 1
-_logger = logging.getLogger(__name__)
 
 
 def _label_margin(outputs: ClassifierOutputs) -> np.ndarray:
@@ -89,7 +87,6 @@ def fit_sets(sets: Sequence[CalibrationSet], seeds: Sequence[int], method: str, 
         for task, has_mistakes in prepared:
             scaler, summary = next(learnt) if has_mistakes else task.fitted(one_temperature(1))
             clean = task.rows.clean
-            _logger.info("%s", summary)
             calibrators.append(
                 Calibrator(jax.device_put(scaler), summary, clean.num_classes, clean.feature_width, clean.class_names)
             )

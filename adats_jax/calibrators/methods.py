@@ -26,6 +26,7 @@ class Method:
 
 DEFAULT_METHOD = "adats"
 BASELINE_METHOD = "temperature"
+AUGMENTED_SUFFIX = "+augmented"
 
 METHODS = {
     "temperature": Method("one temperature, minimising NLL", "adats_jax.calibrators.temperature", "fit_by_nll"),

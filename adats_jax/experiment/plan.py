@@ -16,7 +16,7 @@ from scipy.special import log_softmax, logsumexp
 
 from adats_jax import remote
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.methods import METHODS
+from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS
 from adats_jax.calibrators.storage import from_bytes
 from adats_jax.errors import InputError
 from adats_jax.outputs.cache import MANIFEST, read_cache
@@ -24,7 +24,6 @@ from adats_jax.outputs.record import ClassifierOutputs
 from adats_jax.settings import Settings
 
 TRAINED_MARKER = "trained.json"
-AUGMENTED_SUFFIX = "+augmented"
 
 
 def fingerprint(*inputs: Any) -> str:
@@ -133,7 +132,8 @@ class Plan:
             "adats-paper": {"epochs": calibrate.paper_epochs, "learning_rate": calibrate.paper_learning_rate},
             "temperature-ece": {"bins": self.settings.evaluate.bins},
         }
-        wanted = [(name, False) for name in calibrate.methods]
+        # Every verdict is against one temperature, so it is fitted whether or not it was asked for.
+        wanted = [(name, False) for name in dict.fromkeys([BASELINE_METHOD, *calibrate.methods])]
         wanted += [(name, True) for name in calibrate.methods if calibrate.augmented and METHODS[name].takes_augmented]
         return [
             MethodSpec(

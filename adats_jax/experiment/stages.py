@@ -108,6 +108,7 @@ def calibrate(plan: Plan, groups: list[tuple[Member, ...]]) -> None:
         sets = [_calibration_set(plan, member, method) for member in group]
         fitted = fit_sets(sets, [member.seed for member in group], method.method, **method.options)
         for member, calibrator in zip(group, fitted, strict=True):
+            _logger.info("%s, seed %d: %s", method.label, member.seed, " ".join(str(calibrator.summary).splitlines()))
             if not remote.exists(member.calibrator_path(method)):
                 remote.write_file(member.calibrator_path(method), to_bytes(calibrator))
     cluster.barrier("calibrated")

@@ -1,0 +1,113 @@
+"""The report stage: tables in the terminal and in files, figures, and `report.html`."""
+
+import dataclasses
+import logging
+import statistics
+from collections.abc import Sequence
+
+from etils import epath
+
+from adats_jax import remote
+from adats_jax.calibrators.methods import BASELINE_METHOD
+from adats_jax.comparison.statistics import paired_bootstrap, row_scores
+from adats_jax.comparison.verdict import decide
+from adats_jax.experiment.plan import Plan, loss_label
+from adats_jax.experiment.scoring import Row, load_calibrators
+from adats_jax.report.evidence import Evidence, predict_all
+from adats_jax.report.experiment_tables import experiment_tables
+from adats_jax.report.page import Report, draw_plots, render_page
+from adats_jax.report.paper import follows_recipe
+from adats_jax.report.rendering import FORMATS, as_text, wrap
+
+_logger = logging.getLogger(__name__)
+
+
+def _model(plan: Plan) -> tuple[str, str, str]:
+    return plan.with_role("test")[0].name, plan.settings.model.label, loss_label(plan.settings)
+
+
+def _model_name(plan: Plan) -> str:
+    dataset, backbone, loss = _model(plan)
+    return f"{dataset}, {backbone}, {loss.replace('_', '-')}"
+
+
+def _corrupted_rows(plan: Plan, rows: list[Row]) -> list[Row]:
+    wanted = (*_model(plan), "corrupted", None)
+    return [
+        row for row in rows if (row["trained_on"], row["backbone"], row["loss"], row["role"], row["ensemble"]) == wanted
+    ]
+
+
+def _verdict(plan: Plan, rows: list[Row]) -> list[str]:
+    (test,), runs = plan.with_role("test"), []
+    for member in plan.members:
+        calibrators, outputs = load_calibrators(member, plan.methods), member.outputs(test)
+        runs.append(
+            row_scores(Evidence(test.name, outputs, predict_all(calibrators, outputs)), plan.settings.evaluate.bins)
+        )
+    changing = [
+        spec.label for spec in plan.methods if not all(one.calibrator(spec).keeps_class for one in plan.members)
+    ]
+    _, sentences = decide({f"the {test.name} test set": paired_bootstrap(runs, BASELINE_METHOD, 0)}, changing)
+    if corrupted := _corrupted_rows(plan, rows):
+        ece = {
+            spec.label: statistics.fmean(row["ece"] for row in corrupted if row["method"] == spec.label)
+            for spec in plan.methods
+        }
+        scores = ", ".join(f"{method} {ece[method]:.1%}" for method in sorted(ece, key=ece.__getitem__))
+        sentences.append(f"Mean ECE under corruption, from best to worst: {scores}.")
+    return sentences
+
+
+def _replace_folder(folder: epath.Path, files: dict[str, bytes], suffixes: Sequence[str]) -> None:
+    """An earlier config's tables and figures must not pass for this one's."""
+    for name, content in files.items():
+        remote.write_file(folder / name, content)
+    for path in remote.children(folder):
+        if path.name not in files and path.suffix in suffixes:
+            path.unlink()
+
+
+def write_experiment_report(
+    workdir: epath.Path, plans: list[Plan], rows: list[Row], missing: Sequence[str] = ()
+) -> None:
+    """The tables hold every plan. The figures are of the first plan's first seed."""
+    recipes = [_model(plan) for plan in plans if follows_recipe(plan.settings, plan.train_rows + plan.calibration_rows)]
+    tables = experiment_tables(rows, recipes)
+    first, member = plans[0], plans[0].members[0]
+    verdict = (
+        _verdict(first, rows)
+        if len(plans) == 1
+        else [f"{_model_name(plan)}. {' '.join(_verdict(plan, rows))}" for plan in plans]
+    )
+    cautions = [f"Missing from this report: {', '.join(missing)}."] if missing else []
+    print("\n\n".join([*map(as_text, tables), *map(wrap, cautions), wrap(f"Verdict: {' '.join(verdict)}")]), flush=True)
+
+    calibrators = load_calibrators(member, first.methods)
+    hardest = sorted(first.with_role("corrupted"), key=lambda spec: -(spec.severity or 0))[:1]
+    shown = {
+        spec.name: member.outputs(spec) for spec in [*first.with_role("test"), *first.with_role("extra")[:1], *hardest]
+    }
+    sets = [Evidence(name, outputs, predict_all(calibrators, outputs)) for name, outputs in shown.items()]
+    plots = draw_plots(sets, calibrators, first.settings.evaluate.bins, _corrupted_rows(first, rows))
+    images = {plot.name: plot.render("png") for plot in plots}
+    figures = {f"{name}.png": image for name, image in images.items()} | {
+        f"{plot.name}.pdf": plot.render("pdf") for plot in plots
+    }
+    _replace_folder(workdir / "figures", figures, (".png", ".pdf"))
+    written = {table.name + suffix: render(table).encode() for table in tables for suffix, render in FORMATS.items()}
+    _replace_folder(workdir / "tables", written, tuple(FORMATS))
+
+    configs = {_model_name(plan): dataclasses.asdict(plan.settings) for plan in plans}
+    report = Report(
+        title=f"Calibration of {_model_name(first) if len(plans) == 1 else f'{len(plans)} models'}",
+        verdict=verdict,
+        cautions=[*cautions, *calibrators[BASELINE_METHOD].summary.notes],
+        tables=tables,
+        plots=plots,
+        plots_are_of=f"The figures are of {_model_name(first)}, seed {member.seed}; that of severity is a mean over seeds.",
+        summaries={label: str(calibrator.summary) for label, calibrator in calibrators.items()},
+        config=configs if len(plans) > 1 else configs[_model_name(first)],
+    )
+    remote.write_file(workdir / "report.html", render_page(report, images))
+    _logger.info("Wrote %s", workdir / "report.html")

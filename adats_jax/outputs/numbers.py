@@ -1,0 +1,46 @@
+"""Numbers as spreadsheets write them."""
+
+import re
+from collections.abc import Iterable
+
+_SIGNS = str.maketrans({"−": "-", "–": "-", "\u00a0": " ", "\u202f": " ", "’": "'"})
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.I)
+_LOOKS_NUMERIC = re.compile(r"[+-]?[\d.,' ]*\d[.,]?(e[+-]?\d+)? ?%?|[+-]?inf(inity)?", re.I)
+_COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
+
+
+def _tidy(cell: str) -> str:
+    text = cell.translate(_SIGNS).strip().removeprefix("'")
+    return f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
+
+
+def looks_numeric(cell: str) -> bool:
+    return _LOOKS_NUMERIC.fullmatch(_tidy(cell)) is not None
+
+
+def decimal_mark(cells: Iterable[str]) -> str:
+    """The mark of the first cell that leaves no doubt. Without one, a point."""
+    for text in map(_tidy, cells):
+        marks = re.findall("[.,]", text)
+        if marks and looks_numeric(text) and not _COULD_BE_THOUSANDS.fullmatch(text):
+            return marks[-1]
+    return "."
+
+
+def parse_number(cell: str, mark: str) -> float:
+    """Raises a `ValueError` whose message completes "the cell ..."."""
+    text, other = _tidy(cell), "," if mark == "." else "."
+    if not text:
+        raise ValueError("is empty")
+    if not looks_numeric(text):
+        raise ValueError(f"is {cell[:40]!r}, which is not a number")
+    divisor = 100 if text.endswith("%") else 1
+    text = text.removesuffix("%").strip()
+    if re.fullmatch(rf"[+-]?\d{{1,3}}([ '{other}]\d{{3}})+[{mark}]\d*", text):
+        text = re.sub(f"[ '{other}]", "", text)
+    if other in text or not _NUMBER.fullmatch(text.replace(mark, ".")):
+        raise ValueError(
+            f"is {cell[:40]!r}, which is ambiguous: the decimal mark was taken to be {mark!r}. "
+            "Save the file with one decimal mark and no thousands separators"
+        )
+    return float(text.replace(mark, ".")) / divisor

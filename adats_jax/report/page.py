@@ -1,0 +1,91 @@
+"""A report: its figures, and one HTML page that needs no other file."""
+
+import base64
+import dataclasses
+import importlib.resources
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.temperature import OneTemperature
+from adats_jax.report import calibration_plots, temperature_plots
+from adats_jax.report.environment import describe_environment
+from adats_jax.report.evidence import Evidence
+from adats_jax.report.rendering import display_rows
+from adats_jax.report.style import Plot, styled
+from adats_jax.report.table import Table
+
+_MOST_TELLING_FIRST = ("adats", "adats-paper")
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    title: str
+    verdict: Sequence[str]
+    cautions: Sequence[str]
+    tables: Sequence[Table]
+    plots: Sequence[Plot]
+    plots_are_of: str
+    summaries: Mapping[str, str]
+    config: Mapping[str, Any]
+
+
+def draw_plots(
+    sets: list[Evidence], calibrators: Mapping[str, Calibrator], bins: int, corrupted: Sequence[dict[str, Any]] = ()
+) -> list[Plot]:
+    """`sets` has the clean set first, then harder ones. Figures of per-row temperatures need a method that has them."""
+    clean = sets[0]
+    varying = [
+        name
+        for name, one in calibrators.items()
+        if one._scaler.kind != OneTemperature.kind and np.ptp(clean.predictions[name].temperatures)
+    ]
+    varying = sorted(varying, key=lambda name: (*_MOST_TELLING_FIRST, name).index(name))[:2]
+    with_vae = {name: calibrators[name] for name in varying if calibrators[name].uses_features}
+    with styled():
+        plots = [
+            calibration_plots.reliability(clean, bins),
+            *(
+                calibration_plots.reliability(other, bins, f"reliability_{index}")
+                for index, other in enumerate(sets[1:], 2)
+            ),
+            calibration_plots.severity(list(corrupted)) if corrupted else None,
+            calibration_plots.rejection(clean),
+            calibration_plots.contribution_histogram(clean, bins),
+            temperature_plots.softmax_at_temperatures(clean),
+            temperature_plots.right_and_wrong(sets[:3], varying) if varying else None,
+            temperature_plots.by_class(clean, varying) if varying else None,
+            temperature_plots.interpolation(clean, with_vae),
+            temperature_plots.latents(clean, with_vae, bins),
+        ]
+    return [plot for plot in plots if plot is not None]
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: _readable(value)}
+    return flat
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_readable, value)) or "–"
+    return f"{value:.6g}" if isinstance(value, float) else str(value) or "–"
+
+
+def render_page(report: Report, images: Mapping[str, bytes] | None = None) -> bytes:
+    """`images` are the plots as PNG by name, if they have been rendered already."""
+    images = images or {plot.name: plot.render("png") for plot in report.plots}
+    source = importlib.resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+    page = template.render(
+        report=report,
+        display_rows=display_rows,
+        images={name: base64.b64encode(image).decode() for name, image in images.items()},
+        details={"Config": _flatten(report.config), "Versions and devices": describe_environment()},
+    )
+    return page.encode(errors="replace")

@@ -1,0 +1,97 @@
+"""Tables as text, CSV, Markdown and LaTeX. Users' names stay text in each."""
+
+import csv
+import io
+import re
+import textwrap
+
+from adats_jax.report.table import Number, Table
+
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"},
+}
+TEXT_WIDTH = 110
+
+
+def one_line(text: str) -> str:
+    """Without line breaks, or control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
+
+
+def display_rows(table: Table) -> list[list[str]]:
+    """Cells as text, with leading cells left blank where they repeat the row above."""
+    shown, above = [], []
+    for row in table.rows:
+        cells = ["–" if cell is None else one_line(str(cell)) for cell in row]
+        same = next(
+            (index for index in range(table.text_columns - 1) if above[index : index + 1] != [cells[index]]),
+            table.text_columns - 1,
+        )
+        shown.append([""] * same + cells[same:])
+        above = cells
+    return shown
+
+
+def wrap(text: str) -> str:
+    return textwrap.fill(one_line(text), TEXT_WIDTH, break_on_hyphens=False)
+
+
+def as_text(table: Table) -> str:
+    rows = [[one_line(column) for column in table.columns], *display_rows(table)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    aligns = [str.ljust if index < table.text_columns else str.rjust for index in range(len(widths))]
+    lines = (
+        "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligns, strict=True)) for row in rows
+    )
+    return "\n".join([one_line(table.title), *(line.rstrip() for line in lines), *filter(None, [wrap(table.guide)])])
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def as_csv(table: Table) -> str:
+    """Plain numbers, with each standard deviation in a column of its own."""
+    columns: list[list[object]] = []
+    for title, cells in zip(table.columns, zip(*table.rows, strict=True), strict=True):
+        values = (round(cell.value, 6) if isinstance(cell, Number) else _inert(one_line(cell or "")) for cell in cells)
+        columns.append([_inert(title), *values])
+        spreads = [cell.spread if isinstance(cell, Number) else None for cell in cells]
+        if any(spread is not None for spread in spreads):
+            columns.append([_inert(f"{title} sd"), *(spread and round(spread, 6) for spread in spreads)])
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(zip(*columns, strict=True))
+    return text.getvalue()
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", one_line(text))
+
+
+def as_markdown(table: Table) -> str:
+    rule = ["---" if index < table.text_columns else "---:" for index in range(len(table.columns))]
+    rows = [[_markdown(cell) for cell in row] for row in (table.columns, *display_rows(table))]
+    lines = [f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:])]
+    return "\n".join([f"**{_markdown(table.title)}**", "", *lines, "", _markdown(table.guide), ""])
+
+
+def _latex(text: str) -> str:
+    return "".join((_LATEX | {"–": "--"}).get(character, character) for character in one_line(text))
+
+
+def as_latex(table: Table) -> str:
+    """Needs the booktabs package."""
+    header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (table.columns, *display_rows(table)))
+    alignment = "l" * table.text_columns + "r" * (len(table.columns) - table.text_columns)
+    caption = _latex(f"{table.title}. {table.guide}")
+    opening = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{alignment}}}"]
+    return "\n".join(
+        [*opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
+    )
+
+
+FORMATS = {".csv": as_csv, ".md": as_markdown, ".tex": as_latex}

@@ -1,0 +1,91 @@
+"""One look for every figure, with Okabe and Ito's palette, which the colour-blind can tell apart."""
+
+import contextlib
+import dataclasses
+import io
+import math
+import warnings
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from adats_jax.report.rendering import one_line
+
+BLUE, SKY, GREEN, ORANGE, VERMILION, PURPLE = "#0072B2", "#56B4E9", "#009E73", "#E69F00", "#D55E00", "#CC79A7"
+GREY, INK = "#8C8C8C", "#222222"
+_METHODS = {
+    "none": (GREY, "x"),
+    "temperature": (ORANGE, "s"),
+    "temperature-ece": (VERMILION, "D"),
+    "adats-paper": (PURPLE, "v"),
+    "adats": (BLUE, "o"),
+    "adats+augmented": (SKY, "^"),
+    "adats-fused": (GREEN, "P"),
+    "adats-fused+augmented": (INK, "*"),
+}
+_SPARE = ("#332288", "#999933", "#882255", "#44AA99")
+_WIDTH = 10.0
+_SETTINGS: Any = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlesize": 10,
+    "font.size": 9,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+    "text.parse_math": False,  # A class name may hold dollar signs.
+    "text.usetex": False,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    guide: str
+    figure: Figure
+
+    def render(self, file_format: str) -> bytes:
+        buffer = io.BytesIO()
+        with styled():
+            metadata = {"CreationDate": None} if file_format == "pdf" else {}
+            self.figure.savefig(buffer, format=file_format, dpi=130, metadata=metadata)
+        return buffer.getvalue()
+
+
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def colour(method: str) -> str:
+    return _METHODS[method][0] if method in _METHODS else _SPARE[zlib.crc32(method.encode()) % len(_SPARE)]
+
+
+def marker(method: str) -> str:
+    return _METHODS[method][1] if method in _METHODS else "."
+
+
+def short(name: str, length: int = 22) -> str:
+    """A user's name, fit for an axis. A leading underscore would hide it from a legend."""
+    name = one_line(name)
+    return (name if len(name) <= length else f"{name[: length - 1]}…").replace("_", " _", name.startswith("_"))
+
+
+def panels(count: int, per_row: int, height: float, **shared: Any) -> tuple[Figure, list[Any]]:
+    """A full-width figure with `count` axes, in rows that are as even as they can be."""
+    rows = math.ceil(count / per_row)
+    figure = Figure((_WIDTH, rows * height), layout="constrained")
+    axes = list(figure.subplots(rows, math.ceil(count / rows), squeeze=False, **shared).flat)
+    for spare in axes[count:]:
+        spare.remove()
+    return figure, axes[:count]
+
+
+def legend_below(figure: Figure, axes: Any) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=min(len(labels), 6))
