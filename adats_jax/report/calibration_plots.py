@@ -15,6 +15,7 @@ from adats_jax.report import style
 from adats_jax.report.evidence import Evidence
 from adats_jax.report.style import Plot
 
+_ROWS_FOR_A_LINE = 10
 _reliability_bins = jax.jit(metrics.reliability_bins, static_argnames="bins")
 _contributions = jax.jit(metrics.contributions, static_argnames="bins")
 _kept_accuracy = jax.jit(kept_accuracy)
@@ -28,14 +29,16 @@ def reliability(evidence: Evidence, bins: int, name: str = "reliability") -> Plo
     rows = math.ceil(len(evidence.predictions) / 4)
     columns = math.ceil(len(evidence.predictions) / rows)
     figure = Figure((10, rows * min(3.6, 0.7 + 10 / columns)), layout="constrained")
-    grid = figure.add_gridspec(2 * rows, columns, height_ratios=[3, 1] * rows)
+    strips = figure.subfigures(rows, squeeze=False, hspace=0.05)[:, 0]
+    grids = [strip.add_gridspec(2, columns, height_ratios=[3, 1]) for strip in strips]
     for index, (method, prediction) in enumerate(evidence.predictions.items()):
         row, column = divmod(index, columns)
-        curve, counts = (figure.add_subplot(grid[2 * row + part, column]) for part in (0, 1))
+        curve, counts = (strips[row].add_subplot(grids[row][part, column]) for part in (0, 1))
         filled = jax.device_get(_reliability_bins(prediction.probabilities, evidence.outputs.labels, bins=bins))
         used, colour = filled.count > 0, style.colour(method)
         curve.plot([0, 1], [0, 1], color=style.INK, linewidth=0.7, linestyle=":")
-        curve.plot(filled.confidence[used], filled.accuracy[used], color=colour, linewidth=1)
+        steady = filled.count >= _ROWS_FOR_A_LINE
+        curve.plot(filled.confidence[steady], filled.accuracy[steady], color=colour, linewidth=1)
         sizes = 6 + 60 * np.sqrt(filled.count[used] / filled.count.sum())
         curve.scatter(filled.confidence[used], filled.accuracy[used], sizes, colour, clip_on=False)
         curve.set(title=f"{method}: ECE {filled.expected_error():.2%}", xlim=(0, 1), ylim=(0, 1), xticklabels=[])
@@ -48,7 +51,7 @@ def reliability(evidence: Evidence, bins: int, name: str = "reliability") -> Plo
             counts.set_ylabel("rows")
     guide = (
         "A calibrated model lies on the dotted line; below it, the model is overconfident. "
-        "The bars count the rows in each bin, and a point with few rows is mostly noise."
+        f"The bars count each bin's rows. Bins of fewer than {_ROWS_FOR_A_LINE} are mostly noise, and are not joined."
     )
     return Plot(name, f"Reliability on {evidence.name}", guide, figure)
 

@@ -14,7 +14,7 @@ from adats_jax.calibrators.temperature import OneTemperature
 from adats_jax.report import calibration_plots, temperature_plots
 from adats_jax.report.environment import describe_environment
 from adats_jax.report.evidence import Evidence
-from adats_jax.report.rendering import display_rows
+from adats_jax.report.rendering import compact, display_rows
 from adats_jax.report.style import Plot, styled
 from adats_jax.report.table import Table
 
@@ -84,6 +84,7 @@ def render_page(report: Report, images: Mapping[str, bytes] | None = None) -> by
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
     page = template.render(
         report=report,
+        tables=map(compact, report.tables),
         display_rows=display_rows,
         images={name: base64.b64encode(image).decode() for name, image in images.items()},
         details={"Config": _flatten(report.config), "Versions and devices": describe_environment()},

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import textwrap
+from typing import Any
 
 from adats_jax.report.table import Number, Table
 
@@ -18,6 +19,20 @@ TEXT_WIDTH = 110
 def one_line(text: str) -> str:
     """Without line breaks, or control characters that a terminal would obey."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
+
+
+def compact(table: Table) -> Table:
+    """For reading: a leading column with one value all the way down moves into the title."""
+    constant = [index for index in range(table.text_columns - 1) if len({row[index] for row in table.rows}) == 1]
+    if not constant:
+        return table
+
+    def without(cells: list[Any]) -> list[Any]:
+        return [cell for index, cell in enumerate(cells) if index not in constant]
+
+    title = f"{table.title} ({', '.join(str(table.rows[0][index]) for index in constant)})"
+    rows = [without(row) for row in table.rows]
+    return Table(table.name, title, table.guide, without(table.columns), rows, table.text_columns - len(constant))
 
 
 def display_rows(table: Table) -> list[list[str]]:
@@ -39,6 +54,7 @@ def wrap(text: str) -> str:
 
 
 def as_text(table: Table) -> str:
+    table = compact(table)
     rows = [[one_line(column) for column in table.columns], *display_rows(table)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
@@ -73,6 +89,7 @@ def _markdown(text: str) -> str:
 
 
 def as_markdown(table: Table) -> str:
+    table = compact(table)
     rule = ["---" if index < table.text_columns else "---:" for index in range(len(table.columns))]
     rows = [[_markdown(cell) for cell in row] for row in (table.columns, *display_rows(table))]
     lines = [f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:])]
@@ -85,6 +102,7 @@ def _latex(text: str) -> str:
 
 def as_latex(table: Table) -> str:
     """Needs the booktabs package."""
+    table = compact(table)
     header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (table.columns, *display_rows(table)))
     alignment = "l" * table.text_columns + "r" * (len(table.columns) - table.text_columns)
     caption = _latex(f"{table.title}. {table.guide}")

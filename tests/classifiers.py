@@ -1,0 +1,65 @@
+"""Outputs of a made-up classifier, and calibrators fitted on them, shared by many tests."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import adats_jax
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not (SHARED / "outputs").is_dir(), reason="the real classifiers' outputs are not here")
+CLASSES, WIDTH, ROWS = 4, 12, 1000
+METHODS = ("temperature", "temperature-ece", "adats-paper", "adats", "adats-fused")
+KEEP_THE_CLASS = METHODS[:4]
+
+
+class Outputs(NamedTuple):
+    logits: np.ndarray
+    labels: np.ndarray
+    features: np.ndarray
+
+
+def outputs(seed=0, rows=ROWS):
+    """Overconfident logits that see only half of the features, so the other half has something to add."""
+    means = np.random.default_rng(99).normal(size=(CLASSES, WIDTH)) * 0.6
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(CLASSES, size=rows)
+    features = means[labels] + rng.normal(size=(rows, WIDTH))
+    seen = means[:, : WIDTH // 2]
+    logits = 2.5 * (features[:, : WIDTH // 2] @ seen.T - 0.5 * (seen**2).sum(axis=1))
+    return Outputs(logits.astype(np.float32), labels, features.astype(np.float32))
+
+
+def shifted(clean, seed=0):
+    """The same rows with noisier logits, and an offset in the features that gives the shift away."""
+    noise = np.random.default_rng(seed).normal(size=clean.logits.shape)
+    return Outputs((clean.logits + 6 * noise).astype(np.float32), clean.labels, clean.features + np.float32(1.5))
+
+
+def fit(logits, labels, features=None, method="adats", **options):
+    quick = {"epochs": 2} if method == "adats-paper" else {}
+    return adats_jax.fit(logits, labels, features=features, method=method, **(quick | options))
+
+
+@functools.cache
+def fitted(variant):
+    """A method, perhaps followed by +augmented or +logits (which leaves out the features)."""
+    method, _, extra = variant.partition("+")
+    clean = outputs()
+    if extra == "augmented":
+        copy = shifted(clean)
+        return fit(*clean, method, augmented_logits=copy.logits, augmented_features=copy.features)
+    if extra == "logits":
+        return fit(np.sign(clean.logits) * clean.logits**2, clean.labels, None, method)
+    return fit(*clean, method)
+
+
+VARIANTS = (*METHODS, "adats+augmented", "adats+logits")
+
+
+def nll(calibrator, data):
+    return adats_jax.evaluate(calibrator.predict_proba(data.logits, data.features), data.labels)["nll"]

@@ -1,0 +1,45 @@
+import os
+import socket
+import tempfile
+
+import pytest
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# Compiled programs are shared within a test run, and never with the user's own cache.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="adats-tests-")
+    os.environ["XDG_CACHE_HOME"] = _cache.name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_programs_are_cached():
+    from adats_jax.compilation import use_persistent_cache
+
+    use_persistent_cache()
+
+
+@pytest.fixture(autouse=True)
+def no_network(request, monkeypatch):
+    if request.node.get_closest_marker("external"):
+        return
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **options):
+        if host not in (None, "127.0.0.1", "localhost"):
+            pytest.fail(f"a test tried to reach {host}")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture
+def adats(capsys):
+    """Runs the `adats` command in this process, and gives its status, output and errors."""
+    from adats_jax.cli import main
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

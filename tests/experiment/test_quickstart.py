@@ -1,0 +1,59 @@
+"""The whole quickstart, in one process and in two."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.classifiers import ROOT
+from tests.experiment.runs import flags, rows_of
+
+FIGURES = "contributions softmax latents reliability interpolation temperature_by_class severity right_and_wrong rejection"
+SHORTER = flags(calibrate__paper_epochs=3, evaluate__severities="1,5")
+
+
+def run_quickstart(command, folder):
+    environment = os.environ | {"PYTHON": sys.executable, "JAX_NUM_CPU_DEVICES": "2"}
+    result = subprocess.run([*command, *SHORTER], cwd=folder, env=environment, capture_output=True, text=True, timeout=500)
+    assert result.returncode == 0, result.stderr
+    return folder / "runs" / "quickstart", result.stdout
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return run_quickstart([sys.executable, "-m", "adats_jax.main"], tmp_path_factory.mktemp("alone"))
+
+
+def test_the_report_has_every_table_and_figure(alone):
+    workdir, printed = alone
+    page = (workdir / "report.html").read_text()
+    for name in FIGURES.split():
+        assert f'id="{name}"' in page
+        assert (workdir / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert (workdir / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    assert {path.suffix for path in workdir.glob("tables/table2_corruption.*")} == {".csv", ".md", ".tex"}
+    assert all(text in printed for text in ("Table 1", "Table 5", "not CIFAR-C", "adats+augmented", "Verdict"))
+    rows = rows_of(workdir)
+    assert len({row["accuracy"] for row in rows if row["dataset"] == "digits"}) == 1 and rows[0]["accuracy"] > 0.85
+    assert {row["severity"] for row in rows} == {None, 1, 5}
+
+
+def test_tensorboard_has_speed_and_both_terms_of_the_loss(alone):
+    logged = b"".join(path.read_bytes() for path in alone[0].glob("backbones/*/tensorboard/**/events.*"))
+    assert all(tag in logged for tag in (b"images_per_second", b"flops_per_second", b"elbo", b"cross_entropy"))
+
+
+def test_two_processes_match_one(alone, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    workdir, printed = run_quickstart([ROOT / "launch/local.sh", "--processes=2", f"--port={port}", "--"], tmp_path)
+    assert printed.count("Table 1") == 1
+    for name in ("labels", "logits", "features"):
+        pairs = zip(*(sorted(run.glob(f"backbones/*/features/*/{name}.npy")) for run in (workdir, alone[0])), strict=True)
+        for ours, theirs in pairs:
+            np.testing.assert_allclose(np.load(ours), np.load(theirs), atol=1e-4)
+    for ours, theirs in zip(rows_of(workdir), rows_of(alone[0]), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-3)

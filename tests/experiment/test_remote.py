@@ -1,0 +1,50 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from adats_jax import InputError
+from adats_jax.datasets.splits import open_source
+from adats_jax.experiment.lock import hold_workdir
+from adats_jax.remote import as_path
+from tests.experiment.object_store import ObjectStore
+from tests.experiment.runs import rows_of, run
+
+
+def test_a_run_in_a_bucket_survives_broken_uploads_and_matches_a_local_one(bucket, tmp_path, monkeypatch, capsys):
+    for broken in ("000000004/checkpoint.json", "logits.npy"):
+
+        def refuse(path, broken=broken):
+            if path.endswith(broken):
+                raise ConnectionResetError("the upload broke")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(ObjectStore, "before_upload", staticmethod(refuse))
+            assert run("gs://bucket/run", run__checkpoint_seconds=0 if "json" in broken else 100) != 0
+    assert "Resuming from step 3." in capsys.readouterr().err
+    assert not any(name.endswith("manifest.json") for name in bucket)
+    assert run("gs://bucket/run", "--stages=train,extract,calibrate,evaluate,report") == 0
+    assert run(tmp_path / "local") == 0
+    assert json.loads(bucket["bucket/run/results.json"])["rows"] == rows_of(tmp_path / "local")
+    assert "bucket/run/report.html" in bucket and any("/tensorboard/events" in name for name in bucket)
+
+
+def test_a_dataset_prepared_into_a_bucket_serves_a_new_host(bucket, downloads, tmp_path):
+    source = open_source("cifar10_1/v6", "gs://bucket/tfds")
+    source.prepare()
+    expected = source.load("test", (32, 32, 3))
+    assert list(bucket)[-1].endswith("dataset_info.json")
+    downloads.clear()
+    shutil.rmtree(tmp_path / "cache" / "adats-jax" / "tfds")
+    source = open_source("cifar10_1/v6", "gs://bucket/tfds")
+    source.prepare()
+    np.testing.assert_array_equal(source.load("test", (32, 32, 3)).pixels, expected.pixels)
+
+
+def test_a_live_lease_is_respected_and_a_dead_one_is_taken(bucket):
+    workdir = as_path("gs://bucket/run")
+    bucket["bucket/run/.lease"] = b"left by a killed run"
+    with hold_workdir(workdir), pytest.raises(InputError, match="another run is using"), hold_workdir(workdir):
+        pass
+    assert not bucket

@@ -1,0 +1,200 @@
+import errno
+import json
+import shutil
+
+import filelock
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import adats_jax
+from adats_jax.experiment.config import load_config, to_settings
+from adats_jax.experiment.results import read_plan
+from adats_jax.experiment.sweep import expand
+from adats_jax.extras import require_experiments
+from adats_jax.main import main
+from adats_jax.remote import as_path
+from adats_jax.training.checkpoints import Checkpoints
+from tests.classifiers import ROOT
+from tests.experiment.runs import SMALL, flags, rows_of, run, written
+from tests.torch_layout import write_random_resnet
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("original")
+    assert run(workdir) == 0
+    return workdir
+
+
+@pytest.fixture
+def workdir(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "run")
+
+
+def test_results_are_what_the_library_gives_for_the_stored_files(workdir):
+    (cache,), (path,) = workdir.glob("backbones/*/features/digits-*"), workdir.glob("backbones/*/calibrators/temperature-ece*")
+    probabilities = adats_jax.load(path).predict_proba(np.load(cache / "logits.npy", mmap_mode="r"))
+    row = next(row for row in rows_of(workdir) if (row["dataset"], row["method"], row["seed"]) == ("digits", "temperature-ece", 0))
+    assert adats_jax.evaluate(probabilities, np.load(cache / "labels.npy")).items() <= row.items() and row["rows"] == 100
+
+
+def test_a_rerun_and_a_change_of_calibrator_redo_nothing_else(workdir):
+    before = written(workdir, "backbones/**/*")
+    assert run(workdir, run__checkpoint_seconds=5) == 0
+    assert written(workdir, "backbones/**/*") == before
+    assert run(workdir, calibrate__methods="adats") == 0
+    after = written(workdir, "backbones/**/*")
+    assert before.items() < after.items()
+    assert {path.parent.name for path in after.keys() - before.keys()} == {"calibrators", "scores"}
+    assert {row["method"] for row in rows_of(workdir)} == {"none", "temperature", "adats"}
+
+
+def test_another_backbone_gets_its_own_features_and_leaves_the_first_alone(workdir):
+    before, scores = written(workdir, "backbones/**/*"), rows_of(workdir)
+    assert run(workdir, data__train_rows=129) == 0
+    assert before.items() < written(workdir, "backbones/**/*").items()
+    assert len(list(workdir.glob("backbones/*/features"))) == 2 and rows_of(workdir)[0]["nll"] != scores[0]["nll"]
+
+
+@pytest.mark.parametrize(("stage", "needed"), [("extract", "train"), ("calibrate", "extract"), ("report", "evaluate")])
+def test_a_stage_names_the_one_it_lacks(tmp_path, capsys, stage, needed):
+    assert run(tmp_path, f"--stages={stage}") == 2
+    assert f"run the {needed} stage first" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--config.train.epoch=3", "did you mean config.train.epochs"),
+        ("--config.trian.epochs=3", "did you mean config.train"),
+        ("--config.train=3", "group of keys"),
+        ("--config.train.epochs=0", "above 0"),
+        ("--config.train.epochs=2.5", "a whole number"),
+        ("--config.train.learning_rate=nan", "a finite number"),
+        ("--config.train.milestones=(150,250)", "shares of the run"),
+        ("--config.train.loss=mse", "cross_entropy, brier"),
+        ("--config.train.batch_size=30", "does not divide among 4 devices"),
+        ("--config.train.batch_size=512", "128 rows are left"),
+        ("--config.model.depth=11", "10, 16, 22"),
+        ("--config.model.name=vgg", "resnet50 or wrn28-10"),
+        ("--config.calibrate.methods=platt", "adats-fused"),
+        ("--config.calibrate.augmented=true", "needs adats"),
+        ("--config.data.calibration_rows=5000", "some must be left"),
+        ("--config.data.mean=0.1,0.2,0.3", "one channel"),
+        ("--config.data.name=cifar1000", "not a TFDS dataset"),
+        ("--config.evaluate.corruptions=fog", "synthetic_noise"),
+        ("--config.seeds=1,1", "different seeds"),
+        ("--stages=fit", "no stage 'fit'"),
+        ("--config=nothing", "the shipped configs are"),
+        ("--job=1", "need a sweep"),
+        ("--process_id=1", "go together"),
+    ],
+)
+def test_a_bad_setting_fails_before_any_work(tmp_path, capsys, argument, message):
+    assert run(tmp_path / "run", argument) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_a_typo_in_a_config_file_fails_too(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text((ROOT / "configs/quickstart.py").read_text().replace("train.epochs", "train.epoch"))
+    assert main([f"--config={tmp_path / 'mine.py'}"]) == 2
+    assert "epochs" in capsys.readouterr().err
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "clu" else name)
+    with pytest.raises(ValueError, match=r"adats-jax\[experiments\] \(missing: clu\)"):
+        require_experiments()
+
+
+@pytest.mark.parametrize("name", [path.stem for path in (ROOT / "configs").glob("*.py")])
+def test_every_shipped_config_is_valid_and_reports_both_kinds_of_adats(name):
+    config = load_config(name)
+    for settings in [job.settings for job in expand(config, {})] if "sweep" in config else [to_settings(config)]:
+        assert {"adats", "adats-paper"} <= set(settings.calibrate.methods)
+
+
+def test_a_second_run_in_a_workdir_is_turned_away(workdir, capsys):
+    with filelock.FileLock(workdir / ".lock"):
+        assert run(workdir) == 2
+    assert "another run is using" in capsys.readouterr().err
+
+
+def checkpoint_steps(workdir):
+    (folder,) = workdir.glob("backbones/*/checkpoints")
+    return Checkpoints(as_path(folder)).steps()
+
+
+def test_a_nan_loss_stops_the_run_and_is_never_saved(tmp_path, capsys):
+    assert run(tmp_path, train__learning_rate=1e12, run__checkpoint_seconds=0) == 1
+    assert "training diverged" in capsys.readouterr().err
+    (folder,) = tmp_path.glob("backbones/*/checkpoints")
+    weights = Checkpoints(as_path(folder)).restore({"variables.parameters.fc.kernel": np.float32(0)})
+    assert np.isfinite(*weights.values()).all() and checkpoint_steps(tmp_path)[-1] < 24
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes(original, tmp_path, capsys, monkeypatch):
+    def flush_until_full(folder):
+        if folder.name.startswith(".000000003"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("adats_jax.remote._flush_to_disk", flush_until_full)
+        assert run(tmp_path, run__checkpoint_seconds=0) == 1
+    assert "the disk is full. The last good checkpoint" in capsys.readouterr().err and checkpoint_steps(tmp_path) == [1, 2]
+    assert run(tmp_path, run__profile_steps=2, run__resident_megabytes=0) == 0
+    assert rows_of(tmp_path) == rows_of(original)
+    assert list(tmp_path.glob("backbones/*/tensorboard/plugins/profile/*/*.xplane.pb"))
+
+
+def test_a_sweep_lists_runs_and_gathers_its_jobs(tmp_path, capsys):
+    grid = flags(sweep__configs="quickstart", sweep__backbones="wrn10-1", sweep__seeds="0,1")
+    command = ["--config=paper_sweep", f"--workdir={tmp_path}", *grid, *SMALL]
+    for job in (0, 1, 2):
+        assert main([*command, f"--job={job}", "--stages=train,extract,calibrate,evaluate"]) == 0
+    capsys.readouterr()
+    assert main([*command, "--list"]) == 0
+    assert [line.split("\t")[2] for line in capsys.readouterr().out.splitlines()] == ["finished"] * 3 + ["to do"]
+    trained = written(tmp_path, "*/backbones/**/*")
+    assert main([*command, "--gather"]) == 0
+    assert written(tmp_path, "*/backbones/**/*") == trained
+    missing = ["quickstart-wrn10-1-brier-seed1", "quickstart-wrn10-1-brier-ensemble"]
+    assert json.loads((tmp_path / "results.json").read_text())["missing"] == missing
+    assert missing[0] in (tmp_path / "report.html").read_text() and "±" in capsys.readouterr().out
+
+    members = []
+    for folder in tmp_path.glob("*cross_entropy*/backbones/*"):
+        (cache,), (path,) = folder.glob("features/digits-*"), folder.glob("calibrators/temperature-????????????.adats")
+        members.append((np.load(cache / "logits.npy"), adats_jax.load(path)))
+    expected = {
+        ("members", "temperature"): np.mean([calibrator.predict_proba(logits) for logits, calibrator in members], axis=0),
+        ("pooled", "none"): np.mean([softmax(logits, axis=1) for logits, _ in members], axis=0),
+    }
+    rows = {(row["ensemble"], row["method"]): row for row in rows_of(tmp_path) if row["dataset"] == "digits"}
+    for key, probabilities in expected.items():
+        assert rows[key]["nll"] == pytest.approx(adats_jax.evaluate(probabilities, np.load(cache / "labels.npy"))["nll"], rel=1e-5)
+
+
+def test_seeds_in_one_run_make_an_ensemble(workdir):
+    assert run(workdir, seeds="0,1") == 0
+    assert {(row["seed"], row["ensemble"]) for row in rows_of(workdir)} == {(0, None), (1, None), (None, "members"), (None, "pooled")}
+
+
+def test_off_the_shelf_weights_skip_training(tmp_path):
+    write_random_resnet(tmp_path / "weights.safetensors", classes=10)
+    assert run(tmp_path, model__name="resnet14", model__width=4, model__weights=tmp_path / "weights.safetensors") == 0
+    assert rows_of(tmp_path)[0]["loss"] == "pretrained" and not list(tmp_path.glob("backbones/*/checkpoints"))
+
+
+def test_a_workdir_of_format_one_is_still_reused(tmp_path):
+    """The fixture stands for what users have stored. It must never be written again."""
+    shutil.unpack_archive(ROOT / "tests/fixtures/workdir-1.tar.xz", tmp_path, filter="data")
+    stored, before = rows_of(tmp_path), written(tmp_path, "backbones/**/*")
+    assert read_plan(as_path(tmp_path)).settings.train.epochs == 6
+    assert run(tmp_path) == 0
+    assert written(tmp_path, "backbones/**/*") == before and rows_of(tmp_path) == stored
+    for derived in ("features", "calibrators", "scores"):
+        shutil.rmtree(*tmp_path.glob(f"backbones/*/{derived}"))
+    assert run(tmp_path, "--stages=extract,calibrate,evaluate") == 0
+    assert rows_of(tmp_path)[1]["nll"] == pytest.approx(stored[1]["nll"], rel=1e-4)
