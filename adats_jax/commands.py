@@ -32,7 +32,9 @@ _logger = logging.getLogger(__name__)
 
 def _reader(flags: Namespace, calibrator: Calibrator | None = None) -> Reader:
     names = Names(flags.logits, flags.probabilities, flags.labels, flags.features)
-    return make_reader(names, flags.class_names, flags.ignore_label).knowing(calibrator and calibrator.class_names)
+    return make_reader(names, flags.class_names, flags.ignore_label).knowing(
+        calibrator.class_names if calibrator else None
+    )
 
 
 def fit(flags: Namespace) -> None:

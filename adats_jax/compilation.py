@@ -11,7 +11,7 @@ def user_cache() -> Path:
 
 
 def use_persistent_cache() -> None:
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = user_cache() / "compiled"
     try:

@@ -54,7 +54,10 @@ def classify(model: Any, tokenizer: Any, texts: list[str]) -> dict[str, np.ndarr
 
 def main(folder: Path, reviews: str | None) -> None:
     texts, labels = read_reviews(reviews) if reviews else made_up_reviews()
-    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(MODEL).eval(), AutoTokenizer.from_pretrained(MODEL)
+    model, tokenizer = (
+        AutoModelForSequenceClassification.from_pretrained(MODEL).eval(),
+        AutoTokenizer.from_pretrained(MODEL),
+    )
     outputs = classify(model, tokenizer, texts) | {"labels": np.array(labels)}
     halves = np.array_split(np.random.default_rng(0).permutation(len(texts)), 2)
     calibration, test = ({name: array[rows] for name, array in outputs.items()} for rows in halves)
@@ -67,7 +70,9 @@ def main(folder: Path, reviews: str | None) -> None:
     new = classify(model, tokenizer, ["the finale is hardly dull", "the dialogue is rather thin"])
     np.savez(folder / "new.npz", logits=new["logits"], features=new["features"])
     server = Path(__file__).with_name("serve_onnx.py")
-    subprocess.run([sys.executable, server, folder / "calibrator.onnx", folder / "new.npz", folder / "served.npy"], check=True)
+    subprocess.run(
+        [sys.executable, server, folder / "calibrator.onnx", folder / "new.npz", folder / "served.npy"], check=True
+    )
     served = np.load(folder / "served.npy")
     np.testing.assert_allclose(served, calibrator.predict_proba(new["logits"], new["features"]), atol=1e-5)
     print("Served probabilities of positive:", served[:, 1])

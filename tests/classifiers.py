@@ -11,7 +11,9 @@ import adats_jax
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
-needs_shared = pytest.mark.skipif(not (SHARED / "outputs").is_dir(), reason="the real classifiers' outputs are not here")
+needs_shared = pytest.mark.skipif(
+    not (SHARED / "outputs").is_dir(), reason="the real classifiers' outputs are not here"
+)
 CLASSES, WIDTH, ROWS = 4, 12, 1000
 METHODS = ("temperature", "temperature-ece", "adats-paper", "adats", "adats-fused")
 KEEP_THE_CLASS = METHODS[:4]

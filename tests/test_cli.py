@@ -44,7 +44,11 @@ def test_evaluate_reads_probabilities_and_top_class_predictions(adats):
     expected = adats_jax.evaluate(probabilities, TEST.labels)
     np.savez("p.npz", probs=probabilities, y=TEST.labels)
     assert json.loads(adats("evaluate", "p.npz", "--json")[1]) == expected
-    top = {"True Label": TEST.labels, "pred_label": probabilities.argmax(axis=1) * 1.0, "confidence": probabilities.max(axis=1)}
+    top = {
+        "True Label": TEST.labels,
+        "pred_label": probabilities.argmax(axis=1) * 1.0,
+        "confidence": probabilities.max(axis=1),
+    }
     pd.DataFrame(top).to_csv("top.csv", sep=";", decimal=",")
     scores = json.loads(adats("evaluate", "top.csv", "--json")[1])
     assert scores == pytest.approx({name: expected[name] for name in scores}) and "ece" in scores

@@ -26,7 +26,10 @@ def test_a_real_gain_is_recommended_with_its_interval():
     adats, baseline = row(comparison, "adats"), nll(fitted("temperature"), TEST)
     assert adats["nll_change"] == pytest.approx(nll(fitted("adats"), TEST) / baseline - 1, abs=1e-5)
 
-    chosen = [fitted(name).predict_proba(TEST.logits, TEST.features)[range(1000), TEST.labels] for name in ("adats", "temperature")]
+    chosen = [
+        fitted(name).predict_proba(TEST.logits, TEST.features)[range(1000), TEST.labels]
+        for name in ("adats", "temperature")
+    ]
     error = np.std(np.log(chosen[0] / chosen[1])) / np.sqrt(1000) / baseline
     assert np.diff(adats["nll_change_interval"])[0] == pytest.approx(2 * 1.96 * error, rel=0.2)
     assert 0.01 < adats["ece_if_calibrated"] < 0.05

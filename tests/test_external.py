@@ -88,11 +88,15 @@ def test_the_report_opens_offline_in_a_browser(tmp_path):
         assert requests == [page.url] and not problems
         assert page.locator("h2").all_inner_texts() == ["Verdict", "Tables", "Figures", "Details"]
         assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 500).length") == 10
-        assert page.evaluate("[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)")
+        assert page.evaluate(
+            "[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)"
+        )
         page.set_viewport_size({"width": 390, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
 def test_the_hugging_face_example_serves_without_jax(tmp_path):
-    result = subprocess.run([sys.executable, ROOT / "examples/hugging_face.py", tmp_path], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, ROOT / "examples/hugging_face.py", tmp_path], capture_output=True, text=True
+    )
     assert result.returncode == 0 and "positive" in result.stdout, result.stderr

@@ -11,7 +11,7 @@ import pytest
 
 from tests.classifiers import ROOT
 
-AWKWARD = "--config.data.name=it's \"a\" $(touch oops) `b`; &\\ *"
+AWKWARD = '--config.data.name=it\'s "a" $(touch oops) `b`; &\\ *'
 JOB = ["--workdir=gs://bucket/run", AWKWARD]
 PLACE = ["--name=pod", "--zone=a-zone", "--project=a-project"]
 STAND_IN = """#!{python} -S
@@ -55,7 +55,13 @@ def machine(tmp_path):
 
 def test_a_preempted_spot_tpu_is_replaced_and_deleted_at_the_end(machine):
     states = ["NOT_FOUND", "WAITING_FOR_RESOURCES", "ACTIVE", "ACTIVE", "SUSPENDED", "SUSPENDED", "NOT_FOUND", "ACTIVE"]
-    jobs = ["job absent", "job running\njob running", "job absent", "job exited 0\njob running", "job exited 0\njob exited 0"]
+    jobs = [
+        "job absent",
+        "job running\njob running",
+        "job absent",
+        "job exited 0\njob running",
+        "job exited 0\njob exited 0",
+    ]
     replies = {"describe": states, "tpu_worker.sh status": jobs}
     result = machine.run("tpu.sh", "run", *PLACE, "--type", "v6e-16", "--spot", "--", *JOB, replies=replies)
     assert result.returncode == 0 and "billed" not in result.stderr
@@ -95,7 +101,9 @@ def test_a_job_without_a_bucket_is_refused_before_a_tpu_is_made(machine):
     assert result.returncode == 2 and "gs://" in result.stderr and not machine.calls()
 
 
-@pytest.mark.parametrize("command", [["tpu.sh", "start", *PLACE], ["slurm.sh", "--nodes=2"], ["local.sh", "--processes=1"]])
+@pytest.mark.parametrize(
+    "command", [["tpu.sh", "start", *PLACE], ["slurm.sh", "--nodes=2"], ["local.sh", "--processes=1"]]
+)
 def test_a_dry_run_runs_nothing_and_prints_the_exact_command(machine, command):
     printed = machine.run(*command, "--dry-run", "--", *JOB).stdout.splitlines()[-1].removesuffix(" &")
     assert not machine.calls()
@@ -120,7 +128,9 @@ def test_a_worker_keeps_its_job_after_the_shell_ends_and_stops_it_with_sigterm(m
 
 
 def test_a_sweep_is_an_array_and_a_gathering_job(machine):
-    machine.run("slurm.sh", "--sweep", "--gpus", "4", "--", *JOB, replies={"--list": ["0\n1\n2"], "sbatch": ["77;cluster"]})
+    machine.run(
+        "slurm.sh", "--sweep", "--gpus", "4", "--", *JOB, replies={"--list": ["0\n1\n2"], "sbatch": ["77;cluster"]}
+    )
     array, gather = machine.calls("sbatch")
     assert {"--array=0-2", "--gpus-per-node=4", "--ntasks-per-node=4"} < set(array) and array[-2:] == JOB
     assert "--dependency=afterany:77" in gather and gather[-1] == "--gather"

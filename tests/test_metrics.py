@@ -117,7 +117,9 @@ def test_a_set_sharded_over_devices_scores_as_its_parts_do():
 
 
 @needs_shared
-@pytest.mark.parametrize(("name", "ece"), [("densenet40-cifar10", 5.50), ("resnet110-cifar100", 18.48), ("resnet50-birds", 1.42)])
+@pytest.mark.parametrize(
+    ("name", "ece"), [("densenet40-cifar10", 5.50), ("resnet110-cifar100", 18.48), ("resnet50-birds", 1.42)]
+)
 def test_published_figures(adats, name, ece):
     status, output, _ = adats("evaluate", SHARED / "predictions" / f"{name}.csv", "--bins", 10)
     assert status == 0

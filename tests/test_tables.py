@@ -55,13 +55,18 @@ def test_the_papers_figures_are_in_the_paper():
     text = re.sub(r" ± [\d.]+", "", next((SHARED / "paper").iterdir()).read_text())
     for *model, score in PAPER_FIGURES:
         if score == "accuracy":
-            assert " ".join(f"{100 * PAPER_FIGURES[*model, name]:.2f}" for name in ("accuracy", "ece", "ada_ece")) in text
+            assert (
+                " ".join(f"{100 * PAPER_FIGURES[*model, name]:.2f}" for name in ("accuracy", "ece", "ada_ece")) in text
+            )
 
 
 def test_names_stay_text_in_every_format():
     rows = [["=1+1", Number(-1.5, 1, 0.25)], ["a|b_ & 5% \\input{x} <b>\x1b[2J", None]]
     table = Table("t", "Title", "Guide", ["Name", "Score"], rows, text_columns=1)
-    assert list(csv.reader(io.StringIO(as_csv(table))))[:2] == [["Name", "Score", "Score sd"], ["'=1+1", "-1.5", "0.25"]]
+    assert list(csv.reader(io.StringIO(as_csv(table))))[:2] == [
+        ["Name", "Score", "Score sd"],
+        ["'=1+1", "-1.5", "0.25"],
+    ]
     assert r"a\textbar{}b\_ \& 5\% \textbackslash{}input\{x\} \textless{}b" in as_latex(table)
     assert r"| a\|b\_ \& 5% \\input{x} \<b\>" in as_markdown(table)
     assert "\x1b" not in as_text(table)

@@ -48,7 +48,9 @@ def test_sharded_and_streamed_steps_match_one_device():
     assert min(jax.tree.leaves(moved)) > 1e-4
 
 
-@pytest.mark.parametrize(("name", "parameters", "width"), [("resnet50", 23_705_252, 2048), ("wrn28-10", 36_536_884, 640)])
+@pytest.mark.parametrize(
+    ("name", "parameters", "width"), [("resnet50", 23_705_252, 2048), ("wrn28-10", 36_536_884, 640)]
+)
 def test_full_size_backbones_lower_for_accelerators_sharded_eight_ways(name, parameters, width):
     backbone, train = Backbone(ModelSettings(name, precision="bfloat16"), (32, 32, 3), 100), TrainSettings()
     assert sum(leaf.size for leaf in backbone.shapes().parameters.values()) == parameters
@@ -66,8 +68,7 @@ def placed(tree, sharding):
 
 
 def test_the_adats_step_lowers_for_accelerators_sharded_eight_ways():
-    members = functools.partial(paper.initial_state, np.zeros(1, np.uint32), 2048, 100)
-    state = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], members()))
+    state = paper.initial_state(2048, 100, RNG)
     zeros = functools.partial(np.zeros, dtype=np.float32)
     rows = Example(zeros((128, 100)), zeros((128, 2048)), np.zeros(128, np.int32)), zeros(128), zeros((128, LATENT))
     arguments = placed(state, replicated), *placed(rows, by_rows), placed(zeros(()), replicated)
@@ -118,7 +119,10 @@ def test_corruptions_grow_with_severity_and_calibration_never_sees_them():
         assert distances[0] > 0 and (np.diff(distances) > 0).all()
     assert not set(corruptions.PERTURBATIONS.values()) & set(corruptions.SYNTHETIC.values())
     assert not {*corruptions.PERTURBATIONS, *corruptions.SYNTHETIC} & set(corruptions.CIFAR_C)
-    whole, part = (np.asarray(corruptions.perturb(IMAGES.pixels[rows], IMAGES.rows[rows], 0)) for rows in (slice(None), slice(5, 9)))
+    whole, part = (
+        np.asarray(corruptions.perturb(IMAGES.pixels[rows], IMAGES.rows[rows], 0))
+        for rows in (slice(None), slice(5, 9))
+    )
     assert np.abs(whole[5:9].astype(int) - part).max() <= 1 and (whole != IMAGES.pixels).any(axis=(1, 2, 3)).all()
 
 
@@ -129,6 +133,8 @@ def test_weights_that_do_not_fit_say_what_to_change(tmp_path):
     loaded = load_torch_weights(backbone, path)
     jax.tree.map(np.testing.assert_array_equal, loaded.parameters | loaded.batch_statistics, ours)
     with pytest.raises(InputError, match="config.model.stem"):
-        load_torch_weights(Backbone(ModelSettings("resnet14", width=4, stem="imagenet", weights=path), (8, 8, 3), 5), path)
+        load_torch_weights(
+            Backbone(ModelSettings("resnet14", width=4, stem="imagenet", weights=path), (8, 8, 3), 5), path
+        )
     with pytest.raises(InputError, match="has 7 classes"):
         load_torch_weights(Backbone(backbone.model, (8, 8, 3), 7), path)

@@ -29,41 +29,41 @@ from adats_jax.calibrators.scaling import (
 )
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.calibrators.temperature import one_temperature
-from adats_jax.calibrators.vae import Encoder, fit_encoders, mean_evidence
+from adats_jax.calibrators.vae import Encoder, fit_encoders
 from adats_jax.sharding import map_arrays, place_rows
 
 FOLDS = 5
-_MIN_ROWS = 50
-_DOUBT_ROWS = 400  # With few rows a handful of mistakes decides the gain, and its standard error is too small.
+_MIN_MISTAKES = 25  # Mistakes are what the head learns from. With fewer, a lucky fit can do real harm.
+_DOUBT_ROWS = 300  # With few rows a handful of mistakes decides the gain, and its standard error is too small.
 
 
 @weights_record
 class CrossFitted(Scaler, kind="cross-fitted"):
-    """Predicts with the mean of the folds' evidence, and the mean of their heads."""
+    """Predicts with a VAE that saw every row, and the mean of the folds' heads."""
 
     temperature: Float[Array, ""]
     scales: Scales
     heads: Head
     projection: Projection | None = None
-    encoders: Encoder | None = None
+    encoder: Encoder | None = None
 
     @property
     def uses_features(self) -> bool:
-        return self.encoders is not None
+        return self.encoder is not None
 
     @property
     def keeps_class(self) -> bool:
         return self.heads.class_bias is None
 
     def latents(self, features: Features) -> Array | None:
-        if self.projection is None:
+        if self.projection is None or self.encoder is None:
             return None
-        return member(self.encoders, 0).latents(self.projection(features)[0])
+        return self.encoder.latents(self.projection(features)[0])
 
     def __call__(self, logits: Logits, features: Any, key: Array | None = None) -> Scaling:
         projected = None if self.projection is None else self.projection(features)
         for_shift, fused = self.heads.detector is not None, not self.keeps_class
-        readings = self.scales(_read(for_shift, fused, self.temperature, self.encoders, logits, projected))
+        readings = self.scales(_read(for_shift, fused, self.temperature, self.encoder, logits, projected))
         log_residual = jax.vmap(lambda head: head.log_residual(readings))(self.heads).mean(axis=0)
         # The correction is linear in its weights, so the mean head gives the mean correction.
         correction = jax.tree.map(lambda leaf: leaf.mean(axis=0), self.heads).correction(readings) if fused else None
@@ -71,9 +71,9 @@ class CrossFitted(Scaler, kind="cross-fitted"):
 
 
 def _read(
-    for_shift: bool, fused: bool, temperature: Array, encoders: Encoder | None, logits: Logits, projected: Any
+    for_shift: bool, fused: bool, temperature: Array, encoder: Encoder | None, logits: Logits, projected: Any
 ) -> Readings:
-    evidence = None if encoders is None else mean_evidence(encoders, projected[0])
+    evidence = None if encoder is None else encoder.evidence(projected[0])
     return read(centre(logits) / temperature, evidence, projected, for_shift, fused)
 
 
@@ -131,7 +131,7 @@ def _conclude(task: Task, scaler: CrossFitted, baseline: np.ndarray, nll: np.nda
         notes.append(f"It also learnt from augmented rows; on those its out-of-fold gain is {shifted_gain:.2%}.")
         shares = np.array([1 - PERTURBED_SHARE] + [PERTURBED_SHARE / (len(baseline) - 1)] * (len(baseline) - 1))
         gain, error = _relative_gain(shares @ baseline, shares @ nll)
-    if not gain > (1 + _DOUBT_ROWS / baseline.shape[1]) * error + 1e-5:
+    if not gain > (0.5 + _DOUBT_ROWS / baseline.shape[1]) * error + 1e-5:
         notes.append("The folds showed no gain beyond noise, so it fell back to one temperature.")
         return task.fitted(one_temperature(task.summary.temperature), *notes, **findings)
     return task.fitted(scaler, *notes, changed=int(changed[0].sum()), **findings)
@@ -139,8 +139,9 @@ def _conclude(task: Task, scaler: CrossFitted, baseline: np.ndarray, nll: np.nda
 
 def _fit(task: Task, fused: bool) -> Fitted:
     clean, copies = task.rows.clean, len(task.rows.copies)
-    if len(clean) < _MIN_ROWS:
-        note = f"Fewer than {_MIN_ROWS} rows are too few to cross-fit, so it fell back to one temperature."
+    mistakes = int(np.sum(clean.logits.argmax(axis=1) != clean.labels))
+    if mistakes < _MIN_MISTAKES:
+        note = f"Under {_MIN_MISTAKES} mistakes are too few to learn from, so it fell back to one temperature."
         return task.fitted(one_temperature(task.summary.temperature), note)
     # Separate streams, so that the shape of the features cannot change the folds or the head's batches.
     fold_rng, feature_rng, vae_rng, head_rng = np.random.default_rng(task.seed).spawn(4)
@@ -148,26 +149,27 @@ def _fit(task: Task, fused: bool) -> Fitted:
     sets = [clean, *task.rows.copies]
     logits, labels = _stack([(outputs.logits, outputs.labels) for outputs in sets])
     folds = assign_folds(clean.labels, FOLDS, fold_rng)
-    training, folds = folds[:, None] != np.arange(FOLDS), np.tile(folds, len(sets))
+    pools, folds = [np.flatnonzero(folds != fold) for fold in range(FOLDS)], np.tile(folds, len(sets))
 
-    projection = encoders = projected = None
+    projection = projected = None
+    encoders: list[Any] = [None] * (FOLDS + 1)
     if clean.features is not None:
         projection = fit_projection(clean.features, feature_rng)
         project = functools.partial(_project_chunk, projection)
         projected = _stack([map_arrays(project, (outputs.features,)) for outputs in sets])
-        encoders = fit_encoders(projected[0][: len(clean)], clean.labels, clean.num_classes, training, vae_rng)
+        encoders = fit_encoders(projected[0], clean.labels, clean.num_classes, [*pools, np.arange(len(clean))], vae_rng)
 
     def reader(fold: int) -> Callable[..., Readings]:
-        return functools.partial(_read_chunk, copies > 0, fused, temperature, member(encoders, slice(fold, fold + 1)))
+        return functools.partial(_read_chunk, copies > 0, fused, temperature, encoders[fold])
 
     readings = _out_of_fold(reader, (logits, projected), folds)
     scales = fit_scales(member(readings, slice(len(clean))))
     rows = logits, labels, readings
-    heads = fit_heads(scales, place_rows(rows)[0], training, copies, temperature, fused, head_rng)
+    heads = fit_heads(scales, place_rows(rows)[0], pools, len(clean), copies, temperature, fused, head_rng)
     judged = _out_of_fold(
         lambda fold: functools.partial(_judge_chunk, temperature, scales, member(heads, fold)), rows, folds
     )
-    scaler = CrossFitted(temperature, scales, heads, projection, encoders)
+    scaler = CrossFitted(temperature, scales, heads, projection, encoders[-1])
     return _conclude(task, scaler, *(result.reshape(len(sets), -1) for result in judged))
 
 

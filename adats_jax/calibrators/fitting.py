@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import softmax
 
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.methods import DEFAULT_METHOD, METHODS, find_method
@@ -34,7 +33,8 @@ def _beats_chance(outputs: ClassifierOutputs) -> bool:
     if accuracy > chance + 3 * np.sqrt(chance * (1 - chance) / len(sample)):
         return True
     # A classifier that always predicts the common class can still rank the rare one well.
-    spread = softmax(sample.logits, axis=1)
+    spread = np.exp(sample.logits - sample.logits.max(axis=1, keepdims=True))
+    spread /= spread.sum(axis=1, keepdims=True)
     spread -= spread.mean(axis=0)
     agreement = spread[np.arange(len(sample)), sample.labels]
     return bool(agreement.mean() > 3 * agreement.std() / np.sqrt(len(sample)))

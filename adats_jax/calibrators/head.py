@@ -28,8 +28,8 @@ PERTURBED_SHARE = 0.25  # Of each batch. More would buy calibration under shift 
 
 @weights_record
 class Standardiser:
-    mean: Array
-    inverse_scale: Array
+    mean: Array | np.ndarray
+    inverse_scale: Array | np.ndarray
 
     def __call__(self, values: Array) -> Array:
         return jnp.clip((values - self.mean) * self.inverse_scale, -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
@@ -107,7 +107,7 @@ class Head:
         return _MAX_LOG_RESIDUAL * jnp.tanh(outputs.sum(axis=-1) / _MAX_LOG_RESIDUAL)
 
     def correction(self, readings: Readings) -> Logits | None:
-        if self.fusion is None or readings.class_scores is None:
+        if self.fusion is None or self.class_bias is None or readings.class_scores is None:
             return self.class_bias
         return (readings.class_scores * self.fusion).sum(axis=1) + self.class_bias
 
@@ -143,15 +143,16 @@ def _fit_folds(
 def fit_heads(
     scales: Scales,
     rows: tuple[Logits, Array, Readings],
-    training: np.ndarray,
+    pools: list[np.ndarray],
+    count: int,
     copies: int,
     temperature: float,
     fused: bool,
     rng: np.random.Generator,
 ) -> Head:
-    """One head for each column of `training`. `rows` holds the clean rows, then each perturbed copy of them."""
+    """One head for each pool of row indices. `rows` holds `count` clean rows, then each perturbed copy of them."""
     logits, _, readings = rows
-    count, width = len(training), readings.summaries.shape[1]
+    width = readings.summaries.shape[1]
     seen = width + (0 if readings.components is None else readings.components.shape[1])
     start = Head(
         _new_regressor(width, _HIDDEN, 2 if copies else 1, rng),
@@ -161,8 +162,7 @@ def fit_heads(
     )
     steps, perturbed = (2 * _STEPS, int(_BATCH * PERTURBED_SHARE)) if copies else (_STEPS, 0)
     batches = []
-    for column in training.T:
-        clean = np.flatnonzero(column)
+    for clean in pools:
         parts = [draw_batches(clean, steps, _BATCH - perturbed, rng)]
         if copies:
             pool = (clean + count * np.arange(1, copies + 1)[:, None]).ravel()

@@ -7,7 +7,7 @@ import json
 import os
 import string
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -21,6 +21,8 @@ from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.scaling import calibrate
 
 _OPSET, _IR_VERSION = 18, 8
+# Traced as the batch size, and wider than any other axis. A symbolic size would turn slices into gathers.
+_BATCH = 2_000_003
 _SAME = {
     **{name: name.capitalize() for name in ("abs", "add", "and", "asinh", "div", "exp", "log", "max", "min")},
     **{name: name.capitalize() for name in ("mul", "neg", "not", "or", "pow", "sign", "sqrt", "sub", "tanh")},
@@ -57,9 +59,9 @@ class _Graph:
         return output
 
     def _shape(self, sizes: Sequence[Any]) -> str | list[int]:
-        if all(isinstance(size, int) for size in sizes):
+        if _BATCH not in sizes:
             return list(sizes)
-        return self.node("Concat", *([size] if isinstance(size, int) else self._batch for size in sizes), axis=0)
+        return self.node("Concat", *(self._batch if size == _BATCH else [size] for size in sizes), axis=0)
 
     def _dot(self, equation: Any, left: _Value, right: _Value) -> str:
         (left_summed, right_summed), (left_batch, right_batch) = equation.params["dimension_numbers"]
@@ -105,7 +107,7 @@ class _Graph:
             case "transpose":
                 return self.node("Transpose", inputs[0], perm=options["permutation"])
             case "slice" if options["strides"] is None or set(options["strides"]) == {1}:
-                ends = [end if isinstance(end, int) else 2**62 for end in options["limit_indices"]]
+                ends = [2**62 if end == _BATCH else end for end in options["limit_indices"]]
                 return self.node("Slice", inputs[0], list(options["start_indices"]), ends)
             case "reshape" | "squeeze":
                 return self.node("Reshape", inputs[0], self._shape(result.shape), allowzero=1)
@@ -122,7 +124,7 @@ class _Graph:
 
         def value_of(variable: Any) -> _Value:
             return (
-                np.asarray(variable.val, variable.aval.dtype)
+                np.asarray(variable.val, cast(Any, variable.aval).dtype)
                 if isinstance(variable, core.Literal)
                 else values[variable]
             )
@@ -133,7 +135,7 @@ class _Graph:
             sizes = [size for variable in equation.outvars for size in variable.aval.shape]
             if inner is not None:
                 outputs = self.run(inner, inputs)
-            elif not any(isinstance(value, str) for value in inputs) and all(isinstance(size, int) for size in sizes):
+            elif not any(isinstance(value, str) for value in inputs) and _BATCH not in sizes:
                 folded = equation.primitive.bind(*inputs, **equation.params)
                 outputs = [np.asarray(part) for part in jax.tree.leaves(folded)]
             else:
@@ -146,11 +148,10 @@ def export(calibrator: Calibrator, path: str | os.PathLike[str]) -> None:
     widths = {"logits": calibrator.num_classes}
     if calibrator.uses_features:
         widths["features"] = calibrator.feature_width or 0
-    (batch,) = jax.export.symbolic_shape("batch")
     graph = _Graph()
     with jax.enable_x64(False):
         traced = jax.make_jaxpr(lambda logits, features=None: calibrate(calibrator._scaler, logits, features))(
-            *(jax.ShapeDtypeStruct((batch, width), np.float32) for width in widths.values())
+            *(jax.ShapeDtypeStruct((_BATCH, width), np.float32) for width in widths.values())
         )
         results = graph.run(traced, list(widths))
     shapes: dict[str, list[str | int]] = {"probabilities": ["batch", calibrator.num_classes], "temperature": ["batch"]}

@@ -34,12 +34,16 @@ class PaperScaler(Scaler, kind="paper"):
     def uses_features(self) -> bool:
         return True
 
+    def _sizes(self, network: str) -> list[int]:
+        """Read from the weights, so that a saved file does not depend on today's defaults."""
+        kernels = [self.weights[name] for name in sorted(self.weights) if name.startswith(network) and "kernel" in name]
+        return [kernels[0].shape[0], *(kernel.shape[1] for kernel in kernels)]
+
     def _predictor(self) -> Predictor:
-        width, classes = len(self.weights["encoder.body.layers.0.kernel"]), len(self.weights["priors.mean"])
-        graph, state = nnx.split(nnx.eval_shape(lambda: Predictor(width, classes, nnx.Rngs(0))))
-        return nnx.merge(
-            graph, nnx.from_flat_state({path: self.weights[_dotted(path)] for path, _ in state.flat_state()})
-        )
+        sizes = self._sizes("encoder.body."), self._sizes("head.")
+        graph, state = nnx.split(nnx.eval_shape(lambda: Predictor(*sizes, np.random.default_rng(0))))
+        filled = {path: self.weights[_dotted(path)] for path, _ in nnx.to_flat_state(state)}
+        return nnx.merge(graph, nnx.from_flat_state(filled))
 
     def latents(self, features: Features) -> Array:
         return self._predictor().encoder(features).mean
@@ -60,19 +64,14 @@ def _dotted(path: tuple) -> str:
 
 @functools.cache
 def _graph(width: int, classes: int) -> Any:
-    return nnx.graphdef(nnx.eval_shape(lambda: AdaTS(width, classes, nnx.Rngs(0))))
+    return nnx.graphdef(nnx.eval_shape(lambda: AdaTS(width, classes, np.random.default_rng(0))))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def initial_state(seeds: Array, width: int, classes: int) -> tuple[Any, Any]:
-    """Parameters and Adam's state, with a first axis of members."""
-
-    def one_member(seed: Array) -> tuple[Any, Any]:
-        # XLA's own bit generator compiles several times faster than the default one.
-        parameters = nnx.state(AdaTS(width, classes, nnx.Rngs(jax.random.key(seed, impl="rbg"))))
-        return parameters, optax.scale_by_adam().init(parameters)
-
-    return jax.lax.map(one_member, seeds)
+def initial_state(width: int, classes: int, rng: np.random.Generator) -> tuple[Any, Any]:
+    """Parameters and Adam's moments, on the host."""
+    parameters = nnx.state(AdaTS(width, classes, rng))
+    moments = jax.eval_shape(optax.scale_by_adam().init, parameters)
+    return parameters, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), moments)
 
 
 def train_step(state: Any, batch: Example, weight: Array, noise: Array, learning_rate: Array) -> tuple[Any, Array]:
@@ -129,13 +128,12 @@ def _fit_together(tasks: list[Task], epochs: int, learning_rate: float, batch_si
         np.stack([outputs.features * shrink for outputs, shrink in zip(sets, shrinkage, strict=True)]),  # type: ignore[arg-type]
         np.stack([outputs.labels for outputs in sets]),  # type: ignore[arg-type]
     )
-    state = initial_state(
-        np.array([task.seed for task in tasks], np.uint32), sets[0].feature_width, sets[0].num_classes
-    )
+    generators = [np.random.default_rng(task.seed) for task in tasks]
+    states = [initial_state(sets[0].feature_width, sets[0].num_classes, rng) for rng in generators]
+    state = jax.tree.map(lambda *leaves: np.stack(leaves), *states)
     state, rows = jax.device_put((state, rows), None if mesh is None else sharding.replicated(mesh))
     # The last batch is filled with rows of weight 0, so every row counts once an epoch.
     weight = (np.arange(steps * batch_size) < count).reshape(steps, batch_size).astype(np.float32)
-    generators = [np.random.default_rng(task.seed) for task in tasks]
     history = []
     for _ in range(epochs):
         order = np.stack([np.resize(rng.permutation(count), weight.shape) for rng in generators]).astype(np.int32)

@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -29,19 +30,19 @@ def _positive(value: Array) -> Array:
     return jax.nn.softplus(value) + FLOOR
 
 
-def _linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
-    def initialise(key: Array, shape: Sequence[int], dtype: jnp.dtype = jnp.float32) -> Array:
-        """PyTorch's default, with which the paper's settings were chosen."""
-        return jax.random.uniform(key, shape, dtype, -(inputs**-0.5), inputs**-0.5)
+def _linear(inputs: int, outputs: int, rng: np.random.Generator) -> nnx.Linear:
+    def initialise(key: Array, shape: Sequence[int], dtype: Any = None) -> Any:
+        """PyTorch's default, with which the paper's settings were chosen. NumPy draws it without compiling."""
+        return (2 * rng.random(shape, np.float32) - 1) * np.float32(inputs**-0.5)
 
-    return nnx.Linear(inputs, outputs, kernel_init=initialise, bias_init=initialise, rngs=rngs)  # type: ignore[arg-type]
+    return nnx.Linear(inputs, outputs, kernel_init=initialise, bias_init=initialise, rngs=nnx.Rngs(0))  # type: ignore[arg-type]
 
 
 class MLP(nnx.Module):
     """Linear layers with ELU between them."""
 
-    def __init__(self, sizes: Sequence[int], rngs: nnx.Rngs) -> None:
-        self.layers = nnx.List([_linear(inputs, outputs, rngs) for inputs, outputs in itertools.pairwise(sizes)])
+    def __init__(self, sizes: Sequence[int], rng: np.random.Generator) -> None:
+        self.layers = nnx.List([_linear(inputs, outputs, rng) for inputs, outputs in itertools.pairwise(sizes)])
 
     def __call__(self, values: Array) -> Array:
         *hidden, last = self.layers
@@ -53,10 +54,10 @@ class MLP(nnx.Module):
 class Encoder(nnx.Module):
     """q(z | features)."""
 
-    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.body = MLP((width, *VAE_HIDDEN), rngs)
-        self.mean = _linear(VAE_HIDDEN[-1], LATENT, rngs)
-        self.scale = _linear(VAE_HIDDEN[-1], LATENT, rngs)
+    def __init__(self, sizes: Sequence[int], rng: np.random.Generator) -> None:
+        self.body = MLP(sizes, rng)
+        self.mean = _linear(sizes[-1], LATENT, rng)
+        self.scale = _linear(sizes[-1], LATENT, rng)
 
     def __call__(self, features: Float[Array, " width"]) -> Gaussian:
         hidden = jax.nn.softplus(self.body(features))
@@ -67,8 +68,8 @@ class ClassPriors(nnx.Module):
     """p(z | k) for every class k. All start alike, with mean 0 and scale softplus(1)."""
 
     def __init__(self, classes: int) -> None:
-        self.mean = nnx.Param(jnp.zeros((classes, LATENT), jnp.float32))
-        self.scale = nnx.Param(jnp.ones((classes, LATENT), jnp.float32))
+        self.mean = nnx.Param(np.zeros((classes, LATENT), np.float32))
+        self.scale = nnx.Param(np.ones((classes, LATENT), np.float32))
 
     def __call__(self) -> Gaussian:
         return Gaussian(self.mean[...], _positive(self.scale[...]))
@@ -77,19 +78,19 @@ class ClassPriors(nnx.Module):
 class Predictor(nnx.Module):
     """The parts that prediction needs."""
 
-    def __init__(self, width: int, classes: int, rngs: nnx.Rngs) -> None:
-        self.encoder = Encoder(width, rngs)
-        self.priors = ClassPriors(classes)
-        self.head = MLP((classes, *HEAD_HIDDEN, 1), rngs)
+    def __init__(self, encoder_sizes: Sequence[int], head_sizes: Sequence[int], rng: np.random.Generator) -> None:
+        self.encoder = Encoder(encoder_sizes, rng)
+        self.priors = ClassPriors(head_sizes[0])
+        self.head = MLP(head_sizes, rng)
 
     def temperature(self, latent: Float[Array, " latent"]) -> Float[Array, ""]:
         return _positive(self.head(self.priors().log_density(latent))).sum()
 
 
 class AdaTS(nnx.Module):
-    def __init__(self, width: int, classes: int, rngs: nnx.Rngs) -> None:
-        self.predictor = Predictor(width, classes, rngs)
-        self.decoder = MLP((LATENT, *VAE_HIDDEN, width), rngs)
+    def __init__(self, width: int, classes: int, rng: np.random.Generator) -> None:
+        self.predictor = Predictor((width, *VAE_HIDDEN), (classes, *HEAD_HIDDEN, 1), rng)
+        self.decoder = MLP((LATENT, *VAE_HIDDEN, width), rng)
 
     def log_likelihood(self, features: Float[Array, " width"], latent: Float[Array, " latent"]) -> Float[Array, ""]:
         """log p(features | z): Laplace with scale 1."""

@@ -14,8 +14,7 @@ from jaxtyping import Array, Float
 from adats_jax.calibrators.gaussian import Gaussian
 from adats_jax.calibrators.layers import Hidden, draw_batches, minimise, new_hidden, zeros
 from adats_jax.calibrators.projection import length
-from adats_jax.calibrators.scaling import matmul, weights_record
-from adats_jax.sharding import place_rows
+from adats_jax.calibrators.scaling import matmul, member, weights_record
 
 _HIDDEN = 32
 _STEPS = 40
@@ -55,11 +54,6 @@ class Encoder:
         return Evidence(overlap - 0.5 * mean_size, overlap / (size * jnp.sqrt(mean_size + 1e-6)), size**2)
 
 
-def mean_evidence(encoders: Encoder, components: Array) -> Evidence:
-    each = jax.vmap(lambda encoder: encoder.evidence(components))(encoders)
-    return Evidence(*(part.mean(axis=0) for part in each))
-
-
 class _Vae(NamedTuple):
     encoder: Hidden
     decoder: Hidden
@@ -72,47 +66,44 @@ def example_elbo(vae: _Vae, whitened: Array, label: Array, noise: Array) -> Arra
     posterior = Gaussian(whitened + vae.encoder(whitened), jnp.exp(vae.log_posterior_scale))
     latent = posterior.sample(noise)
     likelihood = Gaussian(latent + vae.decoder(latent), jnp.float32(_NOISE_VARIANCE**0.5))
-    return likelihood.log_density(whitened) - posterior.kl(
-        Gaussian(vae.class_means[label], jnp.exp(vae.log_prior_scale))
+    prior = Gaussian(vae.class_means[label], jnp.exp(vae.log_prior_scale))
+    return likelihood.log_density(whitened) - posterior.kl(prior)
+
+
+def _class_gaussians(components: np.ndarray, labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The whitening of the pooled within-class covariance, and the class means after it."""
+    rows, width = components.shape
+    groups = np.split(
+        components[np.argsort(labels, kind="stable")], np.cumsum(np.bincount(labels, minlength=classes))[:-1]
     )
-
-
-def _class_gaussians(components: Array, labels: Array, weight: Array, classes: int) -> tuple[Array, Array]:
-    """The whitening of the pooled within-class covariance, and the class means before it."""
-    width = components.shape[1]
-    counts = jax.ops.segment_sum(weight, labels, classes)
-    means = jax.ops.segment_sum(components * weight[:, None], labels, classes) / (counts[:, None] + 0.5)
-    residuals = (components - means[labels]) * weight[:, None]
-    covariance = matmul(residuals.T, residuals) / weight.sum()
-    shrinkage = jnp.maximum(_MIN_SHRINKAGE, width / (width + weight.sum()))
-    identity = jnp.eye(width)
-    covariance = (1 - shrinkage) * covariance + (shrinkage * jnp.trace(covariance) / width + 1e-8) * identity
-    return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(covariance), identity, lower=True).T, means
+    # Half a row at the origin shrinks the mean of a rare class, and gives one to a class with no rows.
+    means = np.stack([group.sum(axis=0) / (len(group) + 0.5) for group in groups])
+    residuals = components - means[labels]
+    covariance = (residuals.T @ residuals).astype(np.float64) / rows
+    shrinkage = max(_MIN_SHRINKAGE, width / (width + rows))
+    covariance = (1 - shrinkage) * covariance + (shrinkage * np.trace(covariance) / width + 1e-8) * np.eye(width)
+    whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T.astype(np.float32)
+    return whitening, means @ whitening
 
 
 @jax.jit
-def _fit_folds(start: _Vae, components: Array, labels: Array, weights: Array, batches: Array, noise: Array) -> Encoder:
-    def fit_fold(weight: Array, fold_batches: Array) -> Encoder:
-        whitening, means = _class_gaussians(components, labels, weight, len(start.class_means))
+def _fit_folds(start: _Vae, class_means: Array, whitened: Array, labels: Array, noise: Array) -> _Vae:
+    """The batches are drawn beforehand, so one compiled program serves any number of rows."""
 
-        def loss(vae: _Vae, draw: tuple[Array, Array]) -> Array:
-            rows, step_noise = draw
-            whitened = matmul(components[rows], whitening)
-            return -jax.vmap(example_elbo, (None, 0, 0, 0))(vae, whitened, labels[rows], step_noise).mean()
+    def loss(vae: _Vae, batch: tuple[Array, Array, Array]) -> Array:
+        return -jax.vmap(example_elbo, (None, 0, 0, 0))(vae, *batch).mean()
 
-        vae = minimise(loss, start._replace(class_means=matmul(means, whitening)), (fold_batches, noise), _RATE)
-        inverse_scale = jnp.exp(-vae.log_prior_scale)
-        return Encoder(whitening, vae.encoder, inverse_scale, (vae.class_means * inverse_scale).T)
+    def fit_fold(means: Array, *batches: Array) -> _Vae:
+        return minimise(loss, start._replace(class_means=means), (*batches, noise), _RATE)
 
-    return jax.vmap(fit_fold, (1, 0))(weights, batches)
+    return jax.vmap(fit_fold)(class_means, whitened, labels)
 
 
 def fit_encoders(
-    components: np.ndarray, labels: np.ndarray, classes: int, training: np.ndarray, rng: np.random.Generator
-) -> Encoder:
-    """One encoder for each column of `training`, which marks the rows that the fold may learn from."""
-    width = components.shape[1]
-    prior_variance = 1 - _NOISE_VARIANCE
+    components: np.ndarray, labels: np.ndarray, classes: int, pools: list[np.ndarray], rng: np.random.Generator
+) -> list[Encoder]:
+    """One encoder for each pool of row indices."""
+    width, prior_variance = components.shape[1], 1 - _NOISE_VARIANCE
     start = _Vae(
         new_hidden(width, _HIDDEN, width, rng),
         new_hidden(width, _HIDDEN, width, rng),
@@ -120,7 +111,14 @@ def fit_encoders(
         zeros(width) + np.float32(0.5 * np.log(prior_variance)),
         zeros(classes, width),
     )
-    batches = np.stack([draw_batches(np.flatnonzero(column), _STEPS, _BATCH, rng) for column in training.T])
+    whitenings, means = zip(*(_class_gaussians(components[pool], labels[pool], classes) for pool in pools), strict=True)
+    batches = np.stack([draw_batches(pool, _STEPS, _BATCH, rng) for pool in pools])
+    whitened = components[batches.reshape(len(pools), -1)] @ np.stack(whitenings)
     noise = rng.standard_normal((_STEPS, _BATCH, width), np.float32)
-    placed, _ = place_rows((components, labels, training.astype(np.float32)))
-    return jax.device_get(_fit_folds(start, *placed, batches, noise))
+    fitted = _fit_folds(start, np.stack(means), whitened.reshape(*batches.shape, width), labels[batches], noise)
+    encoders = []
+    for index, whitening in enumerate(whitenings):
+        vae = member(jax.device_get(fitted), index)
+        inverse_scale = np.exp(-vae.log_prior_scale)
+        encoders.append(Encoder(whitening, vae.encoder, inverse_scale, (vae.class_means * inverse_scale).T))
+    return encoders

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from adats_jax.metrics import PROBABILITY_FLOOR
@@ -54,9 +55,8 @@ def row_scores(evidence: Evidence, bins: int) -> dict[str, RowScores]:
         chosen = np.take_along_axis(prediction.probabilities, evidence.outputs.labels[:, None], axis=1)[:, 0]
         confidence = evidence.confidence(method)
         nll = -np.log(np.maximum(chosen.astype(np.float64), PROBABILITY_FLOOR))
-        scores[method] = RowScores(
-            nll, np.asarray(equal_width_index(confidence, bins)), confidence - evidence.correct(method)
-        )  # type: ignore[arg-type]
+        bin_index = np.asarray(equal_width_index(jnp.asarray(confidence), bins))
+        scores[method] = RowScores(nll, bin_index, confidence - evidence.correct(method))
     return scores
 
 
@@ -87,7 +87,7 @@ def ece_if_calibrated(confidence: np.ndarray, bin_index: np.ndarray, seed: int) 
 
 
 def threshold_for(confidence: np.ndarray, target: float) -> float | None:
-    """The lowest threshold whose kept rows promise the target accuracy. It uses no labels, so it cannot overfit them."""
+    """The lowest threshold whose kept rows promise the target accuracy. It uses no labels, so cannot overfit."""
     ordered = np.sort(confidence)[::-1].astype(np.float64)
     promised = np.cumsum(ordered) / np.arange(1, len(ordered) + 1)
     ends_a_tie = np.append(ordered[1:] < ordered[:-1], True)

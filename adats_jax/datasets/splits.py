@@ -96,7 +96,12 @@ class Splits:
 
     def identity(self, part: str) -> list:
         split, rows = self._parts[part]
-        return [self.source.identity(), split, hashlib.sha256(rows.astype("<i8")).hexdigest(), self.image_shape]
+        return [
+            self.source.identity(),
+            split,
+            hashlib.sha256(rows.astype("<i8").tobytes()).hexdigest(),
+            self.image_shape,
+        ]
 
     def images(self, part: str) -> ImageSet:
         split, rows = self._parts[part]

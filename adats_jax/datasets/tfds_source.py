@@ -34,7 +34,7 @@ class TfdsSource:
         builder = self._new_builder()
         self._local = epath.Path(builder.data_dir)
         self._stored = self._root / os.fspath(self._local.relative_to(self._local_root))
-        keys = builder.info.supervised_keys or ("image", "label")
+        keys: Any = builder.info.supervised_keys or ("image", "label")
         kinds = [builder.info.features[key] if key in list(builder.info.features.keys()) else None for key in keys]
         if not isinstance(kinds[0], tfds.features.Image) or not isinstance(kinds[1], tfds.features.ClassLabel):
             raise InputError(f"the TFDS dataset {name} is not one of images with one class label each")

@@ -51,8 +51,8 @@ def _unknown_key(prefix: str, key: str, known: Iterable[str]) -> InputError:
     return InputError(f"there is no key {prefix}.{key}; {hint}")
 
 
-def override(config: ConfigDict, dotted: str, text: str) -> None:
-    """Set a key from the command line. The text takes its key's type when the config is checked."""
+def override(config: ConfigDict, dotted: str, value: Any) -> None:
+    """Set a key from the command line. Text takes its key's type when the config is checked."""
     *groups, key = dotted.split(".")
     prefix = "config"
     for part in (*groups, key):
@@ -60,7 +60,7 @@ def override(config: ConfigDict, dotted: str, text: str) -> None:
             raise _unknown_key(prefix, part, config if isinstance(config, ConfigDict) else ())
         holder, config, prefix = config, config[part], f"{prefix}.{part}"
     with holder.ignore_type():
-        holder[key] = text
+        holder[key] = value
 
 
 def _from_text(kind: Any, text: str) -> Any:

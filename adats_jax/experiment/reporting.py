@@ -105,7 +105,7 @@ def write_experiment_report(
         cautions=[*cautions, *calibrators[BASELINE_METHOD].summary.notes],
         tables=tables,
         plots=plots,
-        plots_are_of=f"The figures are of {_model_name(first)}, seed {member.seed}; that of severity is a mean over seeds.",
+        plots_are_of=f"Of {_model_name(first)}, seed {member.seed}. The severity figure is a mean over seeds.",
         summaries={label: str(calibrator.summary) for label, calibrator in calibrators.items()},
         config=configs if len(plans) > 1 else configs[_model_name(first)],
     )

@@ -21,7 +21,7 @@ def _unwrap(value: Any) -> Any:
     if hasattr(value, "toarray"):  # SciPy's sparse matrices
         return value.toarray()
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        return value.astype(np.float64).filled(np.nan)
+        return np.ma.filled(value.astype(np.float64), np.nan)
     if isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
         return [_unwrap(item) for item in value]
     return value

@@ -37,7 +37,7 @@ class Rows:
     def num_classes(self) -> int:
         return max(2, self.scores.shape[1])
 
-    def _refuse(self, bad: np.ndarray, part: Any, problem: str) -> None:
+    def _refuse(self, bad: Any, part: Any, problem: str) -> None:
         if bad.any():
             first = np.argmax(bad)
             row = int((part.start or 0) + first if isinstance(part, slice) else part[first])

@@ -41,6 +41,7 @@ class OutputsFile:
     holds: str
     _chunks: Callable[[Collection[str]], Iterator[Arrays]]
     _read: Callable[[Collection[str]], Arrays]
+    labels_are_indices: bool = False
 
     @property
     def score_role(self) -> str:
@@ -137,11 +138,12 @@ def _open(path: Path, names: Names) -> OutputsFile:
     if path.is_dir():
         manifest = read_manifest(path)
         class_names = None if manifest is None else tuple(manifest["class_names"])
-        return _from_arrays(path, stored.open_npy_folder(path), names, class_names)
+        file = _from_arrays(path, stored.open_npy_folder(path), names, class_names)
+        return dataclasses.replace(file, labels_are_indices=manifest is not None)
     if path.exists() and not path.is_file():
         raise InputError("this is a pipe or a device; save it to a file first")
-    with path.open("rb") as file:
-        start = file.read(9)
+    with path.open("rb") as stream:
+        start = stream.read(9)
     suffix = path.suffix.lower()
     if not start:
         raise InputError("the file is empty")

@@ -86,6 +86,8 @@ class Reader:
         arrays = file.read(file.score_role, "labels", *["features"] * features)
         _logger.info("Read %s: %s.", data, ", ".join(f"{role} {array.shape}" for role, array in arrays.items()))
         class_names, order = self.class_names or file.class_names, _column_order(file.class_names, self.class_names)
+        if file.labels_are_indices:  # Its classes may be named by other numbers.
+            arrays["labels"] = np.array(file.class_names)[arrays["labels"]]
         if "labels" in arrays and arrays["labels"].dtype.kind == "U":
             arrays["labels"] = _text_labels(arrays["labels"], class_names)
         if order is not None:

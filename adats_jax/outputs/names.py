@@ -106,6 +106,11 @@ def _match(header: Sequence[str], role: str, given: str | None) -> list[tuple[in
     return found
 
 
+def _is_one_run(numbers: list[int], columns: int) -> bool:
+    """Numbering may start at 0 or at 1."""
+    return numbers in (list(range(columns)), list(range(1, columns + 1)))
+
+
 def find_columns(header: Sequence[str], role: str, names: Names) -> tuple[list[int], tuple[str, ...] | None]:
     """The columns of a role in class order, and the class names if the header gives them."""
     given = names.given(role)
@@ -122,13 +127,8 @@ def find_columns(header: Sequence[str], role: str, names: Names) -> tuple[list[i
     if len({tuple(_natural(suffix)) for suffix in suffixes}) < len(found) or ("" in suffixes and len(found) > 1):
         raise InputError(f"{described} repeat or overlap; choose with --{role}")
     numbers = sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
-    if role != "features" and numbers:
-        if (
-            len(numbers) < len(found)
-            or (len(numbers) > 1 and numbers[0] > 1)
-            or numbers[-1] - numbers[0] >= len(numbers)
-        ):
-            raise InputError(f"{described} are not numbered in one run from 0; list them in class order with --{role}")
+    if role != "features" and numbers and not _is_one_run(numbers, len(found)):
+        raise InputError(f"{described} are not numbered in one run from 0; list them in class order with --{role}")
     if role == "features" or numbers:  # A fixed order, so that files may arrange their columns as they like.
         return [index for index, _ in sorted(found, key=lambda pair: _natural(pair[1]))], None
     return [index for index, _ in found], tuple(suffixes) if len(found) > 1 else None

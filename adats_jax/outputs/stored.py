@@ -151,30 +151,29 @@ def open_npz(path: Path) -> dict[str, StoredArray]:
     return arrays
 
 
+def _refuse_pickle(path: Path, conversion: str) -> InputError:
+    advice = "If you trust it, convert it in Python with:"
+    return InputError(f"{path} is a pickle, and loading one can run code. {advice}\n{conversion}")
+
+
 def refuse_pickle(path: Path, from_torch: bool) -> InputError:
-    source = repr(str(path))
-    loaded = (
-        f"{{k: v.detach().float().numpy() for k, v in torch.load({source}, map_location='cpu').items()}}"
-        if from_torch
-        else f"pickle.load(open({source}, 'rb'))"
-    )
-    return InputError(
-        f"{path} is a pickle, and loading one can run code. If you trust it, convert it in Python with:\n"
-        f"import numpy, {'torch' if from_torch else 'pickle'}; numpy.savez({str(path.with_suffix('.npz'))!r}, **{loaded})"
-    )
+    source, target = repr(str(path)), repr(str(path.with_suffix(".npz")))
+    library, loaded = "pickle", f"pickle.load(open({source}, 'rb'))"
+    if from_torch:
+        library = "torch"
+        loaded = f"{{k: v.detach().float().numpy() for k, v in torch.load({source}, map_location='cpu').items()}}"
+    return _refuse_pickle(path, f"import numpy, {library}; numpy.savez({target}, **{loaded})")
 
 
 def open_safetensors(path: str | os.PathLike[str]) -> dict[str, StoredArray]:
     """The header is parsed here so that these arrays get the same limits and streaming as the others."""
     path = Path(path)
     size, opener = path.stat().st_size, functools.partial(path.open, "rb")
-    with opener() as file:
+    with path.open("rb") as file:
         start = file.read(9)
         if start[8:] != b"{" and start.startswith((b"PK", b"\x80")):
-            raise InputError(
-                f"{path} is a pickle, and loading one can run code. If you trust it, convert it in Python with:\n"
-                f"import torch, safetensors.torch; safetensors.torch.save_file(torch.load({str(path)!r}), 'w.safetensors')"
-            )
+            saving = f"safetensors.torch.save_file(torch.load({str(path)!r}), 'weights.safetensors')"
+            raise _refuse_pickle(path, f"import torch, safetensors.torch; {saving}")
         length = int.from_bytes(start[:8], "little")
         if length > min(size - 8, _MAX_HEADER_BYTES):
             raise InputError(f"{path} is truncated, or is not a safetensors file")

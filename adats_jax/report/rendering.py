@@ -37,7 +37,8 @@ def compact(table: Table) -> Table:
 
 def display_rows(table: Table) -> list[list[str]]:
     """Cells as text, with leading cells left blank where they repeat the row above."""
-    shown, above = [], []
+    shown = []
+    above: list[str] = []
     for row in table.rows:
         cells = ["–" if cell is None else one_line(str(cell)) for cell in row]
         same = next(

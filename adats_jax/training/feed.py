@@ -14,7 +14,8 @@ from adats_jax.training import cluster
 from adats_jax.training.step import Batch
 
 _PREFETCH = 4
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @functools.lru_cache(maxsize=2)
@@ -51,7 +52,7 @@ def training_batches(
     def batch(step: int) -> Batch:
         rows = step_rows(len(images), batch_size, seed, step)
         if resident is not None:
-            return Batch(*resident, cluster.shard_rows(np.asarray, rows, mesh))
+            return Batch(resident[0], resident[1], cluster.shard_rows(np.asarray, rows, mesh))
         return Batch(cluster.shard_rows(images.images, rows, mesh), cluster.shard_rows(images.labels.take, rows, mesh))
 
     return prefetched(batch, steps)

@@ -56,7 +56,9 @@ def test_a_large_batch_is_sharded_and_batch_sizes_share_compiled_programs():
     whole = calibrator.predict_proba(data.logits, data.features)
     before = _predict._cache_size()
     for rows in (0, 1, 2, 7, 30, 31, 200, 999, 1500, 3000):
-        np.testing.assert_allclose(calibrator.predict_proba(data.logits[:rows], data.features[:rows]), whole[:rows], atol=1e-6)
+        np.testing.assert_allclose(
+            calibrator.predict_proba(data.logits[:rows], data.features[:rows]), whole[:rows], atol=1e-6
+        )
     assert _predict._cache_size() - before <= 3
 
 
@@ -112,7 +114,9 @@ def test_a_loaded_calibrator_is_identical(variant, tmp_path):
 
 @every_variant
 def test_every_saved_weight_is_used(variant):
-    traced = jax.make_jaxpr(lambda one: one.predict_proba(TEST.logits, TEST.features))(fitted(variant))
+    traced = jax.make_jaxpr(lambda one: one.predict_proba(TEST.logits, TEST.features, key=jax.random.key(0)))(
+        fitted(variant)
+    )
     compiled = jax.jit(jax.extend.core.jaxpr_as_fun(traced)).lower(*jax.tree.leaves(fitted(variant))).as_text()
     signature = next(line for line in compiled.splitlines() if "@main" in line)
     assert signature.count("%arg") == len(jax.tree.leaves(fitted(variant)))
@@ -137,7 +141,9 @@ def test_files_of_format_one_still_open(variant):
     """These files stand for what users have stored. They must never be written again."""
     folder = ROOT / "tests" / "fixtures" / "calibrators-1"
     with np.load(folder / "expected.npz") as expected:
-        probabilities = adats_jax.load(folder / f"{variant}.adats").predict_proba(expected["logits"], expected["features"])
+        probabilities = adats_jax.load(folder / f"{variant}.adats").predict_proba(
+            expected["logits"], expected["features"]
+        )
         np.testing.assert_allclose(probabilities, expected[variant], atol=1e-5)
 
 

@@ -36,7 +36,9 @@ class ObjectStore(fsspec.AbstractFileSystem):
 
     def ls(self, path, detail=True, **options):
         prefix = f"{self._strip_protocol(path)}/"
-        names = {prefix + name.removeprefix(prefix).split("/")[0] for name in list(self.objects) if name.startswith(prefix)}
+        names = {
+            prefix + name.removeprefix(prefix).split("/")[0] for name in list(self.objects) if name.startswith(prefix)
+        }
         return [self.info(name) if detail else name for name in sorted(names)]
 
     def _open(self, path, mode="rb", **options):

@@ -11,7 +11,9 @@ from adats_jax.main import main
 from adats_jax.settings import DataSettings
 from tests.experiment.runs import BEFORE_THE_REPORT, flags, rows_of
 
-TINY = flags(model__name="wrn10-1", train__epochs=1, train__batch_size=32, data__calibration_rows=32, data__image_size=8)
+TINY = flags(
+    model__name="wrn10-1", train__epochs=1, train__batch_size=32, data__calibration_rows=32, data__image_size=8
+)
 TINY += flags(calibrate__methods="temperature")
 SHIFT = flags(evaluate__corruptions="frosted_glass_blur,elastic", evaluate__severities="2,5")
 
@@ -23,15 +25,23 @@ def load(name, data_dir, split="test", size=32):
 
 
 def test_cifar10_with_its_corrupted_and_harder_sets_reaches_a_report(downloads, tmp_path, capsys):
-    assert main(["--config=cifar10", f"--workdir={tmp_path}", *TINY, *SHIFT, *flags(data__data_dir=tmp_path / "tfds")]) == 0
+    assert (
+        main(["--config=cifar10", f"--workdir={tmp_path}", *TINY, *SHIFT, *flags(data__data_dir=tmp_path / "tfds")])
+        == 0
+    )
     datasets = {row["dataset"] for row in rows_of(tmp_path)}
     assert len(datasets) == 6 and {"cifar10", "cifar10_1/v6", "cifar10_corrupted/elastic_5"} < datasets
     assert "Table 4" in capsys.readouterr().out and "frosted_glass_blur" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("config", "shift"), [("cifar100", SHIFT), ("tiny_imagenet", flags(evaluate__corrupted="none"))])
+@pytest.mark.parametrize(
+    ("config", "shift"), [("cifar100", SHIFT), ("tiny_imagenet", flags(evaluate__corrupted="none"))]
+)
 def test_our_builders_reach_a_report(downloads, tmp_path, config, shift):
-    assert main([f"--config={config}", f"--workdir={tmp_path}", *TINY, *shift, *flags(data__data_dir=tmp_path / "tfds")]) == 0
+    assert (
+        main([f"--config={config}", f"--workdir={tmp_path}", *TINY, *shift, *flags(data__data_dir=tmp_path / "tfds")])
+        == 0
+    )
     assert rows_of(tmp_path)[-1]["dataset"] in ("cifar100_corrupted/elastic_5", "tiny_imagenet")
     assert (tmp_path / "report.html").exists()
 
@@ -63,7 +73,16 @@ def test_tiny_imagenet_from_the_manual_folder_tests_on_its_validation_images(arc
 
 def test_offline_the_full_recipe_says_how_long_it_takes_and_stops_before_training(downloads, tmp_path, capsys):
     downloads.remove("CIFAR-10-C.tar")
-    assert main(["--config=cifar10", f"--workdir={tmp_path / 'run'}", *flags(data__data_dir=tmp_path, data__calibration_rows=20, train__batch_size=32)]) == 2
+    assert (
+        main(
+            [
+                "--config=cifar10",
+                f"--workdir={tmp_path / 'run'}",
+                *flags(data__data_dir=tmp_path, data__calibration_rows=20, train__batch_size=32),
+            ]
+        )
+        == 2
+    )
     errors = capsys.readouterr().err
     assert "days on this CPU" in errors and "cifar100_cpu.py" in errors
     assert f"save it as {tmp_path}/downloads/manual/CIFAR-10-C.tar" in errors and not (tmp_path / "run").exists()
@@ -85,12 +104,21 @@ def test_a_folder_of_class_folders_as_people_keep_them(tmp_path, capsys):
         for index in range(30):
             image = Image.new("RGB", (10 + index, 12), (100 * label,) * 3).convert(["RGB", "L", "RGBA"][index % 3])
             image.save(photos / name / f"{index}.PNG")
-    command = [f"--workdir={tmp_path / 'run'}", BEFORE_THE_REPORT, "--config=cifar100", *TINY, *flags(data__name=photos)]
+    command = [
+        f"--workdir={tmp_path / 'run'}",
+        BEFORE_THE_REPORT,
+        "--config=cifar100",
+        *TINY,
+        *flags(data__name=photos),
+    ]
     command += flags(evaluate__corruptions="synthetic_blur", evaluate__severities=3)
     assert main([*command, *flags(data__image_size=0)]) == 2
     assert "set config.data.image_size" in capsys.readouterr().err
     assert main(command) == 0
-    assert {row["dataset"] for row in rows_of(tmp_path / "run")} == {"my photos", "my photos_synthetic/synthetic_blur_3"}
+    assert {row["dataset"] for row in rows_of(tmp_path / "run")} == {
+        "my photos",
+        "my photos_synthetic/synthetic_blur_3",
+    }
     images = load(str(photos), "", "train", size=8)
     np.testing.assert_array_equal(images.pixels[:, 4, 4, 0], np.array([200, 0, 100])[images.labels])
     (photos / "car" / "0.PNG").write_bytes(b"cut")

@@ -11,13 +11,17 @@ import pytest
 from tests.classifiers import ROOT
 from tests.experiment.runs import flags, rows_of
 
-FIGURES = "contributions softmax latents reliability interpolation temperature_by_class severity right_and_wrong rejection"
+FIGURES = (
+    "contributions softmax latents reliability interpolation temperature_by_class severity right_and_wrong rejection"
+)
 SHORTER = flags(calibrate__paper_epochs=3, evaluate__severities="1,5")
 
 
 def run_quickstart(command, folder):
     environment = os.environ | {"PYTHON": sys.executable, "JAX_NUM_CPU_DEVICES": "2"}
-    result = subprocess.run([*command, *SHORTER], cwd=folder, env=environment, capture_output=True, text=True, timeout=500)
+    result = subprocess.run(
+        [*command, *SHORTER], cwd=folder, env=environment, capture_output=True, text=True, timeout=500
+    )
     assert result.returncode == 0, result.stderr
     return folder / "runs" / "quickstart", result.stdout
 
@@ -52,7 +56,9 @@ def test_two_processes_match_one(alone, tmp_path):
     workdir, printed = run_quickstart([ROOT / "launch/local.sh", "--processes=2", f"--port={port}", "--"], tmp_path)
     assert printed.count("Table 1") == 1
     for name in ("labels", "logits", "features"):
-        pairs = zip(*(sorted(run.glob(f"backbones/*/features/*/{name}.npy")) for run in (workdir, alone[0])), strict=True)
+        pairs = zip(
+            *(sorted(run.glob(f"backbones/*/features/*/{name}.npy")) for run in (workdir, alone[0])), strict=True
+        )
         for ours, theirs in pairs:
             np.testing.assert_allclose(np.load(ours), np.load(theirs), atol=1e-4)
     for ours, theirs in zip(rows_of(workdir), rows_of(alone[0]), strict=True):

@@ -33,10 +33,19 @@ def workdir(original, tmp_path):
 
 
 def test_results_are_what_the_library_gives_for_the_stored_files(workdir):
-    (cache,), (path,) = workdir.glob("backbones/*/features/digits-*"), workdir.glob("backbones/*/calibrators/temperature-ece*")
+    (cache,), (path,) = (
+        workdir.glob("backbones/*/features/digits-*"),
+        workdir.glob("backbones/*/calibrators/temperature-ece*"),
+    )
     probabilities = adats_jax.load(path).predict_proba(np.load(cache / "logits.npy", mmap_mode="r"))
-    row = next(row for row in rows_of(workdir) if (row["dataset"], row["method"], row["seed"]) == ("digits", "temperature-ece", 0))
-    assert adats_jax.evaluate(probabilities, np.load(cache / "labels.npy")).items() <= row.items() and row["rows"] == 100
+    row = next(
+        row
+        for row in rows_of(workdir)
+        if (row["dataset"], row["method"], row["seed"]) == ("digits", "temperature-ece", 0)
+    )
+    assert (
+        adats_jax.evaluate(probabilities, np.load(cache / "labels.npy")).items() <= row.items() and row["rows"] == 100
+    )
 
 
 def test_a_rerun_and_a_change_of_calibrator_redo_nothing_else(workdir):
@@ -97,7 +106,9 @@ def test_a_bad_setting_fails_before_any_work(tmp_path, capsys, argument, message
 
 
 def test_a_typo_in_a_config_file_fails_too(tmp_path, capsys):
-    (tmp_path / "mine.py").write_text((ROOT / "configs/quickstart.py").read_text().replace("train.epochs", "train.epoch"))
+    (tmp_path / "mine.py").write_text(
+        (ROOT / "configs/quickstart.py").read_text().replace("train.epochs", "train.epoch")
+    )
     assert main([f"--config={tmp_path / 'mine.py'}"]) == 2
     assert "epochs" in capsys.readouterr().err
 
@@ -142,7 +153,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes(original, tm
     with monkeypatch.context() as patch:
         patch.setattr("adats_jax.remote._flush_to_disk", flush_until_full)
         assert run(tmp_path, run__checkpoint_seconds=0) == 1
-    assert "the disk is full. The last good checkpoint" in capsys.readouterr().err and checkpoint_steps(tmp_path) == [1, 2]
+    assert "the disk is full. The last good checkpoint" in capsys.readouterr().err and checkpoint_steps(tmp_path) == [
+        1,
+        2,
+    ]
     assert run(tmp_path, run__profile_steps=2, run__resident_megabytes=0) == 0
     assert rows_of(tmp_path) == rows_of(original)
     assert list(tmp_path.glob("backbones/*/tensorboard/plugins/profile/*/*.xplane.pb"))
@@ -168,17 +182,26 @@ def test_a_sweep_lists_runs_and_gathers_its_jobs(tmp_path, capsys):
         (cache,), (path,) = folder.glob("features/digits-*"), folder.glob("calibrators/temperature-????????????.adats")
         members.append((np.load(cache / "logits.npy"), adats_jax.load(path)))
     expected = {
-        ("members", "temperature"): np.mean([calibrator.predict_proba(logits) for logits, calibrator in members], axis=0),
+        ("members", "temperature"): np.mean(
+            [calibrator.predict_proba(logits) for logits, calibrator in members], axis=0
+        ),
         ("pooled", "none"): np.mean([softmax(logits, axis=1) for logits, _ in members], axis=0),
     }
     rows = {(row["ensemble"], row["method"]): row for row in rows_of(tmp_path) if row["dataset"] == "digits"}
     for key, probabilities in expected.items():
-        assert rows[key]["nll"] == pytest.approx(adats_jax.evaluate(probabilities, np.load(cache / "labels.npy"))["nll"], rel=1e-5)
+        assert rows[key]["nll"] == pytest.approx(
+            adats_jax.evaluate(probabilities, np.load(cache / "labels.npy"))["nll"], rel=1e-5
+        )
 
 
 def test_seeds_in_one_run_make_an_ensemble(workdir):
     assert run(workdir, seeds="0,1") == 0
-    assert {(row["seed"], row["ensemble"]) for row in rows_of(workdir)} == {(0, None), (1, None), (None, "members"), (None, "pooled")}
+    assert {(row["seed"], row["ensemble"]) for row in rows_of(workdir)} == {
+        (0, None),
+        (1, None),
+        (None, "members"),
+        (None, "pooled"),
+    }
 
 
 def test_off_the_shelf_weights_skip_training(tmp_path):

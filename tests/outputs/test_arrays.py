@@ -55,7 +55,9 @@ def test_half_precision_is_computed_in_float32(dtype):
 
 def test_one_column_is_a_binary_task():
     margin, labels = (LOGITS[:, 1] - LOGITS[:, 0]) / 2, LABELS == 1
-    expected = fit(np.c_[np.zeros(1000), margin], labels, method="temperature").predict_proba(np.c_[np.zeros(1000), margin])
+    expected = fit(np.c_[np.zeros(1000), margin], labels, method="temperature").predict_proba(
+        np.c_[np.zeros(1000), margin]
+    )
     for given in ({"logits": margin}, {"logits": margin[:, None]}, {"probabilities": expit(margin.astype(float))}):
         calibrator = adats_jax.fit(labels=labels, method="temperature", **given)
         np.testing.assert_allclose(calibrator.predict_proba(**given), expected, atol=1e-5)
@@ -68,7 +70,10 @@ def test_padded_tokens_are_left_out_and_the_shape_is_kept():
     calibrator = fit(logits, labels, features)
     assert calibrator.summary == fitted("adats").summary
     probabilities = calibrator.predict_proba(np.nan_to_num(logits), features)
-    assert probabilities.shape == (100, 12, 4) and calibrator.temperature(logits[:, :10], features[:, :10]).shape == (100, 10)
+    assert probabilities.shape == (100, 12, 4) and calibrator.temperature(logits[:, :10], features[:, :10]).shape == (
+        100,
+        10,
+    )
     assert adats_jax.evaluate(probabilities, labels) == adats_jax.evaluate(probabilities[:, :10], labels[:, :10])
 
 

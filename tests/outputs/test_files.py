@@ -20,7 +20,11 @@ from tests.classifiers import outputs
 LOGITS, LABELS, FEATURES = outputs(rows=30)
 ARRAYS = {"logits": LOGITS, "labels": LABELS, "features": FEATURES}
 FRAME = pd.concat(
-    [pd.DataFrame({"label": LABELS}), pd.DataFrame(LOGITS).add_prefix("logit_"), pd.DataFrame(FEATURES).add_prefix("feature_")],
+    [
+        pd.DataFrame({"label": LABELS}),
+        pd.DataFrame(LOGITS).add_prefix("logit_"),
+        pd.DataFrame(FEATURES).add_prefix("feature_"),
+    ],
     axis=1,
 )
 CSV = FRAME.to_csv(index=False)
@@ -142,12 +146,19 @@ def test_a_feature_cache_and_a_folder_of_arrays(tmp_path):
 def test_bfloat16_in_files(tmp_path):
     arrays = ARRAYS | {"logits": LOGITS.astype(ml_dtypes.bfloat16)}
     for name, content in (("a.npz", saved(np.savez, **arrays)), ("a.safetensors", safetensors.numpy.save(arrays))):
-        np.testing.assert_array_equal(Reader().outputs(write(tmp_path, name, content)).logits, arrays["logits"].astype("f4"))
+        np.testing.assert_array_equal(
+            Reader().outputs(write(tmp_path, name, content)).logits, arrays["logits"].astype("f4")
+        )
 
 
 def test_flags_name_anything_else(tmp_path):
-    assert_clean(write(tmp_path, "a.npz", saved(np.savez, s=LOGITS, gold=LABELS, h=FEATURES)), Reader(Names("s", None, "gold", "h")))
-    path = write(tmp_path, "a.csv", CSV.replace("logit_", "out").replace("label", "Gold Answer").replace("feature_", "h."))
+    assert_clean(
+        write(tmp_path, "a.npz", saved(np.savez, s=LOGITS, gold=LABELS, h=FEATURES)),
+        Reader(Names("s", None, "gold", "h")),
+    )
+    path = write(
+        tmp_path, "a.csv", CSV.replace("logit_", "out").replace("label", "Gold Answer").replace("feature_", "h.")
+    )
     for logits in ("out", "out*", "out0,out1,out2,out3"):
         assert_clean(path, Reader(Names(logits, None, "gold answer", "h")))
     with pytest.raises(InputError, match="no 'hidden' for the features"):

@@ -1,0 +1,56 @@
+"""What the benchmarks share: timing, a new process for each cold measurement, and Markdown tables."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+
+def seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def median_seconds(function: Callable[[], Any], repeats: int) -> float:
+    """After one call that is not counted."""
+    function()
+    return statistics.median(seconds(function) for _ in range(repeats))
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Nothing is compiled there yet, and no persistent cache is set."""
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_gibibytes() -> float:
+    """This process's own peak memory, on Linux. getrusage would count its parent's too."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 2**20
+
+
+def made_up_outputs(rows: int, width: int, classes: int) -> Arrays:
+    """An overconfident linear classifier that sees half of its features."""
+    rng = np.random.default_rng(0)
+    means = rng.standard_normal((classes, width), np.float32) * np.float32(4.5 / np.sqrt(width))
+    labels, features = rng.integers(classes, size=rows), rng.standard_normal((rows, width), np.float32)
+    for start in range(0, rows, 4096):
+        features[start : start + 4096] += means[labels[start : start + 4096]]
+    seen = means * (np.arange(width) < width // 2)
+    logits = features @ (2 * seen.T)
+    logits -= (seen**2).sum(axis=1)
+    return {"logits": logits, "labels": labels, "features": features}
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
+    print(f"\n{title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True)

@@ -1,0 +1,105 @@
+"""Plain PyTorch versions of `adats-paper` and of the wide ResNet, to time ours against."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributions import Normal, kl_divergence
+from torch.nn import functional
+
+from benchmarks.measuring import Arrays
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _mlp(*sizes: int) -> Any:
+    layers = [layer for pair in itertools.pairwise(sizes) for layer in (nn.Linear(*pair), nn.ELU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def _positive(value: Any) -> Any:
+    return functional.softplus(value) + 1e-3
+
+
+def fit_paper(data: Arrays, epochs: int) -> tuple[float, float]:
+    """Returns the last epoch's mean ELBO and cross-entropy, to show that it is the same algorithm."""
+    logits, features = (torch.tensor(data[name], dtype=torch.float32, device=DEVICE) for name in ("logits", "features"))
+    labels, width, classes = torch.tensor(data["labels"], device=DEVICE).long(), features.shape[1], logits.shape[1]
+    encoder = nn.Sequential(_mlp(width, 1024, 512, 512), nn.Softplus(), nn.Linear(512, 32))
+    decoder, head = _mlp(16, 1024, 512, 512, width), _mlp(classes, 128, 128, 1)
+    priors = nn.ParameterList([torch.zeros(classes, 16), torch.ones(classes, 16)])
+    optimiser = torch.optim.Adam(nn.ModuleList([encoder, decoder, head, priors]).to(DEVICE).parameters(), 1e-3)
+    for _ in range(epochs):
+        totals = torch.zeros(2, device=DEVICE)
+        for rows in torch.randperm(len(labels), device=DEVICE).split(128):
+            mean, scale = encoder(features[rows]).chunk(2, dim=1)
+            posterior = Normal(mean, _positive(scale), validate_args=False)
+            latent, scales = posterior.rsample(), _positive(priors[1])
+            own_prior = Normal(priors[0][labels[rows]], scales[labels[rows]], validate_args=False)
+            likelihood = -((features[rows] - decoder(latent)).abs() + math.log(2)).sum(1)
+            elbo = likelihood - kl_divergence(posterior, own_prior).sum(1)
+            densities = Normal(priors[0], scales, validate_args=False).log_prob(latent[:, None]).sum(2)
+            cross_entropy = functional.cross_entropy(
+                logits[rows] / _positive(head(densities)), labels[rows], reduction="none"
+            )
+            optimiser.zero_grad()
+            (cross_entropy - elbo).mean().backward()
+            optimiser.step()
+            totals += torch.stack([elbo.sum(), cross_entropy.sum()]).detach()
+    return tuple((totals / len(labels)).tolist())
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
+        self.branch = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+            nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False),
+        )
+        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False) if stride > 1 or inputs != outputs else None
+
+    def forward(self, maps: Any) -> Any:
+        activated = self.first(maps)
+        return self.branch(activated) + (maps if self.shortcut is None else self.shortcut(activated))
+
+
+def wide_resnet(depth: int, width: int, classes: int) -> Any:
+    count = (depth - 4) // 6
+    widths = [16] + [16 * width * 2**stage for stage in range(3) for _ in range(count)]
+    blocks = [
+        _Block(*pair, 2 if index in (count, 2 * count) else 1) for index, pair in enumerate(itertools.pairwise(widths))
+    ]
+    ending = (
+        nn.BatchNorm2d(widths[-1]),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(widths[-1], classes),
+    )
+    return nn.Sequential(nn.Conv2d(3, 16, 3, 1, 1, bias=False), *blocks, *ending)
+
+
+def training_steps(model: Any, batch_size: int) -> Any:
+    """A function that takes a number of SGD steps on one batch; on a GPU, in mixed precision."""
+    torch.backends.cudnn.benchmark = True
+    layout = torch.channels_last if DEVICE == "cuda" else torch.contiguous_format
+    model = model.to(DEVICE, memory_format=layout)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=5e-4)
+    images = torch.randn(batch_size, 3, 32, 32).to(DEVICE, memory_format=layout)
+    labels = torch.randint(100, (batch_size,), device=DEVICE)
+
+    def run(steps: int) -> float:
+        for _ in range(steps):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+                loss = functional.cross_entropy(model(images), labels)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+        return loss.item()
+
+    return run

@@ -1,0 +1,97 @@
+"""The whole training loop against its bare step, and that step against the same network in PyTorch.
+
+python -m benchmarks.training [--model wrn16-2] [--batch-size 128] [--steps 12] [--rounds 3]
+
+On an accelerator, use --model wrn28-10 --steps 2000. The contenders take turns, so that a machine whose
+speed drifts treats them alike.
+"""
+
+import argparse
+import functools
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+
+from adats_jax.backbones.backbone import Backbone
+from adats_jax.datasets.images import ImageSet
+from adats_jax.remote import as_path
+from adats_jax.settings import ModelSettings, RunSettings, TrainSettings
+from adats_jax.training import cluster, loop
+from adats_jax.training.feed import training_batches
+from adats_jax.training.step import TrainMetrics, initial_state, make_step
+from benchmarks import torch_reference
+from benchmarks.measuring import print_table, seconds
+
+
+def loop_seconds(backbone: Backbone, images: ImageSet, train: TrainSettings, run: RunSettings) -> float:
+    """From the first step's batch to the last checkpoint being on disk: all but making the first weights."""
+    started = []
+
+    def noting_the_start(*arguments: Any) -> Iterator[Any]:
+        batches = training_batches(*arguments)
+        first = next(batches)
+        started.append(time.perf_counter())
+        yield first
+        yield from batches
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(loop, "training_batches", noting_the_start):
+        loop.train_backbone(backbone, images, train, run, 0, as_path(folder))
+        return time.perf_counter() - started[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="wrn16-2", help="a wide ResNet")
+    parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=3)
+    flags = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+    rng, count, mesh = np.random.default_rng(0), flags.steps * flags.batch_size, cluster.mesh()
+    images = ImageSet.whole(rng.integers(256, size=(count, 32, 32, 3), dtype=np.uint8), rng.integers(100, size=count))
+    backbone = Backbone(ModelSettings(flags.model), (32, 32, 3), 100)
+    train = TrainSettings(epochs=1, batch_size=flags.batch_size)
+
+    first = jax.jit(functools.partial(initial_state, backbone, train))(np.uint32(0))
+    carried = cluster.replicate((jax.device_get(first), TrainMetrics.empty()), mesh)
+    (batch,) = training_batches(images, flags.batch_size, 0, range(1), mesh, images.nbytes)
+
+    def bare(steps: int) -> None:
+        nonlocal carried
+        for _ in range(steps):
+            carried = make_step(backbone, train, flags.steps, mesh)(*carried, batch)
+        jax.block_until_ready(carried)
+
+    network = torch_reference.wide_resnet(*backbone.model.shape[1:], 100)
+    assert sum(leaf.numel() for leaf in network.parameters()) == sum(
+        leaf.size for leaf in backbone.shapes().parameters.values()
+    )
+    reference = torch_reference.training_steps(network, flags.batch_size)
+    contenders = {
+        "bare step": lambda: seconds(lambda: bare(flags.steps)),
+        "whole loop, images on the device": lambda: loop_seconds(backbone, images, train, RunSettings()),
+        "whole loop, images streamed": lambda: loop_seconds(backbone, images, train, RunSettings(resident_megabytes=0)),
+        "PyTorch step": lambda: seconds(lambda: reference(flags.steps)),
+    }
+    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(flags.rounds + 1)][1:]
+    rows = []
+    for name in contenders:
+        rate = count / statistics.median(times[name] for times in rounds)
+        shares = sorted(times["bare step"] / times[name] for times in rounds)
+        spread = f"{statistics.median(shares):.2f} ({shares[0]:.2f} to {shares[-1]:.2f})"
+        rows.append([name, f"{rate:,.0f}", f"{rate * backbone.training_flops / 1e9:,.0f}", spread])
+    title = (
+        f"{flags.model}, batches of {flags.batch_size}, {jax.devices()[0].device_kind}; the first round only compiles"
+    )
+    print_table(title, ["what", "images a second", "GFLOP/s", "speed against the bare step"], rows)
+
+
+if __name__ == "__main__":
+    main()
