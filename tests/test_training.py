@@ -33,9 +33,10 @@ def start():
 
 
 def trained(devices, resident_bytes):
+    """One step: over several, rounding can flip a ReLU, and the runs then drift apart."""
     mesh = data_mesh(jax.devices()[:devices])
     state, running = cluster.replicate((start(), TrainMetrics.empty()), mesh)
-    for batch in training_batches(IMAGES, 16, 0, range(3), mesh, resident_bytes):
+    for batch in training_batches(IMAGES, 16, 0, range(1), mesh, resident_bytes):
         state, running = make_step(SMALL, TRAIN, 100, mesh)(state, running, batch)
     return jax.device_get(state.variables)
 
@@ -43,9 +44,9 @@ def trained(devices, resident_bytes):
 def test_sharded_and_streamed_steps_match_one_device():
     alone = trained(1, resident_bytes=10**6)
     for other in (trained(4, resident_bytes=10**6), trained(4, resident_bytes=0)):
-        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), other, alone)
+        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-6), other, alone)
     moved = jax.tree.map(lambda after, before: np.abs(after - before).max(), alone, start().variables)
-    assert min(jax.tree.leaves(moved)) > 1e-4
+    assert min(jax.tree.leaves(moved)) > 5e-5
 
 
 @pytest.mark.parametrize(

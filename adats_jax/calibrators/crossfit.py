@@ -5,15 +5,15 @@ So each row is read by the VAE that left it out, and a row's perturbed copies sh
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from adats_jax.calibrators.head import PERTURBED_SHARE, Head, Scales, fit_heads, fit_scales
+from adats_jax.calibrators.head import Head, Scales, fit_heads, fit_scales
 from adats_jax.calibrators.projection import Projection, fit_projection
 from adats_jax.calibrators.readings import Readings, read
 from adats_jax.calibrators.scaling import (
@@ -33,6 +33,7 @@ from adats_jax.calibrators.vae import Encoder, fit_encoders
 from adats_jax.sharding import map_arrays, place_rows
 
 FOLDS = 5
+_PERTURBED_SHARES = (0.25, 0.5, 0.75)  # Of each batch. More buys calibration under shift with NLL on clean rows.
 _MIN_MISTAKES = 25  # Mistakes are what the head learns from. With fewer, a lucky fit can do real harm.
 _DOUBT_ROWS = 300  # With few rows a handful of mistakes decides the gain, and its standard error is too small.
 
@@ -98,12 +99,12 @@ def assign_folds(labels: np.ndarray, folds: int, rng: np.random.Generator) -> np
     return assignment
 
 
-def _out_of_fold(function_for: Callable[[int], Callable[..., Any]], arrays: tuple, folds: np.ndarray) -> Any:
+def _out_of_fold(functions: Sequence[Callable[..., Any]], arrays: tuple, folds: np.ndarray) -> Any:
     """Apply each fold's function to the rows that the fold left out, and keep the rows' order."""
     joined = None
-    for fold in range(FOLDS):
+    for fold, function in enumerate(functions):
         rows = np.flatnonzero(folds == fold)
-        result = map_arrays(function_for(fold), arrays, rows)
+        result = map_arrays(function, arrays, rows)
         if joined is None:
             joined = jax.tree.map(lambda leaf: np.empty((len(folds), *leaf.shape[1:]), leaf.dtype), result)
         for whole, leaf in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
@@ -121,16 +122,33 @@ def _relative_gain(baseline: np.ndarray, calibrated: np.ndarray) -> tuple[float,
     return float(saved.mean()), float(saved.std(ddof=1) / np.sqrt(len(saved)))
 
 
-def _conclude(task: Task, scaler: CrossFitted, baseline: np.ndarray, nll: np.ndarray, changed: np.ndarray) -> Fitted:
-    """Keep the scaler or fall back, from out-of-fold results shaped (1 + copies, rows)."""
-    gain, error = _relative_gain(baseline[0], nll[0])
+class _Trial(NamedTuple):
+    """Heads, and their out-of-fold results shaped (1 + copies, rows)."""
+
+    heads: Head
+    perturbed_share: float
+    baseline: np.ndarray
+    nll: np.ndarray
+    changed: np.ndarray
+
+    def clean_gain(self) -> tuple[float, float]:
+        return _relative_gain(self.baseline[0], self.nll[0])
+
+
+def _conclude(task: Task, scaler: CrossFitted, trial: _Trial) -> Fitted:
+    """Keep the scaler, or fall back to one temperature."""
+    _, share, baseline, nll, changed = trial
+    gain, error = trial.clean_gain()
     findings = {"gain": gain, "gain_interval": (gain - 1.96 * error, gain + 1.96 * error)}
     notes = [] if scaler.uses_features else ["No features were given, so it works from the logits alone."]
-    if len(baseline) > 1:
-        shifted_gain, _ = _relative_gain(baseline[1:].mean(axis=0), nll[1:].mean(axis=0))
-        notes.append(f"It also learnt from augmented rows; on those its out-of-fold gain is {shifted_gain:.2%}.")
-        shares = np.array([1 - PERTURBED_SHARE] + [PERTURBED_SHARE / (len(baseline) - 1)] * (len(baseline) - 1))
-        gain, error = _relative_gain(shares @ baseline, shares @ nll)
+    if share:
+        shifted = baseline[1:].mean(axis=0), nll[1:].mean(axis=0)
+        notes.append(
+            f"Augmented rows had {share:.0%} of the weight; on them it gains {_relative_gain(*shifted)[0]:.2%}."
+        )
+        gain, error = _relative_gain(
+            (1 - share) * baseline[0] + share * shifted[0], (1 - share) * nll[0] + share * shifted[1]
+        )
     if not gain > (0.5 + _DOUBT_ROWS / baseline.shape[1]) * error + 1e-5:
         notes.append("The folds showed no gain beyond noise, so it fell back to one temperature.")
         return task.fitted(one_temperature(task.summary.temperature), *notes, **findings)
@@ -159,18 +177,25 @@ def _fit(task: Task, fused: bool) -> Fitted:
         projected = _stack([map_arrays(project, (outputs.features,)) for outputs in sets])
         encoders = fit_encoders(projected[0], clean.labels, clean.num_classes, [*pools, np.arange(len(clean))], vae_rng)
 
-    def reader(fold: int) -> Callable[..., Readings]:
-        return functools.partial(_read_chunk, copies > 0, fused, temperature, encoders[fold])
-
-    readings = _out_of_fold(reader, (logits, projected), folds)
+    readers = [functools.partial(_read_chunk, copies > 0, fused, temperature, encoder) for encoder in encoders[:FOLDS]]
+    readings = _out_of_fold(readers, (logits, projected), folds)
     scales = fit_scales(member(readings, slice(len(clean))))
     rows = logits, labels, readings
-    heads = fit_heads(scales, place_rows(rows)[0], pools, len(clean), copies, temperature, fused, head_rng)
-    judged = _out_of_fold(
-        lambda fold: functools.partial(_judge_chunk, temperature, scales, member(heads, fold)), rows, folds
-    )
-    scaler = CrossFitted(temperature, scales, heads, projection, encoders[-1])
-    return _conclude(task, scaler, *(result.reshape(len(sets), -1) for result in judged))
+    placed, _ = place_rows(rows)
+
+    def attempt(share: float) -> _Trial:
+        heads = fit_heads(scales, placed, pools, len(clean), copies, share, temperature, fused, head_rng)
+        judges = [functools.partial(_judge_chunk, temperature, scales, member(heads, fold)) for fold in range(FOLDS)]
+        return _Trial(heads, share, *(part.reshape(len(sets), -1) for part in _out_of_fold(judges, rows, folds)))
+
+    # Augmented rows get as much weight as still leaves a gain on the clean ones.
+    trial = attempt(_PERTURBED_SHARES[0] if copies else 0)
+    for bolder in map(attempt, _PERTURBED_SHARES[1:] if copies else ()):
+        gain, error = bolder.clean_gain()
+        if gain < error:
+            break
+        trial = bolder
+    return _conclude(task, CrossFitted(temperature, scales, trial.heads, projection, encoders[-1]), trial)
 
 
 def fit_adats(tasks: list[Task]) -> list[Fitted]:

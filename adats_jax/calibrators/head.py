@@ -20,10 +20,9 @@ _MAX_DEVIATIONS = 3.0  # Readings are clipped here, so that the head never extra
 _SCORE_GAIN = 2.0  # Lets a fusion weight reach its size within the steps that Adam has.
 # Penalties are divided by the rows, as a prior would be: the fewer the rows, the nearer to one temperature.
 _PENALTY = 15.0
-_DETECTOR_PENALTY = 10.0
+_DETECTOR_PENALTY = 3.0
 _BIAS_PENALTY = 10.0
 _FUSION_PENALTY = 1.0
-PERTURBED_SHARE = 0.25  # Of each batch. More would buy calibration under shift with NLL on clean rows.
 
 
 @weights_record
@@ -146,6 +145,7 @@ def fit_heads(
     pools: list[np.ndarray],
     count: int,
     copies: int,
+    perturbed_share: float,
     temperature: float,
     fused: bool,
     rng: np.random.Generator,
@@ -160,7 +160,7 @@ def fit_heads(
         None if readings.class_scores is None else zeros(2, 1),
         zeros(logits.shape[1]) if fused else None,
     )
-    steps, perturbed = (2 * _STEPS, int(_BATCH * PERTURBED_SHARE)) if copies else (_STEPS, 0)
+    steps, perturbed = (2 * _STEPS, int(_BATCH * perturbed_share)) if copies else (_STEPS, 0)
     batches = []
     for clean in pools:
         parts = [draw_batches(clean, steps, _BATCH - perturbed, rng)]
