@@ -1,9 +1,10 @@
-"""JAX's persistent compilation cache, which the two commands switch on and the library leaves alone."""
+"""Compiler settings: the persistent cache, which only the two commands switch on, and one option for CPUs."""
 
 import os
 from pathlib import Path
 
 import jax
+from jax.sharding import Mesh
 
 
 def user_cache() -> Path:
@@ -20,3 +21,15 @@ def use_persistent_cache() -> None:
         return  # A read-only home costs time, and nothing else.
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def convolution_options(mesh: Mesh) -> dict[str, str] | None:
+    """XLA's older CPU kernels train our networks faster than its YNNPACK fusions do."""
+    if not isinstance(mesh, Mesh) or mesh.devices.flat[0].platform != "cpu":
+        return None
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return None  # The option is experimental, and this release lacks it.
+    return options

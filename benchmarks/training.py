@@ -1,8 +1,8 @@
 """The whole training loop against its bare step, and that step against the same network in PyTorch.
 
-python -m benchmarks.training [--model wrn16-2] [--batch-size 128] [--steps 12] [--rounds 3]
+python -m benchmarks.training [--model wrn16-2] [--batch-size 64] [--steps 16] [--rounds 3]
 
-On an accelerator, use --model wrn28-10 --steps 2000. The contenders take turns, so that a machine whose
+On an accelerator, use --model wrn28-10 --batch-size 128 --steps 2000. The contenders take turns, so that a machine whose
 speed drifts treats them alike.
 """
 
@@ -49,8 +49,8 @@ def loop_seconds(backbone: Backbone, images: ImageSet, train: TrainSettings, run
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="wrn16-2", help="a wide ResNet")
-    parser.add_argument("--batch-size", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
@@ -80,16 +80,17 @@ def main() -> None:
         "whole loop, images streamed": lambda: loop_seconds(backbone, images, train, RunSettings(resident_megabytes=0)),
         "PyTorch step": lambda: seconds(lambda: reference(flags.steps)),
     }
-    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(flags.rounds + 1)][1:]
+    bare(2)
+    reference(2)
+    contenders["whole loop, images streamed"]()  # Its batches have other shapes, so its step compiles apart.
+    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(flags.rounds)]
     rows = []
     for name in contenders:
         rate = count / statistics.median(times[name] for times in rounds)
         shares = sorted(times["bare step"] / times[name] for times in rounds)
         spread = f"{statistics.median(shares):.2f} ({shares[0]:.2f} to {shares[-1]:.2f})"
         rows.append([name, f"{rate:,.0f}", f"{rate * backbone.training_flops / 1e9:,.0f}", spread])
-    title = (
-        f"{flags.model}, batches of {flags.batch_size}, {jax.devices()[0].device_kind}; the first round only compiles"
-    )
+    title = f"{flags.model}, batches of {flags.batch_size}, {jax.devices()[0].device_kind}, after compiling"
     print_table(title, ["what", "images a second", "GFLOP/s", "speed against the bare step"], rows)
 
 

@@ -148,7 +148,8 @@ start() {
 job_state() {
   local lines
   lines=$(on_workers "if [ -f $worker ]; then bash $worker status; else echo job absent; fi") || lines=
-  if grep -qE '^job exited [12]$' <<<"$lines"; then
+  # When one worker is told to stop, the others fail for want of it.
+  if grep -qE '^job exited [12]$' <<<"$lines" && ! grep -q '^job exited 143$' <<<"$lines"; then
     echo failed
   elif grep -q '^job running' <<<"$lines"; then
     echo running

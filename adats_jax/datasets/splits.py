@@ -54,19 +54,19 @@ def limit_rows(images: ImageSet, rows: int) -> ImageSet:
 class Splits:
     """Knows every size from metadata alone, and decodes images only when they are asked for."""
 
-    def __init__(self, source: Source, data: DataSettings) -> None:
+    def __init__(self, source: Source, data: DataSettings, trains: bool = True) -> None:
         self.source, sizes = source, source.split_sizes()
         test_split = data.test_split or find_test_split(source)
         for key, split in (("train_split", data.train_split), ("test_split", test_split)):
             if split is not None and split not in sizes:
                 raise InputError(f"config.data.{key} is {split!r}, but {source.name} has: {', '.join(sizes)}")
         train = _shuffled(sizes[data.train_split])
+        from_train = data.calibration_from == "train"
         if test_split in (None, data.train_split):
             test_split = data.train_split
-            test, train = np.split(train, [len(train) // _HELD_OUT_SHARE])
+            test, train = np.split(train, [len(train) // _HELD_OUT_SHARE if trains or from_train else len(train)])
         else:
             test = _shuffled(sizes[test_split])
-        from_train = data.calibration_from == "train"
         pool = train if from_train else test
         count = data.calibration_rows or min(
             _USUAL_CALIBRATION_ROWS, len(pool) // (_HELD_OUT_SHARE if from_train else 2)

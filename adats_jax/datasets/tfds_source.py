@@ -8,9 +8,11 @@ import os
 import sys
 from typing import Any
 
+import filelock
 import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
+from tensorflow_datasets.core.download import downloader
 
 from adats_jax import remote
 from adats_jax.compilation import user_cache
@@ -20,6 +22,7 @@ from adats_jax.errors import InputError
 from adats_jax.extras import tensorflow
 
 _MARKER = "dataset_info.json"
+_DOWNLOAD_RETRIES = 4  # TFDS's own ten take minutes to find out that there is no network.
 
 
 class TfdsSource:
@@ -52,7 +55,13 @@ class TfdsSource:
     def is_prepared(self) -> bool:
         return remote.exists(self._stored / _MARKER)
 
-    def _advice(self, builder: Any) -> str:
+    def _lock(self) -> filelock.BaseFileLock:
+        """The jobs of a sweep, and the processes on one host, share the local folder."""
+        self._local_root.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(os.fspath(self._local_root / ".adats.lock"))
+
+    def _advice(self) -> str:
+        builder = self._new_builder()
         files = {url: info.filename for url, info in (builder.url_infos or {}).items()}
         if hasattr(builder, "URL"):
             files = {builder.URL: builder.URL.rsplit("/", 1)[1]}
@@ -63,15 +72,14 @@ class TfdsSource:
     def prepare(self) -> None:
         if self.is_prepared():
             return
-        builder = self._new_builder()
+        downloader.MAX_RETRIES = _DOWNLOAD_RETRIES
         try:
-            with contextlib.redirect_stdout(sys.stderr):
-                builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+            with self._lock(), contextlib.redirect_stdout(sys.stderr):
+                settings = tfds.download.DownloadConfig(try_download_gcs=False)
+                self._new_builder().download_and_prepare(download_config=settings)
         except Exception as error:  # TFDS raises many kinds, and wraps some in others.
-            cause = (str(error).strip().splitlines() or [""])[0][:200]
-            raise InputError(
-                f"{self.name} could not be prepared ({type(error).__name__}: {cause}). {self._advice(builder)}"
-            ) from error
+            cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
+            raise InputError(f"{self.name} could not be prepared ({cause}). {self._advice()}") from error
         if self._stored != self._local:
             remote.copy_folder(self._local, self._stored, _MARKER)
 
@@ -89,10 +97,7 @@ class TfdsSource:
     @functools.cached_property
     def _prepared(self) -> Any:
         if not (self._local / _MARKER).exists():
-            import filelock
-
-            self._local.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(os.fspath(self._local.parent / ".lock")):  # Processes on one host share the mirror.
+            with self._lock():
                 if not (self._local / _MARKER).exists():
                     with remote.publishing(self._local, _MARKER) as staging:
                         remote.copy_folder(self._stored, epath.Path(staging))

@@ -52,7 +52,7 @@ class Inputs:
         source = open_source(data.name, data.data_dir)
         self.was_announced = will_train and not source.is_prepared() and estimate.announce_before_download(settings)
         _prepare([source])
-        self.splits = Splits(source, data)
+        self.splits = Splits(source, data, trains=not settings.model.weights)
         shape, classes = self.splits.image_shape, len(self.splits.class_names)
         self.backbone = Backbone(settings.model, shape, classes, data.mean, data.std)
         if settings.model.weights:

@@ -59,13 +59,16 @@ def _verdict(plan: Plan, rows: list[Row]) -> list[str]:
     return sentences
 
 
-def _replace_folder(folder: epath.Path, files: dict[str, bytes], suffixes: Sequence[str]) -> None:
-    """An earlier config's tables and figures must not pass for this one's."""
+def _replace_files(folder: epath.Path, files: dict[str, bytes]) -> None:
+    """An earlier config's tables and figures must not pass for this one's. Other files in the folder are left be."""
+    index = folder / ".written"
+    earlier = index.read_text().split() if remote.exists(index) else []
+    for path in remote.children(folder):
+        if path.name in earlier and path.name not in files:
+            path.unlink()
+    remote.write_file(index, "\n".join(files).encode())
     for name, content in files.items():
         remote.write_file(folder / name, content)
-    for path in remote.children(folder):
-        if path.name not in files and path.suffix in suffixes:
-            path.unlink()
 
 
 def write_experiment_report(
@@ -94,9 +97,9 @@ def write_experiment_report(
     figures = {f"{name}.png": image for name, image in images.items()} | {
         f"{plot.name}.pdf": plot.render("pdf") for plot in plots
     }
-    _replace_folder(workdir / "figures", figures, (".png", ".pdf"))
+    _replace_files(workdir / "figures", figures)
     written = {table.name + suffix: render(table).encode() for table in tables for suffix, render in FORMATS.items()}
-    _replace_folder(workdir / "tables", written, tuple(FORMATS))
+    _replace_files(workdir / "tables", written)
 
     configs = {_model_name(plan): dataclasses.asdict(plan.settings) for plan in plans}
     report = Report(

@@ -15,6 +15,7 @@ from adats_jax.experiment.plan import Ensemble, Member, MethodSpec, Plan, SetSpe
 from adats_jax.experiment.stages import announce_stage
 from adats_jax.report.evidence import UNCALIBRATED, Prediction, predict_all
 from adats_jax.training import cluster
+from adats_jax.training.progress import progress_bar
 
 Row = dict[str, Any]
 _Loader = Callable[[Member], dict[str, Calibrator]]
@@ -66,7 +67,7 @@ def evaluate(plan: Plan, members: list[Member]) -> None:
     missing = cluster.pending(wanted, lambda pair: remote.exists(pair[0].scores_path(pair[1], key)))
     announce_stage("evaluate", len(missing), len(wanted))
     calibrators = functools.cache(functools.partial(load_calibrators, methods=plan.methods))
-    for member, spec in cluster.my_share(missing):
+    for member, spec in progress_bar(cluster.my_share(missing), unit="set"):
         scores = {"version": 1, "rows": _score_set(plan, member, spec, calibrators)}
         remote.write_file(member.scores_path(spec, key), json.dumps(scores).encode())
     cluster.barrier("evaluated")

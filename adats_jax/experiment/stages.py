@@ -20,6 +20,7 @@ from adats_jax.outputs.record import CalibrationSet
 from adats_jax.training import cluster, extraction
 from adats_jax.training.logs import Logs
 from adats_jax.training.loop import train_backbone, trained_variables
+from adats_jax.training.progress import progress_bar
 
 _logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def extract(plan: Plan, inputs: Inputs) -> None:
     missing = cluster.pending(wanted, lambda pair: pair[0].has_outputs(pair[1].spec))
     announce_stage("extract", len(missing), len(wanted))
     loaded = None
-    for member, source in missing:
+    for member, source in progress_bar(missing, unit="set"):
         if loaded != member:
             if not plan.settings.model.weights and cluster.pending([member], Member.is_trained):
                 raise InputError(f"{member.folder} is not trained; run the train stage first")
@@ -69,7 +70,6 @@ def extract(plan: Plan, inputs: Inputs) -> None:
                 inputs.pretrained if plan.settings.model.weights else trained_variables(inputs.backbone, member.folder)
             )
             loaded, variables = member, cluster.replicate(weights, cluster.mesh())
-        _logger.debug("extracting %s, seed %d", source.spec.name, member.seed)
         images = source.load()
         batches = extraction.extract(
             inputs.backbone, variables, images, plan.settings.train.batch_size, source.transform
@@ -108,7 +108,7 @@ def calibrate(plan: Plan, groups: list[tuple[Member, ...]]) -> None:
         sets = [_calibration_set(plan, member, method) for member in group]
         fitted = fit_sets(sets, [member.seed for member in group], method.method, **method.options)
         for member, calibrator in zip(group, fitted, strict=True):
-            _logger.info("%s, seed %d: %s", method.label, member.seed, " ".join(str(calibrator.summary).splitlines()))
+            _logger.info("seed %d: %s", member.seed, " ".join(str(calibrator.summary).splitlines()))
             if not remote.exists(member.calibrator_path(method)):
                 remote.write_file(member.calibrator_path(method), to_bytes(calibrator))
     cluster.barrier("calibrated")

@@ -4,14 +4,12 @@ import contextlib
 import functools
 import logging
 import math
-import sys
 import time
 from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
-from tqdm import tqdm
 
 from adats_jax.backbones.backbone import Backbone, Variables
 from adats_jax.datasets.images import ImageSet
@@ -23,6 +21,7 @@ from adats_jax.training.checkpoints import Checkpoints
 from adats_jax.training.feed import training_batches
 from adats_jax.training.logs import Logs
 from adats_jax.training.preemption import stop_when_safe
+from adats_jax.training.progress import progress_bar
 from adats_jax.training.step import TrainMetrics, TrainState, initial_state, make_step
 
 _SECONDS_BETWEEN_LOOKS = 2.0
@@ -38,15 +37,6 @@ def _starting_state(backbone: Backbone, train: TrainSettings, seed: int, checkpo
     else:
         _logger.info("Resuming from step %d.", restored.step)
     return cluster.replicate(restored, cluster.mesh())
-
-
-def _progress_bar(start: int, total: int, description: str) -> tqdm:
-    # A log file gets a line a minute, and not a line for every refresh.
-    interval = 0.5 if sys.stderr.isatty() else 30
-    return tqdm(
-        desc=description, initial=start, total=total, unit="step", mininterval=interval, maxinterval=60, miniters=1,
-        disable=not cluster.is_leader(),
-    )  # fmt: skip
 
 
 def _means(running: Any) -> dict[str, float]:
@@ -80,7 +70,7 @@ def train_backbone(
 
     with (
         contextlib.closing(Logs(folder / "tensorboard")) as logs,
-        _progress_bar(start, total, f"{backbone.model.label}, seed {seed}") as bar,
+        progress_bar(desc=f"{backbone.model.label}, seed {seed}", initial=start, total=total, unit="step") as bar,
         stop_when_safe() as stop_requested,
     ):
         last_look, next_look = start, start + 1

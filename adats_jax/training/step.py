@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from adats_jax.backbones.backbone import Backbone, Variables
+from adats_jax.compilation import convolution_options
 from adats_jax.datasets.augmentation import augment
 from adats_jax.settings import TrainSettings
 from adats_jax.sharding import by_rows, replicated
@@ -85,4 +86,4 @@ def make_step(backbone: Backbone, train: TrainSettings, total_steps: int, mesh: 
         running = running.merge(TrainMetrics.single_from_model_output(loss=losses, logits=logits, labels=labels))
         return TrainState(state.step + 1, state.seed, variables, optimiser), running
 
-    return jax.jit(step, donate_argnums=0, out_shardings=replicated(mesh))
+    return jax.jit(step, donate_argnums=0, out_shardings=replicated(mesh), compiler_options=convolution_options(mesh))

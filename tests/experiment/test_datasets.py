@@ -88,9 +88,10 @@ def test_offline_the_full_recipe_says_how_long_it_takes_and_stops_before_trainin
     assert f"save it as {tmp_path}/downloads/manual/CIFAR-10-C.tar" in errors and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("calibration_from", ["train", "test"])
-def test_the_splits_never_overlap(calibration_from):
-    splits = Splits(open_source("digits", ""), DataSettings(calibration_from=calibration_from))
+@pytest.mark.parametrize(("calibration_from", "trains"), [("train", True), ("test", True), ("test", False)])
+def test_the_splits_never_overlap(calibration_from, trains):
+    splits = Splits(open_source("digits", ""), DataSettings(calibration_from=calibration_from), trains)
+    assert bool(splits.size("train")) == trains
     rows = np.concatenate([splits.images(part).rows for part in ("train", "calibration", "test")])
     assert sorted(rows) == list(range(1797))
 

@@ -171,7 +171,11 @@ def test_a_sweep_lists_runs_and_gathers_its_jobs(tmp_path, capsys):
     assert main([*command, "--list"]) == 0
     assert [line.split("\t")[2] for line in capsys.readouterr().out.splitlines()] == ["finished"] * 3 + ["to do"]
     trained = written(tmp_path, "*/backbones/**/*")
+    (tmp_path / "tables").mkdir()
+    for name in ("mine.csv", "table4_harder.csv", ".written"):
+        (tmp_path / "tables" / name).write_text("table4_harder.csv")
     assert main([*command, "--gather"]) == 0
+    assert (tmp_path / "tables/mine.csv").exists() and not (tmp_path / "tables/table4_harder.csv").exists()
     assert written(tmp_path, "*/backbones/**/*") == trained
     missing = ["quickstart-wrn10-1-brier-seed1", "quickstart-wrn10-1-brier-ensemble"]
     assert json.loads((tmp_path / "results.json").read_text())["missing"] == missing
