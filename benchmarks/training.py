@@ -2,8 +2,8 @@
 
 python -m benchmarks.training [--model wrn16-2] [--batch-size 64] [--steps 16] [--rounds 3]
 
-On an accelerator, use --model wrn28-10 --batch-size 128 --steps 2000. The contenders take turns, so that a machine whose
-speed drifts treats them alike.
+On an accelerator, use --model wrn28-10 --batch-size 128 --steps 2000. The contenders take turns, so that
+a machine whose speed drifts treats them alike.
 """
 
 import argparse
