@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 DATA_AXIS = "data"
 SHARDED_FROM_ROWS = 8192  # Below this, moving rows costs more than the work on them.
-_CHUNK_SIZES = (8, 128, 1024)
+_CHUNK_SIZES = (1, 8, 128, 1024)
 _MAX_CHUNK_VALUES = 2**23
 
 
@@ -68,8 +68,10 @@ def map_rows(function: Callable[..., Any], read: Callable[[slice], tuple], rows:
 
     `read` gives the arguments for a slice of rows. `width` is the number of values in a row.
     """
-    sizes = [size for size in _CHUNK_SIZES if size * width <= _MAX_CHUNK_VALUES] or [_CHUNK_SIZES[0]]
+    sizes = [size for size in _CHUNK_SIZES if size * width <= _MAX_CHUNK_VALUES or size == 1]
     size = next((size for size in sizes if rows <= 2 * size), sizes[-1])
+    if rows == size:  # Nothing to pad or join, which matters for one row.
+        return jax.tree.map(np.array, function(*read(slice(0, rows))))
     mesh = local_mesh(rows)
     size *= 1 if mesh is None else mesh.size
     joined: Any = None

@@ -1,5 +1,6 @@
 """A fitted calibrator, as users hold it."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -122,16 +123,16 @@ def predict(calibrator: Calibrator, rows: Rows, key: Any = None, wanted: tuple[i
         rows = dataclasses.replace(rows, features=None)
     run = functools.partial(_predict, wanted, calibrator._scaler)
     keys = None if key is None else jax.random.key_data(jax.random.split(key, rows.scores.shape[0]))
-    if is_traced(rows.scores, rows.features, keys, *jax.tree.leaves(calibrator)) or _inside_a_trace():
-        return run(
-            _traced_logits(rows), None if rows.features is None else jnp.asarray(rows.features, "float32"), keys
-        )[0]
-    rows.refuse_probabilities_as_logits()
 
     def read(part: slice) -> tuple:
         return rows.logits(part), rows.checked_features(part), None if keys is None else np.asarray(keys)[part]
 
-    return map_rows(run, read, len(rows), calibrator.num_classes + (calibrator.feature_width or 0))[0]
+    if not is_traced(rows.scores, rows.features, keys):
+        rows.refuse_probabilities_as_logits()
+        # Under `jit`, results are traced even when the rows are constants. Asking first would slow every call.
+        with contextlib.suppress(jax.errors.TracerArrayConversionError):
+            return map_rows(run, read, len(rows), calibrator.num_classes + (calibrator.feature_width or 0))[0]
+    return run(_traced_logits(rows), None if rows.features is None else jnp.asarray(rows.features, "float32"), keys)[0]
 
 
 def predict_checked(calibrator: Calibrator, logits: np.ndarray, features: np.ndarray | None) -> list[np.ndarray]:
@@ -140,13 +141,3 @@ def predict_checked(calibrator: Calibrator, logits: np.ndarray, features: np.nda
     used = (logits, features if calibrator.uses_features else None, None)
     run = functools.partial(_predict, _PROBABILITIES + _TEMPERATURES, calibrator._scaler)
     return map_arrays(run, used)
-
-
-@jax.jit
-def _probe() -> int:
-    return 0
-
-
-def _inside_a_trace() -> bool:
-    """Under `jit`, results are traced even when every argument is a constant."""
-    return is_traced(_probe())

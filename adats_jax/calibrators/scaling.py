@@ -82,11 +82,18 @@ def cross_entropy(logits: Logits, labels: Int[Array, " rows"]) -> Float[Array, "
     return jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_label, logits, 0).sum(axis=-1)
 
 
+def _softmax(logits: Logits) -> Logits:
+    """The small terms are summed apart from the top one, whose rounding would make the total depend on their order."""
+    weights = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
+    small = jnp.where(weights < 1, weights, 0)
+    return weights / (small.sum(axis=-1, keepdims=True) + (weights - small).sum(axis=-1, keepdims=True))
+
+
 def calibrate(scaler: Scaler, logits: Logits, features: Any, key: Array | None = None) -> tuple[Logits, Array]:
     """Calibrated probabilities, and the temperatures behind them."""
     logits = centre(logits)
     scaling = scaler(logits, features, key)
-    probabilities = jax.nn.softmax(scale(logits, *scaling))
+    probabilities = _softmax(scale(logits, *scaling))
     if scaling.correction is None:
         # Rounding can tie a runner-up with the predicted class, and argmax might then pick the wrong one.
         ceiling = probabilities.max(axis=-1, keepdims=True) * _JUST_BELOW_ONE

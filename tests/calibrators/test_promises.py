@@ -59,7 +59,7 @@ def test_a_large_batch_is_sharded_and_batch_sizes_share_compiled_programs():
         np.testing.assert_allclose(
             calibrator.predict_proba(data.logits[:rows], data.features[:rows]), whole[:rows], atol=1e-6
         )
-    assert _predict._cache_size() - before <= 3
+    assert _predict._cache_size() - before <= 4
 
 
 @every_variant
