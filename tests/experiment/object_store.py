@@ -12,9 +12,10 @@ class _Upload(io.BytesIO):
 
     def close(self):
         if not self.closed:
+            content = self.getvalue()
+            super().close()  # First, or the garbage collector would finish a broken upload.
             ObjectStore.before_upload(self.path)
-            ObjectStore.objects[self.path] = self.getvalue()
-        super().close()
+            ObjectStore.objects[self.path] = content
 
 
 class ObjectStore(fsspec.AbstractFileSystem):
