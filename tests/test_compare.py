@@ -50,7 +50,7 @@ def test_one_file_is_cross_validated_in_its_own_order():
     comparison = adats_jax.compare(CLEAN._asdict(), methods=["adats"])
     expected = adats_jax.evaluate(softmax(CLEAN.logits, axis=1), CLEAN.labels)
     assert row(comparison, "none")["nll"] == pytest.approx(expected["nll"])
-    assert comparison.recommended == "adats" and "cross-validated" in comparison.verdict
+    assert comparison.recommended == "adats" and "under cross-validation" in comparison.verdict
 
 
 def test_test_rows_that_are_calibration_rows_get_a_warning():

@@ -109,7 +109,7 @@ def _cross_validate(
         )
         for method in parts[0]
     }
-    return Evidence(f"{name}, cross-validated", rows.clean, predictions), calibrators
+    return Evidence(f"{name} under cross-validation", rows.clean, predictions), calibrators
 
 
 def _test_names(tests: Sequence[Data]) -> list[str]:

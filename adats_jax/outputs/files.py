@@ -55,6 +55,11 @@ class OutputsFile:
     def require(self, *roles: str) -> None:
         for role in roles:
             if role not in self.roles:
+                if role == self.score_role and "confidence" in self.roles and not self.is_predictions:
+                    raise InputError(
+                        f"{self.path} has neither a logit or probability for each class, nor all of true_label, "
+                        f"pred_label and confidence; {self.holds}. Name them with --logits, --probabilities or --labels"
+                    )
                 wanted = "logits or probabilities" if role == self.score_role else role
                 flags = "--logits or --probabilities" if role == self.score_role else f"--{role}"
                 raise InputError(

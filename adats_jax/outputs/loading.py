@@ -13,7 +13,7 @@ from adats_jax.errors import InputError
 from adats_jax.outputs.checks import Rows, arrange, check_calibration_set
 from adats_jax.outputs.files import Arrays, OutputsFile, naming, open_outputs
 from adats_jax.outputs.labels import IGNORE_LABEL, check_class_names
-from adats_jax.outputs.names import Names, find_one, listing
+from adats_jax.outputs.names import Names, find_one, folded, listing
 from adats_jax.outputs.record import CalibrationSet, ClassifierOutputs
 
 Data = str | os.PathLike[str] | Mapping[str, Any]
@@ -24,9 +24,9 @@ _logger = logging.getLogger(__name__)
 def _text_labels(labels: np.ndarray, class_names: tuple[str, ...] | None) -> np.ndarray:
     """Text labels in the spelling of the class names, or as numbers when that is what they are."""
     distinct, inverse = np.unique(labels, return_inverse=True)
-    spellings = {name.casefold(): name for name in class_names or ()}
-    if len(spellings) == len(class_names or ()) and any(text.casefold() in spellings for text in distinct):
-        return np.array([spellings.get(text.casefold(), text) for text in distinct])[inverse]
+    spellings = {folded(name): name for name in class_names or ()}
+    if len(spellings) == len(class_names or ()) and any(folded(text) in spellings for text in distinct):
+        return np.array([spellings.get(folded(text), text) for text in distinct])[inverse]
     if not set(distinct) & set(class_names or ()):
         with contextlib.suppress(ValueError):
             numbers = [{"false": "0", "true": "1"}.get(text.casefold(), text) for text in distinct]
@@ -38,7 +38,7 @@ def _column_order(found: tuple[str, ...] | None, wanted: tuple[str, ...] | None)
     """How to reorder columns that name their classes, if they are not in the wanted order."""
     if found is None or wanted is None or found == wanted:
         return None
-    fold = (lambda name: name) if set(found) == set(wanted) else str.casefold
+    fold = (lambda name: name) if set(found) == set(wanted) else folded
     positions = {fold(name): index for index, name in enumerate(found)}
     if len(found) != len(wanted) or set(positions) != set(map(fold, wanted)):
         raise InputError(f"its classes are {listing(found)}, but {listing(wanted)} were expected")
@@ -136,7 +136,7 @@ def read_predictions(file: OutputsFile, ignore_label: Any) -> tuple[np.ndarray, 
         raise InputError(
             f"{file.path}: row {row} has the confidence {confidence[row]}; it must be from 0 to 1, or end in %"
         )
-    true, predicted = (np.char.lower(arrays[role][kept]) for role in ("labels", "predicted"))
+    true, predicted = (np.array([folded(text) for text in arrays[role][kept]]) for role in ("labels", "predicted"))
     if not set(np.unique(true)) & set(np.unique(predicted)) and len(true) > 20 or not len(true):
         raise InputError(
             f"{file.path}: the true and the predicted labels have no value in common; write both the same way"

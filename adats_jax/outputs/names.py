@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from adats_jax.errors import InputError
@@ -58,8 +59,13 @@ class Names:
         return ("logits",) if self.logits else ("probabilities",) if self.probabilities else ("logits", "probabilities")
 
 
+def folded(name: str) -> str:
+    """The same in any letter case, and whether an accent is its own character, as in macOS file names, or not."""
+    return unicodedata.normalize("NFC", name.casefold())
+
+
 def plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+    return re.sub(r"[\W_]+", "_", folded(name)).strip("_")
 
 
 def listing(names: Sequence[str]) -> str:

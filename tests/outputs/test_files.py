@@ -12,7 +12,7 @@ import safetensors.numpy
 from adats_jax import InputError
 from adats_jax.outputs.cache import write_cache, write_npy_header
 from adats_jax.outputs.files import open_outputs
-from adats_jax.outputs.loading import Reader
+from adats_jax.outputs.loading import Reader, read_predictions
 from adats_jax.outputs.names import Names
 from adats_jax.outputs.record import ClassifierOutputs
 from tests.classifiers import outputs
@@ -173,3 +173,17 @@ def test_named_columns_give_the_classes_and_are_put_in_the_wanted_order(tmp_path
     assert_clean(write(tmp_path, "b.csv", frame[frame.columns[::-1]].to_csv()), Reader(class_names=names))
     with pytest.raises(InputError, match="but a, b, c, d were expected"):
         Reader(class_names=tuple("abcd")).outputs(tmp_path / "a.csv")
+
+
+def test_an_accent_matches_however_it_is_encoded(tmp_path):
+    whole, apart = "caf\u00e9", "cafe\u0301"
+    path = write(tmp_path, "a.csv", f"label,logit_tea,logit_{whole}\n{apart},0,1\ntea,2,0\n")
+    assert Reader().outputs(path).labels.tolist() == [1, 0]
+    assert Reader(class_names=(apart, "tea")).outputs(path).logits.argmax(axis=1).tolist() == [0, 1]
+    path = write(tmp_path, "b.csv", f"true_label,pred_label,confidence\n{apart},{whole},0.9\ntea,{whole},0.6\n")
+    assert read_predictions(open_outputs(path), -100)[1].tolist() == [True, False]
+
+
+def test_predictions_that_lack_a_column_say_which_are_needed(tmp_path):
+    with pytest.raises(InputError, match="nor all of true_label, pred_label and confidence"):
+        Reader().outputs(write(tmp_path, "a.csv", "pred_label,confidence\n1,0.9\n"))
