@@ -29,7 +29,7 @@ def fit_paper(data: Arrays, epochs: int) -> tuple[float, float]:
     labels, width, classes = torch.tensor(data["labels"], device=DEVICE).long(), features.shape[1], logits.shape[1]
     encoder = nn.Sequential(_mlp(width, 1024, 512, 512), nn.Softplus(), nn.Linear(512, 32))
     decoder, head = _mlp(16, 1024, 512, 512, width), _mlp(classes, 128, 128, 1)
-    priors = nn.ParameterList([torch.zeros(classes, 16), torch.ones(classes, 16)])
+    priors = nn.ParameterList([(2 * torch.rand(classes, 16) - 1) * classes**-0.5 for _ in range(2)])
     optimiser = torch.optim.Adam(nn.ModuleList([encoder, decoder, head, priors]).to(DEVICE).parameters(), 1e-3)
     for _ in range(epochs):
         totals = torch.zeros(2, device=DEVICE)

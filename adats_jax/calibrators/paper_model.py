@@ -30,10 +30,14 @@ def _positive(value: Array) -> Array:
     return jax.nn.softplus(value) + FLOOR
 
 
+def _initial_weights(inputs: int, shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
+    """PyTorch's default, with which the paper's settings were chosen. NumPy draws it without compiling."""
+    return (2 * rng.random(shape, np.float32) - 1) * np.float32(inputs**-0.5)
+
+
 def _linear(inputs: int, outputs: int, rng: np.random.Generator) -> nnx.Linear:
     def initialise(key: Array, shape: Sequence[int], dtype: Any = None) -> Any:
-        """PyTorch's default, with which the paper's settings were chosen. NumPy draws it without compiling."""
-        return (2 * rng.random(shape, np.float32) - 1) * np.float32(inputs**-0.5)
+        return _initial_weights(inputs, shape, rng)
 
     return nnx.Linear(inputs, outputs, kernel_init=initialise, bias_init=initialise, rngs=nnx.Rngs(0))  # type: ignore[arg-type]
 
@@ -65,11 +69,11 @@ class Encoder(nnx.Module):
 
 
 class ClassPriors(nnx.Module):
-    """p(z | k) for every class k. All start alike, with mean 0 and scale softplus(1)."""
+    """p(z | k) for every class k. They start as linear maps of the one-hot class would, as the authors' do."""
 
-    def __init__(self, classes: int) -> None:
-        self.mean = nnx.Param(np.zeros((classes, LATENT), np.float32))
-        self.scale = nnx.Param(np.ones((classes, LATENT), np.float32))
+    def __init__(self, classes: int, rng: np.random.Generator) -> None:
+        self.mean = nnx.Param(_initial_weights(classes, (classes, LATENT), rng))
+        self.scale = nnx.Param(_initial_weights(classes, (classes, LATENT), rng))
 
     def __call__(self) -> Gaussian:
         return Gaussian(self.mean[...], _positive(self.scale[...]))
@@ -80,7 +84,7 @@ class Predictor(nnx.Module):
 
     def __init__(self, encoder_sizes: Sequence[int], head_sizes: Sequence[int], rng: np.random.Generator) -> None:
         self.encoder = Encoder(encoder_sizes, rng)
-        self.priors = ClassPriors(head_sizes[0])
+        self.priors = ClassPriors(head_sizes[0], rng)
         self.head = MLP(head_sizes, rng)
 
     def temperature(self, latent: Float[Array, " latent"]) -> Float[Array, ""]:
