@@ -1,5 +1,6 @@
 """The report stage: tables in the terminal and in files, figures, and `report.html`."""
 
+import collections
 import dataclasses
 import logging
 import statistics
@@ -38,7 +39,7 @@ def _corrupted_rows(plan: Plan, rows: list[Row]) -> list[Row]:
     ]
 
 
-def _verdict(plan: Plan, rows: list[Row]) -> list[str]:
+def _model_verdict(plan: Plan, rows: list[Row]) -> tuple[str, list[str]]:
     (test,), runs = plan.with_role("test"), []
     for member in plan.members:
         calibrators, outputs = load_calibrators(member, plan.methods), member.outputs(test)
@@ -48,7 +49,7 @@ def _verdict(plan: Plan, rows: list[Row]) -> list[str]:
     changing = [
         spec.label for spec in plan.methods if not all(one.calibrator(spec).keeps_class for one in plan.members)
     ]
-    _, sentences = decide({f"the {test.name} test set": paired_bootstrap(runs, BASELINE_METHOD, 0)}, changing)
+    chosen, sentences = decide({f"the {test.name} test set": paired_bootstrap(runs, BASELINE_METHOD, 0)}, changing)
     if corrupted := _corrupted_rows(plan, rows):
         ece = {
             spec.label: statistics.fmean(row["ece"] for row in corrupted if row["method"] == spec.label)
@@ -56,7 +57,17 @@ def _verdict(plan: Plan, rows: list[Row]) -> list[str]:
         }
         scores = ", ".join(f"{method} {ece[method]:.1%}" for method in sorted(ece, key=ece.__getitem__))
         sentences.append(f"Mean ECE under corruption, from best to worst: {scores}.")
-    return sentences
+    return chosen, sentences
+
+
+def _verdict(plans: list[Plan], rows: list[Row]) -> list[str]:
+    """Paragraphs, of which the first is the headline."""
+    choices, reasons = zip(*(_model_verdict(plan, rows) for plan in plans), strict=True)
+    if len(plans) == 1:
+        return reasons[0]
+    counts = ", ".join(f"{method} for {count}" for method, count in collections.Counter(choices).most_common())
+    by_model = [f"{_model_name(plan)}. {' '.join(sentences)}" for plan, sentences in zip(plans, reasons, strict=True)]
+    return [f"Of {len(plans)} models, use {counts}.", *by_model]
 
 
 def _replace_files(folder: epath.Path, files: dict[str, bytes]) -> None:
@@ -78,13 +89,11 @@ def write_experiment_report(
     recipes = [_model(plan) for plan in plans if follows_recipe(plan.settings, plan.train_rows + plan.calibration_rows)]
     tables = experiment_tables(rows, recipes)
     first, member = plans[0], plans[0].members[0]
-    verdict = (
-        _verdict(first, rows)
-        if len(plans) == 1
-        else [f"{_model_name(plan)}. {' '.join(_verdict(plan, rows))}" for plan in plans]
-    )
+    verdict = _verdict(plans, rows)
     cautions = [f"Missing from this report: {', '.join(missing)}."] if missing else []
-    print("\n\n".join([*map(as_text, tables), *map(wrap, cautions), wrap(f"Verdict: {' '.join(verdict)}")]), flush=True)
+    headline, *reasons = verdict
+    paragraphs = *cautions, f"Verdict: {headline}", *reasons
+    print("\n\n".join([*map(as_text, tables), *map(wrap, paragraphs)]), flush=True)
 
     calibrators = load_calibrators(member, first.methods)
     hardest = sorted(first.with_role("corrupted"), key=lambda spec: -(spec.severity or 0))[:1]

@@ -179,7 +179,8 @@ def test_a_sweep_lists_runs_and_gathers_its_jobs(tmp_path, capsys):
     assert written(tmp_path, "*/backbones/**/*") == trained
     missing = ["quickstart-wrn10-1-brier-seed1", "quickstart-wrn10-1-brier-ensemble"]
     assert json.loads((tmp_path / "results.json").read_text())["missing"] == missing
-    assert missing[0] in (tmp_path / "report.html").read_text() and "±" in capsys.readouterr().out
+    page = (tmp_path / "report.html").read_text()
+    assert missing[0] in page and "Of 2 models, use " in page and "±" in capsys.readouterr().out
 
     members = []
     for folder in tmp_path.glob("*cross_entropy*/backbones/*"):
