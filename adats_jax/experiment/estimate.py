@@ -10,12 +10,13 @@ from adats_jax.backbones.backbone import Backbone
 from adats_jax.report.paper import PAPER_DATASETS
 from adats_jax.settings import Settings
 
-_CONVOLUTION_SHARE_OF_PEAK = 0.3  # What XLA's CPU convolutions reach on the full-size backbones.
+# What the full-size backbones reach on a CPU. A ResNet's many thin layers wait on memory.
+_SHARE_OF_PEAK = {"resnet": 0.3, "wrn": 0.8}
 _WORTH_SAYING_SECONDS = 3600
 _logger = logging.getLogger(__name__)
 
 
-def matmul_peak(size: int = 1024, repeats: int = 5) -> float:
+def matmul_peak(size: int = 1024, repeats: int = 20) -> float:
     """The best FLOP/s of a square float32 matrix product on one device."""
     matrix, multiply, best = jnp.ones((size, size)), jax.jit(jnp.matmul), float("inf")
     for _ in range(repeats + 1):
@@ -31,7 +32,7 @@ def announce(settings: Settings, backbone: Backbone, rows: int, backbones: int) 
     flops = backbone.training_flops * rows * settings.train.epochs * backbones
     if flops < 1e13:
         return
-    seconds = flops / (_CONVOLUTION_SHARE_OF_PEAK * matmul_peak() * jax.process_count())
+    seconds = flops / (_SHARE_OF_PEAK[backbone.model.shape[0]] * matmul_peak() * jax.process_count())
     if seconds > _WORTH_SAYING_SECONDS:
         _logger.warning(
             "No accelerator was found. Training %s on %s images for %d epochs is %.1e FLOP: about %s on this CPU. "
