@@ -1,5 +1,6 @@
 """The training loop. Steps are queued without waiting; the host looks in every couple of seconds."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -26,6 +27,7 @@ from adats_jax.training.step import TrainMetrics, TrainState, initial_state, mak
 
 _SECONDS_BETWEEN_LOOKS = 2.0
 _STEPS_BEFORE_TRACE = 3
+_STEPS_QUEUED = 24  # Plenty to keep a device busy. Past 32, XLA's collectives among CPU devices can deadlock.
 _logger = logging.getLogger(__name__)
 
 
@@ -75,8 +77,12 @@ def train_backbone(
     ):
         last_look, next_look = start, start + 1
         looked_at = saved_at = time.monotonic()
+        queued: collections.deque[Any] = collections.deque(maxlen=_STEPS_QUEUED)
         for step, batch in enumerate(batches, start + 1):
             state, running = take_step(state, running, batch)
+            queued.append(running)
+            if len(queued) == _STEPS_QUEUED:
+                jax.block_until_ready(queued[0])
             if traced and step in (traced.start, traced.stop):
                 jax.block_until_ready(running)
                 logs.trace(step in traced)

@@ -14,6 +14,7 @@ from adats_jax.experiment.sweep import expand
 from adats_jax.extras import require_experiments
 from adats_jax.main import main
 from adats_jax.remote import as_path
+from adats_jax.training import loop
 from adats_jax.training.checkpoints import Checkpoints
 from tests.classifiers import ROOT
 from tests.experiment.runs import SMALL, flags, rows_of, run, written
@@ -160,6 +161,25 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes(original, tm
     assert run(tmp_path, run__profile_steps=2, run__resident_megabytes=0) == 0
     assert rows_of(tmp_path) == rows_of(original)
     assert list(tmp_path.glob("backbones/*/tensorboard/plugins/profile/*/*.xplane.pb"))
+
+
+def test_the_host_runs_only_a_few_steps_ahead_of_the_devices(tmp_path, monkeypatch):
+    results, unfinished, make_step = [], [], loop.make_step
+
+    def watched(*arguments):
+        def step(*inputs):
+            state, running = make_step(*arguments)(*inputs)
+            results.append(running.loss.total)
+            unfinished.append(sum(not result.is_ready() for result in results))
+            return state, running
+
+        return step
+
+    monkeypatch.setattr(loop, "make_step", watched)
+    monkeypatch.setattr(loop, "_STEPS_QUEUED", 2)
+    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_LOOKS", 100)
+    assert run(tmp_path, "--stages=train") == 0
+    assert len(results) == 24 and max(unfinished) <= 2
 
 
 def test_a_sweep_lists_runs_and_gathers_its_jobs(tmp_path, capsys):
