@@ -3,7 +3,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 
 from adats_jax import InputError
 from adats_jax.backbones.backbone import Backbone
@@ -24,7 +24,7 @@ from tests.torch_layout import write_random_resnet
 RNG = np.random.default_rng(0)
 IMAGES = ImageSet.whole(RNG.integers(256, size=(37, 8, 8, 3), dtype=np.uint8), RNG.integers(5, size=37))
 SMALL, TRAIN = Backbone(ModelSettings("wrn10-1"), (8, 8, 3), 5), TrainSettings(batch_size=16, crop_padding=1)
-EIGHT = AbstractMesh((8,), (DATA_AXIS,))
+EIGHT = AbstractMesh((8,), (DATA_AXIS,), (AxisType.Auto,))
 
 
 @functools.cache

@@ -119,7 +119,7 @@ def test_every_saved_weight_is_used(variant):
     )
     compiled = jax.jit(jax.extend.core.jaxpr_as_fun(traced)).lower(*jax.tree.leaves(fitted(variant))).as_text()
     signature = next(line for line in compiled.splitlines() if "@main" in line)
-    assert signature.count("%arg") == len(jax.tree.leaves(fitted(variant)))
+    assert signature.count("%arg") - signature.count("jax.const") == len(jax.tree.leaves(fitted(variant)))
 
 
 @every_variant
