@@ -17,6 +17,8 @@ _Item = TypeVar("_Item")
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Without arguments JAX looks for a cluster, which may ask a cloud metadata server."""
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from our handler.
+    # The leader reaches some programs by other lines than the rest, and JAX 0.12 hangs if their locations differ.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if coordinator is None:
         jax.distributed.initialize()
         return
