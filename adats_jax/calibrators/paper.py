@@ -141,7 +141,8 @@ def _fit_together(tasks: list[Task], epochs: int, learning_rate: float, batch_si
         state, means = _train_epoch(state, rows, order, noise, weight, np.float32(learning_rate), mesh)
         history.append(means)
         if len(history) > 1:  # Staying one epoch ahead keeps the queue short; a long one can deadlock CPU devices.
-            _logger.debug("epoch %d of %d: ELBO %.4g, CE %.4g", len(history) - 1, epochs, *np.asarray(history[-2])[0])
+            previous = jax.device_get(history[-2])
+            _logger.debug("epoch %d of %d: ELBO %.4g, CE %.4g", len(history) - 1, epochs, *previous[0])
     curves, predictors = np.stack(jax.device_get(history), axis=-1), jax.device_get(state[0]["predictor"])
     if not np.isfinite(curves).all():
         raise InputError(f"adats-paper diverged at learning_rate={learning_rate}; lower it, or use the method adats")

@@ -116,9 +116,9 @@ def fit_encoders(
     whitened = components[batches.reshape(len(pools), -1)] @ np.stack(whitenings)
     noise = rng.standard_normal((_STEPS, _BATCH, width), np.float32)
     fitted = _fit_folds(start, np.stack(means), whitened.reshape(*batches.shape, width), labels[batches], noise)
-    encoders = []
+    fitted, encoders = jax.device_get(fitted), []
     for index, whitening in enumerate(whitenings):
-        vae = member(jax.device_get(fitted), index)
+        vae = member(fitted, index)
         inverse_scale = np.exp(-vae.log_prior_scale)
         encoders.append(Encoder(whitening, vae.encoder, inverse_scale, (vae.class_means * inverse_scale).T))
     return encoders

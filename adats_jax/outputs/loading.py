@@ -125,6 +125,11 @@ def describe(data: Data) -> str:
     return os.fspath(data) if isinstance(data, str | os.PathLike) else "arrays"
 
 
+def _folded_labels(labels: np.ndarray) -> np.ndarray:
+    distinct, inverse = np.unique(labels, return_inverse=True)
+    return np.array([folded(text) for text in distinct])[inverse]
+
+
 def read_predictions(file: OutputsFile, ignore_label: Any) -> tuple[np.ndarray, np.ndarray]:
     """Each row's confidence and whether it was right, from true_label, pred_label and confidence columns."""
     arrays = file.read("labels", "predicted", "confidence")
@@ -136,7 +141,7 @@ def read_predictions(file: OutputsFile, ignore_label: Any) -> tuple[np.ndarray, 
         raise InputError(
             f"{file.path}: row {row} has the confidence {confidence[row]}; it must be from 0 to 1, or end in %"
         )
-    true, predicted = (np.array([folded(text) for text in arrays[role][kept]]) for role in ("labels", "predicted"))
+    true, predicted = (_folded_labels(arrays[role][kept]) for role in ("labels", "predicted"))
     if not set(np.unique(true)) & set(np.unique(predicted)) and len(true) > 20 or not len(true):
         raise InputError(
             f"{file.path}: the true and the predicted labels have no value in common; write both the same way"
