@@ -10,11 +10,10 @@ from adats_jax.errors import CalibrationWarning, InputError
 
 if TYPE_CHECKING:
     from adats_jax import metrics
-    from adats_jax.calibrators.calibrator import Calibrator
+    from adats_jax.calibrators.calibrator import Calibrator, load
     from adats_jax.calibrators.fitting import fit, fit_seeds
-    from adats_jax.calibrators.storage import load
     from adats_jax.comparison.compare import compare
-    from adats_jax.evaluation import evaluate
+    from adats_jax.evaluation.scores import evaluate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,10 +32,10 @@ __all__ = [
 _HOMES = {
     "Calibrator": "calibrators.calibrator",
     "compare": "comparison.compare",
-    "evaluate": "evaluation",
+    "evaluate": "evaluation.scores",
     "fit": "calibrators.fitting",
     "fit_seeds": "calibrators.fitting",
-    "load": "calibrators.storage",
+    "load": "calibrators.calibrator",
 }
 
 

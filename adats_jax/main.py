@@ -7,9 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from adats_jax.console import exit_status, show_progress
 from adats_jax.errors import InputError
-from adats_jax.settings import STAGES
+from adats_jax.experiment.extras import require_experiments
+from adats_jax.experiment.settings import STAGES
+from adats_jax.runtime.console import exit_status, show_progress
 
 PREEMPTED = 143  # 128 + SIGTERM, which tells a launcher to start the same command again.
 
@@ -50,7 +51,7 @@ def _overrides(arguments: list[str]) -> dict[str, str]:
 
 
 def _join_cluster(flags: argparse.Namespace) -> None:
-    from adats_jax.training import cluster
+    from adats_jax.experiment.training import cluster
 
     explicit = flags.coordinator, flags.num_processes, flags.process_id
     if any(value is not None for value in explicit):
@@ -64,17 +65,17 @@ def _join_cluster(flags: argparse.Namespace) -> None:
 
 
 def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
-    from adats_jax.experiment import config as configs  # First, because it names a missing extra.
+    require_experiments()
+    from adats_jax.experiment import config as configs
 
     stages = flags.stages.split(",")
     for unknown in sorted(set(stages) - set(STAGES)):
         raise InputError(f"there is no stage {unknown!r}; the stages are {', '.join(STAGES)}")
     config = configs.load_config(flags.config)
 
-    from adats_jax import remote
-    from adats_jax.compilation import use_persistent_cache
-    from adats_jax.experiment import sweep
+    from adats_jax.experiment import remote, sweep
     from adats_jax.experiment.pipeline import run_experiment
+    from adats_jax.runtime.compilation import use_persistent_cache
 
     workdir = remote.as_path(flags.workdir or f"runs/{Path(flags.config).stem}")
     if sweep.is_sweep(config):
@@ -104,7 +105,7 @@ def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     flags, rest = _parser().parse_known_args(arguments)
     show_progress(logging.INFO)
-    from adats_jax.training.preemption import Preempted, stop_at_once
+    from adats_jax.experiment.training.preemption import Preempted, stop_at_once
 
     try:
         with stop_at_once():

@@ -19,7 +19,7 @@ from probmetrics.calibrators import get_calibrator
 from scipy.special import softmax
 
 import adats_jax as adats
-from adats_jax.calibrators import vae
+from adats_jax.calibrators.methods.adaptive import vae
 from benchmarks.measuring import Arrays, print_table
 
 Predictor = Callable[[Arrays], np.ndarray]

@@ -19,13 +19,13 @@ from unittest import mock
 import jax
 import numpy as np
 
-from adats_jax.backbones.backbone import Backbone
-from adats_jax.datasets.images import ImageSet
-from adats_jax.remote import as_path
-from adats_jax.settings import ModelSettings, RunSettings, TrainSettings
-from adats_jax.training import cluster, loop
-from adats_jax.training.feed import training_batches
-from adats_jax.training.step import TrainMetrics, initial_state, make_step
+from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.datasets.images import ImageSet
+from adats_jax.experiment.remote import as_path
+from adats_jax.experiment.settings import ModelSettings, RunSettings, TrainSettings
+from adats_jax.experiment.training import cluster, loop
+from adats_jax.experiment.training.feed import training_batches
+from adats_jax.experiment.training.step import TrainMetrics, initial_state, make_step
 from benchmarks import torch_reference
 from benchmarks.measuring import print_table, seconds
 

@@ -14,7 +14,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 @pytest.fixture(scope="session", autouse=True)
 def compiled_programs_are_cached():
-    from adats_jax.compilation import use_persistent_cache
+    from adats_jax.runtime.compilation import use_persistent_cache
 
     use_persistent_cache()
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import adats_jax
-from adats_jax.backbones.backbone import Backbone
-from adats_jax.backbones.pretrained import load_torch_weights
+from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.backbones.pretrained import load_torch_weights
+from adats_jax.experiment.settings import ModelSettings
+from adats_jax.files.loading import Reader
 from adats_jax.main import main
-from adats_jax.outputs.loading import Reader
-from adats_jax.settings import ModelSettings
 from tests.classifiers import ROOT, fitted, outputs
 from tests.experiment.runs import flags
 

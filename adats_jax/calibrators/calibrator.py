@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adats_jax.calibrators.contents import Contents
+from adats_jax.calibrators.formats import adats
 from adats_jax.calibrators.scaling import Scaler, calibrate
 from adats_jax.calibrators.summary import Summary
 from adats_jax.errors import InputError
+from adats_jax.files.atomic import write_atomically
 from adats_jax.outputs.arrays import is_traced
 from adats_jax.outputs.checks import Rows, arrange
-from adats_jax.sharding import map_arrays, map_rows
+from adats_jax.runtime.sharding import map_arrays, map_rows
 
 _PROBABILITIES, _TEMPERATURES = (0,), (1,)
 
@@ -85,15 +88,22 @@ class Calibrator:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one `.adats` file, atomically."""
-        from adats_jax.calibrators.storage import save
-
-        save(self, path)
+        write_atomically(path, adats.to_bytes(contents_of(self)))
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX model with a free batch size, which serves without JAX."""
-        from adats_jax.calibrators.onnx_export import export
+        from adats_jax.calibrators.formats.onnx import export
 
-        export(self, path)
+        export(contents_of(self), path)
+
+
+def contents_of(calibrator: Calibrator) -> Contents:
+    return Contents(*(getattr(calibrator, field.name) for field in dataclasses.fields(calibrator)))
+
+
+def load(path: str | os.PathLike[str]) -> Calibrator:
+    """Open a file written by `Calibrator.save` in this or any earlier release."""
+    return Calibrator(*adats.read(path))
 
 
 def check_widths(calibrator: Calibrator, num_classes: int, feature_width: int | None) -> None:
@@ -121,7 +131,7 @@ def predict(calibrator: Calibrator, rows: Rows, key: Any = None, wanted: tuple[i
     check_widths(calibrator, rows.num_classes, None if rows.features is None else rows.features.shape[1])
     if not calibrator.uses_features:
         rows = dataclasses.replace(rows, features=None)
-    run = functools.partial(_predict, wanted, calibrator._scaler)
+    run = functools.partial(_predict, wanted, contents_of(calibrator).scaler)
     keys = None if key is None else jax.random.key_data(jax.random.split(key, rows.scores.shape[0]))
 
     def read(part: slice) -> tuple:
@@ -139,5 +149,5 @@ def predict_checked(calibrator: Calibrator, logits: np.ndarray, features: np.nda
     """Probabilities and temperatures of rows that have been through the door."""
     check_widths(calibrator, logits.shape[1], None if features is None else features.shape[1])
     used = (logits, features if calibrator.uses_features else None, None)
-    run = functools.partial(_predict, _PROBABILITIES + _TEMPERATURES, calibrator._scaler)
+    run = functools.partial(_predict, _PROBABILITIES + _TEMPERATURES, contents_of(calibrator).scaler)
     return map_arrays(run, used)

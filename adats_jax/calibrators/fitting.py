@@ -8,9 +8,9 @@ import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.methods import DEFAULT_METHOD, METHODS, find_method
+from adats_jax.calibrators.methods.temperature import best_temperature, one_temperature
 from adats_jax.calibrators.summary import Summary
 from adats_jax.calibrators.task import Task
-from adats_jax.calibrators.temperature import best_temperature, one_temperature
 from adats_jax.errors import InputError, warn
 from adats_jax.outputs.checks import check_calibration_set, check_whole_number
 from adats_jax.outputs.labels import IGNORE_LABEL

@@ -1,1 +1,1 @@
-"""Is a method worth using? Intervals against one temperature, and a verdict."""
+"""`compare`: it joins fitting, evaluation and the report."""

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from adats_jax.calibrators.methods import BASELINE_METHOD
-from adats_jax.comparison.statistics import Differences, RowScores, ece_if_calibrated, threshold_for
-from adats_jax.evaluation import score_probabilities
-from adats_jax.report.evidence import Evidence
+from adats_jax.evaluation.bootstrap import Differences, RowScores, ece_if_calibrated, threshold_for
+from adats_jax.evaluation.predictions import Evidence
+from adats_jax.evaluation.scores import score_probabilities
 from adats_jax.report.table import Cell, Number, Table, heading, score_cell
 
 _SHOWN = ("accuracy", "nll", "ece")

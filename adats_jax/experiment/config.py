@@ -13,21 +13,16 @@ from ml_collections import ConfigDict
 
 from adats_jax.errors import InputError
 from adats_jax.experiment.rules import check_settings
-from adats_jax.settings import Settings
+from adats_jax.experiment.settings import Settings
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-
-
-def default_config() -> ConfigDict:
-    """Every key, at its default. The config is locked, so a mistyped key is an error."""
-    return ConfigDict(dataclasses.asdict(Settings()), type_safe=False).lock()
 
 
 def find_config(name: str) -> Path:
     """A file, or a shipped config by name: `cifar100`, `cifar100.py` or `configs/cifar100.py`."""
     if Path(name).is_file():
         return Path(name)
-    package = Path(__file__).parent.parent
+    package = Path(__file__).parents[1]
     folder = package / "shipped_configs" if (package / "shipped_configs").is_dir() else package.parent / "configs"
     shipped = {path.stem: path for path in sorted(folder.glob("*.py"))}
     stem = name.removeprefix("configs/").removesuffix(".py")

@@ -6,9 +6,9 @@ import time
 import jax
 import jax.numpy as jnp
 
-from adats_jax.backbones.backbone import Backbone
-from adats_jax.report.paper import PAPER_DATASETS
-from adats_jax.settings import Settings
+from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.paper import PAPER_DATASETS
+from adats_jax.experiment.settings import Settings
 
 # What the full-size backbones reach on a CPU. A ResNet's many thin layers wait on memory.
 _SHARE_OF_PEAK = {"resnet": 0.3, "wrn": 0.8}

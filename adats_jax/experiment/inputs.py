@@ -11,18 +11,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from adats_jax.backbones.backbone import Backbone
-from adats_jax.backbones.pretrained import load_torch_weights
-from adats_jax.datasets import corruptions
-from adats_jax.datasets.images import ImageSet, Source
-from adats_jax.datasets.splits import Splits, find_test_split, limit_rows, open_source
 from adats_jax.errors import InputError
 from adats_jax.experiment import estimate
+from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.backbones.pretrained import load_torch_weights
+from adats_jax.experiment.datasets import corruptions
+from adats_jax.experiment.datasets.images import ImageSet, Source
+from adats_jax.experiment.datasets.splits import Splits, find_test_split, limit_rows, open_source
 from adats_jax.experiment.plan import SetSpec, fingerprint
 from adats_jax.experiment.rules import corrupted_family, corruption_names
-from adats_jax.settings import Settings
-from adats_jax.training import cluster
-from adats_jax.training.extraction import Transform
+from adats_jax.experiment.settings import Settings
+from adats_jax.experiment.training import cluster
+from adats_jax.experiment.training.extraction import Transform
 
 _logger = logging.getLogger(__name__)
 

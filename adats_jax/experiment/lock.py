@@ -11,9 +11,9 @@ from collections.abc import Iterator
 import filelock
 from etils import epath
 
-from adats_jax import remote
 from adats_jax.errors import InputError
-from adats_jax.training import cluster
+from adats_jax.experiment import remote
+from adats_jax.experiment.training import cluster
 
 HEARTBEAT_SECONDS = 10.0
 _MISSED_BEATS = 4

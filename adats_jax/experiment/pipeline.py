@@ -10,8 +10,8 @@ from adats_jax.experiment.lock import hold_workdir
 from adats_jax.experiment.plan import Member, Plan, plan_members
 from adats_jax.experiment.reporting import write_experiment_report
 from adats_jax.experiment.results import describe_plan, write_results
-from adats_jax.settings import STAGES, Settings
-from adats_jax.training import cluster
+from adats_jax.experiment.settings import STAGES, Settings
+from adats_jax.experiment.training import cluster
 
 
 def run_experiment(settings: Settings, workdir: epath.Path, wanted: Collection[str] = STAGES) -> None:

@@ -14,14 +14,14 @@ import numpy as np
 from etils import epath
 from scipy.special import log_softmax, logsumexp
 
-from adats_jax import remote
 from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.formats.adats import from_bytes
 from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS
-from adats_jax.calibrators.storage import from_bytes
 from adats_jax.errors import InputError
-from adats_jax.outputs.cache import MANIFEST, read_cache
+from adats_jax.experiment import remote
+from adats_jax.experiment.settings import Settings
+from adats_jax.files.cache import MANIFEST, read_cache
 from adats_jax.outputs.record import ClassifierOutputs
-from adats_jax.settings import Settings
 
 TRAINED_MARKER = "trained.json"
 
@@ -87,7 +87,7 @@ class Member:
         path = self.calibrator_path(spec)
         if not remote.exists(path):
             raise InputError(f"{spec.label} has not been fitted in {self.folder}; run the calibrate stage first")
-        return from_bytes(path.read_bytes(), path)
+        return Calibrator(*from_bytes(path.read_bytes(), path))
 
     def scores_path(self, spec: SetSpec, key: str) -> epath.Path:
         return self.folder / "scores" / f"{_file_name(spec.name, fingerprint(spec.key, key))}.json"

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from adats_jax import remote
 from adats_jax.calibrators.methods import BASELINE_METHOD
-from adats_jax.comparison.statistics import paired_bootstrap, row_scores
-from adats_jax.comparison.verdict import decide
+from adats_jax.evaluation.bootstrap import paired_bootstrap, row_scores
+from adats_jax.evaluation.predictions import Evidence, predict_all
+from adats_jax.evaluation.verdict import decide
+from adats_jax.experiment import remote
+from adats_jax.experiment.paper import follows_recipe
 from adats_jax.experiment.plan import Plan, loss_label
 from adats_jax.experiment.scoring import Row, load_calibrators
-from adats_jax.report.evidence import Evidence, predict_all
-from adats_jax.report.experiment_tables import experiment_tables
+from adats_jax.experiment.tables import experiment_tables
 from adats_jax.report.page import Report, draw_plots, render_page
-from adats_jax.report.paper import follows_recipe
 from adats_jax.report.rendering import FORMATS, as_text, wrap
 
 _logger = logging.getLogger(__name__)

@@ -6,12 +6,12 @@ from typing import Any
 
 from etils import epath
 
-from adats_jax import remote
 from adats_jax.errors import InputError, check_version
+from adats_jax.experiment import remote
 from adats_jax.experiment.config import convert
 from adats_jax.experiment.plan import Member, Plan, SetSpec
+from adats_jax.experiment.settings import Settings
 from adats_jax.report.environment import describe_environment
-from adats_jax.settings import Settings
 
 RESULTS = "results.json"
 VERSION = 1

@@ -6,10 +6,10 @@ from typing import Any
 
 from adats_jax.calibrators.fitting import MAX_SEED
 from adats_jax.calibrators.methods import METHODS
-from adats_jax.datasets.corruptions import CIFAR_C, SYNTHETIC
 from adats_jax.errors import InputError
-from adats_jax.evaluation import MAX_BINS
-from adats_jax.settings import BACKBONE_NAME, LOSSES, RESNET_BLOCKS, SEVERITIES, Settings
+from adats_jax.experiment.datasets.corruptions import CIFAR_C, SYNTHETIC
+from adats_jax.experiment.settings import BACKBONE_NAME, LOSSES, RESNET_BLOCKS, SEVERITIES, Settings
+from adats_jax.metrics.calibration import MAX_BINS
 
 _Rule = tuple[Callable[[Any], Any], str]
 _PUBLISHED_CORRUPTIONS = {"cifar10": "cifar10_corrupted", "cifar100": "cifar100_corrupted"}

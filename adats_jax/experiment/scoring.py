@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from adats_jax import remote
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.errors import InputError
-from adats_jax.evaluation import score_probabilities
+from adats_jax.evaluation.predictions import UNCALIBRATED, Prediction, predict_all
+from adats_jax.evaluation.scores import score_probabilities
+from adats_jax.experiment import remote
 from adats_jax.experiment.plan import Ensemble, Member, MethodSpec, Plan, SetSpec, loss_label
 from adats_jax.experiment.stages import announce_stage
-from adats_jax.report.evidence import UNCALIBRATED, Prediction, predict_all
-from adats_jax.training import cluster
-from adats_jax.training.progress import progress_bar
+from adats_jax.experiment.training import cluster
+from adats_jax.experiment.training.progress import progress_bar
 
 Row = dict[str, Any]
 _Loader = Callable[[Member], dict[str, Calibrator]]

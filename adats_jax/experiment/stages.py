@@ -9,18 +9,19 @@ import logging
 
 import jax
 
-from adats_jax import remote
+from adats_jax.calibrators.calibrator import contents_of
 from adats_jax.calibrators.fitting import fit_sets
-from adats_jax.calibrators.storage import to_bytes
+from adats_jax.calibrators.formats.adats import to_bytes
 from adats_jax.errors import InputError
+from adats_jax.experiment import remote
 from adats_jax.experiment.inputs import Inputs
 from adats_jax.experiment.plan import TRAINED_MARKER, Member, MethodSpec, Plan
-from adats_jax.outputs.cache import MANIFEST, write_cache
+from adats_jax.experiment.training import cluster, extraction
+from adats_jax.experiment.training.logs import Logs
+from adats_jax.experiment.training.loop import train_backbone, trained_variables
+from adats_jax.experiment.training.progress import progress_bar
+from adats_jax.files.cache import MANIFEST, write_cache
 from adats_jax.outputs.record import CalibrationSet
-from adats_jax.training import cluster, extraction
-from adats_jax.training.logs import Logs
-from adats_jax.training.loop import train_backbone, trained_variables
-from adats_jax.training.progress import progress_bar
 
 _logger = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ def calibrate(plan: Plan, groups: list[tuple[Member, ...]]) -> None:
         for member, calibrator in zip(group, fitted, strict=True):
             _logger.info("seed %d: %s", member.seed, " ".join(str(calibrator.summary).splitlines()))
             if not remote.exists(member.calibrator_path(method)):
-                remote.write_file(member.calibrator_path(method), to_bytes(calibrator))
+                remote.write_file(member.calibrator_path(method), to_bytes(contents_of(calibrator)))
     cluster.barrier("calibrated")
     for method, group in missing if cluster.is_leader() else ():
         for member in group:

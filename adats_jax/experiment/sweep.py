@@ -16,8 +16,8 @@ from adats_jax.experiment.lock import hold_workdir
 from adats_jax.experiment.plan import Member, Plan
 from adats_jax.experiment.reporting import write_experiment_report
 from adats_jax.experiment.results import read_plan, write_results
-from adats_jax.settings import RunSettings, Settings
-from adats_jax.training import cluster
+from adats_jax.experiment.settings import RunSettings, Settings
+from adats_jax.experiment.training import cluster
 
 _logger = logging.getLogger(__name__)
 

@@ -19,6 +19,8 @@ from adats_jax.metrics.sums import (
     real_rows,
 )
 
+DEFAULT_BINS, MAX_BINS = 15, 10_000
+
 
 class ReliabilityBins(NamedTuple):
     """Rows, mean confidence and accuracy in each bin. An empty bin has zeros."""
@@ -63,7 +65,7 @@ def fill_bins(confidence: PerRow, correct: Flags, index: Labels, mask: Flags, bi
 
 
 def confidence_bins(
-    confidence: PerRow, correct: Flags, mask: Flags | None = None, bins: int = 15, adaptive: bool = False
+    confidence: PerRow, correct: Flags, mask: Flags | None = None, bins: int = DEFAULT_BINS, adaptive: bool = False
 ) -> ReliabilityBins:
     mask = real_rows(confidence, mask)
     index = equal_count_index(confidence, mask, bins) if adaptive else equal_width_index(confidence, bins)
@@ -71,30 +73,34 @@ def confidence_bins(
 
 
 def reliability_bins(
-    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = 15
+    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = DEFAULT_BINS
 ) -> ReliabilityBins:
     """The points of a top-label reliability diagram, in equal-width bins."""
     return confidence_bins(*top_label(probabilities, labels), mask, bins)
 
 
-def ece(probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = 15) -> Scalar:
+def ece(probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = DEFAULT_BINS) -> Scalar:
     """Expected calibration error: |confidence - accuracy| of equal-width bins, weighted by their rows."""
     return reliability_bins(probabilities, labels, mask, bins).expected_error()
 
 
-def ada_ece(probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = 15) -> Scalar:
+def ada_ece(
+    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = DEFAULT_BINS
+) -> Scalar:
     """ECE over bins of equal count. Rows of equal confidence share a bin."""
     return confidence_bins(*top_label(probabilities, labels), mask, bins, adaptive=True).expected_error()
 
 
 def max_calibration_error(
-    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = 15
+    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = DEFAULT_BINS
 ) -> Scalar:
     """The largest |confidence - accuracy| of any equal-width bin."""
     return reliability_bins(probabilities, labels, mask, bins).max_error()
 
 
-def classwise_ece(probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = 15) -> Scalar:
+def classwise_ece(
+    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = DEFAULT_BINS
+) -> Scalar:
     """The ECE of each class's probability against being that class, averaged over classes."""
     probabilities, labels = at_least_float32(probabilities), jnp.asarray(labels)
 
@@ -104,7 +110,9 @@ def classwise_ece(probabilities: Probabilities, labels: Labels, mask: Flags | No
     return jax.lax.map(one_class, jnp.arange(probabilities.shape[-1])).mean()
 
 
-def contributions(probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = 15) -> PerRow:
+def contributions(
+    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, bins: int = DEFAULT_BINS
+) -> PerRow:
     """Each row's confidence less its bin's accuracy: positive is overconfident. Padded rows get 0."""
     confidence, correct = top_label(probabilities, labels)
     mask, index = real_rows(confidence, mask), equal_width_index(confidence, bins)

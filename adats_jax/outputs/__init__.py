@@ -1,1 +1,1 @@
-"""What a classifier put out: the record, the checks at the door, file readers and the feature cache."""
+"""The record of what a classifier put out, and its checks."""

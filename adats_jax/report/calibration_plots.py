@@ -10,9 +10,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from adats_jax import metrics
+from adats_jax.evaluation.predictions import Evidence
 from adats_jax.metrics.rejection import kept_accuracy
 from adats_jax.report import style
-from adats_jax.report.evidence import Evidence
 from adats_jax.report.style import Plot
 
 _ROWS_FOR_A_LINE = 10

@@ -9,11 +9,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.temperature import OneTemperature
+from adats_jax.calibrators.calibrator import Calibrator, contents_of
+from adats_jax.calibrators.methods.temperature import OneTemperature
+from adats_jax.evaluation.predictions import Evidence
 from adats_jax.report import calibration_plots, temperature_plots
 from adats_jax.report.environment import describe_environment
-from adats_jax.report.evidence import Evidence
 from adats_jax.report.rendering import compact, display_rows
 from adats_jax.report.style import Plot, styled
 from adats_jax.report.table import Table
@@ -41,7 +41,7 @@ def draw_plots(
     varying = [
         name
         for name, one in calibrators.items()
-        if one._scaler.kind != OneTemperature.kind and np.ptp(clean.predictions[name].temperatures)
+        if contents_of(one).scaler.kind != OneTemperature.kind and np.ptp(clean.predictions[name].temperatures)
     ]
     varying = sorted(varying, key=lambda name: (*_MOST_TELLING_FIRST, name).index(name))[:2]
     with_vae = {name: calibrators[name] for name in varying if calibrators[name].uses_features}

@@ -8,12 +8,12 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.manifold import TSNE
 
-from adats_jax.calibrators.calibrator import Calibrator, predict_checked
+from adats_jax.calibrators.calibrator import Calibrator, contents_of, predict_checked
+from adats_jax.evaluation.predictions import UNCALIBRATED, Evidence
 from adats_jax.report import style
 from adats_jax.report.calibration_plots import row_contributions
-from adats_jax.report.evidence import UNCALIBRATED, Evidence
 from adats_jax.report.style import Plot
-from adats_jax.sharding import row_slices
+from adats_jax.runtime.sharding import row_slices
 
 _MAX_CLASSES = 10
 _MAX_EMBEDDED_ROWS = 800
@@ -55,7 +55,8 @@ def latents(evidence: Evidence, calibrators: Mapping[str, Calibrator], bins: int
     reach = max(0.01, float(np.quantile(np.abs(contribution), 0.95)))
     figure, axes = style.panels(len(calibrators), 2, 4.4)
     for panel, (method, calibrator) in zip(axes, calibrators.items(), strict=True):
-        means = np.asarray(jax.jit(type(calibrator._scaler).latents)(calibrator._scaler, features[rows]))
+        scaler = contents_of(calibrator).scaler
+        means = np.asarray(jax.jit(type(scaler).latents)(scaler, features[rows]))
         embedding = TSNE(perplexity=min(30, len(rows) / 4), max_iter=400, init="random", random_state=0)
         points = embedding.fit_transform(means)
         look = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach, "edgecolors": style.GREY, "linewidths": 0.3}

@@ -8,7 +8,7 @@ from scipy.special import log_softmax, softmax
 
 import adats_jax
 from adats_jax.calibrators.gaussian import Gaussian
-from adats_jax.calibrators.paper_model import AdaTS
+from adats_jax.calibrators.methods.paper.model import AdaTS
 from tests.classifiers import METHODS, ROWS, SHARED, Outputs, fit, fitted, needs_shared, nll, outputs, shifted
 
 CLEAN, TEST = outputs(), outputs(1, rows=3000)

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from adats_jax import InputError
-from adats_jax.datasets.splits import open_source
+from adats_jax.experiment.datasets.splits import open_source
 from adats_jax.experiment.lock import hold_workdir
-from adats_jax.remote import as_path
+from adats_jax.experiment.remote import as_path
 from tests.experiment.object_store import ObjectStore
 from tests.experiment.runs import rows_of, run
 

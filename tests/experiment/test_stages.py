@@ -9,16 +9,16 @@ from scipy.special import softmax
 
 import adats_jax
 from adats_jax.experiment.config import load_config, to_settings
+from adats_jax.experiment.extras import require_experiments
+from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.results import read_plan
 from adats_jax.experiment.sweep import expand
-from adats_jax.extras import require_experiments
+from adats_jax.experiment.training import loop
+from adats_jax.experiment.training.checkpoints import Checkpoints
 from adats_jax.main import main
-from adats_jax.remote import as_path
-from adats_jax.training import loop
-from adats_jax.training.checkpoints import Checkpoints
 from tests.classifiers import ROOT
 from tests.experiment.runs import SMALL, flags, rows_of, run, written
-from tests.torch_layout import write_random_resnet
+from tests.experiment.torch_layout import write_random_resnet
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +152,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes(original, tm
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("adats_jax.remote._flush_to_disk", flush_until_full)
+        patch.setattr("adats_jax.experiment.remote._flush_to_disk", flush_until_full)
         assert run(tmp_path, run__checkpoint_seconds=0) == 1
     assert "the disk is full. The last good checkpoint" in capsys.readouterr().err and checkpoint_steps(tmp_path) == [
         1,

@@ -1,0 +1,1 @@
+"""A calibrator as an `.adats` file and as an ONNX model."""

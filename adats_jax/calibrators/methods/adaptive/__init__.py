@@ -1,0 +1,1 @@
+"""`adats` and `adats-fused`."""

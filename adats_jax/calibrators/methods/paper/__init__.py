@@ -1,0 +1,1 @@
+"""`adats-paper`: the paper's algorithm."""

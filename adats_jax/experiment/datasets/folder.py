@@ -1,0 +1,94 @@
+"""A folder of class folders, or a folder of splits (train, test, ...) that each hold class folders."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from adats_jax.errors import InputError
+from adats_jax.experiment.datasets.images import ImageSet, fit_image, pixel_store
+
+_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(child for child in folder.iterdir() if child.is_dir() and not _is_hidden(child.name))
+
+
+def _images_by_class(folder: Path) -> list[tuple[str, Path]]:
+    return [
+        (class_folder.name, path)
+        for class_folder in _subfolders(folder)
+        for path in sorted(class_folder.rglob("*"))
+        if path.suffix.lower() in _SUFFIXES and not any(map(_is_hidden, path.relative_to(class_folder).parts))
+    ]
+
+
+def _open(path: Path) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path} cannot be read as an image: {error}") from error
+
+
+class ImageFolder:
+    def __init__(self, root: Path, class_names: tuple[str, ...] | None = None) -> None:
+        """`class_names` are the training set's, when this folder is only evaluated on."""
+        self.name, self._root = root.resolve().name, root
+        folders = {child.name.lower(): child for child in _subfolders(root)}
+        # "train" may also be a class, beside "car" and "plane".
+        has_splits = "train" in folders and bool(_subfolders(folders["train"]))
+        splits = {
+            name: _images_by_class(folder) for name, folder in (folders if has_splits else {"train": root}).items()
+        }
+        self._splits = {name: files for name, files in splits.items() if files}
+        self._classes = class_names or tuple(sorted({name for name, _ in self._splits.get("train", [])}))
+        if len(self._classes) < 2 or not self._splits:
+            raise InputError(f"{root} must hold a folder of images for each class, and at least two classes")
+        for split, files in self._splits.items():
+            for unknown in sorted({name for name, _ in files} - set(self._classes)):
+                raise InputError(f"{root}: the class {unknown!r} in {split} is not among the training classes")
+
+    def is_prepared(self) -> bool:
+        return True
+
+    def prepare(self) -> None:
+        return None
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        digest = hashlib.sha256()
+        for files in self._splits.values():
+            for _, path in files:
+                digest.update(path.relative_to(self._root).as_posix().encode(errors="replace") + path.read_bytes())
+        return digest.hexdigest()
+
+    def identity(self) -> Any:
+        return self._digest
+
+    def split_sizes(self) -> dict[str, int]:
+        return {split: len(files) for split, files in self._splits.items()}
+
+    def class_names(self) -> tuple[str, ...]:
+        return self._classes
+
+    def image_shape(self) -> tuple[int | None, ...]:
+        files = next(iter(self._splits.values()))
+        sizes = {_open(path).size for _, path in files[:: max(1, len(files) // 64)]}
+        return (*sizes.pop()[::-1], 3) if len(sizes) == 1 else (None, None, 3)
+
+    def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
+        files = self._splits[split]
+        pixels = pixel_store((len(files), *shape))
+        for row, (_, path) in enumerate(files):
+            pixels[row] = fit_image(_open(path), shape)
+        index = {name: label for label, name in enumerate(self._classes)}
+        return ImageSet.whole(pixels, np.array([index[name] for name, _ in files]))

@@ -1,0 +1,91 @@
+"""Decoded images with random access, and the interface of everything that supplies them."""
+
+import dataclasses
+import math
+import tempfile
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Int, UInt8
+
+from adats_jax.runtime.compilation import user_cache
+
+_IN_MEMORY_BYTES = 2**31
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageSet:
+    """The `rows` of a store of pixels. Taking a subset copies no images."""
+
+    pixels: UInt8[np.ndarray, "stored height width channels"]
+    labels: Int[np.ndarray, " rows"]
+    rows: Int[np.ndarray, " rows"]
+
+    @classmethod
+    def whole(cls, pixels: np.ndarray, labels: np.ndarray) -> "ImageSet":
+        return cls(pixels, labels.astype(np.int32), np.arange(len(labels)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.pixels[0].nbytes
+
+    def take(self, indices: Any) -> "ImageSet":
+        return ImageSet(self.pixels, self.labels[indices], self.rows[indices])
+
+    def images(self, indices: Any) -> np.ndarray:
+        return np.asarray(self.pixels[self.rows[indices]])
+
+
+def pixel_store(shape: tuple[int, ...]) -> np.ndarray:
+    """Room for decoded images: in memory, or in an unnamed file when they are many."""
+    if math.prod(shape) <= _IN_MEMORY_BYTES:
+        return np.empty(shape, np.uint8)
+    user_cache().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=user_cache()) as file:
+        # Claim the space now: a full disk would otherwise crash a write to the map.
+        block = bytes(2**24)
+        for _ in range(-(-math.prod(shape) // len(block))):
+            file.write(block)
+        file.flush()
+        return np.memmap(file, np.uint8, "r+", shape=shape)
+
+
+class Source(Protocol):
+    """A labelled image dataset."""
+
+    name: str
+
+    def is_prepared(self) -> bool: ...
+
+    def prepare(self) -> None:
+        """Make the data available, or raise an `InputError` that says how to."""
+
+    def identity(self) -> Any:
+        """JSON that changes whenever the data does."""
+
+    def split_sizes(self) -> dict[str, int]: ...
+
+    def class_names(self) -> tuple[str, ...]: ...
+
+    def image_shape(self) -> tuple[int | None, ...]:
+        """Height, width and channels, with None for a side that varies."""
+
+    def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
+        """A split in a fixed order, cropped to the centre and resized if its images have another shape."""
+
+
+def fit_image(image: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """A PIL image or an array, as uint8 pixels of the given shape."""
+    from PIL import Image, ImageOps
+
+    if isinstance(image, np.ndarray):
+        if image.shape == shape:
+            return image
+        image = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image = image.convert("L" if shape[-1] == 1 else "RGB")
+    return np.asarray(ImageOps.fit(image, (shape[1], shape[0]), Image.Resampling.BILINEAR)).reshape(shape)

@@ -1,0 +1,108 @@
+"""A dataset cut into rows to train on, rows to calibrate on and rows to test on, which never overlap."""
+
+import functools
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+from adats_jax.errors import InputError
+from adats_jax.experiment.datasets.images import ImageSet, Source
+from adats_jax.experiment.settings import DataSettings
+
+_TEST_SPLITS = ("test", "validation", "val", "valid")
+_USUAL_CALIBRATION_ROWS = 5000
+_HELD_OUT_SHARE = 5  # One row in five, where a split has to be carved out.
+
+
+def open_source(name: str, data_dir: str, class_names: tuple[str, ...] | None = None) -> Source:
+    """Sources are imported only here, because TFDS is slow to import."""
+    if name == "digits":
+        from adats_jax.experiment.datasets.digits import Digits
+
+        return Digits()
+    # A bare name is a TFDS name even if a folder shares it; "./name" is the folder.
+    path = Path(name).expanduser()
+    if path.is_dir() and ("/" in name or "\\" in name or not _is_tfds_name(name)):
+        from adats_jax.experiment.datasets.folder import ImageFolder
+
+        return ImageFolder(path, class_names)
+    from adats_jax.experiment.datasets.tfds_source import TfdsSource
+
+    return TfdsSource(name, data_dir)
+
+
+def _is_tfds_name(name: str) -> bool:
+    from adats_jax.experiment.datasets.tfds_source import tfds
+
+    return name in tfds.list_builders(with_community_datasets=False)
+
+
+def find_test_split(source: Source) -> str | None:
+    return next((split for split in _TEST_SPLITS if split in source.split_sizes()), None)
+
+
+def _shuffled(count: int) -> np.ndarray:
+    """The same for every seed, so that ensemble members share their calibration rows."""
+    return np.random.RandomState(0).permutation(count)  # The legacy generator's stream never changes.
+
+
+def limit_rows(images: ImageSet, rows: int) -> ImageSet:
+    return images.take(np.sort(_shuffled(len(images))[:rows])) if 0 < rows < len(images) else images
+
+
+class Splits:
+    """Knows every size from metadata alone, and decodes images only when they are asked for."""
+
+    def __init__(self, source: Source, data: DataSettings, trains: bool = True) -> None:
+        self.source, sizes = source, source.split_sizes()
+        test_split = data.test_split or find_test_split(source)
+        for key, split in (("train_split", data.train_split), ("test_split", test_split)):
+            if split is not None and split not in sizes:
+                raise InputError(f"config.data.{key} is {split!r}, but {source.name} has: {', '.join(sizes)}")
+        train = _shuffled(sizes[data.train_split])
+        from_train = data.calibration_from == "train"
+        if test_split in (None, data.train_split):
+            test_split = data.train_split
+            test, train = np.split(train, [len(train) // _HELD_OUT_SHARE if trains or from_train else len(train)])
+        else:
+            test = _shuffled(sizes[test_split])
+        pool = train if from_train else test
+        count = data.calibration_rows or min(
+            _USUAL_CALIBRATION_ROWS, len(pool) // (_HELD_OUT_SHARE if from_train else 2)
+        )
+        if not 0 < count < len(pool) or not len(test):
+            raise InputError(
+                f"config.data.calibration_rows is {count}, but {source.name} has {len(pool)} rows to take them from, "
+                "and some must be left"
+            )
+        train, test = (train[count:], test) if from_train else (train, test[count:])
+        self._parts = {
+            "train": (data.train_split, np.sort(train[: data.train_rows or None])),
+            "calibration": (data.train_split if from_train else test_split, np.sort(pool[:count])),
+            "test": (test_split, np.sort(test[: data.test_rows or None])),
+        }
+        height, width, channels = source.image_shape()
+        if data.image_size:
+            height = width = data.image_size
+        if height is None or width is None or channels is None:
+            raise InputError(f"the images of {source.name} differ in size; set config.data.image_size")
+        self.image_shape = (height, width, channels)
+        self.class_names = source.class_names()
+        self._load = functools.cache(lambda split: source.load(split, self.image_shape))
+
+    def size(self, part: str) -> int:
+        return len(self._parts[part][1])
+
+    def identity(self, part: str) -> list:
+        split, rows = self._parts[part]
+        return [
+            self.source.identity(),
+            split,
+            hashlib.sha256(rows.astype("<i8").tobytes()).hexdigest(),
+            self.image_shape,
+        ]
+
+    def images(self, part: str) -> ImageSet:
+        split, rows = self._parts[part]
+        return self._load(split).take(rows)

@@ -1,0 +1,131 @@
+"""Any TFDS image-classification dataset. A remote `data_dir` is mirrored to the local cache as it is needed."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import sys
+from typing import Any
+
+import filelock
+import numpy as np
+import tensorflow_datasets as tfds
+from etils import epath
+from tensorflow_datasets.core.download import downloader
+
+from adats_jax.errors import InputError
+from adats_jax.experiment import remote
+from adats_jax.experiment.datasets import builders  # noqa: F401
+from adats_jax.experiment.datasets.images import ImageSet, fit_image, pixel_store
+from adats_jax.experiment.extras import tensorflow
+from adats_jax.runtime.compilation import user_cache
+
+_MARKER = "dataset_info.json"
+_DOWNLOAD_RETRIES = 4  # TFDS's own ten take minutes to find out that there is no network.
+
+
+class TfdsSource:
+    def __init__(self, name: str, data_dir: str) -> None:
+        tensorflow()
+        self.name = name
+        self._root = remote.as_path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+        self._local_root = self._root
+        if remote.is_remote(self._root):
+            mirror = hashlib.sha256(os.fspath(self._root).encode()).hexdigest()[:12]
+            self._local_root = epath.Path(user_cache() / "tfds" / mirror)
+        builder = self._new_builder()
+        self._local = epath.Path(builder.data_dir)
+        self._stored = self._root / os.fspath(self._local.relative_to(self._local_root))
+        keys: Any = builder.info.supervised_keys or ("image", "label")
+        kinds = [builder.info.features[key] if key in list(builder.info.features.keys()) else None for key in keys]
+        if not isinstance(kinds[0], tfds.features.Image) or not isinstance(kinds[1], tfds.features.ClassLabel):
+            raise InputError(f"the TFDS dataset {name} is not one of images with one class label each")
+        self._image_key, self._label_key = keys
+
+    def _new_builder(self) -> Any:
+        try:
+            return tfds.builder(self.name, data_dir=self._local_root)
+        except (tfds.core.DatasetNotFoundError, ValueError) as error:
+            guess = "".join(f" {line.strip()}" for line in str(error).splitlines() if "Did you mean" in line)
+            raise InputError(
+                f"{self.name!r} is not a TFDS dataset, a folder of class folders or 'digits'.{guess}"
+            ) from error
+
+    def is_prepared(self) -> bool:
+        return remote.exists(self._stored / _MARKER)
+
+    def _lock(self) -> filelock.BaseFileLock:
+        """The jobs of a sweep, and the processes on one host, share the local folder."""
+        self._local_root.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(os.fspath(self._local_root / ".adats.lock"))
+
+    def _advice(self) -> str:
+        builder = self._new_builder()
+        files = {url: info.filename for url, info in (builder.url_infos or {}).items()}
+        if hasattr(builder, "URL"):
+            files = {builder.URL: builder.URL.rsplit("/", 1)[1]}
+        manual = self._local_root / "downloads" / "manual"
+        steps = [f"Download {url} and save it as {manual / name}." for url, name in list(files.items())[:8]]
+        return " ".join([*steps, f"Or set config.data.data_dir to a TFDS folder that has it; {self._root} does not."])
+
+    def prepare(self) -> None:
+        if self.is_prepared():
+            return
+        downloader.MAX_RETRIES = _DOWNLOAD_RETRIES
+        try:
+            with self._lock(), contextlib.redirect_stdout(sys.stderr):
+                settings = tfds.download.DownloadConfig(try_download_gcs=False)
+                self._new_builder().download_and_prepare(download_config=settings)
+        except Exception as error:  # TFDS raises many kinds, and wraps some in others.
+            cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
+            raise InputError(f"{self.name} could not be prepared ({cause}). {self._advice()}") from error
+        if self._stored != self._local:
+            remote.copy_folder(self._local, self._stored, _MARKER)
+
+    @functools.cached_property
+    def _splits(self) -> list[dict[str, Any]]:
+        return json.loads((self._stored / _MARKER).read_text())["splits"]
+
+    def identity(self) -> Any:
+        sizes = sorted([split["name"], split.get("numBytes")] for split in self._splits)
+        return [os.fspath(self._local.relative_to(self._local_root)), self.split_sizes(), sizes]
+
+    def split_sizes(self) -> dict[str, int]:
+        return {split["name"]: sum(map(int, split["shardLengths"])) for split in self._splits}
+
+    @functools.cached_property
+    def _prepared(self) -> Any:
+        if not (self._local / _MARKER).exists():
+            with self._lock():
+                if not (self._local / _MARKER).exists():
+                    with remote.publishing(self._local, _MARKER) as staging:
+                        remote.copy_folder(self._stored, epath.Path(staging))
+        return tfds.builder_from_directory(self._local)
+
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(self._prepared.info.features[self._label_key].names)
+
+    def image_shape(self) -> tuple[int | None, ...]:
+        height, width, channels = self._prepared.info.features[self._image_key].shape
+        return height, width, 1 if channels == 1 else 3
+
+    def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
+        count = self.split_sizes()[split]
+        pixels, labels = pixel_store((count, *shape)), np.empty(count, np.int32)
+        rows = self._prepared.as_dataset(
+            split=split, shuffle_files=False, read_config=tfds.ReadConfig(try_autocache=False)
+        )
+        rows = rows.map(lambda row: (row[self._image_key], row[self._label_key]))
+        start = 0
+        for images, batch_labels in rows.batch(1 if None in self.image_shape() else 512).as_numpy_iterator():
+            part = slice(start, start + len(images))
+            pixels[part] = images if images.shape[1:] == shape else [fit_image(image, shape) for image in images]
+            labels[part], start = batch_labels, part.stop
+        if start != count:
+            raise InputError(f"{self._stored} has {start} rows in {split}, but its {_MARKER} says {count}")
+        if labels.min() < 0:
+            raise InputError(
+                f"the {split} split of {self.name} has no labels; set config.data.test_split to one that has"
+            )
+        return ImageSet.whole(pixels, labels)

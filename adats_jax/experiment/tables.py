@@ -1,0 +1,122 @@
+"""The paper's five tables, from the rows of `results.json`."""
+
+import collections
+import statistics
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from adats_jax.calibrators.methods import AUGMENTED_SUFFIX
+from adats_jax.experiment.datasets.corruptions import CIFAR_C
+from adats_jax.experiment.paper import PAPER_FIGURES
+from adats_jax.experiment.settings import SEVERITIES
+from adats_jax.report.table import Cell, Table, heading, score_cell
+
+Row = dict[str, Any]
+_ENSEMBLES = {None: "", "members": ", ensemble of calibrated members", "pooled": ", ensemble calibrated after pooling"}
+_CALIBRATION = ("accuracy", "ece", "ada_ece", "nll", "brier")
+_REJECTION = ("aurra_confidence", "aurra_dempster_shafer", "aurra_entropy")
+_MODEL_COLUMNS = ["Dataset", "Backbone", "Training"]
+
+
+def _grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def _family(row: Row) -> str:
+    return row["dataset"].rsplit("/", 1)[0] if row["role"] == "corrupted" else row["dataset"]
+
+
+def _model(row: Row) -> tuple[str, str, str]:
+    dataset = _family(row) if row["role"] != "extra" else f"{row['dataset']} (from {row['trained_on']})"
+    return dataset, row["backbone"], row["loss"].replace("_", "-") + _ENSEMBLES[row["ensemble"]]
+
+
+def _mean_cell(score: str, rows: list[Row]) -> Cell:
+    """Each seed's mean over its sets, then the mean and deviation over seeds."""
+    seeds = _grouped((row for row in rows if score in row), lambda row: row["seed"])
+    return score_cell(score, [statistics.fmean(row[score] for row in sets) for sets in seeds.values()])
+
+
+def _paper_cell(score: str, rows: list[Row], recipes: Collection[tuple[str, str, str]]) -> Cell:
+    row = rows[0]
+    dataset, training = row["dataset"].split("/")[0], row["loss"]
+    if (row["trained_on"], row["backbone"], row["loss"]) not in recipes:
+        return None
+    if row["role"] == "corrupted" and len({other["dataset"] for other in rows}) < len(CIFAR_C) * len(SEVERITIES):
+        return None
+    if row["ensemble"] is not None:
+        training = "ensemble" if (row["ensemble"], row["loss"]) == ("members", "cross_entropy") else ""
+    figure = PAPER_FIGURES.get((dataset, row["backbone"], training, row["method"], score))
+    return score_cell(score, [] if figure is None else [figure])
+
+
+def _score_table(
+    name: str,
+    title: str,
+    guide: str,
+    rows: list[Row],
+    scores: tuple[str, ...],
+    recipes: Collection[tuple[str, str, str]],
+) -> Table:
+    groups = {
+        (*model, method): same
+        for model, of_model in _grouped(rows, _model).items()
+        for method, same in _grouped(of_model, lambda row: row["method"]).items()
+    }
+    columns: dict[str, list[Cell]] = {}
+    for score in scores:
+        columns[heading(score)] = [_mean_cell(score, same) for same in groups.values()]
+        published = [_paper_cell(score, same, recipes) for same in groups.values()]
+        if any(published):
+            columns[f"Paper's {heading(score)}"] = published
+    if any(column.startswith("Paper's") for column in columns):
+        guide += " Columns marked Paper's are published by Joy et al., and were not measured here."
+    if len({row["seed"] for row in rows} - {None}) > 1:
+        guide += " ± is the standard deviation over seeds."
+    if any(AUGMENTED_SUFFIX in row["method"] for row in rows):
+        guide += " Methods marked +augmented also saw perturbed calibration images, of kinds that no evaluation uses."
+    body: list[list[Cell]] = [[*key, *cells] for key, *cells in zip(groups, *columns.values(), strict=True)]
+    return Table(name, title, guide, [*_MODEL_COLUMNS, "Method", *columns], body, text_columns=4)
+
+
+def _breakdown(rows: list[Row], key: str, over: str) -> Table:
+    methods = list(dict.fromkeys(row["method"] for row in rows))
+    body: list[list[Cell]] = []
+    for model, of_model in _grouped(rows, _model).items():
+        for value, same in _grouped(of_model, lambda row: row[key]).items():
+            by_method = _grouped(same, lambda row: row["method"])
+            accuracy = _mean_cell("accuracy", by_method[methods[0]])
+            body.append([*model, str(value), accuracy, *(_mean_cell("ece", by_method[method]) for method in methods)])
+    guide = f"Each method's ECE in percent, as a mean over {over}; lower is better. Accuracy is the classifier's own."
+    columns = [*_MODEL_COLUMNS, key.capitalize(), heading("accuracy"), *methods]
+    return Table(f"table2_by_{key}", f"Table 2 by {key}: ECE", guide, columns, body, text_columns=4)
+
+
+def experiment_tables(rows: list[Row], recipes: Collection[tuple[str, str, str]] = ()) -> list[Table]:
+    """`recipes` names the (dataset, backbone, loss) of the runs that follow the paper's recipe."""
+    roles = _grouped(rows, lambda row: row["role"])
+    test, corrupted = roles["test"], roles["corrupted"]
+    lower = "Lower is better for every score but accuracy."
+    shift = f"Each score is the mean of the scores of the separate sets; rows are not pooled. {lower}"
+    if any(row["corruption"] not in CIFAR_C for row in corrupted):
+        shift += " The synthetic corruptions are generated by adats-jax, and are not CIFAR-C."
+    rejection = "The mean accuracy as uncertain rows are rejected; higher is better."
+    temperature = "Above 1, the classifier was overconfident; below 1, underconfident."
+    single = [row for row in test if row["method"] != "none" and row["ensemble"] != "members"]
+    tables = [
+        _score_table("table1_calibration", "Table 1: calibration on the test set", lower, test, _CALIBRATION, recipes),
+        _score_table(
+            "table2_corruption", "Table 2: calibration under corruption", shift, corrupted, _CALIBRATION, recipes
+        ),
+        _breakdown(corrupted, "severity", "corruptions"),
+        _breakdown(corrupted, "corruption", "severities"),
+        _score_table("table3_rejection", "Table 3: rejecting uncertain rows", rejection, test, _REJECTION, recipes),
+        _score_table("table4_harder", "Table 4: other test sets", lower, roles["extra"], _CALIBRATION, recipes),
+        _score_table(
+            "table5_temperature", "Table 5: mean temperature", temperature, single, ("mean_temperature",), recipes
+        ),
+    ]
+    return [table for table in tables if table.rows]

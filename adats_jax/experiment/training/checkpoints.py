@@ -1,0 +1,96 @@
+"""Orbax checkpoints, written in the background by the leader alone.
+
+The state is replicated, so one process holds all of it, and a checkpoint fits any number of devices.
+"""
+
+import json
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from adats_jax.errors import RunError, check_version
+from adats_jax.experiment import remote
+from adats_jax.experiment.training import cluster
+
+MARKER = "checkpoint.json"
+VERSION = 1
+_KEPT = 2
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0}, barrier_sync_key_prefix="leader")
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree_util.tree_leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+class Checkpoints:
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def _path(self, step: int) -> epath.Path:
+        return self._folder / f"{step:09}"
+
+    def steps(self) -> list[int]:
+        """The steps of the whole checkpoints."""
+        folders = remote.children(self._folder)
+        return [int(path.name) for path in folders if path.name.isdigit() and remote.exists(path / MARKER)]
+
+    def describe_last(self) -> str:
+        steps = self.steps()
+        return f"The last good checkpoint is {self._path(steps[-1])}." if steps else "No checkpoint was saved yet."
+
+    def _write(self, step: int, arrays: dict[str, np.ndarray]) -> None:
+        try:
+            with remote.publishing(self._path(step), MARKER) as staging, _checkpointer() as checkpointer:
+                checkpointer.save(staging / "state", arrays)
+                (staging / MARKER).write_text(
+                    json.dumps({"format": "adats-checkpoint", "version": VERSION, "step": step})
+                )
+            kept = {self._path(step).name for step in self.steps()[-_KEPT:]}
+            for path in remote.children(self._folder):
+                if path.name not in kept and path.is_dir():
+                    remote.remove_folder(path, MARKER)
+        except Exception as error:  # Orbax reports a full disk as a ValueError.
+            cause = "the disk is full" if "No space left" in str(error) else str(error).split(" [")[0][:300]
+            raise RunError(
+                f"the checkpoint of step {step} could not be written: {cause}. {self.describe_last()}"
+            ) from error
+
+    def save(self, step: int, host_state: Any) -> None:
+        self.wait()
+        self._writing = self._writer.submit(self._write, step, _by_name(host_state))
+
+    def wait(self, block: bool = True) -> None:
+        """Raise what the last write raised."""
+        if self._writing is not None and (block or self._writing.done()):
+            writing, self._writing = self._writing, None
+            writing.result()
+
+    def _read(self, step: int, template: Any) -> Any:
+        with remote.local_copy(self._path(step)) as folder, _checkpointer() as checkpointer:
+            check_version(json.loads((folder / MARKER).read_text())["version"], VERSION, self._path(step))
+            try:
+                arrays = checkpointer.restore(folder / "state")
+            except (OSError, ValueError) as error:
+                raise RunError(f"{self._path(step)} is damaged; delete it to go on from an earlier one") from error
+        leaves = [np.asarray(arrays[name], leaf.dtype) for name, leaf in _by_name(template).items()]
+        return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+    def restore(self, template: Any) -> Any:
+        """The parts of the newest checkpoint that `template` has, on every process, or None."""
+        step = int(cluster.gather([max(self.steps(), default=-1) if cluster.is_leader() else -1])[0, 0])
+        if step < 0:
+            return None
+        if cluster.is_leader():
+            return cluster.from_leader(self._read(step, template))
+        return cluster.from_leader(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template))

@@ -1,0 +1,85 @@
+"""The processes of one job: joining them, their mesh, and how they agree. One process is a cluster too."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from adats_jax.runtime.sharding import by_rows, data_mesh, replicated
+
+_Item = TypeVar("_Item")
+
+
+def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """Without arguments JAX looks for a cluster, which may ask a cloud metadata server."""
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from our handler.
+    # The leader reaches some programs by other lines than the rest, and JAX 0.12 hangs if their locations differ.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    if coordinator is None:
+        jax.distributed.initialize()
+        return
+    is_local = coordinator.startswith(("127.", "localhost:", "[::1]"))
+    jax.distributed.initialize(
+        coordinator,
+        num_processes,
+        process_id,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator if is_local else None,
+    )
+
+
+@functools.cache
+def mesh() -> Mesh:
+    return data_mesh(jax.devices())
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def barrier(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)
+
+
+def gather(values: Sequence[int]) -> np.ndarray:
+    """Every process's values, the leader's first."""
+    mine = np.asarray(values, np.int32)
+    return np.asarray(multihost_utils.process_allgather(mine)) if jax.process_count() > 1 else mine[None]
+
+
+def pending(items: Sequence[_Item], is_done: Callable[[_Item], bool]) -> list[_Item]:
+    """The items left to do, as the leader sees them, so that all processes take the same path."""
+    if not items:
+        return []
+    done = gather([is_leader() and is_done(item) for item in items])[0]
+    return [item for item, finished in zip(items, done, strict=True) if not finished]
+
+
+def my_share(items: Sequence[_Item]) -> Sequence[_Item]:
+    return items[jax.process_index() :: jax.process_count()]
+
+
+def from_leader(tree: Any) -> Any:
+    """The leader's arrays, on every process. The others pass arrays of the same shapes."""
+    return multihost_utils.broadcast_one_to_all(tree) if jax.process_count() > 1 else tree
+
+
+def replicate(tree: Any, over: Mesh) -> Any:
+    """A copy on every device, of arrays that every process holds."""
+    return jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(replicated(over), np.asarray(leaf)), tree)
+
+
+def shard_rows(read: Callable[[np.ndarray], np.ndarray], indices: np.ndarray, over: Mesh) -> jax.Array:
+    """A global batch, of which each process reads only the rows that its own devices hold."""
+    shape = (len(indices), *read(indices[:0]).shape[1:])
+    return jax.make_array_from_callback(shape, by_rows(over), lambda part: read(indices[part[0]]))  # type: ignore[index]
+
+
+def to_host(tree: Any) -> Any:
+    """Replicated arrays as NumPy arrays of their own, which outlive a donated buffer."""
+    return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0)), tree)

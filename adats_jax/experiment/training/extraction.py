@@ -1,0 +1,53 @@
+"""Features and logits of every row of a set, once and in order."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from adats_jax.errors import RunError
+from adats_jax.experiment.backbones.backbone import Backbone, Variables
+from adats_jax.experiment.datasets.images import ImageSet
+from adats_jax.experiment.training import cluster
+from adats_jax.experiment.training.feed import prefetched
+from adats_jax.outputs.record import ClassifierOutputs
+from adats_jax.runtime.sharding import replicated, row_slices
+
+Transform = Callable[[jax.Array, jax.Array], jax.Array]  # From images and their row indices to images.
+
+
+@functools.cache
+def _forward(backbone: Backbone, mesh: Mesh) -> Any:
+    """The results are replicated, which gathers every host's rows."""
+    return jax.jit(
+        lambda variables, images: backbone.apply(variables, images, False)[:2], out_shardings=replicated(mesh)
+    )
+
+
+def extract(
+    backbone: Backbone, variables: Variables, images: ImageSet, batch_size: int, transform: Transform | None = None
+) -> Iterator[ClassifierOutputs]:
+    """Batches of outputs. The last is padded on the devices, and cut back here."""
+    mesh = cluster.mesh()
+
+    def load(part: slice) -> tuple[slice, jax.Array, jax.Array]:
+        rows = np.minimum(np.arange(part.start, part.start + batch_size, dtype=np.int32), len(images) - 1)
+        return part, cluster.shard_rows(images.images, rows, mesh), cluster.shard_rows(np.asarray, rows, mesh)
+
+    def collect(part: slice, result: Any) -> ClassifierOutputs:
+        features, logits = (array[: part.stop - part.start] for array in cluster.to_host(result))
+        if not np.isfinite(logits).all():
+            raise RunError(f"the backbone gave NaN or infinite logits in rows {part.start} to {part.stop - 1}")
+        return ClassifierOutputs(logits, images.labels[part], features)
+
+    running = None
+    for part, pixels, rows in prefetched(load, row_slices(len(images), batch_size)):
+        started = part, _forward(backbone, mesh)(variables, pixels if transform is None else transform(pixels, rows))
+        if running is not None:
+            yield collect(*running)
+        running = started
+    if running is not None:
+        yield collect(*running)

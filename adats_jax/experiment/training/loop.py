@@ -1,0 +1,135 @@
+"""The training loop. Steps are queued without waiting; the host looks in every couple of seconds."""
+
+import collections
+import contextlib
+import functools
+import logging
+import math
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from adats_jax.errors import RunError
+from adats_jax.experiment.backbones.backbone import Backbone, Variables
+from adats_jax.experiment.datasets.images import ImageSet
+from adats_jax.experiment.settings import RunSettings, TrainSettings
+from adats_jax.experiment.training import cluster
+from adats_jax.experiment.training.checkpoints import Checkpoints
+from adats_jax.experiment.training.feed import training_batches
+from adats_jax.experiment.training.logs import Logs
+from adats_jax.experiment.training.preemption import stop_when_safe
+from adats_jax.experiment.training.progress import progress_bar
+from adats_jax.experiment.training.step import TrainMetrics, TrainState, initial_state, make_step
+from adats_jax.runtime.sharding import replicated
+
+_SECONDS_BETWEEN_LOOKS = 2.0
+_STEPS_BEFORE_TRACE = 3
+_STEPS_QUEUED = 24  # Plenty to keep a device busy. Past 32, XLA's collectives among CPU devices can deadlock.
+_logger = logging.getLogger(__name__)
+
+
+def _starting_state(backbone: Backbone, train: TrainSettings, seed: int, checkpoints: Checkpoints) -> TrainState:
+    initialise = functools.partial(initial_state, backbone, train)
+    restored = checkpoints.restore(jax.eval_shape(initialise, np.uint32(seed)))
+    if restored is None:  # Made on one device, because the draws must not depend on the mesh.
+        restored = jax.device_get(jax.jit(initialise)(np.uint32(seed)))
+    else:
+        _logger.info("Resuming from step %d.", restored.step)
+    return cluster.replicate(restored, cluster.mesh())
+
+
+def _means(running: Any) -> dict[str, float]:
+    host = cluster.to_host(running)
+    return {name: float(part.total / part.count) for name, part in (("loss", host.loss), ("accuracy", host.accuracy))}
+
+
+def _diverged(step: int, checkpoints: Checkpoints) -> RunError:
+    checkpoints.wait()
+    return RunError(
+        f"training diverged: the loss or the weights were NaN or infinite by step {step}. "
+        f"Lower config.train.learning_rate. {checkpoints.describe_last()}"
+    )
+
+
+def train_backbone(
+    backbone: Backbone, images: ImageSet, train: TrainSettings, run: RunSettings, seed: int, folder: epath.Path
+) -> None:
+    """Train to the last step, from the newest checkpoint in `folder` if it has one."""
+    mesh, steps_per_epoch = cluster.mesh(), len(images) // train.batch_size
+    total = train.epochs * steps_per_epoch
+    checkpoints = Checkpoints(folder / "checkpoints")
+    state = _starting_state(backbone, train, seed, checkpoints)
+    start = int(cluster.to_host(state.step))
+    take_step, flops = make_step(backbone, train, total, mesh), backbone.training_flops
+    running = no_metrics = jax.jit(TrainMetrics.empty, out_shardings=replicated(mesh))()
+    batches = training_batches(
+        images, train.batch_size, seed, range(start, total), mesh, run.resident_megabytes * 10**6
+    )
+    traced = range(start + _STEPS_BEFORE_TRACE, start + _STEPS_BEFORE_TRACE + run.profile_steps)
+
+    with (
+        contextlib.closing(Logs(folder / "tensorboard")) as logs,
+        progress_bar(desc=f"{backbone.model.label}, seed {seed}", initial=start, total=total, unit="step") as bar,
+        stop_when_safe() as stop_requested,
+    ):
+        last_look, next_look = start, start + 1
+        looked_at = saved_at = time.monotonic()
+        queued: collections.deque[Any] = collections.deque(maxlen=_STEPS_QUEUED)
+        for step, batch in enumerate(batches, start + 1):
+            state, running = take_step(state, running, batch)
+            queued.append(running)
+            if len(queued) == _STEPS_QUEUED:
+                jax.block_until_ready(queued[0])
+            if traced and step in (traced.start, traced.stop):
+                jax.block_until_ready(running)
+                logs.trace(step in traced)
+            if step < next_look and step < total:
+                continue
+
+            means, running = _means(running), no_metrics
+            now = time.monotonic()
+            if not math.isfinite(means["loss"]):
+                raise _diverged(step, checkpoints)
+            steps_per_second = (step - last_look) / (now - looked_at)
+            rate = steps_per_second * train.batch_size
+            speed = {"images_per_second": rate, "flops_per_second": rate * flops}
+            logs.write(step, means | speed | {"epoch": step / steps_per_epoch})
+            bar.set_postfix_str(
+                f"loss {means['loss']:.3f}, {rate:,.0f} images/s, {rate * flops / 1e9:,.0f} GFLOP/s", refresh=False
+            )
+            bar.update(step - last_look)
+
+            # Every process must look, save and stop at the same step, so the leader's clock decides.
+            due = now - saved_at >= run.checkpoint_seconds
+            wait = min(_SECONDS_BETWEEN_LOOKS, run.checkpoint_seconds) * steps_per_second
+            votes = cluster.gather([stop_requested.is_set(), due, max(1, int(wait))])
+            stopping = bool(votes[:, 0].any())
+            checkpoints.wait(block=False)
+            if stopping or votes[0, 1] or step == total:
+                _save(step, state, checkpoints)
+                logs.flush()
+                saved_at = time.monotonic()
+            if stopping:
+                stop_requested.set()
+                break
+            last_look, looked_at, next_look = step, now, step + int(votes[0, 2])
+        checkpoints.wait()
+        cluster.barrier("saved")
+
+
+def _save(step: int, state: TrainState, checkpoints: Checkpoints) -> None:
+    if cluster.is_leader():
+        host_state = cluster.to_host(state)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(host_state)):
+            raise _diverged(step, checkpoints)
+        checkpoints.save(step, host_state)
+
+
+def trained_variables(backbone: Backbone, folder: epath.Path) -> Variables:
+    restored = Checkpoints(folder / "checkpoints").restore({"variables": backbone.shapes()})
+    if restored is None:
+        raise RunError(f"the checkpoints in {folder} are gone; delete that folder to train again")
+    return restored["variables"]

@@ -1,0 +1,1 @@
+"""How work runs: sharding, chunking, the compile cache and the terminal."""

@@ -1,0 +1,135 @@
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from adats_jax import InputError
+from adats_jax.experiment.datasets.corruptions import CIFAR_C
+from adats_jax.experiment.datasets.splits import Splits, open_source
+from adats_jax.experiment.settings import DataSettings
+from adats_jax.main import main
+from tests.experiment.runs import BEFORE_THE_REPORT, flags, rows_of
+
+TINY = flags(
+    model__name="wrn10-1", train__epochs=1, train__batch_size=32, data__calibration_rows=32, data__image_size=8
+)
+TINY += flags(calibrate__methods="temperature")
+SHIFT = flags(evaluate__corruptions="frosted_glass_blur,elastic", evaluate__severities="2,5")
+
+
+def load(name, data_dir, split="test", size=32):
+    source = open_source(name, str(data_dir))
+    source.prepare()
+    return source.load(split, (size, size, 3))
+
+
+def test_cifar10_with_its_corrupted_and_harder_sets_reaches_a_report(downloads, tmp_path, capsys):
+    assert (
+        main(["--config=cifar10", f"--workdir={tmp_path}", *TINY, *SHIFT, *flags(data__data_dir=tmp_path / "tfds")])
+        == 0
+    )
+    datasets = {row["dataset"] for row in rows_of(tmp_path)}
+    assert len(datasets) == 6 and {"cifar10", "cifar10_1/v6", "cifar10_corrupted/elastic_5"} < datasets
+    assert "Table 4" in capsys.readouterr().out and "frosted_glass_blur" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "shift"), [("cifar100", SHIFT), ("tiny_imagenet", flags(evaluate__corrupted="none"))]
+)
+def test_our_builders_reach_a_report(downloads, tmp_path, config, shift):
+    assert (
+        main([f"--config={config}", f"--workdir={tmp_path}", *TINY, *shift, *flags(data__data_dir=tmp_path / "tfds")])
+        == 0
+    )
+    assert rows_of(tmp_path)[-1]["dataset"] in ("cifar100_corrupted/elastic_5", "tiny_imagenet")
+    assert (tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize("family", ["cifar10_corrupted", "cifar100_corrupted"])
+def test_a_corrupted_set_has_its_own_severity_and_labels(downloads, tmp_path, family):
+    images = load(f"{family}/frosted_glass_blur_4", tmp_path)
+    assert len(images) == 20
+    np.testing.assert_array_equal(images.pixels[:, 0, 0, 0], images.labels * 20 + 4)
+
+
+def test_the_corruptions_are_the_fifteen_of_the_benchmark():
+    from tensorflow_datasets.image_classification.cifar10_corrupted import BENCHMARK_CORRUPTIONS
+
+    assert list(CIFAR_C) == BENCHMARK_CORRUPTIONS
+
+
+def test_tiny_imagenet_from_the_manual_folder_tests_on_its_validation_images(archives, downloads, tmp_path):
+    downloads.clear()
+    place = tmp_path / "downloads" / "manual" / "tiny-imagenet-200.zip"
+    with pytest.raises(InputError, match=f"Download https://.*/tiny-imagenet-200.zip and save it as {place}"):
+        load("tiny_imagenet", tmp_path)
+    place.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(archives / place.name, place)
+    images = load("tiny_imagenet", tmp_path, size=64)
+    assert sorted(images.labels) == list(range(10))
+    np.testing.assert_allclose(images.pixels.mean(axis=(1, 2, 3)), images.labels * 20 + 3.5, atol=1.5)
+
+
+def test_offline_the_full_recipe_says_how_long_it_takes_and_stops_before_training(downloads, tmp_path, capsys):
+    downloads.remove("CIFAR-10-C.tar")
+    assert (
+        main(
+            [
+                "--config=cifar10",
+                f"--workdir={tmp_path / 'run'}",
+                *flags(data__data_dir=tmp_path, data__calibration_rows=20, train__batch_size=32),
+            ]
+        )
+        == 2
+    )
+    errors = capsys.readouterr().err
+    assert "days on this CPU" in errors and "cifar100_cpu.py" in errors
+    assert f"save it as {tmp_path}/downloads/manual/CIFAR-10-C.tar" in errors and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("calibration_from", "trains"), [("train", True), ("test", True), ("test", False)])
+def test_the_splits_never_overlap(calibration_from, trains):
+    splits = Splits(open_source("digits", ""), DataSettings(calibration_from=calibration_from), trains)
+    assert bool(splits.size("train")) == trains
+    rows = np.concatenate([splits.images(part).rows for part in ("train", "calibration", "test")])
+    assert sorted(rows) == list(range(1797))
+
+
+def test_a_folder_of_class_folders_as_people_keep_them(tmp_path, capsys):
+    photos = tmp_path / "my photos"
+    for label, name in enumerate(["car", "train", "<b>&co"]):
+        (photos / name).mkdir(parents=True)
+        (photos / name / "._0.png").write_bytes(b"not an image")
+        (photos / name / "notes.txt").write_text("not an image")
+        for index in range(30):
+            image = Image.new("RGB", (10 + index, 12), (100 * label,) * 3).convert(["RGB", "L", "RGBA"][index % 3])
+            image.save(photos / name / f"{index}.PNG")
+    command = [
+        f"--workdir={tmp_path / 'run'}",
+        BEFORE_THE_REPORT,
+        "--config=cifar100",
+        *TINY,
+        *flags(data__name=photos),
+    ]
+    command += flags(evaluate__corruptions="synthetic_blur", evaluate__severities=3)
+    assert main([*command, *flags(data__image_size=0)]) == 2
+    assert "set config.data.image_size" in capsys.readouterr().err
+    assert main(command) == 0
+    assert {row["dataset"] for row in rows_of(tmp_path / "run")} == {
+        "my photos",
+        "my photos_synthetic/synthetic_blur_3",
+    }
+    images = load(str(photos), "", "train", size=8)
+    np.testing.assert_array_equal(images.pixels[:, 4, 4, 0], np.array([200, 0, 100])[images.labels])
+    (photos / "car" / "0.PNG").write_bytes(b"cut")
+    with pytest.raises(InputError, match="0.PNG cannot be read"):
+        load(str(photos), "", "train")
+
+
+def test_a_set_too_large_for_memory_is_decoded_to_disk(downloads, tmp_path, monkeypatch):
+    expected = load("cifar10_1/v6", tmp_path)
+    monkeypatch.setattr("adats_jax.experiment.datasets.images._IN_MEMORY_BYTES", 0)
+    images = load("cifar10_1/v6", tmp_path)
+    assert isinstance(images.pixels, np.memmap)
+    np.testing.assert_array_equal(images.images(slice(None)), expected.pixels)

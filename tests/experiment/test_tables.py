@@ -1,0 +1,72 @@
+import csv
+import dataclasses
+import io
+import re
+
+import pytest
+
+from adats_jax.experiment.config import load_config, to_settings
+from adats_jax.experiment.paper import PAPER_FIGURES, follows_recipe
+from adats_jax.experiment.tables import experiment_tables
+from adats_jax.report.rendering import as_csv, as_latex, as_markdown, as_text
+from adats_jax.report.table import Number, Table
+from tests.classifiers import SHARED, needs_shared
+
+RECIPE = ("cifar100", "resnet50", "cross_entropy")
+
+
+def result(seed, ece, **changes):
+    model = dict(zip(("trained_on", "backbone", "loss"), RECIPE, strict=True))
+    row = {"dataset": "cifar100", "method": "adats-paper", "role": "test", "ensemble": None, "corruption": None}
+    return model | row | {"seed": seed, "ece": ece, "accuracy": 0.5} | changes
+
+
+def cells(table):
+    return dict(zip(table.columns, map(str, table.rows[0]), strict=True))
+
+
+def test_seeds_give_a_mean_and_deviation_and_the_papers_figure_needs_its_recipe():
+    rows = [result(0, 0.01), result(1, 0.03)]
+    shown = cells(experiment_tables(rows, [RECIPE])[0])
+    assert (shown["ECE %"], shown["Paper's ECE %"]) == ("2.00 ± 1.41", "3.30")
+    assert "Paper" not in as_text(experiment_tables(rows)[0])
+
+
+def test_corruption_is_a_mean_over_sets_and_part_of_cifar_c_is_not_set_beside_the_paper():
+    sets = [("fog", 1, 0.1), ("fog", 2, 0.3), ("snow", 1, 0.2), ("snow", 2, 0.6)]
+    rows = [
+        result(0, ece, role="corrupted", dataset=f"cifar100_corrupted/{kind}_{level}", corruption=kind, severity=level)
+        for kind, level, ece in sets
+    ]
+    overall, by_severity, by_corruption = experiment_tables(rows, [RECIPE])
+    assert cells(overall)["ECE %"] == "30.00" and "Paper" not in as_text(overall) and "not pooled" in overall.guide
+    assert (cells(by_severity)["adats-paper"], cells(by_corruption)["adats-paper"]) == ("15.00", "20.00")
+
+
+@pytest.mark.parametrize(("name", "rows"), [("cifar10", 50_000), ("cifar100", 50_000), ("tiny_imagenet", 100_000)])
+def test_only_the_full_recipe_counts_as_the_papers(name, rows):
+    settings = to_settings(load_config(name))
+    assert follows_recipe(settings, rows) and not follows_recipe(settings, 15_000)
+    assert not follows_recipe(dataclasses.replace(settings, train=dataclasses.replace(settings.train, epochs=9)), rows)
+
+
+@needs_shared
+def test_the_papers_figures_are_in_the_paper():
+    text = re.sub(r" ± [\d.]+", "", next((SHARED / "paper").iterdir()).read_text())
+    for *model, score in PAPER_FIGURES:
+        if score == "accuracy":
+            assert (
+                " ".join(f"{100 * PAPER_FIGURES[*model, name]:.2f}" for name in ("accuracy", "ece", "ada_ece")) in text
+            )
+
+
+def test_names_stay_text_in_every_format():
+    rows = [["=1+1", Number(-1.5, 1, 0.25)], ["a|b_ & 5% \\input{x} <b>\x1b[2J", None]]
+    table = Table("t", "Title", "Guide", ["Name", "Score"], rows, text_columns=1)
+    assert list(csv.reader(io.StringIO(as_csv(table))))[:2] == [
+        ["Name", "Score", "Score sd"],
+        ["'=1+1", "-1.5", "0.25"],
+    ]
+    assert r"a\textbar{}b\_ \& 5\% \textbackslash{}input\{x\} \textless{}b" in as_latex(table)
+    assert r"| a\|b\_ \& 5% \\input{x} \<b\>" in as_markdown(table)
+    assert "\x1b" not in as_text(table)

@@ -1,0 +1,141 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh, AxisType
+
+from adats_jax import InputError
+from adats_jax.calibrators.methods.paper import fitting as paper
+from adats_jax.calibrators.methods.paper.model import LATENT, Example
+from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.backbones.pretrained import load_torch_weights
+from adats_jax.experiment.datasets import corruptions
+from adats_jax.experiment.datasets.augmentation import augment
+from adats_jax.experiment.datasets.images import ImageSet
+from adats_jax.experiment.settings import ModelSettings, TrainSettings
+from adats_jax.experiment.training import cluster
+from adats_jax.experiment.training.extraction import extract
+from adats_jax.experiment.training.feed import step_rows, training_batches
+from adats_jax.experiment.training.step import Batch, TrainMetrics, brier_loss, initial_state, learning_rate, make_step
+from adats_jax.runtime.sharding import DATA_AXIS, by_rows, data_mesh, replicated
+from tests.experiment.torch_layout import write_random_resnet
+
+RNG = np.random.default_rng(0)
+IMAGES = ImageSet.whole(RNG.integers(256, size=(37, 8, 8, 3), dtype=np.uint8), RNG.integers(5, size=37))
+SMALL, TRAIN = Backbone(ModelSettings("wrn10-1"), (8, 8, 3), 5), TrainSettings(batch_size=16, crop_padding=1)
+EIGHT = AbstractMesh((8,), (DATA_AXIS,), (AxisType.Auto,))
+
+
+@functools.cache
+def start():
+    return jax.device_get(jax.jit(functools.partial(initial_state, SMALL, TRAIN))(np.uint32(0)))
+
+
+def trained(devices, resident_bytes):
+    """One step: over several, rounding can flip a ReLU, and the runs then drift apart."""
+    mesh = data_mesh(jax.devices()[:devices])
+    state, running = cluster.replicate((start(), TrainMetrics.empty()), mesh)
+    for batch in training_batches(IMAGES, 16, 0, range(1), mesh, resident_bytes):
+        state, running = make_step(SMALL, TRAIN, 100, mesh)(state, running, batch)
+    return jax.device_get(state.variables)
+
+
+def test_sharded_and_streamed_steps_match_one_device():
+    alone = trained(1, resident_bytes=10**6)
+    for other in (trained(4, resident_bytes=10**6), trained(4, resident_bytes=0)):
+        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-6), other, alone)
+    moved = jax.tree.map(lambda after, before: np.abs(after - before).max(), alone, start().variables)
+    assert min(jax.tree.leaves(moved)) > 5e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "width"), [("resnet50", 23_705_252, 2048), ("wrn28-10", 36_536_884, 640)]
+)
+def test_full_size_backbones_lower_for_accelerators_sharded_eight_ways(name, parameters, width):
+    backbone, train = Backbone(ModelSettings(name, precision="bfloat16"), (32, 32, 3), 100), TrainSettings()
+    assert sum(leaf.size for leaf in backbone.shapes().parameters.values()) == parameters
+    assert backbone.shapes().parameters["fc.kernel"].shape == (width, 100)
+    state = jax.eval_shape(lambda: (initial_state(backbone, train, np.uint32(0)), TrainMetrics.empty()))
+    batch = Batch(jax.ShapeDtypeStruct((128, 32, 32, 3), np.uint8), jax.ShapeDtypeStruct((128,), np.int32))
+    arguments = *placed(state, replicated), placed(batch, by_rows)
+    exported = jax.export.export(make_step(backbone, train, 1000, EIGHT), platforms=("tpu", "cuda"))(*arguments)
+    convolutions = [line for line in exported.mlir_module().splitlines() if "stablehlo.convolution" in line]
+    assert exported.nr_devices == 8 and convolutions and all("xbf16>" in line for line in convolutions)
+
+
+def placed(tree, sharding):
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(EIGHT)), tree)
+
+
+def test_the_adats_step_lowers_for_accelerators_sharded_eight_ways():
+    state = paper.initial_state(2048, 100, RNG)
+    zeros = functools.partial(np.zeros, dtype=np.float32)
+    rows = Example(zeros((128, 100)), zeros((128, 2048)), np.zeros(128, np.int32)), zeros(128), zeros((128, LATENT))
+    arguments = placed(state, replicated), *placed(rows, by_rows), placed(zeros(()), replicated)
+    exported = jax.export.export(jax.jit(paper.train_step), platforms=("tpu", "cuda"))(*arguments)
+    assert exported.nr_devices == 8 and exported.platforms == ("tpu", "cuda")
+
+
+def test_flops_are_those_of_the_published_network():
+    imagenet = Backbone(ModelSettings("resnet50", stem="imagenet"), (224, 224, 3), 1000)
+    assert imagenet.forward_flops / 2 == pytest.approx(4.089e9, rel=1e-3)
+
+
+@pytest.mark.parametrize("epochs", [350, 7])
+def test_milestones_scale_with_the_epochs(epochs):
+    schedule, steps = learning_rate(TrainSettings(), epochs * 100), epochs * 100 // 7
+    rates = [float(schedule(step)) for step in (3 * steps - 1, 3 * steps, 5 * steps - 1, 5 * steps)]
+    assert rates == pytest.approx([0.1, 0.01, 0.01, 0.001])
+
+
+def test_brier_loss_sums_over_classes():
+    assert brier_loss(np.log([[0.7, 0.2, 0.1]]), np.array([1])) == pytest.approx(0.49 + 0.64 + 0.01)
+
+
+def test_an_epoch_repeats_no_row_and_the_next_differs():
+    first, second = (np.r_[step_rows(37, 16, 0, step), step_rows(37, 16, 0, step + 1)] for step in (0, 2))
+    assert len(set(first)) == 32 and list(first) != list(second)
+
+
+def test_augmentation_gives_every_crop_and_flip_and_nothing_else():
+    image = np.arange(1, 17, dtype=np.uint8).reshape(4, 4, 1)
+    crops = [np.pad(image, ((1, 1), (1, 1), (0, 0)))[y : y + 4, x : x + 4] for y in range(3) for x in range(3)]
+    augmented = np.asarray(augment(np.repeat(image[None], 400, axis=0), jax.random.key(0), 1, True))
+    assert {one.tobytes() for one in augmented} == {one.tobytes() for crop in crops for one in (crop, crop[:, ::-1])}
+
+
+def test_extraction_gives_every_row_once_and_in_order():
+    variables = start().variables
+    batches = list(extract(SMALL, cluster.replicate(variables, cluster.mesh()), IMAGES, 16))
+    features, logits, _ = jax.jit(SMALL.apply, static_argnums=2)(variables, IMAGES.pixels, False)
+    for name, expected in {"features": features, "logits": logits, "labels": IMAGES.labels}.items():
+        np.testing.assert_allclose(np.concatenate([getattr(batch, name) for batch in batches]), expected, atol=1e-4)
+
+
+def test_corruptions_grow_with_severity_and_calibration_never_sees_them():
+    for kind in range(len(corruptions.SYNTHETIC)):
+        changed = [corruptions.corrupt(IMAGES.pixels, IMAGES.rows, kind, severity) for severity in range(1, 6)]
+        distances = [np.abs(np.asarray(images, int) - IMAGES.pixels).mean() for images in changed]
+        assert distances[0] > 0 and (np.diff(distances) > 0).all()
+    assert not set(corruptions.PERTURBATIONS.values()) & set(corruptions.SYNTHETIC.values())
+    assert not {*corruptions.PERTURBATIONS, *corruptions.SYNTHETIC} & set(corruptions.CIFAR_C)
+    whole, part = (
+        np.asarray(corruptions.perturb(IMAGES.pixels[rows], IMAGES.rows[rows], 0))
+        for rows in (slice(None), slice(5, 9))
+    )
+    assert np.abs(whole[5:9].astype(int) - part).max() <= 1 and (whole != IMAGES.pixels).any(axis=(1, 2, 3)).all()
+
+
+def test_weights_that_do_not_fit_say_what_to_change(tmp_path):
+    path = str(tmp_path / "weights.safetensors")
+    backbone = Backbone(ModelSettings("resnet14", width=4, weights=path), (8, 8, 3), 5)
+    ours = write_random_resnet(path, classes=5)
+    loaded = load_torch_weights(backbone, path)
+    jax.tree.map(np.testing.assert_array_equal, loaded.parameters | loaded.batch_statistics, ours)
+    with pytest.raises(InputError, match="config.model.stem"):
+        load_torch_weights(
+            Backbone(ModelSettings("resnet14", width=4, stem="imagenet", weights=path), (8, 8, 3), 5), path
+        )
+    with pytest.raises(InputError, match="has 7 classes"):
+        load_torch_weights(Backbone(backbone.model, (8, 8, 3), 7), path)

@@ -1,0 +1,189 @@
+import gzip
+import io
+import pickle
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+
+from adats_jax import InputError
+from adats_jax.files.cache import write_cache, write_npy_header
+from adats_jax.files.loading import Reader, read_predictions
+from adats_jax.files.opening import open_outputs
+from adats_jax.files.roles import Names
+from adats_jax.outputs.record import ClassifierOutputs
+from tests.classifiers import outputs
+
+LOGITS, LABELS, FEATURES = outputs(rows=30)
+ARRAYS = {"logits": LOGITS, "labels": LABELS, "features": FEATURES}
+FRAME = pd.concat(
+    [
+        pd.DataFrame({"label": LABELS}),
+        pd.DataFrame(LOGITS).add_prefix("logit_"),
+        pd.DataFrame(FEATURES).add_prefix("feature_"),
+    ],
+    axis=1,
+)
+CSV = FRAME.to_csv(index=False)
+HEADER, FIRST, *REST = CSV.splitlines(keepends=True)
+
+
+def assert_clean(path, reader=None):
+    read = (reader or Reader()).outputs(path)
+    np.testing.assert_allclose(read.logits - read.logits[:, :1], LOGITS - LOGITS[:, :1], atol=1e-5)
+    np.testing.assert_array_equal(read.labels, LABELS)
+    np.testing.assert_allclose(read.features, FEATURES, atol=1e-6)
+
+
+def saved(save, *arguments, **options):
+    buffer = io.BytesIO()
+    save(buffer, *arguments, **options)
+    return buffer.getvalue()
+
+
+def npz_claiming(shape):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("logits.npy", saved(write_npy_header, shape, np.float32))
+        archive.writestr("labels.npy", saved(np.save, LABELS))
+    return buffer.getvalue()
+
+
+ORDINARY = {
+    "plain.npz": saved(np.savez, **ARRAYS),
+    "other names.npz": saved(np.savez_compressed, Logits=LOGITS, y=LABELS, embeddings=FEATURES, ids=np.array([{}])),
+    "column-major.npz": saved(np.savez, **{name: np.asfortranarray(array) for name, array in ARRAYS.items()}),
+    "big-endian.npz": saved(np.savez, **(ARRAYS | {"logits": LOGITS.astype(">f4")})),
+    "plain.safetensors": safetensors.numpy.save({"logits": LOGITS, "targets": LABELS, "features": FEATURES}),
+    "plain.csv": CSV,
+    "index.csv": FRAME.to_csv(),
+    "tabs.tsv": FRAME.to_csv(sep="\t"),
+    "german.csv": FRAME.to_csv(sep=";", decimal=","),
+    "quoted commas.csv": FRAME.to_csv(decimal=",", index=False),
+    "mark.csv": CSV.encode("utf-8-sig"),
+    "excel unicode.txt": FRAME.to_csv(sep="\t", lineterminator="\r\n").encode("utf-16"),
+    "windows title.csv": ("Résultats; logits\n" + CSV).encode("cp1252"),
+    "title.csv": "Logits,,\nrun 3, label, 2024\n\n" + CSV,
+    "sep.csv": "sep=;\n" + FRAME.to_csv(sep=";"),
+    "blank rows.csv": HEADER + "\n" + FIRST + "," * 16 + "\n" + "".join(REST) + "\n\n",
+    "joined.csv": HEADER + FIRST + HEADER + "".join(REST),
+    "case.csv": FRAME.rename(columns=lambda name: f" {name.upper().replace('_', ' ')} ").to_csv(),
+    "shuffled columns.csv": FRAME[sorted(FRAME.columns, reverse=True)].to_csv(),
+    "old mac.csv": CSV.replace("\n", "\r"),
+    "minus.csv": CSV.replace(",-", ",−"),
+    "savetxt.csv": saved(np.savetxt, FRAME.to_numpy(), delimiter=",", header=HEADER.strip()),
+    "zipped.csv.gz": gzip.compress(CSV.encode()),
+}
+UNUSABLE = {
+    "cut.npz": (ORDINARY["plain.npz"][:-40], "truncated"),
+    "cut.safetensors": (ORDINARY["plain.safetensors"][:-40], "truncated"),
+    "cut header.safetensors": (ORDINARY["plain.safetensors"][:40], "truncated"),
+    "cut.csv": (CSV[:-40], "line 31 .* cut short"),
+    "cut.csv.gz": (ORDINARY["zipped.csv.gz"][:-40], "truncated"),
+    "hollow.npz": (npz_claiming((1000, 4)), "truncated"),
+    "huge.npz": (npz_claiming((10**10, 1000)), "past the limit of 16 GiB"),
+    "wide.npz": (npz_claiming((1, 10**7)), "columns, past the limit"),
+    "data.pkl": (pickle.dumps(ARRAYS), r"is a pickle.*\n.*numpy.savez"),
+    "disguised.npz": (pickle.dumps(ARRAYS), "is a pickle"),
+    "objects.npz": (saved(np.savez, logits=LOGITS, labels=LABELS.astype(object)), "Python objects"),
+    "unnamed.npz": (saved(np.savez, LOGITS, LABELS), r"arr_0 \(30, 4\), arr_1 \(30,\)"),
+    "two labels.npz": (saved(np.savez, **ARRAYS, y=LABELS), "labels and y .* --labels"),
+    "one.npy": (saved(np.save, LOGITS), "holds one array"),
+    "empty.csv": ("", "empty"),
+    "header only.csv": (HEADER, "no rows"),
+    "no labels.csv": (FRAME.drop(columns="label").to_csv(), "no labels .* logit_0, logit_1"),
+    "gap.csv": (FRAME.drop(columns="logit_2").to_csv(), "not numbered in one run"),
+    "hole.csv": (FRAME.replace(LOGITS[4, 1], np.nan).to_csv(), "line 6: the cell in column logit_1 is empty"),
+    "word.csv": (CSV.replace(str(LOGITS[4, 1]), "n/a"), "line 6: .* 'n/a', which is not a number"),
+    "two marks.csv": (CSV.replace(str(LOGITS[4, 1]), '"1,234"'), "line 6: .* ambiguous"),
+    "bare commas.csv": (CSV.replace(".", ","), "decimal commas"),
+}
+
+
+def write(folder, name, content):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_file_reads_as_the_clean_one(name, tmp_path):
+    assert_clean(write(tmp_path, name, ORDINARY[name]))
+
+
+@pytest.mark.parametrize("name", UNUSABLE)
+def test_an_unusable_file_says_why(name, tmp_path):
+    content, message = UNUSABLE[name]
+    with pytest.raises(InputError, match=message) as error:
+        Reader().outputs(write(tmp_path, name, content))
+    assert name in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["plain.npz", "column-major.npz", "plain.safetensors", "german.csv"])
+def test_chunks_join_up_to_the_whole(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("adats_jax.files.opening._CHUNK_VALUES", 100)
+    monkeypatch.setattr("adats_jax.files.delimited._CHUNK_CELLS", 100)
+    chunks = list(open_outputs(write(tmp_path, name, ORDINARY[name])).chunks("logits", "features"))
+    assert len(chunks) > 3
+    np.testing.assert_allclose(np.concatenate([chunk["features"] for chunk in chunks]), FEATURES, atol=1e-6)
+
+
+def test_a_feature_cache_and_a_folder_of_arrays(tmp_path):
+    rows = ClassifierOutputs(LOGITS, LABELS, FEATURES)
+    # A cache's labels are indices, even when its classes are named by other numbers.
+    write_cache(tmp_path, [rows.take(slice(20)), rows.take(slice(20, None))], 30, ["3", "10", "1", "0"])
+    assert_clean(tmp_path)
+    manifest = tmp_path / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 9'))
+    with pytest.raises(InputError, match="newer"):
+        Reader().outputs(tmp_path)
+    manifest.unlink()
+    assert_clean(tmp_path)
+
+
+def test_bfloat16_in_files(tmp_path):
+    arrays = ARRAYS | {"logits": LOGITS.astype(ml_dtypes.bfloat16)}
+    for name, content in (("a.npz", saved(np.savez, **arrays)), ("a.safetensors", safetensors.numpy.save(arrays))):
+        np.testing.assert_array_equal(
+            Reader().outputs(write(tmp_path, name, content)).logits, arrays["logits"].astype("f4")
+        )
+
+
+def test_flags_name_anything_else(tmp_path):
+    assert_clean(
+        write(tmp_path, "a.npz", saved(np.savez, s=LOGITS, gold=LABELS, h=FEATURES)),
+        Reader(Names("s", None, "gold", "h")),
+    )
+    path = write(
+        tmp_path, "a.csv", CSV.replace("logit_", "out").replace("label", "Gold Answer").replace("feature_", "h.")
+    )
+    for logits in ("out", "out*", "out0,out1,out2,out3"):
+        assert_clean(path, Reader(Names(logits, None, "gold answer", "h")))
+    with pytest.raises(InputError, match="no 'hidden' for the features"):
+        Reader(Names("out", None, "gold answer", "hidden")).outputs(path)
+
+
+def test_named_columns_give_the_classes_and_are_put_in_the_wanted_order(tmp_path):
+    names = ("cat", "dog", "Sea lion", "bee")
+    frame = FRAME.rename(columns={f"logit_{index}": f"logit_{name}" for index, name in enumerate(names)})
+    frame["label"] = [names[label].upper() for label in LABELS]
+    assert_clean(write(tmp_path, "a.csv", frame.to_csv()))
+    assert_clean(write(tmp_path, "b.csv", frame[frame.columns[::-1]].to_csv()), Reader(class_names=names))
+    with pytest.raises(InputError, match="but a, b, c, d were expected"):
+        Reader(class_names=tuple("abcd")).outputs(tmp_path / "a.csv")
+
+
+def test_an_accent_matches_however_it_is_encoded(tmp_path):
+    whole, apart = "caf\u00e9", "cafe\u0301"
+    path = write(tmp_path, "a.csv", f"label,logit_tea,logit_{whole}\n{apart},0,1\ntea,2,0\n")
+    assert Reader().outputs(path).labels.tolist() == [1, 0]
+    assert Reader(class_names=(apart, "tea")).outputs(path).logits.argmax(axis=1).tolist() == [0, 1]
+    path = write(tmp_path, "b.csv", f"true_label,pred_label,confidence\n{apart},{whole},0.9\ntea,{whole},0.6\n")
+    assert read_predictions(open_outputs(path), -100)[1].tolist() == [True, False]
+
+
+def test_predictions_that_lack_a_column_say_which_are_needed(tmp_path):
+    with pytest.raises(InputError, match="nor all of true_label, pred_label and confidence"):
+        Reader().outputs(write(tmp_path, "a.csv", "pred_label,confidence\n1,0.9\n"))
