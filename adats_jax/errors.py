@@ -1,6 +1,7 @@
 """What the package raises and warns."""
 
 import inspect
+import numbers
 import warnings
 from pathlib import Path
 
@@ -34,3 +35,9 @@ def check_version(found: object, newest: int, what: object) -> None:
         raise InputError(
             f"{what} is in format version {found}, which is newer than this release reads ({newest}); upgrade adats-jax"
         )
+
+
+def check_whole_number(value: object, name: str, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise InputError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+    return int(value)

@@ -95,11 +95,12 @@ def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
             configs.override(config, key, text)
         runs, gathers = [(configs.to_settings(config), workdir)], False
     _join_cluster(flags)
-    use_persistent_cache()
-    for settings, folder in runs:
-        run_experiment(settings, folder, stages)
-    if gathers:
-        sweep.gather(jobs, workdir)
+    use_persistent_cache(is_alone=not (flags.distributed or flags.coordinator))
+    with remote.reporting_store_errors():
+        for settings, folder in runs:
+            run_experiment(settings, folder, stages)
+        if gathers:
+            sweep.gather(jobs, workdir)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

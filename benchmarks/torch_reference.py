@@ -1,4 +1,4 @@
-"""Plain PyTorch versions of `adats-paper` and of the wide ResNet, to time ours against."""
+"""Plain PyTorch versions of `adats-paper` and of both backbones, to time ours against."""
 
 import itertools
 import math
@@ -82,6 +82,33 @@ def wide_resnet(depth: int, width: int, classes: int) -> Any:
         nn.Linear(widths[-1], classes),
     )
     return nn.Sequential(nn.Conv2d(3, 16, 3, 1, 1, bias=False), *blocks, *ending)
+
+
+class _Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            *(*_normalised(inputs, width, 1), nn.ReLU()),
+            *(*_normalised(width, width, 3, stride), nn.ReLU()),
+            *_normalised(width, 4 * width, 1),
+        )
+        self.shortcut = nn.Sequential(*_normalised(inputs, 4 * width, 1, stride) * (stride > 1 or inputs != 4 * width))
+
+    def forward(self, maps: Any) -> Any:
+        return functional.relu(self.branch(maps) + self.shortcut(maps))
+
+
+def _normalised(inputs: int, outputs: int, size: int, stride: int = 1) -> list[Any]:
+    return [nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)]
+
+
+def resnet(counts: tuple[int, ...], width: int, classes: int) -> Any:
+    layers, inputs = [*_normalised(3, width, 3), nn.ReLU()], width
+    for stage, count in enumerate(counts):
+        for block in range(count):
+            layers.append(_Bottleneck(inputs, width * 2**stage, 2 if stage and not block else 1))
+            inputs = 4 * width * 2**stage
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
 
 
 def training_steps(model: Any, batch_size: int) -> Any:

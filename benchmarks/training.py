@@ -61,11 +61,12 @@ def main() -> None:
 
     first = jax.jit(functools.partial(initial_state, backbone, train))(np.uint32(0))
     carried = cluster.replicate((jax.device_get(first), TrainMetrics.empty()), mesh)
-    (batch,) = training_batches(images, flags.batch_size, 0, range(1), mesh, images.nbytes)
+    size = loop.steps_per_dispatch(RunSettings())
+    (batch,) = training_batches(images, flags.batch_size, 0, [range(size)], mesh, images.nbytes)
 
     def bare(steps: int) -> None:
         nonlocal carried
-        for _ in range(steps):
+        for _ in range(-(-steps // size)):
             carried = make_step(backbone, train, flags.steps, mesh)(*carried, batch)
         jax.block_until_ready(carried)
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the launchers share: errors, quoting and the dry run.
+# What the launchers share: errors, options, quoting and the dry run.
 
 DRY_RUN=false
 
@@ -35,15 +35,31 @@ require_count() {
   [[ $2 =~ ^[1-9][0-9]*$ ]] || die "$1 must be a whole number above 0, not '$2'"
 }
 
-# Sets VALUE from --flag=value or --flag value, and TAKEN to the number of words that this used.
+# usage: parse_options "OPTION..." "SWITCH..." WORDS...
+# Sets the variable that each option names, and a switch's to true. An option that ends in + may be repeated, and
+# adds to an array. The words after -- go into JOB.
 # shellcheck disable=SC2034
-read_value() {
-  if [[ $1 == *=* ]]; then
-    VALUE=${1#*=} TAKEN=1
-  else
-    (($# > 1)) || die "$1 needs a value"
-    VALUE=$2 TAKEN=2
-  fi
+parse_options() {
+  local _options=" $1 " _switches=" $2 " _name _value
+  shift 2
+  while (($#)) && [[ $1 != -- ]]; do
+    _name=${1%%=*} && _name=${_name#--}
+    if [[ $1 == -h || $1 == --help ]]; then
+      usage && exit
+    elif [[ $1 == --dry-run ]]; then
+      DRY_RUN=true
+    elif [[ $1 == --* && $_switches == *" ${1#--} "* ]]; then
+      printf -v "$_name" true
+    elif [[ $1 == --* && ${_options//+/} == *" $_name "* ]]; then
+      [[ $1 == *=* ]] || (($# > 1)) || die "$1 needs a value"
+      if [[ $1 == *=* ]]; then _value=${1#*=}; else _value=$2 && shift; fi
+      if [[ $_options == *" $_name+ "* ]]; then eval "$_name+=(\"\$_value\")"; else printf -v "$_name" %s "$_value"; fi
+    else
+      die "unknown option $1; arguments for the job go after --"
+    fi
+    shift
+  done
+  JOB=("${@:2}")
 }
 
 # Prints $PYTHON, else the interpreter of the checkout that holds the folder $1, else python3.

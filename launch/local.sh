@@ -14,19 +14,8 @@ here=$(cd "$(dirname "$0")" && pwd)
 source "$here/commands.sh"
 
 processes=2 devices=1 port=29500
-while (($#)); do
-  TAKEN=1
-  case ${1%%=*} in
-    --processes) read_value "$@" && processes=$VALUE ;;
-    --devices) read_value "$@" && devices=$VALUE ;;
-    --port) read_value "$@" && port=$VALUE ;;
-    --dry-run) DRY_RUN=true ;;
-    -h | --help) usage && exit ;;
-    --) shift && break ;;
-    *) die "unknown option $1; arguments for the job go after --" ;;
-  esac
-  shift "$TAKEN"
-done
+parse_options "processes devices port" "" "$@"
+set -- ${JOB[@]+"${JOB[@]}"}
 require_count --processes "$processes"
 require_count --devices "$devices"
 require_count --port "$port"

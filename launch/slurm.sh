@@ -15,33 +15,21 @@ here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=launch/commands.sh
 source "$here/commands.sh"
 
-nodes=1 gpus=1 sweep=false options=(--parsable)
-while (($#)); do
-  TAKEN=1
-  case ${1%%=*} in
-    --nodes) read_value "$@" && nodes=$VALUE ;;
-    --gpus) read_value "$@" && gpus=$VALUE ;;
-    --sbatch) read_value "$@" && options+=("$VALUE") ;;
-    --sweep) sweep=true ;;
-    --dry-run) DRY_RUN=true ;;
-    -h | --help) usage && exit ;;
-    --) shift && break ;;
-    *) die "unknown option $1; arguments for the job go after --" ;;
-  esac
-  shift "$TAKEN"
-done
+nodes=1 gpus=1 sweep=false sbatch=(--parsable)
+parse_options "nodes gpus sbatch+" sweep "$@"
+set -- ${JOB[@]+"${JOB[@]}"}
 require_count --nodes "$nodes"
 require_count --gpus "$gpus"
 python=$(find_python "$here")
-size=("--nodes=$nodes" "--gpus-per-node=$gpus" "--ntasks-per-node=$gpus")
+size=("--nodes=$nodes" "--gpus-per-node=$gpus" "--ntasks-per-node=$gpus" "--ntasks=$((nodes * gpus))")
 job=("$here/slurm_job.sbatch" "$python" "$@")
 
 if ! $sweep; then
-  run sbatch "${size[@]}" "${options[@]}" "${job[@]}"
+  run sbatch "${size[@]}" "${sbatch[@]}" "${job[@]}"
   exit
 fi
 count=$("$python" -m adats_jax.main "$@" --list | wc -l)
-submit=(sbatch "--array=0-$((count - 1))" "${size[@]}" "${options[@]}" "${job[@]}")
+submit=(sbatch "--array=0-$((count - 1))" "${size[@]}" "${sbatch[@]}" "${job[@]}")
 if $DRY_RUN; then
   quote "${submit[@]}"
   array=ARRAY_JOB_ID
@@ -50,5 +38,5 @@ else
   printf '%s\n' "$array"
 fi
 # afterany, so that the report is made, and names what is missing, even if a job fails.
-run sbatch "--dependency=afterany:${array%%;*}" --nodes=1 --gpus-per-node=1 --ntasks-per-node=1 \
-  "${options[@]}" "${job[@]}" --gather
+run sbatch "--dependency=afterany:${array%%;*}" --nodes=1 --gpus-per-node=1 --ntasks-per-node=1 --ntasks=1 \
+  "${sbatch[@]}" "${job[@]}" --gather

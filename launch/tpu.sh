@@ -28,24 +28,8 @@ action=${1:---help}
 [[ $action == -h || $action == --help ]] && usage && exit
 shift
 name='' zone='' project='' type=v5litepod-8 runtime='' spot=false keep=false restarts=50
-while (($#)); do
-  TAKEN=1
-  case ${1%%=*} in
-    --name) read_value "$@" && name=$VALUE ;;
-    --zone) read_value "$@" && zone=$VALUE ;;
-    --project) read_value "$@" && project=$VALUE ;;
-    --type) read_value "$@" && type=$VALUE ;;
-    --runtime) read_value "$@" && runtime=$VALUE ;;
-    --restarts) read_value "$@" && restarts=$VALUE ;;
-    --spot) spot=true ;;
-    --keep) keep=true ;;
-    --dry-run) DRY_RUN=true ;;
-    -h | --help) usage && exit ;;
-    --) shift && break ;;
-    *) die "unknown option $1; arguments for the job go after --" ;;
-  esac
-  shift "$TAKEN"
-done
+parse_options "name zone project type runtime restarts" "spot keep" "$@"
+set -- ${JOB[@]+"${JOB[@]}"}
 [[ $action =~ ^(run|create|start|logs|status|stop|delete)$ ]] || die "unknown command $action; see --help"
 [[ $name =~ ^[a-z][a-z0-9-]*$ ]] || die "--name must be lower-case letters, digits and hyphens"
 [[ -n $zone && -n $project ]] || die "--zone and --project are required"
@@ -63,6 +47,14 @@ if [[ -z $runtime ]]; then
   esac
 fi
 $DRY_RUN || command -v gcloud >/dev/null || die "gcloud is not installed"
+
+# gcloud copies to a pod only with its key in ssh-agent. Say so now, and not after hours in the queue.
+if [[ $action =~ ^(run|create|start)$ && ${type##*-} =~ ^[0-9]+$ ]] && ((${type##*-} > 8)) && ! $DRY_RUN; then
+  key=$HOME/.ssh/google_compute_engine
+  [[ -f $key.pub ]] || die "a pod needs gcloud's key; make it with: $(quote ssh-keygen -t rsa -f "$key")"
+  [[ $(ssh-add -L 2>/dev/null) == *"$(cut -d ' ' -f 2 "$key.pub")"* ]] ||
+    die "a pod needs gcloud's key in ssh-agent; run: eval \"\$(ssh-agent)\" && $(quote ssh-add "$key")"
+fi
 
 place=("--zone=$zone" "--project=$project")
 poll_seconds=${ADATS_POLL_SECONDS:-60}
@@ -163,12 +155,13 @@ job_state() {
 }
 
 run_to_the_end() {
-  local state starts=0 started=false failures=0
+  local state starts=0 started=false failures=0 silent=0
   while true; do
     acquire
     state=$(job_state)
     # A result that was there before this command began belongs to an earlier job.
     if [[ $state == finished || $state == failed ]] && ! $started; then state=idle; fi
+    if [[ $state == unreachable ]]; then silent=$((silent + 1)); else silent=0; fi
     case $state in
       running) started=true failures=0 ;;
       finished) return ;;
@@ -184,9 +177,12 @@ run_to_the_end() {
         ((++starts <= restarts)) || { outcome="the job did not finish in $restarts starts" && return; }
         if start "$@"; then started=true; else failures=$((failures + 1)); fi
         ;;
-      unreachable) failures=$((failures + 1)) ;;
+      unreachable)
+        # Maintenance cuts SSH off while the job lives on, so silence never deletes a TPU.
+        ((silent < 60)) || { keep=true outcome="the workers have not answered 60 polls" && return; }
+        ;;
     esac
-    ((failures < 5)) || { outcome="the workers could not be reached, or the job could not be started" && return; }
+    ((failures < 5)) || { outcome="the job could not be started" && return; }
     sleep "$poll_seconds"
   done
 }

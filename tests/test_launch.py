@@ -19,11 +19,22 @@ import json, os, pathlib, sys
 folder, name = pathlib.Path(sys.argv[0]).parent, pathlib.Path(sys.argv[0]).name
 with open(folder / "calls", "a") as calls:
     print(json.dumps([name, *sys.argv[1:]]), file=calls)
+def srun(tasks, time_limit=False):
+    import signal, time
+    if time_limit:  # Slurm signals the batch script, and the tasks run on until they are told to stop.
+        os.kill(os.getppid(), signal.SIGUSR1)
+        while "scancel" not in (folder / "calls").read_text():
+            time.sleep(0.01)
+    # --kill-on-bad-exit stops the tasks that still run. A signal outranks an exit code, then the highest wins.
+    codes = [143 if code == "running" else code for code in tasks]
+    return 128 - min(codes) if min(codes) < 0 else max(codes)
 script = json.loads((folder / "script").read_text())
 for phrase, replies in script.items():
     if phrase in " ".join([name, *sys.argv[1:]]):
         reply = replies.pop(0) if len(replies) > 1 else replies[0]
         (folder / "script").write_text(json.dumps(script))
+        if isinstance(reply, dict):
+            sys.exit(srun(**reply))
         sys.exit(reply if reply == "NOT_FOUND" or isinstance(reply, int) else print(reply))
 """
 
@@ -31,9 +42,11 @@ for phrase, replies in script.items():
 class Machine:
     def __init__(self, folder):
         self.folder = folder
-        for name in ("gcloud", "sbatch", "srun", "scontrol", "python"):
+        for name in ("gcloud", "sbatch", "srun", "scontrol", "scancel", "ssh-add", "python"):
             (folder / name).write_text(STAND_IN.format(python=sys.executable))
             (folder / name).chmod(0o755)
+        (folder / ".ssh").mkdir()
+        (folder / ".ssh" / "google_compute_engine.pub").write_text("ssh-rsa KEY me")
 
     def run(self, script, *arguments, replies=None, **variables):
         (self.folder / "script").write_text(json.dumps(replies or {}))
@@ -62,10 +75,10 @@ def test_a_preempted_spot_tpu_is_replaced_and_deleted_at_the_end(machine):
         "job exited 0\njob running",
         "job exited 0\njob exited 0",
     ]
-    replies = {"describe": states, "tpu_worker.sh status": jobs}
+    replies = {"describe": states, "tpu_worker.sh status": jobs, "ssh-add": ["ssh-rsa KEY agent"]}
     result = machine.run("tpu.sh", "run", *PLACE, "--type", "v6e-16", "--spot", "--", *JOB, replies=replies)
     assert result.returncode == 0 and "billed" not in result.stderr
-    steps = [call[4] for call in machine.calls() if call[4] in ("create", "scp", "delete")]
+    steps = [call[4] for call in machine.calls("gcloud") if call[4] in ("create", "scp", "delete")]
     assert steps == ["create", "scp", "delete"] * 2
     wanted = {"--spot", "--node-id=pod", "--accelerator-type=v6e-16", "--runtime-version=v2-alpha-tpuv6e"}
     assert wanted < set(machine.calls("create")[0])
@@ -132,16 +145,44 @@ def test_a_sweep_is_an_array_and_a_gathering_job(machine):
         "slurm.sh", "--sweep", "--gpus", "4", "--", *JOB, replies={"--list": ["0\n1\n2"], "sbatch": ["77;cluster"]}
     )
     array, gather = machine.calls("sbatch")
-    assert {"--array=0-2", "--gpus-per-node=4", "--ntasks-per-node=4"} < set(array) and array[-2:] == JOB
+    assert {"--array=0-2", "--gpus-per-node=4", "--ntasks-per-node=4", "--ntasks=4"} < set(array) and array[-2:] == JOB
     assert "--dependency=afterany:77" in gather and gather[-1] == "--gather"
 
 
-@pytest.mark.parametrize(("status", "requeued"), [(0, []), (2, []), (143, [["scontrol", "requeue", "77_2"]])])
-def test_a_slurm_task_requeues_itself_only_when_it_was_stopped(machine, status, requeued):
+@pytest.mark.parametrize(
+    ("tasks", "time_limit", "status", "requeued"),
+    [
+        ([0, 0], False, 0, False),
+        ([2, "running"], False, 143, False),
+        ([-9, "running"], False, 137, False),
+        ([143, 143], True, 143, True),
+        ([143, -6], True, 134, True),
+        ([0, 0], True, 0, False),
+    ],
+)
+def test_a_slurm_job_is_requeued_only_at_its_time_limit(machine, tasks, time_limit, status, requeued):
     slurm = {"SLURM_JOB_ID": "79", "SLURM_ARRAY_JOB_ID": "77", "SLURM_ARRAY_TASK_ID": "2", "SLURM_NTASKS": "8"}
-    result = machine.run("slurm_job.sbatch", "python", *JOB, replies={"srun": [status]}, **slurm)
-    assert result.returncode == status and machine.calls("scontrol") == requeued
+    replies = {"srun": [{"tasks": tasks, "time_limit": time_limit}]}
+    result = machine.run("slurm_job.sbatch", "python", *JOB, replies=replies, **slurm)
+    assert result.returncode == status and machine.calls("scontrol") == [["scontrol", "requeue", "77_2"]] * requeued
     assert machine.calls("srun")[0][-4:] == [*JOB, "--job=2", "--distributed"]
+
+
+def test_slurm_tasks_join_up_without_slurm_ntasks(machine):
+    machine.run("slurm_job.sbatch", "python", SLURM_JOB_ID="7", SLURM_JOB_NUM_NODES="2", SLURM_NTASKS_PER_NODE="4")
+    assert {"--ntasks=8", "--distributed"} < set(machine.calls("srun")[0])
+
+
+def test_a_pod_is_not_queued_for_without_the_key_in_the_agent(machine):
+    result = machine.run("tpu.sh", "run", *PLACE, "--type=v4-32", "--", *JOB, replies={"ssh-add": [1]})
+    assert result.returncode == 2 and "ssh-add" in result.stderr and not machine.calls("gcloud")
+
+
+@pytest.mark.parametrize(("silent_polls", "status"), [(8, 0), (60, 1)])
+def test_unanswered_polls_never_delete_a_tpu(machine, silent_polls, status):
+    polls = ["job running", *[255] * silent_polls, "job exited 0"]
+    result = machine.run("tpu.sh", "run", *PLACE, "--", *JOB, replies={"describe": ["ACTIVE"], "sh status": polls})
+    assert result.returncode == status and bool(machine.calls("delete")) == (status == 0)
 
 
 def test_the_local_launcher_reports_a_failed_process(machine):

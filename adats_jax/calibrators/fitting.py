@@ -7,16 +7,14 @@ import jax
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.methods import DEFAULT_METHOD, METHODS, find_method
+from adats_jax.calibrators.methods import DEFAULT_METHOD, METHODS, check_options, find_method
 from adats_jax.calibrators.methods.temperature import best_temperature, one_temperature
 from adats_jax.calibrators.summary import Summary
 from adats_jax.calibrators.task import Task
-from adats_jax.errors import InputError, warn
-from adats_jax.outputs.checks import check_calibration_set, check_whole_number
-from adats_jax.outputs.labels import IGNORE_LABEL
+from adats_jax.errors import InputError, check_whole_number, warn
+from adats_jax.limits import IGNORE_LABEL, MAX_SEED
+from adats_jax.outputs.checks import check_calibration_set
 from adats_jax.outputs.record import CalibrationSet, ClassifierOutputs
-
-MAX_SEED = 2**32 - 1
 
 
 def _label_margin(outputs: ClassifierOutputs) -> np.ndarray:
@@ -67,9 +65,7 @@ def _prepare(rows: CalibrationSet, method: str, seed: int) -> tuple[Task, bool]:
 
 def fit_sets(sets: Sequence[CalibrationSet], seeds: Sequence[int], method: str, **options: Any) -> list[Calibrator]:
     """Fit one calibrator for each set and seed. A method may fit them all under one `vmap`."""
-    entry = find_method(method)
-    for option in options.keys() - set(entry.options):
-        raise InputError(f"{method} has no option {option!r}; its options are: {', '.join(entry.options) or 'none'}")
+    entry, options = find_method(method), check_options(method, options)
     if entry.needs_features and any(rows.clean.features is None for rows in sets):
         raise InputError(f"{method} needs features; {DEFAULT_METHOD} can work from the logits alone")
     if not entry.takes_augmented and any(rows.copies for rows in sets):

@@ -11,20 +11,18 @@ from typing import Any
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.fitting import MAX_SEED, fit_sets
+from adats_jax.calibrators.fitting import fit_sets
 from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS, find_method
 from adats_jax.calibrators.methods.adaptive.crossfit import FOLDS, assign_folds
 from adats_jax.comparison.tables import comparison_rows, comparison_tables
-from adats_jax.errors import CalibrationWarning, InputError, warn
+from adats_jax.errors import CalibrationWarning, InputError, check_whole_number, warn
 from adats_jax.evaluation.bootstrap import paired_bootstrap, row_scores, shared_rows
 from adats_jax.evaluation.predictions import UNCALIBRATED, Evidence, Prediction, predict_all
 from adats_jax.evaluation.verdict import decide
 from adats_jax.files.atomic import check_output, write_atomically
 from adats_jax.files.loading import Data, Reader, describe, make_reader
 from adats_jax.files.roles import Names
-from adats_jax.metrics.calibration import MAX_BINS
-from adats_jax.outputs.checks import check_whole_number
-from adats_jax.outputs.labels import IGNORE_LABEL
+from adats_jax.limits import IGNORE_LABEL, MAX_BINS, MAX_SEED
 from adats_jax.outputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.report.rendering import as_text, wrap
 

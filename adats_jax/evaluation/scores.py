@@ -7,12 +7,14 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from adats_jax.errors import check_whole_number
+from adats_jax.limits import IGNORE_LABEL, MAX_BINS
 from adats_jax.metrics import calibration, rejection, scores
-from adats_jax.metrics.calibration import MAX_BINS
 from adats_jax.metrics.sums import masked_mean
 from adats_jax.outputs import checks
-from adats_jax.outputs.labels import IGNORE_LABEL
 from adats_jax.runtime.sharding import place_rows
+
+SCORES_REVISION = 2  # Raise it when a score is added or corrected, so that experiments score again.
 
 
 def _top_label_scores(confidence: Array, correct: Array, mask: Array, bins: int) -> dict[str, Array]:
@@ -48,7 +50,7 @@ def score_probabilities(
     probabilities: np.ndarray, labels: np.ndarray, bins: int = 15, scaled_logits: np.ndarray | None = None
 ) -> dict[str, float]:
     """`evaluate` for rows that are already checked. The Dempster-Shafer score needs the logits."""
-    bins = checks.check_whole_number(bins, "bins", 1, MAX_BINS)
+    bins = check_whole_number(bins, "bins", 1, MAX_BINS)
     (placed, placed_labels, logits), mask = place_rows((probabilities.astype(np.float32), labels, scaled_logits))
     values = _all_scores(placed, placed_labels, mask, bins)
     if logits is not None:
@@ -58,7 +60,7 @@ def score_probabilities(
 
 def score_confidences(confidence: np.ndarray, correct: np.ndarray, bins: int = 15) -> dict[str, float]:
     """The scores that need only each row's confidence and whether it was right."""
-    bins = checks.check_whole_number(bins, "bins", 1, MAX_BINS)
+    bins = check_whole_number(bins, "bins", 1, MAX_BINS)
     (placed, placed_correct), mask = place_rows((confidence.astype(np.float32), correct))
     return _as_floats(_confidence_scores(placed, placed_correct, mask, bins))
 

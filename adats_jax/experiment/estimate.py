@@ -7,18 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.backbones.families import FAMILIES
 from adats_jax.experiment.paper import PAPER_DATASETS
 from adats_jax.experiment.settings import Settings
 
-# What the full-size backbones reach on a CPU. A ResNet's many thin layers wait on memory.
-_SHARE_OF_PEAK = {"resnet": 0.3, "wrn": 0.8}
 _WORTH_SAYING_SECONDS = 3600
 _logger = logging.getLogger(__name__)
 
 
-def matmul_peak(size: int = 1024, repeats: int = 20) -> float:
-    """The best FLOP/s of a square float32 matrix product on one device."""
-    matrix, multiply, best = jnp.ones((size, size)), jax.jit(jnp.matmul), float("inf")
+def matmul_peak(size: int = 1024, repeats: int = 20, dtype: str = "float32") -> float:
+    """The best FLOP/s of a square matrix product on one device."""
+    matrix, multiply, best = jnp.ones((size, size), dtype), jax.jit(jnp.matmul), float("inf")
     for _ in range(repeats + 1):
         start = time.perf_counter()
         multiply(matrix, matrix).block_until_ready()
@@ -32,7 +31,7 @@ def announce(settings: Settings, backbone: Backbone, rows: int, backbones: int) 
     flops = backbone.training_flops * rows * settings.train.epochs * backbones
     if flops < 1e13:
         return
-    seconds = flops / (_SHARE_OF_PEAK[backbone.model.shape[0]] * matmul_peak() * jax.process_count())
+    seconds = flops / (FAMILIES[backbone.model.shape[0]].share_of_cpu_peak * matmul_peak() * jax.process_count())
     if seconds > _WORTH_SAYING_SECONDS:
         _logger.warning(
             "No accelerator was found. Training %s on %s images for %d epochs is %.1e FLOP: about %s on this CPU. "

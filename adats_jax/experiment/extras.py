@@ -7,25 +7,26 @@ from typing import Any
 
 from adats_jax.errors import InputError
 
-_EXPERIMENT_MODULES = (
-    "clu",
-    "etils",
-    "filelock",
-    "ml_collections",
-    "orbax",
-    "tensorflow",
-    "tensorflow_datasets",
-    "tqdm",
-)
+_TRAINING_MODULES = ("clu", "etils", "filelock", "ml_collections", "orbax", "tensorboard")
+_TFDS_MODULES = ("tensorflow", "tensorflow_datasets")
 
 
-def require_experiments() -> None:
-    missing = [name for name in _EXPERIMENT_MODULES if importlib.util.find_spec(name) is None]
-    if missing:
+def _missing(modules: tuple[str, ...]) -> str:
+    return ", ".join(name for name in modules if importlib.util.find_spec(name) is None)
+
+
+def require_experiments(tfds_name: str = "") -> None:
+    """Only a TFDS set, named by `tfds_name`, needs TensorFlow."""
+    if missing := _missing(_TFDS_MODULES if tfds_name else _TRAINING_MODULES):
+        who = f"{tfds_name!r} is not a folder or a bundled set, and TFDS sets" if tfds_name else "experiments"
         raise InputError(
-            f"experiments need the extra adats-jax[experiments] (missing: {', '.join(missing)}); "
+            f"{who} need the extra adats-jax[experiments] (missing: {missing}); "
             "in a checkout, run: pip install '.[experiments]'"
         )
+
+
+def has_tfds() -> bool:
+    return not _missing(_TFDS_MODULES)
 
 
 @functools.cache

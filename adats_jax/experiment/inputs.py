@@ -35,10 +35,11 @@ class ImageInput:
 
 
 def _prepare(sources: list[Source]) -> None:
-    if cluster.is_leader():
-        for source in sources:
+    """The leader goes first. The others then find the data, or fetch their own copy if they share no disk with it."""
+    for my_turn in (cluster.is_leader(), not cluster.is_leader()):
+        for source in sources if my_turn else ():
             source.prepare()
-    cluster.barrier("prepared")
+        cluster.barrier("prepared")
 
 
 class Inputs:

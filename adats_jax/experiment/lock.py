@@ -26,43 +26,54 @@ def _in_use(workdir: epath.Path) -> InputError:
 @contextlib.contextmanager
 def _file_lock(workdir: epath.Path) -> Iterator[None]:
     """The operating system releases this when its process dies."""
+    is_new, path = not workdir.exists(), workdir / ".lock"
     workdir.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(os.fspath(workdir / ".lock")).acquire(blocking=False)
+        held = filelock.FileLock(os.fspath(path)).acquire(blocking=False)
     except filelock.Timeout as error:
         raise _in_use(workdir) from error
     with held:
-        yield
+        try:
+            yield
+        finally:
+            if is_new and remote.children(workdir) == [path]:  # A run that was refused leaves nothing behind.
+                workdir.rmtree()
 
 
 @contextlib.contextmanager
 def _lease(workdir: epath.Path) -> Iterator[None]:
     """An object that its holder keeps rewriting. One that stops changing was left by a dead run.
 
+    Each write names the generation that it replaces, so of two runs only one can succeed.
     No clocks are compared, since hosts may disagree about the time.
     """
-    path, holder, released = workdir / ".lease", uuid.uuid4().hex, threading.Event()
+    store, path = remote.bucket_client(), os.fspath(workdir / ".lease")
+    holder, released = uuid.uuid4().hex.encode(), threading.Event()
 
-    def read() -> str:
-        return path.read_text() if remote.exists(path) else ""
+    def generation() -> int:
+        return int(store.info(path)["generation"]) if remote.exists(workdir / ".lease") else 0
 
     def renew() -> None:
         while not released.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError):  # A passing fault costs one beat.
-                if not read().startswith(holder):
+            with contextlib.suppress(Exception):  # A passing fault, of whatever type, costs one beat.
+                current = generation()
+                if not current or store.cat_file(path) != holder:
                     os.write(2, f"error: another run has taken over {workdir}\n".encode())
                     os.kill(os.getpid(), signal.SIGKILL)  # Saving now would write into that run's files.
-                path.write_text(f"{holder} {uuid.uuid4().hex}")
+                store.pipe_file(path, holder, if_generation_match=current)
 
-    found = read()
+    found = generation()
     for _ in range(_MISSED_BEATS if found else 0):
         time.sleep(HEARTBEAT_SECONDS)
-        if read() not in (found, ""):
+        if generation() not in (found, 0):
             raise _in_use(workdir)
-    path.write_text(holder)
-    time.sleep(HEARTBEAT_SECONDS / 4)  # Of two runs that start together, the later writer wins.
-    if read() != holder:
-        raise _in_use(workdir)
+    try:
+        store.pipe_file(path, holder, if_generation_match=generation() and found)
+    except OSError:
+        if not generation():
+            raise
+        if store.cat_file(path) != holder:
+            raise _in_use(workdir) from None
     heartbeat = threading.Thread(target=renew, daemon=True)
     heartbeat.start()
     try:
@@ -70,8 +81,9 @@ def _lease(workdir: epath.Path) -> Iterator[None]:
     finally:
         released.set()
         heartbeat.join()
-        if read().startswith(holder):
-            path.unlink()
+        with contextlib.suppress(Exception):  # A lease that stays behind only delays the next run.
+            if store.cat_file(path) == holder:
+                store.rm_file(path)
 
 
 @contextlib.contextmanager

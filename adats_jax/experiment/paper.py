@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from adats_jax.calibrators.methods import check_options
 from adats_jax.experiment.settings import Settings, TrainSettings
 
 
@@ -96,11 +97,10 @@ def follows_recipe(settings: Settings, rows: int) -> bool:
     if known is None or model.weights or model.stem != "cifar" or model.label not in ("resnet50", "wrn28-10"):
         return False
     recipe = TrainSettings(settings.train.loss, known.epochs, tuple(epoch / known.epochs for epoch in known.milestones))
-    calibrate = settings.calibrate
     return (
         settings.train == recipe
         and rows == known.train_rows
         and data.image_size in (0, known.image_size)
         and (data.calibration_from, data.test_rows, settings.evaluate.bins) == ("train", 0, 15)
-        and (calibrate.paper_epochs, calibrate.paper_learning_rate) == (50, 1e-3)
+        and settings.options_of("adats-paper") == check_options("adats-paper", {})
     )

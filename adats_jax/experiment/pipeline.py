@@ -14,7 +14,7 @@ from adats_jax.experiment.settings import STAGES, Settings
 from adats_jax.experiment.training import cluster
 
 
-def run_experiment(settings: Settings, workdir: epath.Path, wanted: Collection[str] = STAGES) -> None:
+def _run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str]) -> None:
     inputs = Inputs(settings, will_train="train" in wanted)
     members = plan_members(workdir, settings, inputs.backbone_identity())
     untrained = [member for member in members if not member.is_trained()]
@@ -23,22 +23,26 @@ def run_experiment(settings: Settings, workdir: epath.Path, wanted: Collection[s
     # Training alone needs no evaluation set. Any other run makes sure of them all before it trains.
     sets = () if set(wanted) == {"train"} else tuple(images.spec for images in inputs.images)
     plan = Plan(workdir, settings, sets, members, inputs.splits.size("train"), inputs.splits.size("calibration"))
+    if "train" in wanted:
+        stages.train(plan, inputs)
+    if "extract" in wanted:
+        stages.extract(plan, inputs)
+    if set(wanted) <= {"train", "extract"}:
+        return
+    ensemble = plan.ensemble()
+    pooled: list[Member] = [] if ensemble is None else [ensemble]
+    if "calibrate" in wanted:
+        stages.calibrate(plan, [members, *((member,) for member in pooled)])
+    if "evaluate" in wanted:
+        scoring.evaluate(plan, [*members, *pooled])
+    if cluster.is_leader() and ("evaluate" in wanted or "report" in wanted):
+        rows = scoring.collect_rows(plan, [*members, *pooled])
+        write_results(workdir, rows, **describe_plan(plan))
+        if "report" in wanted:
+            write_experiment_report(workdir, [plan], rows)
+    cluster.barrier("finished")
+
+
+def run_experiment(settings: Settings, workdir: epath.Path, wanted: Collection[str] = STAGES) -> None:
     with hold_workdir(workdir):
-        if "train" in wanted:
-            stages.train(plan, inputs)
-        if "extract" in wanted:
-            stages.extract(plan, inputs)
-        if set(wanted) <= {"train", "extract"}:
-            return
-        ensemble = plan.ensemble()
-        pooled: list[Member] = [] if ensemble is None else [ensemble]
-        if "calibrate" in wanted:
-            stages.calibrate(plan, [members, *((member,) for member in pooled)])
-        if "evaluate" in wanted:
-            scoring.evaluate(plan, [*members, *pooled])
-        if cluster.is_leader() and ("evaluate" in wanted or "report" in wanted):
-            rows = scoring.collect_rows(plan, [*members, *pooled])
-            write_results(workdir, rows, **describe_plan(plan))
-            if "report" in wanted:
-                write_experiment_report(workdir, [plan], rows)
-        cluster.barrier("finished")
+        _run_stages(settings, workdir, wanted)

@@ -18,7 +18,9 @@ from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.formats.adats import from_bytes
 from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS
 from adats_jax.errors import InputError
+from adats_jax.evaluation.scores import SCORES_REVISION
 from adats_jax.experiment import remote
+from adats_jax.experiment.backbones.backbone import resolved_precision
 from adats_jax.experiment.settings import Settings
 from adats_jax.files.cache import MANIFEST, read_cache
 from adats_jax.outputs.record import ClassifierOutputs
@@ -128,26 +130,19 @@ class Plan:
     @property
     def methods(self) -> list[MethodSpec]:
         calibrate = self.settings.calibrate
-        options: dict[str, dict[str, Any]] = {
-            "adats-paper": {"epochs": calibrate.paper_epochs, "learning_rate": calibrate.paper_learning_rate},
-            "temperature-ece": {"bins": self.settings.evaluate.bins},
-        }
         # Every verdict is against one temperature, so it is fitted whether or not it was asked for.
         wanted = [(name, False) for name in dict.fromkeys([BASELINE_METHOD, *calibrate.methods])]
         wanted += [(name, True) for name in calibrate.methods if calibrate.augmented and METHODS[name].takes_augmented]
-        return [
-            MethodSpec(
-                name,
-                augmented,
-                options.get(name, {}),
-                fingerprint(name, METHODS[name].revision, options.get(name), self.calibration_sets(augmented)),
-            )
-            for name, augmented in wanted
-        ]
+        specs = []
+        for name, augmented in wanted:
+            options = self.settings.options_of(name)
+            key = fingerprint(name, METHODS[name].revision, options or None, self.calibration_sets(augmented))
+            specs.append(MethodSpec(name, augmented, options, key))
+        return specs
 
     @property
     def scores_key(self) -> str:
-        return fingerprint([spec.key for spec in self.methods], self.settings.evaluate.bins)
+        return fingerprint(SCORES_REVISION, [spec.key for spec in self.methods], self.settings.evaluate.bins)
 
     def ensemble(self) -> Ensemble | None:
         """Its folder follows its members' weights, so retraining one of them makes a new ensemble."""
@@ -162,11 +157,20 @@ class Plan:
 
 def plan_members(workdir: epath.Path, settings: Settings, inputs: Any) -> tuple[Member, ...]:
     """`inputs` identifies the training rows, or the weights that stand in for training."""
-    model = settings.model
-    network = [model.shape, model.stem, model.precision, settings.data.mean, settings.data.std]
-    key = fingerprint(inputs, network, None if model.weights else settings.train)
-    name = f"{model.label}-{loss_label(settings)}"
-    return tuple(Member(workdir / "backbones" / _file_name(f"{name}-seed{seed}", key), seed) for seed in settings.seeds)
+    model, data, train = settings.model, settings.data, dataclasses.asdict(settings.train)
+    if not train["clip_norm"]:
+        del train["clip_norm"]  # Folders that were named before this key existed must still be found.
+
+    def member(seed: int, precision: str) -> Member:
+        network = [model.shape, model.stem, precision, data.mean, data.std]
+        key = fingerprint(inputs, network, None if model.weights else train)
+        return Member(workdir / "backbones" / _file_name(f"{model.label}-{loss_label(settings)}-seed{seed}", key), seed)
+
+    # Release 0.1.0 named a folder by "auto" itself, and such a folder is still used.
+    unresolved = [member(seed, model.precision) for seed in settings.seeds]
+    return tuple(
+        old if remote.exists(old.folder) else member(old.seed, resolved_precision(model)) for old in unresolved
+    )
 
 
 def loss_label(settings: Settings) -> str:

@@ -4,14 +4,17 @@ A folder counts as whole only when its marker file exists, and the marker is alw
 """
 
 import contextlib
+import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 
+from adats_jax.errors import RunError
 from adats_jax.files.atomic import write_atomically
 
 # One client for gs:// (gcsfs), whether or not TensorFlow was built with its own.
@@ -27,21 +30,33 @@ def as_path(path: str | os.PathLike[str]) -> epath.Path:
     return epath.Path(path if is_remote(path) else Path(path).expanduser().absolute())
 
 
-def _forget_listings(path: epath.Path) -> None:
-    """gcsfs caches listings, and would miss what another host has written since."""
-    if os.fspath(path).startswith("gs://"):
-        import fsspec
+def bucket_client() -> Any:
+    """The gcsfs client that `epath` uses too."""
+    import fsspec
 
-        fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()
+    return fsspec.filesystem("gcs", finalize_on_close=True)
+
+
+@contextlib.contextmanager
+def reporting_store_errors() -> Iterator[None]:
+    """gcsfs raises `HttpError`, which is no `OSError`. It is slow to import, so it is known by its module."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or not type(error).__module__.startswith("gcsfs"):
+            raise
+        raise RunError(f"the object store failed ({error}); the same command resumes") from error
 
 
 def exists(path: epath.Path) -> bool:
-    _forget_listings(path)
+    if os.fspath(path).startswith("gs://"):
+        bucket_client().invalidate_cache()  # Cached listings would miss what another host has written since.
     return path.exists()
 
 
 def children(folder: epath.Path) -> list[epath.Path]:
-    return sorted(folder.iterdir()) if exists(folder) else []
+    # Consoles and gcsfuse leave an empty object named "folder/", which is listed as a child of itself.
+    return sorted(child for child in folder.iterdir() if child != folder) if exists(folder) else []
 
 
 def write_file(path: epath.Path, content: bytes) -> None:
@@ -49,6 +64,10 @@ def write_file(path: epath.Path, content: bytes) -> None:
         path.write_bytes(content)  # An object appears whole or not at all.
     else:
         write_atomically(path, content)
+
+
+def write_json(path: epath.Path, content: object) -> None:
+    write_file(path, json.dumps(content, indent=1).encode())
 
 
 def remove_folder(folder: epath.Path, marker: str | None = None) -> None:
@@ -70,7 +89,7 @@ def copy_folder(source: epath.Path, target: epath.Path, marker: str | None = Non
             shutil.copyfileobj(reader, writer, _COPY_BUFFER)
 
 
-def _flush_to_disk(folder: Path) -> None:
+def flush_to_disk(folder: Path) -> None:
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("rb+") as file:
@@ -92,7 +111,7 @@ def publishing(target: epath.Path, marker: str) -> Iterator[Path]:
         if is_remote(target):
             copy_folder(epath.Path(staging), target, marker)
         else:
-            _flush_to_disk(staging)
+            flush_to_disk(staging)
             staging.rename(target)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -19,7 +19,7 @@ VERSION = 1
 
 def write_results(workdir: epath.Path, rows: list[dict[str, Any]], **details: Any) -> None:
     results = {"format": "adats-results", "version": VERSION, **details, "environment": describe_environment()}
-    remote.write_file(workdir / RESULTS, json.dumps(results | {"rows": rows}, indent=1).encode())
+    remote.write_json(workdir / RESULTS, results | {"rows": rows})
 
 
 def describe_plan(plan: Plan) -> dict[str, Any]:

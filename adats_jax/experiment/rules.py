@@ -4,12 +4,12 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
-from adats_jax.calibrators.fitting import MAX_SEED
 from adats_jax.calibrators.methods import METHODS
 from adats_jax.errors import InputError
+from adats_jax.experiment.backbones.families import FAMILIES, parse_name
 from adats_jax.experiment.datasets.corruptions import CIFAR_C, SYNTHETIC
-from adats_jax.experiment.settings import BACKBONE_NAME, LOSSES, RESNET_BLOCKS, SEVERITIES, Settings
-from adats_jax.metrics.calibration import MAX_BINS
+from adats_jax.experiment.settings import LOSSES, OPTION_KEYS, SEVERITIES, Settings
+from adats_jax.limits import MAX_BINS, MAX_SEED
 
 _Rule = tuple[Callable[[Any], Any], str]
 _PUBLISHED_CORRUPTIONS = {"cifar10": "cifar10_corrupted", "cifar100": "cifar100_corrupted"}
@@ -37,20 +37,19 @@ _RULES: dict[str, _Rule] = {
     "data.calibration_from": _one_of(("train", "test")),
     "data.mean": (lambda values: len(values) in (1, 3), "one value, or one for each of 3 channels"),
     "data.std": (lambda values: len(values) in (1, 3) and min(values) > 0, "one or three values above 0"),
-    "model.name": (BACKBONE_NAME.fullmatch, "a name such as resnet50 or wrn28-10"),
-    "model.stem": _one_of(("cifar", "imagenet")),
+    "model.name": (parse_name, "a name such as resnet50 or wrn28-10"),
     "model.precision": _one_of(("auto", "float32", "bfloat16")),
     "train.loss": _one_of(LOSSES),
     "train.milestones": (lambda values: all(0 < value <= 1 for value in values), "shares of the run, from 0 to 1"),
     "train.momentum": (lambda value: 0 <= value < 1, "at least 0 and below 1"),
     "calibrate.methods": _some_of(METHODS),
-    "calibrate.paper_epochs": (lambda value: 1 <= value <= 100_000, "from 1 to 100000"),
     "evaluate.bins": (lambda value: 1 <= value <= MAX_BINS, f"from 1 to {MAX_BINS}"),
     "evaluate.corrupted": _one_of(("auto", "none", "synthetic", *_PUBLISHED_CORRUPTIONS.values())),
     "evaluate.severities": _some_of(SEVERITIES),
     "evaluate.extra_sets": (lambda names: len(set(names)) == len(names), "different datasets"),
     **dict.fromkeys(("train.epochs", "train.batch_size", "train.learning_rate"), _POSITIVE),
-    **dict.fromkeys(("calibrate.augmented_copies", "calibrate.paper_learning_rate"), _POSITIVE),
+    "calibrate.augmented_copies": _POSITIVE,
+    **dict.fromkeys(("train.clip_norm", "run.steps_per_dispatch"), _NOT_NEGATIVE),
     **dict.fromkeys(("data.image_size", "data.train_rows", "data.test_rows", "data.calibration_rows"), _NOT_NEGATIVE),
     **dict.fromkeys(("model.depth", "model.width", "train.weight_decay", "train.crop_padding"), _NOT_NEGATIVE),
     **dict.fromkeys(("run.checkpoint_seconds", "run.resident_megabytes", "run.profile_steps"), _NOT_NEGATIVE),
@@ -80,14 +79,15 @@ def _require(key: str, value: Any, rule: _Rule) -> None:
 def check_settings(settings: Settings) -> None:
     for key, rule in _RULES.items():
         _require(key, operator.attrgetter(key)(settings), rule)
-    model, (family, depth, width) = settings.model, settings.model.shape
+    for key, (_, _, option) in OPTION_KEYS.items():
+        option.check(getattr(settings.calibrate, key), f"config.calibrate.{key}")
+    model, (name, depth, width) = settings.model, settings.model.shape
+    family = FAMILIES[name]
     _require("model.width", width, _POSITIVE)
-    if family == "resnet":
-        _require("model.depth", depth, _one_of(RESNET_BLOCKS))
-    else:
-        _require("model.depth", depth, (lambda _: depth >= 10 and depth % 6 == 4, "10, 16, 22, 28, ... for a WRN"))
-        _require("model.weights", model.weights, (operator.not_, "empty for a WRN: only ResNets load weights"))
-        _require("model.stem", model.stem, _one_of(("cifar",)))
+    _require("model.depth", depth, (family.has_depth, family.depths))
+    _require("model.stem", model.stem, _one_of(family.stems))
+    if not family.loads_weights:
+        _require("model.weights", model.weights, (operator.not_, f"empty: a {model.label} cannot load weights"))
     if settings.calibrate.augmented and not any(METHODS[name].takes_augmented for name in settings.calibrate.methods):
         raise InputError("config.calibrate.augmented needs adats or adats-fused in config.calibrate.methods")
     corrupted = corrupted_family(settings)

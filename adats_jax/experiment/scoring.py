@@ -69,7 +69,7 @@ def evaluate(plan: Plan, members: list[Member]) -> None:
     calibrators = functools.cache(functools.partial(load_calibrators, methods=plan.methods))
     for member, spec in progress_bar(cluster.my_share(missing), unit="set"):
         scores = {"version": 1, "rows": _score_set(plan, member, spec, calibrators)}
-        remote.write_file(member.scores_path(spec, key), json.dumps(scores).encode())
+        remote.write_json(member.scores_path(spec, key), scores)
     cluster.barrier("evaluated")
 
 

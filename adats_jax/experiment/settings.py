@@ -1,13 +1,15 @@
 """An experiment's settings. These records are the config's schema: their fields are its keys."""
 
 import dataclasses
-import re
+from typing import Any
+
+from adats_jax.calibrators.methods import METHODS
+from adats_jax.experiment.backbones.families import FAMILIES, parse_name
+from adats_jax.limits import DEFAULT_BINS
 
 STAGES = ("train", "extract", "calibrate", "evaluate", "report")
 LOSSES = ("cross_entropy", "brier")
 SEVERITIES = (1, 2, 3, 4, 5)
-RESNET_BLOCKS = {14: (1, 1, 1, 1), 26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
-BACKBONE_NAME = re.compile(r"(?P<resnet>resnet)(?P<resnet_depth>\d+)?|wrn(?:(?P<depth>\d+)-(?P<width>\d+))?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,18 +39,14 @@ class ModelSettings:
     @property
     def shape(self) -> tuple[str, int, int]:
         """The family, depth and width, from the name unless `depth` and `width` say otherwise."""
-        match = BACKBONE_NAME.fullmatch(self.name)
-        assert match is not None
-        if match["resnet"]:
-            return "resnet", self.depth or int(match["resnet_depth"] or 50), self.width or 64
-        return "wrn", self.depth or int(match["depth"] or 28), self.width or int(match["width"] or 10)
+        parsed = parse_name(self.name)
+        assert parsed is not None
+        return parsed[0], self.depth or parsed[1], self.width or parsed[2]
 
     @property
     def label(self) -> str:
         family, depth, width = self.shape
-        if family == "wrn":
-            return f"wrn{depth}-{width}"
-        return f"resnet{depth}" + ("" if width == 64 else f"-width{width}")
+        return FAMILIES[family].label(depth, width)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,20 +60,33 @@ class TrainSettings:
     weight_decay: float = 5e-4
     crop_padding: int = 4
     flip: bool = True
+    clip_norm: float = 0.0
+
+
+# Each option of a method is a key, such as paper_epochs. The bins of a fit are those of `evaluate`.
+OPTION_KEYS = {
+    f"{method.removeprefix('adats-').replace('-', '_')}_{name}": (method, name, option)
+    for method, entry in METHODS.items()
+    for name, option in entry.described_options.items()
+    if name != "bins"
+}
+_MethodOptions: Any = dataclasses.make_dataclass(
+    "_MethodOptions",
+    [(key, type(option.default), option.default) for key, (_, _, option) in OPTION_KEYS.items()],
+    frozen=True,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class CalibrateSettings:
+class CalibrateSettings(_MethodOptions):
     methods: tuple[str, ...] = ("temperature", "temperature-ece", "adats-paper", "adats")
     augmented: bool = False
     augmented_copies: int = 2
-    paper_epochs: int = 50
-    paper_learning_rate: float = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
 class EvaluateSettings:
-    bins: int = 15
+    bins: int = DEFAULT_BINS
     corrupted: str = "auto"
     corruptions: tuple[str, ...] = ()
     severities: tuple[int, ...] = SEVERITIES
@@ -90,6 +101,7 @@ class RunSettings:
     checkpoint_seconds: float = 120.0
     resident_megabytes: int = 1500
     profile_steps: int = 0
+    steps_per_dispatch: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,3 +113,7 @@ class Settings:
     calibrate: CalibrateSettings = CalibrateSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     run: RunSettings = RunSettings()
+
+    def options_of(self, method: str) -> dict[str, Any]:
+        own = {name: getattr(self.calibrate, key) for key, (owner, name, _) in OPTION_KEYS.items() if owner == method}
+        return own | ({"bins": self.evaluate.bins} if "bins" in METHODS[method].options else {})

@@ -12,14 +12,17 @@ import jax
 from adats_jax.calibrators.calibrator import contents_of
 from adats_jax.calibrators.fitting import fit_sets
 from adats_jax.calibrators.formats.adats import to_bytes
-from adats_jax.errors import InputError
+from adats_jax.errors import InputError, RunError
 from adats_jax.experiment import remote
+from adats_jax.experiment.backbones.backbone import Variables
 from adats_jax.experiment.inputs import Inputs
 from adats_jax.experiment.plan import TRAINED_MARKER, Member, MethodSpec, Plan
 from adats_jax.experiment.training import cluster, extraction
+from adats_jax.experiment.training.checkpoints import whole_steps
 from adats_jax.experiment.training.logs import Logs
 from adats_jax.experiment.training.loop import train_backbone, trained_variables
 from adats_jax.experiment.training.progress import progress_bar
+from adats_jax.experiment.training.step import total_steps
 from adats_jax.files.cache import MANIFEST, write_cache
 from adats_jax.outputs.record import CalibrationSet
 
@@ -30,31 +33,51 @@ def announce_stage(stage: str, to_do: int, total: int) -> None:
     _logger.info("%s: %s", stage, f"{to_do} of {total} to do" if to_do else f"reusing all {total}")
 
 
+def _weights_digest(variables: Variables) -> str:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(variables):
+        digest.update(leaf.tobytes())
+    return digest.hexdigest()
+
+
 def train(plan: Plan, inputs: Inputs) -> None:
     settings = plan.settings
     if settings.model.weights:
         _logger.info("train: skipped, for the weights in %s", settings.model.weights)
         return
-    untrained = cluster.pending(plan.members, Member.is_trained)
+    last_step = total_steps(plan.train_rows, settings.train)
+
+    def is_finished(member: Member) -> bool:
+        """All checkpoints may be deleted to save space. If only the last is gone, training goes on to it again."""
+        return member.is_trained() and max(whole_steps(member.folder), default=last_step) == last_step
+
+    untrained = cluster.pending(plan.members, is_finished)
     announce_stage("train", len(untrained), len(plan.members))
     for member in untrained:
         if cluster.is_leader():
+            (member.folder / TRAINED_MARKER).unlink(missing_ok=True)
             # Training again may end in other weights, for instance on other devices.
             for derived in ("scores", "calibrators", "features"):
                 remote.remove_folder(member.folder / derived)
-            remote.write_file(
-                member.folder / "config.json", json.dumps(dataclasses.asdict(settings), indent=1).encode()
-            )
+            remote.write_json(member.folder / "config.json", dataclasses.asdict(settings))
         images = inputs.splits.images("train")
         train_backbone(inputs.backbone, images, settings.train, settings.run, member.seed, member.folder)
-        digest = hashlib.sha256()
-        for leaf in jax.tree.leaves(trained_variables(inputs.backbone, member.folder)):
-            digest.update(leaf.tobytes())
+        digest = _weights_digest(trained_variables(inputs.backbone, member.folder))
         if cluster.is_leader():
-            remote.write_file(
-                member.folder / TRAINED_MARKER, json.dumps({"version": 1, "weights": digest.hexdigest()}).encode()
-            )
+            remote.write_json(member.folder / TRAINED_MARKER, {"version": 1, "weights": digest})
     cluster.barrier("trained")
+
+
+def _final_weights(member: Member, inputs: Inputs) -> Variables:
+    if cluster.pending([member], Member.is_trained):
+        raise InputError(f"{member.folder} is not trained; run the train stage first")
+    weights, marker = trained_variables(inputs.backbone, member.folder), member.folder / TRAINED_MARKER
+    if cluster.pending([member], lambda _: json.loads(marker.read_text())["weights"] == _weights_digest(weights)):
+        raise RunError(
+            f"the newest checkpoint in {member.folder} does not hold the weights that training ended with; "
+            "delete it if it is the last step's, and run the train stage to finish training"
+        )
+    return weights
 
 
 def extract(plan: Plan, inputs: Inputs) -> None:
@@ -65,11 +88,7 @@ def extract(plan: Plan, inputs: Inputs) -> None:
     loaded = None
     for member, source in progress_bar(missing, unit="set"):
         if loaded != member:
-            if not plan.settings.model.weights and cluster.pending([member], Member.is_trained):
-                raise InputError(f"{member.folder} is not trained; run the train stage first")
-            weights = (
-                inputs.pretrained if plan.settings.model.weights else trained_variables(inputs.backbone, member.folder)
-            )
+            weights = inputs.pretrained if plan.settings.model.weights else _final_weights(member, inputs)
             loaded, variables = member, cluster.replicate(weights, cluster.mesh())
         images = source.load()
         batches = extraction.extract(

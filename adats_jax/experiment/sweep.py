@@ -102,6 +102,9 @@ def gather(jobs: list[Job], workdir: epath.Path) -> None:
             settings = dataclasses.replace(done[0].settings, seeds=tuple(member.seed for member in members))
             plans.append(dataclasses.replace(done[0], workdir=workdir, settings=settings, members=members))
             scored: list[Member] = list(members)
+            for plan in done:  # Jobs that an earlier release finished may lack today's fits and scores.
+                stages.calibrate(plan, [plan.members])
+                scoring.evaluate(plan, list(plan.members))
             if len(done) < len(found) and len(found) > 1 and settings.evaluate.ensemble:
                 missing.append(f"{group}-ensemble")
             elif (ensemble := plans[-1].ensemble()) is not None:

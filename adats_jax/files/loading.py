@@ -12,8 +12,9 @@ import numpy as np
 from adats_jax.errors import InputError
 from adats_jax.files.opening import Arrays, OutputsFile, naming, open_outputs
 from adats_jax.files.roles import Names, find_one, folded, listing
+from adats_jax.limits import IGNORE_LABEL
 from adats_jax.outputs.checks import Rows, arrange, check_calibration_set
-from adats_jax.outputs.labels import IGNORE_LABEL, check_class_names
+from adats_jax.outputs.labels import check_class_names
 from adats_jax.outputs.record import CalibrationSet, ClassifierOutputs
 
 Data = str | os.PathLike[str] | Mapping[str, Any]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from adats_jax.limits import DEFAULT_BINS
 from adats_jax.metrics.scores import top_label
 from adats_jax.metrics.sums import (
     Flags,
@@ -18,8 +19,6 @@ from adats_jax.metrics.sums import (
     bin_sums,
     real_rows,
 )
-
-DEFAULT_BINS, MAX_BINS = 15, 10_000
 
 
 class ReliabilityBins(NamedTuple):

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError, warn
+from adats_jax.limits import IGNORE_LABEL
 from adats_jax.outputs.arrays import as_numbers
-from adats_jax.outputs.labels import IGNORE_LABEL, check_class_names, class_indices
+from adats_jax.outputs.labels import check_class_names, class_indices
 from adats_jax.outputs.record import CalibrationSet, ClassifierOutputs
 
 _SUM_TOLERANCE = 0.02  # Room for half precision, and for probabilities rounded in a spreadsheet.
@@ -208,9 +209,3 @@ def check_calibration_set(
         for copy, copy_features in zip(scores, extra, strict=True)
     )
     return CalibrationSet(clean, tuple(_read(copy, part, indices, names) for copy in copies))
-
-
-def check_whole_number(value: Any, name: str, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not low <= value <= high:
-        raise InputError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
-    return int(value)

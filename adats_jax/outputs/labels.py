@@ -9,8 +9,6 @@ import numpy as np
 from adats_jax.errors import InputError
 from adats_jax.outputs.arrays import as_array
 
-IGNORE_LABEL = -100
-
 
 def check_class_names(class_names: Any, num_classes: int) -> tuple[str, ...] | None:
     if class_names is None:

@@ -4,7 +4,10 @@ import csv
 import io
 import re
 import textwrap
+from collections.abc import Callable
 from typing import Any
+
+from tabulate import tabulate
 
 from adats_jax.report.table import Number, Table
 
@@ -54,16 +57,15 @@ def wrap(text: str) -> str:
     return textwrap.fill(one_line(text), TEXT_WIDTH, break_on_hyphens=False)
 
 
+def _grid(table: Table, escape: Callable[[str], str], layout: str) -> str:
+    header, *rows = ([escape(cell) for cell in row] for row in (table.columns, *display_rows(table)))
+    aligns = ["left" if index < table.text_columns else "right" for index in range(len(header))]
+    return tabulate(rows, header, layout, disable_numparse=True, colalign=aligns)
+
+
 def as_text(table: Table) -> str:
     table = compact(table)
-    rows = [[one_line(column) for column in table.columns], *display_rows(table)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    aligns = [str.ljust if index < table.text_columns else str.rjust for index in range(len(widths))]
-    lines = (
-        "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligns, strict=True)) for row in rows
-    )
-    return "\n".join([one_line(table.title), *(line.rstrip() for line in lines), *filter(None, [wrap(table.guide)])])
+    return "\n".join([one_line(table.title), _grid(table, one_line, "simple"), *filter(None, [wrap(table.guide)])])
 
 
 def _inert(text: str) -> str:
@@ -91,10 +93,7 @@ def _markdown(text: str) -> str:
 
 def as_markdown(table: Table) -> str:
     table = compact(table)
-    rule = ["---" if index < table.text_columns else "---:" for index in range(len(table.columns))]
-    rows = [[_markdown(cell) for cell in row] for row in (table.columns, *display_rows(table))]
-    lines = [f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:])]
-    return "\n".join([f"**{_markdown(table.title)}**", "", *lines, "", _markdown(table.guide), ""])
+    return f"**{_markdown(table.title)}**\n\n{_grid(table, _markdown, 'pipe')}\n\n{_markdown(table.guide)}\n"
 
 
 def _latex(text: str) -> str:
@@ -102,15 +101,13 @@ def _latex(text: str) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """Needs the booktabs package."""
+    """Needs the booktabs package. Cells are escaped here, since tabulate lets a leading [ or * act as markup."""
     table = compact(table)
-    header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (table.columns, *display_rows(table)))
-    alignment = "l" * table.text_columns + "r" * (len(table.columns) - table.text_columns)
+    grid = _grid(table, _latex, "latex_raw")
+    for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
+        grid = grid.replace(r"\hline", rule, 1)
     caption = _latex(f"{table.title}. {table.guide}")
-    opening = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{alignment}}}"]
-    return "\n".join(
-        [*opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
-    )
+    return "\n".join([r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", grid, r"\end{table}", ""])
 
 
 FORMATS = {".csv": as_csv, ".md": as_markdown, ".tex": as_latex}

@@ -11,8 +11,9 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "adats-jax"
 
 
-def use_persistent_cache() -> None:
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
+def use_persistent_cache(is_alone: bool = True) -> None:
+    """Only process 0 writes the cache. In a cluster it alone would skip compiling, and leave the others waiting."""
+    if not is_alone or jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = user_cache() / "compiled"
     try:

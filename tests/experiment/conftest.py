@@ -1,3 +1,5 @@
+import hashlib
+
 import fsspec
 import promise
 import pytest
@@ -20,6 +22,8 @@ def archives(tmp_path_factory):
 @pytest.fixture
 def downloads(archives, monkeypatch):
     """Replaces the download, and nothing else. Removing a name from the set takes that archive offline."""
+    from adats_jax.experiment.datasets import builders
+
     online = {path.name for path in archives.iterdir()}
 
     def download(manager, resource):
@@ -29,6 +33,9 @@ def downloads(archives, monkeypatch):
         return promise.Promise.resolve(epath.Path(archives / name))
 
     monkeypatch.setattr(DOWNLOAD, download)
+    for builder in (builders.Cifar100Corrupted, builders.TinyImagenet):
+        content = (archives / builder.URL.rsplit("/", 1)[1]).read_bytes()
+        monkeypatch.setattr(builder, "MD5", hashlib.md5(content).hexdigest())
     return online
 
 

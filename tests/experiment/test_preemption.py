@@ -8,6 +8,7 @@ import pytest
 
 from tests.experiment.runs import BEFORE_THE_REPORT, SMALL, flags, rows_of, run
 
+pytestmark = pytest.mark.processes
 EVERY_STEP = flags(run__checkpoint_seconds=0)
 
 

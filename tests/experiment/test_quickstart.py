@@ -7,10 +7,12 @@ import sys
 
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.classifiers import ROOT
 from tests.experiment.runs import flags, rows_of
 
+pytestmark = pytest.mark.processes
 FIGURES = (
     "contributions softmax latents reliability interpolation temperature_by_class severity right_and_wrong rejection"
 )
@@ -28,7 +30,9 @@ def run_quickstart(command, folder):
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    return run_quickstart([sys.executable, "-m", "adats_jax.main"], tmp_path_factory.mktemp("alone"))
+    """As on a machine that has no TensorFlow."""
+    script = "import sys; sys.modules.update(tensorflow=None, tensorflow_datasets=None); import adats_jax.main as m"
+    return run_quickstart([sys.executable, "-c", f"{script}; sys.exit(m.main())"], tmp_path_factory.mktemp("alone"))
 
 
 def test_the_report_has_every_table_and_figure(alone):
@@ -46,8 +50,10 @@ def test_the_report_has_every_table_and_figure(alone):
 
 
 def test_tensorboard_has_speed_and_both_terms_of_the_loss(alone):
-    logged = b"".join(path.read_bytes() for path in alone[0].glob("backbones/*/tensorboard/**/events.*"))
-    assert all(tag in logged for tag in (b"images_per_second", b"flops_per_second", b"elbo", b"cross_entropy"))
+    logs = [EventAccumulator(str(path)).Reload() for path in alone[0].glob("backbones/*/tensorboard/**/events.*")]
+    scalars = {tag: log.Scalars(tag) for log in logs for tag in log.Tags()["scalars"]}
+    assert scalars["images_per_second"][-1].value > 0 and {"flops_per_second", "cross_entropy"} < set(scalars)
+    assert [event.step for event in scalars["elbo"]] == [1, 2, 3]
 
 
 def test_two_processes_match_one(alone, tmp_path):

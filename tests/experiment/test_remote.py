@@ -1,13 +1,15 @@
 import json
 import shutil
+import time
 
 import numpy as np
 import pytest
+from gcsfs.retry import HttpError
 
 from adats_jax import InputError
 from adats_jax.experiment.datasets.splits import open_source
 from adats_jax.experiment.lock import hold_workdir
-from adats_jax.experiment.remote import as_path
+from adats_jax.experiment.remote import as_path, copy_folder
 from tests.experiment.object_store import ObjectStore
 from tests.experiment.runs import rows_of, run
 
@@ -17,7 +19,7 @@ def test_a_run_in_a_bucket_survives_broken_uploads_and_matches_a_local_one(bucke
 
         def refuse(path, broken=broken):
             if path.endswith(broken):
-                raise ConnectionResetError("the upload broke")
+                raise HttpError({"code": 503, "message": "the upload broke"})
 
         with monkeypatch.context() as patch:
             patch.setattr(ObjectStore, "before_upload", staticmethod(refuse))
@@ -48,3 +50,31 @@ def test_a_live_lease_is_respected_and_a_dead_one_is_taken(bucket):
     with hold_workdir(workdir), pytest.raises(InputError, match="another run is using"), hold_workdir(workdir):
         pass
     assert not bucket
+
+
+def test_the_lease_outlives_an_http_error(bucket, monkeypatch):
+    workdir, faults = as_path("gs://bucket/run"), [HttpError({"code": 503, "message": "try later"})]
+
+    def fail_once(path):
+        if faults:
+            raise faults.pop()
+
+    with hold_workdir(workdir):
+        monkeypatch.setattr(ObjectStore, "before_upload", staticmethod(fail_once))
+        while faults:
+            time.sleep(0.01)
+        with pytest.raises(InputError, match="another run is using"), hold_workdir(workdir):
+            pass
+
+
+def test_of_two_runs_that_start_together_the_later_is_refused(bucket, monkeypatch):
+    monkeypatch.setattr(ObjectStore, "before_upload", staticmethod(lambda path: bucket.setdefault(path, b"a rival")))
+    with pytest.raises(InputError, match="another run is using"), hold_workdir(as_path("gs://bucket/run")):
+        pass
+    assert bucket == {"bucket/run/.lease": b"a rival"}
+
+
+def test_placeholder_objects_are_not_taken_for_files(bucket, tmp_path):
+    bucket.update({"bucket/set/": b"", "bucket/set/part/": b"", "bucket/set/part/rows": b"1"})
+    copy_folder(as_path("gs://bucket/set"), as_path(tmp_path / "set"))
+    assert [path.name for path in (tmp_path / "set").rglob("*")] == ["part", "rows"]

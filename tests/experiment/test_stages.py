@@ -10,11 +10,13 @@ from scipy.special import softmax
 import adats_jax
 from adats_jax.experiment.config import load_config, to_settings
 from adats_jax.experiment.extras import require_experiments
+from adats_jax.experiment.plan import plan_members
 from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.results import read_plan
+from adats_jax.experiment.settings import ModelSettings, Settings
 from adats_jax.experiment.sweep import expand
 from adats_jax.experiment.training import loop
-from adats_jax.experiment.training.checkpoints import Checkpoints
+from adats_jax.experiment.training.checkpoints import Checkpoints, whole_steps
 from adats_jax.main import main
 from tests.classifiers import ROOT
 from tests.experiment.runs import SMALL, flags, rows_of, run, written
@@ -135,14 +137,14 @@ def test_a_second_run_in_a_workdir_is_turned_away(workdir, capsys):
 
 def checkpoint_steps(workdir):
     (folder,) = workdir.glob("backbones/*/checkpoints")
-    return Checkpoints(as_path(folder)).steps()
+    return whole_steps(as_path(folder.parent))
 
 
 def test_a_nan_loss_stops_the_run_and_is_never_saved(tmp_path, capsys):
     assert run(tmp_path, train__learning_rate=1e12, run__checkpoint_seconds=0) == 1
     assert "training diverged" in capsys.readouterr().err
     (folder,) = tmp_path.glob("backbones/*/checkpoints")
-    weights = Checkpoints(as_path(folder)).restore({"variables.parameters.fc.kernel": np.float32(0)})
+    weights = Checkpoints(as_path(folder.parent)).restore({"variables.parameters.fc.kernel": np.float32(0)})
     assert np.isfinite(*weights.values()).all() and checkpoint_steps(tmp_path)[-1] < 24
 
 
@@ -152,7 +154,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes(original, tm
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("adats_jax.experiment.remote._flush_to_disk", flush_until_full)
+        patch.setattr("adats_jax.experiment.remote.flush_to_disk", flush_until_full)
         assert run(tmp_path, run__checkpoint_seconds=0) == 1
     assert "the disk is full. The last good checkpoint" in capsys.readouterr().err and checkpoint_steps(tmp_path) == [
         1,
@@ -176,7 +178,7 @@ def test_the_host_runs_only_a_few_steps_ahead_of_the_devices(tmp_path, monkeypat
         return step
 
     monkeypatch.setattr(loop, "make_step", watched)
-    monkeypatch.setattr(loop, "_STEPS_QUEUED", 2)
+    monkeypatch.setattr(loop, "_DISPATCHES_QUEUED", 2)
     monkeypatch.setattr(loop, "_SECONDS_BETWEEN_LOOKS", 100)
     assert run(tmp_path, "--stages=train") == 0
     assert len(results) == 24 and max(unfinished) <= 2
@@ -241,8 +243,49 @@ def test_a_workdir_of_format_one_is_still_reused(tmp_path):
     stored, before = rows_of(tmp_path), written(tmp_path, "backbones/**/*")
     assert read_plan(as_path(tmp_path)).settings.train.epochs == 6
     assert run(tmp_path) == 0
-    assert written(tmp_path, "backbones/**/*") == before and rows_of(tmp_path) == stored
+    after = written(tmp_path, "backbones/**/*")
+    assert before.items() <= after.items()
+    assert {path.parent.name for path in after.keys() - before.keys()} <= {"calibrators", "scores"}
+    for now, then in zip(rows_of(tmp_path), stored, strict=True):
+        assert {name: now[name] for name in then} == pytest.approx(then, abs=1e-5)
     for derived in ("features", "calibrators", "scores"):
         shutil.rmtree(*tmp_path.glob(f"backbones/*/{derived}"))
     assert run(tmp_path, "--stages=extract,calibrate,evaluate") == 0
     assert rows_of(tmp_path)[1]["nll"] == pytest.approx(stored[1]["nll"], rel=1e-4)
+
+
+def test_without_its_last_checkpoint_a_backbone_is_trained_to_the_end_again(original, tmp_path, capsys):
+    assert run(tmp_path, "--stages=train", run__checkpoint_seconds=0) == 0
+    shutil.rmtree(*tmp_path.glob("backbones/*/checkpoints/000000024"))
+    assert run(tmp_path, "--stages=extract") == 1
+    assert "does not hold the weights that training ended with" in capsys.readouterr().err
+    assert run(tmp_path) == 0
+    assert "Resuming from step 23" in capsys.readouterr().err and rows_of(tmp_path) == rows_of(original)
+
+
+def test_a_corrected_metric_is_scored_again(workdir, monkeypatch, capsys):
+    monkeypatch.setattr("adats_jax.experiment.plan.SCORES_REVISION", -1)
+    assert run(workdir) == 0
+    assert "evaluate: 2 of 2 to do" in capsys.readouterr().err
+
+
+def test_automatic_precision_names_a_folder_by_what_it_resolves_to(tmp_path, monkeypatch):
+    def folder(precision):
+        return plan_members(as_path(tmp_path), Settings(model=ModelSettings(precision=precision)), "rows")[0].folder
+
+    assert folder("auto") == folder("float32")
+    monkeypatch.setattr("jax.default_backend", lambda: "tpu")
+    assert folder("auto") == folder("bfloat16") != folder("float32")
+
+
+def test_nothing_is_downloaded_for_a_workdir_in_use(workdir, monkeypatch):
+    monkeypatch.setattr("adats_jax.experiment.datasets.digits.Digits.prepare", lambda _: pytest.fail("prepared"))
+    with filelock.FileLock(workdir / ".lock"):
+        assert run(workdir) == 2
+
+
+def test_a_methods_options_are_config_keys(workdir):
+    assert run(workdir, calibrate__paper_batch_size=0) == 2
+    config = load_config("quickstart")
+    config.calibrate.paper_batch_size = 7
+    assert to_settings(config).options_of("adats-paper") == {"epochs": 50, "learning_rate": 1e-3, "batch_size": 7}

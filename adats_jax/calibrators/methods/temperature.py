@@ -11,9 +11,7 @@ from jaxtyping import Array, Float
 from adats_jax.calibrators.scaling import Logits, Scaler, Scaling, centre, scale, unmasked, weights_record
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.metrics import ece
-from adats_jax.metrics.calibration import MAX_BINS
 from adats_jax.metrics.sums import masked_mean
-from adats_jax.outputs.checks import check_whole_number
 from adats_jax.outputs.record import ClassifierOutputs
 from adats_jax.runtime.sharding import place_rows
 
@@ -79,8 +77,7 @@ def _ece_on_grid(logits: Logits, labels: Array, mask: Array, bins: int) -> Array
     return jax.lax.map(lambda value: ece(jax.nn.softmax(scale(centred, value)), labels, mask, bins), _ECE_GRID)
 
 
-def fit_by_ece(tasks: list[Task], bins: int = 15) -> list[Fitted]:
-    bins = check_whole_number(bins, "bins", 1, MAX_BINS)
+def fit_by_ece(tasks: list[Task], bins: int) -> list[Fitted]:
     fitted = []
     for task in tasks:
         (logits, labels), mask = place_rows((task.rows.clean.logits, task.rows.clean.labels))

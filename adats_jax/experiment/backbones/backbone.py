@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import pkgutil
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Shaped
 
-from adats_jax.experiment.backbones.resnet import ResNet
-from adats_jax.experiment.backbones.wide_resnet import WideResNet
+from adats_jax.experiment.backbones.families import FAMILIES
 from adats_jax.experiment.settings import ModelSettings
 
 
@@ -30,6 +30,12 @@ def _variables(model: nnx.Module) -> Variables:
     return Variables(_by_path(nnx.state(model, nnx.Param)), _by_path(nnx.state(model, nnx.BatchStat)))
 
 
+def resolved_precision(model: ModelSettings) -> str:
+    if model.precision != "auto":
+        return model.precision
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
 @dataclasses.dataclass(frozen=True)
 class Backbone:
     model: ModelSettings
@@ -40,17 +46,14 @@ class Backbone:
 
     @property
     def dtype(self) -> Any:
-        if self.model.precision == "auto":
-            return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-        return jnp.dtype(self.model.precision)
+        return jnp.dtype(resolved_precision(self.model))
 
     def _build(self, key: Array) -> Any:
         family, depth, width = self.model.shape
         # Off-the-shelf weights expect colour; grey images are repeated to fit.
         channels = 3 if self.model.weights else self.image_shape[-1]
-        if family == "resnet":
-            return ResNet(self.num_classes, channels, depth, width, self.model.stem, self.dtype, nnx.Rngs(key))
-        return WideResNet(self.num_classes, channels, depth, width, self.dtype, nnx.Rngs(key))
+        network = pkgutil.resolve_name(FAMILIES[family].network)
+        return network(self.num_classes, channels, depth, width, self.model.stem, self.dtype, nnx.Rngs(key))
 
     @functools.cached_property
     def _abstract(self) -> Any:

@@ -30,6 +30,8 @@ class Layers:
             padding=size // 2,
             use_bias=False,
             dtype=self.dtype,
+            # Left to themselves, accelerators multiply float32 in bfloat16 or TF32.
+            precision="highest" if self.dtype == jnp.float32 else None,
             kernel_init=self.kernel_init,
             rngs=self.rngs,
         )

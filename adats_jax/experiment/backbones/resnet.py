@@ -5,8 +5,8 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array
 
+from adats_jax.experiment.backbones.families import RESNET_BLOCKS
 from adats_jax.experiment.backbones.layers import TORCH_DEFAULT, Layers, Maps, global_pool
-from adats_jax.experiment.settings import RESNET_BLOCKS
 
 _EXPANSION = 4
 

@@ -21,7 +21,9 @@ class WideBlock(nnx.Module):
 
 
 class WideResNet(nnx.Module):
-    def __init__(self, classes: int, channels: int, depth: int, width: int, dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, classes: int, channels: int, depth: int, width: int, stem: str, dtype: Any, rngs: nnx.Rngs
+    ) -> None:
         make = Layers(rngs, dtype, HE_FAN_OUT)
         self.stem = make.conv(channels, 16, 3)
         blocks, inputs = [], 16

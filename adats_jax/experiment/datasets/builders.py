@@ -1,5 +1,8 @@
 """TFDS builders for the paper's two datasets that TFDS lacks. Importing this module registers them."""
 
+import functools
+import hashlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,16 +10,27 @@ import numpy as np
 import tensorflow_datasets as tfds
 from PIL import Image
 
+from adats_jax.errors import InputError
 from adats_jax.experiment.datasets.corruptions import CIFAR_C
 from adats_jax.experiment.settings import SEVERITIES
 
 _Examples = Iterator[tuple[Any, dict[str, Any]]]
 
 
-def _unpack(manager: Any, url: str) -> Any:
+@functools.cache  # The 75 corrupted sets share one archive of 2.9 GB.
+def _check_archive(path: str, md5: str, changed_at: int) -> None:
+    with open(path, "rb") as file:
+        found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    if found != md5:
+        raise InputError(f"the MD5 of the archive is {found}, and not {md5}; delete {path}")
+
+
+def _unpack(manager: Any, builder: Any) -> Any:
     """The archive's contents, from the manual folder if it was put there."""
-    placed = manager.download_dir / "manual" / url.rsplit("/", 1)[1]
-    return manager.extract(placed) if placed.exists() else manager.download_and_extract(url)
+    placed = manager.download_dir / "manual" / builder.URL.rsplit("/", 1)[1]
+    archive = placed if placed.exists() else manager.download(builder.URL)
+    _check_archive(os.fspath(archive), builder.MD5, os.stat(archive).st_mtime_ns)
+    return manager.extract(archive)
 
 
 def _image_info(builder: Any, size: int, classes: int, description: str, homepage: str) -> Any:
@@ -38,6 +52,7 @@ class Cifar100Corrupted(tfds.core.GeneratorBasedBuilder):
 
     VERSION = tfds.core.Version("1.0.0")
     URL = "https://zenodo.org/record/3555552/files/CIFAR-100-C.tar"
+    MD5 = "11f0ed0f1191edbf9fa23466ae6021d3"
     BUILDER_CONFIGS = [
         tfds.core.BuilderConfig(name=f"{corruption}_{severity}") for corruption in CIFAR_C for severity in SEVERITIES
     ]
@@ -47,7 +62,7 @@ class Cifar100Corrupted(tfds.core.GeneratorBasedBuilder):
         return _image_info(self, 32, 100, description, "https://github.com/hendrycks/robustness")
 
     def _split_generators(self, dl_manager: Any) -> dict[str, _Examples]:
-        return {"test": self._generate_examples(_unpack(dl_manager, self.URL) / "CIFAR-100-C")}
+        return {"test": self._generate_examples(_unpack(dl_manager, self) / "CIFAR-100-C")}
 
     def _generate_examples(self, folder: Any) -> _Examples:
         corruption, severity = self.builder_config.name.rsplit("_", 1)
@@ -62,13 +77,14 @@ class TinyImagenet(tfds.core.GeneratorBasedBuilder):
 
     VERSION = tfds.core.Version("1.0.0")
     URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"
+    MD5 = "90528d7ca1a48142e341f4ef8d21d0de"
 
     def _info(self) -> Any:
         description = "Tiny-ImageNet: 200 ImageNet classes at 64 by 64 pixels, in sorted WordNet id order."
         return _image_info(self, 64, 200, description, "https://cs231n.stanford.edu/")
 
     def _split_generators(self, dl_manager: Any) -> dict[str, _Examples]:
-        root = _unpack(dl_manager, self.URL) / "tiny-imagenet-200"
+        root = _unpack(dl_manager, self) / "tiny-imagenet-200"
         classes = sorted((root / "wnids.txt").read_text().split())
         self.info.features["label"].names = classes
         train = [(path, name) for name in classes for path in sorted((root / "train" / name / "images").glob("*.JPEG"))]

@@ -36,7 +36,7 @@ def _smooth(image: Image, sigma: Array | float) -> Image:
     def kernel(size: int) -> Array:
         return jax.nn.softmax(-0.5 * ((jnp.arange(size)[:, None] - jnp.arange(size)) / sigma) ** 2)
 
-    return jnp.einsum("ah,bw,hwc->abc", kernel(image.shape[0]), kernel(image.shape[1]), image)
+    return jnp.einsum("ah,bw,hwc->abc", kernel(image.shape[0]), kernel(image.shape[1]), image, precision="highest")
 
 
 def _noise(image: Image, strength: Array, key: Array) -> Image:

@@ -8,6 +8,7 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.experiment.datasets.images import ImageSet, Source
+from adats_jax.experiment.extras import has_tfds, require_experiments
 from adats_jax.experiment.settings import DataSettings
 
 _TEST_SPLITS = ("test", "validation", "val", "valid")
@@ -23,10 +24,11 @@ def open_source(name: str, data_dir: str, class_names: tuple[str, ...] | None = 
         return Digits()
     # A bare name is a TFDS name even if a folder shares it; "./name" is the folder.
     path = Path(name).expanduser()
-    if path.is_dir() and ("/" in name or "\\" in name or not _is_tfds_name(name)):
+    if path.is_dir() and ("/" in name or "\\" in name or not has_tfds() or not _is_tfds_name(name)):
         from adats_jax.experiment.datasets.folder import ImageFolder
 
         return ImageFolder(path, class_names)
+    require_experiments(name)
     from adats_jax.experiment.datasets.tfds_source import TfdsSource
 
     return TfdsSource(name, data_dir)

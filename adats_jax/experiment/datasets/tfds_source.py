@@ -78,7 +78,7 @@ class TfdsSource:
                 settings = tfds.download.DownloadConfig(try_download_gcs=False)
                 self._new_builder().download_and_prepare(download_config=settings)
         except Exception as error:  # TFDS raises many kinds, and wraps some in others.
-            cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
+            cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:400]}"
             raise InputError(f"{self.name} could not be prepared ({cause}). {self._advice()}") from error
         if self._stored != self._local:
             remote.copy_folder(self._local, self._stored, _MARKER)

@@ -1,6 +1,8 @@
 """Orbax checkpoints, written in the background by the leader alone.
 
 The state is replicated, so one process holds all of it, and a checkpoint fits any number of devices.
+Orbax's CheckpointManager is not used: it takes a half-uploaded step for a whole one, since it knows nothing of our
+marker, and it cannot make that marker part of its commit.
 """
 
 import json
@@ -26,27 +28,27 @@ def _checkpointer() -> ocp.Checkpointer:
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
 
 
+def whole_steps(backbone_folder: epath.Path) -> list[int]:
+    folders = remote.children(backbone_folder / "checkpoints")
+    return [int(path.name) for path in folders if path.name.isdigit() and remote.exists(path / MARKER)]
+
+
 def _by_name(tree: Any) -> dict[str, Any]:
     leaves = jax.tree_util.tree_leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 class Checkpoints:
-    def __init__(self, folder: epath.Path) -> None:
-        self._folder = folder
+    def __init__(self, backbone_folder: epath.Path) -> None:
+        self._backbone, self._folder = backbone_folder, backbone_folder / "checkpoints"
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def _path(self, step: int) -> epath.Path:
         return self._folder / f"{step:09}"
 
-    def steps(self) -> list[int]:
-        """The steps of the whole checkpoints."""
-        folders = remote.children(self._folder)
-        return [int(path.name) for path in folders if path.name.isdigit() and remote.exists(path / MARKER)]
-
     def describe_last(self) -> str:
-        steps = self.steps()
+        steps = whole_steps(self._backbone)
         return f"The last good checkpoint is {self._path(steps[-1])}." if steps else "No checkpoint was saved yet."
 
     def _write(self, step: int, arrays: dict[str, np.ndarray]) -> None:
@@ -56,7 +58,7 @@ class Checkpoints:
                 (staging / MARKER).write_text(
                     json.dumps({"format": "adats-checkpoint", "version": VERSION, "step": step})
                 )
-            kept = {self._path(step).name for step in self.steps()[-_KEPT:]}
+            kept = {self._path(step).name for step in whole_steps(self._backbone)[-_KEPT:]}
             for path in remote.children(self._folder):
                 if path.name not in kept and path.is_dir():
                     remote.remove_folder(path, MARKER)
@@ -88,7 +90,7 @@ class Checkpoints:
 
     def restore(self, template: Any) -> Any:
         """The parts of the newest checkpoint that `template` has, on every process, or None."""
-        step = int(cluster.gather([max(self.steps(), default=-1) if cluster.is_leader() else -1])[0, 0])
+        step = int(cluster.gather([max(whole_steps(self._backbone), default=-1) if cluster.is_leader() else -1])[0, 0])
         if step < 0:
             return None
         if cluster.is_leader():

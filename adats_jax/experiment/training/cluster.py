@@ -1,17 +1,21 @@
 """The processes of one job: joining them, their mesh, and how they agree. One process is a cluster too."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from orbax.checkpoint import multihost
 
-from adats_jax.runtime.sharding import by_rows, data_mesh, replicated
+from adats_jax.runtime.sharding import DATA_AXIS, data_mesh, replicated
 
 _Item = TypeVar("_Item")
+_LONGEST_WAIT_MS = 24 * 3600 * 1000
+_barriers = itertools.count()
 
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -21,15 +25,16 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
     jax.config.update("jax_traceback_in_locations_limit", 0)
     if coordinator is None:
         jax.distributed.initialize()
-        return
-    is_local = coordinator.startswith(("127.", "localhost:", "[::1]"))
-    jax.distributed.initialize(
-        coordinator,
-        num_processes,
-        process_id,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator if is_local else None,
-    )
+    else:
+        is_local = coordinator.startswith(("127.", "localhost:", "[::1]"))
+        jax.distributed.initialize(
+            coordinator,
+            num_processes,
+            process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator if is_local else None,
+        )
+    gather([0])  # NCCL and Gloo connect at the first collective, and soon give up on a peer that is downloading.
 
 
 @functools.cache
@@ -42,8 +47,9 @@ def is_leader() -> bool:
 
 
 def barrier(name: str) -> None:
+    """Wait at the coordination service. A collective would time out during a download or a long fit."""
     if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
+        multihost.get_barrier_sync_fn()(key=f"adats-{name}-{next(_barriers)}", timeout_ms=_LONGEST_WAIT_MS)
 
 
 def gather(values: Sequence[int]) -> np.ndarray:
@@ -75,9 +81,10 @@ def replicate(tree: Any, over: Mesh) -> Any:
 
 
 def shard_rows(read: Callable[[np.ndarray], np.ndarray], indices: np.ndarray, over: Mesh) -> jax.Array:
-    """A global batch, of which each process reads only the rows that its own devices hold."""
-    shape = (len(indices), *read(indices[:0]).shape[1:])
-    return jax.make_array_from_callback(shape, by_rows(over), lambda part: read(indices[part[0]]))  # type: ignore[index]
+    """Global batches, along the last axis of `indices`. Each process reads only the rows that its devices hold."""
+    shape = (*indices.shape, *read(indices.ravel()[:0]).shape[1:])
+    sharding = NamedSharding(over, PartitionSpec(*[None] * (indices.ndim - 1), DATA_AXIS))
+    return jax.make_array_from_callback(shape, sharding, lambda part: read(indices[part[: indices.ndim]]))  # type: ignore[index]
 
 
 def to_host(tree: Any) -> Any:

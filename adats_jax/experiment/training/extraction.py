@@ -20,7 +20,7 @@ Transform = Callable[[jax.Array, jax.Array], jax.Array]  # From images and their
 
 
 @functools.cache
-def _forward(backbone: Backbone, mesh: Mesh) -> Any:
+def forward(backbone: Backbone, mesh: Mesh) -> Any:
     """The results are replicated, which gathers every host's rows."""
     return jax.jit(
         lambda variables, images: backbone.apply(variables, images, False)[:2], out_shardings=replicated(mesh)
@@ -45,7 +45,7 @@ def extract(
 
     running = None
     for part, pixels, rows in prefetched(load, row_slices(len(images), batch_size)):
-        started = part, _forward(backbone, mesh)(variables, pixels if transform is None else transform(pixels, rows))
+        started = part, forward(backbone, mesh)(variables, pixels if transform is None else transform(pixels, rows))
         if running is not None:
             yield collect(*running)
         running = started

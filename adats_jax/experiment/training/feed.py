@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.training import cluster
-from adats_jax.experiment.training.step import Batch
+from adats_jax.experiment.training.step import Batches
 
 _PREFETCH = 4
 _Item = TypeVar("_Item")
@@ -41,18 +41,27 @@ def prefetched(make: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iter
             yield ahead.popleft().result()
 
 
+def dispatches(steps: range, size: int) -> Iterator[range]:
+    """Runs of `size` steps that start at a multiple of it, and single steps around them: two programs in all."""
+    step = steps.start
+    while step < steps.stop:
+        length = size if step % size == 0 and step + size <= steps.stop else 1
+        yield range(step, step + length)
+        step += length
+
+
 def training_batches(
-    images: ImageSet, batch_size: int, seed: int, steps: range, mesh: Mesh, resident_bytes: int
-) -> Iterator[Batch]:
+    images: ImageSet, batch_size: int, seed: int, runs: Iterable[range], mesh: Mesh, resident_bytes: int
+) -> Iterator[Batches]:
     """A small set lives on every device as uint8 and only indices are sent. A large one streams."""
     resident = None
     if images.nbytes <= resident_bytes:
-        resident = cluster.replicate((images.images(slice(None)), images.labels), mesh)
+        resident = cluster.replicate((images.images(slice(None)).reshape(len(images), -1), images.labels), mesh)
 
-    def batch(step: int) -> Batch:
-        rows = step_rows(len(images), batch_size, seed, step)
+    def batches(steps: range) -> Batches:
+        rows = np.stack([step_rows(len(images), batch_size, seed, step) for step in steps])
         if resident is not None:
-            return Batch(resident[0], resident[1], cluster.shard_rows(np.asarray, rows, mesh))
-        return Batch(cluster.shard_rows(images.images, rows, mesh), cluster.shard_rows(images.labels.take, rows, mesh))
+            return Batches(resident[0], resident[1], cluster.shard_rows(np.asarray, rows, mesh))
+        return Batches(*(cluster.shard_rows(read, rows, mesh) for read in (images.images, images.labels.take)))
 
-    return prefetched(batch, steps)
+    return prefetched(batches, runs)

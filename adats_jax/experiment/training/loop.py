@@ -1,4 +1,4 @@
-"""The training loop. Steps are queued without waiting; the host looks in every couple of seconds."""
+"""The training loop. Steps are queued without waiting; the host reads the metrics every couple of seconds."""
 
 import collections
 import contextlib
@@ -18,17 +18,25 @@ from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.settings import RunSettings, TrainSettings
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.checkpoints import Checkpoints
-from adats_jax.experiment.training.feed import training_batches
+from adats_jax.experiment.training.feed import dispatches, training_batches
 from adats_jax.experiment.training.logs import Logs
 from adats_jax.experiment.training.preemption import stop_when_safe
 from adats_jax.experiment.training.progress import progress_bar
-from adats_jax.experiment.training.step import TrainMetrics, TrainState, initial_state, make_step
+from adats_jax.experiment.training.step import TrainMetrics, TrainState, initial_state, make_step, total_steps
 from adats_jax.runtime.sharding import replicated
 
+ACCELERATOR_STEPS = 8
 _SECONDS_BETWEEN_LOOKS = 2.0
 _STEPS_BEFORE_TRACE = 3
-_STEPS_QUEUED = 24  # Plenty to keep a device busy. Past 32, XLA's collectives among CPU devices can deadlock.
+_DISPATCHES_QUEUED = 24  # Plenty to keep a device busy. Past 32, XLA's collectives among CPU devices can deadlock.
 _logger = logging.getLogger(__name__)
+
+
+def steps_per_dispatch(run: RunSettings) -> int:
+    """On an accelerator a step lasts milliseconds, which is about what the host needs to hand over its arrays."""
+    if run.profile_steps:
+        return 1
+    return run.steps_per_dispatch or (1 if jax.default_backend() == "cpu" else ACCELERATOR_STEPS)
 
 
 def _starting_state(backbone: Backbone, train: TrainSettings, seed: int, checkpoints: Checkpoints) -> TrainState:
@@ -59,15 +67,14 @@ def train_backbone(
 ) -> None:
     """Train to the last step, from the newest checkpoint in `folder` if it has one."""
     mesh, steps_per_epoch = cluster.mesh(), len(images) // train.batch_size
-    total = train.epochs * steps_per_epoch
-    checkpoints = Checkpoints(folder / "checkpoints")
+    total = total_steps(len(images), train)
+    checkpoints = Checkpoints(folder)
     state = _starting_state(backbone, train, seed, checkpoints)
     start = int(cluster.to_host(state.step))
     take_step, flops = make_step(backbone, train, total, mesh), backbone.training_flops
     running = no_metrics = jax.jit(TrainMetrics.empty, out_shardings=replicated(mesh))()
-    batches = training_batches(
-        images, train.batch_size, seed, range(start, total), mesh, run.resident_megabytes * 10**6
-    )
+    runs = dispatches(range(start, total), steps_per_dispatch(run))
+    feed = training_batches(images, train.batch_size, seed, runs, mesh, run.resident_megabytes * 10**6)
     traced = range(start + _STEPS_BEFORE_TRACE, start + _STEPS_BEFORE_TRACE + run.profile_steps)
 
     with (
@@ -77,11 +84,13 @@ def train_backbone(
     ):
         last_look, next_look = start, start + 1
         looked_at = saved_at = time.monotonic()
-        queued: collections.deque[Any] = collections.deque(maxlen=_STEPS_QUEUED)
-        for step, batch in enumerate(batches, start + 1):
-            state, running = take_step(state, running, batch)
+        queued: collections.deque[Any] = collections.deque(maxlen=_DISPATCHES_QUEUED)
+        step = start
+        for batches in feed:
+            state, running = take_step(state, running, batches)
+            step += batches.steps
             queued.append(running)
-            if len(queued) == _STEPS_QUEUED:
+            if len(queued) == _DISPATCHES_QUEUED:
                 jax.block_until_ready(queued[0])
             if traced and step in (traced.start, traced.stop):
                 jax.block_until_ready(running)
@@ -129,7 +138,7 @@ def _save(step: int, state: TrainState, checkpoints: Checkpoints) -> None:
 
 
 def trained_variables(backbone: Backbone, folder: epath.Path) -> Variables:
-    restored = Checkpoints(folder / "checkpoints").restore({"variables": backbone.shapes()})
+    restored = Checkpoints(folder).restore({"variables": backbone.shapes()})
     if restored is None:
         raise RunError(f"the checkpoints in {folder} are gone; delete that folder to train again")
     return restored["variables"]

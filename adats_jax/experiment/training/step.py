@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from clu import metrics
 from jax.sharding import Mesh
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from adats_jax.experiment.backbones.backbone import Backbone, Variables
 from adats_jax.experiment.datasets.augmentation import augment
@@ -27,12 +27,23 @@ class TrainState(NamedTuple):
     optimiser: Any
 
 
-class Batch(NamedTuple):
-    """The batch itself, or a whole resident set and the `indices` of the batch in it."""
+class Batches(NamedTuple):
+    """The batches of one dispatch, stacked; or a whole resident set, and the `indices` of those batches in it.
+
+    A resident set has each image as one flat row. A TPU would lay any other shape out again for every step.
+    """
 
     images: Array
     labels: Array
-    indices: Array | None = None
+    indices: Int[Array, "steps batch"] | None = None
+
+    @property
+    def steps(self) -> int:
+        return len(self.labels if self.indices is None else self.indices)
+
+
+def total_steps(rows: int, train: TrainSettings) -> int:
+    return train.epochs * (rows // train.batch_size)
 
 
 def brier_loss(logits: Array, labels: Array) -> Array:
@@ -45,16 +56,17 @@ _LOSSES: dict[str, Callable[[Array, Array], Any]] = {
 }
 
 
-def learning_rate(train: TrainSettings, total_steps: int) -> optax.Schedule:
+def learning_rate(train: TrainSettings, last_step: int) -> optax.Schedule:
     """Divided by 10 at each milestone, which is a share of the whole run."""
-    boundaries = jnp.asarray([round(milestone * total_steps) for milestone in train.milestones], jnp.int32)
+    boundaries = jnp.asarray([round(milestone * last_step) for milestone in train.milestones], jnp.int32)
     return lambda step: train.learning_rate * 0.1 ** (step >= boundaries).sum().astype(jnp.float32)
 
 
-def _optimiser(train: TrainSettings, total_steps: int) -> optax.GradientTransformation:
-    """PyTorch's SGD: the decay is part of the gradient, and falls on every parameter."""
-    sgd = optax.sgd(learning_rate(train, total_steps), train.momentum)
-    return optax.chain(optax.add_decayed_weights(train.weight_decay), sgd)
+def _optimiser(train: TrainSettings, last_step: int) -> optax.GradientTransformation:
+    """PyTorch's SGD: the decay joins the gradient after any clipping, and falls on every parameter."""
+    sgd = optax.sgd(learning_rate(train, last_step), train.momentum)
+    clipping = [optax.clip_by_global_norm(train.clip_norm)] if train.clip_norm else []
+    return optax.chain(*clipping, optax.add_decayed_weights(train.weight_decay), sgd)
 
 
 def initial_state(backbone: Backbone, train: TrainSettings, seed: Array) -> TrainState:
@@ -63,14 +75,10 @@ def initial_state(backbone: Backbone, train: TrainSettings, seed: Array) -> Trai
 
 
 @functools.cache
-def make_step(backbone: Backbone, train: TrainSettings, total_steps: int, mesh: Mesh) -> Any:
-    """The jitted step, from (state, metrics, batch) to (state, metrics). Seeds share it."""
+def make_step(backbone: Backbone, train: TrainSettings, last_step: int, mesh: Mesh) -> Any:
+    """The jitted steps of one dispatch, from (state, metrics, batches) to (state, metrics). Seeds share it."""
 
-    def step(state: TrainState, running: Any, batch: Batch) -> tuple[TrainState, Any]:
-        images, labels, indices = batch
-        if indices is not None:
-            images, labels = images[indices], labels[indices]
-        images, labels = jax.lax.with_sharding_constraint((images, labels), by_rows(mesh))
+    def step(state: TrainState, running: Any, images: Array, labels: Array) -> tuple[TrainState, Any]:
         key = jax.random.fold_in(jax.random.key(state.seed), state.step)
         images = augment(images, key, train.crop_padding, train.flip)
 
@@ -81,9 +89,19 @@ def make_step(backbone: Backbone, train: TrainSettings, total_steps: int, mesh: 
 
         parameters = state.variables.parameters
         gradients, (losses, logits, statistics) = jax.grad(mean_loss, has_aux=True)(parameters)
-        updates, optimiser = _optimiser(train, total_steps).update(gradients, state.optimiser, parameters)
+        updates, optimiser = _optimiser(train, last_step).update(gradients, state.optimiser, parameters)
         variables = Variables(optax.apply_updates(parameters, updates), statistics)  # type: ignore[arg-type]
         running = running.merge(TrainMetrics.single_from_model_output(loss=losses, logits=logits, labels=labels))
         return TrainState(state.step + 1, state.seed, variables, optimiser), running
 
-    return jax.jit(step, donate_argnums=0, out_shardings=replicated(mesh), compiler_options=convolution_options(mesh))
+    def steps(state: TrainState, running: Any, batches: Batches) -> tuple[TrainState, Any]:
+        images, labels, indices = batches
+        if indices is not None:
+            images, labels = images[indices].reshape(*indices.shape, *backbone.image_shape), labels[indices]
+
+        def one(carried: tuple, batch: tuple[Array, Array]) -> tuple[tuple, None]:
+            return step(*carried, *jax.lax.with_sharding_constraint(batch, by_rows(mesh))), None
+
+        return jax.lax.scan(one, (state, running), (images, labels), unroll=batches.steps == 1)[0]
+
+    return jax.jit(steps, donate_argnums=0, out_shardings=replicated(mesh), compiler_options=convolution_options(mesh))

@@ -133,3 +133,11 @@ def test_a_set_too_large_for_memory_is_decoded_to_disk(downloads, tmp_path, monk
     images = load("cifar10_1/v6", tmp_path)
     assert isinstance(images.pixels, np.memmap)
     np.testing.assert_array_equal(images.images(slice(None)), expected.pixels)
+
+
+def test_an_altered_archive_is_refused(archives, downloads, tmp_path):
+    place = tmp_path / "downloads" / "manual" / "CIFAR-100-C.tar"
+    place.parent.mkdir(parents=True)
+    place.write_bytes((archives / place.name).read_bytes() + bytes(512))
+    with pytest.raises(InputError, match="the MD5 of the archive is"):
+        load("cifar100_corrupted/elastic_1", tmp_path)

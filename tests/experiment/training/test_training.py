@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -16,8 +17,15 @@ from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.settings import ModelSettings, TrainSettings
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.extraction import extract
-from adats_jax.experiment.training.feed import step_rows, training_batches
-from adats_jax.experiment.training.step import Batch, TrainMetrics, brier_loss, initial_state, learning_rate, make_step
+from adats_jax.experiment.training.feed import dispatches, step_rows, training_batches
+from adats_jax.experiment.training.step import (
+    Batches,
+    TrainMetrics,
+    brier_loss,
+    initial_state,
+    learning_rate,
+    make_step,
+)
 from adats_jax.runtime.sharding import DATA_AXIS, by_rows, data_mesh, replicated
 from tests.experiment.torch_layout import write_random_resnet
 
@@ -28,17 +36,43 @@ EIGHT = AbstractMesh((8,), (DATA_AXIS,), (AxisType.Auto,))
 
 
 @functools.cache
-def start():
-    return jax.device_get(jax.jit(functools.partial(initial_state, SMALL, TRAIN))(np.uint32(0)))
+def start(train=TRAIN):
+    return jax.device_get(jax.jit(functools.partial(initial_state, SMALL, train))(np.uint32(0)))
 
 
-def trained(devices, resident_bytes):
-    """One step: over several, rounding can flip a ReLU, and the runs then drift apart."""
+def trained(devices, resident_bytes, runs=(range(1),), train=TRAIN):
+    """Over several steps, rounding can flip a ReLU, and runs on different devices then drift apart."""
     mesh = data_mesh(jax.devices()[:devices])
-    state, running = cluster.replicate((start(), TrainMetrics.empty()), mesh)
-    for batch in training_batches(IMAGES, 16, 0, range(1), mesh, resident_bytes):
-        state, running = make_step(SMALL, TRAIN, 100, mesh)(state, running, batch)
+    state, running = cluster.replicate((start(train), TrainMetrics.empty()), mesh)
+    for batches in training_batches(IMAGES, 16, 0, runs, mesh, resident_bytes):
+        state, running = make_step(SMALL, train, 100, mesh)(state, running, batches)
     return jax.device_get(state.variables)
+
+
+def test_steps_in_one_dispatch_match_single_steps():
+    assert list(dispatches(range(3, 10), 4)) == [range(3, 4), range(4, 8), range(8, 9), range(9, 10)]
+    together, apart = (trained(1, 10**6, dispatches(range(2), size)) for size in (2, 1))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), together, apart)
+
+
+def test_clipping_bounds_the_first_update():
+    train = dataclasses.replace(TRAIN, clip_norm=0.01, weight_decay=0.0)
+    moved = jax.tree.map(np.subtract, trained(1, 10**6, train=train).parameters, start().variables.parameters)
+    assert np.sqrt(sum(np.square(leaf).sum() for leaf in moved.values())) == pytest.approx(0.1 * 0.01, rel=0.01)
+
+
+def test_a_resident_set_has_flat_rows():
+    (batches,) = training_batches(IMAGES, 16, 0, [range(1)], cluster.mesh(), 10**6)
+    assert batches.images.shape == (37, 8 * 8 * 3)
+
+
+def test_float32_means_full_precision_on_accelerators():
+    network = jax.jit(SMALL.apply, static_argnums=2).lower(SMALL.shapes(), IMAGES.pixels, True)
+    zeros = functools.partial(np.zeros, dtype=np.float32)
+    rows = Example(zeros((8, 3)), zeros((8, 4)), np.zeros(8, np.int32)), zeros(8), zeros((8, LATENT))
+    for program in (network, jax.jit(paper.train_step).lower(paper.initial_state(4, 3, RNG), *rows, zeros(()))):
+        products = [line for line in program.as_text().splitlines() if ".convolution" in line or ".dot_general" in line]
+        assert products and all("HIGHEST" in line for line in products)
 
 
 def test_sharded_and_streamed_steps_match_one_device():
@@ -57,11 +91,15 @@ def test_full_size_backbones_lower_for_accelerators_sharded_eight_ways(name, par
     assert sum(leaf.size for leaf in backbone.shapes().parameters.values()) == parameters
     assert backbone.shapes().parameters["fc.kernel"].shape == (width, 100)
     state = jax.eval_shape(lambda: (initial_state(backbone, train, np.uint32(0)), TrainMetrics.empty()))
-    batch = Batch(jax.ShapeDtypeStruct((128, 32, 32, 3), np.uint8), jax.ShapeDtypeStruct((128,), np.int32))
-    arguments = *placed(state, replicated), placed(batch, by_rows)
+    batch = Batches(jax.ShapeDtypeStruct((1, 128, 32, 32, 3), np.uint8), jax.ShapeDtypeStruct((1, 128), np.int32))
+    arguments = placed((*state, batch), replicated)
     exported = jax.export.export(make_step(backbone, train, 1000, EIGHT), platforms=("tpu", "cuda"))(*arguments)
     convolutions = [line for line in exported.mlir_module().splitlines() if "stablehlo.convolution" in line]
-    assert exported.nr_devices == 8 and convolutions and all("xbf16>" in line for line in convolutions)
+    assert splits_rows(exported) and convolutions and all("xbf16>" in line for line in convolutions)
+
+
+def splits_rows(exported):
+    return f'[{{"{DATA_AXIS}"}}' in exported.mlir_module()
 
 
 def placed(tree, sharding):
@@ -74,7 +112,9 @@ def test_the_adats_step_lowers_for_accelerators_sharded_eight_ways():
     rows = Example(zeros((128, 100)), zeros((128, 2048)), np.zeros(128, np.int32)), zeros(128), zeros((128, LATENT))
     arguments = placed(state, replicated), *placed(rows, by_rows), placed(zeros(()), replicated)
     exported = jax.export.export(jax.jit(paper.train_step), platforms=("tpu", "cuda"))(*arguments)
-    assert exported.nr_devices == 8 and exported.platforms == ("tpu", "cuda")
+    module = exported.mlir_module()
+    assert splits_rows(exported) and "tensor<128x2048xf32>" in module and "stablehlo.dot_general" in module
+    assert [aval.shape for aval in exported.out_avals[:-1]] == [leaf.shape for leaf in jax.tree.leaves(state)]
 
 
 def test_flops_are_those_of_the_published_network():
@@ -118,8 +158,14 @@ def test_corruptions_grow_with_severity_and_calibration_never_sees_them():
         changed = [corruptions.corrupt(IMAGES.pixels, IMAGES.rows, kind, severity) for severity in range(1, 6)]
         distances = [np.abs(np.asarray(images, int) - IMAGES.pixels).mean() for images in changed]
         assert distances[0] > 0 and (np.diff(distances) > 0).all()
-    assert not set(corruptions.PERTURBATIONS.values()) & set(corruptions.SYNTHETIC.values())
-    assert not {*corruptions.PERTURBATIONS, *corruptions.SYNTHETIC} & set(corruptions.CIFAR_C)
+    image, key = IMAGES.pixels[0] / np.float32(255), jax.random.key(0)
+
+    def effects(changes):
+        moved = np.stack([np.ravel(jax.jit(change)(image, 0.8, key) - image) for change in changes.values()])
+        return moved / np.linalg.norm(moved, axis=1, keepdims=True)
+
+    # A cosine near 1 would mean the same change to the pixels, whatever its name or strength.
+    assert (effects(corruptions.PERTURBATIONS) @ effects(corruptions.SYNTHETIC).T).max() < 0.9
     whole, part = (
         np.asarray(corruptions.perturb(IMAGES.pixels[rows], IMAGES.rows[rows], 0))
         for rows in (slice(None), slice(5, 9))

@@ -17,7 +17,6 @@ from adats_jax.calibrators.methods.paper.model import LATENT, AdaTS, Example, Pr
 from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, centre, member, weights_record
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.errors import InputError
-from adats_jax.outputs.checks import check_whole_number
 from adats_jax.runtime import sharding
 
 _logger = logging.getLogger(__name__)
@@ -85,16 +84,19 @@ def train_step(state: Any, batch: Example, weight: Array, noise: Array, learning
         elbo, cross_entropy = totals = (jnp.stack(terms) * weight).sum(axis=1)
         return (cross_entropy - elbo) / weight.sum(), totals
 
-    gradients, totals = jax.grad(loss, has_aux=True)(parameters)
+    with jax.default_matmul_precision("highest"):  # Accelerators would multiply in bfloat16 or TF32.
+        gradients, totals = jax.grad(loss, has_aux=True)(parameters)
     updates, moments = optax.adam(learning_rate).update(gradients, (moments, optax.EmptyState()))
     return (optax.apply_updates(parameters, updates), moments[0]), totals
 
 
 @functools.partial(jax.jit, static_argnames="mesh", donate_argnames="state")
-def _train_epoch(
+def train_epoch(
     state: Any, rows: Example, order: Array, noise: Array, weight: Array, learning_rate: Array, mesh: Mesh | None
 ) -> tuple[Any, Array]:
-    def one_member(state: Any, rows: Example, order: Array, noise: Array) -> tuple[Any, Array]:
+    """`rows` holds every member's rows, one after another: a TPU would copy a stacked set to take one out."""
+
+    def one_member(state: Any, order: Array, noise: Array) -> tuple[Any, Array]:
         def step(state: Any, draw: tuple[Array, Array, Array]) -> tuple[Any, Array]:
             indices, step_noise, step_weight = draw
             batch = jax.tree.map(lambda column: column[indices], rows)
@@ -106,9 +108,9 @@ def _train_epoch(
         return state, totals.sum(axis=0) / weight.sum()
 
     if len(order) > 1:
-        return jax.vmap(one_member)(state, rows, order, noise)
+        return jax.vmap(one_member)(state, order, noise)
     # Unbatched matrix products are faster than batches of one.
-    return jax.tree.map(lambda leaf: leaf[None], one_member(*member((state, rows, order, noise), 0)))
+    return jax.tree.map(lambda leaf: leaf[None], one_member(*member((state, order, noise), 0)))
 
 
 def _feature_shrinkage(features: np.ndarray) -> np.ndarray:
@@ -124,9 +126,9 @@ def _fit_together(tasks: list[Task], epochs: int, learning_rate: float, batch_si
     mesh = sharding.local_mesh(count)
     mesh = mesh if mesh is not None and batch_size % mesh.size == 0 else None
     rows = Example(
-        np.stack([outputs.logits for outputs in sets]),  # type: ignore[arg-type]
-        np.stack([outputs.features * shrink for outputs, shrink in zip(sets, shrinkage, strict=True)]),  # type: ignore[arg-type]
-        np.stack([outputs.labels for outputs in sets]),  # type: ignore[arg-type]
+        np.concatenate([outputs.logits for outputs in sets]),  # type: ignore[arg-type]
+        np.concatenate([outputs.features * shrink for outputs, shrink in zip(sets, shrinkage, strict=True)]),  # type: ignore[arg-type]
+        np.concatenate([outputs.labels for outputs in sets]),  # type: ignore[arg-type]
     )
     generators = [np.random.default_rng(task.seed) for task in tasks]
     states = [initial_state(sets[0].feature_width, sets[0].num_classes, rng) for rng in generators]
@@ -137,8 +139,9 @@ def _fit_together(tasks: list[Task], epochs: int, learning_rate: float, batch_si
     history = []
     for _ in range(epochs):
         order = np.stack([np.resize(rng.permutation(count), weight.shape) for rng in generators]).astype(np.int32)
+        order += count * np.arange(len(sets), dtype=np.int32)[:, None, None]
         noise = np.stack([rng.standard_normal((*weight.shape, LATENT), np.float32) for rng in generators])
-        state, means = _train_epoch(state, rows, order, noise, weight, np.float32(learning_rate), mesh)
+        state, means = train_epoch(state, rows, order, noise, weight, np.float32(learning_rate), mesh)
         history.append(means)
         if len(history) > 1:  # Staying one epoch ahead keeps the queue short; a long one can deadlock CPU devices.
             previous = jax.device_get(history[-2])
@@ -155,11 +158,7 @@ def _fit_together(tasks: list[Task], epochs: int, learning_rate: float, batch_si
     return fitted
 
 
-def fit_paper(tasks: list[Task], epochs: int = 50, learning_rate: float = 1e-3, batch_size: int = 128) -> list[Fitted]:
-    epochs = check_whole_number(epochs, "epochs", 1, 100_000)
-    batch_size = check_whole_number(batch_size, "batch_size", 1, 65_536)
-    if not isinstance(learning_rate, int | float | np.floating) or not 0 < learning_rate < math.inf:
-        raise InputError(f"learning_rate must be a positive number, not {learning_rate!r}")
+def fit_paper(tasks: list[Task], epochs: int, learning_rate: float, batch_size: int) -> list[Fitted]:
     shapes = {(task.rows.clean.logits.shape, task.rows.clean.feature_width) for task in tasks}
     groups = [tasks] if len(shapes) == 1 else [[task] for task in tasks]
     return [fitted for group in groups for fitted in _fit_together(group, epochs, learning_rate, batch_size)]

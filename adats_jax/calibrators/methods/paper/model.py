@@ -106,6 +106,7 @@ def example_terms(model: AdaTS, example: Example, noise: Float[Array, " latent"]
     posterior = model.predictor.encoder(example.features)
     latent = posterior.sample(noise)
     priors = model.predictor.priors()
-    prior = Gaussian(priors.mean[example.label], priors.scale[example.label])
+    is_label = jax.nn.one_hot(example.label, len(priors.mean))  # The gradient of an index is a loop on a TPU.
+    prior = Gaussian(is_label @ priors.mean, is_label @ priors.scale)
     elbo = model.log_likelihood(example.features, latent) - posterior.kl(prior)
     return elbo, cross_entropy(scale(example.logits, model.predictor.temperature(latent)), example.label)

@@ -1,0 +1,56 @@
+"""The table of backbone families. It imports no network, so that settings can be checked at once."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+
+RESNET_BLOCKS = {14: (1, 1, 1, 1), 26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    network: str  # "module:class". The class takes classes, channels, depth, width, stem, dtype and rngs.
+    pattern: str  # Its names. The groups `depth` and `width` override the defaults.
+    depth: int
+    width: int
+    label: Callable[[int, int], str]
+    has_depth: Callable[[int], bool]
+    depths: str
+    share_of_cpu_peak: float  # Measured at full size, to estimate the time of training.
+    stems: tuple[str, ...] = ("cifar",)
+    loads_weights: bool = False
+
+
+FAMILIES = {
+    "resnet": Family(
+        f"{__package__}.resnet:ResNet",
+        r"resnet(?P<depth>\d+)?",
+        depth=50,
+        width=64,
+        label=lambda depth, width: f"resnet{depth}" + ("" if width == 64 else f"-width{width}"),
+        has_depth=RESNET_BLOCKS.__contains__,
+        depths=f"one of {', '.join(map(str, RESNET_BLOCKS))}",
+        share_of_cpu_peak=0.3,
+        stems=("cifar", "imagenet"),
+        loads_weights=True,
+    ),
+    "wrn": Family(
+        f"{__package__}.wide_resnet:WideResNet",
+        r"wrn(?:(?P<depth>\d+)-(?P<width>\d+))?",
+        depth=28,
+        width=10,
+        label=lambda depth, width: f"wrn{depth}-{width}",
+        has_depth=lambda depth: depth >= 10 and depth % 6 == 4,
+        depths="10, 16, 22, 28, ... for a WRN",
+        share_of_cpu_peak=0.8,
+    ),
+}
+
+
+def parse_name(name: str) -> tuple[str, int, int] | None:
+    """The family, depth and width that a name such as wrn28-10 stands for."""
+    for key, family in FAMILIES.items():
+        if match := re.fullmatch(family.pattern, name):
+            given = match.groupdict()
+            return key, int(given.get("depth") or family.depth), int(given.get("width") or family.width)
+    return None
