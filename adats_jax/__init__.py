@@ -1,6 +1,6 @@
 """Adaptive temperature scaling: calibrated probabilities for any classifier.
 
-The names in `__all__` are the public interface. Every other module is private.
+The names in `__all__` are the public interface, with the few modules that docs/api.md lists. The rest is private.
 """
 
 import importlib
@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from adats_jax.calibrators.calibrator import Calibrator, load
     from adats_jax.calibrators.fitting import fit, fit_seeds
     from adats_jax.comparison.compare import compare
+    from adats_jax.deployment.drift import Drift
     from adats_jax.evaluation.scores import evaluate
 
 __version__ = "0.1.0"
 __all__ = [
     "CalibrationWarning",
     "Calibrator",
+    "Drift",
     "InputError",
     "compare",
     "evaluate",
@@ -31,12 +33,21 @@ __all__ = [
 # Imported on first use, so that `adats --help` does not wait for JAX.
 _HOMES = {
     "Calibrator": "calibrators.calibrator",
+    "Drift": "deployment.drift",
     "compare": "comparison.compare",
     "evaluate": "evaluation.scores",
     "fit": "calibrators.fitting",
     "fit_seeds": "calibrators.fitting",
     "load": "calibrators.calibrator",
 }
+
+
+def calibrator_from_bytes(content: bytes) -> "Calibrator":
+    """Pickles name this function, so it must never move. It is not for other use."""
+    formats, calibrators = (
+        importlib.import_module(f"{__name__}.calibrators.{name}") for name in ("formats.adats", "calibrator")
+    )
+    return calibrators.as_calibrator(formats.from_bytes(content, "the pickled calibrator"))
 
 
 def __getattr__(name: str) -> Any:

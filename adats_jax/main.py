@@ -10,9 +10,7 @@ from pathlib import Path
 from adats_jax.errors import InputError
 from adats_jax.experiment.extras import require_experiments
 from adats_jax.experiment.settings import STAGES
-from adats_jax.runtime.console import exit_status, show_progress
-
-PREEMPTED = 143  # 128 + SIGTERM, which tells a launcher to start the same command again.
+from adats_jax.runtime.console import TERMINATED, exit_status, show_progress
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -106,14 +104,14 @@ def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     flags, rest = _parser().parse_known_args(arguments)
     show_progress(logging.INFO)
-    from adats_jax.experiment.training.preemption import Preempted, stop_at_once
+    from adats_jax.runtime.preemption import Preempted, stop_at_once
 
     try:
         with stop_at_once():
             status = exit_status(lambda: _run(flags, _overrides(rest)))
     except Preempted:
         print("Stopped. Finished work is saved; the same command resumes.", file=sys.stderr)
-        status = PREEMPTED
+        status = TERMINATED
     if status and (flags.distributed or flags.coordinator):
         # An orderly exit would wait for the other processes, which may be waiting for this one.
         sys.stdout.flush()

@@ -20,4 +20,5 @@ def get_config() -> ConfigDict:
     config.train.epochs = 350
     config.train.milestones = (150 / 350, 250 / 350)
     config.evaluate.extra_sets = ("cifar10_1/v6",)
+    config.evaluate.adapted = True
     return config

@@ -19,4 +19,5 @@ def get_config() -> ConfigDict:
     config.model.name = "resnet50"
     config.train.epochs = 350
     config.train.milestones = (150 / 350, 250 / 350)
+    config.evaluate.adapted = True
     return config

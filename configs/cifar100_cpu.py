@@ -24,4 +24,5 @@ def get_config() -> ConfigDict:
     config.calibrate.augmented = True
     config.evaluate.corrupted = "synthetic"
     config.evaluate.severities = (1, 3, 5)
+    config.evaluate.adapted = True
     return config

@@ -19,4 +19,5 @@ def get_config() -> ConfigDict:
     config.model.name = "resnet50"
     config.train.epochs = 100
     config.train.milestones = (43 / 100, 72 / 100)
+    config.evaluate.adapted = True
     return config

@@ -1,36 +1,31 @@
 """A fitted calibrator, as users hold it."""
 
-import contextlib
 import dataclasses
-import functools
+import importlib
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from adats_jax.calibrators import running, watching
 from adats_jax.calibrators.contents import Contents
 from adats_jax.calibrators.formats import adats
-from adats_jax.calibrators.scaling import Scaler, calibrate
 from adats_jax.calibrators.summary import Summary
-from adats_jax.errors import InputError
+from adats_jax.deployment.batch import Batch, sample_batch
+from adats_jax.deployment.decisions import as_sets
+from adats_jax.deployment.drift import Drift
+from adats_jax.errors import warn
 from adats_jax.files.atomic import write_atomically
-from adats_jax.outputs.arrays import is_traced
-from adats_jax.outputs.checks import Rows, arrange
-from adats_jax.runtime.sharding import map_arrays, map_rows
+from adats_jax.limits import IGNORE_LABEL
+from adats_jax.outputs.arrays import Values, is_traced
+from adats_jax.outputs.labels import class_indices
+from adats_jax.outputs.rows import Rows, arrange_like
+from adats_jax.runtime.forking import refuse_if_forked
+from adats_jax.runtime.records import Numbers
 
-_PROBABILITIES, _TEMPERATURES = (0,), (1,)
-
-
-@functools.partial(jax.jit, static_argnums=(0,))
-def _predict(wanted: tuple[int, ...], scaler: Scaler, logits: Any, features: Any, keys: Any) -> list[jax.Array]:
-    results = calibrate(scaler, logits, features, keys)
-    return [results[index] for index in wanted]
-
-
-def _static(default: Any = dataclasses.MISSING) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
+Shares = Literal["same"] | Values | Mapping[str, float] | None
 
 
 @jax.tree_util.register_dataclass
@@ -38,116 +33,373 @@ def _static(default: Any = dataclasses.MISSING) -> Any:
 class Calibrator:
     """An immutable pytree, made by `fit` or `load`.
 
-    Attributes:
-        summary: what the fit found; print it.
-        num_classes: the number of classes.
-        feature_width: the width of the features it was fitted with, or None.
-        class_names: the classes in column order, if they were given.
+    Pass it to `jax.jit` as an argument, and a refit needs no compiling. In the examples here, `logits`, `labels` and
+    `features` are 1,000 rows from a classifier of four classes, and `calibrator` was fitted on others like them.
+
+    Examples:
+        >>> calibrator.method, calibrator.num_classes, calibrator.feature_width, calibrator.keeps_class
+        ('adats', 4, 12, True)
     """
 
-    _scaler: Scaler
-    summary: Summary = _static()
-    num_classes: int = _static()
-    feature_width: int | None = _static(None)
-    class_names: tuple[str, ...] | None = _static(None)
+    _contents: Contents
+
+    @property
+    def summary(self) -> Summary:
+        """What the fit found; print it."""
+        return self._contents.summary
 
     @property
     def method(self) -> str:
-        return self.summary.method
+        """The method that was asked for, even if it fell back to one temperature."""
+        return self._contents.method
+
+    @property
+    def num_classes(self) -> int:
+        """The number of classes, or of labels in a multi-label task."""
+        return self._contents.schema.num_classes
+
+    @property
+    def feature_width(self) -> int | None:
+        """The number of features that it was fitted with, or None."""
+        return self._contents.schema.feature_width
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """The classes in the order of the output's columns, if they have names."""
+        return self._contents.schema.class_names
+
+    @property
+    def feature_names(self) -> tuple[str, ...] | None:
+        """The columns of the features, if they came in a table."""
+        return self._contents.schema.feature_names
+
+    @property
+    def multilabel(self) -> bool:
+        """Whether each column is a yes or no of its own."""
+        return self._contents.schema.multilabel
 
     @property
     def uses_features(self) -> bool:
         """Whether prediction needs features."""
-        return self._scaler.uses_features
+        return self._contents.model.scaler.uses_features
 
     @property
     def keeps_class(self) -> bool:
         """Whether the predicted class is always the classifier's own."""
-        return self._scaler.keeps_class
+        return self._contents.model.scaler.keeps_class
 
     def __repr__(self) -> str:
-        return f"<Calibrator for {self.num_classes} classes: {' '.join(str(self.summary).splitlines())}>"
+        summary = self._contents.encoded_summary
+        account = self.method if is_traced(summary) or np.ndim(summary) != 1 else " ".join(str(self.summary).split())
+        return f"<Calibrator for {self.num_classes} classes: {account}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the `.adats` bytes and names a function of the top package, so it outlives any move."""
+        return importlib.import_module("adats_jax").calibrator_from_bytes, (adats.to_bytes(self._contents),)
+
+    def _rows(self, logits: Any, probabilities: Any, features: Any) -> Rows:
+        return arrange_like(self._contents.schema, logits, probabilities, features)
 
     def predict_proba(
-        self, logits: Any = None, features: Any = None, *, probabilities: Any = None, key: Any = None
-    ) -> Any:
-        """Calibrated float32 probabilities, shaped `(..., classes)`.
+        self,
+        logits: Values | None = None,
+        features: Values | None = None,
+        *,
+        probabilities: Values | None = None,
+        key: jax.Array | None = None,
+    ) -> Numbers:
+        """Calibrated probabilities: softmax(logits / T), plus a correction for `adats-fused`.
 
-        Returns a NumPy array. Inside `jax.jit` it returns a JAX array, and checks shapes but not values.
-        With a PRNG `key`, `adats-paper` samples its latent as the authors' release does.
+        Args:
+            logits: `(..., classes)`, or one column for a binary task. A DataFrame's columns are matched by name.
+            features: `(..., width)`, if `uses_features`. A DataFrame's columns are matched by name.
+            probabilities: in place of `logits`.
+            key: a PRNG key, with which `adats-paper` samples its latent as the authors' release does.
+
+        Returns:
+            float32, shaped `(..., classes)`, in NumPy. Inside `jax.jit` it is a JAX array, and only shapes are checked.
+
+        Examples:
+            >>> calibrated = calibrator.predict_proba(logits, features=features)
+            >>> calibrated.shape, bool((calibrated.argmax(axis=1) == logits.argmax(axis=1)).all())
+            ((1000, 4), True)
         """
-        rows = arrange(logits, probabilities, features, num_classes=self.num_classes)
-        return predict(self, rows, key).reshape(*rows.leading, self.num_classes)
+        rows = self._rows(logits, probabilities, features)
+        return running.predict(self._contents, self._contents.model, rows, key).reshape(*rows.leading, self.num_classes)
 
     def temperature(
-        self, logits: Any = None, features: Any = None, *, probabilities: Any = None, key: Any = None
-    ) -> Any:
-        """The temperature of each row, shaped `(...)`. Takes what `predict_proba` takes."""
-        rows = arrange(logits, probabilities, features, num_classes=self.num_classes)
-        return predict(self, rows, key, _TEMPERATURES).reshape(rows.leading)
+        self,
+        logits: Values | None = None,
+        features: Values | None = None,
+        *,
+        probabilities: Values | None = None,
+        key: jax.Array | None = None,
+    ) -> Numbers:
+        """The temperature T of each row. Above 1, the classifier was overconfident there.
+
+        Args:
+            logits: as for `predict_proba`.
+            features: as for `predict_proba`.
+            probabilities: in place of `logits`.
+            key: as for `predict_proba`.
+
+        Returns:
+            float32, shaped `(...)`; in a multi-label task, `(..., labels)`.
+
+        Examples:
+            >>> calibrator.temperature(logits, features=features).shape
+            (1000,)
+        """
+        rows = self._rows(logits, probabilities, features)
+        temperatures = running.predict(self._contents, self._contents.model, rows, key, running.TEMPERATURES)
+        return temperatures.reshape(rows.leading + temperatures.shape[1:])
+
+    def predict_set(
+        self,
+        logits: Values | None = None,
+        features: Values | None = None,
+        *,
+        probabilities: Values | None = None,
+        coverage: float = 0.95,
+        per_class: bool = False,
+    ) -> Numbers:
+        """A short list of classes for each row, which holds the true class in a share `coverage` of rows.
+
+        A set has the predicted class, and each class whose probability reaches a quantile of the out-of-fold
+        probabilities of the calibration labels (cross-conformal prediction). The promise is an average over rows
+        like the calibration rows. Drift voids it.
+
+        Args:
+            logits: as for `predict_proba`.
+            features: as for `predict_proba`.
+            probabilities: in place of `logits`.
+            coverage: the share of sets that should hold the true class.
+            per_class: keep that promise within each true class. It needs 1 / (1 - coverage) rows of each.
+
+        Returns:
+            Booleans, shaped `(..., classes)`.
+
+        Examples:
+            >>> sets = calibrator.predict_set(logits, features=features, coverage=0.9)
+            >>> round(float(sets[range(1000), labels].mean()), 1)
+            0.9
+        """
+        threshold = watching.set_threshold(self._contents, coverage, per_class)
+        rows = self._rows(logits, probabilities, features)
+        sets = as_sets(running.predict(self._contents, self._contents.deciding_model, rows), threshold)
+        return sets.reshape(*rows.leading, self.num_classes)
+
+    def threshold(self, accuracy: float = 0.99) -> float:
+        """The lowest confidence above which rows reach `accuracy`, with 90% confidence.
+
+        It rests on Clopper and Pearson's bound for the out-of-fold calibration rows. Drift voids it.
+
+        Args:
+            accuracy: the share of accepted rows that should be right.
+
+        Returns:
+            The threshold. If none can be promised, it is infinite and a warning says why.
+
+        Examples:
+            >>> calibrator.threshold(accuracy=0.8) < calibrator.threshold(accuracy=0.9) < 1
+            True
+        """
+        if watching.require_reference(self._contents, "threshold")[1].temperature is not None:
+            warn(
+                f"{self.method} has no out-of-fold probabilities, so this threshold is on one temperature's; use accept"
+            )
+        return watching.confidence_threshold(self._contents, accuracy)
+
+    def accept(
+        self,
+        logits: Values | None = None,
+        features: Values | None = None,
+        *,
+        probabilities: Values | None = None,
+        accuracy: float = 0.99,
+    ) -> Numbers:
+        """Which rows are sure enough to answer: those whose confidence reaches `threshold(accuracy)`.
+
+        Args:
+            logits: as for `predict_proba`.
+            features: as for `predict_proba`.
+            probabilities: in place of `logits`.
+            accuracy: the share of accepted rows that should be right.
+
+        Returns:
+            Booleans, shaped `(...)`.
+
+        Examples:
+            >>> answered = calibrator.accept(logits, features=features, accuracy=0.9)
+            >>> bool((logits.argmax(axis=1) == labels)[answered].mean() > 0.9)
+            True
+        """
+        threshold = watching.confidence_threshold(self._contents, accuracy)
+        rows = self._rows(logits, probabilities, features)
+        confidence = running.predict(self._contents, self._contents.deciding_model, rows).max(axis=-1)
+        return (confidence >= threshold).reshape(rows.leading)
+
+    def novelty(
+        self,
+        logits: Values | None = None,
+        features: Values | None = None,
+        *,
+        probabilities: Values | None = None,
+    ) -> Numbers:
+        """The share of calibration rows that are more ordinary than each row.
+
+        It reads the largest logit and, if features are given, the distance to the nearest calibration row.
+
+        Args:
+            logits: as for `predict_proba`.
+            features: optional, and much the stronger with them.
+            probabilities: in place of `logits`.
+
+        Returns:
+            float32, shaped `(...)`: uniform on rows like the calibration rows, and near 1 for those of no known class.
+
+        Examples:
+            >>> round(float(calibrator.novelty(logits, features=features).mean()), 1)
+            0.5
+        """
+        watching.require_reference(self._contents, "novelty")
+        rows = self._rows(logits, probabilities, features)
+        return running.novelty(self._contents, rows).reshape(rows.leading)
+
+    def _batch(self, action: str, rows: Rows, labels: Any = None, ignore_label: Any = None) -> Batch:
+        watching.require_reference(self._contents, action)
+        rows.refuse_probabilities_as_logits()
+        if labels is not None:
+            labels = class_indices(labels, rows.leading, self.num_classes, self.class_names, ignore_label, rows.name)
+        return sample_batch([(rows, labels)], self.num_classes)
+
+    def monitor(
+        self,
+        logits: Values | None = None,
+        features: Values | None = None,
+        *,
+        probabilities: Values | None = None,
+        class_shares: Shares = None,
+    ) -> Drift:
+        """Say, without labels, whether rows have drifted from the calibration rows, and how accurate they are.
+
+        Args:
+            logits: at least 50 rows; a thousand is a good number.
+            features: optional. With them it sees more, and checks the features too.
+            probabilities: in place of `logits`.
+            class_shares: None if unknown, `"same"` as in calibration, or one share for each class.
+
+        Returns:
+            What it found; print it.
+
+        Examples:
+            >>> calibrator.monitor(logits, features=features).kind
+            'none'
+            >>> calibrator.monitor(logits[labels < 2], features=features[labels < 2]).kind
+            'classes'
+        """
+        batch = self._batch("monitor", self._rows(logits, probabilities, features))
+        return watching.monitor(self._contents, batch, class_shares)
+
+    def adapt(
+        self,
+        logits: Values | None = None,
+        features: Values | None = None,
+        *,
+        probabilities: Values | None = None,
+        class_shares: Shares = None,
+        labels: Values | None = None,
+        ignore_label: int | str | None = IGNORE_LABEL,
+    ) -> "Calibrator":
+        """A new calibrator for rows like these. It starts from the original fit, and is that fit if nothing moved.
+
+        Moved class shares get a bias for each class. Moved inputs get a temperature that brings the mean confidence
+        down to the estimated accuracy. It keeps the predicted class if its parent does.
+
+        Args:
+            logits: at least 50 rows; a thousand is a good number.
+            features: as for `predict_proba`.
+            probabilities: in place of `logits`.
+            class_shares: as for `monitor`. Wrong shares do harm, so give them only if you know them.
+            labels: optional, and may be mostly `ignore_label`. They count as far as their number deserves.
+            ignore_label: the label of a row that has none.
+
+        Returns:
+            The adapted calibrator. Its summary says what was done.
+
+        Examples:
+            >>> adapted = calibrator.adapt(logits[labels < 2], features=features[labels < 2])
+            >>> "other class shares" in adapted.summary.adaptation
+            True
+        """
+        batch = self._batch("adapt", self._rows(logits, probabilities, features), labels, ignore_label)
+        return as_calibrator(watching.adapt(self._contents, batch, class_shares))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one `.adats` file, atomically."""
-        write_atomically(path, adats.to_bytes(contents_of(self)))
+        """Write one `.adats` file, atomically. Every later release opens it.
 
-    def export_onnx(self, path: str | os.PathLike[str]) -> None:
-        """Write an ONNX model with a free batch size, which serves without JAX."""
+        Args:
+            path: where to write it.
+
+        Examples:
+            >>> calibrator.save("model.adats")
+        """
+        write_atomically(path, adats.to_bytes(self._contents))
+
+    def export_onnx(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        novelty: bool = False,
+        coverage: float | None = None,
+        per_class: bool = False,
+        accuracy: float | None = None,
+    ) -> None:
+        """Write an ONNX model that serves without JAX. Its first outputs are `probabilities` and `temperature`.
+
+        Args:
+            path: where to write it.
+            novelty: add the output `novelty`.
+            coverage: add the output `prediction_set`, as from `predict_set`.
+            per_class: as for `predict_set`.
+            accuracy: add the output `accepted`, as from `accept`.
+
+        Examples:
+            >>> calibrator.export_onnx("model.onnx", novelty=True, coverage=0.95)
+        """
         from adats_jax.calibrators.formats.onnx import export
 
-        export(contents_of(self), path)
+        if novelty:
+            watching.require_reference(self._contents, "novelty")
+        in_set = None if coverage is None else watching.set_threshold(self._contents, coverage, per_class)
+        accepted = None if accuracy is None else watching.confidence_threshold(self._contents, accuracy)
+        export(self._contents, path, novelty and running.reads_features(self._contents), novelty, in_set, accepted)
+
+
+def as_calibrator(contents: Contents) -> Calibrator:
+    refuse_if_forked()
+    return Calibrator(jax.device_put(contents))
 
 
 def contents_of(calibrator: Calibrator) -> Contents:
-    return Contents(*(getattr(calibrator, field.name) for field in dataclasses.fields(calibrator)))
+    return calibrator._contents  # noqa: SLF001
 
 
 def load(path: str | os.PathLike[str]) -> Calibrator:
-    """Open a file written by `Calibrator.save` in this or any earlier release."""
-    return Calibrator(*adats.read(path))
+    """Open a file that `Calibrator.save` wrote in this or any earlier release.
 
+    Args:
+        path: an `.adats` file.
 
-def check_widths(calibrator: Calibrator, num_classes: int, feature_width: int | None) -> None:
-    if num_classes != calibrator.num_classes:
-        raise InputError(
-            f"the rows have {num_classes} classes, but the calibrator was fitted on {calibrator.num_classes}"
-        )
-    if feature_width is None and calibrator.uses_features:
-        raise InputError(f"this calibrator needs features, {calibrator.feature_width} wide, and none were given")
-    if feature_width is not None and calibrator.feature_width not in (None, feature_width):
-        raise InputError(
-            f"features are {feature_width} wide, but the calibrator was fitted on {calibrator.feature_width}"
-        )
+    Returns:
+        The calibrator.
 
+    Raises:
+        InputError: if the file is damaged, or of a newer format.
 
-def _traced_logits(rows: Rows) -> jax.Array:
-    scores = jnp.asarray(rows.scores, jnp.float32)
-    if scores.shape[1] == 1:
-        scores = jnp.concatenate([1 - scores if rows.are_probabilities else jnp.zeros_like(scores), scores], axis=1)
-    return jnp.log(scores) if rows.are_probabilities else scores
-
-
-def predict(calibrator: Calibrator, rows: Rows, key: Any = None, wanted: tuple[int] = _PROBABILITIES) -> Any:
-    """The probabilities, or the temperatures, of flattened rows."""
-    check_widths(calibrator, rows.num_classes, None if rows.features is None else rows.features.shape[1])
-    if not calibrator.uses_features:
-        rows = dataclasses.replace(rows, features=None)
-    run = functools.partial(_predict, wanted, contents_of(calibrator).scaler)
-    keys = None if key is None else jax.random.key_data(jax.random.split(key, rows.scores.shape[0]))
-
-    def read(part: slice) -> tuple:
-        return rows.logits(part), rows.checked_features(part), None if keys is None else np.asarray(keys)[part]
-
-    if not is_traced(rows.scores, rows.features, keys):
-        rows.refuse_probabilities_as_logits()
-        # Under `jit`, results are traced even when the rows are constants. Asking first would slow every call.
-        with contextlib.suppress(jax.errors.TracerArrayConversionError):
-            return map_rows(run, read, len(rows), calibrator.num_classes + (calibrator.feature_width or 0))[0]
-    return run(_traced_logits(rows), None if rows.features is None else jnp.asarray(rows.features, "float32"), keys)[0]
-
-
-def predict_checked(calibrator: Calibrator, logits: np.ndarray, features: np.ndarray | None) -> list[np.ndarray]:
-    """Probabilities and temperatures of rows that have been through the door."""
-    check_widths(calibrator, logits.shape[1], None if features is None else features.shape[1])
-    used = (logits, features if calibrator.uses_features else None, None)
-    run = functools.partial(_predict, _PROBABILITIES + _TEMPERATURES, contents_of(calibrator).scaler)
-    return map_arrays(run, used)
+    Examples:
+        >>> calibrator.save("model.adats")
+        >>> load("model.adats").summary == calibrator.summary
+        True
+    """
+    return as_calibrator(adats.read(path))

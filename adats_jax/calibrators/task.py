@@ -1,11 +1,21 @@
 """What a method is given, and what it gives back."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from adats_jax.calibrators.scaling import Scaler
+import numpy as np
+
+from adats_jax.calibrators.scaling import OneTemperature, Scaler
 from adats_jax.calibrators.summary import Summary
+from adats_jax.deployment.decisions import HeldOut
+from adats_jax.outputs.projection import Projection
 from adats_jax.outputs.record import CalibrationSet
+
+
+class Fitted(NamedTuple):
+    scaler: Scaler
+    summary: Summary
+    held_out: HeldOut | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,12 +25,15 @@ class Task:
     rows: CalibrationSet
     seed: int
     summary: Summary
+    temperature: np.ndarray  # As in the summary, but one for each label in a multi-label task.
+    sample: CalibrationSet  # The rows, or a bounded sample of them, with their independent groups filled in.
+    projection: Projection | None
+    projected: tuple[np.ndarray, np.ndarray] | None  # Of the sample's clean rows.
 
-    def fitted(self, scaler: Scaler, *notes: str, **findings: object) -> "Fitted":
-        summary = dataclasses.replace(self.summary, notes=self.summary.notes + notes, **findings)  # type: ignore[arg-type]
-        return Fitted(scaler, summary)
+    def fitted(self, scaler: Scaler, *notes: str, held_out: HeldOut | None = None, **findings: Any) -> Fitted:
+        """Without `held_out` results of its own, a method's sets and thresholds rest on one temperature."""
+        summary = dataclasses.replace(self.summary, notes=self.summary.notes + notes, **findings)
+        return Fitted(scaler, summary, held_out)
 
-
-class Fitted(NamedTuple):
-    scaler: Scaler
-    summary: Summary
+    def fall_back(self, *notes: str, **findings: Any) -> Fitted:
+        return self.fitted(OneTemperature(self.temperature), *notes, **findings)

@@ -3,31 +3,38 @@
 import dataclasses
 import logging
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.fitting import fit_sets
-from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS, find_method
-from adats_jax.calibrators.methods.adaptive.crossfit import FOLDS, assign_folds
-from adats_jax.comparison.tables import comparison_rows, comparison_tables
-from adats_jax.errors import CalibrationWarning, InputError, check_whole_number, warn
-from adats_jax.evaluation.bootstrap import paired_bootstrap, row_scores, shared_rows
-from adats_jax.evaluation.predictions import UNCALIBRATED, Evidence, Prediction, predict_all
+from adats_jax.calibrators import watching
+from adats_jax.calibrators.calibrator import Calibrator, contents_of
+from adats_jax.calibrators.fitting import start_fit, unchanged
+from adats_jax.calibrators.methods import BASELINE_METHOD
+from adats_jax.comparison.trials import choose_methods, cross_validate, fit_each
+from adats_jax.deployment.batch import Batch, sample_batch
+from adats_jax.deployment.drift import Drift
+from adats_jax.errors import InputError, check_whole_number, warn
+from adats_jax.evaluation.bootstrap import paired_bootstrap
+from adats_jax.evaluation.overlap import shared_rows
+from adats_jax.evaluation.predictions import UNCALIBRATED, Evidence, observe, usual_target
+from adats_jax.evaluation.results import comparison_rows
 from adats_jax.evaluation.verdict import decide
 from adats_jax.files.atomic import check_output, write_atomically
-from adats_jax.files.loading import Data, Reader, describe, make_reader
+from adats_jax.files.loading import Data, Reader
+from adats_jax.files.opening import describe
 from adats_jax.files.roles import Names
-from adats_jax.limits import IGNORE_LABEL, MAX_BINS, MAX_SEED
+from adats_jax.files.source import naming
+from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL, MAX_BINS, MAX_SEED
+from adats_jax.outputs.arrays import Values
+from adats_jax.outputs.classes import check_class_names
 from adats_jax.outputs.record import CalibrationSet, ClassifierOutputs
+from adats_jax.report.comparison_tables import comparison_tables, plain_answers
+from adats_jax.report.drift import drift_table
 from adats_jax.report.rendering import as_text, wrap
+from adats_jax.report.table import Table
 
-_SLOW_METHOD, _SLOW_METHOD_ROWS = "adats-paper", 10_000
-_TARGETS = (0.9, 0.95, 0.99, 0.999)
+FilePath = str | os.PathLike[str]
 _logger = logging.getLogger(__name__)
 
 
@@ -38,157 +45,170 @@ class Comparison:
     Attributes:
         verdict: the answer, in a few sentences.
         recommended: the method to use, of those that keep the predicted class; `none` to leave things be.
-        rows: for each set and method, the scores of `evaluate` and their changes from one temperature.
+        rows: for each set and method, the scores of `evaluate`, their changes from one temperature, and decisions.
         cautions: reasons to doubt the result.
+        drift: what `monitor` found in each test set that has no labels.
     """
 
     verdict: str
     recommended: str
     rows: list[dict[str, Any]]
     cautions: tuple[str, ...] = ()
+    drift: dict[str, Drift] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
-        parts = [
-            *map(as_text, comparison_tables(self.rows)),
-            *map(wrap, self.cautions),
-            wrap(f"Verdict: {self.verdict}"),
-        ]
+        parts = [*map(as_text, _tables(self)), *map(wrap, self.cautions), wrap(f"Verdict: {self.verdict}")]
         return "\n\n".join(parts)
 
 
-def _choose_methods(methods: Sequence[str] | None, rows: CalibrationSet, fits: int, cautions: list[str]) -> list[str]:
-    if methods is not None:
-        chosen = list(dict.fromkeys([BASELINE_METHOD, *([methods] if isinstance(methods, str) else methods)]))
-        for name in chosen:
-            find_method(name)
-        return chosen
-    chosen = [name for name, method in METHODS.items() if rows.clean.features is not None or not method.needs_features]
-    if rows.clean.features is None:
-        cautions.append(
-            "There are no features, so adats worked from the logits alone. With them it usually gains more."
-        )
-    elif len(rows.clean) * fits > _SLOW_METHOD_ROWS:
-        chosen.remove(_SLOW_METHOD)
-        cautions.append(
-            f"{_SLOW_METHOD} was left out, as it takes minutes on so many rows; name it in --methods to add it."
-        )
-    return chosen
+def _tables(comparison: Comparison) -> list[Table]:
+    return comparison_tables(comparison.rows) + (
+        [drift_table(list(comparison.drift.items()))] if comparison.drift else []
+    )
 
 
-def _fit_each(rows: CalibrationSet, methods: list[str], seed: int) -> dict[str, Calibrator]:
-    jobs = {name: (name, CalibrationSet(rows.clean)) for name in methods}
-    jobs |= {name + AUGMENTED_SUFFIX: (name, rows) for name in methods if rows.copies and METHODS[name].takes_augmented}
-    calibrators = {}
-    for label, (name, fitted_on) in jobs.items():
-        _logger.info("Fitting %s.", label)
-        with warnings.catch_warnings():
-            if label != BASELINE_METHOD:  # Warnings are about the rows, so once is enough.
-                warnings.simplefilter("ignore", CalibrationWarning)
-            (calibrators[label],) = fit_sets([fitted_on], [seed], name)
-    return calibrators
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """As for `compare`."""
 
+    methods: Sequence[str] | None
+    augmented: Data | None
+    report: FilePath | None
+    save: FilePath | None
+    latents: bool
+    bins: int
+    seed: int
+    target_accuracy: float | None
 
-def _cross_validate(
-    rows: CalibrationSet, name: str, methods: list[str], seed: int
-) -> tuple[Evidence, dict[str, Calibrator]]:
-    """Every row's out-of-fold predictions, and the last fold's calibrators."""
-    if len(rows.clean) < 2 * FOLDS:
-        raise InputError(f"cross-validation needs at least {2 * FOLDS} rows, and there are {len(rows.clean)}")
-    folds = assign_folds(rows.clean.labels, FOLDS, np.random.default_rng(seed))
-    parts = []
-    for fold in range(FOLDS):
-        _logger.info("Fold %d of %d.", fold + 1, FOLDS)
-        calibrators = _fit_each(rows.take(folds != fold), methods, seed)
-        parts.append(predict_all(calibrators, rows.clean.take(folds == fold)))
-    order = np.argsort(np.argsort(folds, kind="stable"))
-    predictions = {
-        method: Prediction(
-            *(np.concatenate(pieces)[order] for pieces in zip(*(part[method] for part in parts), strict=True))
-        )
-        for method in parts[0]
-    }
-    return Evidence(f"{name} under cross-validation", rows.clean, predictions), calibrators
+    def check(self, inputs: Sequence[Data | None]) -> None:
+        check_whole_number(self.bins, "bins", 1, MAX_BINS)
+        check_whole_number(self.seed, "seed", 0, MAX_SEED)
+        if self.target_accuracy is not None and not 0 < self.target_accuracy < 1:
+            raise InputError(f"the target accuracy is {self.target_accuracy}, but must be a fraction such as 0.95")
+        outputs = [Path(path) for path in (self.report, self.save) if path is not None]
+        for output in outputs:
+            check_output(output, (data for data in inputs if isinstance(data, str | os.PathLike)))
+        if len({output.resolve() for output in outputs}) < len(outputs):
+            raise InputError("the report and the saved calibrator need different names")
 
 
 def _test_names(tests: Sequence[Data]) -> list[str]:
     """The shortest names that tell the sets apart."""
     for name_of in (lambda test: Path(describe(test)).name, describe):
         names = [name_of(test) for test in tests]
-        if len(set(names)) == len(names) and all(names) and not any(isinstance(test, Mapping) for test in tests):
+        if len(set(names)) == len(names) and all(names) and all(isinstance(test, str | os.PathLike) for test in tests):
             return names
     return ["test"] if len(tests) == 1 else [f"test {number}" for number in range(1, len(tests) + 1)]
 
 
-def _check_test(name: str, test: ClassifierOutputs, clean: ClassifierOutputs, cautions: list[str]) -> None:
-    if test.num_classes != clean.num_classes:
-        raise InputError(f"{name} has {test.num_classes} classes, but the calibration rows have {clean.num_classes}")
-    if clean.features is not None and test.feature_width != clean.feature_width:
-        found = "no features" if test.features is None else f"features {test.feature_width} wide"
-        raise InputError(f"{name} has {found}, but those of the calibration rows are {clean.feature_width} wide")
-    if shared := shared_rows(clean, test):
-        cautions.append(
-            f"{shared:,} of the {len(test):,} rows of {name} are also calibration rows, so its scores are too good. "
-            "Test on other rows, or give one file to cross-validate."
-        )
-        warn(cautions[-1])
+def _read_tests(
+    reader: Reader, tests: Sequence[Data], rows: CalibrationSet, cautions: list[str]
+) -> tuple[dict[str, ClassifierOutputs], dict[str, Batch]]:
+    labelled, unlabelled = {}, {}
+    for name, test in zip(_test_names(tests), tests, strict=True):
+        with naming(describe(test)):
+            arrays = reader.arrays(test, labelled=rows.schema.multilabel)
+            if arrays.get("labels") is None:
+                unlabelled[name] = sample_batch([(reader.rows(arrays), None)], rows.clean.num_classes)
+                continue
+            labelled[name] = outputs = reader.labelled(arrays)
+        if rows.clean.features is not None and outputs.features is None:
+            raise InputError(f"{name} has no features, but the calibration rows have {rows.clean.feature_width}")
+        if shared := shared_rows(rows.clean, outputs):
+            cautions.append(
+                f"{shared:,} of the {len(outputs):,} rows of {name} are also calibration rows, so its scores are too "
+                "good. Test on other rows, or give one file to cross-validate."
+            )
+            warn(cautions[-1])
+    return labelled, unlabelled
+
+
+def _write_report(
+    options: Options,
+    comparison: Comparison,
+    sentences: list[str],
+    sets: list[Evidence],
+    calibrators: dict[str, Calibrator],
+    config: dict[str, Any],
+) -> None:
+    from adats_jax.report.page import Report, draw_plots, render_page
+
+    assert options.report is not None
+    _logger.info("Drawing the report.")
+    plots_are_of = f"Unless they say otherwise, the figures are of {sets[0].name}."
+    if sets[0].name.endswith("cross-validation"):
+        plots_are_of += " Those that need a fit, and the summaries below, are of the last fold's."
+    page = Report(
+        title=f"Calibrating {Path(config['calibration']).name}",
+        verdict=sentences,
+        cautions=comparison.cautions,
+        tables=_tables(comparison),
+        plots=draw_plots(sets, calibrators, options.bins, options.latents),
+        plots_are_of=plots_are_of,
+        summaries={label: str(calibrator.summary) for label, calibrator in calibrators.items()},
+        config=config,
+        answers=plain_answers(comparison.rows, comparison.recommended, sentences[0]),
+    )
+    write_atomically(options.report, render_page(page))
+    _logger.info("Wrote %s.", options.report)
 
 
 def run_comparison(
     reader: Reader,
     calibration: Data,
     tests: Sequence[Data],
-    *,
-    methods: Sequence[str] | None,
-    augmented: Data | None,
-    report: str | os.PathLike[str] | None,
-    bins: int,
-    seed: int,
-    target_accuracy: float | None,
+    options: Options,
+    announce: Callable[[Comparison], None],
+    **overrides: Any,
 ) -> Comparison:
-    bins, seed = check_whole_number(bins, "bins", 1, MAX_BINS), check_whole_number(seed, "seed", 0, MAX_SEED)
-    if target_accuracy is not None and not 0 < target_accuracy < 1:
-        raise InputError(f"the target accuracy is {target_accuracy}, but must be a fraction such as 0.95")
-    if report is not None:
-        check_output(report, (data for data in (calibration, augmented, *tests) if isinstance(data, str | os.PathLike)))
-    rows, cautions = reader.calibration_set(calibration, augmented), list[str]()
-    reader = reader.knowing(rows.clean.class_names)
-    held_out = dict(zip(_test_names(tests), map(reader.outputs, tests), strict=True))
-    for name, test in held_out.items():
-        _check_test(name, test, rows.clean, cautions)
-    chosen = _choose_methods(methods, rows, 1 if tests else FOLDS - 1, cautions)
-    if tests:
-        calibrators = _fit_each(rows, chosen, seed)
-        sets = [Evidence(name, test, predict_all(calibrators, test)) for name, test in held_out.items()]
+    """`announce` gets the result before the report is drawn. `overrides` replace arrays of the calibration set."""
+    options.check([calibration, options.augmented, *tests])
+    bins, seed, cautions = int(options.bins), int(options.seed), list[str]()
+    rows = reader.calibration_set(calibration, options.augmented, **overrides)
+    held_out, unlabelled = _read_tests(reader.knowing(rows.schema), tests, rows, cautions)
+    labels, target = choose_methods(options.methods, rows), options.target_accuracy or usual_target(rows.clean)
+    if rows.clean.features is None and options.methods is None:
+        cautions.append(
+            "There are no features, so adats worked from the logits alone. With them it usually gains more."
+        )
+    start = start_fit(rows, seed) if held_out or unlabelled or options.save is not None else None
+    if start is not None and held_out:
+        calibrators = whole = fit_each(start, labels, bins)
+        sets = [observe(name, calibrators, test, target) for name, test in held_out.items()]
     else:
-        evidence, calibrators = _cross_validate(rows, Path(describe(calibration)).name, chosen, seed)
-        sets = [evidence]
-    cautions += calibrators[BASELINE_METHOD].summary.notes
+        evidence, calibrators = cross_validate(rows, Path(describe(calibration)).name, labels, bins, target, seed)
+        sets, whole = [evidence], {} if start is None else fit_each(start, [BASELINE_METHOD], bins)
+    cautions += (whole or calibrators)[BASELINE_METHOD].summary.notes
 
     _logger.info("Scoring.")
-    accuracy = sets[0].correct(UNCALIBRATED).mean()
-    target = target_accuracy or next((value for value in _TARGETS if 1 - value < (1 - accuracy) / 2), _TARGETS[-1])
-    results, scored = {}, []
-    for evidence in sets:
-        scores = row_scores(evidence, bins)
-        results[evidence.name] = paired_bootstrap([scores], BASELINE_METHOD, seed)
-        scored += comparison_rows(evidence, scores, results[evidence.name], bins, target, seed)
+    flat, results, scored = [evidence.as_rows() for evidence in sets], {}, []
+    for evidence, as_rows in zip(sets, flat, strict=True):
+        results[evidence.name] = paired_bootstrap([as_rows], BASELINE_METHOD, bins, seed)
+        scored += comparison_rows(evidence, as_rows, results[evidence.name], bins, target, seed)
     recommended, sentences = decide(results, [label for label, one in calibrators.items() if not one.keeps_class])
-    if report is not None:
-        from adats_jax.report.page import Report, draw_plots, render_page
-
-        _logger.info("Drawing the report.")
-        config = {"calibration": describe(calibration), "tests": [*map(describe, tests)], "bins": bins, "seed": seed}
-        plots_are_of = f"Unless they say otherwise, the figures are of {sets[0].name}."
-        if not tests:
-            plots_are_of += (
-                " The latents, the lines between classes and the summaries below are of the last fold's fit."
+    drift = {
+        name: watching.monitor(contents_of(whole[BASELINE_METHOD]), batch, None) for name, batch in unlabelled.items()
+    }
+    sentences += [
+        f"{name} has no labels, so it was monitored. {one.finding} {one.advice}" for name, one in drift.items()
+    ]
+    comparison = Comparison(" ".join(sentences), recommended, scored, tuple(cautions), drift)
+    if start is not None and options.save is not None:
+        if recommended not in whole:
+            whole |= (
+                {UNCALIBRATED: unchanged(start)}
+                if recommended == UNCALIBRATED
+                else fit_each(start, [recommended], bins)
             )
-        summaries = {label: str(calibrator.summary) for label, calibrator in calibrators.items()}
-        title, plots = f"Calibrating {Path(describe(calibration)).name}", draw_plots(sets, calibrators, bins)
-        page = Report(title, sentences, cautions, comparison_tables(scored), plots, plots_are_of, summaries, config)
-        write_atomically(report, render_page(page))
-        _logger.info("Wrote %s.", report)
-    return Comparison(" ".join(sentences), recommended, scored, tuple(cautions))
+        whole[recommended].save(options.save)
+        _logger.info("Wrote %s, for the method %s.", options.save, recommended)
+    announce(comparison)
+    if options.report is not None:
+        config = {"calibration": describe(calibration), "tests": [*map(describe, tests)], "bins": bins, "seed": seed}
+        _write_report(
+            options, comparison, sentences, flat, {k: v for k, v in calibrators.items() if k in labels}, config
+        )
+    return comparison
 
 
 def compare(
@@ -196,35 +216,53 @@ def compare(
     *tests: Data,
     methods: Sequence[str] | None = None,
     augmented: Data | None = None,
-    report: str | os.PathLike[str] | None = None,
-    bins: int = 15,
+    report: FilePath | None = None,
+    save: FilePath | None = None,
+    latents: bool = False,
+    bins: int = DEFAULT_BINS,
     seed: int = 0,
     target_accuracy: float | None = None,
-    class_names: Any = None,
-    ignore_label: Any = IGNORE_LABEL,
+    class_names: Values | None = None,
+    ignore_label: int | str | None = IGNORE_LABEL,
+    features: str | Sequence[str] | None = None,
+    groups: str | Values | None = None,
+    sample_weight: str | Values | None = None,
+    multilabel: bool = False,
 ) -> Comparison:
-    """Fit each method, and test whether it beats one temperature.
+    """Fit each method, and test whether it beats one temperature, by a paired bootstrap over groups of rows.
 
     Args:
-        calibration: a file, or a mapping with `logits` (or `probabilities`), `labels` and perhaps `features`.
-        *tests: more of the same, to score on. The first decides the verdict. Without any, it cross-validates.
-        methods: the methods to try; by default all that the data allows.
+        calibration: a file, a DataFrame, or a mapping with `logits` (or `probabilities`), `labels` and perhaps
+            `features`, `groups` and `sample_weight`.
+        *tests: more of the same. The first with labels decides the verdict, and without one it cross-validates.
+            Those without labels are monitored.
+        methods: the methods to try; by default all that the data allows, except the slow `adats-paper`.
         augmented: outputs on perturbed copies of the calibration rows. Adds the `+augmented` methods.
         report: where to write an HTML page with figures.
+        save: where to write the recommended calibrator, fitted on all calibration rows.
+        latents: add a t-SNE map to the report, which takes a while.
         bins: the number of bins in each calibration error.
         seed: for the fits, the folds and the bootstrap.
         target_accuracy: the accuracy that the confidence thresholds aim for; by default, half the errors or fewer.
         class_names: the classes, in column order.
         ignore_label: rows with this label are left out.
+        features: a table's columns of features, if they lack a usual prefix: a prefix, a pattern or a list.
+        groups: as for `fit`: the name of a column of every set, or values for the calibration rows.
+        sample_weight: the same, for weights.
+        multilabel: as for `fit`.
+
+    Returns:
+        The tables and the verdict; print it.
+
+    Examples:
+        >>> rows = {"logits": logits, "labels": labels, "features": features}
+        >>> compare(rows, methods=["adats"]).recommended
+        'adats'
     """
-    return run_comparison(
-        make_reader(Names(), class_names, ignore_label),
-        calibration,
-        tests,
-        methods=methods,
-        augmented=augmented,
-        report=report,
-        bins=bins,
-        seed=seed,
-        target_accuracy=target_accuracy,
-    )
+    given = {"groups": groups, "sample_weight": sample_weight}
+    named = {role: value for role, value in given.items() if isinstance(value, str)}
+    listed = features if features is None or isinstance(features, str) else tuple(features)
+    reader = Reader(Names(features=listed, **named), check_class_names(class_names), ignore_label, multilabel)
+    arrays = {role: value for role, value in given.items() if value is not None and role not in named}
+    options = Options(methods, augmented, report, save, latents, bins, seed, target_accuracy)
+    return run_comparison(reader, calibration, tests, options, lambda _: None, **arrays)

@@ -1,4 +1,4 @@
-"""The answer in plain words. It rests on NLL, whose intervals are far tighter than those of ECE."""
+"""The answer in plain words. It rests on NLL, whose intervals are far tighter than those of ECE, which can veto."""
 
 from collections.abc import Collection, Mapping
 
@@ -6,29 +6,48 @@ from adats_jax.calibrators.methods import BASELINE_METHOD, DEFAULT_METHOD
 from adats_jax.evaluation.bootstrap import Difference, Differences
 from adats_jax.evaluation.predictions import UNCALIBRATED
 
+_CLOSE = 0.005
+
 
 def _by(change: Difference) -> str:
     low, high = sorted((abs(change.low), abs(change.high)))
     return f"{abs(change.value):.1%} (95% interval {low:.1%} to {high:.1%})"
 
 
+def _cost(change: Differences) -> float:
+    """Below 0 is better than one temperature. A point of ECE that is clearly lost counts as 1% of NLL."""
+    return change.nll.value + change.ece.is_higher * change.ece.value
+
+
 def _best(methods: Collection[str], results: Mapping[str, Differences]) -> str | None:
-    """The default wins if it beats the baseline at all: picking the best of several close scores would fit noise."""
-    winners = [method for method in methods if results[method].nll.is_better]
-    preferred = [method for method in winners if method.split("+")[0] == DEFAULT_METHOD]
-    return min(preferred or winners, key=lambda method: results[method].nll.value, default=None)
+    """The default wins a close race: picking the best of several close scores would fit noise."""
+    costs = {method: _cost(results[method]) for method in methods if results[method].nll.is_lower}
+    close = [method for method, cost in costs.items() if cost < min(0, min(costs.values()) + _CLOSE)]
+    preferred = [method for method in close if method.split("+")[0] == DEFAULT_METHOD]
+    return min(preferred or close, key=costs.__getitem__, default=None)
+
+
+def _side_effects(change: Differences) -> str:
+    effects = ""
+    if change.accuracy.is_higher or change.accuracy.is_lower:
+        verb = "adds" if change.accuracy.is_higher else "loses"
+        effects += f", and {verb} {100 * abs(change.accuracy.value):.1f} points of accuracy"
+    return effects + f", though its ECE is {100 * change.ece.value:.1f} points higher" * change.ece.is_higher
 
 
 def decide(results: Mapping[str, Mapping[str, Differences]], changing: Collection[str]) -> tuple[str, list[str]]:
-    """The method to use, and why. The first set decides; `changing` are the methods that may change a class."""
+    """The method to use, and why. The first sentence is the headline.
+
+    The first set decides; `changing` are the methods that may change a class."""
     (name, first), *others = results.items()
     candidates = [method for method in first if method not in (UNCALIBRATED, BASELINE_METHOD)]
     keeping = [method for method in candidates if method not in changing]
     chosen, bold = _best(keeping, first), _best([method for method in candidates if method in changing], first)
     uncalibrated = first[UNCALIBRATED].nll
     if chosen is not None and first[chosen].nll.value < uncalibrated.value:
-        sentences = [f"Use {chosen}: on {name} its NLL is {_by(first[chosen].nll)} below that of one temperature."]
-    elif chosen is not None or uncalibrated.is_better:
+        sentences = [f"Use {chosen}: on {name} its NLL is {_by(first[chosen].nll)} below that of one temperature"]
+        sentences[0] += f"{_side_effects(first[chosen])}."
+    elif chosen is not None or uncalibrated.is_lower:
         chosen, sentences = (
             UNCALIBRATED,
             [f"Leave the classifier as it is: on {name} no method clearly improves on it."],
@@ -36,23 +55,29 @@ def decide(results: Mapping[str, Mapping[str, Differences]], changing: Collectio
     else:
         reason = "the methods that keep the predicted class are no better than one temperature, beyond noise"
         chosen, sentences = BASELINE_METHOD, [f"Use temperature: on {name} {reason}."]
-    if uncalibrated.is_worse:
+    if bold is not None and _cost(first[bold]) < _cost(first[chosen]) - _CLOSE:
+        saving = f"saves {_by(first[bold].nll)} of one temperature's NLL{_side_effects(first[bold])}"
+        sentences[0] += f" If predicted classes may change, use {bold}: it {saving}."
+    sentences += [
+        f"{method} has a lower NLL than one temperature, but an ECE {100 * first[method].ece.value:.1f} points higher."
+        for method in candidates
+        if first[method].nll.is_lower and _cost(first[method]) >= 0
+    ]
+    if uncalibrated.is_higher:
         sentences.append(f"Uncalibrated, the NLL is {_by(uncalibrated)} above that of one temperature.")
-    elif uncalibrated.is_better:
+    elif uncalibrated.is_lower:
         sentences.append("One temperature makes things worse here, so these rows may differ from the calibration rows.")
     else:
         sentences.append("One temperature makes no measurable difference to the uncalibrated classifier.")
-    if bold is not None and first[bold].nll.value < first[chosen].nll.value:
-        sentences.append(f"If predicted classes may change, {bold} is {_by(first[bold].nll)} below one temperature.")
     for other, differences in others:
         change = differences[chosen].nll
         if chosen != BASELINE_METHOD:
             relation = "no better than one temperature"
-            if change.is_better or change.is_worse:
-                relation = f"{_by(change)} {'better' if change.is_better else 'worse'} than one temperature in NLL"
+            if change.is_lower or change.is_higher:
+                relation = f"{_by(change)} {'better' if change.is_lower else 'worse'} than one temperature in NLL"
             subject = "the uncalibrated classifier" if chosen == UNCALIBRATED else chosen
             sentences.append(f"On {other}, {subject} is {relation}.")
         best = min(keeping, key=lambda method: differences[method].nll.value, default=chosen)
-        if differences[best].nll.is_better and differences[best].nll.high < change.low:
+        if differences[best].nll.is_lower and differences[best].nll.high < change.low:
             sentences.append(f"On {other} the best is {best}, {_by(differences[best].nll)} below one temperature.")
     return chosen, sentences

@@ -19,11 +19,11 @@ PAPER_DATASETS = {
     "cifar100": PaperDataset(50_000, 32, 100, 350, (150, 250)),
     "tiny_imagenet": PaperDataset(100_000, 64, 200, 100, (43, 72)),
 }
-_METHODS = ("none", "temperature-ece", "adats-paper")
+PAPER_METHODS = ("none", "temperature-ece", "adats-paper")
 _CALIBRATION = ("accuracy", "ece", "ada_ece")
 _REJECTION = ("aurra_confidence", "aurra_dempster_shafer", "aurra_entropy")
 
-# Means, in percent. Each line has three scores for each of _METHODS in turn.
+# Means, in percent. Each line has three scores for each of PAPER_METHODS in turn.
 _CALIBRATION_FIGURES = """
 cifar10             wrn28-10 cross_entropy  95.52  2.15  2.13  95.52  0.93  0.98  95.52  0.76  0.86
 cifar10             wrn28-10 brier          95.84  0.92  1.50  95.84  1.88  1.94  95.84  1.65  1.61
@@ -64,7 +64,7 @@ cifar100            resnet50 cross_entropy  93.96 92.94 93.87  93.62 92.68 93.35
 tiny_imagenet       wrn28-10 cross_entropy  84.21 81.83 83.69  84.05 81.63 83.31  84.68 81.93 84.09
 tiny_imagenet       resnet50 cross_entropy  79.84 76.71 79.35  79.58 76.27 78.59  81.26 77.60 80.44
 """
-# Plain temperatures, one for each of _METHODS.
+# Plain temperatures, one for each of PAPER_METHODS.
 _TEMPERATURE_FIGURES = """
 cifar10             resnet50 cross_entropy  1 1.484 1.506
 cifar100            resnet50 cross_entropy  1 1.398 1.313
@@ -76,7 +76,7 @@ tiny_imagenet       wrn28-10 cross_entropy  1 1.174 1.017
 
 
 def _parse(text: str, scores: tuple[str, ...], unit: float) -> dict[tuple[str, ...], float]:
-    names = [(method, score) for method in _METHODS for score in scores]
+    names = [(method, score) for method in PAPER_METHODS for score in scores]
     lines = (line.split() for line in text.strip().splitlines())
     return {
         (*line[:3], *name): float(value) * unit for line in lines for name, value in zip(names, line[3:], strict=True)

@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 from scipy.special import log_softmax, logsumexp
 
-from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.calibrator import Calibrator, as_calibrator
 from adats_jax.calibrators.formats.adats import from_bytes
 from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS
 from adats_jax.errors import InputError
@@ -89,7 +89,7 @@ class Member:
         path = self.calibrator_path(spec)
         if not remote.exists(path):
             raise InputError(f"{spec.label} has not been fitted in {self.folder}; run the calibrate stage first")
-        return Calibrator(*from_bytes(path.read_bytes(), path))
+        return as_calibrator(from_bytes(path.read_bytes(), path))
 
     def scores_path(self, spec: SetSpec, key: str) -> epath.Path:
         return self.folder / "scores" / f"{_file_name(spec.name, fingerprint(spec.key, key))}.json"
@@ -142,7 +142,8 @@ class Plan:
 
     @property
     def scores_key(self) -> str:
-        return fingerprint(SCORES_REVISION, [spec.key for spec in self.methods], self.settings.evaluate.bins)
+        evaluate = self.settings.evaluate
+        return fingerprint(SCORES_REVISION, [spec.key for spec in self.methods], evaluate.bins, evaluate.adapted)
 
     def ensemble(self) -> Ensemble | None:
         """Its folder follows its members' weights, so retraining one of them makes a new ensemble."""

@@ -9,17 +9,21 @@ from collections.abc import Sequence
 from etils import epath
 
 from adats_jax.calibrators.methods import BASELINE_METHOD
-from adats_jax.evaluation.bootstrap import paired_bootstrap, row_scores
-from adats_jax.evaluation.predictions import Evidence, predict_all
+from adats_jax.evaluation.bootstrap import paired_bootstrap
+from adats_jax.evaluation.predictions import Evidence, observe, predict_all, usual_target
+from adats_jax.evaluation.results import comparison_rows
 from adats_jax.evaluation.verdict import decide
 from adats_jax.experiment import remote
 from adats_jax.experiment.paper import follows_recipe
 from adats_jax.experiment.plan import Plan, loss_label
 from adats_jax.experiment.scoring import Row, load_calibrators
-from adats_jax.experiment.tables import experiment_tables
+from adats_jax.experiment.tables import experiment_tables, extra_sight
+from adats_jax.report.comparison_tables import plain_answers
 from adats_jax.report.page import Report, draw_plots, render_page
 from adats_jax.report.rendering import FORMATS, as_text, wrap
+from adats_jax.runtime.progress import with_progress
 
+_MAIN_TABLES = ("table1_calibration", "table2_corruption")
 _logger = logging.getLogger(__name__)
 
 
@@ -40,29 +44,23 @@ def _corrupted_rows(plan: Plan, rows: list[Row]) -> list[Row]:
 
 
 def _model_verdict(plan: Plan, rows: list[Row]) -> tuple[str, list[str]]:
-    (test,), runs = plan.with_role("test"), []
+    (test,), runs, changing = plan.with_role("test"), [], set()
     for member in plan.members:
         calibrators, outputs = load_calibrators(member, plan.methods), member.outputs(test)
-        runs.append(
-            row_scores(Evidence(test.name, outputs, predict_all(calibrators, outputs)), plan.settings.evaluate.bins)
-        )
-    changing = [
-        spec.label for spec in plan.methods if not all(one.calibrator(spec).keeps_class for one in plan.members)
-    ]
-    chosen, sentences = decide({f"the {test.name} test set": paired_bootstrap(runs, BASELINE_METHOD, 0)}, changing)
+        runs.append(Evidence(test.name, outputs, predict_all(calibrators, outputs)).as_rows())
+        changing |= {label for label, calibrator in calibrators.items() if not calibrator.keeps_class}
+    differences = paired_bootstrap(runs, BASELINE_METHOD, plan.settings.evaluate.bins, 0)
+    chosen, sentences = decide({f"the {test.name} test set": differences}, changing)
     if corrupted := _corrupted_rows(plan, rows):
-        ece = {
-            spec.label: statistics.fmean(row["ece"] for row in corrupted if row["method"] == spec.label)
-            for spec in plan.methods
-        }
+        methods = dict.fromkeys(row["method"] for row in corrupted)
+        ece = {name: statistics.fmean(row["ece"] for row in corrupted if row["method"] == name) for name in methods}
         scores = ", ".join(f"{method} {ece[method]:.1%}" for method in sorted(ece, key=ece.__getitem__))
-        sentences.append(f"Mean ECE under corruption, from best to worst: {scores}.")
+        sentences.append(f"Mean ECE under corruption, from best to worst: {scores}.{extra_sight(corrupted)}")
     return chosen, sentences
 
 
-def _verdict(plans: list[Plan], rows: list[Row]) -> list[str]:
+def _verdict(plans: list[Plan], choices: Sequence[str], reasons: Sequence[list[str]]) -> list[str]:
     """Paragraphs, of which the first is the headline."""
-    choices, reasons = zip(*(_model_verdict(plan, rows) for plan in plans), strict=True)
     if len(plans) == 1:
         return reasons[0]
     counts = ", ".join(f"{method} for {count}" for method, count in collections.Counter(choices).most_common())
@@ -89,20 +87,26 @@ def write_experiment_report(
     recipes = [_model(plan) for plan in plans if follows_recipe(plan.settings, plan.train_rows + plan.calibration_rows)]
     tables = experiment_tables(rows, recipes)
     first, member = plans[0], plans[0].members[0]
-    verdict = _verdict(plans, rows)
+    choices, explanations = zip(*(_model_verdict(plan, rows) for plan in plans), strict=True)
+    verdict = _verdict(plans, choices, explanations)
     cautions = [f"Missing from this report: {', '.join(missing)}."] if missing else []
     headline, *reasons = verdict
     paragraphs = *cautions, f"Verdict: {headline}", *reasons
-    print("\n\n".join([*map(as_text, tables), *map(wrap, paragraphs)]), flush=True)
+    print(
+        "\n\n".join([*(as_text(table) for table in tables if table.name in _MAIN_TABLES), *map(wrap, paragraphs)]),
+        flush=True,
+    )
 
     calibrators = load_calibrators(member, first.methods)
     hardest = sorted(first.with_role("corrupted"), key=lambda spec: -(spec.severity or 0))[:1]
     shown = {
         spec.name: member.outputs(spec) for spec in [*first.with_role("test"), *first.with_role("extra")[:1], *hardest]
     }
-    sets = [Evidence(name, outputs, predict_all(calibrators, outputs)) for name, outputs in shown.items()]
-    plots = draw_plots(sets, calibrators, first.settings.evaluate.bins, _corrupted_rows(first, rows))
-    images = {plot.name: plot.render("png") for plot in plots}
+    bins, target = first.settings.evaluate.bins, usual_target(member.outputs(first.with_role("calibration")[0]))
+    sets = [observe(name, calibrators, outputs, target).as_rows() for name, outputs in shown.items()]
+    decided = comparison_rows(sets[0], sets[0], paired_bootstrap(sets[:1], BASELINE_METHOD, bins, 0), bins, target, 0)
+    plots = draw_plots(sets, calibrators, bins, True, _corrupted_rows(first, rows))
+    images = {plot.name: plot.render("png") for plot in with_progress(plots, "Drawing")}
     figures = {f"{name}.png": image for name, image in images.items()} | {
         f"{plot.name}.pdf": plot.render("pdf") for plot in plots
     }
@@ -120,6 +124,7 @@ def write_experiment_report(
         plots_are_of=f"Of {_model_name(first)}, seed {member.seed}. The severity figure is a mean over seeds.",
         summaries={label: str(calibrator.summary) for label, calibrator in calibrators.items()},
         config=configs if len(plans) > 1 else configs[_model_name(first)],
+        answers=plain_answers(decided, choices[0], explanations[0][0]) if len(plans) == 1 else {},
     )
     remote.write_file(workdir / "report.html", render_page(report, images))
     _logger.info("Wrote %s", workdir / "report.html")

@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.methods import ADAPTED_SUFFIX, AUGMENTED_SUFFIX
+from adats_jax.deployment.batch import MIN_ROWS
 from adats_jax.errors import InputError
 from adats_jax.evaluation.predictions import UNCALIBRATED, Prediction, predict_all
 from adats_jax.evaluation.scores import score_probabilities
 from adats_jax.experiment import remote
+from adats_jax.experiment.paper import PAPER_METHODS
 from adats_jax.experiment.plan import Ensemble, Member, MethodSpec, Plan, SetSpec, loss_label
 from adats_jax.experiment.stages import announce_stage
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.progress import progress_bar
+from adats_jax.outputs.record import ClassifierOutputs
 
 Row = dict[str, Any]
 _Loader = Callable[[Member], dict[str, Calibrator]]
@@ -23,6 +27,18 @@ _Loader = Callable[[Member], dict[str, Calibrator]]
 
 def load_calibrators(member: Member, methods: list[MethodSpec]) -> dict[str, Calibrator]:
     return {method.label: member.calibrator(method) for method in methods}
+
+
+def _with_adapted(
+    plan: Plan, spec: SetSpec, calibrators: dict[str, Calibrator], outputs: ClassifierOutputs
+) -> dict[str, Calibrator]:
+    """Each corrupted set is adapted to alone, without its labels or class shares. The paper's methods are left be."""
+    if not plan.settings.evaluate.adapted or spec.role != "corrupted" or len(outputs) < MIN_ROWS:
+        return calibrators
+    ours = (label for label in calibrators if label not in PAPER_METHODS and AUGMENTED_SUFFIX not in label)
+    return calibrators | {
+        label + ADAPTED_SUFFIX: calibrators[label].adapt(outputs.logits, outputs.features) for label in ours
+    }
 
 
 def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) -> list[Row]:
@@ -43,17 +59,18 @@ def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) 
             "corruption": spec.corruption,
             "severity": spec.severity,
             "rows": len(outputs),
-            **score_probabilities(prediction.probabilities, outputs.labels, bins, scaled),
+            **score_probabilities(prediction.probabilities, outputs.labels, None, bins, scaled),
             "mean_temperature": float(prediction.temperatures.mean(dtype=np.float64)),
         }
 
-    rows = []
-    for method, prediction in predict_all(calibrators(member), outputs).items():
+    rows, own = [], _with_adapted(plan, spec, calibrators(member), outputs)
+    for method, prediction in predict_all(own, outputs).items():
         # Dempster-Shafer reads the size of the logits, which pooling and fusing do not keep.
-        has_logits = not is_ensemble and (method == UNCALIBRATED or calibrators(member)[method].keeps_class)
+        has_logits = not is_ensemble and (method == UNCALIBRATED or own[method].keeps_class)
         rows.append(row(method, "pooled" if is_ensemble else None, prediction, has_logits))
     if isinstance(member, Ensemble):
-        each = [predict_all(calibrators(one), one.outputs(spec)) for one in member.members]
+        loaded = ((calibrators(one), one.outputs(spec)) for one in member.members)
+        each = [predict_all(_with_adapted(plan, spec, fitted, theirs), theirs) for fitted, theirs in loaded]
         for method in each[0]:
             mean = Prediction(*(np.mean(part, axis=0) for part in zip(*(one[method] for one in each), strict=True)))
             rows.append(row(method, "members", mean, False))

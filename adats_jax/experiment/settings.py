@@ -92,6 +92,7 @@ class EvaluateSettings:
     severities: tuple[int, ...] = SEVERITIES
     extra_sets: tuple[str, ...] = ()
     ensemble: bool = True
+    adapted: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -105,7 +105,7 @@ def extract(plan: Plan, inputs: Inputs) -> None:
 
 def _calibration_set(plan: Plan, member: Member, method: MethodSpec) -> CalibrationSet:
     clean, *copies = (member.outputs(spec) for spec in plan.calibration_sets(method.augmented))
-    return CalibrationSet(clean, tuple(copies))
+    return CalibrationSet.of(clean, *copies)
 
 
 def _log_curves(member: Member, method: MethodSpec) -> None:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from adats_jax.calibrators.methods import AUGMENTED_SUFFIX
+from adats_jax.calibrators.methods import ADAPTED_SUFFIX, AUGMENTED_SUFFIX
 from adats_jax.experiment.datasets.corruptions import CIFAR_C
 from adats_jax.experiment.paper import PAPER_FIGURES
 from adats_jax.experiment.settings import SEVERITIES
@@ -53,6 +53,16 @@ def _paper_cell(score: str, rows: list[Row], recipes: Collection[tuple[str, str,
     return score_cell(score, [] if figure is None else [figure])
 
 
+def extra_sight(rows: list[Row]) -> str:
+    """What the marked methods saw that the others did not."""
+    notes = {
+        AUGMENTED_SUFFIX: "also saw perturbed calibration images, of kinds that no evaluation uses",
+        ADAPTED_SUFFIX: "saw the whole corrupted set, without its labels, which the paper's methods do not",
+    }
+    used = (suffix for suffix in notes if any(suffix in row["method"] for row in rows))
+    return "".join(f" Methods marked {suffix} {notes[suffix]}." for suffix in used)
+
+
 def _score_table(
     name: str,
     title: str,
@@ -76,8 +86,7 @@ def _score_table(
         guide += " Columns marked Paper's are published by Joy et al., and were not measured here."
     if len({row["seed"] for row in rows} - {None}) > 1:
         guide += " ± is the standard deviation over seeds."
-    if any(AUGMENTED_SUFFIX in row["method"] for row in rows):
-        guide += " Methods marked +augmented also saw perturbed calibration images, of kinds that no evaluation uses."
+    guide += extra_sight(rows)
     body: list[list[Cell]] = [[*key, *cells] for key, *cells in zip(groups, *columns.values(), strict=True)]
     return Table(name, title, guide, [*_MODEL_COLUMNS, "Method", *columns], body, text_columns=4)
 
@@ -92,7 +101,7 @@ def _breakdown(rows: list[Row], key: str, over: str) -> Table:
             body.append([*model, str(value), accuracy, *(_mean_cell("ece", by_method[method]) for method in methods)])
     guide = f"Each method's ECE in percent, as a mean over {over}; lower is better. Accuracy is the classifier's own."
     columns = [*_MODEL_COLUMNS, key.capitalize(), heading("accuracy"), *methods]
-    return Table(f"table2_by_{key}", f"Table 2 by {key}: ECE", guide, columns, body, text_columns=4)
+    return Table(f"table2_by_{key}", f"Table 2 by {key}: ECE", guide + extra_sight(rows), columns, body, text_columns=4)
 
 
 def experiment_tables(rows: list[Row], recipes: Collection[tuple[str, str, str]] = ()) -> list[Table]:

@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+import sys
+import time
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -10,18 +13,46 @@ from typing import BinaryIO
 from adats_jax.errors import InputError
 
 
+def _claim(file: BinaryIO) -> None:
+    """The lock dies with its process. Windows needs none: it refuses to delete an open file."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _remove_abandoned(folder: Path, stem: str) -> None:
+    for partial in folder.glob(f"{stem}.*.partial"):
+        with contextlib.suppress(OSError):
+            with partial.open("rb") as file:
+                _claim(file)
+            # An empty one may belong to a writer that has not claimed it yet.
+            if partial.stat().st_size or time.time() - partial.stat().st_mtime > 1:
+                partial.unlink()
+
+
 @contextlib.contextmanager
 def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Open a file that replaces `path` only when the block ends without an error."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    stem = f".{zlib.crc32(os.fsencode(target.name)):08x}"
+    _remove_abandoned(target.parent, stem)
+    partial = target.with_name(f"{stem}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                _claim(file)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
+            if sys.platform == "win32":
+                file.close()
+            partial.replace(target)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            error.filename = os.fspath(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

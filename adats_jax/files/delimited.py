@@ -1,34 +1,42 @@
-"""CSV and TSV files, as spreadsheets and pandas save them, read a chunk of rows at a time."""
+"""CSV and TSV files, as spreadsheets and pandas save them. Arrow parses them; this finds the table in them."""
 
 import contextlib
 import csv
+import functools
+import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from adats_jax.errors import InputError
-from adats_jax.files.numbers import decimal_mark, looks_numeric, parse_number
-from adats_jax.files.roles import Names, find_columns, find_one, listing, plain
-from adats_jax.files.text import text_lines
+from adats_jax.files.cells import Cells, Habits
+from adats_jax.files.numbers import looks_numeric
+from adats_jax.files.roles import Names, find_columns, find_one
+from adats_jax.files.text import MAX_LINE_CHARACTERS, blocks, open_text, read_line
+from adats_jax.outputs.names import plain
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 60
-_CHUNK_CELLS = 2**18
 
 
 class Line(NamedTuple):
     number: int
     cells: list[str]
 
+    @property
+    def is_blank(self) -> bool:
+        return not any(cell.strip() for cell in self.cells)
 
-def _rows(lines: Iterator[str], delimiter: str, first_number: int = 1) -> Iterator[Line]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        if any(cell.strip() for cell in cells):
-            yield Line(reader.line_num + first_number - 1, cells)
+
+def _lines(text: Iterable[str], delimiter: str, first_number: int = 1) -> Iterator[Line]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
+    return (Line(reader.line_num + first_number - 1, cells) for cells in reader)
 
 
 def _header_names(cells: list[str]) -> list[str]:
@@ -50,19 +58,20 @@ def _find_header(sample: list[str], names: Names) -> tuple[str, Line]:
     candidates = []
     for delimiter in _DELIMITERS:
         with contextlib.suppress(csv.Error):
-            rows = list(_rows(iter(sample), delimiter))
-            for line, below in itertools.zip_longest(rows, rows[1:]):
+            rows, ahead = itertools.tee(line for line in _lines(sample, delimiter) if not line.is_blank)
+            for line, below in itertools.zip_longest(rows, itertools.islice(ahead, 1, None)):
                 header, found = _header_names(line.cells), False
                 if below is not None and not any(other in "".join(header) for other in ";\t"):
                     with contextlib.suppress(InputError):
                         columns = _number_columns(header, names)
-                        found = any(
-                            column < len(below.cells) and looks_numeric(below.cells[column]) for column in columns
-                        )
+                        cells = [below.cells[column] for column in columns if column < len(below.cells)]
+                        found = any(looks_numeric(cell) or cell.startswith("[") for cell in cells)
                 words = sum(any(map(str.isalpha, name)) and not looks_numeric(name) for name in header)
                 candidates.append(((found, words, -line.number, len(header)), delimiter, line))
                 if found:
                     break
+        if any(score[0] and score[1] > 1 for score, _, _ in candidates):
+            break
     if not candidates:
         raise InputError("the file is empty")
     return max(candidates, key=lambda candidate: candidate[0])[1:]
@@ -71,19 +80,17 @@ def _find_header(sample: list[str], names: Names) -> tuple[str, Line]:
 class Delimited:
     def __init__(self, path: Path, names: Names) -> None:
         self._path = path
-        with text_lines(path) as lines:
-            sample = list(itertools.islice(lines, _SAMPLE_LINES))
+        with open_text(path) as text:
+            sample = [read_line(text) for _ in range(_SAMPLE_LINES)]
+        if "\0" in sample[0][:64]:
+            raise InputError("the file is in no format that adats reads; save the arrays with numpy.savez")
         self._delimiter, line = _find_header(sample, names)
         self._header_line, self.header = line.number, _header_names(line.cells)
-        self._mark: str | None = None
-
-    def holds(self) -> str:
-        return f"its columns are: {listing(self.header)}"
+        # A delimiter at the end of the header adds no column that rows must have.
+        self._width = max((index + 1 for index, name in enumerate(self.header) if name), default=1)
 
     def _is_data(self, line: Line) -> bool:
-        cells, width = line.cells, len(self.header)
-        while width > 1 and not self.header[width - 1]:
-            width -= 1
+        cells, width = line.cells, self._width
         if cells[0].lstrip().startswith("#") and len(cells) < width:
             return False
         if len(cells) < width or any(cell.strip() for cell in cells[len(self.header) :]):
@@ -92,46 +99,61 @@ class Delimited:
         # Files that were joined end to end repeat their header.
         return any(plain(cell) != plain(name) for cell, name in zip(cells, self.header, strict=False))
 
-    def chunks(self) -> Iterator[list[Line]]:
-        with text_lines(self._path) as lines:
-            below = itertools.islice(lines, self._header_line, None)
-            rows = filter(self._is_data, _rows(below, self._delimiter, self._header_line + 1))
-            try:
-                while chunk := list(itertools.islice(rows, max(1, _CHUNK_CELLS // len(self.header)))):
-                    yield chunk
-            except csv.Error as error:
-                raise InputError(f"the file is not valid CSV ({error}); is a quote left open?") from error
-
-    def _parse(self, line: Line, column: int, mark: str) -> float:
+    def _data_lines(self, block: str, first_line: int, empty_rows: list[int]) -> list[Line]:
+        """The lines that hold rows. Those with only empty cells go into `empty_rows`; a blank line is no row."""
+        data = []
         try:
-            return parse_number(line.cells[column], mark)
-        except ValueError as error:
-            raise InputError(f"line {line.number}: the cell in column {self.header[column]} {error}") from error
+            for line in _lines(io.StringIO(block), self._delimiter, first_line):
+                if not line.is_blank:
+                    data += [line] * self._is_data(line)
+                elif len(line.cells) >= min(2, self._width) or self._width == 1:
+                    empty_rows.append(line.number)
+        except csv.Error as error:
+            raise InputError(f"the file is not valid CSV ({error}); is a quote left open?") from error
+        return data
 
-    def numbers(self, chunk: list[Line], columns: list[int]) -> np.ndarray:
-        cells = [line.cells[column] for line in chunk for column in columns]
-        if self._mark is None:
-            self._mark = decimal_mark(cells)
-        text = "".join(cells)
-        if "_" not in text and ("." if self._mark == "," else ",") not in text:
-            with contextlib.suppress(ValueError):
-                values = np.array(
-                    cells if self._mark == "." else [cell.replace(",", ".") for cell in cells], np.float64
-                )
-                if not np.isnan(values).any():
-                    return values.reshape(len(chunk), -1)
-        return np.array([[self._parse(line, column, self._mark) for column in columns] for line in chunk])
+    def _parse(self, block: str, columns: Sequence[int]) -> Any:
+        content, keys = block.encode(errors="replace"), [str(column) for column in range(len(self.header))]
+        wanted = [keys[column] for column in columns]
+        return pyarrow.csv.read_csv(
+            pa.py_buffer(content),
+            pyarrow.csv.ReadOptions(column_names=keys, block_size=len(content) + 1, use_threads=False),
+            pyarrow.csv.ParseOptions(self._delimiter, newlines_in_values=True, ignore_empty_lines=self._width > 1),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted),
+        )
 
-    def labels(self, chunk: list[Line], column: int) -> np.ndarray:
-        """Text, with whole numbers in their plainest spelling."""
-        spellings: dict[str, str] = {}
-        for line in chunk:
-            cell = line.cells[column]
-            if cell not in spellings:
-                if not cell.strip():
-                    raise InputError(f"line {line.number}: the cell in column {self.header[column]} is empty")
-                spellings[cell] = cell.strip()
-                with contextlib.suppress(ValueError):
-                    value = parse_number(cell, decimal_mark([cell]))
-                    spellings[cell] = str(int(value)) if value.is_integer() else cell.strip()
-        return np.array([spellings[line.cells[column]] for line in chunk])
+    def _parse_if_regular(self, block: str, columns: Sequence[int]) -> Any:
+        """None if the block has ragged lines, or what may be an empty row or the header again."""
+        with contextlib.suppress(pa.ArrowInvalid):
+            table = self._parse(block, columns)
+            distinct = pc.unique(table[0].filter(pc.invert(pc.match_substring_regex(table[0], r"^\s*-?\d"))))
+            is_header = plain(self.header[columns[0]])
+            if not is_header[:1].isdecimal() and all(
+                plain(cell) not in ("", is_header) for cell in distinct.to_pylist()
+            ):
+                return table
+        return None
+
+    def _locate(self, block: str, first_line: int, row: int) -> str:
+        return f"line {self._data_lines(block, first_line, [])[row].number}"
+
+    def pieces(self, columns: Sequence[int], habits: Habits, aligned: bool) -> Iterator[Cells]:
+        """With `aligned`, an empty row above others is an error: leaving it out would shift them."""
+        empty_rows: list[int] = []
+        with open_text(self._path) as text:
+            for _ in range(self._header_line):
+                read_line(text)
+            for first_line, block in blocks(text, self._header_line + 1, has_quoted_lines=True):
+                table, last_line = self._parse_if_regular(block, columns), first_line
+                if table is None:
+                    lines, tidied = self._data_lines(block, first_line, empty_rows), io.StringIO()
+                    if not lines:
+                        continue
+                    padded = ((line.cells + [""] * len(self.header))[: len(self.header)] for line in lines)
+                    csv.writer(tidied, delimiter=self._delimiter).writerows(padded)
+                    table, last_line = self._parse(tidied.getvalue(), columns), lines[-1].number
+                if aligned and empty_rows and empty_rows[0] < last_line:
+                    raise InputError(f"line {empty_rows[0]} has only empty cells; fill it in or delete it")
+                if len(table):
+                    locate = functools.partial(self._locate, block, first_line)
+                    yield Cells(dict(zip(columns, table.columns, strict=True)), self.header, locate, habits, False)

@@ -1,129 +1,173 @@
-"""From a file, or a mapping of arrays, to checked rows in a known class order."""
+"""From a file, a DataFrame or a mapping of arrays, to checked rows in a known class order."""
 
-import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.files.opening import Arrays, OutputsFile, naming, open_outputs
-from adats_jax.files.roles import Names, find_one, folded, listing
+from adats_jax.files.opening import describe, open_outputs
+from adats_jax.files.roles import Names, find_one
+from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming
 from adats_jax.limits import IGNORE_LABEL
-from adats_jax.outputs.checks import Rows, arrange, check_calibration_set
-from adats_jax.outputs.labels import check_class_names
+from adats_jax.outputs.arrays import Values
+from adats_jax.outputs.checks import check_calibration_set, label_rows
+from adats_jax.outputs.classes import class_order, is_first_class, settle_names
+from adats_jax.outputs.columns import is_frame
+from adats_jax.outputs.groups import check_weights
+from adats_jax.outputs.labels import distinct_labels, numbers_from_text
+from adats_jax.outputs.names import folded, listing, mismatch, positions
 from adats_jax.outputs.record import CalibrationSet, ClassifierOutputs
+from adats_jax.outputs.rows import Rows, arrange_like
+from adats_jax.outputs.schema import Schema
 
-Data = str | os.PathLike[str] | Mapping[str, Any]
-_ROLES = ("logits", "probabilities", "labels", "features")
+
+class Frame(Protocol):
+    """A pandas or Polars DataFrame, or an Arrow table."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+Data = str | os.PathLike[str] | Frame | Mapping[str, Values]
 _logger = logging.getLogger(__name__)
-
-
-def _text_labels(labels: np.ndarray, class_names: tuple[str, ...] | None) -> np.ndarray:
-    """Text labels in the spelling of the class names, or as numbers when that is what they are."""
-    distinct, inverse = np.unique(labels, return_inverse=True)
-    spellings = {folded(name): name for name in class_names or ()}
-    if len(spellings) == len(class_names or ()) and any(folded(text) in spellings for text in distinct):
-        return np.array([spellings.get(folded(text), text) for text in distinct])[inverse]
-    if not set(distinct) & set(class_names or ()):
-        with contextlib.suppress(ValueError):
-            numbers = [{"false": "0", "true": "1"}.get(text.casefold(), text) for text in distinct]
-            return np.array(numbers, np.float64)[inverse]
-    return labels
-
-
-def _column_order(found: tuple[str, ...] | None, wanted: tuple[str, ...] | None) -> list[int] | None:
-    """How to reorder columns that name their classes, if they are not in the wanted order."""
-    if found is None or wanted is None or found == wanted:
-        return None
-    fold = (lambda name: name) if set(found) == set(wanted) else folded
-    positions = {fold(name): index for index, name in enumerate(found)}
-    if len(found) != len(wanted) or set(positions) != set(map(fold, wanted)):
-        raise InputError(f"its classes are {listing(found)}, but {listing(wanted)} were expected")
-    return [positions[fold(name)] for name in wanted]
 
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """How a command's files are read. `class_names` is the order that all of them are brought into."""
+    """How a command's files are read. Once there is a `schema`, all rows are brought into its form."""
 
     names: Names = Names()
     class_names: tuple[str, ...] | None = None
     ignore_label: Any = IGNORE_LABEL
+    multilabel: bool = False
+    schema: Schema | None = None
 
-    def open(self, path: str | os.PathLike[str]) -> OutputsFile:
-        return open_outputs(path, self.names)
+    def open(self, data: Data) -> OutputsFile:
+        if not isinstance(data, str | os.PathLike) and not is_frame(data):
+            kind = type(data).__name__
+            raise InputError(f"give a path, a DataFrame, or a mapping with logits, labels and features, not {kind}")
+        return open_outputs(data, self.names, self.schema, self.multilabel)
 
-    def knowing(self, class_names: tuple[str, ...] | None) -> "Reader":
-        if class_names is not None and self.class_names not in (None, class_names):
+    def knowing(self, schema: Schema) -> "Reader":
+        known = schema.class_names
+        if known is not None and self.class_names not in (None, known):
             raise InputError(
-                f"the classes are {listing(class_names)}, in that order, and not {listing(self.class_names)}"
+                f"the classes are {listing(known)}, in that order, and not {listing(self.class_names or ())}"
             )
-        return dataclasses.replace(self, class_names=class_names or self.class_names)
+        names = known or self.class_names
+        schema = dataclasses.replace(schema, class_names=names)
+        return dataclasses.replace(self, class_names=names, multilabel=schema.multilabel, schema=schema)
 
-    def rows(self, arrays: Arrays, file: OutputsFile, first_row: int = 0) -> Rows:
-        rows = arrange(arrays.get("logits"), arrays.get("probabilities"), arrays.get("features"))
-        order = _column_order(file.class_names, self.class_names)
-        return dataclasses.replace(
-            rows, scores=rows.scores if order is None else rows.scores[:, order], first_row=first_row
-        )
+    def _in_class_order(self, arrays: Arrays, file: OutputsFile) -> tuple[Arrays, tuple[str, ...] | None]:
+        """Also gives the class names, if there are any."""
+        arrays, role, names = dict(arrays), file.score_role, self.class_names
+        found, labels = file.class_names or file.score_columns, arrays.get("labels")
+        if file.labels_are_indices and labels is not None:  # Its classes may be named by other numbers.
+            labels = np.array(file.class_names)[labels]
+        if found is not None and len(found) == 1 and not self.multilabel:
+            if is_first_class(found[0], names) and arrays[role].shape[1] == 1:
+                other = 1 - arrays[role] if role == "probabilities" else np.zeros_like(arrays[role])
+                arrays[role] = np.concatenate([arrays[role], other], axis=1)
+        elif found is not None and names is None:
+            seen = set() if self.multilabel else distinct_labels(labels, len(arrays[role]), self.ignore_label)
+            names = file.class_names or settle_names(found, seen)
+        elif found is not None and names is not None:
+            if len(found) != len(names) or (file.class_names and positions(found, names) is None):
+                raise mismatch("classes", found, names)
+            if (order := class_order(found, names)) is not None:
+                arrays[role] = arrays[role][..., order]
+                labels = self._follow_columns(labels, order, names, file)
+        if labels is not None and file.label_columns is not None and (names or found):
+            labels = labels[:, class_order(file.label_columns, names or found) or slice(None)]
+        if labels is not None:
+            arrays["labels"] = numbers_from_text(labels, names) if labels.dtype.kind == "U" else labels
+        return arrays, names
+
+    def _follow_columns(self, labels: Any, order: list[int], names: tuple[str, ...], file: OutputsFile) -> Any:
+        """The labels of a file whose columns were reordered."""
+        if labels is None or file.label_columns is not None:
+            return labels
+        if labels.shape[1:] == (len(order),):
+            return labels[:, order]
+        seen = distinct_labels(labels, labels.size, self.ignore_label)
+        if seen and not any(positions(names, [label]) for label in seen):
+            raise InputError("its classes are in another order than expected, so its numbered labels are ambiguous")
+        return labels
 
     def arrays(self, data: Data, labelled: bool = True, features: bool = True) -> Arrays:
         """Keyword arguments for `check_calibration_set`."""
         if isinstance(data, Mapping):
             keys = list(data)
-            found = {role: find_one(keys, role, self.names) for role in (*self.names.score_roles, *_ROLES[2:])}
+            found = {role: find_one(keys, role, self.names) for role in (*self.names.score_roles, *EXTRA_ROLES)}
             arrays = {role: data[keys[index]] for role, index in found.items() if index is not None}
+            arrays = {role: data[role] for role in ("groups", "sample_weight") if role in data} | arrays
+            for role in ("groups", "sample_weight") if self.schema is None else ():
+                if self.names.given(role) is not None and found[role] is None:
+                    raise InputError(f"there is no {self.names.given(role)!r} for the {role}, among {listing(keys)}")
             if "logits" in arrays:
                 arrays.pop("probabilities", None)
             return arrays | {"class_names": self.class_names}
-        if not isinstance(data, str | os.PathLike):
-            raise InputError(f"give a path, or a mapping with logits, labels and features, not {type(data).__name__}")
-        file = self.open(data)
+        return self.file_arrays(self.open(data), labelled, features)
+
+    def file_arrays(self, file: OutputsFile, labelled: bool = True, features: bool = True) -> Arrays:
         file.require(file.score_role, *["labels"] * labelled)
-        arrays = file.read(file.score_role, "labels", *["features"] * features)
-        _logger.info("Read %s: %s.", data, ", ".join(f"{role} {array.shape}" for role, array in arrays.items()))
-        class_names, order = self.class_names or file.class_names, _column_order(file.class_names, self.class_names)
-        if file.labels_are_indices:  # Its classes may be named by other numbers.
-            arrays["labels"] = np.array(file.class_names)[arrays["labels"]]
-        if "labels" in arrays and arrays["labels"].dtype.kind == "U":
-            arrays["labels"] = _text_labels(arrays["labels"], class_names)
-        if order is not None:
-            if "labels" in arrays and arrays["labels"].dtype.kind not in "US":
-                raise InputError("its classes are in another order than expected, so its numbered labels are ambiguous")
-            arrays[file.score_role] = arrays[file.score_role][..., order]
-        return arrays | {"class_names": class_names}
+        arrays = file.read(file.score_role, *(role for role in EXTRA_ROLES if features or role != "features"))
+        _logger.info("Read %s: %s.", file.name, ", ".join(f"{role} {array.shape}" for role, array in arrays.items()))
+        arrays, names = self._in_class_order(arrays, file)
+        return arrays | {"class_names": names}
 
-    def calibration_set(self, data: Data, augmented: Data | None = None, features: bool = True) -> CalibrationSet:
+    def calibration_set(self, data: Data, augmented: Data | None = None, **overrides: Any) -> CalibrationSet:
         with naming(describe(data)):
-            arrays = self.arrays(data, features=features)
-            if augmented is not None:
-                reader = dataclasses.replace(self, names=dataclasses.replace(self.names, labels=None))
-                with naming(describe(augmented)):
-                    copies = reader.knowing(arrays["class_names"]).arrays(augmented, labelled=False)
-                same_rows = np.shape(copies.get("labels", ())) == np.shape(arrays["labels"])
-                if same_rows and not np.array_equal(copies["labels"], arrays["labels"]):
-                    raise InputError(
-                        f"the labels of {describe(augmented)} differ; augmented rows must match row for row"
-                    )
-                arrays |= {f"augmented_{role}": copies[role] for role in _ROLES if role in copies and role != "labels"}
-            return check_calibration_set(**arrays, ignore_label=self.ignore_label)
+            arrays = self.arrays(data) | overrides
+            options = {"ignore_label": self.ignore_label, "multilabel": self.multilabel}
+            rows = check_calibration_set(**arrays, **options)
+        if augmented is None:
+            return rows
+        reader = dataclasses.replace(self, names=dataclasses.replace(self.names, labels=None)).knowing(rows.schema)
+        with naming(describe(augmented)):
+            copies = reader.arrays(augmented, labelled=False)
+            same_rows = np.shape(copies.get("labels", ())) == np.shape(arrays["labels"])
+            if same_rows and not np.array_equal(copies["labels"], arrays["labels"]):
+                raise InputError("its labels differ from the calibration rows'; augmented rows must match row for row")
+            extra = {
+                f"augmented_{role}": copies[role] for role in ("logits", "probabilities", "features") if role in copies
+            }
+            return check_calibration_set(**arrays, **extra, **options)
 
-    def outputs(self, data: Data, features: bool = True) -> ClassifierOutputs:
-        return self.calibration_set(data, features=features).clean
+    def rows(self, arrays: Arrays) -> Rows:
+        assert self.schema is not None
+        return arrange_like(self.schema, arrays.get("logits"), arrays.get("probabilities"), arrays.get("features"))
 
+    def labelled(self, arrays: Arrays) -> ClassifierOutputs:
+        """Rows in the form of the schema."""
+        assert self.schema is not None
+        schema = dataclasses.replace(self.schema, class_names=self.class_names or arrays["class_names"])
+        extras = arrays.get("groups"), arrays.get("sample_weight")
+        return label_rows(self.rows(arrays), schema, arrays.get("labels"), self.ignore_label, *extras).read()
 
-def make_reader(names: Names, class_names: Any, ignore_label: Any) -> Reader:
-    return Reader(
-        names, None if class_names is None else check_class_names(class_names, len(class_names)), ignore_label
-    )
+    def outputs(self, data: Data) -> ClassifierOutputs:
+        if self.schema is None:
+            return self.calibration_set(data).clean
+        with naming(describe(data)):
+            return self.labelled(self.arrays(data))
 
-
-def describe(data: Data) -> str:
-    return os.fspath(data) if isinstance(data, str | os.PathLike) else "arrays"
+    def stream(
+        self, file: OutputsFile, *roles: str, keep: Sequence[str] = (), aligned: bool = False
+    ) -> Iterator[tuple[Rows, Arrays]]:
+        """A chunk at a time: its rows in the form of the schema, and all that was read of it."""
+        done = 0
+        file.require(file.score_role)
+        for chunk in file.chunks(file.score_role, *roles, keep=keep, aligned=aligned):
+            arrays, names = self._in_class_order(chunk, file)
+            rows = dataclasses.replace(self.rows(arrays), first_row=done)
+            yield rows, arrays | {"class_names": names}
+            done += rows.leading[0]
+        if not done:
+            raise InputError("there are no rows")
 
 
 def _folded_labels(labels: np.ndarray) -> np.ndarray:
@@ -131,20 +175,21 @@ def _folded_labels(labels: np.ndarray) -> np.ndarray:
     return np.array([folded(text) for text in distinct])[inverse]
 
 
-def read_predictions(file: OutputsFile, ignore_label: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's confidence and whether it was right, from true_label, pred_label and confidence columns."""
-    arrays = file.read("labels", "predicted", "confidence")
+def read_predictions(file: OutputsFile, ignore_label: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Each row's confidence, whether it was right, and its weight, from true_label, pred_label and confidence."""
+    arrays = file.read("labels", "predicted", "confidence", "sample_weight")
     kept = arrays["labels"] != str(ignore_label)
-    confidence = arrays["confidence"][:, 0]
+    confidence, weights = arrays["confidence"][:, 0], check_weights(arrays.get("sample_weight"), kept.shape)
+    kept &= weights is None or weights > 0
     outside = (confidence < 0) | (confidence > 1 + 1e-6)
     if outside.any():
         row = np.argmax(outside)
         raise InputError(
-            f"{file.path}: row {row} has the confidence {confidence[row]}; it must be from 0 to 1, or end in %"
+            f"{file.name}: row {row} has the confidence {confidence[row]}; it must be from 0 to 1, or end in %"
         )
     true, predicted = (_folded_labels(arrays[role][kept]) for role in ("labels", "predicted"))
     if not set(np.unique(true)) & set(np.unique(predicted)) and len(true) > 20 or not len(true):
         raise InputError(
-            f"{file.path}: the true and the predicted labels have no value in common; write both the same way"
+            f"{file.name}: the true and the predicted labels have no value in common; write both the same way"
         )
-    return confidence[kept], true == predicted
+    return confidence[kept], true == predicted, None if weights is None else weights[kept]

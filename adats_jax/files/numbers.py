@@ -1,8 +1,10 @@
 """Numbers as spreadsheets write them."""
 
+import itertools
 import re
 from collections.abc import Iterable
 
+_CELLS_TO_SEARCH = 2**18
 _SIGNS = str.maketrans({"−": "-", "–": "-", "\u00a0": " ", "\u202f": " ", "’": "'"})
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.I)
 _LOOKS_NUMERIC = re.compile(r"[+-]?[\d.,' ]*\d[.,]?(e[+-]?\d+)? ?%?|[+-]?inf(inity)?", re.I)
@@ -10,7 +12,7 @@ _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
 
 
 def _tidy(cell: str) -> str:
-    text = cell.translate(_SIGNS).strip().removeprefix("'")
+    text = cell.translate(_SIGNS).strip().strip('"').removeprefix("'")
     return f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
 
 
@@ -18,13 +20,13 @@ def looks_numeric(cell: str) -> bool:
     return _LOOKS_NUMERIC.fullmatch(_tidy(cell)) is not None
 
 
-def decimal_mark(cells: Iterable[str]) -> str:
-    """The mark of the first cell that leaves no doubt. Without one, a point."""
-    for text in map(_tidy, cells):
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """The mark of the first cell that leaves no doubt."""
+    for text in map(_tidy, itertools.islice(cells, _CELLS_TO_SEARCH)):
         marks = re.findall("[.,]", text)
         if marks and looks_numeric(text) and not _COULD_BE_THOUSANDS.fullmatch(text):
             return marks[-1]
-    return "."
+    return None
 
 
 def parse_number(cell: str, mark: str) -> float:
@@ -44,3 +46,8 @@ def parse_number(cell: str, mark: str) -> float:
             "Save the file with one decimal mark and no thousands separators"
         )
     return float(text.replace(mark, ".")) / divisor
+
+
+def inert(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not looks_numeric(text) else text

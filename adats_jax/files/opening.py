@@ -1,154 +1,83 @@
-"""Files of classifier outputs, of every supported kind, behind one reader."""
+"""Files of classifier outputs, of every supported kind, and DataFrames, behind one reader."""
 
+import atexit
 import contextlib
 import dataclasses
-import math
 import os
-from collections.abc import Callable, Collection, Iterator
+import shutil
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from adats_jax.errors import InputError
 from adats_jax.files import stored
+from adats_jax.files.array_source import from_arrays
 from adats_jax.files.cache import read_manifest
-from adats_jax.files.delimited import Delimited
-from adats_jax.files.roles import KNOWN, Names, find_columns, find_one, listing
-from adats_jax.outputs.labels import check_class_names
+from adats_jax.files.roles import KNOWN, Names
+from adats_jax.files.source import OutputsFile, naming
+from adats_jax.files.table_source import from_table
+from adats_jax.files.text import open_text
+from adats_jax.outputs.columns import is_frame
+from adats_jax.outputs.schema import Schema
 
-_CHUNK_VALUES = 2**22
+STANDARD_INPUT = "-"
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")
-Arrays = dict[str, Any]  # By role: logits or probabilities, and perhaps labels and features.
+_NOT_READ = {
+    b"\x89HDF": "an HDF5 file",
+    b"\xd0\xcf\x11\xe0": "an Excel 97 workbook",
+    b"SQLite format": "an SQLite database",
+    b"ORC\n": "an ORC file",
+    b"Obj\x01": "an Avro file",
+    b"FEA1": "a Feather file of version 1",
+    b"MATLAB ": "a MATLAB file",
+    b"%PDF": "a PDF",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    b"BZh9": "compressed with bzip2",
+    b"\xfd7zXZ": "compressed with xz",
+}
+_FORMATS = "adats reads .npz, .safetensors, CSV, TSV, Parquet, Feather and JSON Lines"
 
 
-@contextlib.contextmanager
-def naming(where: object) -> Iterator[None]:
-    """Make sure that an error says which file it is about."""
-    try:
-        yield
-    except InputError as error:
-        if str(where) in str(error):
-            raise
-        raise InputError(f"{where}: {error}") from error
+def _spool(path: Path) -> Path:
+    """A pipe can be read only once, and Parquet is read from its end."""
+    folder = tempfile.mkdtemp(prefix="adats-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with (
+        contextlib.nullcontext(sys.stdin.buffer) if str(path) == STANDARD_INPUT else path.open("rb") as source,
+        Path(folder, "input").open("wb") as copy,
+    ):
+        shutil.copyfileobj(source, copy)
+    return Path(folder, "input")
 
 
-@dataclasses.dataclass(frozen=True)
-class OutputsFile:
-    path: Path
-    roles: frozenset[str]
-    class_names: tuple[str, ...] | None
-    holds: str
-    _chunks: Callable[[Collection[str]], Iterator[Arrays]]
-    _read: Callable[[Collection[str]], Arrays]
-    labels_are_indices: bool = False
+def _open_table(path: Path, start: bytes, names: Names) -> Any:
+    from adats_jax.files import typed
+    from adats_jax.files.delimited import Delimited
 
-    @property
-    def score_role(self) -> str:
-        return "logits" if "logits" in self.roles else "probabilities"
-
-    @property
-    def is_predictions(self) -> bool:
-        """Whether it has only each row's label, predicted label and confidence."""
-        return self.score_role not in self.roles and self.roles >= {"labels", "predicted", "confidence"}
-
-    def require(self, *roles: str) -> None:
-        for role in roles:
-            if role not in self.roles:
-                if role == self.score_role and "confidence" in self.roles and not self.is_predictions:
-                    raise InputError(
-                        f"{self.path} has neither a logit or probability for each class, nor all of true_label, "
-                        f"pred_label and confidence; {self.holds}. Name them with --logits, --probabilities or --labels"
-                    )
-                wanted = "logits or probabilities" if role == self.score_role else role
-                flags = "--logits or --probabilities" if role == self.score_role else f"--{role}"
-                raise InputError(
-                    f"{self.path} has no {wanted} under a usual name; {self.holds}. Name them with {flags}"
-                )
-
-    def chunks(self, *roles: str) -> Iterator[Arrays]:
-        """Pieces of bounded size. Roles that the file lacks are left out."""
-        with naming(self.path):
-            yield from self._chunks([role for role in roles if role in self.roles])
-
-    def read(self, *roles: str) -> Arrays:
-        with naming(self.path):
-            return self._read([role for role in roles if role in self.roles])
+    if start.startswith(b"PAR1"):
+        return typed.open_parquet(path)
+    if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return typed.open_feather(path, is_stream=not start.startswith(b"A"))
+    with open_text(path) as text:
+        opening = "".join(text.read(256).replace("\ufeff", "").split())
+    if opening.startswith(("[{", "[[")):
+        raise InputError("this is a JSON array; save it as JSON Lines, with one object on each line")
+    return typed.open_json_lines(path) if opening.startswith(('{"', "{}")) else Delimited(path, names)
 
 
-def _from_arrays(path: Path, arrays: dict[str, stored.StoredArray], names: Names, class_names: Any) -> OutputsFile:
-    found = {
-        role: find_one(list(arrays), role, names) for role in (*names.score_roles, "labels", "features", "class_names")
-    }
-    chosen = {role: list(arrays.values())[index] for role, index in found.items() if index is not None}
-    if "class_names" in chosen:
-        listed = chosen.pop("class_names").read()
-        class_names = check_class_names(listed, listed.size)
-
-    def read(roles: Collection[str]) -> Arrays:
-        for role in roles:
-            chosen[role].check(stored.MAX_LOADED_BYTES)
-        return {role: chosen[role].read() for role in roles}
-
-    def chunks(roles: Collection[str]) -> Iterator[Arrays]:
-        shapes = {role: chosen[role].shape for role in roles}
-        if len({shape[:1] for shape in shapes.values()}) > 1 or () in shapes.values():
-            raise InputError(f"these must have one entry for each row, but their shapes are {shapes}")
-        rows = max(1, _CHUNK_VALUES // max(1, sum(math.prod(shape[1:]) for shape in shapes.values())))
-        for pieces in zip(*(chosen[role].chunks(min(rows, 2**16)) for role in roles), strict=True):
-            yield dict(zip(roles, pieces, strict=True))
-
-    holds = f"it holds: {listing([f'{name} {array.shape}' for name, array in arrays.items()])}"
-    return OutputsFile(path, frozenset(chosen), class_names, holds, chunks, read)
-
-
-def _from_table(path: Path, names: Names) -> OutputsFile:
-    table = Delimited(path, names)
-    numeric: dict[str, list[int]] = {}
-    class_names = None
-    for role in names.score_roles:
-        columns, class_names = find_columns(table.header, role, names)
-        if columns:
-            numeric[role] = columns
-            break
-    text = {"labels": find_one(table.header, "labels", names)}
-    if not numeric:
-        text["predicted"], confidence = (find_one(table.header, role, names) for role in ("predicted", "confidence"))
-        numeric["confidence"] = [] if confidence is None else [confidence]
-    numeric["features"] = find_columns(table.header, "features", names)[0]
-    roles = {role for role, columns in numeric.items() if columns} | {role for role in text if text[role] is not None}
-
-    def chunks(wanted: Collection[str]) -> Iterator[Arrays]:
-        for lines in table.chunks():
-            yield {
-                role: table.numbers(lines, numeric[role]) if role in numeric else table.labels(lines, text[role] or 0)
-                for role in wanted
-            }
-
-    def read(wanted: Collection[str]) -> Arrays:
-        pieces, size = [], 0
-        for piece in chunks(wanted):
-            pieces.append(piece)
-            size += sum(array.nbytes for array in piece.values())
-            if size > stored.MAX_LOADED_BYTES:
-                raise InputError(f"the numbers are past the limit of {stored.MAX_LOADED_BYTES // 2**30} GiB")
-        if not pieces:
-            raise InputError("there are no rows below the header")
-        return {role: np.concatenate([piece[role] for piece in pieces]) for role in wanted}
-
-    return OutputsFile(path, frozenset(roles), class_names, table.holds(), chunks, read)
-
-
-def _open(path: Path, names: Names) -> OutputsFile:
+def _open(name: str, path: Path, names: Names, schema: Schema | None, multilabel: bool) -> OutputsFile:
+    if str(path) == STANDARD_INPUT or path.is_fifo():
+        path = _spool(path)
     if path.is_dir():
         manifest = read_manifest(path)
         class_names = None if manifest is None else tuple(manifest["class_names"])
-        file = _from_arrays(path, stored.open_npy_folder(path), names, class_names)
+        file = from_arrays(name, stored.open_npy_folder(path), names, class_names)
         return dataclasses.replace(file, labels_are_indices=manifest is not None)
     if path.exists() and not path.is_file():
-        raise InputError("this is a pipe or a device; save it to a file first")
+        raise InputError("this is a device; give a file, or - for standard input")
     with path.open("rb") as stream:
-        start = stream.read(9)
+        start = stream.read(16)
     suffix = path.suffix.lower()
     if not start:
         raise InputError("the file is empty")
@@ -156,23 +85,39 @@ def _open(path: Path, names: Names) -> OutputsFile:
         raise InputError("a .npy file holds one array; give a folder with logits.npy and labels.npy, or an .npz")
     if suffix == ".adats":
         raise InputError("this is a calibrator, where a file of classifier outputs was expected")
-    if start[8:] == b"{" and start[4:8] == bytes(4):
-        return _from_arrays(path, stored.open_safetensors(path), names, None)
+    for kind in (kind for magic, kind in _NOT_READ.items() if start.startswith(magic)):
+        raise InputError(f"this is {kind}; {_FORMATS}")
+    if start[8:9] == b"{" and start[4:8] == bytes(4):
+        return from_arrays(name, stored.open_safetensors(path), names, None)
     if start.startswith(b"\x80") or suffix in _PICKLE_SUFFIXES:
         raise stored.refuse_pickle(path, from_torch=suffix in (".pt", ".pth"))
     if start.startswith(b"PK\x03\x04") or suffix == ".npz":
-        return _from_arrays(path, stored.open_npz(path), names, None)
+        return from_arrays(name, stored.open_npz(path), names, None)
     if suffix == ".safetensors":
         raise InputError("the file is truncated, or is not a safetensors file")
-    return _from_table(path, names)
+    return from_table(name, _open_table(path, start, names), names, schema, multilabel)
 
 
-def open_outputs(path: str | os.PathLike[str], names: Names | None = None) -> OutputsFile:
-    """The kind of file is told from its first bytes. Nothing but headers is read yet."""
-    names = names or Names()
-    with naming(path):
-        file = _open(Path(path), names)
-    for role in KNOWN:
+def describe(data: Any) -> str:
+    if not isinstance(data, str | os.PathLike):
+        return "the table" if is_frame(data) else "arrays"
+    return "standard input" if os.fspath(data) == STANDARD_INPUT else os.fspath(data)
+
+
+def open_outputs(
+    data: Any, names: Names | None = None, schema: Schema | None = None, multilabel: bool = False
+) -> OutputsFile:
+    """A path or a DataFrame. The kind of file is told from its first bytes, and nothing but headers is read yet."""
+    names, name = names or Names(), describe(data)
+    with naming(name):
+        if is_frame(data):
+            from adats_jax.files.typed import open_frame
+
+            file = from_table(name, open_frame(data), names, schema, multilabel)
+        else:
+            file = _open(name, Path(data), names, schema, multilabel)
+    # Rows that come after the calibration rows need not have groups or weights.
+    for role in KNOWN.keys() - ({"groups", "sample_weight"} if schema else set()):
         if names.given(role) is not None and role not in file.roles:
-            raise InputError(f"{path} has no {names.given(role)!r} for the {role}; {file.holds}")
+            raise InputError(f"{name} has no {names.given(role)!r} for the {role}; {file.holds}")
     return file

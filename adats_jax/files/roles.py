@@ -2,11 +2,13 @@
 
 import dataclasses
 import fnmatch
+import functools
 import re
-import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 from adats_jax.errors import InputError
+from adats_jax.outputs.names import is_whole, listing, plain
 
 KNOWN = {
     "logits": ("logits", "logit"),
@@ -34,6 +36,9 @@ KNOWN = {
         "label_ids",
         "class",
     ),
+    # A column that happens to be called weight must not change a result, so these two are read only when named.
+    "groups": (),
+    "sample_weight": (),
     "class_names": ("class_names", "classes"),
     "predicted": ("pred_label", "predicted_label", "prediction", "pred", "y_pred"),
     "confidence": ("confidence", "conf"),
@@ -48,9 +53,12 @@ class Names:
     logits: str | None = None
     probabilities: str | None = None
     labels: str | None = None
-    features: str | None = None
+    features: str | tuple[str, ...] | None = None
+    groups: str | None = None
+    sample_weight: str | None = None
+    missing_label: str | None = None  # The label of an empty cell; without it, that is an error.
 
-    def given(self, role: str) -> str | None:
+    def given(self, role: str) -> Any:
         return getattr(self, role, None)
 
     @property
@@ -59,25 +67,11 @@ class Names:
         return ("logits",) if self.logits else ("probabilities",) if self.probabilities else ("logits", "probabilities")
 
 
-def folded(name: str) -> str:
-    """The same in any letter case, and whether an accent is its own character, as in macOS file names, or not."""
-    return unicodedata.normalize("NFC", name.casefold())
-
-
-def plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "_", folded(name)).strip("_")
-
-
-def listing(names: Sequence[str]) -> str:
-    shown = [name[:40] or "(unnamed)" for name in names[:30]]
-    return ", ".join(shown) + (f" and {len(names) - 30:,} more" if len(names) > 30 else "") if names else "nothing"
-
-
 def find_one(available: Sequence[str], role: str, names: Names) -> int | None:
     given = names.given(role)
     if given is not None and available.count(given) == 1:
         return available.index(given)
-    wanted = KNOWN[role] if given is None else (plain(given),)
+    wanted = KNOWN[role] if given is None else (plain(str(given)),)
     found = [index for index, name in enumerate(available) if plain(name) in wanted]
     if len(found) > 1:
         both = " and ".join(available[index] for index in found)
@@ -87,14 +81,23 @@ def find_one(available: Sequence[str], role: str, names: Names) -> int | None:
     return found[0] if found else None
 
 
-def _suffix(name: str, prefix: str) -> str | None:
-    """What follows the prefix in names like logit_3, Logit 3, logit3, logits[3] and prob_cat."""
+@functools.cache
+def _pattern(prefix: str) -> re.Pattern[str]:
     stem = r"[\W_]*".join(map(re.escape, plain(prefix).split("_")))
-    match = re.fullmatch(rf"{stem}(?:[\W_]*(\d+)[\])]?|\((.+)\)|\[(.+)\]|[\s_.:-](.+)|[\W_]*)", name, re.I | re.S)
+    return re.compile(
+        rf"{stem}(?:[\s_.:\[(]+([+-]\d+)[\])]?|[\W_]*(\d+)[\])]?|\((.+)\)|\[(.+)\]|[\s_.:-](.+)|[\W_]*)", re.I | re.S
+    )
+
+
+def _suffix(name: str, prefix: str) -> str | None:
+    """What follows the prefix in names like logit_3, Logit 3, logit3, logits[3], prob_-1 and prob_cat."""
+    match = _pattern(prefix).fullmatch(name)
     return None if match is None else next((group.strip() for group in match.groups() if group), "")
 
 
 def _natural(text: str) -> list[tuple[int, str]]:
+    if is_whole(text):
+        return [(int(text), "")]
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.findall(r"\d+|\D+", text.casefold())]
 
 
@@ -112,29 +115,23 @@ def _match(header: Sequence[str], role: str, given: str | None) -> list[tuple[in
     return found
 
 
-def _is_one_run(numbers: list[int], columns: int) -> bool:
-    """Numbering may start at 0 or at 1."""
-    return numbers in (list(range(columns)), list(range(1, columns + 1)))
-
-
-def find_columns(header: Sequence[str], role: str, names: Names) -> tuple[list[int], tuple[str, ...] | None]:
-    """The columns of a role in class order, and the class names if the header gives them."""
+def find_columns(header: Sequence[str], role: str, names: Names) -> tuple[list[int], tuple[str, ...]]:
+    """The columns of a role, and what follows the prefix in each name. Numbered columns are put in numeric order."""
     given = names.given(role)
-    if given is not None and "," in given:
-        listed = [find_one(header, "labels", Names(labels=name.strip())) for name in given.split(",")]
+    if isinstance(given, tuple) or "," in (given or ""):
+        wanted = given if isinstance(given, tuple) else map(str.strip, given.split(","))
+        listed = [find_one(header, "labels", Names(labels=str(name))) for name in wanted]
         columns = [index for index in listed if index is not None]
         if len(columns) < len(listed):
-            return [], None
-        numbered = all(re.search(r"\d$", header[index]) for index in columns)
-        return columns, None if numbered else tuple(header[index] for index in columns)
-    found = _match(header, role, given)
+            return [], ()
+        chosen = tuple(header[index] for index in columns)
+        is_numbered = all(re.search(r"\d$", name) and not is_whole(name) for name in chosen)
+        return columns, tuple(map(str, range(len(columns)))) if is_numbered else chosen
+    found = [(index, str(int(suffix)) if is_whole(suffix) else suffix) for index, suffix in _match(header, role, given)]
     suffixes = [suffix for _, suffix in found]
-    described = f"the {role} columns ({listing([header[index] for index, _ in found])})"
     if len({tuple(_natural(suffix)) for suffix in suffixes}) < len(found) or ("" in suffixes and len(found) > 1):
-        raise InputError(f"{described} repeat or overlap; choose with --{role}")
-    numbers = sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
-    if role != "features" and numbers and not _is_one_run(numbers, len(found)):
-        raise InputError(f"{described} are not numbered in one run from 0; list them in class order with --{role}")
-    if role == "features" or numbers:  # A fixed order, so that files may arrange their columns as they like.
-        return [index for index, _ in sorted(found, key=lambda pair: _natural(pair[1]))], None
-    return [index for index, _ in found], tuple(suffixes) if len(found) > 1 else None
+        described = listing([header[index] for index, _ in found])
+        raise InputError(f"the {role} columns ({described}) repeat or overlap; choose with --{role}")
+    if role == "features" or all(map(is_whole, suffixes)):
+        found.sort(key=lambda pair: _natural(pair[1]))
+    return [index for index, _ in found], tuple(suffix for _, suffix in found)

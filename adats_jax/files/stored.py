@@ -140,6 +140,8 @@ def open_npz(path: Path) -> dict[str, StoredArray]:
         raise refuse_pickle(path, from_torch=True)
     if any(member.filename.startswith("xl/") or member.filename == "content.xml" for member in members):
         raise InputError(f"{path} is a spreadsheet; save it as CSV")
+    if members and not any(member.filename.endswith(".npy") for member in members):
+        raise InputError(f"{path} is a ZIP archive with no arrays in it; unpack it first")
     arrays = {}
     for member in members:
         name = Path(member.filename).stem

@@ -1,53 +1,60 @@
-"""Lines of a text file, in whichever encoding it was saved."""
+"""A text file, gzipped or not, as blocks of whole lines."""
 
 import codecs
 import contextlib
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from adats_jax.errors import InputError
 
 MAX_TEXT_BYTES = 2**36
 MAX_LINE_CHARACTERS = 2**24
+_BLOCK_CHARACTERS = 2**23
 
-
-def _as_windows_text(error: Any) -> tuple[str, int]:
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("adats-cp1252", _as_windows_text)
-
-
-def _encoding(start: bytes, path: Path) -> str:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for zeros, encoding in ((start[1::2], "utf-16-le"), (start[::2], "utf-16-be")):
-        if len(zeros) > 3 and zeros.count(0) == len(zeros) and start.count(0) == len(zeros):
-            return encoding
-    if b"\0" in start:
-        raise InputError(f"{path} is not .npz, .safetensors, CSV or TSV; save the arrays with numpy.savez")
-    return "utf-8-sig"
+# Excel on Windows saves CSV as Windows-1252, whose first accent may come long after any sample.
+codecs.register_error(
+    "adats-cp1252", lambda bad: (bad.object[bad.start : bad.end].decode("cp1252", "replace"), bad.end)
+)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
-def text_lines(path: Path) -> Iterator[Iterator[str]]:
+def open_text(path: Path) -> Iterator[TextIO]:
     if path.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is past the limit of {MAX_TEXT_BYTES // 2**30} GiB for a text file")
+        raise InputError(f"the file is past the limit of {MAX_TEXT_BYTES // 2**30} GiB for text")
     with path.open("rb") as raw:
         stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-
-        def lines(text: io.TextIOWrapper) -> Iterator[str]:
-            while line := text.readline(MAX_LINE_CHARACTERS):
-                if len(line) == MAX_LINE_CHARACTERS:
-                    raise InputError(f"{path} has a line past the limit of {MAX_LINE_CHARACTERS:,} characters")
-                yield line.replace("\ufeff", "").replace("\x1a", "")
-
         try:
-            with io.TextIOWrapper(stream, _encoding(stream.peek(64)[:64], path), "adats-cp1252") as text:
-                yield lines(text)
+            with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "adats-cp1252") as text:
+                yield text
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise InputError(f"{path} is truncated or damaged ({error})") from error
+            raise InputError(f"the file is truncated or damaged ({error})") from error
+
+
+def _without_marks(text: str) -> str:
+    """Files that were joined end to end have byte-order and end-of-file marks inside."""
+    return text.replace("\ufeff", "").replace("\x1a", "")
+
+
+def read_line(text: TextIO) -> str:
+    line = text.readline(MAX_LINE_CHARACTERS)
+    if len(line) == MAX_LINE_CHARACTERS:
+        raise InputError(f"the file has a line past the limit of {MAX_LINE_CHARACTERS:,} characters")
+    return _without_marks(line)
+
+
+def blocks(text: TextIO, first_line: int, has_quoted_lines: bool) -> Iterator[tuple[int, str]]:
+    """Each block, after the number of its first line. A block does not end inside a quoted cell."""
+    while start := text.read(_BLOCK_CHARACTERS):
+        parts = [_without_marks(start), read_line(text)]
+        quotes, extra = sum(part.count('"') for part in parts) if has_quoted_lines else 0, 0
+        while quotes % 2 and extra < MAX_LINE_CHARACTERS and (line := read_line(text)):
+            parts.append(line)
+            quotes, extra = quotes + line.count('"'), extra + len(line)
+        block = "".join(parts)
+        yield first_line, block
+        first_line += block.count("\n")

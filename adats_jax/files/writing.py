@@ -1,5 +1,6 @@
-"""Probabilities written a chunk at a time, so that memory does not grow with the rows."""
+"""What `apply` writes, a chunk at a time, so that memory does not grow with the rows."""
 
+import contextlib
 import csv
 import io
 import shutil
@@ -7,47 +8,137 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from adats_jax.errors import InputError
 from adats_jax.files.atomic import atomic_file
 from adats_jax.files.cache import write_npy_header
+from adats_jax.files.numbers import inert
+from adats_jax.outputs.columns import column_numbers, column_text, is_text, is_vector
 
-SUFFIXES = (".npz", ".npy", ".csv", ".tsv")
-
-
-def _write_table(file: IO[bytes], chunks: Iterable[np.ndarray], classes: Sequence[str], delimiter: str) -> None:
-    header = io.StringIO()
-    # The prefix also keeps a spreadsheet from taking a class name for a formula.
-    csv.writer(header, delimiter=delimiter, lineterminator="\n").writerow(f"prob_{name}" for name in classes)
-    file.write(header.getvalue().encode())
-    for chunk in chunks:
-        np.savetxt(file, chunk.reshape(-1, len(classes)), "%.9g", delimiter)
+SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".parquet")
+_PREFIXES = {"probabilities": "prob_", "prediction_set": "in_set_"}  # The results that have a column for each class.
 
 
-def _write_array(file: IO[bytes], chunks: Iterable[np.ndarray], classes: int, scratch: Path) -> None:
-    """The header needs the number of rows, which a CSV reveals only at its end."""
-    rows, trailing = 0, (classes,)
-    with tempfile.TemporaryFile(dir=scratch) as spool:
-        for chunk in chunks:
-            spool.write(chunk.tobytes())
-            rows, trailing = rows + len(chunk), chunk.shape[1:]
-        write_npy_header(file, (rows, *trailing), np.float32)
-        spool.seek(0)
-        shutil.copyfileobj(spool, file)
+class Chunk(NamedTuple):
+    results: dict[str, np.ndarray]  # The probabilities come first.
+    kept: dict[str, Any]  # NumPy arrays, or Arrow columns.
 
 
-def write_probabilities(path: Path, chunks: Iterable[np.ndarray], classes: Sequence[str]) -> None:
-    suffix, scratch = path.suffix.lower(), path.resolve().parent
+def _without_clashes(names: Sequence[str]) -> None:
+    for name in (name for name in set(names) if names.count(name) > 1):
+        raise InputError(f"{name} cannot be kept, because the output has its own {name}")
+
+
+def _as_table(chunk: Chunk, classes: Sequence[str]) -> Any:
+    """Leading axes are flattened, and a kept value is repeated for each row under its index."""
+    rows = chunk.results["probabilities"].size // len(classes)
+    names, columns = list(chunk.kept), []
+    for name, column in chunk.kept.items():
+        if isinstance(column, np.ndarray):
+            if rows % column.size or column.shape != chunk.results["probabilities"].shape[: column.ndim]:
+                raise InputError(f"{name} has several values a row, so it can be kept only in an .npz")
+            column = pa.array(np.repeat(column.ravel(), rows // column.size))
+        columns.append(column)
+    for name, values in chunk.results.items():
+        names += [_PREFIXES[name] + label for label in classes] if name in _PREFIXES else [name]
+        columns += list(np.ascontiguousarray(values.reshape(rows, -1).T))
+    if chunk.kept:
+        _without_clashes(names)
+    return pa.table(columns, names)
+
+
+def _cells(column: Any) -> list[Any]:
+    if is_vector(column) or pa.types.is_nested(column.type):
+        return column.to_pylist()
+    text = column_text(column.cast("int8") if pa.types.is_boolean(column.type) else column).tolist()
+    return list(map(inert, text)) if is_text(column) else text
+
+
+def _write_delimited(file: IO[bytes], tables: Iterable[Any], delimiter: str) -> None:
+    for index, table in enumerate(tables):
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+        writer.writerows([map(inert, table.column_names)] * (index == 0))
+        writer.writerows(zip(*map(_cells, table.columns), strict=True))
+        file.write(text.getvalue().encode())
+
+
+def _write_parquet(file: IO[bytes], tables: Iterable[Any]) -> None:
+    import pyarrow.parquet
+
+    with contextlib.ExitStack() as stack:
+        writer = None
+        for table in tables:
+            # JSON Lines gives no type to a column that is empty in its first piece.
+            fields = [field.with_type(pa.string()) if pa.types.is_null(field.type) else field for field in table.schema]
+            writer = writer or stack.enter_context(pyarrow.parquet.ParquetWriter(file, pa.schema(fields)))
+            try:
+                writer.write_table(table.cast(writer.schema))
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+                raise InputError(f"a kept column changes its type within the file ({error})") from error
+
+
+def _as_array(column: Any, name: str) -> np.ndarray:
+    if isinstance(column, np.ndarray):
+        return column
+    if is_vector(column):
+        return column_numbers(column, name)
+    array = column.to_numpy(zero_copy_only=False)
+    return column_text(column).astype(str) if is_text(column) or array.dtype == object else array
+
+
+class _Spool:
+    """A .npy header needs the number of rows and the longest text, which a table reveals only at its end."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._pieces = file, list[tuple[tuple[int, ...], np.dtype]]()
+
+    def add(self, array: np.ndarray) -> None:
+        self._file.write(array.tobytes())
+        self._pieces.append((array.shape, array.dtype))
+
+    def copy_to(self, target: IO[bytes]) -> None:
+        shapes, types = zip(*self._pieces, strict=True)
+        common = np.result_type(*set(types))
+        write_npy_header(target, (sum(shape[0] for shape in shapes), *shapes[0][1:]), common)
+        self._file.seek(0)
+        if set(types) == {common}:
+            shutil.copyfileobj(self._file, target)
+            return
+        for shape, dtype in self._pieces:
+            target.write(
+                np.frombuffer(self._file.read(int(np.prod(shape)) * dtype.itemsize), dtype).astype(common).tobytes()
+            )
+
+
+def _write_arrays(file: IO[bytes], chunks: Iterable[Chunk], scratch: Path, is_archive: bool) -> None:
+    with contextlib.ExitStack() as stack:
+        spools: dict[str, _Spool] = {}
+        for results, kept in chunks:
+            _without_clashes([*results, *kept])
+            for name, column in (results | kept).items():
+                if name not in spools:
+                    spools[name] = _Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch)))
+                spools[name].add(_as_array(column, name))
+        if not is_archive:
+            spools["probabilities"].copy_to(file)
+            return
+        archive = stack.enter_context(zipfile.ZipFile(file, "w"))
+        for name, spool in spools.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                spool.copy_to(member)
+
+
+def write_results(path: Path, chunks: Iterable[Chunk], classes: Sequence[str]) -> None:
+    suffix, tables = path.suffix.lower(), (_as_table(chunk, classes) for chunk in chunks)
     with atomic_file(path) as file:
-        if suffix == ".npz":
-            with (
-                zipfile.ZipFile(file, "w") as archive,
-                archive.open("probabilities.npy", "w", force_zip64=True) as member,
-            ):
-                _write_array(member, chunks, len(classes), scratch)
-        elif suffix == ".npy":
-            _write_array(file, chunks, len(classes), scratch)
+        if suffix in (".npz", ".npy"):
+            _write_arrays(file, chunks, path.resolve().parent, suffix == ".npz")
+        elif suffix == ".parquet":
+            _write_parquet(file, tables)
         else:
-            _write_table(file, chunks, classes, "\t" if suffix == ".tsv" else ",")
+            _write_delimited(file, tables, "\t" if suffix == ".tsv" else ",")

@@ -46,15 +46,63 @@ def log_evidence(logits: Float[Array, "rows classes"]) -> PerRow:
 
 
 def aurra_confidence(probabilities: Probabilities, labels: Labels, mask: Flags | None = None) -> Scalar:
-    """The accuracy of the n most confident rows, averaged over all n."""
+    """The accuracy of the n most confident rows, averaged over all n. Tied rows count at their mean.
+
+    Args:
+        probabilities: `(rows, classes)`.
+        labels: `(rows,)` class indices.
+        mask: False for rows that are only padding.
+
+    Returns:
+        A scalar from 0 to 1; higher is better.
+
+    References:
+        Joy et al., Sample-dependent Adaptive Temperature Scaling for Improved Calibration.
+
+    Examples:
+        >>> round(float(aurra_confidence(jnp.array([[0.9, 0.1], [0.7, 0.3]]), jnp.array([0, 1]))), 3)
+        0.75
+    """
     return aurra(*top_label(probabilities, labels), mask)
 
 
 def aurra_entropy(probabilities: Probabilities, labels: Labels, mask: Flags | None = None) -> Scalar:
-    """The accuracy of the n rows of lowest entropy, averaged over all n."""
+    """As `aurra_confidence`, with rows in order of their entropy, -sum_k p_k log p_k.
+
+    Args:
+        probabilities: `(rows, classes)`.
+        labels: `(rows,)` class indices.
+        mask: False for rows that are only padding.
+
+    Returns:
+        A scalar from 0 to 1; higher is better.
+
+    References:
+        Joy et al., Sample-dependent Adaptive Temperature Scaling for Improved Calibration.
+
+    Examples:
+        >>> round(float(aurra_entropy(jnp.array([[0.9, 0.1], [0.7, 0.3]]), jnp.array([0, 1]))), 3)
+        0.75
+    """
     return aurra(negative_entropy(probabilities), top_label(probabilities, labels)[1], mask)
 
 
 def aurra_dempster_shafer(logits: Float[Array, "rows classes"], labels: Labels, mask: Flags | None = None) -> Scalar:
-    """AURRA by the Dempster-Shafer score. Takes logits, already divided by their temperature."""
+    """As `aurra_confidence`, with rows in order of the Dempster-Shafer score K / (K + sum_k exp(logit_k)).
+
+    Args:
+        logits: `(rows, classes)`, already divided by their temperature.
+        labels: `(rows,)` class indices.
+        mask: False for rows that are only padding.
+
+    Returns:
+        A scalar from 0 to 1; higher is better.
+
+    References:
+        Joy et al., Sample-dependent Adaptive Temperature Scaling for Improved Calibration.
+
+    Examples:
+        >>> float(aurra_dempster_shafer(jnp.array([[5.0, 0.0], [1.0, 0.0]]), jnp.array([0, 1])))
+        0.75
+    """
     return aurra(log_evidence(logits), jnp.argmax(logits, axis=-1) == labels, mask)

@@ -25,15 +25,57 @@ def row_brier(probabilities: Probabilities, labels: Labels) -> PerRow:
 
 
 def accuracy(probabilities: Probabilities, labels: Labels, mask: Flags | None = None) -> Scalar:
-    """The share of rows whose most probable class is the label."""
+    """The share of rows whose most probable class is the label.
+
+    Args:
+        probabilities: `(rows, classes)`.
+        labels: `(rows,)` class indices.
+        mask: False for rows that are only padding.
+
+    Returns:
+        A scalar from 0 to 1; higher is better.
+
+    Examples:
+        >>> round(float(accuracy(jnp.array([[0.9, 0.1], [0.7, 0.3]]), jnp.array([0, 1]))), 3)
+        0.5
+    """
     return masked_mean(top_label(probabilities, labels)[1], mask)
 
 
 def nll(probabilities: Probabilities, labels: Labels, mask: Flags | None = None) -> Scalar:
-    """The mean of -log p[label], with p no smaller than `PROBABILITY_FLOOR`."""
+    """Negative log-likelihood: mean(-log p[label]), with p no smaller than `PROBABILITY_FLOOR`.
+
+    Args:
+        probabilities: `(rows, classes)`.
+        labels: `(rows,)` class indices.
+        mask: False for rows that are only padding.
+
+    Returns:
+        A scalar; lower is better.
+
+    Examples:
+        >>> round(float(nll(jnp.array([[0.9, 0.1], [0.7, 0.3]]), jnp.array([0, 1]))), 3)
+        0.655
+    """
     return masked_mean(row_nll(probabilities, labels), mask)
 
 
 def brier(probabilities: Probabilities, labels: Labels, mask: Flags | None = None) -> Scalar:
-    """The squared error, summed over classes and averaged over rows."""
+    """The Brier score: the mean over rows of sum_k (p_k - [k = label])^2.
+
+    Args:
+        probabilities: `(rows, classes)`.
+        labels: `(rows,)` class indices.
+        mask: False for rows that are only padding.
+
+    Returns:
+        A scalar; lower is better.
+
+    References:
+        Brier (1950), Verification of Forecasts Expressed in Terms of Probability.
+
+    Examples:
+        >>> round(float(brier(jnp.array([[0.9, 0.1], [0.7, 0.3]]), jnp.array([0, 1]))), 3)
+        0.5
+    """
     return masked_mean(row_brier(probabilities, labels), mask)

@@ -1,11 +1,20 @@
 """Arrays of any framework, as NumPy arrays."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from adats_jax.errors import InputError
+
+
+class SparseMatrix(Protocol):
+    def toarray(self) -> np.ndarray: ...
+
+
+# NumPy's ArrayLike takes in lists, JAX arrays, PyTorch tensors and pandas and Polars objects.
+Values = ArrayLike | SparseMatrix
 
 
 def is_traced(*values: Any) -> bool:
@@ -47,6 +56,8 @@ def as_numbers(value: Any, name: str) -> Any:
     if is_traced(value):
         return value
     array = as_array(value, name)
+    if hasattr(value, "columns") and array.ndim == 3 and array.shape[1] == 1:  # One column of vectors.
+        array = array[:, 0]
     if array.dtype.kind in "fiub" or jax.dtypes.issubdtype(array.dtype, np.floating):
         return array
     if array.dtype == object:
@@ -55,4 +66,8 @@ def as_numbers(value: Any, name: str) -> Any:
                 row = np.unravel_index(position, array.shape)[0]
                 raise InputError(f"{name} must be numbers, but row {row} holds {item!r}")
         return array.astype(np.float64)
-    raise InputError(f"{name} must be real numbers, but their type is {array.dtype}")
+    columns = [
+        str(column) for column in getattr(value, "columns", ()) if np.asarray(value[column]).dtype.kind not in "fiub"
+    ]
+    where = f", in the column {columns[0]}" if columns else ""
+    raise InputError(f"{name} must be real numbers, but their type is {array.dtype}{where}")

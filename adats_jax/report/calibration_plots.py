@@ -5,24 +5,27 @@ import math
 import statistics
 from typing import Any
 
-import jax
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.special import betaincinv
 
-from adats_jax import metrics
+from adats_jax.calibrators.methods import ADAPTED_SUFFIX
 from adats_jax.evaluation.predictions import Evidence
-from adats_jax.metrics.rejection import kept_accuracy
+from adats_jax.outputs.groups import effective_rows
 from adats_jax.report import style
 from adats_jax.report.style import Plot
 
 _ROWS_FOR_A_LINE = 10
-_reliability_bins = jax.jit(metrics.reliability_bins, static_argnames="bins")
-_contributions = jax.jit(metrics.contributions, static_argnames="bins")
-_kept_accuracy = jax.jit(kept_accuracy)
 
 
 def row_contributions(evidence: Evidence, method: str, bins: int) -> np.ndarray:
-    return np.asarray(_contributions(evidence.predictions[method].probabilities, evidence.outputs.labels, bins=bins))
+    top = evidence.top(method)
+    return top.confidence - top.equal_width(bins).accuracy[top.bin_index(bins)]
+
+
+def chance_band(confidence: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Where the accuracy of a calibrated bin of so many independent rows lies 19 times in 20."""
+    return betaincinv(rows * confidence + 1e-3, rows * (1 - confidence.clip(max=1)) + 1e-3, [[0.025], [0.975]])
 
 
 def reliability(evidence: Evidence, bins: int, name: str = "reliability") -> Plot:
@@ -31,18 +34,23 @@ def reliability(evidence: Evidence, bins: int, name: str = "reliability") -> Plo
     figure = Figure((10, rows * min(3.6, 0.7 + 10 / columns)), layout="constrained")
     strips = figure.subfigures(rows, squeeze=False, hspace=0.05)[:, 0]
     grids = [strip.add_gridspec(2, columns, height_ratios=[3, 1]) for strip in strips]
-    for index, (method, prediction) in enumerate(evidence.predictions.items()):
+    for index, method in enumerate(evidence.predictions):
         row, column = divmod(index, columns)
         curve, counts = (strips[row].add_subplot(grids[row][part, column]) for part in (0, 1))
-        filled = jax.device_get(_reliability_bins(prediction.probabilities, evidence.outputs.labels, bins=bins))
-        used, colour = filled.count > 0, style.colour(method)
+        top, groups = evidence.top(method), evidence.outputs.groups
+        filled, count = top.equal_width(bins), np.bincount(top.bin_index(bins), minlength=bins)
+        used, steady, colour = count > 0, count >= _ROWS_FOR_A_LINE, style.colour(method)
+        independent = (
+            effective_rows(top.weights) / len(top.weights) * (1 if groups is None else (groups.max() + 1) / len(groups))
+        )
+        band = chance_band(filled.confidence[steady], independent * count[steady])
+        curve.fill_between(filled.confidence[steady], *band, color=style.GREY, alpha=0.25, linewidth=0)
         curve.plot([0, 1], [0, 1], color=style.INK, linewidth=0.7, linestyle=":")
-        steady = filled.count >= _ROWS_FOR_A_LINE
         curve.plot(filled.confidence[steady], filled.accuracy[steady], color=colour, linewidth=1)
-        sizes = 6 + 60 * np.sqrt(filled.count[used] / filled.count.sum())
+        sizes = 6 + 60 * np.sqrt(count[used] / count.sum())
         curve.scatter(filled.confidence[used], filled.accuracy[used], sizes, colour, clip_on=False)
-        curve.set(title=f"{method}: ECE {filled.expected_error():.2%}", xlim=(0, 1), ylim=(0, 1), xticklabels=[])
-        counts.bar((np.arange(bins) + 0.5) / bins, filled.count, 0.85 / bins, color=colour, log=True)
+        curve.set(title=f"{method}: ECE {filled.expected_error:.2%}", xlim=(0, 1), ylim=(0, 1), xticklabels=[])
+        counts.bar((np.arange(bins) + 0.5) / bins, count, 0.85 / bins, color=colour, log=True)
         counts.set(xlim=(0, 1), ylim=(0.7, 1.5 * len(evidence.outputs)), xlabel="confidence")
         counts.yaxis.set_major_formatter("{x:,.0f}")
         counts.minorticks_off()
@@ -50,7 +58,8 @@ def reliability(evidence: Evidence, bins: int, name: str = "reliability") -> Plo
             curve.set_ylabel("accuracy")
             counts.set_ylabel("rows")
     guide = (
-        "A calibrated model lies on the dotted line; below it, the model is overconfident. "
+        "A calibrated model lies on the dotted line, and by chance alone strays within the grey band; below it, "
+        "the model is overconfident. "
         f"The bars count each bin's rows. Bins of fewer than {_ROWS_FOR_A_LINE} are mostly noise, and are not joined."
     )
     return Plot(name, f"Reliability on {evidence.name}", guide, figure)
@@ -77,9 +86,10 @@ def rejection(evidence: Evidence) -> Plot:
     count = len(evidence.outputs)
     kept = np.unique(np.linspace(max(1, count // 20), count, 200).astype(int))
     for index, method in enumerate(evidence.predictions):
-        accuracy = np.asarray(_kept_accuracy(evidence.confidence(method), evidence.correct(method)))[kept - 1]
+        weights, accuracy = evidence.top(method).kept_accuracy(evidence.confidence(method))
+        rejected, accuracy = 1 - np.cumsum(weights)[kept - 1] / weights.sum(), accuracy[kept - 1]
         look = {"color": style.colour(method), "marker": style.marker(method), "markevery": (3 * index, 24)}
-        axes.plot(100 * (1 - kept / count), 100 * accuracy, label=method, linewidth=1.2, markersize=4, **look)
+        axes.plot(100 * rejected, 100 * accuracy, label=method, linewidth=1.2, markersize=4, **look)
     axes.set(xlabel="least confident rows rejected, %", ylabel="accuracy of the rest, %")
     style.legend_below(figure, axes)
     guide = "A higher curve means that low confidence picks out more of the mistakes. AURRA is the area under it."
@@ -101,4 +111,6 @@ def severity(rows: list[dict[str, Any]]) -> Plot:
     figure.supylabel("AdaECE, %", fontsize=9)
     style.legend_below(figure, axes[0])
     guide = "Lower and flatter is better: the model loses confidence as fast as it loses accuracy."
+    if any(ADAPTED_SUFFIX in row["method"] for row in rows):
+        guide += f" Methods marked {ADAPTED_SUFFIX} saw each corrupted set, without its labels; the paper's do not."
     return Plot("severity", "Calibration error as corruption grows", guide, figure)

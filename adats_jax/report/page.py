@@ -10,14 +10,19 @@ import jinja2
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator, contents_of
-from adats_jax.calibrators.methods.temperature import OneTemperature
+from adats_jax.calibrators.scaling import OneTemperature
 from adats_jax.evaluation.predictions import Evidence
 from adats_jax.report import calibration_plots, temperature_plots
 from adats_jax.report.environment import describe_environment
 from adats_jax.report.rendering import compact, display_rows
 from adats_jax.report.style import Plot, styled
 from adats_jax.report.table import Table
+from adats_jax.runtime.progress import with_progress
 
+_ABOUT_SCORES = (
+    "NLL (negative log-likelihood) rewards probabilities that are both sharp and honest, and is the least noisy score. "
+    "ECE is the mean gap between confidence and accuracy. The method “none” is the classifier as it came."
+)
 _MOST_TELLING_FIRST = ("adats", "adats-paper")
 
 
@@ -31,20 +36,23 @@ class Report:
     plots_are_of: str
     summaries: Mapping[str, str]
     config: Mapping[str, Any]
+    answers: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
+    tables_guide: str = _ABOUT_SCORES
 
 
 def draw_plots(
-    sets: list[Evidence], calibrators: Mapping[str, Calibrator], bins: int, corrupted: Sequence[dict[str, Any]] = ()
+    sets: list[Evidence],
+    calibrators: Mapping[str, Calibrator],
+    bins: int,
+    latents: bool,
+    corrupted: Sequence[dict[str, Any]] = (),
 ) -> list[Plot]:
     """`sets` has the clean set first, then harder ones. Figures of per-row temperatures need a method that has them."""
     clean = sets[0]
-    varying = [
-        name
-        for name, one in calibrators.items()
-        if contents_of(one).scaler.kind != OneTemperature.kind and np.ptp(clean.predictions[name].temperatures)
-    ]
+    varying = [name for name, one in calibrators.items() if not isinstance(contents_of(one).scaler, OneTemperature)]
+    varying = [name for name in varying if np.ptp(clean.predictions[name].temperatures)]
     varying = sorted(varying, key=lambda name: (*_MOST_TELLING_FIRST, name).index(name))[:2]
-    with_vae = {name: calibrators[name] for name in varying if calibrators[name].uses_features}
+    with_features = {name: calibrators[name] for name in varying if calibrators[name].uses_features}
     with styled():
         plots = [
             calibration_plots.reliability(clean, bins),
@@ -58,8 +66,8 @@ def draw_plots(
             temperature_plots.softmax_at_temperatures(clean),
             temperature_plots.right_and_wrong(sets[:3], varying) if varying else None,
             temperature_plots.by_class(clean, varying) if varying else None,
-            temperature_plots.interpolation(clean, with_vae),
-            temperature_plots.latents(clean, with_vae, bins),
+            temperature_plots.interpolation(clean, with_features),
+            temperature_plots.latents(clean, with_features, bins) if latents else None,
         ]
     return [plot for plot in plots if plot is not None]
 
@@ -79,7 +87,7 @@ def _readable(value: Any) -> str:
 
 def render_page(report: Report, images: Mapping[str, bytes] | None = None) -> bytes:
     """`images` are the plots as PNG by name, if they have been rendered already."""
-    images = images or {plot.name: plot.render("png") for plot in report.plots}
+    images = images or {plot.name: plot.render("png") for plot in with_progress(report.plots, "Drawing")}
     source = importlib.resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
     page = template.render(

@@ -9,6 +9,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from adats_jax.files.numbers import inert
 from adats_jax.report.table import Number, Table
 
 _LATEX = {
@@ -68,20 +69,15 @@ def as_text(table: Table) -> str:
     return "\n".join([one_line(table.title), _grid(table, one_line, "simple"), *filter(None, [wrap(table.guide)])])
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
 def as_csv(table: Table) -> str:
     """Plain numbers, with each standard deviation in a column of its own."""
     columns: list[list[object]] = []
     for title, cells in zip(table.columns, zip(*table.rows, strict=True), strict=True):
-        values = (round(cell.value, 6) if isinstance(cell, Number) else _inert(one_line(cell or "")) for cell in cells)
-        columns.append([_inert(title), *values])
+        values = (round(cell.value, 6) if isinstance(cell, Number) else inert(one_line(cell or "")) for cell in cells)
+        columns.append([inert(title), *values])
         spreads = [cell.spread if isinstance(cell, Number) else None for cell in cells]
         if any(spread is not None for spread in spreads):
-            columns.append([_inert(f"{title} sd"), *(spread and round(spread, 6) for spread in spreads)])
+            columns.append([inert(f"{title} sd"), *(spread and round(spread, 6) for spread in spreads)])
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(zip(*columns, strict=True))
     return text.getvalue()

@@ -23,8 +23,10 @@ _METHODS = {
     "adats-paper": (PURPLE, "v"),
     "adats": (BLUE, "o"),
     "adats+augmented": (SKY, "^"),
+    "adats+adapted": (INK, "d"),
     "adats-fused": (GREEN, "P"),
-    "adats-fused+augmented": (INK, "*"),
+    "adats-fused+augmented": ("#117733", "*"),
+    "temperature+adapted": ("#882255", "p"),
 }
 _SPARE = ("#332288", "#999933", "#882255", "#44AA99")
 _WIDTH = 10.0

@@ -1,30 +1,10 @@
-"""A table, apart from how it is rendered, and how each score is titled and rounded."""
+"""A table, apart from how it is rendered."""
 
 import dataclasses
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple
 
-
-class Score(NamedTuple):
-    title: str
-    is_percent: bool = True
-    digits: int = 2
-
-
-SCORES = {
-    "accuracy": Score("Accuracy"),
-    "nll": Score("NLL", False, 4),
-    "brier": Score("Brier", False, 4),
-    "ece": Score("ECE"),
-    "ada_ece": Score("AdaECE"),
-    "max_calibration_error": Score("Maximum calibration error"),
-    "classwise_ece": Score("Class-wise ECE", True, 3),
-    "aurra_confidence": Score("AURRA confidence"),
-    "aurra_dempster_shafer": Score("AURRA Dempster-Shafer"),
-    "aurra_entropy": Score("AURRA entropy"),
-    "mean_temperature": Score("Mean temperature", False, 3),
-}
+from adats_jax.evaluation.scores import SCORES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +46,7 @@ def score_cell(score: str, values: Sequence[float], percent_sign: str = "") -> N
     """The mean of a score over seeds, with the sample standard deviation if there are several."""
     if not values:
         return None
-    _, is_percent, digits = SCORES[score]
+    is_percent, digits = SCORES[score].is_percent, SCORES[score].digits
     scaled = [value * (100 if is_percent else 1) for value in values]
     spread = statistics.stdev(scaled) if len(scaled) > 1 else None
     return Number(statistics.fmean(scaled), digits, spread, percent_sign * is_percent)

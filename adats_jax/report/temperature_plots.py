@@ -6,10 +6,11 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 from scipy.special import softmax
-from sklearn.manifold import TSNE
 
-from adats_jax.calibrators.calibrator import Calibrator, contents_of, predict_checked
-from adats_jax.evaluation.predictions import UNCALIBRATED, Evidence
+from adats_jax.calibrators.calibrator import Calibrator, contents_of
+from adats_jax.evaluation.predictions import UNCALIBRATED, Evidence, predict_one
+from adats_jax.limits import MASKED_GAP
+from adats_jax.outputs.record import ClassifierOutputs
 from adats_jax.report import style
 from adats_jax.report.calibration_plots import row_contributions
 from adats_jax.report.style import Plot
@@ -51,12 +52,18 @@ def latents(evidence: Evidence, calibrators: Mapping[str, Calibrator], bins: int
     rows = np.random.default_rng(0).permutation(rows)[:_MAX_EMBEDDED_ROWS]
     if features is None or len(rows) < 10 or not calibrators:
         return None
+    from sklearn.manifold import TSNE
+
     contribution, wrong = row_contributions(evidence, UNCALIBRATED, bins)[rows], ~evidence.correct(UNCALIBRATED)[rows]
     reach = max(0.01, float(np.quantile(np.abs(contribution), 0.95)))
     figure, axes = style.panels(len(calibrators), 2, 4.4)
     for panel, (method, calibrator) in zip(axes, calibrators.items(), strict=True):
-        scaler = contents_of(calibrator).scaler
-        means = np.asarray(jax.jit(type(scaler).latents)(scaler, features[rows]))
+        scaler, preparation, _ = contents_of(calibrator).model
+        means = np.asarray(
+            jax.jit(type(scaler).latents)(
+                scaler, jax.device_get(preparation)(evidence.outputs.logits[rows], features[rows])[1]
+            )
+        )
         embedding = TSNE(perplexity=min(30, len(rows) / 4), max_iter=400, init="random", random_state=0)
         points = embedding.fit_transform(means)
         look = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach, "edgecolors": style.GREY, "linewidths": 0.3}
@@ -72,14 +79,19 @@ def latents(evidence: Evidence, calibrators: Mapping[str, Calibrator], bins: int
     style.legend_below(figure, axes[0])
     guide = (
         "A t-SNE map of the most confused classes. Red rows were overconfident and blue ones underconfident. "
-        "The VAE helps when mistakes lie away from the centres of the clusters."
+        "A method helps when mistakes lie away from the centres of the clusters."
     )
-    return Plot("latents", "The VAE's latents", guide, figure)
+    return Plot("latents", "How each method sees the features", guide, figure)
 
 
 def interpolation(evidence: Evidence, calibrators: Mapping[str, Calibrator]) -> Plot | None:
     outputs, pairs = evidence.outputs, _confused_pairs(evidence)
-    if outputs.features is None or not pairs or not calibrators:
+    if (
+        outputs.features is None
+        or not pairs
+        or not calibrators
+        or any(one.feature_names for one in calibrators.values())
+    ):
         return None
     pairs = list(dict.fromkeys(pairs[:2] + pairs[-2:]))
     share = np.linspace(0, 1, 61, dtype=np.float32)[:, None]
@@ -89,10 +101,12 @@ def interpolation(evidence: Evidence, calibrators: Mapping[str, Calibrator]) -> 
         return np.concatenate([(1 - share) * means[start] + share * means[end] for start, end in pairs])
 
     # The last layer is linear, so the logits along the line are the same mix of the mean logits.
-    logits = line(np.maximum(outputs.logits, outputs.logits[outputs.logits > -1e8].min()))
+    logits = line(np.maximum(outputs.logits, outputs.logits[outputs.logits > -MASKED_GAP].min()))
     figure, axes = style.panels(len(calibrators), 2, 3.2)
     for panel, (method, calibrator) in zip(axes, calibrators.items(), strict=True):
-        temperatures = predict_checked(calibrator, logits, line(outputs.features))[1]
+        temperatures = predict_one(
+            calibrator, ClassifierOutputs(logits, np.zeros(len(logits), int), line(outputs.features))
+        ).temperatures
         for pair, part, (colour, dashes) in zip(pairs, row_slices(len(logits), len(share)), _PAIR_LOOKS, strict=False):
             label = " to ".join(style.short(evidence.class_name(end), 16) for end in pair)
             panel.plot(share, temperatures[part], dashes, color=colour, label=label)

@@ -1,5 +1,7 @@
 """Compiler settings: the persistent cache, which only the two commands switch on, and one option for CPUs."""
 
+import contextlib
+import glob
 import os
 from pathlib import Path
 
@@ -22,6 +24,17 @@ def use_persistent_cache(is_alone: bool = True) -> None:
         return  # A read-only home costs time, and nothing else.
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def forget_compiled(program: str) -> bool:
+    """Delete a program's entries from our own cache. JAX never replaces one that a full disk cut short."""
+    folder = user_cache() / "compiled"
+    if jax.config.values["jax_compilation_cache_dir"] != str(folder):
+        return False
+    for entry in folder.glob(f"{glob.escape(program)}*"):
+        with contextlib.suppress(OSError):
+            entry.unlink()
+    return True
 
 
 def convolution_options(mesh: Mesh) -> dict[str, str] | None:

@@ -2,6 +2,8 @@
 
 import errno
 import logging
+import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -9,10 +11,17 @@ from typing import Any
 
 from adats_jax.errors import InputError, RunError
 
-BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
+FAILED, BAD_INPUT, DRIFTED, INTERRUPTED = 1, 2, 3, 130
+TERMINATED = 143  # 128 + SIGTERM, which tells a launcher to start the same command again.
+_BAD_CACHE_ENTRY = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '(.+?)'")
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    if entry := _BAD_CACHE_ENTRY.match(str(message)):
+        from adats_jax.runtime.compilation import forget_compiled
+
+        if forget_compiled(entry[1]):
+            return
     print(f"warning: {message}", file=sys.stderr)
 
 
@@ -23,26 +32,28 @@ def show_progress(level: int) -> None:
     warnings.showwarning = _show_warning
 
 
-def exit_status(command: Callable[[], None]) -> int:
+def exit_status(command: Callable[[], int | None]) -> int:
     """Run a command. Faults that the user can mend are printed without a traceback."""
     try:
-        command()
+        status = command() or 0
+        sys.stdout.flush()
     except InputError as error:
         message, status = str(error), BAD_INPUT
     except RunError as error:
         message, status = str(error), FAILED
     except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
         return FAILED
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full; free some space and run the same command again" if is_full else error.strerror
         message = f"{error.filename}: {cause}" if error.filename and cause else cause or str(error)
-        status = FAILED if is_full else BAD_INPUT
+        status = FAILED if is_full or error.errno == errno.EFBIG else BAD_INPUT
     except MemoryError:
         message, status = "there is not enough memory for this many rows", FAILED
     except KeyboardInterrupt:
         message, status = "interrupted", INTERRUPTED
     else:
-        return 0
+        return status
     print(f"error: {message}", file=sys.stderr)
     return status

@@ -4,6 +4,7 @@ The library uses the devices of its own process, so no call waits for another ho
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,10 +12,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from adats_jax.runtime.forking import refuse_if_forked
+from adats_jax.runtime.progress import with_progress
+
 DATA_AXIS = "data"
 SHARDED_FROM_ROWS = 8192  # Below this, moving rows costs more than the work on them.
 _CHUNK_SIZES = (1, 8, 128, 1024)
 _MAX_CHUNK_VALUES = 2**23
+_HOST_CHUNK_VALUES = 2**21
 
 
 def data_mesh(devices: Sequence[Any]) -> Mesh:
@@ -49,18 +54,13 @@ def pad_rows(array: np.ndarray, length: int) -> np.ndarray:
     return padded
 
 
-def place_rows(arrays: Any) -> tuple[Any, jax.Array]:
-    """Put a pytree of rows on the devices, padded with zeros. Also returns the mask of real rows."""
-    rows = len(jax.tree.leaves(arrays)[0])
-    mesh, length = local_mesh(rows), padded_length(rows)
-    if mesh is not None:
-        length += -length % mesh.size
-    padded = jax.tree.map(functools.partial(pad_rows, length=length), arrays), np.arange(length) < rows
-    return jax.device_put(padded, None if mesh is None else by_rows(mesh))
-
-
 def row_slices(rows: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def chunk_slices(rows: int, width: int) -> Iterator[slice]:
+    """Slices for work on the host, whose temporary arrays then stay small."""
+    return row_slices(rows, max(1, _HOST_CHUNK_VALUES // max(1, width)))
 
 
 def map_rows(function: Callable[..., Any], read: Callable[[slice], tuple], rows: int, width: int) -> Any:
@@ -68,6 +68,7 @@ def map_rows(function: Callable[..., Any], read: Callable[[slice], tuple], rows:
 
     `read` gives the arguments for a slice of rows. `width` is the number of values in a row.
     """
+    refuse_if_forked()
     sizes = [size for size in _CHUNK_SIZES if size * width <= _MAX_CHUNK_VALUES or size == 1]
     size = next((size for size in sizes if rows <= 2 * size), sizes[-1])
     if rows == size:  # Nothing to pad or join, which matters for one row.
@@ -84,7 +85,7 @@ def map_rows(function: Callable[..., Any], read: Callable[[slice], tuple], rows:
             whole[part] = np.asarray(leaf)[: part.stop - part.start]
 
     running = None
-    for part in row_slices(rows, size) if rows else [slice(0, 0)]:
+    for part in with_progress(list(row_slices(rows, size)) or [slice(0, 0)], "Working through the rows"):
         chunk = jax.tree.map(functools.partial(pad_rows, length=size), read(part))
         started = part, function(*(chunk if mesh is None else jax.device_put(chunk, by_rows(mesh))))
         # Collecting one chunk late lets the host prepare rows while the device works.
@@ -103,4 +104,5 @@ def map_arrays(function: Callable[..., Any], arrays: tuple, rows: np.ndarray | N
     def chunk(part: slice) -> tuple:
         return jax.tree.map(lambda leaf: leaf[part if rows is None else rows[part]], arrays)
 
-    return map_rows(function, chunk, len(leaves[0] if rows is None else rows), sum(leaf[0].size for leaf in leaves))
+    width = sum(math.prod(leaf.shape[1:]) for leaf in leaves)
+    return map_rows(function, chunk, len(leaves[0] if rows is None else rows), width)

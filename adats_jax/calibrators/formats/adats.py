@@ -1,9 +1,11 @@
 """The `.adats` file: safetensors, with a versioned JSON header in its metadata. Nothing is pickled."""
 
 import dataclasses
+import importlib
 import json
 import os
 import typing
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,45 +14,88 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from adats_jax.calibrators.contents import Contents
+from adats_jax.calibrators.contents import Contents, calibrate, encode_summary
 from adats_jax.calibrators.methods import METHODS
-from adats_jax.calibrators.scaling import Scaler, calibrate
-from adats_jax.calibrators.summary import Summary
+from adats_jax.calibrators.preparation import Preparation
+from adats_jax.calibrators.scaling import Scaler
+from adats_jax.calibrators.summary import Summary, as_tuples
+from adats_jax.deployment.adaptation import Adjustment
+from adats_jax.deployment.decisions import Decisions
+from adats_jax.deployment.reference import Reference
 from adats_jax.errors import InputError, check_version
+from adats_jax.outputs.schema import Schema
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 2**31
 _HEADER_KEY = "adats"
+# The scaler's arrays have no prefix, and those of each other part have a + and its name.
+_PARTS = {"preparation": Preparation, "reference": Reference, "decisions": Decisions, "adjustment": Adjustment}
 
 
-def to_bytes(calibrator: Contents) -> bytes:
-    header = {
-        "version": VERSION,
-        "kind": calibrator.scaler.kind,
-        "num_classes": calibrator.num_classes,
-        "feature_width": calibrator.feature_width,
-        "class_names": calibrator.class_names,
-        "summary": dataclasses.asdict(calibrator.summary),
-    }
+def _checksum(arrays: dict[str, np.ndarray]) -> int:
+    total = 0
+    for name, array in sorted(arrays.items()):
+        total = zlib.crc32(array.tobytes(), zlib.crc32(f"{name}{array.shape}{array.dtype}".encode(), total))
+    return total
+
+
+def to_bytes(contents: Contents) -> bytes:
+    trees = {"": contents.scaler} | {f"+{name}/": getattr(contents, name) for name in _PARTS}
     arrays = {
-        jax.tree_util.keystr(path, simple=True, separator="/"): np.array(leaf, order="C")
-        for path, leaf in jax.tree_util.tree_leaves_with_path(calibrator.scaler)
+        prefix + jax.tree_util.keystr(path, simple=True, separator="/"): np.array(leaf, order="C")
+        for prefix, tree in trees.items()
+        for path, leaf in jax.tree_util.tree_leaves_with_path(tree)
     }
+    header = {"version": VERSION, "kind": contents.scaler.kind, **dataclasses.asdict(contents.schema)}
+    header |= {"summary": dataclasses.asdict(contents.summary), "checksum": _checksum(arrays)}
     return safetensors.numpy.save(arrays, {_HEADER_KEY: json.dumps(header)})
+
+
+def _under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {path.removeprefix(prefix): array for path, array in arrays.items() if path.startswith(prefix)}
 
 
 def _rebuild(record: Any, arrays: dict[str, np.ndarray]) -> Any:
     """A weights record from its arrays by path. A field with no array keeps its default."""
     values: dict[str, Any] = {}
     for field in dataclasses.fields(record):
-        prefix = f"{field.name}/"
-        inner = {path.removeprefix(prefix): array for path, array in arrays.items() if path.startswith(prefix)}
-        nested = [kind for kind in (field.type, *typing.get_args(field.type)) if dataclasses.is_dataclass(kind)]
-        if inner:
-            values[field.name] = _rebuild(nested[0], inner) if nested else inner
+        kinds = field.type, *typing.get_args(field.type)
+        if inner := _under(f"{field.name}/", arrays):
+            nested = next(filter(dataclasses.is_dataclass, kinds), None)
+            values[field.name] = inner if nested is None else _rebuild(nested, inner)
         elif field.name in arrays:
-            values[field.name] = arrays[field.name]
+            values[field.name] = array = arrays[field.name]
+            if not array.size and field.name not in ("sources", "codes"):
+                raise ValueError(f"{field.name} is empty")
+            if "temperature" in field.name and record.__module__.startswith("adats_jax.") and array.min() <= 0:
+                raise ValueError(f"{field.name} is not positive")
     return record(**values)
+
+
+def _check_class_axes(record: Any, classes: int) -> None:
+    """Each axis that an annotation calls `classes` must have that length; a length of 1 would broadcast unseen."""
+    for field in dataclasses.fields(record):
+        value = getattr(record, field.name)
+        if dataclasses.is_dataclass(value):
+            _check_class_axes(value, classes)
+        for kind in (field.type, *typing.get_args(field.type)) if isinstance(value, np.ndarray) else ():
+            axes = getattr(kind, "dim_str", "*").split()
+            fits = len(axes) == value.ndim and ("classes" not in axes or value.shape[axes.index("classes")] == classes)
+            if not fits and not any(axis.startswith("*") for axis in axes):
+                raise ValueError(f"{field.name} has shape {value.shape}")
+
+
+def _check_fit_together(contents: Contents) -> None:
+    schema = contents.schema
+    schema.check()
+    for part in filter(None, [contents.scaler, *(getattr(contents, name) for name in _PARTS)]):
+        _check_class_axes(part, schema.num_classes)
+    logits, features = (
+        jax.ShapeDtypeStruct((3, *shape), "float32") for shape in (schema.logits_shape, [schema.feature_width or 1])
+    )
+    probabilities, _ = jax.eval_shape(calibrate, contents.model, logits, features)
+    if probabilities.shape != (3, schema.num_classes) or (contents.scaler.uses_features and not schema.feature_width):
+        raise ValueError("its weights do not fit its classes and features")
 
 
 def _read_header(content: bytes, where: object) -> dict[str, Any]:
@@ -61,35 +106,40 @@ def _read_header(content: bytes, where: object) -> dict[str, Any]:
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{where} is not a calibrator saved by adats-jax, or is truncated") from error
     check_version(version, VERSION, where)
-    return header
+    return as_tuples(header)
 
 
-def _tuples(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+def _scaler_class(kind: str, method: str, where: object) -> type[Scaler]:
+    """Importing a method registers its kind of scaler."""
+    if kind == "cross-fitted":
+        importlib.import_module("adats_jax.calibrators.methods.adaptive.format_one")
+    elif kind not in Scaler.kinds and method in METHODS:
+        METHODS[method].load()
+    if kind not in Scaler.kinds:
+        raise InputError(f"{where} holds the method {method!r}, which this release lacks; upgrade adats-jax")
+    return Scaler.kinds[kind]
 
 
 def from_bytes(content: bytes, where: object) -> Contents:
-    header = _tuples(_read_header(content, where))
+    header = _read_header(content, where)
     try:
-        arrays = safetensors.numpy.load(content)
-        summary = Summary(**_tuples(header["summary"]))
-        if summary.method in METHODS:
-            METHODS[summary.method].load()  # Importing a method registers its kind of scaler.
-        if header["kind"] not in Scaler.kinds:
-            raise InputError(
-                f"{where} holds the method {summary.method!r}, which this release lacks; upgrade adats-jax"
-            )
+        arrays, summary = safetensors.numpy.load(content), Summary(**header["summary"])
+        kind = _scaler_class(header["kind"], summary.method, where)
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("its weights are not finite")
-        scaler = jax.device_put(_rebuild(Scaler.kinds[header["kind"]], arrays))
-        logits, features = (
-            jax.ShapeDtypeStruct((2, header[key] or 1), "float32") for key in ("num_classes", "feature_width")
+        if header["version"] > 1 and header["checksum"] != _checksum(arrays):
+            raise ValueError("its weights do not match their checksum")
+        str(summary)  # A field of the wrong type fails here, and not later.
+        schema = Schema(
+            **{field.name: header[field.name] for field in dataclasses.fields(Schema) if field.name in header}
         )
-        jax.eval_shape(calibrate, scaler, logits, features)
-        return Contents(scaler, summary, header["num_classes"], header["feature_width"], header["class_names"])
+        parts = {name: _rebuild(record, own) for name, record in _PARTS.items() if (own := _under(f"+{name}/", arrays))}
+        contents = Contents(_rebuild(kind, arrays), encode_summary(summary), schema, summary.method, **parts)
+        _check_fit_together(contents)
+        return contents
     except InputError:
         raise
-    except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
+    except (safetensors.SafetensorError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{where} is truncated or damaged ({error})") from error
 
 

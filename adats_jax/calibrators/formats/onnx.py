@@ -1,175 +1,82 @@
-"""ONNX export, by translating the traced prediction one primitive at a time, so that its maths is written once.
-
-jax2onnx does this in general, but it holds Orbax at an older version than experiments need.
-"""
+"""A calibrator as an ONNX model."""
 
 import json
 import os
-import string
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
-from jax.extend import core
 from onnx import helper, numpy_helper
 
 from adats_jax import __version__
-from adats_jax.calibrators.contents import Contents
-from adats_jax.calibrators.scaling import calibrate
+from adats_jax.calibrators.contents import Contents, calibrate, row_novelty
+from adats_jax.calibrators.formats.onnx_graph import BATCH, Graph
+from adats_jax.deployment.decisions import as_sets
 from adats_jax.files.atomic import write_atomically
 
 _OPSET, _IR_VERSION = 18, 8
-# Traced as the batch size, and wider than any other axis. A symbolic size would turn slices into gathers.
-_BATCH = 2_000_003
-_SAME = {
-    **{name: name.capitalize() for name in ("abs", "add", "and", "asinh", "div", "exp", "log", "max", "min")},
-    **{name: name.capitalize() for name in ("mul", "neg", "not", "or", "pow", "sign", "sqrt", "sub", "tanh")},
-    **{
-        "eq": "Equal",
-        "lt": "Less",
-        "le": "LessOrEqual",
-        "gt": "Greater",
-        "ge": "GreaterOrEqual",
-        "logistic": "Sigmoid",
-    },
-    **dict.fromkeys(("copy", "stop_gradient"), "Identity"),
-}
-_REDUCTIONS = {"reduce_sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
-_Value = str | np.ndarray  # The name of a node's output, or a constant.
+_ORDER = ("probabilities", "temperature", "novelty", "prediction_set", "accepted")
 
 
-class _Graph:
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-        self._batch = self.node("Shape", "logits", start=0, end=1)
+def export(
+    contents: Contents,
+    path: str | os.PathLike[str],
+    novelty_reads_features: bool,
+    novelty: bool,
+    in_set: Any,
+    accepted: Any,
+) -> None:
+    """`in_set` and `accepted` are the thresholds of those outputs, or None to leave them out."""
+    schema = contents.schema
 
-    def _name(self, value: _Value | list[int]) -> str:
-        if isinstance(value, str):
-            return value
-        array = np.array(value, np.int64) if isinstance(value, list) else np.asarray(value)
-        self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
-        return self.constants[-1].name
+    def outputs(logits: Any, features: Any = None) -> dict[str, Any]:
+        if schema.multilabel:
+            logits = jnp.stack([jnp.minimum(-logits, 0), jnp.minimum(logits, 0)], axis=-1)
+        results = dict(zip(_ORDER, calibrate(contents.model, logits, features), strict=False))
+        if novelty and contents.reference is not None:
+            read = features if novelty_reads_features else None
+            results["novelty"] = row_novelty(contents.preparation, contents.reference, logits, read, True)
+        deciding = results["probabilities"]
+        if contents.deciding_model.scaler is not contents.scaler and (in_set is not None or accepted is not None):
+            deciding, _ = calibrate(contents.deciding_model, logits, features)
+        if in_set is not None:
+            results["prediction_set"] = as_sets(deciding, in_set)
+        if accepted is not None:
+            results["accepted"] = deciding.max(axis=-1) >= accepted
+        return results
 
-    def node(self, kind: str, *inputs: _Value | list[int], output: str | None = None, **attributes: Any) -> str:
-        output = output or f"{kind}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, [self._name(value) for value in inputs], [output], **attributes))
-        return output
-
-    def _shape(self, sizes: Sequence[Any]) -> str | list[int]:
-        if _BATCH not in sizes:
-            return list(sizes)
-        return self.node("Concat", *(self._batch if size == _BATCH else [size] for size in sizes), axis=0)
-
-    def _dot(self, equation: Any, left: _Value, right: _Value) -> str:
-        (left_summed, right_summed), (left_batch, right_batch) = equation.params["dimension_numbers"]
-        left_rank, right_rank = (variable.aval.ndim for variable in equation.invars)
-        if not left_batch and right_rank == 2 and (*left_summed, *right_summed) == (left_rank - 1, 0):
-            return self.node("MatMul", left, right)
-        first, second = string.ascii_lowercase[:left_rank], list(string.ascii_lowercase[left_rank:][:right_rank])
-        for mine, theirs in zip((*left_summed, *left_batch), (*right_summed, *right_batch), strict=True):
-            second[theirs] = first[mine]
-        free = [axis for axis in (*first, *second) if (axis in first) != (axis in second)]
-        result = "".join([*(first[axis] for axis in left_batch), *free])
-        return self.node("Einsum", left, right, equation=f"{first},{''.join(second)}->{result}")
-
-    def _translate(self, equation: Any, inputs: list[_Value]) -> str:
-        name, options, result = equation.primitive.name, equation.params, equation.outvars[0].aval
-        one = np.ones((), result.dtype)
-        if name in _SAME:
-            return self.node(_SAME[name], *inputs)
-        if name in _REDUCTIONS:
-            return self.node(_REDUCTIONS[name], inputs[0], list(options["axes"]), keepdims=0, noop_with_empty_axes=1)
-        match name:
-            case "dot_general":
-                return self._dot(equation, *inputs)
-            case "ne":
-                return self.node("Not", self.node("Equal", *inputs))
-            case "log1p":
-                return self.node("Log", self.node("Add", inputs[0], one))
-            case "expm1":
-                return self.node("Sub", self.node("Exp", inputs[0]), one)
-            case "square" | "integer_pow" if options.get("y", 2) == 2:
-                return self.node("Mul", inputs[0], inputs[0])
-            case "select_n":
-                return self.node("Where", inputs[0], inputs[2], inputs[1])
-            case "argmax" | "convert_element_type":
-                source = (
-                    self.node("ArgMax", inputs[0], axis=options["axes"][0], keepdims=0)
-                    if name == "argmax"
-                    else inputs[0]
-                )
-                return self.node("Cast", source, to=helper.np_dtype_to_tensor_dtype(result.dtype))
-            case "concatenate":
-                return self.node("Concat", *inputs, axis=options["dimension"])
-            case "transpose":
-                return self.node("Transpose", inputs[0], perm=options["permutation"])
-            case "slice" if options["strides"] is None or set(options["strides"]) == {1}:
-                ends = [2**62 if end == _BATCH else end for end in options["limit_indices"]]
-                return self.node("Slice", inputs[0], list(options["start_indices"]), ends)
-            case "reshape" | "squeeze":
-                return self.node("Reshape", inputs[0], self._shape(result.shape), allowzero=1)
-            case "broadcast_in_dim":
-                added = [axis for axis in range(result.ndim) if axis not in options["broadcast_dimensions"]]
-                source = self.node("Unsqueeze", inputs[0], added) if added else inputs[0]
-                return self.node("Expand", source, self._shape(result.shape))
-        raise NotImplementedError(f"the JAX primitive {name} has no ONNX translation; add one in {__name__}")
-
-    def run(self, closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
-        jaxpr = closed.jaxpr
-        values: dict[Any, _Value] = dict(zip(jaxpr.constvars, map(np.asarray, closed.consts), strict=True))
-        values.update(zip(jaxpr.invars, arguments, strict=True))
-
-        def value_of(variable: Any) -> _Value:
-            return (
-                np.asarray(variable.val, cast(Any, variable.aval).dtype)
-                if isinstance(variable, core.Literal)
-                else values[variable]
-            )
-
-        for equation in jaxpr.eqns:
-            inputs = [value_of(variable) for variable in equation.invars]
-            inner = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
-            sizes = [size for variable in equation.outvars for size in variable.aval.shape]
-            if inner is not None:
-                outputs = self.run(inner, inputs)
-            elif not any(isinstance(value, str) for value in inputs) and _BATCH not in sizes:
-                folded = equation.primitive.bind(*inputs, **equation.params)
-                outputs = [np.asarray(part) for part in jax.tree.leaves(folded)]
-            else:
-                outputs = [self._translate(equation, inputs)]
-            values.update(zip(equation.outvars, outputs, strict=True))
-        return [value_of(variable) for variable in jaxpr.outvars]
-
-
-def export(calibrator: Contents, path: str | os.PathLike[str]) -> None:
-    widths = {"logits": calibrator.num_classes}
-    if calibrator.scaler.uses_features:
-        widths["features"] = calibrator.feature_width or 0
-    graph = _Graph()
+    widths = {"logits": schema.num_classes} | ({"features": schema.feature_width} if schema.feature_width else {})
+    needs_features = contents.model.scaler.uses_features or novelty_reads_features
+    used = ["logits", "features"] if needs_features else ["logits"]
+    graph = Graph()
     with jax.enable_x64(False):
-        traced = jax.make_jaxpr(lambda logits, features=None: calibrate(calibrator.scaler, logits, features))(
-            *(jax.ShapeDtypeStruct((_BATCH, width), np.float32) for width in widths.values())
-        )
-        results = graph.run(traced, list(widths))
-    shapes: dict[str, list[str | int]] = {"probabilities": ["batch", calibrator.num_classes], "temperature": ["batch"]}
-    for name, result in zip(shapes, results, strict=True):
-        graph.node("Identity", result, output=name)
+        arguments = (jax.ShapeDtypeStruct((BATCH, widths[name]), np.float32) for name in used)
+        traced, shapes = jax.make_jaxpr(outputs, return_shape=True)(*arguments)
+        for name, result in zip(sorted(shapes), graph.run(traced, used), strict=True):
+            graph.node("Identity", result, output=name)
+    if len(used) < len(widths):  # An input with a default is optional, so a fallback breaks no caller.
+        graph.constants.append(numpy_helper.from_array(np.zeros((1, widths["features"]), np.float32), "features"))
     inputs = [
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", width]) for name, width in widths.items()
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch" if name in used else None, width])
+        for name, width in widths.items()
     ]
-    outputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name, shape in shapes.items()]
+    results = [
+        helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(shapes[name].dtype), ["batch", *shapes[name].shape[1:]]
+        )
+        for name in _ORDER
+        if name in shapes
+    ]
     model = helper.make_model(
-        helper.make_graph(graph.nodes, calibrator.summary.method, inputs, outputs, graph.constants),
+        helper.make_graph(graph.nodes, contents.method, inputs, results, graph.constants),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="adats-jax",
         producer_version=__version__,
     )
-    helper.set_model_props(
-        model, {"method": calibrator.summary.method, "class_names": json.dumps(calibrator.class_names)}
-    )
+    names = {key: json.dumps(getattr(schema, key)) for key in ("class_names", "feature_names", "categories")}
+    helper.set_model_props(model, {"method": contents.method, **names})
     onnx.checker.check_model(model)
     write_atomically(path, model.SerializeToString())

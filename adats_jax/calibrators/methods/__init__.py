@@ -66,14 +66,18 @@ class Method:
 DEFAULT_METHOD = "adats"
 BASELINE_METHOD = "temperature"
 AUGMENTED_SUFFIX = "+augmented"
+ADAPTED_SUFFIX = "+adapted"
 
 METHODS = {
-    "temperature": Method("one temperature, minimising NLL", f"{__name__}.temperature", "fit_by_nll"),
+    "temperature": Method(
+        "one temperature, minimising NLL", f"{__name__}.temperature", "fit_by_nll", revision=2, takes_multilabel=True
+    ),
     "temperature-ece": Method(
         "one temperature, by a grid search on ECE",
         f"{__name__}.temperature",
         "fit_by_ece",
         {"bins": Option(DEFAULT_BINS, MAX_BINS, "bins in the ECE")},
+        revision=2,
     ),
     "adats-paper": Method(
         "the paper's algorithm, unchanged",
@@ -85,16 +89,24 @@ METHODS = {
             "batch_size": Option(128, 65_536, "rows in a step"),
         },
         needs_features=True,
+        revision=2,
         is_slow=True,
     ),
     "adats": Method(
-        "one temperature per row, cross-fitted", f"{__name__}.adaptive.crossfit", "fit_adats", takes_augmented=True
+        "one temperature per row, from the classes and neighbours around it",
+        f"{__name__}.adaptive.crossfit",
+        "fit_adats",
+        takes_augmented=True,
+        revision=2,
+        takes_multilabel=True,
     ),
     "adats-fused": Method(
-        "as adats, and the features also correct the logits",
+        "the same evidence corrects the logits, so a class may change",
         f"{__name__}.adaptive.crossfit",
         "fit_fused",
         takes_augmented=True,
+        revision=2,
+        takes_multilabel=True,
     ),
 }
 

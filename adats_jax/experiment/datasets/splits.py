@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from adats_jax.experiment.datasets.images import ImageSet, Source
 from adats_jax.experiment.extras import has_tfds, require_experiments
 from adats_jax.experiment.settings import DataSettings
 
+_BUNDLED = {"digits": "digits:Digits", "glyphs": "glyphs:Glyphs"}
 _TEST_SPLITS = ("test", "validation", "val", "valid")
 _USUAL_CALIBRATION_ROWS = 5000
 _HELD_OUT_SHARE = 5  # One row in five, where a split has to be carved out.
@@ -18,10 +20,8 @@ _HELD_OUT_SHARE = 5  # One row in five, where a split has to be carved out.
 
 def open_source(name: str, data_dir: str, class_names: tuple[str, ...] | None = None) -> Source:
     """Sources are imported only here, because TFDS is slow to import."""
-    if name == "digits":
-        from adats_jax.experiment.datasets.digits import Digits
-
-        return Digits()
+    if name in _BUNDLED:
+        return pkgutil.resolve_name(f"{__package__}.{_BUNDLED[name]}")()
     # A bare name is a TFDS name even if a folder shares it; "./name" is the folder.
     path = Path(name).expanduser()
     if path.is_dir() and ("/" in name or "\\" in name or not has_tfds() or not _is_tfds_name(name)):

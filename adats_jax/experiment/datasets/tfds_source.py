@@ -49,7 +49,7 @@ class TfdsSource:
         except (tfds.core.DatasetNotFoundError, ValueError) as error:
             guess = "".join(f" {line.strip()}" for line in str(error).splitlines() if "Did you mean" in line)
             raise InputError(
-                f"{self.name!r} is not a TFDS dataset, a folder of class folders or 'digits'.{guess}"
+                f"{self.name!r} is not a TFDS dataset, a folder of class folders, 'digits' or 'glyphs'.{guess}"
             ) from error
 
     def is_prepared(self) -> bool:

@@ -20,9 +20,9 @@ from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.checkpoints import Checkpoints
 from adats_jax.experiment.training.feed import dispatches, training_batches
 from adats_jax.experiment.training.logs import Logs
-from adats_jax.experiment.training.preemption import stop_when_safe
 from adats_jax.experiment.training.progress import progress_bar
 from adats_jax.experiment.training.step import TrainMetrics, TrainState, initial_state, make_step, total_steps
+from adats_jax.runtime.preemption import stop_when_safe
 from adats_jax.runtime.sharding import replicated
 
 ACCELERATOR_STEPS = 8

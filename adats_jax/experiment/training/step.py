@@ -102,6 +102,8 @@ def make_step(backbone: Backbone, train: TrainSettings, last_step: int, mesh: Me
         def one(carried: tuple, batch: tuple[Array, Array]) -> tuple[tuple, None]:
             return step(*carried, *jax.lax.with_sharding_constraint(batch, by_rows(mesh))), None
 
-        return jax.lax.scan(one, (state, running), (images, labels), unroll=batches.steps == 1)[0]
+        if batches.steps == 1:  # On a CPU, convolutions inside even a one-step scan run ten times slower.
+            return one((state, running), (images[0], labels[0]))[0]
+        return jax.lax.scan(one, (state, running), (images, labels))[0]
 
     return jax.jit(steps, donate_argnums=0, out_shardings=replicated(mesh), compiler_options=convolution_options(mesh))

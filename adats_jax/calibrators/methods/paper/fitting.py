@@ -1,7 +1,6 @@
 """`adats-paper`: the paper's Algorithm 1."""
 
 import functools
-import logging
 import math
 from typing import Any
 
@@ -14,13 +13,15 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from adats_jax.calibrators.methods.paper.model import LATENT, AdaTS, Example, Predictor, example_terms
-from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, centre, member, weights_record
+from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, weights_record
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.errors import InputError
+from adats_jax.outputs.softmax import centre
 from adats_jax.runtime import sharding
+from adats_jax.runtime.progress import with_progress
 
-_logger = logging.getLogger(__name__)
 _USUAL_FEATURE_SIZE = 30.0
+_LARGEST_FEATURE = 1e15  # Past this, the weights that undo their size are too small for float32.
 
 
 @weights_record
@@ -82,7 +83,7 @@ def train_step(state: Any, batch: Example, weight: Array, noise: Array, learning
     def loss(parameters: Any) -> tuple[Array, Array]:
         terms = jax.vmap(functools.partial(example_terms, nnx.merge(graph, parameters)))(batch, noise)
         elbo, cross_entropy = totals = (jnp.stack(terms) * weight).sum(axis=1)
-        return (cross_entropy - elbo) / weight.sum(), totals
+        return (cross_entropy - elbo) / jnp.count_nonzero(weight), totals
 
     with jax.default_matmul_precision("highest"):  # Accelerators would multiply in bfloat16 or TF32.
         gradients, totals = jax.grad(loss, has_aux=True)(parameters)
@@ -92,7 +93,14 @@ def train_step(state: Any, batch: Example, weight: Array, noise: Array, learning
 
 @functools.partial(jax.jit, static_argnames="mesh", donate_argnames="state")
 def train_epoch(
-    state: Any, rows: Example, order: Array, noise: Array, weight: Array, learning_rate: Array, mesh: Mesh | None
+    state: Any,
+    rows: Example,
+    order: Array,
+    noise: Array,
+    weight: Array,
+    learning_rate: Array,
+    mesh: Mesh | None,
+    row_weights: Array | None = None,
 ) -> tuple[Any, Array]:
     """`rows` holds every member's rows, one after another: a TPU would copy a stacked set to take one out."""
 
@@ -102,7 +110,13 @@ def train_epoch(
             batch = jax.tree.map(lambda column: column[indices], rows)
             if mesh is not None:
                 batch = jax.lax.with_sharding_constraint(batch, sharding.by_rows(mesh))
-            return train_step(state, batch, step_weight, step_noise, learning_rate)
+            return train_step(
+                state,
+                batch,
+                step_weight * (1 if row_weights is None else row_weights[indices]),
+                step_noise,
+                learning_rate,
+            )
 
         state, totals = jax.lax.scan(step, state, (order, noise, weight))
         return state, totals.sum(axis=0) / weight.sum()
@@ -110,7 +124,7 @@ def train_epoch(
     if len(order) > 1:
         return jax.vmap(one_member)(state, order, noise)
     # Unbatched matrix products are faster than batches of one.
-    return jax.tree.map(lambda leaf: leaf[None], one_member(*member((state, order, noise), 0)))
+    return jax.tree.map(lambda leaf: leaf[None], one_member(*jax.tree.map(lambda leaf: leaf[0], (state, order, noise))))
 
 
 def _feature_shrinkage(features: np.ndarray) -> np.ndarray:
@@ -122,6 +136,8 @@ def _feature_shrinkage(features: np.ndarray) -> np.ndarray:
 def _fit_together(tasks: list[Task], epochs: int, learning_rate: float, batch_size: int) -> list[Fitted]:
     sets: list[Any] = [task.rows.clean for task in tasks]
     count, steps = len(sets[0]), math.ceil(len(sets[0]) / batch_size)
+    if max(np.abs(outputs.features).max() for outputs in sets) > _LARGEST_FEATURE:
+        raise InputError(f"adats-paper takes features up to {_LARGEST_FEATURE:g}; scale them down, or use adats")
     shrinkage = [_feature_shrinkage(outputs.features) for outputs in sets]
     mesh = sharding.local_mesh(count)
     mesh = mesh if mesh is not None and batch_size % mesh.size == 0 else None
@@ -136,16 +152,18 @@ def _fit_together(tasks: list[Task], epochs: int, learning_rate: float, batch_si
     state, rows = jax.device_put((state, rows), None if mesh is None else sharding.replicated(mesh))
     # The last batch is filled with rows of weight 0, so every row counts once an epoch.
     weight = (np.arange(steps * batch_size) < count).reshape(steps, batch_size).astype(np.float32)
+    row_weights = None
+    if any(outputs.weights is not None for outputs in sets):
+        row_weights = np.concatenate([outputs.row_weights / outputs.row_weights.mean() for outputs in sets])
     history = []
-    for _ in range(epochs):
+    for _ in with_progress(range(epochs), "Fitting adats-paper"):
         order = np.stack([np.resize(rng.permutation(count), weight.shape) for rng in generators]).astype(np.int32)
         order += count * np.arange(len(sets), dtype=np.int32)[:, None, None]
         noise = np.stack([rng.standard_normal((*weight.shape, LATENT), np.float32) for rng in generators])
-        state, means = train_epoch(state, rows, order, noise, weight, np.float32(learning_rate), mesh)
+        state, means = train_epoch(state, rows, order, noise, weight, np.float32(learning_rate), mesh, row_weights)
         history.append(means)
         if len(history) > 1:  # Staying one epoch ahead keeps the queue short; a long one can deadlock CPU devices.
-            previous = jax.device_get(history[-2])
-            _logger.debug("epoch %d of %d: ELBO %.4g, CE %.4g", len(history) - 1, epochs, *previous[0])
+            history[-2].block_until_ready()
     curves, predictors = np.stack(jax.device_get(history), axis=-1), jax.device_get(state[0]["predictor"])
     if not np.isfinite(curves).all():
         raise InputError(f"adats-paper diverged at learning_rate={learning_rate}; lower it, or use the method adats")

@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from adats_jax.calibrators.gaussian import Gaussian
-from adats_jax.calibrators.scaling import cross_entropy, scale
+from adats_jax.calibrators.methods.paper.gaussian import Gaussian
+from adats_jax.outputs.softmax import scale
 
 LATENT = 16
 VAE_HIDDEN = (1024, 512, 512)
@@ -109,4 +109,5 @@ def example_terms(model: AdaTS, example: Example, noise: Float[Array, " latent"]
     is_label = jax.nn.one_hot(example.label, len(priors.mean))  # The gradient of an index is a loop on a TPU.
     prior = Gaussian(is_label @ priors.mean, is_label @ priors.scale)
     elbo = model.log_likelihood(example.features, latent) - posterior.kl(prior)
-    return elbo, cross_entropy(scale(example.logits, model.predictor.temperature(latent)), example.label)
+    scaled = scale(example.logits, model.predictor.temperature(latent))
+    return elbo, jax.nn.logsumexp(scaled) - jnp.where(is_label > 0, scaled, 0).sum()

@@ -12,8 +12,9 @@ class Preempted(BaseException):
 
 
 @contextlib.contextmanager
-def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    signals = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+def _handling(handler: Callable[[int, Any], None], on_interrupt: bool = True) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    signals = [signal.SIGTERM, *[signal.SIGINT] * on_interrupt] if is_main else []
     previous = {number: signal.signal(number, handler) for number in signals}
     try:
         yield
@@ -26,8 +27,8 @@ def _stop(number: int, frame: Any) -> None:
     raise Preempted
 
 
-def stop_at_once() -> contextlib.AbstractContextManager[None]:
-    return _handling(_stop)
+def stop_at_once(on_interrupt: bool = True) -> contextlib.AbstractContextManager[None]:
+    return _handling(_stop, on_interrupt)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The diagonal Gaussians that both VAEs use for their posteriors and class priors."""
+"""The diagonal Gaussians of the VAE: its posterior and class priors."""
 
 import math
 from typing import NamedTuple

@@ -1,0 +1,62 @@
+"""Class Gaussians with one shared covariance, over the components of the features."""
+
+import numpy as np
+from jaxtyping import Float
+
+from adats_jax.outputs.projection import Components, length
+from adats_jax.runtime.records import Numbers, single, weights_record
+from adats_jax.runtime.sharding import chunk_slices
+
+Readings = dict[str, Float[Numbers, "rows columns"]]
+_MIN_SHRINKAGE = 0.1
+_ROWS_AT_THE_ORIGIN = 0.5  # They shrink the mean of a rare class, and give one to a class with no rows.
+
+
+@weights_record
+class Gaussians:
+    """After whitening, each class is a unit Gaussian around its mean."""
+
+    whitening: Float[Numbers, "components components"]
+    means: Float[Numbers, "components columns"]
+
+    def read(self, components: Components) -> Readings:
+        """With z whitened: likelihood_k = z . m_k - |m_k|^2 / 2, and alignment_k = cos(z, m_k)."""
+        whitened = components @ self.whitening
+        overlap, sizes = whitened @ self.means, length(self.means.T)[:, 0]
+        return {"likelihood": overlap - 0.5 * sizes * sizes, "alignment": overlap / (length(whitened) * (sizes + 1e-3))}
+
+
+def one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
+    """From (rows, tasks) to (rows, tasks * classes)."""
+    return single(labels[..., None] == np.arange(classes)).reshape(len(labels), -1)
+
+
+def _sums(components: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray:
+    """Weighted products of (components, one-hot labels) with (components, 1). Sums over folds simply add."""
+    width, columns = components.shape[1], labels.shape[1] * classes
+    sums = np.zeros((width + columns, width + 1))
+    for part in chunk_slices(len(labels), width + columns):
+        weighted = np.column_stack([components[part] * weights[part, None], weights[part]])
+        sums += np.column_stack([components[part], one_hot(labels[part], classes)]).T @ weighted
+    return sums
+
+
+def _from_sums(sums: np.ndarray, tasks: int) -> Gaussians:
+    width = sums.shape[1] - 1
+    scatter, totals, counts = sums[:width, :width], sums[width:, :width], sums[width:, width:]
+    rows, means = max(counts.sum() / tasks, 1.0), totals / (counts + _ROWS_AT_THE_ORIGIN)
+    covariance = (scatter - means.T @ totals / tasks) / rows
+    shrinkage = max(_MIN_SHRINKAGE, width / (width + rows))
+    covariance = (1 - shrinkage) * covariance + (shrinkage * np.trace(covariance) / width + 1e-8) * np.eye(width)
+    whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
+    return Gaussians(single(whitening), single((means @ whitening).T))
+
+
+def fit_gaussians(
+    components: np.ndarray, labels: np.ndarray, weights: np.ndarray, folds: np.ndarray, classes: int
+) -> tuple[Gaussians, list[Gaussians]]:
+    """The Gaussians of all rows, and for each fold those of the other folds."""
+    each = (folds == fold for fold in range(folds.max() + 1))
+    sums = [_sums(components[rows], labels[rows], weights[rows], classes) for rows in each]
+    whole, tasks = np.sum(sums, axis=0), labels.shape[1]
+    return _from_sums(whole, tasks), [_from_sums(whole - own, tasks) for own in sums]

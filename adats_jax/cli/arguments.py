@@ -1,0 +1,174 @@
+"""The `adats` command's arguments."""
+
+import argparse
+from collections.abc import Sequence
+
+from adats_jax import __version__
+from adats_jax.calibrators.methods import DEFAULT_METHOD, METHODS, Option
+from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL
+
+_FILES = """\
+A file of outputs is an .npz, a .safetensors, a folder of .npy files, a feature cache, or a table: CSV, TSV,
+Parquet, Feather or JSON Lines. - is standard input.
+It holds logits or probabilities, labels, and (for the best results) features, such as the input of the
+classifier's last layer. In a table they are columns: label, logit_0, logit_1, ..., feature_0, ..."""
+_METHODS = "methods:\n" + "\n".join(f"  {name:17}{method.description}" for name, method in METHODS.items())
+
+
+def method_options() -> dict[str, dict[str, Option]]:
+    """Each option, and the methods that take it."""
+    options: dict[str, dict[str, Option]] = {}
+    for method, entry in METHODS.items():
+        for name, option in entry.described_options.items():
+            options.setdefault(name, {})[method] = option
+    return options
+
+
+def _commas(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",")]
+
+
+def _label(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "reading files", "A NAME for columns is a prefix, a pattern with *, or a list a,b,c."
+    )
+    scores = group.add_mutually_exclusive_group()
+    scores.add_argument("--logits", metavar="NAME", help="the array or columns of logits")
+    scores.add_argument("--probabilities", metavar="NAME", help="the array or columns of probabilities")
+    group.add_argument("--labels", metavar="NAME", help="the array or column of labels")
+    group.add_argument("--features", metavar="NAME", help="the array or columns of features")
+    group.add_argument("--class-names", type=_commas, metavar="A,B,...", help="the classes in column order")
+    group.add_argument(
+        "--ignore-label", type=_label, default=IGNORE_LABEL, metavar="L", help="leave out these rows (%(default)s)"
+    )
+
+
+def _add_task(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--weights", metavar="COLUMN", help="how much each row counts")
+    parser.add_argument("--multilabel", action="store_true", help="each column of scores is a yes or no of its own")
+
+
+def _add_decisions(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("more outputs")
+    group.add_argument("--coverage", type=float, metavar="C", help="sets that hold the true class this often, as 0.95")
+    group.add_argument("--per-class", action="store_true", help="keep that coverage within each class")
+    group.add_argument("--accuracy", type=float, metavar="A", help="which rows to answer, for this accuracy, as 0.99")
+    group.add_argument("--novelty", action="store_true", help="the share of calibration rows that are more ordinary")
+
+
+def _add_fitting(parser: argparse.ArgumentParser) -> None:
+    _add_task(parser)
+    parser.add_argument("--groups", metavar="COLUMN", help="an id shared by rows that are not independent")
+    parser.add_argument("calibration", help="outputs on labelled rows that the classifier was not trained on")
+    parser.add_argument("--augmented", metavar="FILE", help="outputs on perturbed copies of the same rows, for shift")
+    parser.add_argument("--seed", type=int, default=0, help="the same rows and seed give the same result (0)")
+
+
+def _add_scoring(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--bins", type=int, default=DEFAULT_BINS, help="bins in each calibration error (%(default)s)")
+    parser.add_argument("--json", action="store_true", help="print JSON, with scores as fractions")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "adats",
+        description="Calibrate a classifier's probabilities, and check that it helped.",
+        epilog=f"{_FILES}\n\nStart with: adats compare calibration.npz test.npz --report report.html",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"adats-jax {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, example: str, *notes: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary.capitalize()}.",
+            epilog="\n\n".join([*notes, f"example:\n  adats {name} {example}"]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        added.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+        return added
+
+    fit = command("fit", "fit a calibrator and save it", "calibration.npz -o model.adats", _FILES, _METHODS)
+    _add_fitting(fit)
+    fit.add_argument("-o", "--output", required=True, metavar="MODEL.adats", help="where to save the calibrator")
+    fit.add_argument("--method", default=DEFAULT_METHOD, metavar="M", help="one of the methods below (%(default)s)")
+    for name, uses in method_options().items():
+        described = "; ".join(f"{method}: {option.help} ({option.default})" for method, option in uses.items())
+        kind = type(next(iter(uses.values())).default)
+        fit.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=described)
+
+    apply = command(
+        "apply", "write calibrated probabilities; needs no labels", "model.adats test.npz -o out.npz", _FILES
+    )
+    apply.add_argument("calibrator", help="a file from adats fit")
+    apply.add_argument("outputs", help="the classifier's outputs")
+    apply.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="an .npz, .npy, .csv, .tsv or .parquet file"
+    )
+    apply.add_argument("--keep", type=_commas, action="extend", default=[], metavar="A,B", help="columns to carry over")
+    _add_decisions(apply)
+
+    also = "It also reads a table with the columns true_label, pred_label and confidence."
+    evaluate = command("evaluate", "score a file's predictions", "test.npz --calibrator model.adats", _FILES, also)
+    evaluate.add_argument("outputs", help="the classifier's outputs, with labels")
+    evaluate.add_argument("--calibrator", metavar="MODEL.adats", help="calibrate before scoring")
+    _add_task(evaluate)
+    _add_scoring(evaluate)
+
+    example = "calibration.npz test.npz --report report.html"
+    compare = command("compare", "fit each method and say which, if any, to use", example, _FILES, _METHODS)
+    _add_fitting(compare)
+    compare.add_argument("tests", nargs="*", default=[], help="files to score on, or to monitor if they have no labels")
+    compare.add_argument("--report", metavar="FILE.html", help="also write a page with figures")
+    compare.add_argument("--methods", type=_commas, metavar="M,M", help="these methods, and not all but adats-paper")
+    compare.add_argument("--save", metavar="MODEL.adats", help="also write the recommended calibrator")
+    compare.add_argument("--latents", action="store_true", help="add a t-SNE map to the report")
+    compare.add_argument(
+        "--target-accuracy", type=float, metavar="A", help="for the confidence threshold, such as 0.95"
+    )
+    _add_scoring(compare)
+
+    export = command("export", "write a calibrator as an ONNX model", "model.adats -o model.onnx")
+    export.add_argument("calibrator", help="a file from adats fit")
+    export.add_argument("-o", "--output", required=True, metavar="MODEL.onnx", help="where to write the model")
+    _add_decisions(export)
+
+    show = command("show", "say what a saved calibrator is, and what it needs", "model.adats")
+    show.add_argument("calibrator", help="a file from adats fit")
+
+    monitor = command(
+        "monitor", "say whether unlabelled rows have drifted", "model.adats monday.npz tuesday.npz", _FILES
+    )
+    also = "It uses labels only if --labels names them; a row may then leave its label empty."
+    adapt = command(
+        "adapt", "save a calibrator adapted to drifted rows", "model.adats new.npz -o new.adats", _FILES, also
+    )
+    for watching, count in ((monitor, "+"), (adapt, None)):
+        watching.add_argument("calibrator", help="a file from adats fit")
+        watching.add_argument("outputs", nargs=count, help="the classifier's outputs on new rows")  # type: ignore[arg-type]
+        watching.add_argument("--class-shares", metavar="same|S,S,...", help="the true class shares, if you know them")
+    monitor.add_argument("--json", action="store_true", help="print a JSON list, with an object for each file")
+    monitor.add_argument("--report", metavar="FILE.html", help="also write a page with a figure")
+    monitor.add_argument("--fail-on-drift", action="store_true", help="exit with status 3 if any file has drifted")
+    adapt.add_argument("-o", "--output", required=True, metavar="MODEL.adats", help="where to save the new calibrator")
+
+    for reading in (fit, apply, evaluate, compare, monitor, adapt):
+        _add_reading(reading)
+    return parser
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    flags, rest = parser.parse_known_args(arguments)
+    many = {"compare": "tests", "monitor": "outputs"}.get(flags.command)
+    if rest and (many is None or any(item.startswith("-") and item != "-" for item in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest and many:  # argparse loses files that come after a flag.
+        setattr(flags, many, [*getattr(flags, many), *rest])
+    return flags

@@ -1,0 +1,76 @@
+"""What `adats monitor` and `adats adapt` do. They stream each file, and keep a bounded sample of it."""
+
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from adats_jax.calibrators import watching
+from adats_jax.calibrators.calibrator import Calibrator, as_calibrator, contents_of, load
+from adats_jax.cli.commands import drift_as_json, make_reader
+from adats_jax.deployment.batch import Batch, sample_batch
+from adats_jax.errors import InputError
+from adats_jax.files.atomic import check_output, write_atomically
+from adats_jax.files.opening import describe
+from adats_jax.files.source import naming
+from adats_jax.outputs.labels import class_indices
+from adats_jax.report.drift import drift_page, drift_table
+from adats_jax.report.rendering import as_text, one_line
+from adats_jax.runtime.console import DRIFTED
+
+_logger = logging.getLogger(__name__)
+
+
+def _class_shares(text: str | None) -> Any:
+    try:
+        return text if text in (None, "same") else [float(share) for share in str(text).split(",")]
+    except ValueError:
+        raise InputError(f"--class-shares is {text!r}, but must be 'same' or shares such as 0.7,0.3") from None
+
+
+def _read_batch(flags: Namespace, calibrator: Calibrator, path: str, labels: str | None) -> Batch:
+    watching.require_reference(contents_of(calibrator), flags.command)
+    reader = make_reader(flags, calibrator, labels=labels, missing_label=str(flags.ignore_label))
+    file = reader.open(path)
+    file.require(*["features"] * (calibrator.uses_features and flags.command == "adapt"))
+    roles = ["features"] * (calibrator.feature_width is not None) + ["labels"] * (labels is not None)
+
+    def chunks() -> Iterator[tuple]:
+        for rows, arrays in reader.stream(file, *roles):
+            rows.refuse_probabilities_as_logits(expects_logits=rows.first_row > 0)
+            form = rows.leading, rows.num_classes, arrays["class_names"], flags.ignore_label, rows.name
+            yield rows, None if labels is None else class_indices(arrays["labels"], *form)
+
+    with naming(file.name):
+        return sample_batch(chunks(), calibrator.num_classes)
+
+
+def monitor(flags: Namespace) -> int:
+    if flags.report:
+        check_output(flags.report, [flags.calibrator, *flags.outputs])
+    calibrator, shares = load(flags.calibrator), _class_shares(flags.class_shares)
+    series = [
+        (describe(path), watching.monitor(contents_of(calibrator), _read_batch(flags, calibrator, path, None), shares))
+        for path in flags.outputs
+    ]
+    name, last = series[-1]
+    if flags.json:
+        print(json.dumps([drift_as_json(*pair) for pair in series]), flush=True)
+    else:
+        print(last if len(series) == 1 else f"{as_text(drift_table(series))}\n\n{one_line(name)}: {last}", flush=True)
+    if flags.report:
+        config = {"calibrator": flags.calibrator, "class shares": flags.class_shares or "unknown"}
+        write_atomically(flags.report, drift_page(series, {calibrator.method: str(calibrator.summary)}, config))
+        _logger.info("Wrote %s.", flags.report)
+    return DRIFTED if flags.fail_on_drift and any(drift.kind != "none" for _, drift in series) else 0
+
+
+def adapt(flags: Namespace) -> None:
+    check_output(flags.output, [flags.calibrator, flags.outputs])
+    calibrator, shares = load(flags.calibrator), _class_shares(flags.class_shares)
+    batch = _read_batch(flags, calibrator, flags.outputs, flags.labels)
+    adapted = as_calibrator(watching.adapt(contents_of(calibrator), batch, shares))
+    adapted.save(flags.output)
+    print(adapted.summary.adaptation or "Nothing has moved since calibration, so this is the original fit.")
+    _logger.info("Wrote %s.", flags.output)

@@ -1,0 +1,54 @@
+"""Handwritten-looking glyphs of a made-up alphabet, drawn from a seed, for a run that needs no download."""
+
+from typing import Any
+
+import numpy as np
+
+from adats_jax.experiment.datasets.images import ImageSet, fit_image
+
+_CLASSES, _STYLES, _CORNERS, _SIDE = 10, 3, 4, 12
+_SIZES = {"train": 10_000, "test": 4_000}
+_TREMOR, _DRIFT, _PEN, _GRAIN = 0.8, 0.6, 0.6, 0.1  # The first three are in pixels.
+
+
+def _ink(corners: np.ndarray) -> np.ndarray:
+    """Each row's corners, joined by strokes, as pixels from 0 to 1."""
+    pixels = np.stack(np.mgrid[:_SIDE, :_SIDE], axis=-1).reshape(-1, 2).astype(np.float32)
+    starts, strokes = corners[:, :-1, None], np.diff(corners, axis=1)[:, :, None]
+    along = ((pixels - starts) * strokes).sum(axis=-1) / (np.square(strokes).sum(axis=-1) + 1e-6)
+    distances = np.square(pixels - starts - along.clip(0, 1)[..., None] * strokes).sum(axis=-1).min(axis=1)
+    return np.exp(-np.minimum(distances / (2 * _PEN**2), 30)).reshape(-1, _SIDE, _SIDE, 1)
+
+
+class Glyphs:
+    """Each class has a few styles, and each image is one of them, drawn with an unsteady hand."""
+
+    name = "glyphs"
+
+    def is_prepared(self) -> bool:
+        return True
+
+    def prepare(self) -> None:
+        return None
+
+    def identity(self) -> Any:
+        return [self.name, _CLASSES, _STYLES, _CORNERS, _SIDE, _SIZES, _TREMOR, _DRIFT, _PEN, _GRAIN]
+
+    def split_sizes(self) -> dict[str, int]:
+        return dict(_SIZES)
+
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(f"glyph {letter}" for letter in "ABCDEFGHIJ")
+
+    def image_shape(self) -> tuple[int | None, ...]:
+        return (_SIDE, _SIDE, 1)
+
+    def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
+        # The legacy generator's stream never changes.
+        alphabet = np.random.RandomState(0).uniform(1.5, _SIDE - 2.5, (_CLASSES, _STYLES, _CORNERS, 2))
+        rng, count = np.random.RandomState(1 + list(_SIZES).index(split)), _SIZES[split]
+        labels = rng.randint(_CLASSES, size=count)
+        corners = alphabet[labels, rng.randint(_STYLES, size=count)] + rng.normal(0, _TREMOR, (count, _CORNERS, 2))
+        ink = _ink((corners + rng.normal(0, _DRIFT, (count, 1, 2))).astype(np.float32))
+        pixels = np.round(255 * (ink + rng.normal(0, _GRAIN, ink.shape)).clip(0, 1)).astype(np.uint8)
+        return ImageSet.whole(np.stack([fit_image(image, shape) for image in pixels]), labels)

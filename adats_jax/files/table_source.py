@@ -1,0 +1,86 @@
+"""A table, as a source of classifier outputs: which columns play which role."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from adats_jax.errors import InputError
+from adats_jax.files import stored
+from adats_jax.files.roles import Names, find_columns, find_one
+from adats_jax.files.source import Arrays, OutputsFile, kept_columns
+from adats_jax.outputs.columns import Columns, join_columns
+from adats_jax.outputs.names import listing, positions
+from adats_jax.outputs.schema import Schema
+from adats_jax.runtime.progress import with_progress
+
+
+def _feature_columns(header: Sequence[str], names: Names, schema: Schema | None) -> list[int]:
+    """Without a flag, a calibrator's own columns are looked for as well as those with a usual prefix."""
+    usual = find_columns(header, "features", names)[0]
+    if names.features is not None or schema is None or schema.feature_names is None:
+        return usual
+    known = dict.fromkeys(name if name in header else name.split("[")[0] for name in schema.feature_names)
+    named = [index for index, name in enumerate(header) if name]
+    places = positions([header[index] for index in named], list(known))
+    own = [index for index in named if header[index] in known] if places is None else [named[at] for at in places]
+    return sorted({*own, *usual}) if places is None and own else own or usual
+
+
+def from_table(name: str, table: Any, names: Names, schema: Schema | None, multilabel: bool) -> OutputsFile:
+    from adats_jax.files.cells import Habits
+
+    header, suffixes = table.header, dict[str, tuple[str, ...]]()
+    columns: dict[str, list[int]] = {}
+    for role in names.score_roles:
+        columns[role], suffixes["scores"] = find_columns(header, role, names)
+        if columns[role]:
+            break
+    if multilabel:
+        columns["labels"], suffixes["labels"] = find_columns(header, "labels", names)
+    singles = ("labels", "groups", "sample_weight", *(() if suffixes["scores"] else ("predicted", "confidence")))
+    for role in (role for role in singles if role not in columns):
+        columns[role] = [] if (place := find_one(header, role, names)) is None else [place]
+    columns["features"] = _feature_columns(header, names, schema)
+    for place in set(columns["features"]) & set(columns["labels"]):
+        raise InputError(f"the column {header[place]} is the label, so it cannot also be a feature")
+
+    def convert(cells: Any, role: str) -> Any:
+        if role == "features":
+            return cells.features(columns[role])
+        if role in ("predicted", "groups") or (role == "labels" and not multilabel):
+            return (cells.names if role == "groups" else cells.labels)(columns[role][0])
+        return cells.numbers(columns[role])
+
+    def chunks(roles: Collection[str], keep: Sequence[str], aligned: bool) -> Iterator[Arrays]:
+        kept, habits = kept_columns(header, keep), Habits(missing_label=names.missing_label)
+        if schema is not None and schema.feature_names is not None:
+            habits.is_category |= zip(schema.feature_names, (one is not None for one in schema.categories), strict=True)
+        used = dict.fromkeys([*(place for role in roles for place in columns[role]), *kept.values()])
+        for cells in table.pieces(list(used), habits, aligned):
+            carried = {key: cells.columns[place] for key, place in kept.items()}
+            yield {role: convert(cells, role) for role in roles} | {"kept": carried}
+
+    def read(roles: Collection[str]) -> Arrays:
+        pieces, size = [], 0
+        for piece in with_progress(chunks(roles, (), False), f"Reading {name}"):
+            pieces.append(piece)
+            size += sum(piece[role].nbytes for role in roles)
+            if size > stored.MAX_LOADED_BYTES:
+                raise InputError(f"the numbers are past the limit of {stored.MAX_LOADED_BYTES // 2**30} GiB")
+        if not pieces:
+            raise InputError("there are no rows below the header")
+        return {role: _join([piece[role] for piece in pieces], role) for role in roles}
+
+    # One column with a bare name, such as logits, is a vector or a binary task's class 1.
+    scores, labels = (
+        None if suffixes.get(key, ("",)) in ((), ("",)) else suffixes[key] for key in ("scores", "labels")
+    )
+    roles = frozenset(role for role, places in columns.items() if places)
+    return OutputsFile(name, roles, f"its columns are: {listing(header)}", chunks, read, None, scores, labels)
+
+
+def _join(pieces: list[Any], role: str) -> Any:
+    if len({piece.shape[1:] for piece in pieces}) > 1:
+        raise InputError(f"the vectors of the {role} differ in length")
+    return join_columns(pieces) if isinstance(pieces[0], Columns) else np.concatenate(pieces)

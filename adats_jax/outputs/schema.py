@@ -1,0 +1,42 @@
+"""The form of the rows that a calibrator was fitted on. Later rows are matched against it."""
+
+import dataclasses
+
+Categories = tuple[str, ...] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """`categories` has an entry for each of `feature_names`: its categories, or None for a column of numbers."""
+
+    num_classes: int
+    feature_width: int | None = None
+    class_names: tuple[str, ...] | None = None
+    feature_names: tuple[str, ...] | None = None
+    categories: tuple[Categories, ...] = ()
+    score_names: tuple[str, ...] | None = None  # The columns of a DataFrame of scores, in class order.
+    from_probabilities: bool = False
+    multilabel: bool = False
+
+    @property
+    def logits_shape(self) -> tuple[int, ...]:
+        """Of one row."""
+        return (self.num_classes, 2) if self.multilabel else (self.num_classes,)
+
+    def check(self) -> None:
+        """Raise a `ValueError` unless the parts agree, as they may not in a damaged file."""
+        width = 1 if self.feature_width is None else self.feature_width
+        if not (isinstance(self.num_classes, int) and isinstance(width, int)):
+            raise ValueError("its sizes are not whole numbers")
+        if self.num_classes < 2 - self.multilabel or width < 1:
+            raise ValueError("it has too few classes or features")
+        for what, names, count in (
+            ("class", self.class_names, self.num_classes),
+            ("column", self.score_names, self.num_classes),
+            ("feature", self.feature_names, self.feature_width),
+        ):
+            is_text = isinstance(names, tuple) and all(isinstance(name, str) for name in names)
+            if names is not None and not (is_text and len(names) == len(set(names)) == count):
+                raise ValueError(f"its {what} names are not {count} different names")
+        if len(self.categories) != len(self.feature_names or ()):
+            raise ValueError("its categories do not match its features")

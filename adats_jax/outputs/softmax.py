@@ -1,0 +1,82 @@
+"""Arithmetic on logits along their last axis, for NumPy and JAX arrays alike. A masked class is -inf throughout."""
+
+from typing import Any
+
+from jaxtyping import Float
+
+from adats_jax.limits import MASKED_GAP
+from adats_jax.runtime.records import Numbers, namespace
+
+Logits = Float[Numbers, "*rows classes"]
+Probabilities = Float[Numbers, "*rows classes"]
+PerRow = Float[Numbers, "*rows"]
+
+MASKED = float("-inf")
+FAR = 80.0  # Below -80 an exponential is of no account, and near -87 it becomes a slow denormal number.
+_MATCHING_STEPS = 8
+_MATCHING_RANGE = (0.02, 20.0)
+_TINY = 1e-20
+
+
+def centre(logits: Logits) -> Logits:
+    """Logits whose largest is 0, and whose masked classes are -inf."""
+    centred = logits - logits.max(axis=-1, keepdims=True)
+    return namespace(logits).where(centred < -MASKED_GAP, MASKED, centred)
+
+
+def unmasked(logits: Logits) -> Logits:
+    return namespace(logits).where(logits == MASKED, 0.0, logits)
+
+
+def scale(logits: Logits, temperature: Any, correction: Logits | None = None) -> Logits:
+    """logits / temperature + correction. Masked classes keep NaN out of the gradient."""
+    scaled = unmasked(logits) / temperature[..., None]
+    return namespace(logits).where(logits == MASKED, MASKED, scaled if correction is None else scaled + correction)
+
+
+def exp_of(centred: Logits) -> Probabilities:
+    """exp, with 0 for whatever is far below the largest."""
+    xp = namespace(centred)
+    return xp.where(centred > -FAR, xp.exp(xp.maximum(centred, -FAR)), 0.0)
+
+
+def softmax(logits: Logits) -> Probabilities:
+    weights = exp_of(logits - logits.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def log_softmax(logits: Logits) -> Logits:
+    centred = logits - logits.max(axis=-1, keepdims=True)
+    return centred - namespace(logits).log(exp_of(centred).sum(axis=-1, keepdims=True))
+
+
+def at_labels(values: Logits, labels: Any) -> PerRow:
+    return namespace(values).take_along_axis(values, labels[..., None], axis=-1)[..., 0]
+
+
+def moments(centred: Logits, finite: Logits, inverse_temperature: Any) -> tuple[PerRow, PerRow, PerRow]:
+    """Under softmax(logits / T): the confidence, and the mean and variance of the logit. `finite` is `unmasked`."""
+    weights = exp_of(centred * inverse_temperature[..., None])
+    total, weighted = weights.sum(axis=-1), weights * finite
+    mean = weighted.sum(axis=-1) / total
+    return 1 / total, mean, (weighted * finite).sum(axis=-1) / total - mean * mean
+
+
+def matching_factor(logits: Logits, target: Probabilities) -> PerRow:
+    """The b for which softmax(b * logits) is nearest to `target` in KL: the one with the same expected logit.
+
+    It takes a fixed number of Newton steps within a shrinking bracket, so that ONNX can hold it.
+    """
+    xp, centred = namespace(logits), centre(logits)
+    finite = unmasked(centred)
+    wanted = xp.log(_TINY - (target * finite).sum(axis=-1))
+    factor = xp.ones_like(wanted)
+    low, high = (bound * factor for bound in _MATCHING_RANGE)
+    clipped = xp.maximum(centred, -MASKED_GAP)  # A gradient through -inf would be NaN.
+    for _ in range(_MATCHING_STEPS):
+        _, mean, variance = moments(clipped, finite, factor)
+        excess = xp.log(_TINY - mean) - wanted  # In logarithms the equation is nearly linear in b.
+        low, high = xp.where(excess > 0, factor, low), xp.where(excess < 0, factor, high)
+        newton = xp.clip(factor + excess / (xp.maximum(variance, 0) / (_TINY - mean) + 1e-3), *_MATCHING_RANGE)
+        factor = xp.where((newton >= low) & (newton <= high), newton, xp.sqrt(low * high))
+    return factor

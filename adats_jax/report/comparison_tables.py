@@ -1,0 +1,90 @@
+"""The tables of a comparison."""
+
+from typing import Any
+
+from adats_jax.calibrators.methods import BASELINE_METHOD
+from adats_jax.evaluation.predictions import COVERAGE, UNCALIBRATED
+from adats_jax.report.table import Cell, Number, Table, heading, score_cell
+
+_SHOWN = ("accuracy", "nll", "ece")
+
+
+def _change(row: dict[str, Any], score: str) -> Cell:
+    low, high = row[f"{score}_change_interval"]
+    return (
+        None
+        if row["method"] == BASELINE_METHOD
+        else Number(100 * row[f"{score}_change"], 2, interval=(100 * low, 100 * high))
+    )
+
+
+def _percent(value: float | None, digits: int) -> Cell:
+    return None if value is None else Number(100 * value, digits)
+
+
+def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
+    tables = []
+    for index, name in enumerate(dict.fromkeys(row["dataset"] for row in rows)):
+        own = [row for row in rows if row["dataset"] == name]
+        body: list[list[Cell]] = [
+            [
+                row["method"],
+                *(score_cell(score, [row[score]]) for score in _SHOWN),
+                _percent(row["ece_if_calibrated"], 2),
+                *(_change(row, score) for score in ("nll", "ece")),
+            ]
+            for row in own
+        ]
+        guide = (
+            "Changes are from one temperature, with paired 95% bootstrap intervals; negative is better. "
+            "The ECE floor is what a perfectly calibrated model would score on so few rows."
+        )
+        columns = ["Method", *map(heading, _SHOWN), "ECE floor %", "NLL change %", "ECE change, points"]
+        tables.append(Table(f"scores_{index}", f"Scores on {name} ({own[0]['rows']:,} rows)", guide, columns, body, 1))
+    decided = [row for row in rows if row["set_size"] is not None]
+    if not decided:
+        return tables
+    decisions: list[list[Cell]] = [
+        [
+            *(row["dataset"], row["method"], row["threshold"] and Number(row["threshold"], 4)),
+            *(_percent(row["share_kept"], 1), _percent(row["accuracy_kept"], 2)),
+            *(Number(row["set_size"], 2), _percent(row["coverage"], 1)),
+        ]
+        for row in decided
+    ]
+    guide = (
+        "A row is answered if its confidence reaches the threshold. Thresholds and sets come from the calibration "
+        "rows, so these columns show whether they keep their promise. The method none is taken at its word."
+    )
+    columns = ["Set", "Method", "Threshold", "Answered %", "Their accuracy %", "Set size", "Coverage %"]
+    title = f"Decisions: answers that are {100 * rows[0]['target_accuracy']:g}% right, and {COVERAGE:.0%} sets"
+    return [*tables, Table("thresholds", title, guide, columns, decisions, 2)]
+
+
+def plain_answers(rows: list[dict[str, Any]], recommended: str, headline: str) -> dict[str, dict[str, str]]:
+    """What a non-specialist asks, and the answer before calibration and with the methods that the headline names."""
+    answers: dict[str, dict[str, str]] = {}
+    by_method = {row["method"]: row for row in rows if row["dataset"] == rows[0]["dataset"]}
+    also = [method for method in by_method if f"use {method}:" in headline]
+    for method in dict.fromkeys([UNCALIBRATED, recommended, *also]):
+        row, when = by_method[method], "Before" if method == UNCALIBRATED else f"After, with {method}"
+        at_90 = row["accuracy_at_90"]
+        own = {
+            "When it says 90%, how often is it right?": "it seldom says so"
+            if at_90 is None
+            else f"{at_90:.0%} of the time"
+        }
+        if row["set_size"] is not None:
+            target, right = row["target_accuracy"], row["accuracy_kept"]
+            own[f"How many rows can it answer, if {100 * target:g}% of its answers must be right?"] = (
+                "none can be promised"
+                if right is None
+                else f"{row['share_kept']:.0%} of rows, {'and' if right >= target else 'but only'} {right:.1%} right"
+            )
+            own[f"How long is a short list that should hold the true class {COVERAGE:.0%} of the time?"] = (
+                f"{row['set_size']:.2f} classes on average; it did {row['coverage']:.1%} of the time"
+            )
+        own["How often is its first choice right?"] = f"{row['accuracy']:.1%} of the time"
+        for question, answer in own.items():
+            answers.setdefault(question, {})[when] = answer
+    return answers

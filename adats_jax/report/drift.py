@@ -1,0 +1,72 @@
+"""The report of `adats monitor`: one row for each file, and the series as a figure."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from adats_jax.deployment.drift import Drift
+from adats_jax.report.table import Cell, Number, Table
+
+if TYPE_CHECKING:
+    from adats_jax.report.style import Plot
+
+Series = Sequence[tuple[str, Drift]]
+_NAMED_TICKS = 25
+
+
+def drift_table(series: Series) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            *(name, "features" if drift.features_broken else drift.kind, f"{drift.rows:,}"),
+            *(
+                Number(100 * drift.accuracy, 1),
+                "{:.1f} to {:.1f}".format(*(100 * end for end in drift.accuracy_interval)),
+            ),
+            *(Number(drift.input_drift, 1), Number(drift.class_drift, 1), Number(100 * drift.novel_share, 1)),
+        ]
+        for name, drift in series
+    ]
+    columns = ["File", "Moved", "Rows", "Estimated accuracy %", "Interval", "Input drift", "Class drift", "Novel %"]
+    guide = "A drift above 1 is more than chance. Where the inputs moved, the interval is a rule of thumb."
+    return Table("drift", "Drift, without labels", guide, columns, rows, text_columns=1)
+
+
+def _series_plot(series: Series) -> "Plot":
+    from adats_jax.report import style
+
+    figure, (accuracy, moved) = style.panels(2, 1, 2.8, sharex=True)
+    steps, drifts = range(len(series)), [drift for _, drift in series]
+    low, high = zip(*(drift.accuracy_interval for drift in drifts), strict=True)
+    accuracy.vlines(steps, [100 * end for end in low], [100 * end for end in high], style.SKY, linewidth=4)
+    accuracy.plot(steps, [100 * drift.accuracy for drift in drifts], "o-", color=style.BLUE, label="estimated")
+    accuracy.axhline(100 * drifts[0].calibration_accuracy, color=style.INK, linestyle=":", label="in calibration")
+    moved.semilogy(steps, [drift.input_drift for drift in drifts], "o-", color=style.VERMILION, label="inputs")
+    moved.semilogy(steps, [drift.class_drift for drift in drifts], "s-", color=style.GREEN, label="class shares")
+    moved.axhline(1, color=style.INK, linestyle=":", label="the most that chance gives")
+    named = steps[:: -(-len(series) // _NAMED_TICKS)]
+    moved.set_xticks(named, [style.short(series[step][0].split("/")[-1]) for step in named], rotation=30, ha="right")
+    moved.yaxis.set_major_formatter("{x:g}")
+    moved.minorticks_off()
+    for axes, label in ((accuracy, "accuracy, %"), (moved, "drift")):
+        axes.set_ylabel(label)
+        axes.legend()
+    return style.Plot(
+        "drift", "Estimated accuracy and drift", "The files are in the order that they were given.", figure
+    )
+
+
+def drift_page(series: Series, summaries: Mapping[str, str], config: Mapping[str, object]) -> bytes:
+    from adats_jax.report.page import Report, render_page
+    from adats_jax.report.style import styled
+
+    (name, last), kinds = series[-1], collections.Counter(drift.kind for _, drift in series)
+    finding, *rest = str(last).splitlines()
+    verdict = [f"{name}: {finding}", *rest]
+    if len(series) > 1:
+        verdict.append(
+            f"Of {len(series)} files, {kinds['inputs']} have moved inputs, and {kinds['classes']} moved shares."
+        )
+    with styled():
+        plots = [_series_plot(series)]
+    about = "Nothing here used a label, so every accuracy is an estimate."
+    return render_page(Report("Drift", verdict, [], [drift_table(series)], plots, "", summaries, config, {}, about))
