@@ -25,6 +25,10 @@ from adats_jax.outputs.columns import Columns, is_frame
 from adats_jax.outputs.groups import check_weights
 
 __all__ = ["AdaTSClassifier"]
+_BLIND_TO_LABELS = tuple(
+    f"sklearn.{package}"
+    for package in ("compose", "decomposition", "feature_extraction", "impute", "pipeline", "preprocessing")
+)
 _WIDEST_SPARSE, _SPARSE_COMPONENTS = 1024, 128
 
 
@@ -46,9 +50,14 @@ def _transforms_with_labels(estimator: Any) -> bool:
     """Whether a step such as SelectKBest or TargetEncoder could carry a row's label into its features."""
     if not isinstance(estimator := _unwrapped(estimator), Pipeline):
         return False
-    steps = [step for _, step in estimator.steps[:-1] if isinstance(step, BaseEstimator)]
-    parts = [part for step in steps for part in (step, *step.get_params().values()) if isinstance(part, BaseEstimator)]
-    return any(get_tags(part).target_tags.required for part in parts) or _transforms_with_labels(estimator.steps[-1][1])
+    steps = [step for _, step in estimator.steps[:-1] if hasattr(step, "fit")]
+    nested = [part for step in steps for part in getattr(step, "get_params", dict)().values() if hasattr(part, "fit")]
+    # Tags do not tell: SelectKBest's say that it needs no labels. So only the kinds that are known not to are trusted.
+    is_blind = (
+        type(part).__module__.startswith(_BLIND_TO_LABELS) and not get_tags(part).target_tags.required
+        for part in steps + nested
+    )
+    return not all(is_blind) or _transforms_with_labels(estimator.steps[-1][1])
 
 
 def _fitted(estimator: Any, X: Any, y: Any, weights: Any, parameters: dict[str, Any], rows: Any = None) -> Any:
@@ -77,7 +86,7 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     """Calibrates any classifier or pipeline, in place of `CalibratedClassifierCV`.
 
     One calibrator is fitted on the out-of-fold outputs of all rows, and the classifier is then fitted on all rows.
-    If a pipeline transforms with labels, each fold gets its own calibrator and their probabilities are averaged.
+    If a step might transform with labels, each fold gets its own calibrator and their probabilities are averaged.
 
     Args:
         estimator: the classifier; by default `LinearSVC`. A `FrozenEstimator` is calibrated as it is, on all rows.

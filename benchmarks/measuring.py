@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing, a new process for each cold measurement, and Markdown tables."""
+"""What the benchmarks share: timing, a new process for each cold measurement, data, the baseline and tables."""
 
 import concurrent.futures
 import multiprocessing
@@ -6,6 +6,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,3 +55,34 @@ def made_up_outputs(rows: int, width: int, classes: int) -> Arrays:
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
     print(f"\n{title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True)
+
+
+def read_sets(folder: Path) -> dict[str, dict[str, Arrays]]:
+    """Each classifier's splits, such as calibration and test."""
+    folders = sorted(path.parent for path in folder.glob("*/calibration.npz"))
+    return {one.name: {path.stem: dict(np.load(path)) for path in one.glob("*.npz")} for one in folders}
+
+
+def inputs(rows: Arrays) -> dict[str, Any]:
+    return {name: rows[name] for name in ("logits", "probabilities", "features") if name in rows}
+
+
+def take(rows: Arrays, index: Any) -> dict[str, Any]:
+    return {name: values[index] for name, values in rows.items() if name != "names"}
+
+
+def one_temperature(calibration: Arrays) -> Callable[[Arrays], np.ndarray]:
+    """The baseline, apart from the code under test. Zeros are first raised by a twentieth of the smallest step."""
+    from scipy.optimize import minimize_scalar
+    from scipy.special import log_softmax
+
+    def logs(rows: Arrays, log_temperature: float) -> np.ndarray:
+        seen = calibration.get("probabilities")
+        logits = (
+            rows["logits"] if seen is None else np.log(rows["probabilities"] + np.float64(seen[seen > 0].min() / 20))
+        )
+        return log_softmax(logits.astype(np.float64) / np.exp(log_temperature), axis=1)
+
+    labels = calibration["labels"]
+    best = minimize_scalar(lambda value: -logs(calibration, value)[range(len(labels)), labels].mean(), bounds=(-3, 3)).x
+    return lambda rows: np.exp(logs(rows, best))

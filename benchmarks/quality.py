@@ -1,130 +1,161 @@
-"""Every method against one temperature and against probmetrics, with an ablation.
+"""Every method against one temperature, with an ablation.
 
-python -m benchmarks.quality FOLDER [--seeds 3] [--paper]
+python -m benchmarks.quality FOLDER [--seeds 3] [--parts test,augmented,ablation,few] [--paper] [--peer]
 
 FOLDER has a folder for each classifier, with calibration.npz and test.npz, and perhaps shifted.npz and
-augmented.npz. Each holds logits, labels and features.
+augmented.npz. Each holds logits or probabilities, labels and features.
 """
 
 import argparse
-import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import jax
 import numpy as np
-from probmetrics.calibrators import get_calibrator
 from scipy.special import softmax
 
 import adats_jax as adats
-from adats_jax.calibrators.methods.adaptive import vae
-from benchmarks.measuring import Arrays, print_table
+from adats_jax.calibrators.methods.adaptive import crossfit, stack
+from benchmarks.measuring import Arrays, inputs, one_temperature, print_table, read_sets, take
 
-Predictor = Callable[[Arrays], np.ndarray]
-Fitter = Callable[[dict[str, Arrays], int], Predictor | None]
-Scores = dict[str, tuple[float, float]]  # NLL and ECE, by split.
+Sets = dict[str, dict[str, Arrays]]
+_GAUSSIANS, _RIDGES = ("likelihood", "alignment"), ("label_ridge", "residual_ridge")
+_LEFT_OUT = {
+    "nothing": (),
+    "the bends": ("sharp_bend", "gentle_bend"),
+    "the likelihood": _GAUSSIANS[:1],
+    "the alignment": _GAUSSIANS[1:],
+    "the votes": ("votes",),
+    "the ridge on labels": _RIDGES[:1],
+    "the ridge on residuals": _RIDGES[1:],
+    "the whole neighbourhood": ("votes", *_RIDGES),
+    "all features": ("votes", *_RIDGES, *_GAUSSIANS),
+}
 
 
-def ours(method: str, use_features: bool = True, augmented: bool = False, rows: int | None = None) -> Fitter:
-    def fit(splits: dict[str, Arrays], seed: int) -> Predictor | None:
-        data: dict[str, Any] = dict(splits["calibration"])
+def against_baseline(
+    fit: Callable[[Arrays, int], Any], splits: dict[str, Arrays], seeds: int, rows: int | None = None
+) -> dict[str, np.ndarray]:
+    """For each evaluation split: the NLL ratio to one temperature, the ECE in percent, and one temperature's."""
+    runs: dict[str, list[list[float]]] = {split: [] for split in ("test", "shifted") if split in splits}
+    for seed in range(seeds):
+        calibration = splits["calibration"]
         if rows is not None:
-            chosen = np.random.default_rng(seed).permutation(len(data["labels"]))[:rows]
-            data = {name: array[chosen] for name, array in data.items()}
-        if augmented:
-            if "augmented" not in splits:
-                return None
-            data |= {f"augmented_{name}": splits["augmented"][name] for name in ("logits", "features")}
-        calibrator = adats.fit(**(data if use_features else data | {"features": None}), method=method, seed=seed)
-        return lambda test: calibrator.predict_proba(test["logits"], test["features"])
+            calibration = take(calibration, np.random.default_rng(seed).permutation(len(calibration["labels"]))[:rows])
+        predictors = fit(calibration, seed), one_temperature(calibration)
+        for split, results in runs.items():
+            ours, theirs = (adats.evaluate(predict(splits[split]), splits[split]["labels"]) for predict in predictors)
+            results.append([ours["nll"] / theirs["nll"], 100 * ours["ece"], 100 * theirs["ece"]])
+    return {split: np.mean(results, axis=0) for split, results in runs.items()}
+
+
+def ours(method: str, **arguments: Any) -> Callable[[Arrays, int], Any]:
+    def fit(calibration: dict[str, Any], seed: int) -> Any:
+        calibrator = adats.fit(**calibration, method=method, seed=seed, **arguments)
+        return lambda rows: calibrator.predict_proba(**inputs(rows))
 
     return fit
 
 
-def without_elbo_steps(splits: dict[str, Arrays], seed: int) -> Predictor | None:
-    with mock.patch.object(vae, "_fit_folds", closed_form_only):
-        return ours("adats")(splits, seed)
+def peer(name: str) -> Callable[[Arrays, int], Any]:
+    from probmetrics.calibrators import get_calibrator
+
+    def plain(rows: Arrays) -> np.ndarray:
+        return rows["probabilities"] if "probabilities" in rows else softmax(rows["logits"].astype(np.float64), axis=1)
+
+    def fit(calibration: Arrays, _: int) -> Any:
+        calibrator = get_calibrator(name).fit(plain(calibration), calibration["labels"])
+        return lambda rows: calibrator.predict_proba(plain(rows))
+
+    return fit
 
 
-def closed_form_only(start: Any, class_means: np.ndarray, *_: Any) -> Any:
-    return jax.tree.map(lambda leaf: np.stack([leaf] * len(class_means)), start)._replace(class_means=class_means)
+def _print(title: str, split: str, columns: dict[str, dict[str, dict[str, np.ndarray]]]) -> None:
+    names = [name for name, splits in next(iter(columns.values())).items() if split in splits]
+    table = np.array([[column[name][split] for column in columns.values()] for name in names])
+    labelled = zip([*names, "mean", "median"], [*table, table.mean(axis=0), np.median(table, axis=0)], strict=True)
+    rows = [
+        [name, f"{row[0, 2]:.2f}", *(f"{ratio:.4f} / {ece:.2f}" for ratio, ece, _ in row)] for name, row in labelled
+    ]
+    print_table(f"{title}: NLL ratio to one temperature / ECE %", ["set", "one temperature's ECE", *columns], rows)
 
 
-def uncalibrated(splits: dict[str, Arrays], seed: int) -> Predictor:
-    return lambda test: softmax(test["logits"].astype(np.float64), axis=1)
+def held_out(sets: Sets, flags: argparse.Namespace) -> None:
+    methods = {
+        "temperature": 1,
+        **({"adats-paper": 1} if flags.paper else {}),
+        "adats": flags.seeds,
+        "adats-fused": flags.seeds,
+    }
+    columns = {
+        f"`{method}`": {name: against_baseline(ours(method), splits, seeds) for name, splits in sets.items()}
+        for method, seeds in methods.items()
+    }
+    for name, splits in sets.items() if flags.peer else ():  # Chosen by NLL on the test rows, which favours it.
+        tried = ["temp-scaling", "svs", "sms", *["quadratic-scaling"] * int(splits["test"]["labels"].max() == 1)]
+        results = (against_baseline(peer(one), splits, 1) for one in tried)
+        columns.setdefault("probmetrics, best", {})[name] = min(results, key=lambda result: result["test"][0])
+    _print("Test rows", "test", columns)
+    _print("Shifted rows", "shifted", columns)
 
 
-def peer(name: str, splits: dict[str, Arrays], seed: int) -> Predictor:
-    probabilities = uncalibrated(splits, seed)
-    calibrator = get_calibrator(name).fit(probabilities(splits["calibration"]), splits["calibration"]["labels"])
-    return lambda test: calibrator.predict_proba(probabilities(test))
+def augmented(sets: Sets, flags: argparse.Namespace) -> None:
+    column = {}
+    for name, splits in sets.items():
+        if "augmented" in splits:
+            copies = {f"augmented_{role}": values for role, values in inputs(splits["augmented"]).items()}
+            column[name] = against_baseline(ours("adats", **copies), splits, flags.seeds)
+    for split in dict.fromkeys(split for splits in column.values() for split in splits):
+        _print(f"With augmented rows, on {split} rows", split, {"`adats`": column})
 
 
-def score(fitter: Fitter, splits: dict[str, Arrays], seeds: int) -> Scores:
-    predictors = [predictor for seed in range(seeds) if (predictor := fitter(splits, seed))]
-    scores = {}
-    for split in {"test", "shifted"} & set(splits) if predictors else ():
-        runs = [adats.evaluate(predict(splits[split]), splits[split]["labels"]) for predict in predictors]
-        scores[split] = float(np.mean([run["nll"] for run in runs])), float(np.mean([run["ece"] for run in runs]))
-    return scores
+def _stack_without(names: Collection[str]) -> Callable[..., Any]:
+    def fit_stack(logs: Any, readings: dict[str, Any], *rest: Any) -> Any:
+        return stack.fit_stack(logs, {name: one for name, one in readings.items() if name not in names}, *rest)
+
+    return fit_stack
 
 
-def best_peer(splits: dict[str, Arrays]) -> Scores:
-    """Chosen by NLL on the test rows, which favours it."""
-    is_binary = splits["test"]["logits"].shape[1] == 2
-    names = ["temp-scaling", "svs", "sms", *["quadratic-scaling"] * is_binary]
-    return min((score(functools.partial(peer, name), splits, 1) for name in names), key=lambda scores: scores["test"])
-
-
-def report(title: str, split: str, results: dict[str, list[Scores]], baseline: list[Scores], names: list[str]) -> None:
-    present = [index for index, scores in enumerate(baseline) if split in scores]
+def ablation(sets: Sets, flags: argparse.Namespace) -> None:
+    """Out of fold, on the calibration rows, where the parts were chosen."""
     rows = []
-    for method, scores in results.items():
-        pairs = {i: (scores[i][split][0] / baseline[i][split][0], scores[i][split][1]) for i in present if scores[i]}
-        mean = tuple(np.mean(list(pairs.values()), axis=0)) if len(pairs) == len(present) else None
-        cells = [f"{pair[0]:.4f} / {100 * pair[1]:.2f}" if pair else "–" for pair in (*map(pairs.get, present), mean)]
-        rows.append([method, *cells])
-    print_table(
-        f"{title}: NLL ratio to one temperature / ECE %", ["method", *(names[i] for i in present), "mean"], rows
-    )
+    for part, names in _LEFT_OUT.items():
+        with mock.patch.object(crossfit, "fit_stack", _stack_without(names)):
+            fits: list[Any] = [adats.fit(**splits["calibration"], method="adats-fused") for splits in sets.values()]  # type: ignore[arg-type]
+        ratios = np.array([1 - fit.summary.gain for fit in fits])
+        if not names:
+            whole = ratios
+        worst = int(np.argmax(ratios - whole))
+        rows.append(
+            [part, f"{ratios.mean():.4f}", f"{(ratios - whole)[worst]:+.3f} on {list(sets)[worst]}" if names else ""]
+        )
+    print_table("`adats-fused` out of fold: NLL ratio to `temperature`", ["left out", "mean", "largest loss"], rows)
+
+
+def few_rows(sets: Sets, flags: argparse.Namespace) -> None:
+    table = []
+    for rows in (200, 1000):
+        for method in ("adats", "adats-fused"):
+            ratios = [against_baseline(ours(method), splits, flags.seeds, rows)["test"][0] for splits in sets.values()]
+            table.append([rows, f"`{method}`", f"{np.mean(ratios):.4f}", f"{max(ratios):.4f}"])
+    print_table("Few calibration rows: NLL ratio to one temperature", ["rows", "method", "mean", "worst set"], table)
 
 
 def main() -> None:
+    parts = {"test": held_out, "augmented": augmented, "ablation": ablation, "few": few_rows}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--parts", default=",".join(parts))
     parser.add_argument("--paper", action="store_true", help="add adats-paper, with one seed; it takes minutes")
+    parser.add_argument("--peer", action="store_true", help="add the best method of probmetrics")
     flags = parser.parse_args()
-    folders = sorted(path.parent for path in flags.folder.glob("*/calibration.npz"))
-    sets = [{path.stem: dict(np.load(path)) for path in folder.glob("*.npz")} for folder in folders]
-    names = [folder.name for folder in folders]
-
-    def each(fitter: Fitter, seeds: int = flags.seeds) -> list[Scores]:
-        return [score(fitter, splits, seeds) for splits in sets]
-
-    results = {
-        "uncalibrated": each(uncalibrated, 1),
-        "`temperature`": each(ours("temperature"), 1),
-        "probmetrics, best": [best_peer(splits) for splits in sets],
-        **({"`adats-paper`": each(ours("adats-paper"), 1)} if flags.paper else {}),
-        "`adats`": each(ours("adats")),
-        "`adats`, augmented": each(ours("adats", augmented=True)),
-        "`adats-fused`": each(ours("adats-fused")),
-    }
-    baseline = results["`temperature`"]
-    report("Test rows", "test", results, baseline, names)
-    report("Shifted rows", "shifted", results, baseline, names)
-    ablation = {
-        "logits alone": each(ours("adats", use_features=False)),
-        "+ the VAE's closed-form start": each(without_elbo_steps),
-        "+ its ELBO steps (`adats`)": results["`adats`"],
-    }
-    report("Ablation, on test rows", "test", ablation, baseline, names)
-    for rows in (200, 1000):
-        few = {"`adats`": each(ours("adats", rows=rows))}
-        report(f"{rows} calibration rows", "test", few, each(ours("temperature", rows=rows)), names)
+    warnings.simplefilter("ignore", adats.CalibrationWarning)
+    sets = read_sets(flags.folder)
+    for part in flags.parts.split(","):
+        parts[part](sets, flags)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
-"""How fast the calibrators fit and predict, beside PyTorch and probmetrics.
+"""How fast the calibrators fit and predict, beside PyTorch.
 
-python -m benchmarks.speed [--data calibration.npz] [--parts fit,predict,scale]
+python -m benchmarks.speed [--data calibration.npz] [--parts fit,predict,scale,read,compare]
 
 Without --data it makes up 5,000 rows of 2,048 features and 100 classes.
 """
 
 import argparse
 import functools
-import importlib
 import itertools
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,14 +21,21 @@ from typing import Any
 import numpy as np
 
 import adats_jax as adats
-from benchmarks.measuring import Arrays, in_new_process, made_up_outputs, median_seconds, peak_gibibytes, print_table
+from benchmarks.measuring import (
+    Arrays,
+    in_new_process,
+    made_up_outputs,
+    median_seconds,
+    peak_gibibytes,
+    print_table,
+    seconds,
+)
 
 EPOCHS = 50
 
 
 def timed_fits(data: dict[str, Any], method: str, calls: int) -> tuple[list[float], Any]:
-    """Importing JAX is not timed. Importing the method, compiling and fitting are."""
-    importlib.import_module("jax").devices()
+    """In a new process, the first call also pays for importing JAX and the method, and for compiling."""
     times = []
     for _ in range(calls):
         start = time.perf_counter()
@@ -76,33 +85,43 @@ def fitting(data: Arrays) -> None:
 
 
 def predicting(data: dict[str, Any]) -> None:
-    from probmetrics.calibrators import get_calibrator
-    from scipy.special import softmax
-
-    logits, features, probabilities = data["logits"], data["features"], softmax(data["logits"], axis=1)
-    fits: dict[str, Callable[[], Any]] = {
-        "`temperature`": lambda: adats.fit(logits, data["labels"], method="temperature"),
-        "probmetrics `temp-scaling`": lambda: get_calibrator("temp-scaling").fit(probabilities, data["labels"]),
-    }
-    rows = [[name, f"{1000 * median_seconds(fit, 20):.1f}"] for name, fit in fits.items()]
-    print_table("Fitting one temperature, after a first call", ["fit", "milliseconds"], rows)
-    rows = []
+    logits, features, rows = data["logits"], data["features"], []
     for method in ("adats", "adats-fused"):
         calibrator = adats.fit(**data, method=method)
         if not calibrator.uses_features:
             raise SystemExit(f"{method} fell back to one temperature on this data, so its speed would mislead")
         many = median_seconds(functools.partial(calibrator.predict_proba, logits, features), 10)
         one = median_seconds(functools.partial(calibrator.predict_proba, logits[:1], features[:1]), 1000)
-        rows.append([f"`{method}`", f"{len(logits) / many:,.0f}", f"{1000 * one:.2f}"])
+        # Scaled logits count as moved inputs, which is the most work.
+        moved = np.resize(logits / 2, (100_000, logits.shape[1])), np.resize(features, (100_000, features.shape[1]))
+        adapting = median_seconds(functools.partial(calibrator.adapt, *moved), 1)
+        share = adapting / median_seconds(functools.partial(calibrator.predict_proba, *moved), 1)
+        rows.append([f"`{method}`", f"{len(logits) / many:,.0f}", f"{1000 * one:.2f}", f"{share:.2f}"])
     print_table(
-        f"Predicting from {features.dtype} features, checks included", ["method", "rows a second", "one row, ms"], rows
+        f"Predicting from {features.dtype} features, checks included",
+        ["method", "rows a second", "one row, ms", "`adapt` on 100,000 rows, against predicting them"],
+        rows,
     )
 
 
-def large_fit(rows: int) -> list[str]:
-    data: dict[str, Any] = made_up_outputs(rows, 2048, 1000)
-    times, _ = timed_fits(data, "adats", 2)
-    return [f"{rows:,}", *(f"{value:.1f}" for value in times), f"{peak_gibibytes():.2f}"]
+def large_fit(rows: int, classes: int, width: int, method: str, scores: bool) -> list[str]:
+    """The input is made in place, so that the peak is the fit's own."""
+    rng = np.random.default_rng(0)
+    if width:
+        data: dict[str, Any] = made_up_outputs(rows, width, classes)
+    else:
+        data = {
+            "logits": rng.standard_normal((rows, classes), np.float32),
+            "labels": rng.zipf(1.3, rows).astype("i4") % classes,
+        }
+        data["logits"] *= 3
+        data["logits"][np.arange(rows), data["labels"]] += 3 * np.sqrt(2 * np.log(classes)) * rng.gamma(8, 1 / 8, rows)
+    start = time.perf_counter()
+    calibrator = adats.fit(**data, method=method)
+    if scores:
+        adats.evaluate(calibrator.predict_proba(data["logits"]), data["labels"])
+    job = f"{rows:,} rows, {classes:,} classes, {width or 'no'} features: fit `{method}`{', predict and evaluate' * scores}"
+    return [job, f"{time.perf_counter() - start:.1f}", f"{peak_gibibytes():.2f}"]
 
 
 def applied(folder: str) -> tuple[float, float]:
@@ -116,9 +135,10 @@ def applied(folder: str) -> tuple[float, float]:
 
 
 def scaling(data: dict[str, Any]) -> None:
-    rows = [in_new_process(large_fit, count) for count in (5000, 50_000)]
-    header = ["rows", "new process, s", "second call, s", "peak GiB, input included"]
-    print_table("Fitting `adats` on 2,048 made-up features and 1,000 classes", header, rows)
+    jobs = [(4000, 50_257, 0, method, False) for method in ("temperature", "temperature-ece", "adats", "adats-fused")]
+    jobs += [(5_000_000, 20, 0, "adats", True), (50_000, 1000, 2048, "adats", False)]
+    header = ["job, in a new process", "seconds", "peak GiB, input included"]
+    print_table("Large made-up inputs", header, [in_new_process(large_fit, *job) for job in jobs])
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         adats.fit(**data).save(f"{folder}/model.adats")
@@ -129,8 +149,60 @@ def scaling(data: dict[str, Any]) -> None:
     print_table("`adats apply`", ["rows", "seconds", "peak GiB"], rows)
 
 
+def reading(data: dict[str, Any]) -> None:
+    import pandas as pd
+
+    from adats_jax.files.loading import Reader
+
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for count, width, classes in ((4500, 2048, 100), (720_000, 3, 10)):
+            made, path = made_up_outputs(count, width, classes), Path(folder, "rows.csv")
+            parts = [pd.DataFrame(made[name]).add_prefix(f"{name}_") for name in ("logits", "features")]
+            pd.concat(parts, axis=1).assign(label=made["labels"]).to_csv(path, index=False)
+            ours, theirs = (
+                median_seconds(functools.partial(read, path), 3) for read in (Reader().outputs, pd.read_csv)
+            )
+            rows.append(
+                [
+                    f"{count:,} × {width + classes + 1:,}",
+                    f"{path.stat().st_size / 1e6:.0f}",
+                    f"{ours:.2f}",
+                    f"{theirs:.2f}",
+                ]
+            )
+    print_table("Reading a CSV", ["table", "MB", "read and checked, s", "pandas, s"], rows)
+
+
+def comparing(data: dict[str, Any]) -> None:
+    def timed(*arguments: str) -> float:
+        with tempfile.TemporaryDirectory() as cache:
+            command, environment = (
+                [sys.executable, "-m", "adats_jax.cli", *arguments],
+                os.environ | {"XDG_CACHE_HOME": cache},
+            )
+            return seconds(
+                lambda: subprocess.run(command, env=environment, cwd=folder, check=True, capture_output=True)
+            )
+
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(f"{folder}/calibration.npz", **data)
+        np.savez(f"{folder}/test.npz", **(data | {"logits": data["logits"] * np.float32(1.01)}))
+        fit = statistics.median(timed("fit", "calibration.npz", "-o", "model.adats") for _ in range(3))
+        compare = statistics.median(
+            timed("compare", "calibration.npz", "test.npz", "--report", "r.html") for _ in range(3)
+        )
+    print(f"\nWith an empty compile cache, `adats fit` takes {fit:.1f} s and `adats compare --report` {compare:.1f} s.")
+
+
 def main() -> None:
-    parts: dict[str, Callable[[Any], None]] = {"fit": fitting, "predict": predicting, "scale": scaling}
+    parts: dict[str, Callable[[Any], None]] = {
+        "fit": fitting,
+        "predict": predicting,
+        "scale": scaling,
+        "read": reading,
+        "compare": comparing,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--parts", default=",".join(parts))

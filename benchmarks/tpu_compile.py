@@ -60,11 +60,13 @@ def _programs(small: bool) -> Iterator[tuple[str, Callable[[], Any], int, int]]:
     from adats_jax.runtime.sharding import DATA_AXIS, by_rows, data_mesh, replicated
 
     mesh, train = data_mesh(topologies.get_topology_desc("v5e:2x4", "tpu").devices), TrainSettings()
-    everywhere = functools.partial(jax.ShapeDtypeStruct, sharding=replicated(mesh))
+    everywhere: Any = functools.partial(jax.ShapeDtypeStruct, sharding=replicated(mesh))
     batch_axis = NamedSharding(mesh, PartitionSpec(None, DATA_AXIS))
 
     def training(backbone: Backbone, rows: int) -> Any:
-        state = jax.eval_shape(lambda: (step.initial_state(backbone, train, np.uint32(0)), step.TrainMetrics.empty()))
+        state = jax.eval_shape(
+            lambda: (step.initial_state(backbone, train, jax.numpy.uint32(0)), step.TrainMetrics.empty())
+        )
         batches = step.Batches(
             everywhere((rows, math.prod(backbone.image_shape)), np.uint8),
             everywhere((rows,), np.int32),
@@ -87,7 +89,7 @@ def _programs(small: bool) -> Iterator[tuple[str, Callable[[], Any], int, int]]:
 
     def calibrating() -> Any:
         """As in a fit of 5,000 rows, which are too few to shard: one epoch on one chip."""
-        chip = functools.partial(jax.ShapeDtypeStruct, sharding=replicated(data_mesh(mesh.devices[:1])))
+        chip: Any = functools.partial(jax.ShapeDtypeStruct, sharding=replicated(data_mesh(list(mesh.devices[:1]))))
         start = paper.initial_state(width, 100, np.random.default_rng(0))
         state = jax.tree.map(lambda leaf: chip((1, *leaf.shape), leaf.dtype), start)
         data = Example(chip((rows, 100), "f4"), chip((rows, width), "f4"), chip((rows,), "i4"))

@@ -30,7 +30,7 @@ def train_step(model: Classifier, optimiser: nnx.Optimizer, pixels: jax.Array, l
 
 
 @jax.jit
-def serve(model: Classifier, calibrator: adats.Calibrator, pixels: jax.Array) -> jax.Array:
+def serve(model: Classifier, calibrator: adats.Calibrator, pixels: jax.Array) -> jax.Array | np.ndarray:
     logits, features = model(pixels)
     return calibrator.predict_proba(logits, features=features)
 

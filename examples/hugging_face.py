@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import adats_jax as adats
+from adats_jax.torch import collect
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -43,13 +43,9 @@ def read_reviews(path: str) -> tuple[list[str], list[int]]:
 
 
 def classify(model: Any, tokenizer: Any, texts: list[str]) -> dict[str, np.ndarray]:
-    """The logits, and as features the input of the last layer, which a hook catches."""
-    logits, features = [], []
-    with model.classifier.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])), torch.no_grad():
-        for start in range(0, len(texts), 64):
-            batch = tokenizer(texts[start : start + 64], padding=True, truncation=True, return_tensors="pt")
-            logits.append(model(**batch).logits)
-    return {"logits": torch.cat(logits).numpy(), "features": torch.cat(features).numpy()}
+    """The logits, and as features the input of the last linear layer."""
+    options = {"padding": True, "truncation": True, "return_tensors": "pt"}
+    return collect(model, (tokenizer(texts[start : start + 64], **options) for start in range(0, len(texts), 64)))
 
 
 def main(folder: Path, reviews: str | None) -> None:

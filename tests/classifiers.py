@@ -36,6 +36,17 @@ def outputs(seed=0, rows=ROWS):
     return Outputs(logits.astype(np.float32), labels, features.astype(np.float32))
 
 
+def noise_only(rows, seed=0):
+    """Logits that one temperature calibrates perfectly, and features that say nothing."""
+    return outputs(seed, rows)._replace(features=np.random.default_rng([seed, 1]).normal(size=(rows, 64)).astype("f4"))
+
+
+def multilabel(seed=0):
+    rows = outputs(seed)
+    labels = (np.eye(CLASSES)[rows.labels] + np.eye(CLASSES)[rows.labels // 2] > 0).astype(int)
+    return rows._replace(logits=rows.logits - rows.logits.mean(axis=1, keepdims=True), labels=labels)
+
+
 def shifted(clean, seed=0):
     """The same rows with noisier logits, and an offset in the features that gives the shift away."""
     noise = np.random.default_rng(seed).normal(size=clean.logits.shape)

@@ -86,7 +86,7 @@ def test_the_report_opens_offline_in_a_browser(tmp_path):
         page.on("console", lambda message: problems.append(message.text))
         page.goto((tmp_path / "report.html").as_uri())
         assert requests == [page.url] and not problems
-        assert page.locator("h2").all_inner_texts() == ["Verdict", "Tables", "Figures", "Details"]
+        assert page.locator("h2").all_inner_texts() == ["Verdict", "In plain words", "Tables", "Figures", "Details"]
         assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 500).length") == 10
         assert page.evaluate(
             "[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)"
@@ -100,3 +100,14 @@ def test_the_hugging_face_example_serves_without_jax(tmp_path):
         [sys.executable, ROOT / "examples/hugging_face.py", tmp_path], capture_output=True, text=True
     )
     assert result.returncode == 0 and "positive" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("temperature", [1, 2.5, 6])
+def test_smooth_ece_is_relplots(temperature):
+    import relplot
+    from scipy.special import softmax
+
+    logits, labels, _ = outputs(rows=5000)
+    probabilities = softmax(logits.astype(float) / temperature, axis=1)
+    expected = relplot.smECE(probabilities.max(axis=1), 1.0 * (probabilities.argmax(axis=1) == labels))
+    assert adats_jax.evaluate(probabilities, labels)["smooth_ece"] == pytest.approx(expected, rel=0.03)

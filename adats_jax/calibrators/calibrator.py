@@ -23,7 +23,6 @@ from adats_jax.outputs.arrays import Values, is_traced
 from adats_jax.outputs.labels import class_indices
 from adats_jax.outputs.rows import Rows, arrange_like
 from adats_jax.runtime.forking import refuse_if_forked
-from adats_jax.runtime.records import Numbers
 
 Shares = Literal["same"] | Values | Mapping[str, float] | None
 
@@ -107,7 +106,7 @@ class Calibrator:
         *,
         probabilities: Values | None = None,
         key: jax.Array | None = None,
-    ) -> Numbers:
+    ) -> np.ndarray | jax.Array:
         """Calibrated probabilities: softmax(logits / T), plus a correction for `adats-fused`.
 
         Args:
@@ -134,7 +133,7 @@ class Calibrator:
         *,
         probabilities: Values | None = None,
         key: jax.Array | None = None,
-    ) -> Numbers:
+    ) -> np.ndarray | jax.Array:
         """The temperature T of each row. Above 1, the classifier was overconfident there.
 
         Args:
@@ -162,7 +161,7 @@ class Calibrator:
         probabilities: Values | None = None,
         coverage: float = 0.95,
         per_class: bool = False,
-    ) -> Numbers:
+    ) -> np.ndarray | jax.Array:
         """A short list of classes for each row, which holds the true class in a share `coverage` of rows.
 
         A set has the predicted class, and each class whose probability reaches a quantile of the out-of-fold
@@ -217,7 +216,7 @@ class Calibrator:
         *,
         probabilities: Values | None = None,
         accuracy: float = 0.99,
-    ) -> Numbers:
+    ) -> np.ndarray | jax.Array:
         """Which rows are sure enough to answer: those whose confidence reaches `threshold(accuracy)`.
 
         Args:
@@ -245,7 +244,7 @@ class Calibrator:
         features: Values | None = None,
         *,
         probabilities: Values | None = None,
-    ) -> Numbers:
+    ) -> np.ndarray | jax.Array:
         """The share of calibration rows that are more ordinary than each row.
 
         It reads the largest logit and, if features are given, the distance to the nearest calibration row.

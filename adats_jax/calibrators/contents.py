@@ -51,13 +51,13 @@ class Contents:
 
     @property
     def model(self) -> Model:
-        fallback = self.adjustment and self.adjustment.temperature_without_features
+        fallback = None if self.adjustment is None else self.adjustment.temperature_without_features
         return Model(self.scaler if fallback is None else OneTemperature(fallback), self.preparation, self.adjustment)
 
     @property
     def deciding_model(self) -> Model:
         """The model that the stored out-of-fold results are of."""
-        stand_in = self.decisions and self.decisions.temperature
+        stand_in = None if self.decisions is None else self.decisions.temperature
         return self.model if stand_in is None else self.model._replace(scaler=OneTemperature(stand_in))
 
 

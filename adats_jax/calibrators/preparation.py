@@ -18,7 +18,7 @@ from adats_jax.runtime.sharding import chunk_slices
 _SEARCH_VALUES = 2**19
 _BELOW_THE_SMALLEST = float(np.log(20))
 _NATS_TO_MOVE = 2.0  # The floor leaves its usual place only for more than chance would gain.
-_MISSING = -1.0
+_MISSING = -1
 
 
 @weights_record
@@ -101,7 +101,7 @@ def _fit_encoding(features: np.ndarray, schema: Schema) -> Encoding:
     missing = np.isnan(features)
     fill = features.sum(axis=0, where=~missing, dtype=np.float64) / np.maximum(1, (~missing).sum(axis=0))
     flags = [(column, code) for column, names in enumerate(schema.categories) for code in range(len(names or ()))]
-    flags += [(column, _MISSING) for column in np.flatnonzero(missing.any(axis=0))]
+    flags += [(column, _MISSING) for column in np.flatnonzero(missing.any(axis=0)).tolist()]
     sources, codes = single(flags).reshape(-1, 2).T
     return Encoding(single(fill), single([names is None for names in schema.categories]), sources, codes)
 

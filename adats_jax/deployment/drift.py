@@ -93,6 +93,7 @@ class Findings(NamedTuple):
     sampling_error: float
     heuristic_error: float
     independent_rows: int
+    accuracy_if_shares_held: float
 
 
 def check_shares(class_shares: Any, reference: Reference, class_names: tuple[str, ...] | None) -> np.ndarray | None:
@@ -148,11 +149,13 @@ def examine(reference: Reference, batch: Batch, told: np.ndarray | None) -> Find
     kind: Kind = "inputs" if inputs_moved else "classes" if class_drift > 1 else "none"
     confidence = (corrected if kind == "none" else posterior)[top]
     accuracy, heuristic_error = confidence.mean() + reference.accuracy_offset, 0.0
+    if_shares_held = accuracy
     if inputs_moved:
         accuracy = (
             reweighted(corrected, restoring_weights(corrected, usual if told is None else told))[top].mean()
             + reference.accuracy_offset
         )
+        if_shares_held = accuracy
         if told is None:
             # Restoring the old shares is too gloomy if they moved, and a cut on entropy (Garg et al.) sometimes is.
             by_entropy = (
@@ -164,7 +167,9 @@ def examine(reference: Reference, batch: Batch, told: np.ndarray | None) -> Find
         heuristic_error = _LEAST_ERROR + loss * _ERROR_PER_LOSS["unknown" if told is None else "told"]
     variance = accuracy * (1 - min(accuracy, 1)) * (len(sample) / (rows * batch.rows) + noise[1]) + 1 / rows**2
     errors = float(np.clip(accuracy, 0, 1)), 1.96 * float(np.sqrt(variance)), float(heuristic_error)
-    return Findings(kind, features_broken, drift, class_drift, shares, told is not None, *errors, rows)
+    return Findings(
+        kind, features_broken, drift, class_drift, shares, told is not None, *errors, rows, float(if_shares_held)
+    )
 
 
 def _advice(findings: Findings) -> str:
@@ -184,10 +189,15 @@ def _advice(findings: Findings) -> str:
 
 def describe_drift(reference: Reference, batch: Batch, findings: Findings, novelty: np.ndarray) -> Drift:
     reach = findings.sampling_error + findings.heuristic_error
+    # Rows that all lean to one class may be sure and wrong, or the shares may have moved. The interval allows both.
+    lowest = min(
+        findings.accuracy - reach,
+        findings.accuracy_if_shares_held - findings.sampling_error - _LEAST_ERROR * (findings.kind == "inputs"),
+    )
     return Drift(
         kind="inputs" if findings.features_broken else findings.kind,
         accuracy=findings.accuracy,
-        accuracy_interval=(max(0.0, findings.accuracy - reach), min(1.0, findings.accuracy + reach)),
+        accuracy_interval=(max(0.0, lowest), min(1.0, findings.accuracy + reach)),
         class_shares=findings.shares / findings.shares.sum(),
         novel_share=max(0.0, float(np.mean(novelty > _NOVEL_FROM) - (1 - _NOVEL_FROM)) / _NOVEL_FROM),
         features_broken=findings.features_broken,

@@ -118,7 +118,9 @@ class Delimited:
         return pyarrow.csv.read_csv(
             pa.py_buffer(content),
             pyarrow.csv.ReadOptions(column_names=keys, block_size=len(content) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(self._delimiter, newlines_in_values=True, ignore_empty_lines=self._width > 1),
+            pyarrow.csv.ParseOptions(
+                delimiter=self._delimiter, newlines_in_values=True, ignore_empty_lines=self._width > 1
+            ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted),
         )
 

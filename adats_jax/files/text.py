@@ -16,10 +16,13 @@ MAX_TEXT_BYTES = 2**36
 MAX_LINE_CHARACTERS = 2**24
 _BLOCK_CHARACTERS = 2**23
 
-# Excel on Windows saves CSV as Windows-1252, whose first accent may come long after any sample.
-codecs.register_error(
-    "adats-cp1252", lambda bad: (bad.object[bad.start : bad.end].decode("cp1252", "replace"), bad.end)
-)  # type: ignore[attr-defined]
+
+def _as_windows_text(error: Any) -> tuple[str, int]:
+    """Excel saves CSV as Windows-1252. A detector would not do: the first accent may come long after any sample."""
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("adats-cp1252", _as_windows_text)
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from adats_jax.metrics.sums import (
     bin_sums,
     real_rows,
 )
+from adats_jax.runtime.records import Numbers
 
 
 class ReliabilityBins(NamedTuple):
@@ -49,7 +50,7 @@ def _bin_index(edges: Array | np.ndarray, confidence: PerRow) -> Labels:
     return jnp.searchsorted(edges, confidence, method="compare_all" if len(edges) < 32 else "scan")
 
 
-def equal_width_index(confidence: PerRow, bins: int) -> Labels:
+def equal_width_index(confidence: Numbers, bins: int) -> Numbers:
     # Edges are rounded as the confidences were, so a confidence of 0.6 is on the edge 9/15 and not above it.
     return _bin_index((np.arange(1, bins + 1) / bins).astype(confidence.dtype), confidence).clip(max=bins - 1)
 

@@ -15,7 +15,7 @@ from adats_jax.outputs.groups import check_groups, check_weights
 from adats_jax.outputs.labels import class_indices, distinct_labels, label_matrix
 from adats_jax.outputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.outputs.rows import Rows, arrange, arrange_like, as_features, in_class_order, score_columns
-from adats_jax.outputs.schema import Schema
+from adats_jax.outputs.schema import Categories, Schema
 from adats_jax.runtime.sharding import chunk_slices
 
 
@@ -54,7 +54,7 @@ class Labelled:
 def learn_schema(
     logits: Any, probabilities: Any, features: Any, labels: Any, class_names: Any, ignore_label: Any, multilabel: bool
 ) -> tuple[Rows, Schema]:
-    features, names, categories = as_features(features), None, ()
+    features, names, categories = as_features(features), None, tuple[Categories, ...]()
     if isinstance(features, Columns):
         names, categories = features.names, learn_categories(features)
         features = feature_matrix(features, Schema(0, feature_names=names, categories=categories))
@@ -151,7 +151,8 @@ def check_calibration_set(
         raise InputError(f"there are {len(scores)} copies of the logits, but {len(extra)} of the features")
     copies = []
     for copy, copy_features in zip(scores, extra, strict=True):
-        arranged = arrange_like(schema, *((copy, None) if as_logits else (None, copy)), copy_features, "augmented_")
+        own_logits, own_probabilities = (copy, None) if as_logits else (None, copy)
+        arranged = arrange_like(schema, own_logits, own_probabilities, copy_features, "augmented_")
         if len(arranged) != len(rows):
             raise InputError(f"{name} have {len(arranged):,} rows, but must match the {len(rows):,} clean rows")
         copies.append(dataclasses.replace(labelled, rows=arranged).read())

@@ -134,8 +134,9 @@ def _codes(text: np.ndarray, categories: tuple[str, ...], name: str) -> np.ndarr
     codes: dict[str, float] = {"": np.nan} | {category: code for code, category in enumerate(categories)}
     unknown = []
     for value in sorted(set(text.tolist()) - codes.keys()):
-        (codes[value],) = positions(categories, [value]) or [np.nan]
-        unknown += [value] * bool(np.isnan(codes[value]))
+        match = positions(categories, [value])
+        codes[value] = match[0] if match else np.nan
+        unknown += [] if match else [value]
     if unknown:
         warn(f"the feature {name} has categories that calibration did not, which count as missing: {listing(unknown)}")
     return np.array([codes[value] for value in text.tolist()], np.float32)

@@ -15,7 +15,7 @@ MASKED = float("-inf")
 FAR = 80.0  # Below -80 an exponential is of no account, and near -87 it becomes a slow denormal number.
 _MATCHING_STEPS = 8
 _MATCHING_RANGE = (0.02, 20.0)
-_TINY = 1e-20
+_TINY = 1e-15  # Its square must be a float32 too, for the gradient.
 
 
 def centre(logits: Logits) -> Logits:

@@ -1,12 +1,16 @@
 """Records of arrays, which JAX can trace and the `.adats` format can store."""
 
 import dataclasses
-from typing import Any, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
-Numbers = jax.Array | np.ndarray  # Fitting uses NumPy on the host, and prediction JAX, with the same functions.
+# Fitting uses NumPy and prediction JAX, with the same functions. mypy cannot follow which of them a result is.
+if TYPE_CHECKING:
+    Numbers = Any
+else:
+    Numbers = jax.Array | np.ndarray
 _Class = TypeVar("_Class", bound=type)
 
 

@@ -7,7 +7,10 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
 import adats_jax
-from adats_jax.calibrators.gaussian import Gaussian
+from adats_jax.calibrators.methods import METHODS as METHOD_TABLE
+from adats_jax.calibrators.methods import Method
+from adats_jax.calibrators.methods.paper import fitting as paper
+from adats_jax.calibrators.methods.paper.gaussian import Gaussian
 from adats_jax.calibrators.methods.paper.model import AdaTS
 from tests.classifiers import METHODS, ROWS, SHARED, Outputs, fit, fitted, needs_shared, nll, outputs, shifted
 
@@ -44,7 +47,7 @@ def test_temperature_ece_is_the_best_of_its_grid():
 def test_features_beat_one_temperature_by_about_the_promised_gain():
     baseline = nll(fitted("temperature"), TEST)
     gains = {method: 1 - nll(fitted(method), TEST) / baseline for method in ("adats", "adats-fused")}
-    assert 0.05 < gains["adats"] < gains["adats-fused"]
+    assert gains["adats"] > 0.11 and gains["adats-fused"] > 0.3
     for method, gain in gains.items():
         assert gain == pytest.approx(fitted(method).summary.gain, abs=0.05)
         assert "95% interval" in str(fitted(method).summary)
@@ -120,12 +123,13 @@ def test_shuffled_labels_get_a_warning_and_a_finite_temperature(method):
     assert np.isfinite(temperature).all() and temperature.min() > 0
 
 
-def test_rows_whose_label_is_impossible_are_left_out():
-    logits = CLEAN.logits.copy()
-    logits[np.arange(3), CLEAN.labels[:3]] = -np.inf
-    with pytest.warns(UserWarning, match="3 rows give their label a probability of 0"):
+def test_minus_infinity_is_no_mask_if_labels_land_on_it():
+    logits = np.where(CLEAN.logits < np.quantile(CLEAN.logits, 0.2, axis=1, keepdims=True), -np.inf, CLEAN.logits)
+    with pytest.warns(UserWarning, match="given a floor"):
         calibrator = fit(logits, CLEAN.labels, method="temperature")
-    assert calibrator.summary.temperature == fit(logits[3:], CLEAN.labels[3:], method="temperature").summary.temperature
+    floored = calibrator.predict_proba(logits)[np.isinf(logits)]
+    assert calibrator.summary.rows == ROWS
+    assert floored.mean() == pytest.approx(np.isinf(logits[range(ROWS), CLEAN.labels]).mean(), abs=0.015)
 
 
 @pytest.mark.parametrize(
@@ -152,10 +156,17 @@ def test_the_papers_method_survives_huge_features():
     )
 
 
-def test_a_set_large_enough_to_be_sharded_fits():
-    large = outputs(3, rows=8200)
-    assert nll(fit(*large), TEST) < nll(fitted("adats"), TEST) * 1.005
-    assert fit(*large, "adats-paper", epochs=1, batch_size=1024).summary.cross_entropy[0] < 3
+def test_the_papers_method_shards_a_large_set_and_learns(monkeypatch):
+    large, devices, train_epoch = outputs(3, rows=8200), [], paper.train_epoch
+
+    def watched(*arguments):
+        devices.append(arguments[6] and arguments[6].size)
+        return train_epoch(*arguments)
+
+    monkeypatch.setattr(paper, "train_epoch", watched)
+    calibrator = fit(*large, "adats-paper", epochs=1, batch_size=512)
+    untouched = adats_jax.evaluate(softmax(TEST.logits, axis=1), TEST.labels)["nll"]
+    assert devices == [4] and nll(calibrator, TEST) < 0.85 * untouched
 
 
 def test_the_papers_model_has_the_released_size_and_logs_its_terms_apart():
@@ -195,3 +206,31 @@ def test_a_users_float64_setting_changes_nothing():
     with jax.enable_x64(True):
         probabilities = fit(*CLEAN).predict_proba(TEST.logits, TEST.features)
     np.testing.assert_allclose(probabilities, fitted("adats").predict_proba(TEST.logits, TEST.features), atol=1e-5)
+
+
+def test_fit_seeds_takes_what_fit_takes():
+    assert adats_jax.fit_seeds(*CLEAN, seeds=[0])[0].summary == fitted("adats").summary
+    with pytest.raises(adats_jax.InputError, match="no option 'epoch'"):
+        adats_jax.fit_seeds(*CLEAN, seeds=[0], epoch=3)
+
+
+def test_a_method_written_for_the_first_release_still_plugs_in(monkeypatch, tmp_path):
+    (tmp_path / "margin.py").write_text("""
+import jax.numpy as jnp
+from adats_jax.calibrators.scaling import Scaler, Scaling, weights_record
+
+@weights_record
+class ByMargin(Scaler, kind="by-margin"):
+    temperature: jnp.ndarray
+
+    def __call__(self, logits, features, key=None):
+        return Scaling(self.temperature * (1 + 0.1 * jnp.exp(jnp.where(logits < 0, logits, -50).max(axis=1))))
+
+def fit(tasks, warmth=1):
+    return [task.fitted(ByMargin(jnp.float32(warmth * task.summary.temperature))) for task in tasks]
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(METHOD_TABLE, "margin", Method("warmer near a tie", "margin", "fit", ("warmth",)))
+    adats_jax.fit(*CLEAN, method="margin", warmth=2).save(tmp_path / "margin.adats")
+    temperatures = adats_jax.load(tmp_path / "margin.adats").temperature(TEST.logits)
+    assert temperatures.min() == pytest.approx(2 * fitted("temperature").summary.temperature, rel=1e-3)

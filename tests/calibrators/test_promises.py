@@ -1,20 +1,20 @@
 """What holds for every calibrator, whatever rows it is given, and after it is saved or exported."""
 
 import dataclasses
-import json
 
 import jax
 import numpy as np
-import onnxruntime
 import pytest
-import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import adats_jax
-from adats_jax.calibrators.calibrator import _predict
-from tests.classifiers import CLASSES, KEEP_THE_CLASS, ROOT, VARIANTS, WIDTH, fit, fitted, outputs
+from adats_jax.calibrators import running
+from adats_jax.calibrators.calibrator import contents_of
+from adats_jax.calibrators.contents import calibrate
+from adats_jax.calibrators.running import _predict
+from tests.classifiers import CLASSES, KEEP_THE_CLASS, VARIANTS, WIDTH, fit, fitted, outputs
 
 TEST = outputs(1, rows=300)
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -51,9 +51,17 @@ def test_a_row_does_not_depend_on_its_batch(variant):
     np.testing.assert_allclose(alone, together[:50], atol=1e-6, rtol=0)
 
 
-def test_a_large_batch_is_sharded_and_batch_sizes_share_compiled_programs():
-    calibrator, data = fitted("adats"), outputs(2, rows=9000)
-    whole = calibrator.predict_proba(data.logits, data.features)
+def test_a_large_batch_is_sharded_and_batch_sizes_share_compiled_programs(monkeypatch):
+    calibrator, data, shards = fitted("adats"), outputs(2, rows=9000), []
+
+    def watched(wanted, model, logits, *rest):
+        shards.append([shard.data.shape for shard in logits.addressable_shards])
+        return _predict(wanted, model, logits, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(running, "_predict", watched)
+        whole = calibrator.predict_proba(data.logits, data.features)
+    assert shards == [[(1024, CLASSES)] * 4] * 3
     before = _predict._cache_size()
     for rows in (0, 1, 2, 7, 30, 31, 200, 999, 1500, 3000):
         np.testing.assert_allclose(
@@ -114,53 +122,19 @@ def test_a_loaded_calibrator_is_identical(variant, tmp_path):
 
 @every_variant
 def test_every_saved_weight_is_used(variant):
-    traced = jax.make_jaxpr(lambda one: one.predict_proba(TEST.logits, TEST.features, key=jax.random.key(0)))(
-        fitted(variant)
+    model, keys = contents_of(fitted(variant)).model, np.zeros((300, 2), np.uint32)
+    traced = jax.make_jaxpr(lambda one: calibrate(one, *map(jax.numpy.asarray, (TEST.logits, TEST.features, keys))))(
+        model
     )
-    compiled = jax.jit(jax.extend.core.jaxpr_as_fun(traced)).lower(*jax.tree.leaves(fitted(variant))).as_text()
+    compiled = jax.jit(jax.extend.core.jaxpr_as_fun(traced)).lower(*jax.tree.leaves(model)).as_text()
     signature = next(line for line in compiled.splitlines() if "@main" in line)
-    assert signature.count("%arg") - signature.count("jax.const") == len(jax.tree.leaves(fitted(variant)))
+    assert signature.count("%arg") - signature.count("jax.const") == len(jax.tree.leaves(model))
 
 
-@every_variant
-def test_onnx_agrees_at_any_batch_size(variant, tmp_path):
-    calibrator = fitted(variant)
-    calibrator.export_onnx(tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    logits = TEST.logits.copy()
-    logits[::3, 1] = -np.inf
-    for rows in (1, 5, 300):
-        given = {"logits": logits[:rows], "features": TEST.features[:rows]}
-        probabilities, temperature = session.run(None, {node.name: given[node.name] for node in session.get_inputs()})
-        np.testing.assert_allclose(probabilities, calibrator.predict_proba(**given), atol=1e-5, rtol=0)
-        np.testing.assert_allclose(temperature, calibrator.temperature(**given), rtol=1e-5)
-
-
-@every_variant
-def test_files_of_format_one_still_open(variant):
-    """These files stand for what users have stored. They must never be written again."""
-    folder = ROOT / "tests" / "fixtures" / "calibrators-1"
-    with np.load(folder / "expected.npz") as expected:
-        probabilities = adats_jax.load(folder / f"{variant}.adats").predict_proba(
-            expected["logits"], expected["features"]
-        )
-        np.testing.assert_allclose(probabilities, expected[variant], atol=1e-5)
-
-
-def test_files_that_cannot_be_read_say_why(tmp_path):
-    path = tmp_path / "model.adats"
-    fitted("adats").save(path)
-    content, weights = path.read_bytes(), safetensors.numpy.load_file(path)
-    with safetensors.safe_open(path, "numpy") as file:
-        header = json.loads(file.metadata()["adats"])
-    cases = {
-        "newer than this release": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"version": 2})}),
-        "damaged": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"feature_width": 5})}),
-        "not a calibrator": safetensors.numpy.save(weights),
-        "truncated or damaged": content[:-10],
-        "or is truncated": content[:20],
-    }
-    for message, broken in cases.items():
-        path.write_bytes(broken)
-        with pytest.raises(adats_jax.InputError, match=message):
-            adats_jax.load(path)
+def test_a_refit_needs_no_compiling_and_calibrators_stack():
+    first, second = fitted("adats"), fit(*outputs(5))
+    serve = jax.jit(lambda one: (one.predict_proba(TEST.logits, TEST.features), one))
+    assert [serve(one)[1].summary for one in (first, second)] == [first.summary, second.summary]
+    assert serve._cache_size() == 1 and first.summary != second.summary
+    both, _ = jax.vmap(serve)(jax.tree.map(lambda *leaves: np.stack(leaves), first, second))
+    np.testing.assert_allclose(both[1], second.predict_proba(TEST.logits, TEST.features), atol=2e-6)

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 from scipy.special import softmax
 
 import adats_jax
-from tests.classifiers import fitted, outputs
+from tests.classifiers import fitted, multilabel, outputs, shifted
 
 CLEAN, TEST = outputs(), outputs(1, rows=300)
 
@@ -66,6 +67,11 @@ def test_evaluate_reads_probabilities_and_top_class_predictions(adats):
         ("apply model.adats test.npz -o out.xlsx", "must end in"),
         ("apply test.npz model.adats -o out.npz", "not a calibrator"),
         ("export model.adats -o model.adats", "would overwrite the input"),
+        ("apply model.adats test.npz -o out.npy --novelty", "only the probabilities"),
+        ("apply model.adats test.npz -o out.csv --keep id", "no 'id' to keep"),
+        ("fit calibration.npz -o m.adats --epochs 3", "no option 'epochs'"),
+        ("fit calibration.npz -o m.adats --groups ward", "no 'ward' for the groups"),
+        ("monitor model.adats test.npz --class-shares half", "must be 'same' or shares"),
         ("evaluate test.npz --bins 0", "bins must be"),
         ("compare calibration.npz test.npz --report test.npz", "would overwrite the input"),
         ("compare calibration.npz test.npz --target-accuracy 95", "a fraction"),
@@ -80,7 +86,7 @@ def test_bad_input_is_one_message_and_status_two(adats, tmp_path, arguments, mes
 
 
 def test_a_late_bad_row_is_named_and_the_old_output_survives(adats, tmp_path, monkeypatch):
-    monkeypatch.setattr("adats_jax.files.opening._CHUNK_VALUES", 1000)
+    monkeypatch.setattr("adats_jax.files.array_source._CHUNK_VALUES", 1000)
     features = TEST.features.copy()
     features[250, 3] = np.nan
     np.savez("bad.npz", logits=TEST.logits, features=features)
@@ -91,7 +97,7 @@ def test_a_late_bad_row_is_named_and_the_old_output_survives(adats, tmp_path, mo
 
 
 def test_apply_holds_only_a_chunk(adats, monkeypatch):
-    monkeypatch.setattr("adats_jax.files.opening._CHUNK_VALUES", 2**15)
+    monkeypatch.setattr("adats_jax.files.array_source._CHUNK_VALUES", 2**15)
     np.savez_compressed("many.npz", logits=np.tile(CLEAN.logits, (100, 1)), features=np.tile(CLEAN.features, (100, 1)))
     adats("apply", "model.adats", "many.npz", "-o", "out.npz")
     tracemalloc.start()
@@ -112,3 +118,100 @@ assert not {"tensorflow", "tensorflow_datasets", "matplotlib", "orbax"} & set(sy
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0 and "adats-fused" in result.stdout, result.stderr
+
+
+def frame(rows):
+    scores, features = pd.DataFrame(rows.logits).add_prefix("logit_"), pd.DataFrame(rows.features).add_prefix("emb_")
+    return scores.join(features).assign(id=[f"{row:04}" for row in range(len(scores))])
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.csv", "out.npz"])
+def test_apply_reads_standard_input_and_writes_decisions_and_kept_columns(adats, monkeypatch, name):
+    monkeypatch.setattr("adats_jax.files.text._BLOCK_CHARACTERS", 20_000)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(frame(TEST).to_csv().encode())))
+    flags = ["--keep", "id", "--coverage", "0.9", "--accuracy", "0.85", "--novelty"]
+    assert adats("apply", "model.adats", "-", "-o", name, *flags)[0] == 0
+    out = (
+        np.load(name)
+        if name.endswith("npz")
+        else pd.read_csv(name, dtype={"id": str})
+        if name.endswith("csv")
+        else pd.read_parquet(name)
+    )
+    calibrator, rows = fitted("adats"), (TEST.logits, TEST.features)
+    assert list(out["id"]) == list(frame(TEST).id)
+    np.testing.assert_allclose(out["novelty"], calibrator.novelty(*rows), atol=1e-3)
+    np.testing.assert_array_equal(out["accepted"], calibrator.accept(*rows, accuracy=0.85))
+    sets = out["prediction_set"] if name.endswith("npz") else out.filter(like="in_set_")
+    np.testing.assert_array_equal(sets, calibrator.predict_set(*rows, coverage=0.9))
+
+
+def test_a_kept_cell_is_never_a_formula(adats, tmp_path):
+    frame(TEST)[:2].assign(id=["=1+1", "-3"]).to_parquet("rows.parquet")
+    assert adats("apply", "model.adats", "rows.parquet", "-o", "out.csv", "--keep", "id")[0] == 0
+    assert list(pd.read_csv("out.csv", dtype=str).id) == ["'=1+1", "-3"]
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [("logit_0,logit_1\n0,1\n,\n0,2\n", 2), ("logit\n3\n\n-2\n", 2), ("logit_0,logit_1\n0,1\n\n0,2\n,\n", 0)],
+)
+def test_outputs_never_shift_against_inputs(adats, tmp_path, text, status):
+    adats_jax.fit(CLEAN.logits[:, :2], CLEAN.labels == 1, method="temperature").save("two.adats")
+    (tmp_path / "rows.csv").write_text(text)
+    found, _, errors = adats("apply", "two.adats", "rows.csv", "-o", "out.csv")
+    assert found == status and ("line 3" in errors if status else len(pd.read_csv("out.csv")) == 2)
+
+
+def test_a_tables_own_columns_are_found_again_and_shown(adats):
+    table = (
+        frame(CLEAN)
+        .rename(columns={"emb_7": "age"})
+        .assign(label=CLEAN.labels, town=np.array(["a", "b", "", "b"])[CLEAN.labels])
+    )
+    table.assign(ward=np.arange(1000) // 2, cost=2).to_csv("rows.csv")
+    flags = ["--features", "town,age", "--groups", "ward", "--weights", "cost", "--method", "adats-fused"]
+    assert adats("fit", "rows.csv", "-o", "own.adats", *flags)[0] == 0
+    table.iloc[:, ::-1].to_parquet("rows.parquet")
+    assert json.loads(adats("evaluate", "rows.parquet", "--calibrator", "own.adats", "--json")[1])["accuracy"] > 0.85
+    assert all(text in adats("show", "own.adats")[1] for text in ("2, needed: town, age", "Categories of town: a, b"))
+    table.rename(columns={"age": "years"}).to_csv("renamed.csv")
+    assert "missing: age" in adats("apply", "own.adats", "renamed.csv", "-o", "out.csv")[2]
+
+
+def test_a_methods_options_are_flags(adats):
+    assert adats("fit", "calibration.npz", "-o", "m.adats", "--method", "temperature-ece", "--bins", 200)[0] == 0
+    assert adats_jax.load("m.adats").summary == adats_jax.fit(*CLEAN, method="temperature-ece", bins=200).summary
+
+
+def test_multilabel_columns_are_matched_by_name(adats):
+    rows, names = multilabel(), ["joy", "fear", "awe", "pity"]
+    scores, labels = (pd.DataFrame(array, columns=names) for array in rows[:2])
+    scores.add_prefix("logit_").join(labels.iloc[:, ::-1].add_prefix("label_")).to_csv("rows.csv")
+    assert adats("fit", "rows.csv", "-o", "m.adats", "--multilabel", "--method", "adats-fused")[0] == 0
+    calibrated = adats_jax.fit(*rows[:2], method="adats-fused", multilabel=True).predict_proba(rows.logits)
+    expected = adats_jax.evaluate(calibrated, rows.labels, multilabel=True)
+    assert json.loads(adats("evaluate", "rows.csv", "--calibrator", "m.adats", "--json")[1]) == pytest.approx(
+        expected, abs=1e-4
+    )
+    assert adats("apply", "m.adats", "rows.csv", "-o", "out.csv")[0] == 0
+    np.testing.assert_allclose(pd.read_csv("out.csv")["prob_awe"], calibrated[:, 2], atol=1e-4)
+
+
+def test_monitor_and_adapt(adats, tmp_path):
+    moved = shifted(TEST)
+    frame(moved).assign(label=pd.Series(TEST.labels[:100], dtype="Int64")).to_csv("<b>.csv")
+    assert adats("monitor", "model.adats", "test.npz", "--fail-on-drift")[0] == 0
+    status, output, _ = adats(
+        "monitor", "model.adats", "test.npz", "--json", "<b>.csv", "--fail-on-drift", "--report", "r.html"
+    )
+    assert status == 3 and [one["kind"] for one in json.loads(output)] == ["none", "inputs"]
+    assert 'id="drift"' in (page := (tmp_path / "r.html").read_text()) and "<b>" not in page
+    status, output, _ = adats("adapt", "model.adats", "<b>.csv", "-o", "new.adats", "--labels", "label")
+    expected = fitted("adats").adapt(
+        moved.logits, moved.features, labels=np.where(np.arange(300) < 100, TEST.labels, -100)
+    )
+    assert status == 0 and "using 100 labels" in output
+    np.testing.assert_allclose(
+        *(one.temperature(*TEST[::2]) for one in (adats_jax.load("new.adats"), expected)), rtol=2e-3
+    )

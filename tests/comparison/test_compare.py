@@ -2,12 +2,14 @@ import json
 import warnings
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from scipy.special import softmax
 
 import adats_jax
-from adats_jax.evaluation.bootstrap import threshold_for
-from tests.classifiers import fitted, nll, outputs, shifted
+from adats_jax.evaluation.predictions import face_value_threshold as threshold_for
+from tests.classifiers import fitted, multilabel, nll, noise_only, outputs, shifted
 
 CLEAN, TEST = outputs(), outputs(1)
 QUICK = ["adats", "adats-fused"]
@@ -33,7 +35,8 @@ def test_a_real_gain_is_recommended_with_its_interval():
     error = np.std(np.log(chosen[0] / chosen[1])) / np.sqrt(1000) / baseline
     assert np.diff(adats["nll_change_interval"])[0] == pytest.approx(2 * 1.96 * error, rel=0.2)
     assert 0.01 < adats["ece_if_calibrated"] < 0.05
-    assert adats["accuracy_kept"] == pytest.approx(0.9, abs=0.04) and row(comparison, "none")["accuracy_kept"] < 0.8
+    assert adats["coverage"] == pytest.approx(0.95, abs=0.02) and row(comparison, "none")["coverage"] < 0.9
+    assert 0.9 <= adats["accuracy_kept"] < 0.96 and row(comparison, "none")["accuracy_kept"] < 0.8
 
 
 def test_no_gain_is_called_no_better():
@@ -62,7 +65,7 @@ def test_test_rows_that_are_calibration_rows_get_a_warning():
 def test_a_threshold_never_splits_a_tie():
     confidence = np.array([1.0, 0.9, 0.8, 0.8, 0.5])
     assert [threshold_for(confidence, target) for target in (0.89, 0.87, 0.5)] == [0.9, 0.8, 0.5]
-    assert threshold_for(confidence[1:], 0.95) is None
+    assert threshold_for(confidence[1:], 0.95) == np.inf
 
 
 def test_the_command_writes_a_report_in_which_names_stay_text(adats, tmp_path):
@@ -71,11 +74,71 @@ def test_the_command_writes_a_report_in_which_names_stay_text(adats, tmp_path):
     for name, data in sets.items():
         np.savez(tmp_path / name, **data._asdict(), class_names=names)
     calibration, test, hard, copies = (tmp_path / f"{name}.npz" for name in sets)
-    flags = "--methods", "adats", "--json", "--augmented", copies, "--report", tmp_path / "report.html"
+    flags = "--methods", "adats", "--latents", "--json", "--augmented", copies, "--report", tmp_path / "report.html"
     status, output, _ = adats("compare", calibration, test, *flags, hard)
     assert status == 0 and "On shifted.npz" in json.loads(output)["verdict"]
     assert {row["method"] for row in json.loads(output)["rows"]} == {"none", "temperature", "adats", "adats+augmented"}
     page = (tmp_path / "report.html").read_text()
     assert "&lt;img src=x&gt;" in page and "<img src=x" not in page and "<script" not in page
-    assert page.index("Verdict") < page.index("<table") < page.index("<figure") < page.index("Versions and devices")
+    assert (
+        page.index("Verdict")
+        < page.index("When it says 90%")
+        < page.index("<table")
+        < page.index("<figure")
+        < page.index("Versions and devices")
+    )
     assert 'id="latents"' in page
+
+
+def test_repeated_rows_do_not_earn_a_recommendation():
+    rows = {name: np.repeat(array, 8, axis=0) for name, array in noise_only(250)._asdict().items()}
+    assert adats_jax.compare(rows, methods=QUICK).recommended == "temperature"
+
+
+def test_bins_reach_the_grid_search_and_the_slow_method_is_left_out(tmp_path):
+    comparison = adats_jax.compare(CLEAN._asdict(), TEST._asdict(), bins=200, save=tmp_path / "best.adats")
+    fine = adats_jax.fit(*CLEAN, method="temperature-ece", bins=200)
+    assert row(comparison, "temperature-ece")["nll"] == pytest.approx(nll(fine, TEST))
+    assert nll(fine, TEST) != nll(fitted("temperature-ece"), TEST)
+    assert "adats-paper" not in str(comparison)
+    assert adats_jax.load(tmp_path / "best.adats").summary == fitted("adats").summary
+
+
+def test_leaving_things_be_is_saved_as_a_temperature_of_one(tmp_path):
+    test = TEST._replace(logits=TEST.logits / 2.5)
+    adats_jax.compare(CLEAN._asdict(), test._asdict(), methods=[], save=tmp_path / "best.adats")
+    assert (adats_jax.load(tmp_path / "best.adats").temperature(test.logits) == 1).all()
+
+
+def test_unlabelled_sets_are_monitored():
+    hard = shifted(TEST)
+    comparison = adats_jax.compare(CLEAN._asdict(), TEST._asdict(), {"logits": hard.logits}, methods=[])
+    assert comparison.drift["test 2"].kind == "inputs" and "test 2 has no labels" in comparison.verdict
+
+
+def test_frames_serve_as_files_with_their_own_columns_groups_and_weights():
+    def frame(rows):
+        table = (
+            pd.DataFrame(rows.logits)
+            .add_prefix("logit_")
+            .join(pd.DataFrame(rows.features, columns=list("abcdefghijkl")))
+        )
+        return table.assign(label=rows.labels, ward=np.arange(1000) // 4, cost=1 + rows.labels)
+
+    options = {"features": list("abcdefghijkl"), "groups": "ward", "sample_weight": "cost", "methods": "adats"}
+    comparison = adats_jax.compare(frame(CLEAN), pl.from_pandas(frame(TEST).iloc[:, ::-1]), **options)
+    fit = adats_jax.fit(
+        CLEAN.logits, CLEAN.labels, CLEAN.features, groups=np.arange(1000) // 4, sample_weight=1 + CLEAN.labels
+    )
+    expected = adats_jax.evaluate(
+        fit.predict_proba(TEST.logits, TEST.features), TEST.labels, sample_weight=1 + TEST.labels
+    )
+    assert row(comparison, "adats")["nll"] == pytest.approx(expected["nll"], rel=1e-4)
+
+
+def test_a_multilabel_task_is_compared_and_drawn(tmp_path):
+    sets = (multilabel(seed)._asdict() for seed in (0, 1))
+    comparison = adats_jax.compare(*sets, multilabel=True, report=tmp_path / "report.html")
+    assert (
+        row(comparison, "adats-fused")["nll_change"] < -0.1 and "Reliability" in (tmp_path / "report.html").read_text()
+    )

@@ -13,6 +13,7 @@ def flags(**keys):
 
 
 SMALL = flags(
+    evaluate__adapted=False,
     train__epochs=6,
     data__calibration_rows=200,
     data__test_rows=100,
@@ -24,7 +25,7 @@ SMALL = flags(
 
 
 def run(workdir, *arguments, **keys):
-    return main([f"--workdir={workdir}", BEFORE_THE_REPORT, *SMALL, *arguments, *flags(**keys)])
+    return main(["--config=digits", f"--workdir={workdir}", BEFORE_THE_REPORT, *SMALL, *arguments, *flags(**keys)])
 
 
 def rows_of(workdir):

@@ -14,6 +14,7 @@ EVERY_STEP = flags(run__checkpoint_seconds=0)
 
 def interrupted(workdir, signal_name, pattern, *arguments, devices=4):
     command = [sys.executable, Path(__file__).with_name("interrupted.py"), signal_name, pattern, f"--workdir={workdir}"]
+    command.append("--config=digits")
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
     return subprocess.run([*command, *SMALL, *arguments], env=environment, capture_output=True, text=True, timeout=300)
 

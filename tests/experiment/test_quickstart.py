@@ -19,13 +19,18 @@ FIGURES = (
 SHORTER = flags(calibrate__paper_epochs=3, evaluate__severities="1,5")
 
 
-def run_quickstart(command, folder):
+def run_quickstart(command, folder, config="quickstart"):
     environment = os.environ | {"PYTHON": sys.executable, "JAX_NUM_CPU_DEVICES": "2"}
     result = subprocess.run(
-        [*command, *SHORTER], cwd=folder, env=environment, capture_output=True, text=True, timeout=500
+        [*command, f"--config={config}", *SHORTER],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=500,
     )
     assert result.returncode == 0, result.stderr
-    return folder / "runs" / "quickstart", result.stdout
+    return folder / "runs" / config, result.stdout
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +48,12 @@ def test_the_report_has_every_table_and_figure(alone):
         assert (workdir / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         assert (workdir / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
     assert {path.suffix for path in workdir.glob("tables/table2_corruption.*")} == {".csv", ".md", ".tex"}
-    assert all(text in printed for text in ("Table 1", "Table 5", "not CIFAR-C", "adats+augmented", "Verdict"))
+    assert all(text in printed for text in ("Table 1", "Table 2", "not CIFAR-C", "adats+adapted", "Verdict: Use adats"))
+    assert "Table 5" in page and "Table 5" not in printed
     rows = rows_of(workdir)
-    assert len({row["accuracy"] for row in rows if row["dataset"] == "digits"}) == 1 and rows[0]["accuracy"] > 0.85
+    clean = {row["method"]: row for row in rows if row["dataset"] == "glyphs"}
+    assert clean["none"]["rows"] == 4000 and clean["none"]["accuracy"] == clean["adats"]["accuracy"] > 0.6
+    assert clean["none"]["ece"] > 2 * clean["adats"]["ece"]
     assert {row["severity"] for row in rows} == {None, 1, 5}
 
 
@@ -56,10 +64,14 @@ def test_tensorboard_has_speed_and_both_terms_of_the_loss(alone):
     assert [event.step for event in scalars["elbo"]] == [1, 2, 3]
 
 
-def test_two_processes_match_one(alone, tmp_path):
+def test_two_processes_match_one(tmp_path, tmp_path_factory):
+    """On digits: in a longer run, rounding can flip a ReLU, and the two then drift apart."""
+    alone = run_quickstart([sys.executable, "-m", "adats_jax.main"], tmp_path_factory.mktemp("one"), "digits")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    workdir, printed = run_quickstart([ROOT / "launch/local.sh", "--processes=2", f"--port={port}", "--"], tmp_path)
+    workdir, printed = run_quickstart(
+        [ROOT / "launch/local.sh", "--processes=2", f"--port={port}", "--"], tmp_path, "digits"
+    )
     assert printed.count("Table 1") == 1
     for name in ("labels", "logits", "features"):
         pairs = zip(

@@ -15,6 +15,7 @@ from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.results import read_plan
 from adats_jax.experiment.settings import ModelSettings, Settings
 from adats_jax.experiment.sweep import expand
+from adats_jax.experiment.tables import experiment_tables
 from adats_jax.experiment.training import loop
 from adats_jax.experiment.training.checkpoints import Checkpoints, whole_steps
 from adats_jax.main import main
@@ -126,7 +127,8 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_every_shipped_config_is_valid_and_reports_both_kinds_of_adats(name):
     config = load_config(name)
     for settings in [job.settings for job in expand(config, {})] if "sweep" in config else [to_settings(config)]:
-        assert {"adats", "adats-paper"} <= set(settings.calibrate.methods)
+        assert {"adats", "adats-paper"} <= set(settings.calibrate.methods) and settings.evaluate.adapted
+        assert settings.options_of("adats-paper") == {"epochs": 50, "learning_rate": 1e-3, "batch_size": 128}
 
 
 def test_a_second_run_in_a_workdir_is_turned_away(workdir, capsys):
@@ -185,7 +187,7 @@ def test_the_host_runs_only_a_few_steps_ahead_of_the_devices(tmp_path, monkeypat
 
 
 def test_a_sweep_lists_runs_and_gathers_its_jobs(tmp_path, capsys):
-    grid = flags(sweep__configs="quickstart", sweep__backbones="wrn10-1", sweep__seeds="0,1")
+    grid = flags(sweep__configs="digits", sweep__backbones="wrn10-1", sweep__seeds="0,1")
     command = ["--config=paper_sweep", f"--workdir={tmp_path}", *grid, *SMALL]
     for job in (0, 1, 2):
         assert main([*command, f"--job={job}", "--stages=train,extract,calibrate,evaluate"]) == 0
@@ -199,7 +201,7 @@ def test_a_sweep_lists_runs_and_gathers_its_jobs(tmp_path, capsys):
     assert main([*command, "--gather"]) == 0
     assert (tmp_path / "tables/mine.csv").exists() and not (tmp_path / "tables/table4_harder.csv").exists()
     assert written(tmp_path, "*/backbones/**/*") == trained
-    missing = ["quickstart-wrn10-1-brier-seed1", "quickstart-wrn10-1-brier-ensemble"]
+    missing = ["digits-wrn10-1-brier-seed1", "digits-wrn10-1-brier-ensemble"]
     assert json.loads((tmp_path / "results.json").read_text())["missing"] == missing
     page = (tmp_path / "report.html").read_text()
     assert missing[0] in page and "Of 2 models, use " in page and "±" in capsys.readouterr().out
@@ -289,3 +291,14 @@ def test_a_methods_options_are_config_keys(workdir):
     config = load_config("quickstart")
     config.calibrate.paper_batch_size = 7
     assert to_settings(config).options_of("adats-paper") == {"epochs": 50, "learning_rate": 1e-3, "batch_size": 7}
+
+
+def test_corrupted_sets_get_adapted_rows_and_each_table_says_what_they_saw(workdir):
+    assert run(workdir, evaluate__adapted=True) == 0
+    rows = rows_of(workdir)
+    (adapted,) = (row for row in rows if "+adapted" in row["method"])
+    plain = next(row for row in rows if (row["dataset"], row["method"]) == (adapted["dataset"], "temperature"))
+    assert (adapted["role"], adapted["method"]) == ("corrupted", "temperature+adapted")
+    assert adapted["accuracy"] == plain["accuracy"] and adapted["mean_temperature"] > plain["mean_temperature"]
+    for table in experiment_tables(rows):
+        assert ("without its labels" in table.guide) == table.name.startswith("table2")

@@ -1,6 +1,4 @@
-import csv
 import dataclasses
-import io
 import re
 
 import pytest
@@ -8,8 +6,7 @@ import pytest
 from adats_jax.experiment.config import load_config, to_settings
 from adats_jax.experiment.paper import PAPER_FIGURES, follows_recipe
 from adats_jax.experiment.tables import experiment_tables
-from adats_jax.report.rendering import as_csv, as_latex, as_markdown, as_text
-from adats_jax.report.table import Number, Table
+from adats_jax.report.rendering import as_text
 from tests.classifiers import SHARED, needs_shared
 
 RECIPE = ("cifar100", "resnet50", "cross_entropy")
@@ -58,15 +55,3 @@ def test_the_papers_figures_are_in_the_paper():
             assert (
                 " ".join(f"{100 * PAPER_FIGURES[*model, name]:.2f}" for name in ("accuracy", "ece", "ada_ece")) in text
             )
-
-
-def test_names_stay_text_in_every_format():
-    rows = [["=1+1", Number(-1.5, 1, 0.25)], ["a|b_ & 5% \\input{x} <b>\x1b[2J", None]]
-    table = Table("t", "Title", "Guide", ["Name", "Score"], rows, text_columns=1)
-    assert list(csv.reader(io.StringIO(as_csv(table))))[:2] == [
-        ["Name", "Score", "Score sd"],
-        ["'=1+1", "-1.5", "0.25"],
-    ]
-    assert r"a\textbar{}b\_ \& 5\% \textbackslash{}input\{x\} \textless{}b" in as_latex(table)
-    assert r"| a\|b\_ \& 5% \\input{x} \<b\>" in as_markdown(table)
-    assert "\x1b" not in as_text(table)

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from adats_jax import InputError
 from adats_jax.files.cache import write_cache, write_npy_header
@@ -15,6 +17,7 @@ from adats_jax.files.loading import Reader, read_predictions
 from adats_jax.files.opening import open_outputs
 from adats_jax.files.roles import Names
 from adats_jax.outputs.record import ClassifierOutputs
+from adats_jax.outputs.schema import Schema
 from tests.classifiers import outputs
 
 LOGITS, LABELS, FEATURES = outputs(rows=30)
@@ -27,6 +30,7 @@ FRAME = pd.concat(
     ],
     axis=1,
 )
+VECTORS = pd.DataFrame({"label": LABELS, "logits": list(LOGITS), "embedding": list(FEATURES)})
 CSV = FRAME.to_csv(index=False)
 HEADER, FIRST, *REST = CSV.splitlines(keepends=True)
 
@@ -75,6 +79,14 @@ ORDINARY = {
     "old mac.csv": CSV.replace("\n", "\r"),
     "minus.csv": CSV.replace(",-", ",−"),
     "savetxt.csv": saved(np.savetxt, FRAME.to_numpy(), delimiter=",", header=HEADER.strip()),
+    "ragged.csv": HEADER + FIRST.replace("\n", ",,\n") + "# a note\n" + "".join(REST),
+    "long cell.csv": FRAME.assign(text='"a",\n' * 30_000).to_csv(),
+    "plain.parquet": saved(FRAME.to_parquet),
+    "plain.feather": saved(FRAME.to_feather),
+    "plain.jsonl": FRAME.to_json(orient="records", lines=True, double_precision=15),
+    "vectors.parquet": saved(VECTORS.to_parquet),
+    "vectors.jsonl": VECTORS.to_json(orient="records", lines=True, double_precision=15).encode("utf-8-sig"),
+    "vectors.csv": VECTORS.map(lambda cell: np.asarray(cell).tolist()).to_csv(),
     "zipped.csv.gz": gzip.compress(CSV.encode()),
 }
 UNUSABLE = {
@@ -95,7 +107,13 @@ UNUSABLE = {
     "empty.csv": ("", "empty"),
     "header only.csv": (HEADER, "no rows"),
     "no labels.csv": (FRAME.drop(columns="label").to_csv(), "no labels .* logit_0, logit_1"),
-    "gap.csv": (FRAME.drop(columns="logit_2").to_csv(), "not numbered in one run"),
+    "gap.csv": (FRAME.drop(columns="logit_2").to_csv(), "'2', which is not among the classes: 0, 1, 3"),
+    "cut.parquet": (ORDINARY["plain.parquet"][:-40], "Parquet, or is truncated"),
+    "cut.jsonl": (ORDINARY["plain.jsonl"][:-40], "JSON Lines, or is truncated"),
+    "hole.parquet": (saved(FRAME.replace(LOGITS[4, 1], np.nan).to_parquet), "row 4: .* logit_1 is empty"),
+    "array.json": (FRAME.to_json(orient="records"), "JSON array"),
+    "data.h5": (b"\x89HDF\r\n\x1a\n" + bytes(50), "HDF5"),
+    "doubt.csv": ("label,prob_1,prob_2,prob_3\n1,.8,.1,.1\n2,.1,.8,.1\n", "could count the columns from 0"),
     "hole.csv": (FRAME.replace(LOGITS[4, 1], np.nan).to_csv(), "line 6: the cell in column logit_1 is empty"),
     "word.csv": (CSV.replace(str(LOGITS[4, 1]), "n/a"), "line 6: .* 'n/a', which is not a number"),
     "two marks.csv": (CSV.replace(str(LOGITS[4, 1]), '"1,234"'), "line 6: .* ambiguous"),
@@ -121,13 +139,19 @@ def test_an_unusable_file_says_why(name, tmp_path):
     assert name in str(error.value)
 
 
-@pytest.mark.parametrize("name", ["plain.npz", "column-major.npz", "plain.safetensors", "german.csv"])
+@pytest.mark.parametrize(
+    "name", ["plain.npz", "column-major.npz", "plain.safetensors", "german.csv", "long cell.csv", "plain.jsonl"]
+)
 def test_chunks_join_up_to_the_whole(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("adats_jax.files.opening._CHUNK_VALUES", 100)
-    monkeypatch.setattr("adats_jax.files.delimited._CHUNK_CELLS", 100)
+    monkeypatch.setattr("adats_jax.files.array_source._CHUNK_VALUES", 100)
+    monkeypatch.setattr("adats_jax.files.text._BLOCK_CHARACTERS", 1000)
     chunks = list(open_outputs(write(tmp_path, name, ORDINARY[name])).chunks("logits", "features"))
     assert len(chunks) > 3
-    np.testing.assert_allclose(np.concatenate([chunk["features"] for chunk in chunks]), FEATURES, atol=1e-6)
+    np.testing.assert_allclose(
+        np.concatenate([getattr(chunk["features"], "numbers", chunk["features"]) for chunk in chunks]),
+        FEATURES,
+        atol=1e-6,
+    )
 
 
 def test_a_feature_cache_and_a_folder_of_arrays(tmp_path):
@@ -187,3 +211,51 @@ def test_an_accent_matches_however_it_is_encoded(tmp_path):
 def test_predictions_that_lack_a_column_say_which_are_needed(tmp_path):
     with pytest.raises(InputError, match="nor all of true_label, pred_label and confidence"):
         Reader().outputs(write(tmp_path, "a.csv", "pred_label,confidence\n1,0.9\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "class_names"),
+    [
+        ("label,prob_3,prob_2,prob_1\n3,.8,.1,.1", ("3", "2", "1")),
+        ("label,prob_3,prob_2,prob_1\n3,.8,.1,.1", None),
+        ("label,prob_1,prob_2,prob_3\n0,.8,.1,.1\n2,.1,.1,.8", None),
+        ("label,prob_-1,prob_0\n-1,.9,.1", None),
+        ("label,prob_-1,prob_0,prob_1\n1,.1,.1,.8\n-1,.8,.1,.1", None),
+        ("label,prob_0,prob_1,prob_other\nother,.1,.1,.8\n1,.1,.8,.1", None),
+        ("label,prob_other,prob_0,prob_1\n0,.1,.8,.1", None),
+        ("label,prob_0\n0,.9\n1,.2", None),
+        ("label,prob_1\n0,.1\n1,.8", None),
+        ("label,prob_cat\ncat,.9\ndog,.2", ("cat", "dog")),
+        ("label,prob_True,prob_False\nTRUE,.9,.1\n0,.2,.8", None),
+    ],
+)
+def test_the_names_of_columns_say_which_class_each_is(text, class_names, tmp_path):
+    read = Reader(class_names=class_names).outputs(write(tmp_path, "a.csv", text))
+    np.testing.assert_array_equal(read.logits.argmax(axis=1), read.labels)
+
+
+WORDS = st.text("abcxyzé", min_size=1, max_size=4)
+WRITERS = {
+    "csv": lambda frame, path: frame.to_csv(path, index=False),
+    "tsv": lambda frame, path: frame.to_csv(path, sep="\t"),
+    "parquet": lambda frame, path: frame.to_parquet(path),
+    "feather": lambda frame, path: frame.to_feather(path),
+    "jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True, double_precision=15),
+}
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(
+    classes=st.lists(WORDS | st.integers(-3, 12).map(str), min_size=4, max_size=4, unique=True),
+    features=st.lists(WORDS | st.integers(0, 30).map(str), min_size=12, max_size=12, unique=True),
+    order=st.permutations(range(17)),
+    kind=st.sampled_from(sorted(WRITERS)),
+)
+def test_a_table_with_any_names_in_any_order_gives_the_arrays(tmp_path_factory, classes, features, order, kind):
+    names = tuple(f"feat_{name}" for name in features)
+    frame = FRAME.set_axis(["label", *(f"logit_{name}" for name in classes), *names], axis=1)
+    path = tmp_path_factory.getbasetemp() / f"random.{kind}"
+    WRITERS[kind](frame.assign(label=np.array(classes)[LABELS]).iloc[:, order], path)
+    assert_clean(path, Reader().knowing(Schema(4, 12, tuple(classes), names, (None,) * 12)))
+    alone = Reader().outputs(path)
+    np.testing.assert_allclose(alone.logits[range(30), alone.labels], LOGITS[range(30), LABELS], atol=1e-5)

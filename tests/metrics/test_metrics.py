@@ -49,7 +49,9 @@ EXPECTED = {
 
 
 def test_evaluate_matches_float64_formulas():
-    assert adats_jax.evaluate(PROBABILITIES, LABELS) == pytest.approx(EXPECTED, abs=2e-6)
+    scores = adats_jax.evaluate(PROBABILITIES, LABELS)
+    assert scores.keys() - EXPECTED.keys() == {"smooth_ece"}
+    assert {name: scores[name] for name in EXPECTED} == pytest.approx(EXPECTED, abs=2e-6)
 
 
 @pytest.mark.parametrize("name", [*EXPECTED, "aurra_dempster_shafer"])
@@ -109,7 +111,8 @@ def test_twenty_million_rows_do_not_saturate_float32():
     assert jax.jit(metrics.accuracy)(probabilities, labels) == pytest.approx(0.8, abs=1e-5)
 
 
-def test_a_set_sharded_over_devices_scores_as_its_parts_do():
+def test_a_set_of_many_chunks_scores_as_its_parts_do(monkeypatch):
+    monkeypatch.setattr("adats_jax.runtime.sharding._HOST_CHUNK_VALUES", 1000)
     many = functools.partial(np.repeat, repeats=15, axis=0)
     scores = adats_jax.evaluate(many(PROBABILITIES), many(LABELS))
     for name in ("accuracy", "nll", "brier", "ece", "ada_ece", "classwise_ece"):

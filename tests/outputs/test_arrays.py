@@ -68,7 +68,7 @@ def test_padded_tokens_are_left_out_and_the_shape_is_kept():
     features = np.pad(FEATURES.reshape(100, 10, 12), ((0, 0), (0, 2), (0, 0)))
     labels = np.pad(LABELS.reshape(100, 10), ((0, 0), (0, 2)), constant_values=-100)
     calibrator = fit(logits, labels, features)
-    assert calibrator.summary == fitted("adats").summary
+    assert calibrator.summary == fit(LOGITS, LABELS, FEATURES, groups=np.arange(1000) // 10).summary
     probabilities = calibrator.predict_proba(np.nan_to_num(logits), features)
     assert probabilities.shape == (100, 12, 4) and calibrator.temperature(logits[:, :10], features[:, :10]).shape == (
         100,
@@ -87,7 +87,11 @@ def test_padded_tokens_are_left_out_and_the_shape_is_kept():
         ({"logits": None, "probabilities": softmax(LOGITS, axis=1) / 2}, "do not sum to 1"),
         ({"probabilities": softmax(LOGITS, axis=1)}, "not both"),
         ({"labels": LABELS + 1}, "from 1 to 4.*labels start at 0"),
-        ({"labels": LABELS - 1}, "ignore_label"),
+        ({"labels": LABELS - LABELS // 3 - 1}, "ignore_label"),
+        ({"logits": LOGITS[:, 0], "labels": LABELS % 2 * 2 - 1}, r"class_names=\[-1, 1\]"),
+        ({"logits": np.ones((4, 3, 16, 24)), "labels": np.zeros((4, 16, 24))}, "class axis seems to be axis 1"),
+        ({"sample_weight": -np.ones(1000)}, "sample_weight must be finite and 0 or more"),
+        ({"groups": np.arange(7)}, "one value a row"),
         ({"labels": LABELS + 0.5}, "whole numbers"),
         ({"labels": LABELS[1:]}, r"shape \(999,\)"),
         ({"labels": softmax(LOGITS, axis=1)}, "not one-hot"),
@@ -127,3 +131,25 @@ def test_bad_input_names_its_cause(change, message):
 def test_prediction_checks_its_input_too(logits, features, message):
     with pytest.raises(ValueError, match=message):
         fitted("adats").predict_proba(logits, features)
+
+
+def test_boolean_class_names_give_the_order():
+    for labels in ([True, False], [1, 0]):
+        assert adats_jax.evaluate([[0.9, 0.1], [0.2, 0.8]], labels, class_names=[True, False])["accuracy"] == 1
+
+
+def test_rounded_probabilities_are_probabilities():
+    rounded = np.tile([0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.08, 0.08], (20, 1))
+    assert adats_jax.evaluate(rounded, np.zeros(20))["accuracy"] == 1
+    with pytest.raises(ValueError, match="look like probabilities"):
+        adats_jax.fit(rounded, np.zeros(20))
+    with pytest.raises(ValueError, match="do not sum to 1"):
+        adats_jax.evaluate(rounded + 1e-3, np.zeros(20))
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_row_of_logits_may_look_like_probabilities():
+    row = [0.0, 1.0, 0.0, 0.0]
+    np.testing.assert_array_equal(
+        *(fitted("temperature").predict_proba(rows)[0] for rows in ([row], [row, [3, 0, 0, 1]]))
+    )

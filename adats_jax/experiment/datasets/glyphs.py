@@ -13,7 +13,7 @@ _TREMOR, _DRIFT, _PEN, _GRAIN = 0.8, 0.6, 0.6, 0.1  # The first three are in pix
 
 def _ink(corners: np.ndarray) -> np.ndarray:
     """Each row's corners, joined by strokes, as pixels from 0 to 1."""
-    pixels = np.stack(np.mgrid[:_SIDE, :_SIDE], axis=-1).reshape(-1, 2).astype(np.float32)
+    pixels = np.indices((_SIDE, _SIDE), np.float32).reshape(2, -1).T
     starts, strokes = corners[:, :-1, None], np.diff(corners, axis=1)[:, :, None]
     along = ((pixels - starts) * strokes).sum(axis=-1) / (np.square(strokes).sum(axis=-1) + 1e-6)
     distances = np.square(pixels - starts - along.clip(0, 1)[..., None] * strokes).sum(axis=-1).min(axis=1)

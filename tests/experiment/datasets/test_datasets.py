@@ -24,14 +24,14 @@ def load(name, data_dir, split="test", size=32):
     return source.load(split, (size, size, 3))
 
 
-def test_cifar10_with_its_corrupted_and_harder_sets_reaches_a_report(downloads, tmp_path, capsys):
+def test_cifar10_with_its_corrupted_and_harder_sets_reaches_a_report(downloads, tmp_path):
     assert (
         main(["--config=cifar10", f"--workdir={tmp_path}", *TINY, *SHIFT, *flags(data__data_dir=tmp_path / "tfds")])
         == 0
     )
     datasets = {row["dataset"] for row in rows_of(tmp_path)}
     assert len(datasets) == 6 and {"cifar10", "cifar10_1/v6", "cifar10_corrupted/elastic_5"} < datasets
-    assert "Table 4" in capsys.readouterr().out and "frosted_glass_blur" in (tmp_path / "report.html").read_text()
+    assert all(text in (tmp_path / "report.html").read_text() for text in ("Table 4", "frosted_glass_blur"))
 
 
 @pytest.mark.parametrize(

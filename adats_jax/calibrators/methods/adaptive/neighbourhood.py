@@ -18,11 +18,11 @@ COMPONENTS = 128
 _MAX_LANDMARKS = 8192
 _MULTIPLY_ADDS = 1_250_000  # For one prediction. What the projection and the regressions leave buys landmarks.
 _VOTE_WIDTH = 0.12  # Of the median squared distance to the tenth neighbour.
-_VOTE_FLOOR = 0.01
+_VOTE_FLOOR = 0.003
 
 
 def _votes(squared_distances: Any, inverse_width: Any, labels: Any, classes: int) -> Any:
-    """log(0.01 + each class's share of the neighbours), which are weighted by exp(-d^2 / width)."""
+    """log(0.003 + each class's share of the neighbours), which are weighted by exp(-d^2 / width)."""
     nearness = exp_of((squared_distances.min(axis=-1, keepdims=True) - squared_distances) * inverse_width)
     votes = (nearness @ labels).reshape(-1, labels.shape[1] // classes, classes)
     shares = votes / (votes.sum(axis=-1, keepdims=True) + 1e-30)

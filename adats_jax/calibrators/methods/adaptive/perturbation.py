@@ -29,6 +29,10 @@ def _signs(logs: Logits, log_length: Any, regression: Any) -> dict[str, Any]:
     return {name: xp.stack([xp.zeros_like(sign), sign], axis=-1) for name, sign in signs.items()}
 
 
+def _position(components: Any, log_length: Any) -> Any:
+    return namespace(components).concatenate([components[:, :COMPONENTS], log_length], axis=1)
+
+
 def _log_odds(scores: Any) -> Any:
     return namespace(scores).clip(scores[..., 1:] - scores[..., :1], -_MAX_LOG_ODDS, _MAX_LOG_ODDS)
 
@@ -46,6 +50,7 @@ def mixed(clean: Logits, perturbed: Logits, log_odds: Any) -> Logits:
 @weights_record
 class Detector:
     stack: Stack
+    inverse_spreads: Float[Numbers, " _"] | None = None  # Damage often shows in components of little variance.
     landmarks: Landmarks | None = None
     inverse_width: Float[Numbers, ""] | None = None
     coefficients: Float[Numbers, "_ 1"] | None = None
@@ -53,8 +58,8 @@ class Detector:
     def log_odds(self, logs: Logits, projected: Any) -> Any:
         log_length = regression = None
         if self.landmarks is not None and self.inverse_width is not None:
-            components, log_length = projected
-            distances = self.landmarks.squared_distances(components)
+            log_length = projected[1]
+            distances = self.landmarks.squared_distances(_position(*projected) * self.inverse_spreads)
             regression = ridge.kernel(distances, self.inverse_width) @ self.coefficients
         return _log_odds(self.stack.correction(_signs(logs, log_length, regression)))
 
@@ -87,12 +92,14 @@ def fit_detector(
     log_length = regression = None
     if projected[0] is not None:
         components, log_length = (interleaved(arrays) for arrays in zip(*projected, strict=True))
-        landmarks = as_landmarks(components[: ridge.LANDMARKS, :COMPONENTS])
-        distances = landmarks.squared_distances(components)
+        position = _position(components, log_length)
+        inverse_spreads = single(1 / (position.std(axis=0) + 1e-3))
+        landmarks = as_landmarks(position[: ridge.LANDMARKS] * inverse_spreads)
+        distances = landmarks.squared_distances(position * inverse_spreads)
         inverse_width, targets = ridge.kernel_inverse_width(distances), single(2 * is_perturbed - 1)[:, None]
         kernels = [ridge.kernel(distances, inverse_width)]
         coefficients, (regression,) = ridge.fit_ridge(kernels, targets, balanced, np.repeat(groups, sets))
-        parts = landmarks, inverse_width, coefficients
+        parts = inverse_spreads, landmarks, inverse_width, coefficients
     even = np.full((len(balanced), 1, 2), np.log(0.5), np.float32)
     signs, labels = _signs(interleaved(logs), log_length, regression), is_perturbed[:, None].astype(int)
     stack, by_fold = fit_stack(even, signs, ["regression"], labels, balanced, np.repeat(folds, sets), bias_penalty=1e-3)

@@ -9,7 +9,7 @@ from adats_jax.outputs.softmax import exp_of
 from adats_jax.runtime.records import Numbers, single
 
 LANDMARKS = 1024
-_RIDGE = 0.5
+_RIDGE = 0.2
 _JITTER = 1e-3
 _WIDTH = 0.5  # Of the median squared distance between rows.
 _NEGLIGIBLE = 30.0

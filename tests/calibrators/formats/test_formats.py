@@ -1,0 +1,129 @@
+import json
+import pickle
+import pickletools
+import warnings
+
+import numpy as np
+import onnxruntime
+import pytest
+import safetensors.numpy
+
+import adats_jax
+from tests.classifiers import ROOT, VARIANTS, fit, fitted, noise_only, outputs, shifted
+
+TEST = outputs(1, rows=300)
+FIXTURES = ROOT / "tests" / "fixtures"
+every_variant = pytest.mark.parametrize("variant", VARIANTS)
+
+
+@every_variant
+def test_onnx_agrees_at_any_batch_size(variant, tmp_path):
+    calibrator = fitted(variant)
+    calibrator.export_onnx(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    logits = TEST.logits.copy()
+    logits[::3, 1] = -np.inf
+    for rows in (1, 5, 300):
+        given = {"logits": logits[:rows], "features": TEST.features[:rows]}
+        probabilities, temperature = session.run(None, {node.name: given[node.name] for node in session.get_inputs()})
+        np.testing.assert_allclose(probabilities, calibrator.predict_proba(**given), atol=1e-5, rtol=0)
+        np.testing.assert_allclose(temperature, calibrator.temperature(**given), rtol=1e-4)
+
+
+@every_variant
+def test_files_of_format_one_still_open(variant):
+    """These files stand for what users have stored. They must never be written again."""
+    folder = ROOT / "tests" / "fixtures" / "calibrators-1"
+    with np.load(folder / "expected.npz") as expected:
+        probabilities = adats_jax.load(folder / f"{variant}.adats").predict_proba(
+            expected["logits"], expected["features"]
+        )
+        np.testing.assert_allclose(probabilities, expected[variant], atol=1e-5)
+
+
+def test_files_that_cannot_be_read_say_why(tmp_path):
+    path = tmp_path / "model.adats"
+    fitted("adats").save(path)
+    content, weights = path.read_bytes(), safetensors.numpy.load_file(path)
+    with safetensors.safe_open(path, "numpy") as file:
+        header = json.loads(file.metadata()["adats"])
+    cases = {
+        "newer than this release": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"version": 3})}),
+        "damaged": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"feature_width": 5})}),
+        "not a calibrator": safetensors.numpy.save(weights),
+        "truncated or damaged": content[:-10],
+        "or is truncated": content[:20],
+    }
+    for message, broken in cases.items():
+        path.write_bytes(broken)
+        with pytest.raises(adats_jax.InputError, match=message):
+            adats_jax.load(path)
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted((FIXTURES / "calibrators-2").glob("*.adats"))])
+def test_files_of_format_two_still_open(name):
+    """These files stand for what users have stored. They must never be written again."""
+    calibrator = adats_jax.load(FIXTURES / "calibrators-2" / f"{name}.adats")
+    with np.load(FIXTURES / "calibrators-2" / "expected.npz") as expected, warnings.catch_warnings(action="ignore"):
+        rows = expected["logits"], expected["table features" if name == "table" else "features"]
+        np.testing.assert_allclose(calibrator.predict_proba(*rows), expected[name], atol=2e-5)
+        if not calibrator.multilabel:
+            np.testing.assert_allclose(calibrator.novelty(*rows), expected[f"{name} novelty"], atol=3e-3)
+            np.testing.assert_array_equal(calibrator.predict_set(*rows, coverage=0.9), expected[f"{name} sets"])
+            assert calibrator.monitor(*rows).accuracy == pytest.approx(expected[f"{name} accuracy"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "arrays"),
+    [
+        ("adats", {"class_names": ["a", "b"]}, {}),
+        ("adats", {"num_classes": 5}, {}),
+        ("temperature", {"num_classes": "4"}, {}),
+        ("temperature", {}, {"temperature": np.array(-2, "f4")}),
+        ("temperature", {}, {"temperature": np.ones(2, "f4")}),
+        ("adats-fused", {}, {"heads/class_bias": np.zeros((5, 0), "f4")}),
+        ("adats-fused", {}, {"heads/class_bias": np.zeros((5, 1), "f4")}),
+    ],
+)
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_altered_calibrator_is_damaged(version, name, header, arrays, tmp_path):
+    with safetensors.safe_open(FIXTURES / f"calibrators-{version}" / f"{name}.adats", "numpy") as file:
+        weights, stored = (
+            {key: file.get_tensor(key) for key in file.offset_keys()},
+            json.loads(file.metadata()["adats"]),
+        )
+    safetensors.numpy.save_file(weights | arrays, tmp_path / "model.adats", {"adats": json.dumps(stored | header)})
+    with pytest.raises(adats_jax.InputError, match="damaged"):
+        adats_jax.load(tmp_path / "model.adats")
+
+
+def test_a_pickle_names_nothing_private():
+    pickled = pickle.dumps(fitted("adats"))
+    names = [argument for code, argument, _ in pickletools.genops(pickled) if "UNICODE" in code.name]
+    assert names == ["adats_jax", "calibrator_from_bytes"]
+    expected = fitted("adats").predict_proba(TEST.logits, TEST.features)
+    np.testing.assert_array_equal(pickle.loads(pickled).predict_proba(TEST.logits, TEST.features), expected)
+
+
+def test_onnx_takes_features_after_a_fallback_and_runs_without_them(tmp_path):
+    rows = noise_only(300)
+    calibrator = fit(*rows)
+    calibrator.export_onnx(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert not calibrator.uses_features
+    for given in ({"logits": rows.logits}, {"logits": rows.logits, "features": rows.features}):
+        np.testing.assert_allclose(session.run(None, given)[0], calibrator.predict_proba(rows.logits), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*voids the promise")
+@pytest.mark.parametrize("variant", ["adats", "adats-fused", "adats-paper"])
+def test_onnx_gives_novelty_and_decisions_of_an_adapted_calibrator(variant, tmp_path):
+    moved = shifted(TEST)
+    calibrator = fitted(variant).adapt(moved.logits, moved.features, class_shares="same")
+    calibrator.export_onnx(tmp_path / "model.onnx", novelty=True, coverage=0.9, per_class=True, accuracy=0.8)
+    rows = {"logits": TEST.logits, "features": TEST.features}
+    probabilities, _, novelty, sets, accepted = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, rows)
+    np.testing.assert_allclose(probabilities, calibrator.predict_proba(**rows), atol=1e-5)
+    np.testing.assert_allclose(novelty, calibrator.novelty(**rows), atol=1e-3)
+    np.testing.assert_array_equal(sets, calibrator.predict_set(**rows, coverage=0.9, per_class=True))
+    np.testing.assert_array_equal(accepted, calibrator.accept(**rows, accuracy=0.8))

@@ -1,0 +1,82 @@
+"""Signals, forks, pipes and full disks, in processes of their own."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from tests.classifiers import fitted, outputs
+
+pytestmark = pytest.mark.processes
+ADATS = [sys.executable, "-m", "adats_jax.cli"]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    np.savez("test.npz", **outputs()._asdict())
+    fitted("adats").save("model.adats")
+
+
+def run(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def test_a_forked_worker_is_told_what_to_do():
+    script = """
+import os, numpy, adats_jax
+calibrator, rows = adats_jax.load("model.adats"), numpy.load("test.npz")
+arrays = rows["logits"], rows["features"]
+calibrator.predict_proba(*arrays)
+if os.fork():
+    os.wait()
+else:
+    try:
+        calibrator.predict_proba(*arrays)
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+"""
+    assert all(word in run(sys.executable, "-c", script).stdout for word in ("spawn", "ONNX"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_apply_leaves_no_partial_file_for_long(tmp_path, number):
+    np.savez("many.npz", **{name: np.tile(array, (1000, 1)) for name, array in outputs()._asdict().items()})
+    process, deadline = (
+        subprocess.Popen([*ADATS, "apply", "model.adats", "many.npz", "-o", "out.csv"]),
+        time.time() + 60,
+    )
+    while not any(path.stat().st_size for path in tmp_path.glob(".*.partial")) and time.time() < deadline:
+        time.sleep(0.01)
+    process.send_signal(number)
+    assert process.wait(60) == (143 if number == signal.SIGTERM else -9) and not (tmp_path / "out.csv").exists()
+    if number == signal.SIGKILL:
+        assert list(tmp_path.glob(".*.partial"))
+        assert run(*ADATS, "apply", "model.adats", "test.npz", "-o", "out.csv").returncode == 0
+    assert not list(tmp_path.glob(".*.partial"))
+
+
+def test_a_compile_cache_that_was_cut_short_heals(tmp_path):
+    command = [*ADATS, "evaluate", "test.npz", "--calibrator", "model.adats", "--quiet"]
+    expected, entries = run(*command).stdout, list(tmp_path.glob("cache/**/*-cache"))
+    for entry in entries:
+        os.truncate(entry, 20)
+    result = run(*command)
+    assert entries and result.stdout == expected and "warning" not in result.stderr
+    assert all(entry.stat().st_size > 20 for entry in entries)
+
+
+def test_a_closed_pipe_is_quiet():
+    assert run("bash", "-c", '"$@" | true', "-", *ADATS, "evaluate", "test.npz", "--quiet").stderr == ""
+
+
+def test_a_failed_write_names_its_file():
+    result = run("bash", "-c", 'ulimit -f 8; "$@"', "-", *ADATS, "apply", "model.adats", "test.npz", "-o", "big.csv")
+    assert result.returncode == 1 and "big.csv: File too large" in result.stderr

@@ -1,0 +1,50 @@
+"""The examples in the docstrings, and the code of the guide."""
+
+import doctest
+import inspect
+import re
+
+import pytest
+
+import adats_jax
+import adats_jax.experiment
+import adats_jax.sklearn
+import adats_jax.torch
+from adats_jax.calibrators import methods, scaling
+from adats_jax.calibrators.summary import Summary
+from tests.classifiers import ROOT, fitted, outputs
+
+MODULES = adats_jax, adats_jax.metrics, adats_jax.experiment, adats_jax.sklearn
+PUBLIC = [getattr(module, name) for module in MODULES for name in module.__all__]
+PUBLIC += [methods.Method, scaling.Scaler, scaling.Scaling, scaling.weights_record, Summary]
+PUBLIC = [one for one in PUBLIC if callable(one) and not (inspect.isclass(one) and issubclass(one, Exception))]
+
+
+@pytest.mark.parametrize("documented", [*PUBLIC, pytest.param(adats_jax.torch.collect, marks=pytest.mark.external)])
+def test_each_public_name_has_examples_that_work(documented, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = outputs(1)._asdict() | {"calibrator": fitted("adats")}
+    tests = doctest.DocTestFinder().find(documented, extraglobs=names)
+    results = [doctest.DocTestRunner().run(test) for test in tests]
+    assert sum(result.attempted for result in results) and not any(result.failed for result in results)
+
+
+def test_each_public_call_describes_its_arguments():
+    calls = [one for one in (*PUBLIC, adats_jax.torch.collect) if inspect.isfunction(one)]
+    for kind in (adats_jax.Calibrator, adats_jax.sklearn.AdaTSClassifier):
+        calls += [one for name, one in vars(kind).items() if inspect.isfunction(one) and not name.startswith("_")]
+    for call in calls:
+        assert ">>>" in call.__doc__, call
+        for name, parameter in inspect.signature(call).parameters.items():
+            assert name == "self" or (f"{name}: " in call.__doc__ and "Any" not in str(parameter.annotation)[:12]), (
+                call,
+                name,
+            )
+
+
+def test_the_guide_runs_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/guide.md").read_text(), re.S)), names)
+    assert names["after"]["nll"] < 0.9 * names["before"]["nll"] and names["drift"].kind == "inputs"
+    assert names["adapted_ece"] < 0.6 * names["stale_ece"]
