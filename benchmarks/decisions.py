@@ -8,6 +8,7 @@ FOLDER is as for benchmarks.quality. Each set's calibration and test rows are po
 import argparse
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from mapie.classification import SplitConformalClassifier
@@ -46,7 +47,7 @@ def mapie_sets(calibration: Arrays, test: Arrays) -> np.ndarray:
 def one_split(calibration: dict, test: Arrays, target: float) -> dict[str, list[float]]:
     """Each contender's coverage, set size, share answered, and whether its answers met the target."""
     rows, labels = np.arange(len(test["labels"])), test["labels"]
-    sets = mapie_sets(calibration, test)
+    sets: Any = mapie_sets(calibration, test)
     results = {"MAPIE": [sets[rows, labels].mean(), sets.sum(axis=1).mean(), np.nan, np.nan]}
     for method in _METHODS:
         calibrator = adats.fit(**calibration, method=method)

@@ -28,7 +28,8 @@ def _skewed(rows: Arrays, rng: np.random.Generator) -> Arrays:
 
 
 def _measure(calibrator: adats.Calibrator, baseline: Any, rows: Arrays, shares: Any = None) -> dict[str, Any]:
-    adapted, drift = (call(**inputs(rows), class_shares=shares) for call in (calibrator.adapt, calibrator.monitor))
+    told = inputs(rows) | {"class_shares": shares}
+    adapted, drift = calibrator.adapt(**told), calibrator.monitor(**told)
     each = {
         "plain": baseline(rows),
         "fitted": calibrator.predict_proba(**inputs(rows)),
@@ -78,7 +79,7 @@ def corruption(name: str, splits: dict[str, Arrays], figure: Path | None) -> Non
         "the inputs; told the same shares": (corrupted, "same"),
         "both": ([_skewed(rows, rng) for rows in corrupted], None),
     }
-    table, watched, curves = [], [], {}
+    table, watched, curves = [], [], dict[str, list[float]]()
     for method in ("adats", "adats-fused"):
         calibrator = adats.fit(**splits["calibration"], method=method)  # type: ignore[arg-type]
         for case, (batches, shares) in cases.items():

@@ -120,7 +120,8 @@ def large_fit(rows: int, classes: int, width: int, method: str, scores: bool) ->
     calibrator = adats.fit(**data, method=method)
     if scores:
         adats.evaluate(calibrator.predict_proba(data["logits"]), data["labels"])
-    job = f"{rows:,} rows, {classes:,} classes, {width or 'no'} features: fit `{method}`{', predict and evaluate' * scores}"
+    job = f"{rows:,} rows, {classes:,} classes, {width or 'no'} features: fit `{method}`"
+    job += ", predict and evaluate" * scores
     return [job, f"{time.perf_counter() - start:.1f}", f"{peak_gibibytes():.2f}"]
 
 

@@ -47,7 +47,14 @@ class Cells:
         """All the columns in one call, if each cell is a plain number."""
         if self.is_typed:
             return None
-        cells = pa.chunked_array([chunk for column in columns for chunk in self.columns[column].chunks], pa.string())
+        chunks = [chunk for column in columns for chunk in self.columns[column].chunks]
+        if len({chunk.type for chunk in chunks}) > 1:
+            return None
+        cells = pa.chunked_array(chunks)
+        if cells.type == pa.float64():  # Arrow has read them as numbers already.
+            self.habits.mark = self.habits.mark or "."
+            values = cells.to_numpy()
+            return None if self.habits.mark == "," and (values % 1).any() else values.reshape(len(columns), -1).T
         if self.habits.mark is None:
             has_mark = pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ","))
             self.habits.mark = decimal_mark(cell.as_py() for cell in cells.filter(has_mark))
@@ -72,6 +79,8 @@ class Cells:
         cells = self.columns[column]
         if (plain := self._cast([column])) is not None:
             return plain
+        if not self.is_typed:
+            cells = cells.cast(pa.string())
         if not is_text(cells):
             return column_numbers(cells, self.header[column])
         parse, values = functools.cache(self._parse), []
@@ -114,24 +123,30 @@ class Cells:
 
     def text(self, column: int) -> np.ndarray:
         cells = self.columns[column]
-        return column_text(cells if self.is_typed else pc.utf8_trim(cells, ' \t\u00a0"'))
+        return column_text(cells if self.is_typed else pc.utf8_trim(cells.cast(pa.string()), ' \t\u00a0"'))
 
     def labels(self, column: int) -> np.ndarray:
         """Text, with whole numbers in their plainest spelling. A column of vectors is one-hot, or multi-label."""
         if is_vector(self.columns[column]):
             return self.numbers([column])
-        distinct, inverse = np.unique(self.names(column, self.habits.missing_label), return_inverse=True)
-        spellings = distinct.tolist()
+        spellings, inverse = self._distinct(column, self.habits.missing_label)
         for index, cell in enumerate(spellings):
             with contextlib.suppress(ValueError):
                 value = parse_number(cell, decimal_mark([cell]) or ".")
                 spellings[index] = str(int(value)) if value.is_integer() and abs(value) < 2**53 else cell
         return np.array(spellings)[inverse]
 
-    def names(self, column: int, missing: str | None = None) -> np.ndarray:
-        """Text, which may be empty only if `missing` says what that stands for."""
-        text = self.text(column)
-        text = np.where(text == "", missing or "", text).astype(str)
-        if (empty := text == "").any():
-            raise self._error(np.argmax(empty), column, "is empty")
-        return text
+    def _distinct(self, column: int, missing: str | None) -> tuple[list[str], np.ndarray]:
+        """The different texts, and which each row has. One may be empty only if `missing` says what that means."""
+        encoded = self.columns[column].cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
+        texts, inverse = (
+            [text.strip().strip('"') or missing or "" for text in encoded.dictionary.to_pylist()],
+            encoded.indices.to_numpy(),
+        )
+        if "" in texts:
+            raise self._error(np.argmax(inverse == texts.index("")), column, "is empty")
+        return texts, inverse
+
+    def names(self, column: int) -> np.ndarray:
+        texts, inverse = self._distinct(column, None)
+        return np.array(texts)[inverse]

@@ -5,7 +5,7 @@ import csv
 import functools
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,9 @@ from adats_jax.files.numbers import looks_numeric
 from adats_jax.files.roles import Names, find_columns, find_one
 from adats_jax.files.text import MAX_LINE_CHARACTERS, blocks, open_text, read_line
 from adats_jax.outputs.names import plain
+from adats_jax.runtime.prefetch import prefetched
 
+_THREADS = 2
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 60
 
@@ -112,20 +114,24 @@ class Delimited:
             raise InputError(f"the file is not valid CSV ({error}); is a quote left open?") from error
         return data
 
-    def _parse(self, block: str, columns: Sequence[int]) -> Any:
+    def _parse(self, block: str, columns: Sequence[int], numbers: Collection[int] = ()) -> Any:
         content, keys = block.encode(errors="replace"), [str(column) for column in range(len(self.header))]
-        wanted = [keys[column] for column in columns]
+        types = {keys[column]: pa.float64() if column in numbers else pa.string() for column in columns}
         return pyarrow.csv.read_csv(
             pa.py_buffer(content),
             pyarrow.csv.ReadOptions(column_names=keys, block_size=len(content) + 1, use_threads=False),
             pyarrow.csv.ParseOptions(
                 delimiter=self._delimiter, newlines_in_values=True, ignore_empty_lines=self._width > 1
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted),
+            pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[]),
         )
 
-    def _parse_if_regular(self, block: str, columns: Sequence[int]) -> Any:
+    def _parse_if_regular(self, block: str, columns: Sequence[int], numbers: Collection[int]) -> Any:
         """None if the block has ragged lines, or what may be an empty row or the header again."""
+        # A header of numbers would pass for a row of them.
+        if numbers and not all(looks_numeric(self.header[column]) for column in numbers):
+            with contextlib.suppress(pa.ArrowInvalid):
+                return self._parse(block, columns, numbers)
         with contextlib.suppress(pa.ArrowInvalid):
             table = self._parse(block, columns)
             distinct = pc.unique(table[0].filter(pc.invert(pc.match_substring_regex(table[0], r"^\s*-?\d"))))
@@ -139,14 +145,20 @@ class Delimited:
     def _locate(self, block: str, first_line: int, row: int) -> str:
         return f"line {self._data_lines(block, first_line, [])[row].number}"
 
-    def pieces(self, columns: Sequence[int], habits: Habits, aligned: bool) -> Iterator[Cells]:
+    def pieces(
+        self, columns: Sequence[int], numbers: Collection[int], habits: Habits, aligned: bool
+    ) -> Iterator[Cells]:
         """With `aligned`, an empty row above others is an error: leaving it out would shift them."""
+
+        def parse(numbered: tuple[int, str]) -> tuple[int, str, Any]:
+            return *numbered, self._parse_if_regular(numbered[1], columns, numbers)
+
         empty_rows: list[int] = []
         with open_text(self._path) as text:
             for _ in range(self._header_line):
                 read_line(text)
-            for first_line, block in blocks(text, self._header_line + 1, has_quoted_lines=True):
-                table, last_line = self._parse_if_regular(block, columns), first_line
+            for first_line, block, table in prefetched(parse, blocks(text, self._header_line + 1, True), _THREADS):
+                last_line = first_line
                 if table is None:
                     lines, tidied = self._data_lines(block, first_line, empty_rows), io.StringIO()
                     if not lines:

@@ -57,7 +57,10 @@ def from_table(name: str, table: Any, names: Names, schema: Schema | None, multi
         if schema is not None and schema.feature_names is not None:
             habits.is_category |= zip(schema.feature_names, (one is not None for one in schema.categories), strict=True)
         used = dict.fromkeys([*(place for role in roles for place in columns[role]), *kept.values()])
-        for cells in table.pieces(list(used), habits, aligned):
+        numeric = (role for role in roles if role not in ("labels", "predicted", "groups"))
+        numbers = {place for role in numeric for place in columns[role] if not habits.is_category.get(header[place])}
+        numbers -= {*kept.values(), *columns["groups"]}
+        for cells in table.pieces(list(used), numbers, habits, aligned):
             carried = {key: cells.columns[place] for key, place in kept.items()}
             yield {role: convert(cells, role) for role in roles} | {"kept": carried}
 

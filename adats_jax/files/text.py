@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
+
 from adats_jax.errors import InputError
 
 MAX_TEXT_BYTES = 2**36
@@ -40,7 +42,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 def _without_marks(text: str) -> str:
     """Files that were joined end to end have byte-order and end-of-file marks inside."""
-    return text.replace("\ufeff", "").replace("\x1a", "")
+    return text.replace("\ufeff", "").replace("\x1a", "") if "\ufeff" in text or "\x1a" in text else text
 
 
 def read_line(text: TextIO) -> str:
@@ -54,10 +56,11 @@ def blocks(text: TextIO, first_line: int, has_quoted_lines: bool) -> Iterator[tu
     """Each block, after the number of its first line. A block does not end inside a quoted cell."""
     while start := text.read(_BLOCK_CHARACTERS):
         parts = [_without_marks(start), read_line(text)]
-        quotes, extra = sum(part.count('"') for part in parts) if has_quoted_lines else 0, 0
+        quotes, extra = sum(part.count('"') for part in parts if '"' in part) if has_quoted_lines else 0, 0
         while quotes % 2 and extra < MAX_LINE_CHARACTERS and (line := read_line(text)):
             parts.append(line)
             quotes, extra = quotes + line.count('"'), extra + len(line)
         block = "".join(parts)
         yield first_line, block
-        first_line += block.count("\n")
+        # str.count takes a third as long as parsing.
+        first_line += int(np.count_nonzero(np.frombuffer(block.encode(errors="replace"), np.uint8) == ord("\n")))

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,9 @@ class Typed:
     def __init__(self, kind: str, header: Sequence[str], read: Callable[[list[str]], Iterator[Any]]) -> None:
         self._kind, self.header, self._read = kind, list(header), read
 
-    def pieces(self, columns: Sequence[int], habits: Habits, aligned: bool) -> Iterator[Cells]:
+    def pieces(
+        self, columns: Sequence[int], numbers: Collection[int], habits: Habits, aligned: bool
+    ) -> Iterator[Cells]:
         names, first_row = [self.header[column] for column in columns], 0
         for name in names:
             if self.header.count(name) > 1:
@@ -45,6 +47,7 @@ class Typed:
             for table in filter(len, self._read(names)):
                 present = set(table.column_names)
                 cells = [table[name] if name in present else pa.nulls(len(table)) for name in names]
+                cells = [one if isinstance(one, pa.ChunkedArray) else pa.chunked_array([one]) for one in cells]
                 locate = functools.partial(_row_at, first_row)
                 yield Cells(dict(zip(columns, cells, strict=True)), self.header, locate, habits)
                 first_row += len(table)

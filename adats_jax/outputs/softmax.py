@@ -37,7 +37,7 @@ def scale(logits: Logits, temperature: Any, correction: Logits | None = None) ->
 def exp_of(centred: Logits) -> Probabilities:
     """exp, with 0 for whatever is far below the largest."""
     xp = namespace(centred)
-    return xp.where(centred > -FAR, xp.exp(xp.maximum(centred, -FAR)), 0.0)
+    return xp.exp(xp.maximum(centred, -FAR)) * (centred > -FAR)
 
 
 def softmax(logits: Logits) -> Probabilities:

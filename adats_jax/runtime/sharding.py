@@ -19,7 +19,7 @@ DATA_AXIS = "data"
 SHARDED_FROM_ROWS = 8192  # Below this, moving rows costs more than the work on them.
 _CHUNK_SIZES = (1, 8, 128, 1024)
 _MAX_CHUNK_VALUES = 2**23
-_HOST_CHUNK_VALUES = 2**21
+_HOST_CHUNK_VALUES = 2**18  # Small enough for the cache.
 
 
 def data_mesh(devices: Sequence[Any]) -> Mesh:

@@ -1,10 +1,7 @@
 """Batches for the devices. Which rows a step gets follows from the seed and the step alone."""
 
-import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from jax.sharding import Mesh
@@ -12,10 +9,7 @@ from jax.sharding import Mesh
 from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.step import Batches
-
-_PREFETCH = 4
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
+from adats_jax.runtime.prefetch import prefetched
 
 
 @functools.lru_cache(maxsize=2)
@@ -27,18 +21,6 @@ def step_rows(rows: int, batch_size: int, seed: int, step: int) -> np.ndarray:
     """An epoch leaves out the few rows that do not fill a batch; the next leaves out others."""
     epoch, position = divmod(step, rows // batch_size)
     return _epoch_order(rows, seed, epoch)[position * batch_size : (position + 1) * batch_size]
-
-
-def prefetched(make: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """`map`, running a few items ahead on another thread."""
-    with ThreadPoolExecutor(1) as pool:
-        ahead: collections.deque[Future[_Result]] = collections.deque()
-        for item in items:
-            ahead.append(pool.submit(make, item))
-            if len(ahead) > _PREFETCH:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
 
 
 def dispatches(steps: range, size: int) -> Iterator[range]:

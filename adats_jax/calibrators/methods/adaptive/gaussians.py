@@ -5,9 +5,10 @@ from jaxtyping import Float
 
 from adats_jax.outputs.projection import Components, length
 from adats_jax.runtime.records import Numbers, single, weights_record
-from adats_jax.runtime.sharding import chunk_slices
+from adats_jax.runtime.sharding import row_slices
 
 Readings = dict[str, Float[Numbers, "rows columns"]]
+_ROWS_AT_ONCE = 4096
 _MIN_SHRINKAGE = 0.1
 _ROWS_AT_THE_ORIGIN = 0.5  # They shrink the mean of a rare class, and give one to a class with no rows.
 
@@ -35,7 +36,7 @@ def _sums(components: np.ndarray, labels: np.ndarray, weights: np.ndarray, class
     """Weighted products of (components, one-hot labels) with (components, 1). Sums over folds simply add."""
     width, columns = components.shape[1], labels.shape[1] * classes
     sums = np.zeros((width + columns, width + 1))
-    for part in chunk_slices(len(labels), width + columns):
+    for part in row_slices(len(labels), _ROWS_AT_ONCE):
         weighted = np.column_stack([components[part] * weights[part, None], weights[part]])
         sums += np.column_stack([components[part], one_hot(labels[part], classes)]).T @ weighted
     return sums

@@ -1,0 +1,22 @@
+"""Preparing the next few items on other threads."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+_AHEAD = 4
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def prefetched(make: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = 1) -> Iterator[_Result]:
+    """`map`, running a few items ahead."""
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: collections.deque[Future[_Result]] = collections.deque()
+        for item in items:
+            ahead.append(pool.submit(make, item))
+            if len(ahead) > _AHEAD:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
