@@ -17,6 +17,7 @@ from adats_jax.outputs.columns import Columns, assemble, column_numbers, column_
 _MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?"))
 _TRUTH = {"true": 1.0, "false": 0.0}
 _CELLS_TO_JUDGE = 1000
+_FEW_VALUES = 20
 
 
 @dataclasses.dataclass
@@ -39,6 +40,7 @@ class Cells:
     locate: Callable[[int], str]  # From a row of this piece to "line 7" or "row 5".
     habits: Habits
     is_typed: bool = True  # CSV has no types, so each of its cells is text.
+    may_quote_numbers: bool = False  # As JSON often does.
 
     def _error(self, row: Any, column: int, problem: object) -> InputError:
         return InputError(f"{self.locate(int(row))}: the cell in column {self.header[column]} {problem}")
@@ -104,12 +106,14 @@ class Cells:
 
     def _is_category(self, column: int) -> bool:
         cells, name = self.columns[column], self.header[column]
-        if self.is_typed:
+        if self.is_typed and not (self.may_quote_numbers and is_text(cells)):
             return self.habits.is_category.setdefault(name, is_text(cells)) and not is_vector(cells)
         if name not in self.habits.is_category:
             present = [cell for cell in column_text(cells) if cell.strip().casefold() not in _MISSING]
             numeric = list(map(_is_number, present[:_CELLS_TO_JUDGE]))
-            self.habits.is_category[name] = sum(numeric) < 0.9 * len(numeric)
+            # Among many different values, some numbers are enough: the rest are mistakes, and will be named.
+            enough = 0.9 if len(set(present[:_CELLS_TO_JUDGE])) <= _FEW_VALUES else 0.1
+            self.habits.is_category[name] = sum(numeric) < enough * len(numeric)
         return self.habits.is_category[name]
 
     def features(self, columns: Sequence[int]) -> Columns | np.ndarray:

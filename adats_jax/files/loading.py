@@ -73,7 +73,8 @@ class Reader:
                 other = 1 - arrays[role] if role == "probabilities" else np.zeros_like(arrays[role])
                 arrays[role] = np.concatenate([arrays[role], other], axis=1)
         elif found is not None and names is None:
-            seen = set() if self.multilabel else distinct_labels(labels, len(arrays[role]), self.ignore_label)
+            is_plain = self.multilabel or found == tuple(map(str, range(len(found))))
+            seen = set() if is_plain else distinct_labels(labels, len(arrays[role]), self.ignore_label)
             names = file.class_names or settle_names(found, seen)
         elif found is not None and names is not None:
             if len(found) != len(names) or (file.class_names and positions(found, names) is None):

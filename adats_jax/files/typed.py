@@ -14,6 +14,7 @@ from adats_jax.files.text import blocks, open_text
 from adats_jax.outputs.columns import as_arrow, frame_names
 
 _PIECE_VALUES = 2**21
+_JSON_LINES = "JSON Lines"
 
 
 @contextlib.contextmanager
@@ -49,7 +50,9 @@ class Typed:
                 cells = [table[name] if name in present else pa.nulls(len(table)) for name in names]
                 cells = [one if isinstance(one, pa.ChunkedArray) else pa.chunked_array([one]) for one in cells]
                 locate = functools.partial(_row_at, first_row)
-                yield Cells(dict(zip(columns, cells, strict=True)), self.header, locate, habits)
+                yield Cells(
+                    dict(zip(columns, cells, strict=True)), self.header, locate, habits, True, self._kind == _JSON_LINES
+                )
                 first_row += len(table)
 
 
@@ -89,8 +92,8 @@ def open_json_lines(path: Path) -> Typed:
                     options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
                     yield pyarrow.json.read_json(pa.BufferReader(content), options)
 
-    with _reporting_damage("JSON Lines"):
-        return Typed("JSON Lines", next(read([])).column_names, read)
+    with _reporting_damage(_JSON_LINES):
+        return Typed(_JSON_LINES, next(read([])).column_names, read)
 
 
 def open_frame(frame: Any) -> Typed:

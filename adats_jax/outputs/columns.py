@@ -1,6 +1,8 @@
 """Tables as arrays: DataFrames, and the columns of files. Names are kept, so that columns are matched by name."""
 
+import collections
 import contextlib
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -118,10 +120,17 @@ def frame_columns(frame: Any) -> Columns | np.ndarray:
     return assemble(names, parts)
 
 
+def _category_key(text: str) -> str:
+    """Oslo, OSLO and "Oslo. " are one category."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
+
+
 def learn_categories(columns: Columns) -> tuple[Categories, ...]:
     categories: list[Categories] = [None] * len(columns.names)
     for index, text in columns.text.items():
-        categories[index] = found = tuple(sorted(set(text.tolist()) - {""}))
+        rarest_first = reversed(collections.Counter(text.tolist()).most_common())
+        spellings = {_category_key(spelling): spelling for spelling, _ in rarest_first}
+        categories[index] = found = tuple(sorted(spelling for key, spelling in spellings.items() if key))
         if len(found) > MAX_CATEGORIES or (len(text) >= _ROWS_TO_SPOT_AN_ID and 2 * len(found) > len(text)):
             raise InputError(
                 f"the feature {columns.names[index]} has {len(found):,} different values in {len(text):,} rows, so it "
@@ -131,13 +140,10 @@ def learn_categories(columns: Columns) -> tuple[Categories, ...]:
 
 
 def _codes(text: np.ndarray, categories: tuple[str, ...], name: str) -> np.ndarray:
-    codes: dict[str, float] = {"": np.nan} | {category: code for code, category in enumerate(categories)}
-    unknown = []
-    for value in sorted(set(text.tolist()) - codes.keys()):
-        match = positions(categories, [value])
-        codes[value] = match[0] if match else np.nan
-        unknown += [] if match else [value]
-    if unknown:
+    known = {"": np.nan} | {_category_key(category): code for code, category in enumerate(categories)}
+    keys = {value: _category_key(value) for value in set(text.tolist())}
+    codes = {value: known.get(key, np.nan) for value, key in keys.items()}
+    if unknown := sorted(value for value, key in keys.items() if key not in known):
         warn(f"the feature {name} has categories that calibration did not, which count as missing: {listing(unknown)}")
     return np.array([codes[value] for value in text.tolist()], np.float32)
 

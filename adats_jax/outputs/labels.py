@@ -94,10 +94,12 @@ def _are_names(labels: np.ndarray, names: Sequence[str] | None, ignore_label: An
 
 def numbers_from_text(labels: np.ndarray, names: Sequence[str] | None) -> np.ndarray:
     """A file's labels are text. Unless they name classes, they are numbers or truth values."""
-    distinct, inverse = np.unique(labels, return_inverse=True)
+    distinct = np.unique(labels)
     if not any(positions(names or (), [text]) for text in distinct.tolist()):
         with contextlib.suppress(ValueError):
-            return np.array([_TRUTH.get(text.casefold(), text) for text in distinct], np.float64)[inverse]
+            return np.array([_TRUTH.get(text.casefold(), text) for text in distinct], np.float64)[
+                np.searchsorted(distinct, labels)
+            ]
     return labels
 
 

@@ -1,7 +1,6 @@
 import hashlib
 
 import fsspec
-import promise
 import pytest
 from etils import epath
 from etils.epath import backend
@@ -22,6 +21,8 @@ def archives(tmp_path_factory):
 @pytest.fixture
 def downloads(archives, monkeypatch):
     """Replaces the download, and nothing else. Removing a name from the set takes that archive offline."""
+    import promise
+
     from adats_jax.experiment.datasets import builders
 
     online = {path.name for path in archives.iterdir()}

@@ -259,3 +259,14 @@ def test_a_table_with_any_names_in_any_order_gives_the_arrays(tmp_path_factory, 
     assert_clean(path, Reader().knowing(Schema(4, 12, tuple(classes), names, (None,) * 12)))
     alone = Reader().outputs(path)
     np.testing.assert_allclose(alone.logits[range(30), alone.labels], LOGITS[range(30), LABELS], atol=1e-5)
+
+
+def test_a_category_may_be_spelt_loosely_and_a_dirty_number_is_no_category(tmp_path):
+    frame = FRAME.assign(
+        feat_town=["Oslo"] * 13 + ["OSLO ", "oslo."] + ["Köln"] * 15, feature_0=FRAME.feature_0.astype(str)
+    )
+    path = write(tmp_path, "a.jsonl", frame.to_json(orient="records", lines=True))
+    assert list(filter(None, Reader().calibration_set(path).schema.categories)) == [("Köln", "Oslo")]
+    frame["feature_0"] = [f"{abs(value)}{'-' * (value < 0)}" for value in FEATURES[:, 0].tolist()]
+    with pytest.raises(InputError, match="column feature_0 is .*, which is not a number"):
+        Reader().outputs(write(tmp_path, "a.csv", frame.to_csv()))
