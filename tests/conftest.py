@@ -6,10 +6,17 @@ import pytest
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The workers already fill the cores.
 # Compiled programs are shared within a test run, and never with the user's own cache.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="adats-tests-")
     os.environ["XDG_CACHE_HOME"] = _cache.name
+
+
+def pytest_configure(config):
+    # Quick tests spend their time compiling tiny programs. The marked ones run them optimised, as users do.
+    if config.getoption("markexpr") == "not external and not processes":
+        os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -109,5 +109,8 @@ def test_smooth_ece_is_relplots(temperature):
 
     logits, labels, _ = outputs(rows=5000)
     probabilities = softmax(logits.astype(float) / temperature, axis=1)
-    expected = relplot.smECE(probabilities.max(axis=1), 1.0 * (probabilities.argmax(axis=1) == labels))
-    assert adats_jax.evaluate(probabilities, labels)["smooth_ece"] == pytest.approx(expected, rel=0.03)
+    rows = probabilities.max(axis=1), 1.0 * (probabilities.argmax(axis=1) == labels)
+    ours = adats_jax.evaluate(probabilities, labels)["smooth_ece"]
+    # relplot rounds the width up to a multiple of 1 / 1024, so the score is compared at one and the same width.
+    assert ours == pytest.approx(relplot.metrics.smooth_ece(*rows, ours), rel=0.02)
+    assert ours == pytest.approx(relplot.smECE(*rows), rel=0.02, abs=1 / 1024)

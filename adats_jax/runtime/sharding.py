@@ -17,7 +17,7 @@ from adats_jax.runtime.progress import with_progress
 
 DATA_AXIS = "data"
 SHARDED_FROM_ROWS = 8192  # Below this, moving rows costs more than the work on them.
-_CHUNK_SIZES = (1, 8, 128, 1024)
+_CHUNK_SIZES = (2, 8, 128, 1024)  # Not 1: products with a single row sum in another order, and round differently.
 _MAX_CHUNK_VALUES = 2**23
 _HOST_CHUNK_VALUES = 2**18  # Small enough for the cache.
 
@@ -69,10 +69,11 @@ def map_rows(function: Callable[..., Any], read: Callable[[slice], tuple], rows:
     `read` gives the arguments for a slice of rows. `width` is the number of values in a row.
     """
     refuse_if_forked()
-    sizes = [size for size in _CHUNK_SIZES if size * width <= _MAX_CHUNK_VALUES or size == 1]
+    sizes = [size for size in _CHUNK_SIZES if size * width <= _MAX_CHUNK_VALUES] or [1]
     size = next((size for size in sizes if rows <= 2 * size), sizes[-1])
-    if rows == size:  # Nothing to pad or join, which matters for one row.
-        return jax.tree.map(np.array, function(*read(slice(0, rows))))
+    if rows <= size:  # Nothing to join, which matters for one row.
+        result = function(*jax.tree.map(functools.partial(pad_rows, length=size), read(slice(0, rows))))
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[:rows].copy(), result)
     mesh = local_mesh(rows)
     size *= 1 if mesh is None else mesh.size
     joined: Any = None
@@ -85,7 +86,7 @@ def map_rows(function: Callable[..., Any], read: Callable[[slice], tuple], rows:
             whole[part] = np.asarray(leaf)[: part.stop - part.start]
 
     running = None
-    for part in with_progress(list(row_slices(rows, size)) or [slice(0, 0)], "Working through the rows"):
+    for part in with_progress(list(row_slices(rows, size)), "Working through the rows"):
         chunk = jax.tree.map(functools.partial(pad_rows, length=size), read(part))
         started = part, function(*(chunk if mesh is None else jax.device_put(chunk, by_rows(mesh))))
         # Collecting one chunk late lets the host prepare rows while the device works.

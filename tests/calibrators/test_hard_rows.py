@@ -41,6 +41,12 @@ def test_groups_claim_no_gain_whether_named_or_a_leading_axis(method):
     assert fit(*flat, method).summary.gain > 0.2  # What it would claim without them.
 
 
+def test_an_augmented_copy_never_sees_the_label_of_its_row():
+    logits, labels, features = noise_only(1000)
+    copies = {"augmented_logits": logits + 0.01, "augmented_features": features + 0.01}
+    assert "fell back" in str(fit(logits, labels, features, "adats-fused", **copies).summary)
+
+
 def test_identical_rows_and_groups_share_a_fold():
     rows = ClassifierOutputs(*CLEAN, groups=np.arange(1000) // 2).take(np.r_[:1000, 0, 5])
     rows.groups[-2:] = 600, 601

@@ -294,7 +294,7 @@ def test_a_methods_options_are_config_keys(workdir):
 
 
 def test_corrupted_sets_get_adapted_rows_and_each_table_says_what_they_saw(workdir):
-    assert run(workdir, evaluate__adapted=True) == 0
+    assert run(workdir, evaluate__adapted=True, evaluate__corruptions="synthetic_fade") == 0
     rows = rows_of(workdir)
     (adapted,) = (row for row in rows if "+adapted" in row["method"])
     plain = next(row for row in rows if (row["dataset"], row["method"]) == (adapted["dataset"], "temperature"))

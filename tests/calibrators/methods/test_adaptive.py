@@ -8,7 +8,6 @@ import adats_jax
 from adats_jax.calibrators.calibrator import contents_of
 from adats_jax.calibrators.methods.adaptive import neighbourhood, ridge
 from adats_jax.calibrators.methods.adaptive.gaussians import fit_gaussians, one_hot
-from adats_jax.outputs import landmarks
 from adats_jax.outputs.projection import fit_projection
 from adats_jax.outputs.softmax import matching_factor
 from tests.classifiers import fit, nll, outputs
@@ -93,7 +92,6 @@ def test_a_calibrator_stops_growing_with_the_rows(monkeypatch):
     assert [scaler.neighbourhood.labels.shape for scaler in scalers] == [(256, 4)] * 2
 
 
-def test_padding_does_not_decide_the_components(monkeypatch):
-    monkeypatch.setattr(landmarks, "_BLOCK", 1000)
+def test_the_rows_decide_the_components_and_padding_does_not():
     features = np.random.default_rng(0).normal(size=(270, 200)).astype(np.float32)
     assert fit_projection(features, np.random.default_rng(0)).basis.shape == (200, 270 // 8)

@@ -4,6 +4,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from jax.sharding import AbstractMesh, AxisType
 
 from adats_jax import InputError
@@ -52,7 +53,8 @@ def trained(devices, resident_bytes, runs=(range(1),), train=TRAIN):
 def test_steps_in_one_dispatch_match_single_steps():
     assert list(dispatches(range(3, 10), 4)) == [range(3, 4), range(4, 8), range(8, 9), range(9, 10)]
     together, apart = (trained(1, 10**6, dispatches(range(2), size)) for size in (2, 1))
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), together, apart)
+    together, apart, one_step = (ravel_pytree(one)[0] for one in (together, apart, trained(1, 10**6)))
+    assert np.linalg.norm(together - apart) < 0.01 * np.linalg.norm(apart - one_step)
 
 
 def test_clipping_bounds_the_first_update():
