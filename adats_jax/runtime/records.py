@@ -31,7 +31,23 @@ def weights_record(cls: _Class) -> _Class:
         >>> jax.tree.leaves(Line(2.0))
         [2.0]
     """
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[return-value]
+    record: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
+    static = [field.name for field in dataclasses.fields(record) if field.metadata.get("static")]
+    traced = [field.name for field in dataclasses.fields(record) if field.name not in static]
+
+    def flatten(one: Any) -> tuple[list, tuple]:
+        return [getattr(one, name) for name in traced], tuple(getattr(one, name) for name in static)
+
+    def flatten_with_keys(one: Any) -> tuple[list, tuple]:
+        children, fixed = flatten(one)
+        return list(zip(map(jax.tree_util.GetAttrKey, traced), children, strict=True)), fixed
+
+    def unflatten(fixed: tuple, children: Any) -> Any:
+        return record(**dict(zip(static + traced, (*fixed, *children), strict=True)))
+
+    # With `register_dataclass`, classes of like fields have equal trees, and `jit` may run one's program for another.
+    jax.tree_util.register_pytree_with_keys(record, flatten_with_keys, unflatten, flatten)
+    return record
 
 
 def namespace(array: Any) -> Any:

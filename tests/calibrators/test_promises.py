@@ -131,6 +131,11 @@ def test_every_saved_weight_is_used(variant):
     assert signature.count("%arg") - signature.count("jax.const") == len(jax.tree.leaves(model))
 
 
+def test_jit_cannot_take_one_kind_of_model_for_another():
+    kept, fused = (contents_of(fitted(method)).scaler for method in ("adats", "adats-fused"))
+    assert jax.tree.structure(kept) != jax.tree.structure(fused)
+
+
 def test_a_refit_needs_no_compiling_and_calibrators_stack():
     first, second = fitted("adats"), fit(*outputs(5))
     serve = jax.jit(lambda one: (one.predict_proba(TEST.logits, TEST.features), one))
