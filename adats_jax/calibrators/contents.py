@@ -16,7 +16,7 @@ from adats_jax.deployment.adaptation import Adjustment
 from adats_jax.deployment.decisions import Decisions
 from adats_jax.deployment.reference import Reference
 from adats_jax.outputs.schema import Schema
-from adats_jax.outputs.softmax import Logits, PerRow, Probabilities, centre, scale
+from adats_jax.outputs.softmax import Logits, PerRow, Probabilities, centre, largest, scale
 from adats_jax.runtime.records import Numbers
 
 _JUST_BELOW_ONE = 1 - 2.0**-22
@@ -69,7 +69,7 @@ def encode_summary(summary: Summary) -> Any:
 
 def _softmax(logits: Logits) -> Probabilities:
     """The small terms are summed apart from the top one, whose rounding would make the total depend on their order."""
-    weights = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
+    weights = jnp.exp(logits - largest(logits))
     small = jnp.where(weights < 1, weights, 0)
     return weights / (small.sum(axis=-1, keepdims=True) + (weights - small).sum(axis=-1, keepdims=True))
 
@@ -90,7 +90,7 @@ def calibrate(model: Model, logits: Logits, features: Any, keys: Any = None) -> 
     probabilities = _softmax(scale(logits, temperature, correction))
     if correction is None:
         # Rounding can tie a runner-up with the predicted class, and argmax might then pick the wrong one.
-        ceiling = probabilities.max(axis=-1, keepdims=True) * _JUST_BELOW_ONE
+        ceiling = largest(probabilities) * _JUST_BELOW_ONE
         probabilities = jnp.where(is_rival, jnp.minimum(probabilities, ceiling), probabilities)
     return probabilities[..., 1] if logits.ndim == 3 else probabilities, temperature
 

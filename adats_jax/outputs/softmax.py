@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+import numpy as np
 from jaxtyping import Float
 
 from adats_jax.limits import MASKED_GAP
@@ -18,9 +20,25 @@ _MATCHING_RANGE = (0.02, 20.0)
 _TINY = 1e-15  # Its square must be a float32 too, for the gradient.
 
 
+@jax.custom_jvp
+def _traced_largest(values: Any) -> Any:
+    return values.max(axis=-1, keepdims=True)
+
+
+@_traced_largest.defjvp
+def _largest_and_its_slope(primals: tuple, tangents: tuple) -> tuple:
+    """JAX's own rule looks for values equal to the largest. XLA may round the two apart, and then it gives 0 / 0."""
+    (values,), (tangent,) = primals, tangents
+    return _traced_largest(values), at_labels(tangent, values.argmax(axis=-1))[..., None]
+
+
+def largest(values: Any) -> Any:
+    return values.max(axis=-1, keepdims=True) if isinstance(values, np.ndarray) else _traced_largest(values)
+
+
 def centre(logits: Logits) -> Logits:
     """Logits whose largest is 0, and whose masked classes are -inf."""
-    centred = logits - logits.max(axis=-1, keepdims=True)
+    centred = logits - largest(logits)
     return namespace(logits).where(centred < -MASKED_GAP, MASKED, centred)
 
 
@@ -41,12 +59,12 @@ def exp_of(centred: Logits) -> Probabilities:
 
 
 def softmax(logits: Logits) -> Probabilities:
-    weights = exp_of(logits - logits.max(axis=-1, keepdims=True))
+    weights = exp_of(logits - largest(logits))
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
 def log_softmax(logits: Logits) -> Logits:
-    centred = logits - logits.max(axis=-1, keepdims=True)
+    centred = logits - largest(logits)
     return centred - namespace(logits).log(exp_of(centred).sum(axis=-1, keepdims=True))
 
 

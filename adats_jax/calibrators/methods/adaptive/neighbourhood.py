@@ -10,7 +10,7 @@ from adats_jax.calibrators.methods.adaptive import ridge
 from adats_jax.calibrators.methods.adaptive.gaussians import Readings
 from adats_jax.outputs.landmarks import Landmarks, as_landmarks
 from adats_jax.outputs.projection import Components
-from adats_jax.outputs.softmax import exp_of
+from adats_jax.outputs.softmax import exp_of, largest
 from adats_jax.runtime.records import Numbers, namespace, single, weights_record
 from adats_jax.runtime.sharding import chunk_slices, pad_rows
 
@@ -23,7 +23,8 @@ _VOTE_FLOOR = 0.003
 
 def _votes(squared_distances: Any, inverse_width: Any, labels: Any, classes: int) -> Any:
     """log(0.003 + each class's share of the neighbours), which are weighted by exp(-d^2 / width)."""
-    nearness = exp_of((squared_distances.min(axis=-1, keepdims=True) - squared_distances) * inverse_width)
+    nearness = squared_distances * -inverse_width
+    nearness = exp_of(nearness - largest(nearness))
     votes = (nearness @ labels).reshape(-1, labels.shape[1] // classes, classes)
     shares = votes / (votes.sum(axis=-1, keepdims=True) + 1e-30)
     return namespace(shares).log(shares + _VOTE_FLOOR).reshape(-1, labels.shape[1])
