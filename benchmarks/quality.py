@@ -1,9 +1,10 @@
 """Every method against one temperature, with an ablation.
 
-python -m benchmarks.quality FOLDER [--seeds 3] [--parts test,augmented,ablation,few] [--paper] [--peer]
+python -m benchmarks.quality FOLDER [--seeds 3] [--parts test,augmented,ablation,few,multilabel] [--paper] [--peer]
 
 FOLDER has a folder for each classifier, with calibration.npz and test.npz, and perhaps shifted.npz and
-augmented.npz. Each holds logits or probabilities, labels and features.
+augmented.npz. Each holds logits or probabilities, labels and features. The part `multilabel` is for a folder whose
+labels are matrices of 0 and 1, and runs only if named.
 """
 
 import argparse
@@ -143,6 +144,16 @@ def few_rows(sets: Sets, flags: argparse.Namespace) -> None:
     print_table("Few calibration rows: NLL ratio to one temperature", ["rows", "method", "mean", "worst set"], table)
 
 
+def multilabel(sets: Sets, flags: argparse.Namespace) -> None:
+    methods = ("temperature", "adats", "adats-fused")
+    rows = []
+    for name, splits in sets.items():
+        predictors = (ours(method, multilabel=True)(splits["calibration"], 0) for method in methods)
+        scores = (adats.evaluate(one(splits["test"]), splits["test"]["labels"], multilabel=True) for one in predictors)
+        rows.append([name, *(f"{score['nll']:.4f}" for score in scores)])
+    print_table("Several labels a row: NLL of a cell", ["set", *methods], rows)
+
+
 def main() -> None:
     parts = {"test": held_out, "augmented": augmented, "ablation": ablation, "few": few_rows}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -155,7 +166,7 @@ def main() -> None:
     warnings.simplefilter("ignore", adats.CalibrationWarning)
     sets = read_sets(flags.folder)
     for part in flags.parts.split(","):
-        parts[part](sets, flags)
+        (parts | {"multilabel": multilabel})[part](sets, flags)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """A small grid for a CPU: cifar100_cpu.py on images of half the size, with two losses and two seeds.
 
 python -m adats_jax.main --config=configs/cpu_sweep.py
-
-docs/results.md has its table.
 """
 
 from ml_collections import ConfigDict
