@@ -33,6 +33,7 @@ _LEFT_OUT = {
     "the ridge on residuals": _RIDGES[1:],
     "the whole neighbourhood": ("votes", *_RIDGES),
     "all features": ("votes", *_RIDGES, *_GAUSSIANS),
+    "all features, and the bends": ("votes", *_RIDGES, *_GAUSSIANS, "sharp_bend", "gentle_bend"),
 }
 
 
