@@ -85,7 +85,7 @@ def _programs(small: bool) -> Iterator[tuple[str, Callable[[], Any], int, int]]:
             yield f"train {name}", functools.partial(training, backbone, rows), loop.ACCELERATOR_STEPS, size
             yield f"extract {name}", functools.partial(extracting, backbone), 1, size
 
-    rows, width, steps = 5000, 64 if small else 2048, 40
+    rows, width, steps = 5000, 2048, 40
 
     def calibrating() -> Any:
         """As in a fit of 5,000 rows, which are too few to shard: one epoch on one chip."""
