@@ -40,12 +40,6 @@ def local_mesh(rows: int) -> Mesh | None:
     return data_mesh(devices) if len(devices) > 1 and rows >= SHARDED_FROM_ROWS else None
 
 
-def padded_length(rows: int) -> int:
-    """Round up to one of four lengths per doubling, so that similar sets share a compiled program."""
-    step = max(256, 2 ** (rows.bit_length() - 3))
-    return -(-rows // step) * step
-
-
 def pad_rows(array: np.ndarray, length: int) -> np.ndarray:
     if len(array) == length:
         return array
