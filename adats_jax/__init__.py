@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from adats_jax import metrics
     from adats_jax.calibrators.calibrator import Calibrator, load
     from adats_jax.calibrators.fitting import fit, fit_seeds
-    from adats_jax.comparison.compare import compare
-    from adats_jax.deployment.drift import Drift
+    from adats_jax.comparison import compare
     from adats_jax.evaluation.scores import evaluate
+    from adats_jax.monitoring.drift import Drift
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,8 +33,8 @@ __all__ = [
 # Imported on first use, so that `adats --help` does not wait for JAX.
 _HOMES = {
     "Calibrator": "calibrators.calibrator",
-    "Drift": "deployment.drift",
-    "compare": "comparison.compare",
+    "Drift": "monitoring.drift",
+    "compare": "comparison",
     "evaluate": "evaluation.scores",
     "fit": "calibrators.fitting",
     "fit_seeds": "calibrators.fitting",
@@ -44,10 +44,7 @@ _HOMES = {
 
 def calibrator_from_bytes(content: bytes) -> "Calibrator":
     """Pickles name this function, so it must never move. It is not for other use."""
-    formats, calibrators = (
-        importlib.import_module(f"{__name__}.calibrators.{name}") for name in ("formats.adats", "calibrator")
-    )
-    return calibrators.as_calibrator(formats.from_bytes(content, "the pickled calibrator"))
+    return importlib.import_module(f"{__name__}.calibrators.internal").from_bytes(content, "the pickled calibrator")
 
 
 def __getattr__(name: str) -> Any:

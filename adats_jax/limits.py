@@ -1,7 +1,7 @@
 """Defaults and limits that several folders share. Nothing is imported, so that `--help` can show them."""
 
-DEFAULT_BINS = 15
-MAX_BINS = 10_000
-MAX_SEED = 2**32 - 1
-IGNORE_LABEL = -100
+DEFAULT_BINS = 15  # As in the paper.
+MAX_BINS = 10_000  # Bounds the memory of class-wise ECE, which has this many sums for each class.
+MAX_SEED = 2**32 - 1  # JAX keeps 32 bits of a seed.
+IGNORE_LABEL = -100  # As in PyTorch and Hugging Face.
 MASKED_GAP = 1e8  # Frameworks mask a class with -1e9 or the smallest float as often as with -inf.

@@ -20,9 +20,9 @@ from adats_jax.calibrators import fitting
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.methods import DEFAULT_METHOD, find_method
 from adats_jax.errors import InputError, warn
-from adats_jax.outputs.arrays import Values
-from adats_jax.outputs.columns import Columns, is_frame
-from adats_jax.outputs.groups import check_weights
+from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.columns import Columns, is_frame
+from adats_jax.inputs.groups import check_weights
 
 __all__ = ["AdaTSClassifier"]
 _BLIND_TO_LABELS = tuple(

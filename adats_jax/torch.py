@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from adats_jax.errors import InputError
+from adats_jax.inputs.arrays import as_array
 from adats_jax.limits import IGNORE_LABEL
-from adats_jax.outputs.arrays import as_array
 from adats_jax.runtime.progress import with_progress
 
 if TYPE_CHECKING:

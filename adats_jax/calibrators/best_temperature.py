@@ -1,45 +1,48 @@
 """The one temperature that minimises NLL. Every method starts from it."""
 
-import dataclasses
-
 import numpy as np
+from jax.tree_util import Partial
 
+from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.limits import MASKED_GAP
-from adats_jax.outputs.record import ClassifierOutputs
-from adats_jax.outputs.softmax import at_labels, centre, moments, unmasked
-from adats_jax.runtime.progress import with_progress
-from adats_jax.runtime.records import single
-from adats_jax.runtime.sharding import chunk_slices
+from adats_jax.numerics.softmax import Logits, PerRow, at_labels, centre, moments, unmasked
+from adats_jax.runtime.chunks import map_rows
+from adats_jax.runtime.records import AnyArray, float32
 
 _SEARCH_FACTOR = 1e4  # The search reaches this far either side of the logits' own scale.
-_MAX_STEPS = 60
-_WARM_START_VALUES = 2**22
-_MISTAKES_FOR_ITS_OWN = 5
+_MAX_STEPS = 60  # Bisection alone would need under 20.
+_TOLERANCE = 1e-4  # On a step's relative size. The error left after a Newton step is about its square.
+SAMPLE_VALUES = 2**22  # A sample of this many logits takes NumPy a few hundredths of a second.
+_MIN_MISTAKES = 5  # With fewer, a label's own temperature runs towards 0, so it gets that of all labels.
 
 
 def top_two_margins(logits: np.ndarray, rows: int = 1024) -> np.ndarray:
-    """Of evenly spaced rows."""
-    rows = max(16, min(rows, _WARM_START_VALUES // logits[0].size))
+    """The gap between the two largest logits, in evenly spaced rows."""
+    rows = max(16, min(rows, SAMPLE_VALUES // logits[0].size))
     top_two = np.partition(logits[:: max(1, len(logits) // rows)], -2, axis=-1)[..., -2:]
     return (top_two[..., 1].astype(np.float64) - top_two[..., 0]).ravel()
 
 
+def _nll_derivatives(margin: AnyArray, inverse: AnyArray, logits: Logits, labels: AnyArray) -> tuple[PerRow, PerRow]:
+    """Each row's slope and curvature with respect to `inverse`, which is margin / T."""
+    centred = centre(logits) / margin
+    finite = unmasked(centred)
+    _, mean, variance = moments(centred, finite, inverse)
+    return mean - at_labels(finite, labels), variance
+
+
 def _newton(outputs: ClassifierOutputs, margin: float, inverse: np.ndarray) -> np.ndarray:
-    """Newton's method on margin / T, in which NLL is convex; it bisects when a step leaves the bracket."""
+    """Newton's method on margin / T, in which NLL is convex. It bisects when a step leaves the bracket."""
     low, high = np.full_like(inverse, 1 / _SEARCH_FACTOR), np.full_like(inverse, _SEARCH_FACTOR)
-    weights, parts = outputs.row_weights, list(chunk_slices(len(outputs), outputs.logits[0].size))
+    weights = outputs.row_weights.astype(np.float64)
     for _ in range(_MAX_STEPS):
-        slope, curvature = np.zeros_like(inverse), np.full_like(inverse, 1e-30)
-        for part in with_progress(parts, "Fitting one temperature"):
-            centred = centre(outputs.logits[part]) / single(margin)
-            finite, weight = unmasked(centred), weights[part].astype(np.float64)
-            _, mean, variance = moments(centred, finite, single(inverse))
-            slope += weight @ (mean - at_labels(finite, outputs.labels[part]))
-            curvature += weight @ np.maximum(variance, 0)
+        derivatives = Partial(_nll_derivatives, float32(margin), float32(inverse))
+        slopes, curvatures = map_rows(derivatives, outputs.logits, outputs.labels)
+        slope, curvature = weights @ slopes, weights @ np.maximum(curvatures, 0) + 1e-30
         low, high = np.where(slope < 0, inverse, low), np.where(slope > 0, inverse, high)
         newton, previous = inverse - slope / curvature, inverse
         inverse = np.where((newton >= low) & (newton <= high), newton, np.sqrt(low * high))
-        if np.abs(inverse / previous - 1).max() < 1e-4:
+        if np.abs(inverse / previous - 1).max() < _TOLERANCE:
             break
     return inverse
 
@@ -48,21 +51,12 @@ def best_temperature(outputs: ClassifierOutputs) -> np.ndarray:
     """A scalar; in a multi-label task, one for each label."""
     margins = top_two_margins(outputs.logits, 256)
     margins = margins[(margins > 0) & (margins < MASKED_GAP)]
-    margin, inverse = np.median(margins) if len(margins) else 1.0, np.full(outputs.labels.shape[1:], 2.0)
-    if (stride := outputs.logits.size // _WARM_START_VALUES) > 1:
+    margin, inverse = float(np.median(margins)) if len(margins) else 1.0, np.full(outputs.labels.shape[1:], 2.0)
+    if (stride := outputs.logits.size // (2 * SAMPLE_VALUES)) > 1:  # A start from a sample saves passes over all rows.
         inverse = _newton(outputs.take(slice(None, None, stride)), margin, inverse)
-    temperature = single(margin / _newton(outputs, margin, inverse))
-    if outputs.multilabel:  # Without mistakes, a label's own temperature would run to 0.
-        is_scarce = (outputs.logits.argmax(axis=-1) != outputs.labels).sum(axis=0) < _MISTAKES_FOR_ITS_OWN
+    temperature = float32(margin / _newton(outputs, margin, inverse))
+    if outputs.multilabel:
+        is_scarce = (outputs.logits.argmax(axis=-1) != outputs.labels).sum(axis=0) < _MIN_MISTAKES
         if is_scarce.any():
-            temperature[is_scarce] = best_temperature(as_cells(outputs))
+            temperature[is_scarce] = best_temperature(outputs.as_cells())
     return temperature
-
-
-def as_cells(outputs: ClassifierOutputs) -> ClassifierOutputs:
-    """A multi-label task as one binary task, with a row for each row and label."""
-    weights = np.repeat(outputs.row_weights, outputs.labels[0].size)
-    logits = outputs.logits.reshape(-1, outputs.logits.shape[-1])
-    return dataclasses.replace(
-        outputs, logits=logits, labels=outputs.labels.ravel(), features=None, groups=None, weights=weights
-    )

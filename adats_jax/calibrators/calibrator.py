@@ -9,20 +9,18 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from adats_jax.calibrators import running, watching
-from adats_jax.calibrators.contents import Contents
+from adats_jax.calibrators import drift
 from adats_jax.calibrators.formats import adats
+from adats_jax.calibrators.inference import make_predictor, optional_answers
+from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary
-from adats_jax.deployment.batch import Batch, sample_batch
-from adats_jax.deployment.decisions import as_sets
-from adats_jax.deployment.drift import Drift
 from adats_jax.errors import warn
 from adats_jax.files.atomic import write_atomically
+from adats_jax.inputs.arrays import Values, is_traced
+from adats_jax.inputs.labels import class_indices
+from adats_jax.inputs.rows import UncheckedRows, arrange_like
 from adats_jax.limits import IGNORE_LABEL
-from adats_jax.outputs.arrays import Values, is_traced
-from adats_jax.outputs.labels import class_indices
-from adats_jax.outputs.rows import Rows, arrange_like
-from adats_jax.runtime.forking import refuse_if_forked
+from adats_jax.monitoring.drift import Drift
 
 Shares = Literal["same"] | Values | Mapping[str, float] | None
 
@@ -40,64 +38,64 @@ class Calibrator:
         ('adats', 4, 12, True)
     """
 
-    _contents: Contents
+    _state: State
 
     @property
     def summary(self) -> Summary:
         """What the fit found; print it."""
-        return self._contents.summary
+        return self._state.summary.read()
 
     @property
     def method(self) -> str:
         """The method that was asked for, even if it fell back to one temperature."""
-        return self._contents.method
+        return self._state.summary.method
 
     @property
     def num_classes(self) -> int:
         """The number of classes, or of labels in a multi-label task."""
-        return self._contents.schema.num_classes
+        return self._state.schema.num_classes
 
     @property
     def feature_width(self) -> int | None:
         """The number of features that it was fitted with, or None."""
-        return self._contents.schema.feature_width
+        return self._state.schema.feature_width
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
         """The classes in the order of the output's columns, if they have names."""
-        return self._contents.schema.class_names
+        return self._state.schema.class_names
 
     @property
     def feature_names(self) -> tuple[str, ...] | None:
         """The columns of the features, if they came in a table."""
-        return self._contents.schema.feature_names
+        return self._state.schema.feature_names
 
     @property
     def multilabel(self) -> bool:
         """Whether each column is a yes or no of its own."""
-        return self._contents.schema.multilabel
+        return self._state.schema.multilabel
 
     @property
     def uses_features(self) -> bool:
         """Whether prediction needs features."""
-        return self._contents.model.scaler.uses_features
+        return self._state.model.scaler.uses_features
 
     @property
     def keeps_class(self) -> bool:
         """Whether the predicted class is always the classifier's own."""
-        return self._contents.model.scaler.keeps_class
+        return self._state.model.scaler.keeps_class
 
     def __repr__(self) -> str:
-        summary = self._contents.encoded_summary
-        account = self.method if is_traced(summary) or np.ndim(summary) != 1 else " ".join(str(self.summary).split())
+        counts = self._state.summary.counts
+        account = self.method if is_traced(counts) or np.ndim(counts) != 1 else " ".join(str(self.summary).split())
         return f"<Calibrator for {self.num_classes} classes: {account}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the `.adats` bytes and names a function of the top package, so it outlives any move."""
-        return importlib.import_module("adats_jax").calibrator_from_bytes, (adats.to_bytes(self._contents),)
+        return importlib.import_module("adats_jax").calibrator_from_bytes, (adats.to_bytes(self._state),)
 
-    def _rows(self, logits: Any, probabilities: Any, features: Any) -> Rows:
-        return arrange_like(self._contents.schema, logits, probabilities, features)
+    def _rows(self, logits: Any, probabilities: Any, features: Any) -> UncheckedRows:
+        return arrange_like(self._state.schema, logits, probabilities, features)
 
     def predict_proba(
         self,
@@ -123,8 +121,8 @@ class Calibrator:
             >>> calibrated.shape, bool((calibrated.argmax(axis=1) == logits.argmax(axis=1)).all())
             ((1000, 4), True)
         """
-        rows = self._rows(logits, probabilities, features)
-        return running.predict(self._contents, self._contents.model, rows, key).reshape(*rows.leading, self.num_classes)
+        predictor = make_predictor(self._state, "probabilities")
+        return predictor(self._rows(logits, probabilities, features), key)["probabilities"]
 
     def temperature(
         self,
@@ -149,9 +147,8 @@ class Calibrator:
             >>> calibrator.temperature(logits, features=features).shape
             (1000,)
         """
-        rows = self._rows(logits, probabilities, features)
-        temperatures = running.predict(self._contents, self._contents.model, rows, key, running.TEMPERATURES)
-        return temperatures.reshape(rows.leading + temperatures.shape[1:])
+        predictor = make_predictor(self._state, "temperature")
+        return predictor(self._rows(logits, probabilities, features), key)["temperature"]
 
     def predict_set(
         self,
@@ -183,15 +180,14 @@ class Calibrator:
             >>> round(float(sets[range(1000), labels].mean()), 1)
             0.9
         """
-        threshold = watching.set_threshold(self._contents, coverage, per_class)
-        rows = self._rows(logits, probabilities, features)
-        sets = as_sets(running.predict(self._contents, self._contents.deciding_model, rows), threshold)
-        return sets.reshape(*rows.leading, self.num_classes)
+        predictor = make_predictor(self._state, "prediction_set", coverage=coverage, per_class=per_class)
+        return predictor(self._rows(logits, probabilities, features))["prediction_set"]
 
     def threshold(self, accuracy: float = 0.99) -> float:
-        """The lowest confidence above which rows reach `accuracy`, with 90% confidence.
+        """A confidence above which rows reach `accuracy`, for at least 9 calibration sets in 10.
 
-        It rests on Clopper and Pearson's bound for the out-of-fold calibration rows. Drift voids it.
+        It comes from Learn then Test on the out-of-fold calibration rows: exact binomial tests of ever lower
+        thresholds, until the first fails. It holds for rows like the calibration rows, so drift voids it.
 
         Args:
             accuracy: the share of accepted rows that should be right.
@@ -203,11 +199,13 @@ class Calibrator:
             >>> calibrator.threshold(accuracy=0.8) < calibrator.threshold(accuracy=0.9) < 1
             True
         """
-        if watching.require_reference(self._contents, "threshold")[1].temperature is not None:
+        model = make_predictor(self._state, "accepted", accuracy=accuracy).model
+        if model.threshold_temperature is not None:
             warn(
                 f"{self.method} has no out-of-fold probabilities, so this threshold is on one temperature's; use accept"
             )
-        return watching.confidence_threshold(self._contents, accuracy)
+        threshold: Any = model.accept_threshold
+        return threshold if is_traced(threshold) else float(threshold)
 
     def accept(
         self,
@@ -233,10 +231,8 @@ class Calibrator:
             >>> bool((logits.argmax(axis=1) == labels)[answered].mean() > 0.9)
             True
         """
-        threshold = watching.confidence_threshold(self._contents, accuracy)
-        rows = self._rows(logits, probabilities, features)
-        confidence = running.predict(self._contents, self._contents.deciding_model, rows).max(axis=-1)
-        return (confidence >= threshold).reshape(rows.leading)
+        predictor = make_predictor(self._state, "accepted", accuracy=accuracy)
+        return predictor(self._rows(logits, probabilities, features))["accepted"]
 
     def novelty(
         self,
@@ -245,7 +241,7 @@ class Calibrator:
         *,
         probabilities: Values | None = None,
     ) -> np.ndarray | jax.Array:
-        """The share of calibration rows that are more ordinary than each row.
+        """The share of calibration rows that are more typical than each row.
 
         It reads the largest logit and, if features are given, the distance to the nearest calibration row.
 
@@ -261,16 +257,7 @@ class Calibrator:
             >>> round(float(calibrator.novelty(logits, features=features).mean()), 1)
             0.5
         """
-        watching.require_reference(self._contents, "novelty")
-        rows = self._rows(logits, probabilities, features)
-        return running.novelty(self._contents, rows).reshape(rows.leading)
-
-    def _batch(self, action: str, rows: Rows, labels: Any = None, ignore_label: Any = None) -> Batch:
-        watching.require_reference(self._contents, action)
-        rows.refuse_probabilities_as_logits()
-        if labels is not None:
-            labels = class_indices(labels, rows.leading, self.num_classes, self.class_names, ignore_label, rows.name)
-        return sample_batch([(rows, labels)], self.num_classes)
+        return make_predictor(self._state, "novelty")(self._rows(logits, probabilities, features))["novelty"]
 
     def monitor(
         self,
@@ -279,6 +266,8 @@ class Calibrator:
         *,
         probabilities: Values | None = None,
         class_shares: Shares = None,
+        groups: Values | None = None,
+        sample_weight: Values | None = None,
     ) -> Drift:
         """Say, without labels, whether rows have drifted from the calibration rows, and how accurate they are.
 
@@ -287,6 +276,9 @@ class Calibrator:
             features: optional. With them it sees more, and checks the features too.
             probabilities: in place of `logits`.
             class_shares: None if unknown, `"same"` as in calibration, or one share for each class.
+            groups: an id for each row, shared by rows that are not independent, such as the frames of one clip.
+                Without it such rows raise false alarms. By default, the rows under one index of a leading axis.
+            sample_weight: how much each row counts. Only the ratios matter, and 0 leaves a row out.
 
         Returns:
             What it found; print it.
@@ -297,8 +289,9 @@ class Calibrator:
             >>> calibrator.monitor(logits[labels < 2], features=features[labels < 2]).kind
             'classes'
         """
-        batch = self._batch("monitor", self._rows(logits, probabilities, features))
-        return watching.monitor(self._contents, batch, class_shares)
+        sampler = drift.batch_sampler(self._state, "monitor")
+        sampler.add(self._rows(logits, probabilities, features), None, groups, sample_weight)
+        return drift.monitor(self._state, sampler.batch(), class_shares)
 
     def adapt(
         self,
@@ -309,6 +302,8 @@ class Calibrator:
         class_shares: Shares = None,
         labels: Values | None = None,
         ignore_label: int | str | None = IGNORE_LABEL,
+        groups: Values | None = None,
+        sample_weight: Values | None = None,
     ) -> "Calibrator":
         """A new calibrator for rows like these. It starts from the original fit, and is that fit if nothing moved.
 
@@ -317,11 +312,13 @@ class Calibrator:
 
         Args:
             logits: at least 50 rows; a thousand is a good number.
-            features: as for `predict_proba`.
+            features: needed if the method uses them, and ignored otherwise.
             probabilities: in place of `logits`.
             class_shares: as for `monitor`. Wrong shares do harm, so give them only if you know them.
-            labels: optional, and may be mostly `ignore_label`. They count as far as their number deserves.
+            labels: optional, and may be mostly `ignore_label`. The more there are, the more they count.
             ignore_label: the label of a row that has none.
+            groups: as for `monitor`.
+            sample_weight: as for `monitor`.
 
         Returns:
             The adapted calibrator. Its summary says what was done.
@@ -331,8 +328,12 @@ class Calibrator:
             >>> "other class shares" in adapted.summary.adaptation
             True
         """
-        batch = self._batch("adapt", self._rows(logits, probabilities, features), labels, ignore_label)
-        return as_calibrator(watching.adapt(self._contents, batch, class_shares))
+        sampler, rows = drift.batch_sampler(self._state, "adapt"), self._rows(logits, probabilities, features)
+        indices = None
+        if labels is not None:
+            indices = class_indices(labels, rows.leading, self.num_classes, self.class_names, ignore_label, rows.name)
+        sampler.add(rows, indices, groups, sample_weight)
+        return Calibrator(drift.adapt(self._state, sampler.batch(), class_shares).on_device())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one `.adats` file, atomically. Every later release opens it.
@@ -343,7 +344,7 @@ class Calibrator:
         Examples:
             >>> calibrator.save("model.adats")
         """
-        write_atomically(path, adats.to_bytes(self._contents))
+        write_atomically(path, adats.to_bytes(self._state))
 
     def export_onnx(
         self,
@@ -368,20 +369,8 @@ class Calibrator:
         """
         from adats_jax.calibrators.formats.onnx import export
 
-        if novelty:
-            watching.require_reference(self._contents, "novelty")
-        in_set = None if coverage is None else watching.set_threshold(self._contents, coverage, per_class)
-        accepted = None if accuracy is None else watching.confidence_threshold(self._contents, accuracy)
-        export(self._contents, path, novelty and running.reads_features(self._contents), novelty, in_set, accepted)
-
-
-def as_calibrator(contents: Contents) -> Calibrator:
-    refuse_if_forked()
-    return Calibrator(jax.device_put(contents))
-
-
-def contents_of(calibrator: Calibrator) -> Contents:
-    return calibrator._contents  # noqa: SLF001
+        wanted = "probabilities", "temperature", *optional_answers(novelty, coverage, accuracy)
+        export(make_predictor(self._state, *wanted, coverage=coverage, per_class=per_class, accuracy=accuracy), path)
 
 
 def load(path: str | os.PathLike[str]) -> Calibrator:
@@ -401,4 +390,4 @@ def load(path: str | os.PathLike[str]) -> Calibrator:
         >>> load("model.adats").summary == calibrator.summary
         True
     """
-    return as_calibrator(adats.read(path))
+    return Calibrator(adats.read(path).on_device())

@@ -4,98 +4,100 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from adats_jax.calibrators import doubts
+from adats_jax.calibrators import sanity_checks
 from adats_jax.calibrators.best_temperature import best_temperature
-from adats_jax.calibrators.calibrator import Calibrator, as_calibrator
-from adats_jax.calibrators.contents import Contents, encode_summary
+from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.methods import BASELINE_METHOD, DEFAULT_METHOD, METHODS, check_options, find_method
-from adats_jax.calibrators.preparation import Preparation, label_gaps, prepare
+from adats_jax.calibrators.out_of_fold import one_temperature_results
+from adats_jax.calibrators.preprocessing import Preprocessing, label_gaps, preprocess
 from adats_jax.calibrators.scaling import OneTemperature
-from adats_jax.calibrators.summary import Summary
+from adats_jax.calibrators.state import State
+from adats_jax.calibrators.summary import Summary, SummaryLeaves
 from adats_jax.calibrators.task import Fitted, Task
-from adats_jax.deployment.decisions import fit_decisions, judge
-from adats_jax.deployment.reference import fit_reference
+from adats_jax.calibrators.thresholds import fit_thresholds
 from adats_jax.errors import InputError, check_whole_number, warn
+from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.checks import check_calibration_set
+from adats_jax.inputs.independence import dense_codes, independent_units
+from adats_jax.inputs.record import CalibrationSet
 from adats_jax.limits import IGNORE_LABEL, MAX_SEED
-from adats_jax.outputs.arrays import Values
-from adats_jax.outputs.checks import check_calibration_set
-from adats_jax.outputs.groups import independent_groups
-from adats_jax.outputs.projection import fit_projection, project
-from adats_jax.outputs.record import CalibrationSet
-from adats_jax.outputs.softmax import centre, scale
+from adats_jax.monitoring.reference import Reference, fit_reference
+from adats_jax.numerics.projection import fit_projection, project
+from adats_jax.runtime.compilation import default_settings
 from adats_jax.runtime.forking import refuse_if_forked
-from adats_jax.runtime.records import single
-from adats_jax.runtime.sharding import chunk_slices
+from adats_jax.runtime.records import float32
 
-_SAMPLE_ROWS = 65_536
+_SAMPLE_ROWS = 65_536  # Enough to place a 95% coverage within 0.1 points, and it bounds the size of a calibrator.
 
 
-class Start(NamedTuple):
-    """What the fits of every method on one set, with one seed, have in common."""
+class CommonFit(NamedTuple):
+    """The part of a fit that is the same for every method."""
 
     task: Task
-    preparation: Preparation
+    preprocessing: Preprocessing
     has_mistakes: bool
-    reference: Any
+    reference: Reference | None
 
 
-def start_fit(rows: CalibrationSet, seed: int) -> Start:
+def _sample(rows: CalibrationSet, rng: np.random.Generator) -> CalibrationSet:
+    """At most `_SAMPLE_ROWS` rows, whose groups are the independent units."""
+    units = independent_units(rows.clean)
+    if len(units) > _SAMPLE_ROWS:
+        chosen = np.sort(rng.choice(len(units), _SAMPLE_ROWS, replace=False))
+        rows, units = rows.take(chosen), dense_codes(units[chosen])
+    return dataclasses.replace(rows, clean=dataclasses.replace(rows.clean, groups=units))
+
+
+def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> CommonFit:
+    """Sanity checks, preprocessing, one temperature, the projection of the features, and the reference."""
     refuse_if_forked()
-    seed, notes = check_whole_number(seed, "seed", 0, MAX_SEED), []
-    gaps = label_gaps(rows.clean)
-    doubts.refuse_huge_scores(rows.clean, gaps)
+    seed, gaps = check_whole_number(seed, "seed", 0, MAX_SEED), label_gaps(rows.clean)
+    sanity_checks.refuse_huge_scores(rows.clean, gaps)
     impossible = sum(int(np.isinf(one).sum()) for one in (gaps, *map(label_gaps, rows.copies)))
-    preparation, rows = prepare(rows, impossible > 0)
-    if impossible and not rows.schema.from_probabilities:
-        notes.append(f"{impossible:,} labels have a logit of -inf, so -inf is given a floor and masks no class.")
+    preprocessing, rows = preprocess(rows, impossible > 0)
     has_mistakes = bool(gaps.any())
-    if not has_mistakes:
-        notes.append(
-            "Every calibration row is correct, so there are no mistakes to learn from and the temperature stays 1. "
-            "Use more rows, and rows that the classifier was not trained on."
-        )
-    elif not doubts.beats_chance(rows.clean):
-        notes.append("The logits predict these labels no better than chance. Do the rows and labels line up?")
+    notes = sanity_checks.label_notes(rows, impossible, has_mistakes)
     for note in notes:
         warn(note)
-    temperature = best_temperature(rows.clean) if has_mistakes else single(np.ones(gaps.shape[1:]))
-    # Streams of their own: a method seeds its generator with the bare seed.
+    temperature = best_temperature(rows.clean) if has_mistakes else float32(np.ones(gaps.shape[1:]))
+
+    # These streams differ from the one that a method gets by seeding its generator with the bare seed.
     sample_rng, projection_rng, reference_rng = (np.random.default_rng([seed, stream]) for stream in (1, 2, 3))
-    sample = rows
-    if len(rows.clean) > _SAMPLE_ROWS:
-        sample = rows.take(np.sort(sample_rng.choice(len(rows.clean), _SAMPLE_ROWS, replace=False)))
-    clean = dataclasses.replace(sample.clean, groups=independent_groups(sample.clean))
-    projection = projected = reference = None
+    sample = _sample(rows, sample_rng)
+    clean, projection, projected, reference = sample.clean, None, None, None
     if clean.features is not None:
         projection = fit_projection(clean.features, projection_rng)
         projected = project(projection, clean.features)
     if not clean.multilabel:
-        have_size = preparation.floor is None
-        reference = fit_reference(clean, temperature, projection, projected, have_size, reference_rng)
+        # One binary logit z comes as [0, z], whose largest entry is 0 however sure of class 0 the row is.
+        is_one_logit = clean.num_classes == 2 and not np.ptp(clean.logits, axis=0).all()
+        options = {"has_raw_logits": preprocessing.floor is None and not is_one_logit, "store_features": store_features}
+        reference = fit_reference(clean, temperature, projection, projected, reference_rng, **options)
     summary = Summary("", len(rows.clean), float(np.median(temperature)), notes=tuple(notes))
-    task = Task(rows, seed, summary, temperature, dataclasses.replace(sample, clean=clean), projection, projected)
-    return Start(task, preparation, has_mistakes, reference)
+    task = Task(rows, seed, summary, temperature, sample, projection, projected, store_features)
+    return CommonFit(task, preprocessing, has_mistakes, reference)
 
 
-def _finish(start: Start, fitted: Fitted) -> Calibrator:
-    task, (scaler, summary, held_out), clean = start.task, fitted, start.task.sample.clean
-    decisions = stand_in = None
-    if not clean.multilabel:
-        if held_out is None:  # One temperature is one parameter, so its own rows are as good as held out.
-            stand_in = None if isinstance(scaler, OneTemperature) else task.temperature
-            temperature = np.asarray(scaler.temperature) if isinstance(scaler, OneTemperature) else task.temperature
-            parts = list(chunk_slices(*clean.logits.shape))
-            held_out = judge(
-                lambda part: scale(centre(clean.logits[part]), temperature), parts, clean.labels, np.arange(len(clean))
-            )
-        decisions = fit_decisions(held_out, clean, stand_in)
-    if scaler.keeps_class and start.has_mistakes:
-        summary = dataclasses.replace(summary, notes=(*summary.notes, *doubts.favoured_class(clean, task.temperature)))
-    parts_kept = start.preparation, start.reference, decisions
-    return as_calibrator(Contents(scaler, encode_summary(summary), task.rows.schema, summary.method, *parts_kept))
+def _as_calibrator(common: CommonFit, fitted: Fitted) -> Calibrator:
+    """Add the thresholds of sets and of `accept` to what a method fitted."""
+    task, (scaler, summary, held_out), clean = common.task, fitted, common.task.sample.clean
+    if clean.multilabel:
+        thresholds = None
+    elif held_out is not None:
+        thresholds = fit_thresholds(held_out, clean, None)
+    elif isinstance(scaler, OneTemperature):
+        thresholds = fit_thresholds(one_temperature_results(clean, np.asarray(scaler.temperature)), clean, None)
+    else:
+        thresholds = fit_thresholds(one_temperature_results(clean, task.temperature), clean, task.temperature)
+    if scaler.keeps_class and common.has_mistakes:
+        notes = sanity_checks.class_bias_notes(clean, task.temperature)
+        summary = dataclasses.replace(summary, notes=(*summary.notes, *notes))
+    state = State(
+        scaler, SummaryLeaves.of(summary), task.rows.schema, common.preprocessing, common.reference, thresholds
+    )
+    return Calibrator(state.on_device())
 
 
 def _check_method(method: str, sets: Sequence[CalibrationSet]) -> None:
@@ -107,33 +109,36 @@ def _check_method(method: str, sets: Sequence[CalibrationSet]) -> None:
         raise InputError(f"{method} takes one label a row; for multilabel=True the methods are {able}")
 
 
-def finish_fits(starts: Sequence[Start], method: str, augmented: bool = True, **options: Any) -> list[Calibrator]:
-    """A method may fit all its tasks under one `vmap`."""
-    _check_method(method, [start.task.rows for start in starts])
-    tasks = []
-    for task in (start.task for start in starts):
-        if not augmented:
-            task = dataclasses.replace(task, rows=task.rows.without_copies(), sample=task.sample.without_copies())
-        tasks.append(dataclasses.replace(task, summary=dataclasses.replace(task.summary, method=method)))
-    # A user's own JAX settings must not change the result.
-    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
-        teaching = [task for task, start in zip(tasks, starts, strict=True) if start.has_mistakes]
-        learnt = iter(find_method(method).load()(teaching, **check_options(method, options)))
+def _task_for(common: CommonFit, method: str, augmented: bool) -> Task:
+    task = dataclasses.replace(common.task, summary=dataclasses.replace(common.task.summary, method=method))
+    if augmented:
+        return task
+    return dataclasses.replace(task, rows=task.rows.without_copies(), sample=task.sample.without_copies())
+
+
+def fit_method(commons: Sequence[CommonFit], method: str, augmented: bool = True, **options: Any) -> list[Calibrator]:
+    """A calibrator for each of `commons`. The method gets all their tasks at once, so that it may `vmap` over them."""
+    _check_method(method, [common.task.rows for common in commons])
+    tasks = [_task_for(common, method, augmented) for common in commons]
+    with_mistakes = [task for task, common in zip(tasks, commons, strict=True) if common.has_mistakes]
+    with default_settings():
+        learnt = iter(find_method(method).load()(with_mistakes, **check_options(method, options)))
         return [
-            _finish(start, next(learnt) if start.has_mistakes else task.fall_back())
-            for task, start in zip(tasks, starts, strict=True)
+            _as_calibrator(common, next(learnt) if common.has_mistakes else task.fall_back())
+            for task, common in zip(tasks, commons, strict=True)
         ]
 
 
-def unchanged(start: Start) -> Calibrator:
+def identity_calibrator(common: CommonFit) -> Calibrator:
     """The calibrator that leaves the classifier as it is."""
-    task = dataclasses.replace(start.task, summary=dataclasses.replace(start.task.summary, method=BASELINE_METHOD))
-    return _finish(
-        start, task.fitted(OneTemperature(np.ones_like(task.temperature)), "It is set to a temperature of 1.")
-    )
+    task = _task_for(common, BASELINE_METHOD, False)
+    scaler = OneTemperature(np.ones_like(task.temperature))
+    return _as_calibrator(common, task.fitted(scaler, "It is set to a temperature of 1."))
 
 
-def fit_sets(sets: Sequence[CalibrationSet], seeds: Sequence[int], method: str, **options: Any) -> list[Calibrator]:
+def fit_sets(
+    sets: Sequence[CalibrationSet], seeds: Sequence[int], method: str, store_features: bool = True, **options: Any
+) -> list[Calibrator]:
     """One calibrator for each set and seed."""
     check_options(method, options)
     _check_method(method, sets)
@@ -141,7 +146,8 @@ def fit_sets(sets: Sequence[CalibrationSet], seeds: Sequence[int], method: str, 
         able = " and ".join(name for name, other in METHODS.items() if other.takes_augmented)
         warn(f"{method} ignores augmented rows; {able} use them")
         sets = [rows.without_copies() for rows in sets]
-    return finish_fits([start_fit(rows, seed) for rows, seed in zip(sets, seeds, strict=True)], method, **options)
+    commons = [fit_common(rows, seed, store_features) for rows, seed in zip(sets, seeds, strict=True)]
+    return fit_method(commons, method, **options)
 
 
 def fit(
@@ -160,6 +166,7 @@ def fit(
     groups: Values | None = None,
     sample_weight: Values | None = None,
     multilabel: bool = False,
+    store_features: bool = True,
     **options: float,
 ) -> Calibrator:
     """Fit a calibrator on rows that the classifier was not trained on.
@@ -181,9 +188,11 @@ def fit(
         class_names: the classes, in column order.
         ignore_label: rows with this label are left out.
         groups: an id for each row, shared by rows that are not independent, such as one patient's. By default,
-            the rows under one index of a leading axis. Identical rows are always one group.
+            the rows under one index of a leading axis. True copies of a row are found, and count once.
         sample_weight: how much each row counts. Only the ratios matter.
         multilabel: each column is a yes or no of its own, and `labels` is a matrix of 0 and 1.
+        store_features: False keeps the features of single calibration rows out of the calibrator. `novelty` then
+            reads only the logits, and `adats` and `adats-fused` do without neighbours, which bring most of their gain.
         **options: `epochs`, `learning_rate` and `batch_size` for `adats-paper`; `bins` for `temperature-ece`.
 
     Returns:
@@ -215,7 +224,7 @@ def fit(
         sample_weight=sample_weight,
         multilabel=multilabel,
     )
-    return fit_sets([rows], [seed], method, **options)[0]
+    return fit_sets([rows], [seed], method, store_features, **options)[0]
 
 
 def fit_seeds(
@@ -246,6 +255,7 @@ def fit_seeds(
         3
     """
     about_rows = {name: arguments.pop(name) for name in check_calibration_set.__kwdefaults__ or () if name in arguments}
+    store_features = bool(arguments.pop("store_features", True))
     check_options(method, arguments)
     rows = check_calibration_set(logits, labels, features, **about_rows)  # type: ignore[arg-type]
-    return fit_sets([rows] * len(seeds), seeds, method, **arguments)
+    return fit_sets([rows] * len(seeds), seeds, method, store_features, **arguments)

@@ -1,16 +1,48 @@
-"""Folds for cross-validation, which keep a group whole."""
+"""Folds for cross-validation. A model is never scored on a row whose group, or whose equal, it has seen."""
 
 import numpy as np
 
-FOLDS = 5
+from adats_jax.inputs.independence import dense_codes, input_codes
+from adats_jax.inputs.record import ClassifierOutputs
+
+FOLDS = 5  # As in scikit-learn.
+MIN_BLOCKS = 2 * FOLDS  # With fewer, a fold would be a single block.
 
 
-def assign_folds(groups: np.ndarray, labels: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
-    """A fold for each row. Groups are dealt out by size and class, so that both are spread evenly.
+def _joined_units(units: np.ndarray, inputs: np.ndarray, links: np.ndarray) -> np.ndarray:
+    """A code for each row, shared by units that are connected through equal inputs among the rows in `links`."""
+    from scipy.sparse import coo_array, csgraph
+
+    first_input = units.max() + 1
+    size = first_input + inputs.max() + 1
+    graph = coo_array((np.ones(links.sum(), bool), (units[links], first_input + inputs[links])), (size, size))
+    return csgraph.connected_components(graph, directed=False)[1][units]
+
+
+def fold_blocks(outputs: ClassifierOutputs, units: np.ndarray) -> np.ndarray:
+    """A code for each row, shared by rows that must be held out together: those of one unit, and equal rows.
+
+    Units that share an input are joined. An input that would join too many, such as the first token of every
+    sentence, becomes a block of its own. Without features no model can recognise a row, so only units matter.
+    """
+    if outputs.features is None or (inputs := input_codes(outputs)).max() + 1 == len(outputs):
+        return units
+    recurrences = np.bincount(inputs[np.unique(units.astype(np.int64) * len(units) + inputs, return_index=True)[1]])
+    most, largest_block = recurrences.max(), max(len(units) / MIN_BLOCKS, np.bincount(units).max())
+    while True:
+        is_rare = recurrences[inputs] <= most
+        joined = _joined_units(units, inputs, is_rare)
+        if np.bincount(joined).max() <= largest_block:
+            return dense_codes(np.where(is_rare, joined, joined.max() + 1 + inputs))
+        most //= 2
+
+
+def assign_folds(blocks: np.ndarray, labels: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
+    """A fold for each row. Blocks are dealt out by size and class, so that both are spread evenly.
 
     scikit-learn's StratifiedGroupKFold takes 2.3 s for 5,000 rows of 100 classes, longer than the fit.
     """
-    _, first_rows, inverse, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    _, first_rows, inverse, sizes = np.unique(blocks, return_index=True, return_inverse=True, return_counts=True)
     classes = labels.reshape(len(labels), -1)[first_rows, 0]
     order = np.lexsort((rng.random(len(sizes)), classes, -np.log2(sizes).astype(int)))
     return (np.argsort(order) % folds)[inverse]

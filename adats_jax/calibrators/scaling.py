@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from adats_jax.outputs.projection import Features
-from adats_jax.outputs.softmax import Logits, PerRow
-from adats_jax.runtime.records import Numbers, weights_record
+from adats_jax.numerics.projection import Features
+from adats_jax.numerics.softmax import Logits, PerRow
+from adats_jax.runtime.records import AnyArray, weights_record
 
 __all__ = ["Features", "Logits", "OneTemperature", "Scaler", "Scaling", "weights_record"]
 
@@ -67,14 +67,14 @@ class Scaler:
         """
         raise NotImplementedError
 
-    def latents(self, features: Features) -> Float[Numbers, "rows latent"] | None:
+    def latents(self, features: Features) -> Float[AnyArray, "rows latent"] | None:
         """The model's own view of the features, for the report's map; None if it has none."""
         return None
 
 
 @weights_record
 class OneTemperature(Scaler, kind="one-temperature"):
-    temperature: Float[Numbers, "*labels"]
+    temperature: Float[AnyArray, "*labels"]
 
     def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
         return Scaling(jnp.broadcast_to(self.temperature, logits.shape[:-1]))

@@ -1,7 +1,12 @@
 """What a fit found, in figures and in words."""
 
 import dataclasses
-from typing import Any
+
+import numpy as np
+
+from adats_jax.runtime.records import AnyArray, weights_record
+
+_TEXT_BYTES = 2048  # Room for every note that the package's own methods write, so that refits have the same shape.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +60,46 @@ class Summary:
         return "\n".join([*lines, *self.notes, *filter(None, [self.adaptation])])
 
 
-def as_tuples(value: Any) -> Any:
-    """JSON has only lists, and a frozen record needs tuples."""
-    if isinstance(value, dict):
-        return {name: as_tuples(item) for name, item in value.items()}
-    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+@weights_record
+class SummaryLeaves:
+    """A summary as leaves of a calibrator's pytree, so that it follows its calibrator through `jit` and stacking.
+
+    As static data it would make every refit compile again.
+    """
+
+    method: str = dataclasses.field(metadata={"static": True})
+    counts: AnyArray  # `rows`, `changed`, and 1 if there is a gain.
+    temperature: AnyArray
+    gain: AnyArray  # The gain, and the ends of its interval.
+    elbo: AnyArray
+    cross_entropy: AnyArray
+    text: AnyArray  # `adaptation` and the notes in UTF-8, each followed by a 0.
+
+    @classmethod
+    def of(cls, summary: Summary) -> "SummaryLeaves":
+        text = "".join(f"{line}\0" for line in (summary.adaptation, *summary.notes)).encode()
+        return cls(
+            summary.method,
+            np.array([summary.rows, summary.changed, summary.gain is not None], np.int64),
+            np.array(summary.temperature, np.float64),
+            np.array([summary.gain or 0, *(summary.gain_interval or (0, 0))], np.float64),
+            np.array(summary.elbo, np.float64),
+            np.array(summary.cross_entropy, np.float64),
+            np.frombuffer(text.ljust(_TEXT_BYTES, b"\0"), np.uint8),
+        )
+
+    def read(self) -> Summary:
+        (rows, changed, has_gain), (gain, low, high) = np.asarray(self.counts, int).tolist(), self.gain.tolist()
+        adaptation, *notes = np.asarray(self.text, np.uint8).tobytes().decode().rstrip("\0").split("\0")
+        return Summary(
+            method=self.method,
+            rows=rows,
+            temperature=float(self.temperature),
+            gain=gain if has_gain else None,
+            gain_interval=(low, high) if has_gain else None,
+            changed=changed,
+            notes=tuple(notes),
+            elbo=tuple(self.elbo.tolist()),
+            cross_entropy=tuple(self.cross_entropy.tolist()),
+            adaptation=adaptation,
+        )

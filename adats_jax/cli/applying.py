@@ -6,10 +6,9 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from adats_jax.calibrators import running, watching
-from adats_jax.calibrators.calibrator import contents_of, load
-from adats_jax.cli.commands import make_reader
-from adats_jax.deployment.decisions import as_sets
+from adats_jax.calibrators import internal
+from adats_jax.calibrators.calibrator import load
+from adats_jax.cli.commands import answer_options, make_reader
 from adats_jax.errors import InputError
 from adats_jax.files import writing
 from adats_jax.files.atomic import check_output
@@ -29,33 +28,16 @@ def apply(flags: Namespace) -> None:
     if flags.per_class and flags.coverage is None:
         raise InputError("--per-class needs --coverage")
     calibrator = load(flags.calibrator)
-    contents = contents_of(calibrator)
-    in_set = None if flags.coverage is None else watching.set_threshold(contents, flags.coverage, flags.per_class)
-    accepted = None if flags.accuracy is None else watching.confidence_threshold(contents, flags.accuracy)
-    if flags.novelty:
-        watching.require_reference(contents, "novelty")
+    predictor = internal.predictor(calibrator, "probabilities", **answer_options(flags))
     reader = make_reader(flags, calibrator, labels=None)
     file = reader.open(flags.outputs)
     file.require(file.score_role, *["features"] * calibrator.uses_features)
-    roles = ["features"] * (calibrator.uses_features or (flags.novelty and running.reads_features(contents)))
-    stream = reader.stream(file, *roles, keep=flags.keep, aligned=True)
+    stream = reader.stream(file, *["features"] * predictor.reads_features, keep=flags.keep, aligned=True)
 
     def chunks(first: tuple) -> Iterator[writing.Chunk]:
         done = 0
         for rows, arrays in itertools.chain([first], stream):
-            results = {"probabilities": running.predict(contents, contents.model, rows)}
-            deciding = results["probabilities"]
-            if decides and contents.deciding_model.scaler is not contents.scaler:
-                deciding = running.predict(contents, contents.deciding_model, rows)
-            if in_set is not None:
-                results["prediction_set"] = as_sets(deciding, in_set)
-            if accepted is not None:
-                results["accepted"] = deciding.max(axis=-1) >= accepted
-            if flags.novelty:
-                results["novelty"] = running.novelty(contents, rows)
-            yield writing.Chunk(
-                {name: one.reshape(*rows.leading, *one.shape[1:]) for name, one in results.items()}, arrays["kept"]
-            )
+            yield writing.Chunk(predictor(rows), arrays["kept"])
             done += rows.leading[0]
         _logger.info("Calibrated %s rows.", f"{done:,}")
 

@@ -47,8 +47,16 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_task(parser: argparse.ArgumentParser) -> None:
+def _add_weights(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", metavar="COLUMN", help="how much each row counts")
+
+
+def _add_groups(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--groups", metavar="COLUMN", help="an id shared by rows that are not independent")
+
+
+def _add_task(parser: argparse.ArgumentParser) -> None:
+    _add_weights(parser)
     parser.add_argument("--multilabel", action="store_true", help="each column of scores is a yes or no of its own")
 
 
@@ -57,12 +65,12 @@ def _add_decisions(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--coverage", type=float, metavar="C", help="sets that hold the true class this often, as 0.95")
     group.add_argument("--per-class", action="store_true", help="keep that coverage within each class")
     group.add_argument("--accuracy", type=float, metavar="A", help="which rows to answer, for this accuracy, as 0.99")
-    group.add_argument("--novelty", action="store_true", help="the share of calibration rows that are more ordinary")
+    group.add_argument("--novelty", action="store_true", help="the share of calibration rows that are more typical")
 
 
 def _add_fitting(parser: argparse.ArgumentParser) -> None:
     _add_task(parser)
-    parser.add_argument("--groups", metavar="COLUMN", help="an id shared by rows that are not independent")
+    _add_groups(parser)
     parser.add_argument("calibration", help="outputs on labelled rows that the classifier was not trained on")
     parser.add_argument("--augmented", metavar="FILE", help="outputs on perturbed copies of the same rows, for shift")
     parser.add_argument("--seed", type=int, default=0, help="the same rows and seed give the same result (0)")
@@ -98,6 +106,12 @@ def _parser() -> argparse.ArgumentParser:
     _add_fitting(fit)
     fit.add_argument("-o", "--output", required=True, metavar="MODEL.adats", help="where to save the calibrator")
     fit.add_argument("--method", default=DEFAULT_METHOD, metavar="M", help="one of the methods below (%(default)s)")
+    fit.add_argument(
+        "--no-store-features",
+        dest="store_features",
+        action="store_false",
+        help="keep the features of single calibration rows out of the file",
+    )
     for name, uses in method_options().items():
         described = "; ".join(f"{method}: {option.help} ({option.default})" for method, option in uses.items())
         kind = type(next(iter(uses.values())).default)
@@ -149,10 +163,12 @@ def _parser() -> argparse.ArgumentParser:
     adapt = command(
         "adapt", "save a calibrator adapted to drifted rows", "model.adats new.npz -o new.adats", _FILES, also
     )
-    for watching, count in ((monitor, "+"), (adapt, None)):
-        watching.add_argument("calibrator", help="a file from adats fit")
-        watching.add_argument("outputs", nargs=count, help="the classifier's outputs on new rows")  # type: ignore[arg-type]
-        watching.add_argument("--class-shares", metavar="same|S,S,...", help="the true class shares, if you know them")
+    for added, count in ((monitor, "+"), (adapt, None)):
+        added.add_argument("calibrator", help="a file from adats fit")
+        added.add_argument("outputs", nargs=count, help="the classifier's outputs on new rows")  # type: ignore[arg-type]
+        added.add_argument("--class-shares", metavar="same|S,S,...", help="the true class shares, if you know them")
+        _add_groups(added)
+        _add_weights(added)
     monitor.add_argument("--json", action="store_true", help="print a JSON list, with an object for each file")
     monitor.add_argument("--report", metavar="FILE.html", help="also write a page with a figure")
     monitor.add_argument("--fail-on-drift", action="store_true", help="exit with status 3 if any file has drifted")

@@ -6,11 +6,11 @@ import logging
 from argparse import Namespace
 from typing import Any
 
-from adats_jax.calibrators.calibrator import Calibrator, contents_of, load
+from adats_jax.calibrators import internal
+from adats_jax.calibrators.calibrator import Calibrator, load
 from adats_jax.calibrators.fitting import fit_sets
 from adats_jax.calibrators.methods import check_options
 from adats_jax.cli.arguments import method_options
-from adats_jax.deployment.drift import Drift
 from adats_jax.errors import InputError
 from adats_jax.evaluation.predictions import UNCALIBRATED, predict_all
 from adats_jax.evaluation.scores import SCORES, score_confidences, score_probabilities
@@ -18,10 +18,11 @@ from adats_jax.evaluation.scores import evaluate as evaluate_probabilities
 from adats_jax.files.atomic import check_output
 from adats_jax.files.loading import Reader, read_predictions
 from adats_jax.files.roles import Names
-from adats_jax.files.source import naming
-from adats_jax.outputs.checks import check_calibration_set
-from adats_jax.outputs.classes import check_class_names
-from adats_jax.outputs.names import listing
+from adats_jax.files.source import OutputsFile, naming
+from adats_jax.inputs.checks import check_calibration_set
+from adats_jax.inputs.classes import check_class_names
+from adats_jax.inputs.names import listing
+from adats_jax.monitoring.drift import Drift
 from adats_jax.report.rendering import as_text, one_line
 from adats_jax.report.table import Table, score_cell
 
@@ -36,7 +37,20 @@ def make_reader(flags: Namespace, calibrator: Calibrator | None = None, **names:
     if calibrator is None:
         return reader
     check_class_names(flags.class_names, calibrator.num_classes)
-    return reader.knowing(contents_of(calibrator).schema)
+    return reader.knowing(internal.schema_of(calibrator))
+
+
+def answer_options(flags: Namespace) -> dict[str, Any]:
+    return {name: getattr(flags, name) for name in ("novelty", "coverage", "per_class", "accuracy")}
+
+
+def require_groups_and_weights(flags: Namespace, file: OutputsFile) -> None:
+    """A `Reader` lets the test files of `compare` do without them, so the other commands check for themselves."""
+    for role, name in (("groups", vars(flags).get("groups")), ("sample_weight", flags.weights)):
+        if name and role not in file.roles:
+            raise InputError(
+                f"{file.name} has no {name!r} for the {role.replace('sample_weight', 'weights')}; {file.holds}"
+            )
 
 
 def drift_as_json(name: str, drift: Drift) -> dict[str, Any]:
@@ -49,7 +63,7 @@ def fit(flags: Namespace) -> None:
     check_output(flags.output, filter(None, [flags.calibration, flags.augmented]))
     rows = make_reader(flags).calibration_set(flags.calibration, flags.augmented)
     _logger.info("Fitting %s.", flags.method)
-    (calibrator,) = fit_sets([rows], [flags.seed], flags.method, **options)
+    (calibrator,) = fit_sets([rows], [flags.seed], flags.method, flags.store_features, **options)
     calibrator.save(flags.output)
     print(calibrator.summary)
     _logger.info("Wrote %s.", flags.output)
@@ -60,8 +74,7 @@ def _scores(flags: Namespace) -> dict[str, dict[str, float]]:
     calibrator = load(flags.calibrator) if flags.calibrator else None
     reader = make_reader(flags, calibrator)
     file = reader.open(flags.outputs)
-    if flags.weights and "sample_weight" not in file.roles:
-        raise InputError(f"{file.name} has no {flags.weights!r} for the weights; {file.holds}")
+    require_groups_and_weights(flags, file)
     if file.is_predictions:
         if calibrator is not None:
             raise InputError(f"{file.name} has only the top class's confidence; a calibrator needs every class's logit")
@@ -93,7 +106,7 @@ def evaluate(flags: Namespace) -> None:
 
 
 def compare(flags: Namespace) -> None:
-    from adats_jax.comparison.compare import Comparison, Options, run_comparison
+    from adats_jax.comparison import Comparison, Options, run_comparison
 
     def announce(comparison: Comparison) -> None:
         summary = {"verdict": comparison.verdict, "recommended": comparison.recommended, "rows": comparison.rows}
@@ -107,15 +120,14 @@ def compare(flags: Namespace) -> None:
 def export(flags: Namespace) -> None:
     check_output(flags.output, [flags.calibrator])
     calibrator = load(flags.calibrator)
-    extras = {name: getattr(flags, name) for name in ("novelty", "coverage", "per_class", "accuracy")}
-    calibrator.export_onnx(flags.output, **extras)
+    calibrator.export_onnx(flags.output, **answer_options(flags))
     features = f" and features (batch, {calibrator.feature_width})" * (calibrator.feature_width is not None)
     _logger.info("Wrote %s. It takes logits (batch, %d)%s.", flags.output, calibrator.num_classes, features)
 
 
 def show(flags: Namespace) -> None:
     calibrator = load(flags.calibrator)
-    contents, schema = contents_of(calibrator), contents_of(calibrator).schema
+    schema = internal.schema_of(calibrator)
     scores = "probabilities" if schema.from_probabilities else "logits"
     classes = f"{schema.num_classes:,} {'labels, each a yes or no' if schema.multilabel else 'classes'}"
     features = "none"
@@ -129,7 +141,7 @@ def show(flags: Namespace) -> None:
         "Features": features,
         **{f"Categories of {name}": listing(names) for name, names in categories if names is not None},
         "Keeps the predicted class": "yes" if calibrator.keeps_class else "no",
-        "Monitors, adapts and decides": lacking if contents.reference is None else "yes",
+        "Monitors, adapts and decides": "yes" if internal.can_monitor(calibrator) else lacking,
     }
     lines = [*str(calibrator.summary).splitlines(), "", *(f"{name}: {fact}" for name, fact in facts.items())]
     print("\n".join(map(one_line, lines)))

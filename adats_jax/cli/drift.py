@@ -3,18 +3,17 @@
 import json
 import logging
 from argparse import Namespace
-from collections.abc import Iterator
 from typing import Any
 
-from adats_jax.calibrators import watching
-from adats_jax.calibrators.calibrator import Calibrator, as_calibrator, contents_of, load
-from adats_jax.cli.commands import drift_as_json, make_reader
-from adats_jax.deployment.batch import Batch, sample_batch
+from adats_jax.calibrators import internal
+from adats_jax.calibrators.calibrator import Calibrator, load
+from adats_jax.cli.commands import drift_as_json, make_reader, require_groups_and_weights
 from adats_jax.errors import InputError
 from adats_jax.files.atomic import check_output, write_atomically
 from adats_jax.files.opening import describe
 from adats_jax.files.source import naming
-from adats_jax.outputs.labels import class_indices
+from adats_jax.inputs.labels import class_indices
+from adats_jax.monitoring.batch import Batch
 from adats_jax.report.drift import drift_page, drift_table
 from adats_jax.report.rendering import as_text, one_line
 from adats_jax.runtime.console import DRIFTED
@@ -30,20 +29,19 @@ def _class_shares(text: str | None) -> Any:
 
 
 def _read_batch(flags: Namespace, calibrator: Calibrator, path: str, labels: str | None) -> Batch:
-    watching.require_reference(contents_of(calibrator), flags.command)
+    sampler = internal.batch_sampler(calibrator, flags.command)
     reader = make_reader(flags, calibrator, labels=labels, missing_label=str(flags.ignore_label))
     file = reader.open(path)
-    file.require(*["features"] * (calibrator.uses_features and flags.command == "adapt"))
-    roles = ["features"] * (calibrator.feature_width is not None) + ["labels"] * (labels is not None)
-
-    def chunks() -> Iterator[tuple]:
-        for rows, arrays in reader.stream(file, *roles):
-            rows.refuse_probabilities_as_logits(expects_logits=rows.first_row > 0)
-            form = rows.leading, rows.num_classes, arrays["class_names"], flags.ignore_label, rows.name
-            yield rows, None if labels is None else class_indices(arrays["labels"], *form)
-
+    require_groups_and_weights(flags, file)
+    reads_features = sampler.with_features and calibrator.feature_width is not None
+    file.require(*["features"] * (reads_features and flags.command == "adapt"))
+    roles = ["groups", "sample_weight", *["features"] * reads_features, *["labels"] * (labels is not None)]
     with naming(file.name):
-        return sample_batch(chunks(), calibrator.num_classes)
+        for rows, arrays in reader.stream(file, *roles):
+            form = rows.leading, rows.num_classes, arrays["class_names"], flags.ignore_label, rows.name
+            indices = None if labels is None else class_indices(arrays["labels"], *form)
+            sampler.add(rows, indices, arrays.get("groups"), arrays.get("sample_weight"))
+        return sampler.batch()
 
 
 def monitor(flags: Namespace) -> int:
@@ -51,7 +49,7 @@ def monitor(flags: Namespace) -> int:
         check_output(flags.report, [flags.calibrator, *flags.outputs])
     calibrator, shares = load(flags.calibrator), _class_shares(flags.class_shares)
     series = [
-        (describe(path), watching.monitor(contents_of(calibrator), _read_batch(flags, calibrator, path, None), shares))
+        (describe(path), internal.monitor(calibrator, _read_batch(flags, calibrator, path, None), shares))
         for path in flags.outputs
     ]
     name, last = series[-1]
@@ -70,7 +68,7 @@ def adapt(flags: Namespace) -> None:
     check_output(flags.output, [flags.calibrator, flags.outputs])
     calibrator, shares = load(flags.calibrator), _class_shares(flags.class_shares)
     batch = _read_batch(flags, calibrator, flags.outputs, flags.labels)
-    adapted = as_calibrator(watching.adapt(contents_of(calibrator), batch, shares))
+    adapted = internal.adapt(calibrator, batch, shares)
     adapted.save(flags.output)
     print(adapted.summary.adaptation or "Nothing has moved since calibration, so this is the original fit.")
     _logger.info("Wrote %s.", flags.output)

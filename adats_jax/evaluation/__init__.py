@@ -1,1 +1,1 @@
-"""Scores, intervals and the verdict on which method to use."""
+"""Scores of checked rows, their intervals, and the comparison of methods."""

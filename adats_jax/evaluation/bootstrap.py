@@ -1,18 +1,26 @@
-"""How much of a difference between methods is noise."""
+"""How much of a difference between methods is noise. A resample is a new weight for each independent unit."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.special import stdtrit
 
-from adats_jax.evaluation.confidence import Confidences
-from adats_jax.evaluation.predictions import Evidence
-from adats_jax.evaluation.scores import row_nll
+from adats_jax.evaluation.predictions import SetPredictions
+from adats_jax.evaluation.scores import RowScores
+from adats_jax.metrics.bins import equal_width_bins, equal_width_index
+from adats_jax.metrics.sums import ratio, weighted_mean
+from adats_jax.numerics.effective_size import errors_for_95_percent
+from adats_jax.runtime.chunks import padded
+from adats_jax.runtime.compilation import default_settings
+from adats_jax.runtime.records import float32
 
-_RESAMPLES = 1000
-_DRAWS_OF_LABELS = 200
-_MAX_UNITS = 4096  # More groups are merged at random into this many, which leaves the intervals as they are.
+_RESAMPLES = 1000  # They give a standard error to about 2%.
+_MAX_UNITS = 4096  # More units are merged at random into this many, which leaves the standard errors as they are.
+_LABEL_DRAWS, _MAX_DRAWN_LABELS = 200, 10**7  # For the ECE floor, which 200 draws give to about 2%.
 _NEGLIGIBLE = 1e-4  # Rounding alone can make two copies of one method differ this little, in every resample.
 
 
@@ -38,48 +46,95 @@ class Differences(NamedTuple):
     accuracy: Difference
 
 
-def _resampled_scores(evidence: Evidence, method: str, bins: int, units: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """NLL, ECE and accuracy, for each row of `draws`, which says how often each unit is drawn."""
-    top, count = evidence.top(method), draws.shape[1]
-    nll = row_nll(evidence.predictions[method].probabilities, evidence.outputs.labels)
-    weight, nll, correct = (draws @ np.bincount(units, top.weights * values, count) for values in (1, nll, top.correct))
-    used, index = np.unique(top.bin_index(bins), return_inverse=True)
-    gaps = np.bincount(units * len(used) + index, top.weights * (top.confidence - top.correct), count * len(used))
-    return np.stack([nll, np.abs(draws @ gaps.reshape(count, -1)).sum(axis=1), correct]) / weight
+class _Resampled(NamedTuple):
+    scores: np.ndarray  # (3, draws): NLL, ECE and accuracy. The first draw is the rows as they are.
+    ece_bias: float  # The most by which noise may have raised the ECE.
 
 
-def paired_bootstrap(runs: Sequence[Evidence], baseline: str, bins: int, seed: int) -> dict[str, Differences]:
-    """Every method is scored on the same resampled groups of rows. `runs` come from `Evidence.as_rows`.
+_bin_index = jax.jit(equal_width_index, static_argnames="bins")
 
-    Several runs on those rows, such as seeds, are averaged, and their spread widens the intervals.
+
+def _merged(rows: RowScores, units: np.ndarray, bins: int) -> tuple[RowScores, np.ndarray]:
+    """One row for each unit and bin, with the weight and means of its rows. It scores the same in any resample."""
+    index = np.asarray(_bin_index(padded(rows.confidence), bins))[: len(units)]
+    keys, cells = np.unique(units.astype(np.int64) * bins + index, return_inverse=True)
+    weights = np.bincount(cells, rows.weights)
+    confidence, correct, nll = (
+        float32(np.bincount(cells, rows.weights * values.astype(np.float64)) / weights)
+        for values in (rows.confidence, rows.correct, rows.nll)
+    )
+    return RowScores(confidence, correct, float32(weights), nll), (keys // bins).astype(np.int32)
+
+
+@functools.partial(jax.jit, static_argnames="bins")
+def _score_draws(rows: RowScores, units: jax.Array, draws: jax.Array, bins: int) -> tuple[jax.Array, jax.Array]:
+    def score(times_drawn: jax.Array) -> tuple[jax.Array, jax.Array]:
+        weights = rows.weights * times_drawn[units]
+        filled = equal_width_bins(rows.confidence, rows.correct, weights, bins)
+        gaps = ratio(filled.count, filled.count.sum()) * (filled.confidence - filled.accuracy)
+        return jnp.stack(
+            [weighted_mean(rows.nll, weights), filled.expected_error(), weighted_mean(rows.correct, weights)]
+        ), gaps
+
+    return jax.lax.map(jax.vmap(score), draws)
+
+
+def _resample(rows: RowScores, units: np.ndarray, draws: np.ndarray, bins: int) -> _Resampled:
+    with default_settings():
+        scores, gaps = (
+            np.concatenate(np.asarray(one, np.float64))
+            for one in _score_draws(*padded(_merged(rows, units, bins)), draws, bins)
+        )
+    # ECE is the sum of |gap| over bins. Noise e raises a bin's term by E|gap + e| - |gap|, which is largest for a
+    # gap of 0. So each true gap is taken to be as near 0 as two standard errors allow.
+    noise = gaps[1:] - gaps[0]
+    least_gaps = np.maximum(np.abs(gaps[0]) - 2 * noise.std(axis=0), 0)
+    raised = (np.abs(least_gaps + noise) + np.abs(least_gaps - noise)).mean(axis=0) / 2 - least_gaps
+    return _Resampled(scores.T, float(raised.sum()))
+
+
+def paired_bootstrap(runs: Sequence[SetPredictions], baseline: str, bins: int, seed: int) -> dict[str, Differences]:
+    """Every method is scored on the same resampled units.
+
+    Several runs on the same rows, such as seeds, are averaged, and their spread widens the intervals. That of ECE
+    is also widened by how much noise may have raised each method's ECE, which resampling alone does not show.
     """
-    rng, groups = np.random.default_rng(seed), runs[0].outputs.groups
-    assert groups is not None
-    units = (rng.permutation(groups.max() + 1) % _MAX_UNITS)[groups]
+    rng, weights = np.random.default_rng(seed), runs[0].row_scores[baseline].weights
+    errors_wide = errors_for_95_percent(weights, runs[0].units)
+    units = (rng.permutation(runs[0].units.max() + 1) % _MAX_UNITS)[runs[0].units]
     count = units.max() + 1
-    draws = np.vstack([np.ones(count), rng.multinomial(count, np.full(count, 1 / count), _RESAMPLES)])
-
-    def scores(method: str) -> np.ndarray:
-        return np.array([_resampled_scores(run, method, bins, units, draws) for run in runs])
-
-    base, results = scores(baseline), {}
-    for method in runs[0].predictions:
-        changes = scores(method) - base
+    draws = float32(np.vstack([np.ones(count), rng.multinomial(count, np.full(count, 1 / count), _RESAMPLES - 1)]))
+    draws = padded(draws.T).T.reshape(_RESAMPLES // 50, 50, -1)  # Batches of 50 bound the memory.
+    resampled = {
+        name: [_resample(run.row_scores[name], units, draws, bins) for run in runs] for name in runs[0].predictions
+    }
+    base, results = np.array([run.scores for run in resampled[baseline]]), {}
+    for method, own in resampled.items():
+        changes = np.array([run.scores for run in own]) - base  # (runs, scores, draws)
         changes[:, 0] /= np.maximum(base[:, 0].mean(axis=0), 1e-12)
-        value, ends = changes[..., 0].mean(axis=0), np.quantile(changes[..., 1:].mean(axis=0), [0.025, 0.975], axis=1)
+        value, reach = changes[..., 0].mean(axis=0), errors_wide * changes[..., 1:].mean(axis=0).std(axis=1)
         if len(runs) > 1:
             of_seeds = stdtrit(len(runs) - 1, 0.975) * changes[..., 0].std(axis=0, ddof=1) / np.sqrt(len(runs))
-            ends = value + np.array([[-1], [1]]) * np.hypot(ends - value, of_seeds)
-        results[method] = Differences(*map(Difference, value.tolist(), *ends.tolist()))
+            reach = np.hypot(reach, of_seeds)
+        low, high = value - reach, value + reach
+        if changes.any():  # A method that fell back to the baseline has the same bias.
+            low[1] -= np.mean([run.ece_bias for run in own])
+            high[1] += np.mean([run.ece_bias for run in resampled[baseline]])
+        results[method] = Differences(*map(Difference, value.tolist(), low.tolist(), high.tolist()))
     return results
 
 
-def ece_if_calibrated(top: Confidences, bins: int, seed: int) -> float:
-    """The mean ECE of a model whose rows really are right with these probabilities."""
-    rng, index, draws = (
-        np.random.default_rng(seed),
-        top.bin_index(bins),
-        max(10, min(_DRAWS_OF_LABELS, 10**7 // len(top.weights))),
-    )
-    gaps = (top.confidence - (rng.random(len(index)) < top.confidence) for _ in range(draws))
-    return float(np.mean([np.abs(np.bincount(index, top.weights * gap)).sum() for gap in gaps]) / top.weights.sum())
+@functools.partial(jax.jit, static_argnames="bins")
+def _mean_ece(confidence: jax.Array, outcomes: jax.Array, weights: jax.Array, bins: int) -> jax.Array:
+    return jax.vmap(lambda correct: equal_width_bins(confidence, correct, weights, bins).expected_error())(
+        outcomes
+    ).mean()
+
+
+def ece_if_calibrated(rows: RowScores, bins: int, seed: int) -> float:
+    """The mean ECE of a model whose rows really are right with these probabilities, each on its own."""
+    (confidence, weights), rng = padded((rows.confidence, rows.weights)), np.random.default_rng(seed)
+    draws = max(10, min(_LABEL_DRAWS, _MAX_DRAWN_LABELS // len(weights)))
+    outcomes = np.stack([rng.random(len(weights), np.float32) < confidence for _ in range(draws)])
+    with default_settings():
+        return float(_mean_ece(confidence, outcomes, weights, bins))

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from adats_jax.outputs.groups import row_hashes
-from adats_jax.outputs.record import ClassifierOutputs
+from adats_jax.inputs.independence import row_hashes
+from adats_jax.inputs.record import ClassifierOutputs
 
-_WORTH_SAYING = 0.01
+_WORTH_SAYING = 0.01  # A smaller share of the test rows moves no score by as much as its own noise.
 
 
 def shared_rows(calibration: ClassifierOutputs, test: ClassifierOutputs) -> int:

@@ -1,27 +1,27 @@
-"""Per-row predictions of every method on a set, from which figures and intervals are made."""
+"""Every method's predictions and decisions on one labelled set. Scores, intervals and figures are made from them."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
+from jax.tree_util import Partial
 
-from adats_jax.calibrators import watching
-from adats_jax.calibrators.best_temperature import as_cells
-from adats_jax.calibrators.calibrator import Calibrator, contents_of
-from adats_jax.calibrators.running import predict_checked
-from adats_jax.deployment.decisions import as_sets
+from adats_jax.calibrators import internal
+from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.errors import CalibrationWarning
-from adats_jax.evaluation.confidence import Confidences
-from adats_jax.outputs.groups import independent_groups
-from adats_jax.outputs.record import ClassifierOutputs
-from adats_jax.outputs.softmax import at_labels
+from adats_jax.evaluation.scores import RowScores, score_rows
+from adats_jax.inputs.independence import independent_units
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.limits import DEFAULT_BINS
+from adats_jax.numerics.softmax import at_labels, softmax
+from adats_jax.runtime.chunks import map_rows
 
 UNCALIBRATED = "none"
-COVERAGE = 0.95
-_TARGETS = (0.9, 0.95, 0.99, 0.999)
+COVERAGE = 0.95  # Of the sets that a comparison shows: the default of `predict_set`.
+_ROUND_ACCURACIES = (0.9, 0.95, 0.99, 0.999)  # The targets that people ask for.
 
 
 class Prediction(NamedTuple):
@@ -29,7 +29,7 @@ class Prediction(NamedTuple):
     temperatures: np.ndarray
 
 
-class Choices(NamedTuple):
+class Decisions(NamedTuple):
     """What a method decides for each row."""
 
     threshold: np.ndarray  # It differs between the folds of a cross-validation.
@@ -39,55 +39,57 @@ class Choices(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Evidence:
+class SetPredictions:
+    """The dictionaries are by method. A multi-label set has no decisions."""
+
     name: str
     outputs: ClassifierOutputs
     predictions: dict[str, Prediction]
-    choices: dict[str, Choices] = dataclasses.field(default_factory=dict)
+    decisions: dict[str, Decisions] = dataclasses.field(default_factory=dict)
 
-    def correct(self, method: str) -> np.ndarray:
-        return self.predictions[method].probabilities.argmax(axis=1) == self.outputs.labels
+    @functools.cached_property
+    def row_scores(self) -> dict[str, RowScores]:
+        labels, weights = self.outputs.labels, self.outputs.weights
+        each = self.predictions.items()
+        return {name: score_rows(one.probabilities.__getitem__, labels, weights, DEFAULT_BINS)[0] for name, one in each}
 
-    def confidence(self, method: str) -> np.ndarray:
-        return self.predictions[method].probabilities.max(axis=1)
-
-    def top(self, method: str) -> Confidences:
-        return Confidences(self.confidence(method), self.correct(method), self.outputs.row_weights)
+    @functools.cached_property
+    def units(self) -> np.ndarray:
+        """The independent unit of each entry of `row_scores`."""
+        return independent_units(self.outputs).repeat(self.outputs.labels[0].size)
 
     def class_name(self, label: int) -> str:
         return f"class {label}" if self.outputs.class_names is None else self.outputs.class_names[label]
 
-    def as_rows(self) -> "Evidence":
-        """With its independent groups filled in; and a multi-label set as one binary task, with a row for each cell."""
-        groups = independent_groups(self.outputs)
+    def as_single_label(self) -> "SetPredictions":
+        """For figures: a multi-label set as one binary task, with a row for each row and label."""
         if not self.outputs.multilabel:
-            return dataclasses.replace(self, outputs=dataclasses.replace(self.outputs, groups=groups))
-        groups = np.repeat(groups, self.outputs.num_classes)
-        cells = dataclasses.replace(as_cells(self.outputs), groups=groups, class_names=("no", "yes"))
+            return self
+        cells = dataclasses.replace(self.outputs.as_cells(), groups=self.units, class_names=("no", "yes"))
         each = self.predictions.items()
-        return Evidence(
+        return SetPredictions(
             self.name, cells, {name: Prediction(one[0].reshape(-1, 2), one[1].ravel()) for name, one in each}
         )
 
 
 def predict_one(calibrator: Calibrator, outputs: ClassifierOutputs) -> Prediction:
-    probabilities, temperatures = predict_checked(contents_of(calibrator), contents_of(calibrator).model, outputs)
+    probabilities, temperatures = (
+        internal.predictor(calibrator, "probabilities", "temperature").on_checked(outputs).values()
+    )
     return Prediction(
         np.stack([1 - probabilities, probabilities], -1) if outputs.multilabel else probabilities, temperatures
     )
 
 
 def predict_all(calibrators: Mapping[str, Calibrator], outputs: ClassifierOutputs) -> dict[str, Prediction]:
-    plain = Prediction(softmax(outputs.logits, axis=-1), np.ones(outputs.labels.shape, np.float32))
-    return {UNCALIBRATED: plain} | {
-        label: predict_one(calibrator, outputs) for label, calibrator in calibrators.items()
-    }
+    plain = Prediction(map_rows(Partial(softmax), outputs.logits), np.ones(outputs.labels.shape, np.float32))
+    return {UNCALIBRATED: plain} | {label: predict_one(one, outputs) for label, one in calibrators.items()}
 
 
-def usual_target(outputs: ClassifierOutputs) -> float:
+def default_target(outputs: ClassifierOutputs) -> float:
     """A round accuracy that halves the errors, or better."""
     errors = np.mean(outputs.logits.argmax(axis=-1) != outputs.labels)
-    return next((value for value in _TARGETS if 1 - value < errors / 2), _TARGETS[-1])
+    return next((value for value in _ROUND_ACCURACIES if 1 - value < errors / 2), _ROUND_ACCURACIES[-1])
 
 
 def face_value_threshold(confidence: np.ndarray, target: float) -> float:
@@ -105,29 +107,27 @@ def _face_value_sets(probabilities: np.ndarray) -> np.ndarray:
     return probabilities >= at_labels(ordered, last)[:, None]
 
 
-def choose_all(
-    calibrators: Mapping[str, Calibrator],
-    outputs: ClassifierOutputs,
-    predictions: Mapping[str, Prediction],
-    target: float,
-) -> dict[str, Choices]:
-    """Each calibrator's `accept` and `predict_set`. The uncalibrated classifier is taken at its word."""
-    choices = {}
-    for method, (probabilities, _) in () if outputs.multilabel else predictions.items():
-        if method == UNCALIBRATED:
-            threshold, sets = face_value_threshold(probabilities.max(axis=1), target), _face_value_sets(probabilities)
-        else:
-            contents = contents_of(calibrators[method])
-            if contents.deciding_model.scaler is not contents.scaler:
-                probabilities, _ = predict_checked(contents, contents.deciding_model, outputs)
-            with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # The table shows the same.
-                threshold = watching.confidence_threshold(contents, target)
-                sets = np.asarray(as_sets(probabilities, watching.set_threshold(contents, COVERAGE, False)))
-        accepted, covered = probabilities.max(axis=1) >= threshold, sets[np.arange(len(sets)), outputs.labels]
-        choices[method] = Choices(np.full(len(sets), threshold), accepted, sets.sum(axis=1), covered)
-    return choices
+def predict_and_decide(
+    name: str, calibrators: Mapping[str, Calibrator], outputs: ClassifierOutputs, target: float
+) -> SetPredictions:
+    """With each calibrator's `accept` and `predict_set`. The uncalibrated probabilities are taken at face value."""
+    if outputs.multilabel:
+        return SetPredictions(name, outputs, predict_all(calibrators, outputs))
 
+    def summarised(threshold: float, accepted: np.ndarray, sets: np.ndarray) -> Decisions:
+        covered = sets[np.arange(len(sets)), outputs.labels]
+        return Decisions(np.full(len(sets), threshold), accepted, sets.sum(axis=1), covered)
 
-def observe(name: str, calibrators: Mapping[str, Calibrator], outputs: ClassifierOutputs, target: float) -> Evidence:
-    predictions = predict_all(calibrators, outputs)
-    return Evidence(name, outputs, predictions, choose_all(calibrators, outputs, predictions, target))
+    predictions = predict_all({}, outputs)
+    plain = predictions[UNCALIBRATED].probabilities
+    threshold = face_value_threshold(plain.max(axis=1), target)
+    decisions = {UNCALIBRATED: summarised(threshold, plain.max(axis=1) >= threshold, _face_value_sets(plain))}
+    for method, calibrator in calibrators.items():
+        with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # The table shows the same.
+            predictor = internal.predictor(
+                calibrator, "probabilities", "temperature", coverage=COVERAGE, accuracy=target
+            )
+        answers, threshold = predictor.on_checked(outputs), np.asarray(predictor.model.accept_threshold).item()
+        predictions[method] = Prediction(answers["probabilities"], answers["temperature"])
+        decisions[method] = summarised(threshold, answers["accepted"], answers["prediction_set"])
+    return SetPredictions(name, outputs, predictions, decisions)

@@ -1,133 +1,167 @@
-"""The table of scores, and `evaluate`. A score added to `SCORES` appears in results, comparisons and commands."""
+"""The table of scores, and `evaluate`. A score added to `SCORES` appears in results, comparisons and commands.
 
+The scores themselves are in `adats_jax.metrics`. Here they run in two steps, so that the probabilities can come a
+chunk at a time: a few numbers for each row, and then the totals.
+"""
+
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from adats_jax.errors import check_whole_number
-from adats_jax.evaluation.confidence import Confidences
+from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.checks import check_targets, learn_schema
 from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL, MAX_BINS
-from adats_jax.metrics import PROBABILITY_FLOOR
-from adats_jax.metrics.calibration import equal_width_index
-from adats_jax.outputs.arrays import Values
-from adats_jax.outputs.checks import label_rows, learn_schema
-from adats_jax.outputs.softmax import at_labels, log_softmax
-from adats_jax.runtime.progress import with_progress
-from adats_jax.runtime.sharding import chunk_slices
+from adats_jax.metrics.bins import class_gap_sums, equal_count_bins, equal_width_bins, mean_class_error, smoothed_error
+from adats_jax.metrics.rejection import aurra, log_evidence, negative_entropy
+from adats_jax.metrics.scores import row_brier, row_nll, top_label
+from adats_jax.metrics.sums import weighted_mean
+from adats_jax.runtime.chunks import BULK_SIZES, chunk_results, join_chunks, padded
+from adats_jax.runtime.compilation import default_settings
+from adats_jax.runtime.forking import refuse_if_forked
 
-SCORES_REVISION = 2  # Raise it when a score is added or corrected, so that experiments score again.
-
-
-class Scored:
-    """Rows to score, a chunk at a time. In a multi-label task, each row and label is a cell of two classes."""
-
-    def __init__(self, read: Callable[[slice], Any], labels: np.ndarray, weights: Any, classes: int) -> None:
-        self._read, self.labels, self._parts = read, labels, list(chunk_slices(len(labels), classes))
-        self.weights = np.broadcast_to(
-            np.float32(1) if weights is None else weights.reshape(-1, *[1] * (labels.ndim - 1)), labels.shape
-        )
-
-    def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        return ((self._read(at), self.labels[at], self.weights[at]) for at in with_progress(self._parts, "Scoring"))
-
-    def each(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
-        return np.concatenate([function(probabilities, labels).ravel() for probabilities, labels, _ in self.chunks()])
-
-    def mean(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> float:
-        total = sum((weights * function(values, labels)).sum(dtype="f8") for values, labels, weights in self.chunks())
-        return float(total / self.weights.sum(dtype=np.float64))
-
-    @functools.cached_property
-    def top(self) -> Confidences:
-        confidence = self.each(lambda probabilities, _: probabilities.max(axis=-1))
-        correct = self.each(lambda probabilities, labels: probabilities.argmax(axis=-1) == labels)
-        return Confidences(confidence, correct, self.weights.reshape(-1))
+SCORES_REVISION = 3  # Raise it when a score is added or corrected, so that experiments score again.
 
 
-def row_nll(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return -np.log(np.maximum(at_labels(probabilities, labels).astype(np.float64), PROBABILITY_FLOOR))
+class RowScores(NamedTuple):
+    """Numbers for each row; in a multi-label task, for each row and label. A file of confidences has only three."""
 
+    confidence: Any
+    correct: Any
+    weights: Any
+    nll: Any = None
+    brier: Any = None
+    negative_entropy: Any = None
+    log_evidence: Any = None
 
-def _row_brier(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A multi-label cell has one squared error, and not one for each of its two classes."""
-    errors = np.square(probabilities - (labels[..., None] == np.arange(probabilities.shape[-1])))
-    return errors[..., 1] if labels.ndim == 2 else errors.sum(axis=-1)
+    @property
+    def top(self) -> tuple[Any, Any, Any]:
+        return self.confidence, self.correct, self.weights
 
+    def mean(self, values: Any) -> jax.Array | None:
+        return None if values is None else weighted_mean(values, self.weights)
 
-def _negative_entropy(probabilities: np.ndarray, _: np.ndarray) -> np.ndarray:
-    return (probabilities * np.log(np.maximum(probabilities, PROBABILITY_FLOOR))).sum(axis=-1)
-
-
-def _classwise_ece(rows: Scored, bins: int) -> float:
-    gaps: Any = 0
-    for probabilities, labels, weights in rows.chunks():
-        errors = (probabilities - (labels[..., None] == np.arange(probabilities.shape[-1]))) * weights[..., None]
-        if labels.ndim == 2:
-            probabilities, errors = probabilities[..., 1], errors[..., 1]
-        cells = equal_width_index(probabilities.astype(np.float32, copy=False), bins) + bins * np.arange(
-            errors.shape[1]
-        )
-        gaps += np.bincount(cells.ravel(), errors.ravel(), bins * errors.shape[1])
-    return float(np.abs(gaps).sum() / rows.weights.sum(dtype="f8") / (1 if labels.ndim == 2 else errors.shape[1]))
+    def aurra(self, certainty: Any) -> jax.Array | None:
+        return None if certainty is None else aurra(certainty, self.correct, self.weights)
 
 
 class Score(NamedTuple):
-    """A score needs only each row's confidence, or all its probabilities. Experiments add those with neither."""
+    """`of_rows` takes `RowScores` and the number of bins, and gives None if the rows lack what it needs."""
 
     title: str
-    of_confidences: Callable[[Confidences, int], float] | None = None
-    of_probabilities: Callable[[Scored, int], float] | None = None
+    of_rows: Callable[[RowScores, int], jax.Array | None] = lambda rows, bins: None
     is_percent: bool = True
     digits: int = 2
 
 
 SCORES = {
-    "accuracy": Score(
-        "Accuracy", lambda top, _: top.weights[top.correct].sum(dtype="f8") / top.weights.sum(dtype="f8")
+    "accuracy": Score("Accuracy", lambda rows, _: rows.mean(rows.correct)),
+    "nll": Score("NLL", lambda rows, _: rows.mean(rows.nll), False, 4),
+    "brier": Score("Brier", lambda rows, _: rows.mean(rows.brier), False, 4),
+    "ece": Score("ECE", lambda rows, bins: equal_width_bins(*rows.top, bins).expected_error()),
+    "ada_ece": Score("AdaECE", lambda rows, bins: equal_count_bins(*rows.top, bins).expected_error()),
+    "smooth_ece": Score("Smooth ECE", lambda rows, _: smoothed_error(*rows.top)),
+    "max_calibration_error": Score(
+        "Maximum calibration error", lambda rows, bins: equal_width_bins(*rows.top, bins).max_error()
     ),
-    "nll": Score("NLL", None, lambda rows, _: rows.mean(row_nll), False, 4),
-    "brier": Score("Brier", None, lambda rows, _: rows.mean(_row_brier), False, 4),
-    "ece": Score("ECE", lambda top, bins: top.equal_width(bins).expected_error),
-    "ada_ece": Score("AdaECE", lambda top, bins: top.equal_count(bins).expected_error),
-    "smooth_ece": Score("Smooth ECE", lambda top, _: top.smooth_ece()),
-    "max_calibration_error": Score("Maximum calibration error", lambda top, bins: top.equal_width(bins).gaps.max()),
-    "classwise_ece": Score("Class-wise ECE", None, _classwise_ece, digits=3),
-    "aurra_confidence": Score("AURRA confidence", lambda top, _: top.aurra(top.confidence)),
-    "aurra_dempster_shafer": Score("AURRA Dempster-Shafer"),
-    "aurra_entropy": Score("AURRA entropy", None, lambda rows, _: rows.top.aurra(rows.each(_negative_entropy))),
-    "mean_temperature": Score("Mean temperature", is_percent=False, digits=3),
+    "classwise_ece": Score("Class-wise ECE", digits=3),  # It needs every class, so it is summed chunk by chunk.
+    "aurra_confidence": Score("AURRA confidence", lambda rows, _: rows.aurra(rows.confidence)),
+    "aurra_dempster_shafer": Score("AURRA Dempster-Shafer", lambda rows, _: rows.aurra(rows.log_evidence)),
+    "aurra_entropy": Score("AURRA entropy", lambda rows, _: rows.aurra(rows.negative_entropy)),
+    "mean_temperature": Score("Mean temperature", is_percent=False, digits=3),  # Experiments add it.
 }
 
 
+def _in_precision_of(values: np.ndarray) -> contextlib.AbstractContextManager[None]:
+    """float64 stays so, or confidences within 1e-7 of 1 would tie. A TPU has no float64."""
+    refuse_if_forked()
+    return default_settings(double_precision=values.dtype == np.float64 and jax.default_backend() != "tpu")
+
+
+@functools.partial(jax.jit, static_argnames="bins")
+def _score_chunk(
+    probabilities: jax.Array, labels: jax.Array, weights: jax.Array, bins: int
+) -> tuple[RowScores, jax.Array]:
+    """A multi-label chunk is (rows, labels, 2). Each of its cells is scored as a row of a binary task."""
+    is_multilabel, classes = labels.ndim == 2, probabilities.shape[-1]
+    if is_multilabel:
+        gap_sums = class_gap_sums(probabilities[..., 1], labels == 1, weights, bins)
+    else:
+        gap_sums = class_gap_sums(probabilities, jax.nn.one_hot(labels, classes, dtype=bool), weights, bins)
+    cells, cell_labels = probabilities.reshape(-1, classes), labels.ravel()
+    scores = RowScores(
+        *top_label(cells, cell_labels),
+        weights=weights.repeat(labels.size // len(labels)),
+        nll=row_nll(cells, cell_labels),
+        brier=row_brier(cells, cell_labels) / (2 if is_multilabel else 1),  # One squared error a cell, and not two.
+        negative_entropy=negative_entropy(cells),
+    )
+    return jax.tree.map(lambda values: values.reshape(labels.shape), scores), gap_sums
+
+
+@functools.partial(jax.jit, static_argnames="bins")
+def _totals(rows: RowScores, bins: int) -> dict[str, jax.Array | None]:
+    return {name: score.of_rows(rows, bins) for name, score in SCORES.items()}
+
+
+_log_evidence, _mean_class_error = jax.jit(log_evidence), jax.jit(mean_class_error)
+
+
+def _weights_or_counts(weights: np.ndarray | None, rows: int) -> np.ndarray:
+    return np.ones(rows, np.int32) if weights is None else weights
+
+
+def score_rows(
+    read: Callable[[slice], np.ndarray], labels: np.ndarray, weights: np.ndarray | None, bins: int
+) -> tuple[RowScores, float]:
+    """Each row's numbers on the host, and the class-wise ECE. `read` gives the probabilities of a slice of rows."""
+    bins, weights = check_whole_number(bins, "bins", 1, MAX_BINS), _weights_or_counts(weights, len(labels))
+    first, gap_sums = read(slice(0, 1)), np.zeros(())
+
+    def chunk(part: slice) -> tuple:
+        return read(part), labels[part].astype(np.int32, copy=False), weights[part]
+
+    def each_chunk() -> Iterator[tuple[slice, RowScores]]:
+        nonlocal gap_sums
+        function = functools.partial(_score_chunk, bins=bins)
+        for part, (scores, sums) in chunk_results(function, chunk, len(labels), first.size, BULK_SIZES):
+            gap_sums = gap_sums + np.asarray(sums)
+            yield part, scores
+
+    with _in_precision_of(first):
+        rows = jax.tree.map(np.ravel, join_chunks(each_chunk(), len(labels)))
+        return rows, float(_mean_class_error(gap_sums, weights.sum(dtype=np.float64)))
+
+
+def total_scores(rows: RowScores, bins: int, classwise_ece: float | None = None) -> dict[str, float]:
+    with _in_precision_of(rows.confidence):
+        totals = _totals(padded(rows), bins) | {"classwise_ece": classwise_ece}
+    return {name: float(total) for name in SCORES if (total := totals[name]) is not None}
+
+
 def score_confidences(
-    confidence: np.ndarray, correct: np.ndarray, weights: Any = None, bins: int = DEFAULT_BINS
+    confidence: np.ndarray, correct: np.ndarray, weights: np.ndarray | None = None, bins: int = DEFAULT_BINS
 ) -> dict[str, float]:
-    bins = check_whole_number(bins, "bins", 1, MAX_BINS)
-    top = Confidences(confidence, correct, np.ones(len(correct), np.float32) if weights is None else weights)
-    return {name: float(score.of_confidences(top, bins)) for name, score in SCORES.items() if score.of_confidences}
-
-
-def _score(rows: Scored, bins: int) -> dict[str, float]:
-    scores = score_confidences(*rows.top, bins)
-    scores |= {name: score.of_probabilities(rows, bins) for name, score in SCORES.items() if score.of_probabilities}
-    return {name: scores[name] for name in SCORES if name in scores}
+    rows = RowScores(confidence, correct, _weights_or_counts(weights, len(correct)))
+    return total_scores(rows, check_whole_number(bins, "bins", 1, MAX_BINS))
 
 
 def score_probabilities(
     probabilities: np.ndarray,
     labels: np.ndarray,
-    weights: Any = None,
+    weights: np.ndarray | None = None,
     bins: int = DEFAULT_BINS,
-    scaled_logits: Any = None,
+    scaled_logits: np.ndarray | None = None,
 ) -> dict[str, float]:
     """`evaluate` for rows that are already checked. The Dempster-Shafer score needs the logits."""
-    rows = Scored(probabilities.__getitem__, labels, weights, probabilities.shape[1])
-    if scaled_logits is None:
-        return _score(rows, bins)
-    log_evidence = scaled_logits.max(axis=1) - log_softmax(scaled_logits).max(axis=1)
-    return _score(rows, bins) | {"aurra_dempster_shafer": rows.top.aurra(log_evidence)}
+    rows, classwise_ece = score_rows(probabilities.__getitem__, labels, weights, bins)
+    if scaled_logits is not None:
+        rows = rows._replace(log_evidence=np.asarray(_log_evidence(scaled_logits)))
+    return total_scores(rows, bins, classwise_ece)
 
 
 def evaluate(
@@ -156,17 +190,14 @@ def evaluate(
         `accuracy`, `nll`, `brier`, `ece`, `ada_ece`, `smooth_ece`, `max_calibration_error`, `classwise_ece`,
         `aurra_confidence` and `aurra_entropy`, as fractions and not percentages.
 
-    References:
-        For `smooth_ece`, Blasiok and Nakkiran, Smooth ECE: Principled Reliability Diagrams via Kernel Smoothing.
-
     Examples:
         >>> scores = evaluate([[0.9, 0.1], [0.7, 0.3]], [0, 1])
         >>> scores["accuracy"], round(scores["ece"], 3)
         (0.5, 0.4)
     """
     rows, schema = learn_schema(None, probabilities, None, labels, class_names, ignore_label, multilabel)
-    labelled = label_rows(rows, schema, labels, ignore_label, sample_weight=sample_weight)
-    scored = Scored(
-        lambda part: rows.probabilities(labelled.source(part)), labelled.labels, labelled.weights, rows.num_classes
+    targets = check_targets(rows, schema, labels, ignore_label, sample_weight=sample_weight)
+    scored, classwise_ece = score_rows(
+        lambda part: rows.probabilities(targets.source(part)), targets.labels, targets.weights, bins
     )
-    return _score(scored, bins)
+    return total_scores(scored, int(bins), classwise_ece)

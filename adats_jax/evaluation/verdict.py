@@ -6,7 +6,7 @@ from adats_jax.calibrators.methods import BASELINE_METHOD, DEFAULT_METHOD
 from adats_jax.evaluation.bootstrap import Difference, Differences
 from adats_jax.evaluation.predictions import UNCALIBRATED
 
-_CLOSE = 0.005
+_CLOSE = 0.005  # Of NLL. Another seed moves a method by about this much.
 
 
 def _by(change: Difference) -> str:
@@ -35,14 +35,14 @@ def _side_effects(change: Differences) -> str:
     return effects + f", though its ECE is {100 * change.ece.value:.1f} points higher" * change.ece.is_higher
 
 
-def decide(results: Mapping[str, Mapping[str, Differences]], changing: Collection[str]) -> tuple[str, list[str]]:
+def recommend(results: Mapping[str, Mapping[str, Differences]], changing: Collection[str]) -> tuple[str, list[str]]:
     """The method to use, and why. The first sentence is the headline.
 
     The first set decides; `changing` are the methods that may change a class."""
     (name, first), *others = results.items()
     candidates = [method for method in first if method not in (UNCALIBRATED, BASELINE_METHOD)]
     keeping = [method for method in candidates if method not in changing]
-    chosen, bold = _best(keeping, first), _best([method for method in candidates if method in changing], first)
+    chosen, changer = _best(keeping, first), _best([method for method in candidates if method in changing], first)
     uncalibrated = first[UNCALIBRATED].nll
     if chosen is not None and first[chosen].nll.value < uncalibrated.value:
         sentences = [f"Use {chosen}: on {name} its NLL is {_by(first[chosen].nll)} below that of one temperature"]
@@ -55,9 +55,9 @@ def decide(results: Mapping[str, Mapping[str, Differences]], changing: Collectio
     else:
         reason = "the methods that keep the predicted class are no better than one temperature, beyond noise"
         chosen, sentences = BASELINE_METHOD, [f"Use temperature: on {name} {reason}."]
-    if bold is not None and _cost(first[bold]) < _cost(first[chosen]) - _CLOSE:
-        saving = f"saves {_by(first[bold].nll)} of one temperature's NLL{_side_effects(first[bold])}"
-        sentences[0] += f" If predicted classes may change, use {bold}: it {saving}."
+    if changer is not None and _cost(first[changer]) < _cost(first[chosen]) - _CLOSE:
+        saving = f"saves {_by(first[changer].nll)} of one temperature's NLL{_side_effects(first[changer])}"
+        sentences[0] += f" If predicted classes may change, use {changer}: it {saving}."
     sentences += [
         f"{method} has a lower NLL than one temperature, but an ECE {100 * first[method].ece.value:.1f} points higher."
         for method in candidates

@@ -14,8 +14,8 @@ import numpy as np
 from etils import epath
 from scipy.special import log_softmax, logsumexp
 
-from adats_jax.calibrators.calibrator import Calibrator, as_calibrator
-from adats_jax.calibrators.formats.adats import from_bytes
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.internal import from_bytes
 from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS
 from adats_jax.errors import InputError
 from adats_jax.evaluation.scores import SCORES_REVISION
@@ -23,7 +23,7 @@ from adats_jax.experiment import remote
 from adats_jax.experiment.backbones.backbone import resolved_precision
 from adats_jax.experiment.settings import Settings
 from adats_jax.files.cache import MANIFEST, read_cache
-from adats_jax.outputs.record import ClassifierOutputs
+from adats_jax.inputs.record import ClassifierOutputs
 
 TRAINED_MARKER = "trained.json"
 
@@ -89,7 +89,7 @@ class Member:
         path = self.calibrator_path(spec)
         if not remote.exists(path):
             raise InputError(f"{spec.label} has not been fitted in {self.folder}; run the calibrate stage first")
-        return as_calibrator(from_bytes(path.read_bytes(), path))
+        return from_bytes(path.read_bytes(), path)
 
     def scores_path(self, spec: SetSpec, key: str) -> epath.Path:
         return self.folder / "scores" / f"{_file_name(spec.name, fingerprint(spec.key, key))}.json"

@@ -10,9 +10,9 @@ from etils import epath
 
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.evaluation.bootstrap import paired_bootstrap
-from adats_jax.evaluation.predictions import Evidence, observe, predict_all, usual_target
+from adats_jax.evaluation.predictions import SetPredictions, default_target, predict_all, predict_and_decide
 from adats_jax.evaluation.results import comparison_rows
-from adats_jax.evaluation.verdict import decide
+from adats_jax.evaluation.verdict import recommend
 from adats_jax.experiment import remote
 from adats_jax.experiment.paper import follows_recipe
 from adats_jax.experiment.plan import Plan, loss_label
@@ -47,10 +47,10 @@ def _model_verdict(plan: Plan, rows: list[Row]) -> tuple[str, list[str]]:
     (test,), runs, changing = plan.with_role("test"), [], set()
     for member in plan.members:
         calibrators, outputs = load_calibrators(member, plan.methods), member.outputs(test)
-        runs.append(Evidence(test.name, outputs, predict_all(calibrators, outputs)).as_rows())
+        runs.append(SetPredictions(test.name, outputs, predict_all(calibrators, outputs)))
         changing |= {label for label, calibrator in calibrators.items() if not calibrator.keeps_class}
     differences = paired_bootstrap(runs, BASELINE_METHOD, plan.settings.evaluate.bins, 0)
-    chosen, sentences = decide({f"the {test.name} test set": differences}, changing)
+    chosen, sentences = recommend({f"the {test.name} test set": differences}, changing)
     if corrupted := _corrupted_rows(plan, rows):
         methods = dict.fromkeys(row["method"] for row in corrupted)
         ece = {name: statistics.fmean(row["ece"] for row in corrupted if row["method"] == name) for name in methods}
@@ -102,9 +102,9 @@ def write_experiment_report(
     shown = {
         spec.name: member.outputs(spec) for spec in [*first.with_role("test"), *first.with_role("extra")[:1], *hardest]
     }
-    bins, target = first.settings.evaluate.bins, usual_target(member.outputs(first.with_role("calibration")[0]))
-    sets = [observe(name, calibrators, outputs, target).as_rows() for name, outputs in shown.items()]
-    decided = comparison_rows(sets[0], sets[0], paired_bootstrap(sets[:1], BASELINE_METHOD, bins, 0), bins, target, 0)
+    bins, target = first.settings.evaluate.bins, default_target(member.outputs(first.with_role("calibration")[0]))
+    sets = [predict_and_decide(name, calibrators, outputs, target) for name, outputs in shown.items()]
+    decided = comparison_rows(sets[0], paired_bootstrap(sets[:1], BASELINE_METHOD, bins, 0), bins, target, 0)
     plots = draw_plots(sets, calibrators, bins, True, _corrupted_rows(first, rows))
     images = {plot.name: plot.render("png") for plot in with_progress(plots, "Drawing")}
     figures = {f"{name}.png": image for name, image in images.items()} | {

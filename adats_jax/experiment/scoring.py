@@ -9,7 +9,6 @@ import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.methods import ADAPTED_SUFFIX, AUGMENTED_SUFFIX
-from adats_jax.deployment.batch import MIN_ROWS
 from adats_jax.errors import InputError
 from adats_jax.evaluation.predictions import UNCALIBRATED, Prediction, predict_all
 from adats_jax.evaluation.scores import score_probabilities
@@ -19,7 +18,8 @@ from adats_jax.experiment.plan import Ensemble, Member, MethodSpec, Plan, SetSpe
 from adats_jax.experiment.stages import announce_stage
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.progress import progress_bar
-from adats_jax.outputs.record import ClassifierOutputs
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.monitoring.batch import MIN_ROWS
 
 Row = dict[str, Any]
 _Loader = Callable[[Member], dict[str, Calibrator]]

@@ -9,9 +9,8 @@ import logging
 
 import jax
 
-from adats_jax.calibrators.calibrator import contents_of
 from adats_jax.calibrators.fitting import fit_sets
-from adats_jax.calibrators.formats.adats import to_bytes
+from adats_jax.calibrators.internal import to_bytes
 from adats_jax.errors import InputError, RunError
 from adats_jax.experiment import remote
 from adats_jax.experiment.backbones.backbone import Variables
@@ -24,7 +23,7 @@ from adats_jax.experiment.training.loop import train_backbone, trained_variables
 from adats_jax.experiment.training.progress import progress_bar
 from adats_jax.experiment.training.step import total_steps
 from adats_jax.files.cache import MANIFEST, write_cache
-from adats_jax.outputs.record import CalibrationSet
+from adats_jax.inputs.record import CalibrationSet
 
 _logger = logging.getLogger(__name__)
 
@@ -130,7 +129,7 @@ def calibrate(plan: Plan, groups: list[tuple[Member, ...]]) -> None:
         for member, calibrator in zip(group, fitted, strict=True):
             _logger.info("seed %d: %s", member.seed, " ".join(str(calibrator.summary).splitlines()))
             if not remote.exists(member.calibrator_path(method)):
-                remote.write_file(member.calibrator_path(method), to_bytes(contents_of(calibrator)))
+                remote.write_file(member.calibrator_path(method), to_bytes(calibrator))
     cluster.barrier("calibrated")
     for method, group in missing if cluster.is_leader() else ():
         for member in group:

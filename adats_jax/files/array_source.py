@@ -8,8 +8,8 @@ from adats_jax.errors import InputError
 from adats_jax.files import stored
 from adats_jax.files.roles import Names, find_one
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, kept_columns
-from adats_jax.outputs.classes import check_class_names
-from adats_jax.outputs.names import listing
+from adats_jax.inputs.classes import check_class_names
+from adats_jax.inputs.names import listing
 
 _CHUNK_VALUES = 2**22
 

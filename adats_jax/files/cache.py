@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError, check_version
-from adats_jax.outputs.record import ClassifierOutputs
+from adats_jax.inputs.record import ClassifierOutputs
 
 MANIFEST = "manifest.json"
 FORMAT = "adats-feature-cache"

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from adats_jax.errors import InputError
 from adats_jax.files.numbers import decimal_mark, looks_numeric, parse_number
-from adats_jax.outputs.columns import Columns, assemble, column_numbers, column_text, is_text, is_vector
+from adats_jax.inputs.columns import Columns, assemble, column_numbers, column_text, is_text, is_vector
 
 _MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?"))
 _TRUTH = {"true": 1.0, "false": 0.0}

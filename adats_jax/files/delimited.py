@@ -18,7 +18,7 @@ from adats_jax.files.cells import Cells, Habits
 from adats_jax.files.numbers import looks_numeric
 from adats_jax.files.roles import Names, find_columns, find_one
 from adats_jax.files.text import MAX_LINE_CHARACTERS, blocks, open_text, read_line
-from adats_jax.outputs.names import plain
+from adats_jax.inputs.names import plain
 from adats_jax.runtime.prefetch import prefetched
 
 _THREADS = 2

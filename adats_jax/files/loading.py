@@ -12,17 +12,17 @@ from adats_jax.errors import InputError
 from adats_jax.files.opening import describe, open_outputs
 from adats_jax.files.roles import Names, find_one
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming
+from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.checks import check_calibration_set, check_targets, read_outputs
+from adats_jax.inputs.classes import class_order, is_first_class, settle_names
+from adats_jax.inputs.columns import is_frame
+from adats_jax.inputs.groups import check_weights
+from adats_jax.inputs.labels import distinct_labels, numbers_from_text
+from adats_jax.inputs.names import folded, listing, mismatch, positions
+from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
+from adats_jax.inputs.rows import UncheckedRows, arrange_like
+from adats_jax.inputs.schema import Schema
 from adats_jax.limits import IGNORE_LABEL
-from adats_jax.outputs.arrays import Values
-from adats_jax.outputs.checks import check_calibration_set, label_rows
-from adats_jax.outputs.classes import class_order, is_first_class, settle_names
-from adats_jax.outputs.columns import is_frame
-from adats_jax.outputs.groups import check_weights
-from adats_jax.outputs.labels import distinct_labels, numbers_from_text
-from adats_jax.outputs.names import folded, listing, mismatch, positions
-from adats_jax.outputs.record import CalibrationSet, ClassifierOutputs
-from adats_jax.outputs.rows import Rows, arrange_like
-from adats_jax.outputs.schema import Schema
 
 
 class Frame(Protocol):
@@ -139,7 +139,7 @@ class Reader:
             }
             return check_calibration_set(**arrays, **extra, **options)
 
-    def rows(self, arrays: Arrays) -> Rows:
+    def rows(self, arrays: Arrays) -> UncheckedRows:
         assert self.schema is not None
         return arrange_like(self.schema, arrays.get("logits"), arrays.get("probabilities"), arrays.get("features"))
 
@@ -147,8 +147,9 @@ class Reader:
         """Rows in the form of the schema."""
         assert self.schema is not None
         schema = dataclasses.replace(self.schema, class_names=self.class_names or arrays["class_names"])
-        extras = arrays.get("groups"), arrays.get("sample_weight")
-        return label_rows(self.rows(arrays), schema, arrays.get("labels"), self.ignore_label, *extras).read()
+        rows, extras = self.rows(arrays), (arrays.get("groups"), arrays.get("sample_weight"))
+        targets = check_targets(rows, schema, arrays.get("labels"), self.ignore_label, *extras)
+        return read_outputs(rows, targets, schema.class_names)
 
     def outputs(self, data: Data) -> ClassifierOutputs:
         if self.schema is None:
@@ -158,7 +159,7 @@ class Reader:
 
     def stream(
         self, file: OutputsFile, *roles: str, keep: Sequence[str] = (), aligned: bool = False
-    ) -> Iterator[tuple[Rows, Arrays]]:
+    ) -> Iterator[tuple[UncheckedRows, Arrays]]:
         """A chunk at a time: its rows in the form of the schema, and all that was read of it."""
         done = 0
         file.require(file.score_role)

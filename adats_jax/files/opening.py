@@ -18,8 +18,8 @@ from adats_jax.files.roles import KNOWN, Names
 from adats_jax.files.source import OutputsFile, naming
 from adats_jax.files.table_source import from_table
 from adats_jax.files.text import open_text
-from adats_jax.outputs.columns import is_frame
-from adats_jax.outputs.schema import Schema
+from adats_jax.inputs.columns import is_frame
+from adats_jax.inputs.schema import Schema
 
 STANDARD_INPUT = "-"
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from adats_jax.errors import InputError
-from adats_jax.outputs.names import is_whole, listing, plain
+from adats_jax.inputs.names import is_whole, listing, plain
 
 KNOWN = {
     "logits": ("logits", "logit"),

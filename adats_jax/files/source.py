@@ -7,7 +7,7 @@ from typing import Any
 
 from adats_jax.errors import InputError
 from adats_jax.files.roles import Names, find_one
-from adats_jax.outputs.names import listing
+from adats_jax.inputs.names import listing
 from adats_jax.runtime.progress import with_progress
 
 EXTRA_ROLES = ("labels", "features", "groups", "sample_weight")

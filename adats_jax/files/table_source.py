@@ -9,9 +9,9 @@ from adats_jax.errors import InputError
 from adats_jax.files import stored
 from adats_jax.files.roles import Names, find_columns, find_one
 from adats_jax.files.source import Arrays, OutputsFile, kept_columns
-from adats_jax.outputs.columns import Columns, join_columns
-from adats_jax.outputs.names import listing, positions
-from adats_jax.outputs.schema import Schema
+from adats_jax.inputs.columns import Columns, join_columns
+from adats_jax.inputs.names import listing, positions
+from adats_jax.inputs.schema import Schema
 from adats_jax.runtime.progress import with_progress
 
 

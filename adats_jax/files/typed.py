@@ -11,7 +11,7 @@ import pyarrow as pa
 from adats_jax.errors import InputError
 from adats_jax.files.cells import Cells, Habits
 from adats_jax.files.text import blocks, open_text
-from adats_jax.outputs.columns import as_arrow, frame_names
+from adats_jax.inputs.columns import as_arrow, frame_names
 
 _PIECE_VALUES = 2**21
 _JSON_LINES = "JSON Lines"

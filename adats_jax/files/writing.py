@@ -17,7 +17,7 @@ from adats_jax.errors import InputError
 from adats_jax.files.atomic import atomic_file
 from adats_jax.files.cache import write_npy_header
 from adats_jax.files.numbers import inert
-from adats_jax.outputs.columns import column_numbers, column_text, is_text, is_vector
+from adats_jax.inputs.columns import column_numbers, column_text, is_text, is_vector
 
 SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".parquet")
 _PREFIXES = {"probabilities": "prob_", "prediction_set": "in_set_"}  # The results that have a column for each class.

@@ -1,17 +1,18 @@
-"""Metrics in pure `jax.numpy`, usable under `jit` and `vmap`.
+"""Metrics in pure `jax.numpy`, usable under `jit` and `vmap`, and on sharded rows.
 
-Each takes an optional boolean `mask` that is False for padded rows. `bins` must be static.
+Each takes an optional boolean `mask` that is False for padded rows, and optional `weights`. `bins` must be static.
 Nothing here checks its input; `adats_jax.evaluate` does.
 """
 
+from adats_jax.metrics.bins import ReliabilityBins
 from adats_jax.metrics.calibration import (
-    ReliabilityBins,
     ada_ece,
     classwise_ece,
     contributions,
     ece,
     max_calibration_error,
     reliability_bins,
+    smooth_ece,
 )
 from adats_jax.metrics.rejection import aurra_confidence, aurra_dempster_shafer, aurra_entropy
 from adats_jax.metrics.scores import PROBABILITY_FLOOR, accuracy, brier, nll
@@ -31,4 +32,5 @@ __all__ = [
     "max_calibration_error",
     "nll",
     "reliability_bins",
+    "smooth_ece",
 ]

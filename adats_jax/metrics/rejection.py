@@ -12,27 +12,28 @@ from adats_jax.metrics.sums import (
     PerRow,
     Probabilities,
     Scalar,
+    Weights,
     at_least_float32,
-    masked_mean,
-    real_rows,
+    on_any_mesh,
+    ratio,
+    row_weights,
+    weighted_mean,
 )
 
 
-def kept_accuracy(certainty: PerRow, correct: Flags, mask: Flags | None = None) -> PerRow:
-    """The accuracy of the n most certain rows, for n = 1, 2, ... Tied rows count at their mean."""
-    mask = real_rows(certainty, mask)
-    doubt = jnp.where(mask, jnp.nan_to_num(-certainty), jnp.inf)
-    doubt, hit = jax.lax.sort((doubt, (correct & mask).astype(jnp.int32)), num_keys=1, is_stable=False)
-    hits_before = jnp.pad(jnp.cumsum(hit), (1, 0))
-    first, after = jnp.searchsorted(doubt, doubt, side="left"), jnp.searchsorted(doubt, doubt, side="right")
-    tie_accuracy = (hits_before[after] - hits_before[first]) / (after - first)
-    kept = jnp.arange(1, len(doubt) + 1)
-    return (hits_before[first] + (kept - first) * tie_accuracy) / kept
+def rejection_curve(certainty: PerRow, correct: Flags, weights: Weights) -> tuple[Weights, PerRow]:
+    """From the most certain row down: each row's weight, and the accuracy so far. Tied rows count at their mean."""
+    uncertainty = jnp.where(weights > 0, jnp.nan_to_num(-certainty), jnp.inf)
+    uncertainty, weights, correct = jax.lax.sort((uncertainty, weights, correct), num_keys=1)
+    kept, hits = (jnp.pad(jnp.cumsum(values), (1, 0)) for values in (weights, weights * correct))
+    tie_start, tie_end = (jnp.searchsorted(uncertainty, uncertainty, side=side) for side in ("left", "right"))
+    share_of_tie = ratio(kept[1:] - kept[tie_start], kept[tie_end] - kept[tie_start])
+    return weights, ratio(hits[tie_start] + share_of_tie * (hits[tie_end] - hits[tie_start]), kept[1:])
 
 
-def aurra(certainty: PerRow, correct: Flags, mask: Flags | None = None) -> Scalar:
-    mask = real_rows(certainty, mask)
-    return masked_mean(kept_accuracy(certainty, correct, mask), jnp.arange(len(mask)) < mask.sum())
+def aurra(certainty: PerRow, correct: Flags, weights: Weights) -> Scalar:
+    weights, accuracy = rejection_curve(certainty, correct, weights)
+    return weighted_mean(accuracy, weights)
 
 
 def negative_entropy(probabilities: Probabilities) -> PerRow:
@@ -45,13 +46,17 @@ def log_evidence(logits: Float[Array, "rows classes"]) -> PerRow:
     return jax.nn.logsumexp(at_least_float32(logits), axis=-1)
 
 
-def aurra_confidence(probabilities: Probabilities, labels: Labels, mask: Flags | None = None) -> Scalar:
+@on_any_mesh
+def aurra_confidence(
+    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, *, weights: Weights | None = None
+) -> Scalar:
     """The accuracy of the n most confident rows, averaged over all n. Tied rows count at their mean.
 
     Args:
         probabilities: `(rows, classes)`.
         labels: `(rows,)` class indices.
         mask: False for rows that are only padding.
+        weights: `(rows,)`; how much each row counts.
 
     Returns:
         A scalar from 0 to 1; higher is better.
@@ -63,16 +68,20 @@ def aurra_confidence(probabilities: Probabilities, labels: Labels, mask: Flags |
         >>> round(float(aurra_confidence(jnp.array([[0.9, 0.1], [0.7, 0.3]]), jnp.array([0, 1]))), 3)
         0.75
     """
-    return aurra(*top_label(probabilities, labels), mask)
+    return aurra(*top_label(probabilities, labels), row_weights(labels, mask, weights))
 
 
-def aurra_entropy(probabilities: Probabilities, labels: Labels, mask: Flags | None = None) -> Scalar:
+@on_any_mesh
+def aurra_entropy(
+    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, *, weights: Weights | None = None
+) -> Scalar:
     """As `aurra_confidence`, with rows in order of their entropy, -sum_k p_k log p_k.
 
     Args:
         probabilities: `(rows, classes)`.
         labels: `(rows,)` class indices.
         mask: False for rows that are only padding.
+        weights: `(rows,)`; how much each row counts.
 
     Returns:
         A scalar from 0 to 1; higher is better.
@@ -84,16 +93,22 @@ def aurra_entropy(probabilities: Probabilities, labels: Labels, mask: Flags | No
         >>> round(float(aurra_entropy(jnp.array([[0.9, 0.1], [0.7, 0.3]]), jnp.array([0, 1]))), 3)
         0.75
     """
-    return aurra(negative_entropy(probabilities), top_label(probabilities, labels)[1], mask)
+    return aurra(
+        negative_entropy(probabilities), top_label(probabilities, labels)[1], row_weights(labels, mask, weights)
+    )
 
 
-def aurra_dempster_shafer(logits: Float[Array, "rows classes"], labels: Labels, mask: Flags | None = None) -> Scalar:
+@on_any_mesh
+def aurra_dempster_shafer(
+    logits: Float[Array, "rows classes"], labels: Labels, mask: Flags | None = None, *, weights: Weights | None = None
+) -> Scalar:
     """As `aurra_confidence`, with rows in order of the Dempster-Shafer score K / (K + sum_k exp(logit_k)).
 
     Args:
         logits: `(rows, classes)`, already divided by their temperature.
         labels: `(rows,)` class indices.
         mask: False for rows that are only padding.
+        weights: `(rows,)`; how much each row counts.
 
     Returns:
         A scalar from 0 to 1; higher is better.
@@ -105,4 +120,4 @@ def aurra_dempster_shafer(logits: Float[Array, "rows classes"], labels: Labels, 
         >>> float(aurra_dempster_shafer(jnp.array([[5.0, 0.0], [1.0, 0.0]]), jnp.array([0, 1])))
         0.75
     """
-    return aurra(log_evidence(logits), jnp.argmax(logits, axis=-1) == labels, mask)
+    return aurra(log_evidence(logits), jnp.argmax(logits, axis=-1) == labels, row_weights(labels, mask, weights))

@@ -3,7 +3,18 @@
 import jax
 import jax.numpy as jnp
 
-from adats_jax.metrics.sums import Flags, Labels, PerRow, Probabilities, Scalar, at_least_float32, masked_mean
+from adats_jax.metrics.sums import (
+    Flags,
+    Labels,
+    PerRow,
+    Probabilities,
+    Scalar,
+    Weights,
+    at_least_float32,
+    on_any_mesh,
+    row_weights,
+    weighted_mean,
+)
 
 PROBABILITY_FLOOR = 1e-30
 """NLL counts a smaller probability as this one, so one row costs at most 69.1."""
@@ -24,13 +35,17 @@ def row_brier(probabilities: Probabilities, labels: Labels) -> PerRow:
     return jnp.square(at_least_float32(probabilities) - jax.nn.one_hot(labels, probabilities.shape[-1])).sum(axis=-1)
 
 
-def accuracy(probabilities: Probabilities, labels: Labels, mask: Flags | None = None) -> Scalar:
+@on_any_mesh
+def accuracy(
+    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, *, weights: Weights | None = None
+) -> Scalar:
     """The share of rows whose most probable class is the label.
 
     Args:
         probabilities: `(rows, classes)`.
         labels: `(rows,)` class indices.
         mask: False for rows that are only padding.
+        weights: `(rows,)`; how much each row counts.
 
     Returns:
         A scalar from 0 to 1; higher is better.
@@ -39,16 +54,20 @@ def accuracy(probabilities: Probabilities, labels: Labels, mask: Flags | None = 
         >>> round(float(accuracy(jnp.array([[0.9, 0.1], [0.7, 0.3]]), jnp.array([0, 1]))), 3)
         0.5
     """
-    return masked_mean(top_label(probabilities, labels)[1], mask)
+    return weighted_mean(top_label(probabilities, labels)[1], row_weights(labels, mask, weights))
 
 
-def nll(probabilities: Probabilities, labels: Labels, mask: Flags | None = None) -> Scalar:
+@on_any_mesh
+def nll(
+    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, *, weights: Weights | None = None
+) -> Scalar:
     """Negative log-likelihood: mean(-log p[label]), with p no smaller than `PROBABILITY_FLOOR`.
 
     Args:
         probabilities: `(rows, classes)`.
         labels: `(rows,)` class indices.
         mask: False for rows that are only padding.
+        weights: `(rows,)`; how much each row counts.
 
     Returns:
         A scalar; lower is better.
@@ -57,16 +76,20 @@ def nll(probabilities: Probabilities, labels: Labels, mask: Flags | None = None)
         >>> round(float(nll(jnp.array([[0.9, 0.1], [0.7, 0.3]]), jnp.array([0, 1]))), 3)
         0.655
     """
-    return masked_mean(row_nll(probabilities, labels), mask)
+    return weighted_mean(row_nll(probabilities, labels), row_weights(labels, mask, weights))
 
 
-def brier(probabilities: Probabilities, labels: Labels, mask: Flags | None = None) -> Scalar:
+@on_any_mesh
+def brier(
+    probabilities: Probabilities, labels: Labels, mask: Flags | None = None, *, weights: Weights | None = None
+) -> Scalar:
     """The Brier score: the mean over rows of sum_k (p_k - [k = label])^2.
 
     Args:
         probabilities: `(rows, classes)`.
         labels: `(rows,)` class indices.
         mask: False for rows that are only padding.
+        weights: `(rows,)`; how much each row counts.
 
     Returns:
         A scalar; lower is better.
@@ -78,4 +101,4 @@ def brier(probabilities: Probabilities, labels: Labels, mask: Flags | None = Non
         >>> round(float(brier(jnp.array([[0.9, 0.1], [0.7, 0.3]]), jnp.array([0, 1]))), 3)
         0.5
     """
-    return masked_mean(row_brier(probabilities, labels), mask)
+    return weighted_mean(row_brier(probabilities, labels), row_weights(labels, mask, weights))

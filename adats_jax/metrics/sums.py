@@ -1,16 +1,45 @@
-"""Masked sums that stay accurate in float32, whose running totals stop growing at 2**24."""
+"""Weighted sums that stay accurate in float32, whose running totals stop growing at 2**24."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Real, Shaped
 
 Probabilities = Float[Array, "rows classes"]
 Labels = Int[Array, " rows"]
 PerRow = Float[Array, " rows"]
 Flags = Bool[Array, " rows"]
+Weights = Real[Array, " rows"]
 Scalar = Float[Array, ""]
 
-_BLOCK = 4096
+_BLOCK = 4096  # The square root of 2**24, so that neither a block's sum nor the sum over blocks is long.
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def on_any_mesh(metric: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Let the compiler shard a metric. On a mesh with explicit axes, JAX refuses to sort or bin sharded rows."""
+
+    @functools.wraps(metric)
+    def sharded(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        leaves, tree = jax.tree.flatten((arguments, options))
+        arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+        meshes = [jax.typeof(array).sharding.mesh for array in arrays.values()]
+        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        if mesh is None:
+            return metric(*arguments, **options)
+
+        def call(arrays: dict[int, Any]) -> _Result:
+            positional, named = tree.unflatten(arrays.get(place, leaf) for place, leaf in enumerate(leaves))
+            return metric(*positional, **named)
+
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(call, out_sharding=jax.sharding.PartitionSpec())(arrays)
+
+    return sharded
 
 
 def at_least_float32(values: Array) -> Array:
@@ -18,8 +47,20 @@ def at_least_float32(values: Array) -> Array:
     return values.astype(jnp.promote_types(values.dtype, jnp.float32))
 
 
-def real_rows(values: Array, mask: Flags | None) -> Flags:
-    return jnp.ones(len(values), bool) if mask is None else jnp.asarray(mask, bool)
+def row_weights(labels: Labels, mask: Flags | None, weights: Weights | None) -> Weights:
+    """0 for padding. Unweighted rows get the integer 1, so that counts of them are exact."""
+    weights = jnp.ones(len(labels), jnp.int32) if weights is None else at_least_float32(weights)
+    return weights if mask is None else jnp.where(jnp.asarray(mask, bool), weights, 0)
+
+
+def ratio(numerator: Array, denominator: Array) -> Array:
+    """0 where the denominator is 0."""
+    return numerator / jnp.where(denominator > 0, denominator, 1)
+
+
+def weighted(values: Shaped[Array, " rows"], weights: Weights) -> Array:
+    """A row of no weight gives 0, even if its value is NaN."""
+    return jnp.where(weights > 0, values, jnp.zeros_like(values)) * weights
 
 
 def _in_blocks(values: Shaped[Array, " rows"]) -> Shaped[Array, "blocks block"]:
@@ -27,15 +68,11 @@ def _in_blocks(values: Shaped[Array, " rows"]) -> Shaped[Array, "blocks block"]:
     return jnp.pad(values, (0, -len(values) % block)).reshape(-1, block)
 
 
-def masked_mean(values: Shaped[Array, " rows"], mask: Flags | None) -> Scalar:
-    mask = real_rows(values, mask)
-    block_sums = _in_blocks(jnp.where(mask, at_least_float32(values), 0)).sum(axis=1)
-    # Dividing between the two sums also keeps the compiler from merging them into one.
-    return (block_sums / jnp.maximum(mask.sum(), 1)).sum()
+def weighted_mean(values: Shaped[Array, " rows"], weights: Weights) -> Scalar:
+    # Dividing between the two sums keeps the compiler from merging them into one.
+    return ratio(_in_blocks(weighted(values, weights)).sum(axis=1), weights.sum()).sum()
 
 
-def bin_sums(values: Shaped[Array, " rows"], index: Labels, mask: Flags, bins: int) -> Shaped[Array, " bins"]:
-    def block_sums(block: Array, block_index: Array) -> Array:
-        return jax.ops.segment_sum(block, block_index, bins)
-
-    return jax.vmap(block_sums)(_in_blocks(jnp.where(mask, values, 0)), _in_blocks(index)).sum(axis=0)
+def bin_sums(values: Shaped[Array, " rows"], index: Labels, bins: int) -> Shaped[Array, " bins"]:
+    block_sums = functools.partial(jax.ops.segment_sum, num_segments=bins)
+    return jax.vmap(block_sums)(_in_blocks(values), _in_blocks(index)).sum(axis=0)

@@ -7,51 +7,35 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from scipy.special import betaincinv
 
 from adats_jax.calibrators.methods import ADAPTED_SUFFIX
-from adats_jax.evaluation.predictions import Evidence
-from adats_jax.outputs.groups import effective_rows
+from adats_jax.evaluation.curves import Curves
 from adats_jax.report import style
 from adats_jax.report.style import Plot
 
-_ROWS_FOR_A_LINE = 10
+_ROWS_FOR_A_LINE = 10  # In a smaller bin, one row moves the accuracy by over ten points.
+ByMethod = dict[str, Curves]
 
 
-def row_contributions(evidence: Evidence, method: str, bins: int) -> np.ndarray:
-    top = evidence.top(method)
-    return top.confidence - top.equal_width(bins).accuracy[top.bin_index(bins)]
-
-
-def chance_band(confidence: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Where the accuracy of a calibrated bin of so many independent rows lies 19 times in 20."""
-    return betaincinv(rows * confidence + 1e-3, rows * (1 - confidence.clip(max=1)) + 1e-3, [[0.025], [0.975]])
-
-
-def reliability(evidence: Evidence, bins: int, name: str = "reliability") -> Plot:
-    rows = math.ceil(len(evidence.predictions) / 4)
-    columns = math.ceil(len(evidence.predictions) / rows)
+def reliability(curves: ByMethod, set_name: str, name: str = "reliability") -> Plot:
+    rows = math.ceil(len(curves) / 4)
+    columns = math.ceil(len(curves) / rows)
     figure = Figure((10, rows * min(3.6, 0.7 + 10 / columns)), layout="constrained")
     strips = figure.subfigures(rows, squeeze=False, hspace=0.05)[:, 0]
     grids = [strip.add_gridspec(2, columns, height_ratios=[3, 1]) for strip in strips]
-    for index, method in enumerate(evidence.predictions):
+    for index, (method, own) in enumerate(curves.items()):
         row, column = divmod(index, columns)
         curve, counts = (strips[row].add_subplot(grids[row][part, column]) for part in (0, 1))
-        top, groups = evidence.top(method), evidence.outputs.groups
-        filled, count = top.equal_width(bins), np.bincount(top.bin_index(bins), minlength=bins)
+        count, bins, band = own.rows, len(own.rows), own.chance_band[:, own.rows >= _ROWS_FOR_A_LINE]
         used, steady, colour = count > 0, count >= _ROWS_FOR_A_LINE, style.colour(method)
-        independent = (
-            effective_rows(top.weights) / len(top.weights) * (1 if groups is None else (groups.max() + 1) / len(groups))
-        )
-        band = chance_band(filled.confidence[steady], independent * count[steady])
-        curve.fill_between(filled.confidence[steady], *band, color=style.GREY, alpha=0.25, linewidth=0)
+        curve.fill_between(own.confidence[steady], *band, color=style.GREY, alpha=0.25, linewidth=0)
         curve.plot([0, 1], [0, 1], color=style.INK, linewidth=0.7, linestyle=":")
-        curve.plot(filled.confidence[steady], filled.accuracy[steady], color=colour, linewidth=1)
+        curve.plot(own.confidence[steady], own.accuracy[steady], color=colour, linewidth=1)
         sizes = 6 + 60 * np.sqrt(count[used] / count.sum())
-        curve.scatter(filled.confidence[used], filled.accuracy[used], sizes, colour, clip_on=False)
-        curve.set(title=f"{method}: ECE {filled.expected_error:.2%}", xlim=(0, 1), ylim=(0, 1), xticklabels=[])
+        curve.scatter(own.confidence[used], own.accuracy[used], sizes, colour, clip_on=False)
+        curve.set(title=f"{method}: ECE {own.ece:.2%}", xlim=(0, 1), ylim=(0, 1), xticklabels=[])
         counts.bar((np.arange(bins) + 0.5) / bins, count, 0.85 / bins, color=colour, log=True)
-        counts.set(xlim=(0, 1), ylim=(0.7, 1.5 * len(evidence.outputs)), xlabel="confidence")
+        counts.set(xlim=(0, 1), ylim=(0.7, 1.5 * count.sum()), xlabel="confidence")
         counts.yaxis.set_major_formatter("{x:,.0f}")
         counts.minorticks_off()
         if column == 0:
@@ -62,11 +46,11 @@ def reliability(evidence: Evidence, bins: int, name: str = "reliability") -> Plo
         "the model is overconfident. "
         f"The bars count each bin's rows. Bins of fewer than {_ROWS_FOR_A_LINE} are mostly noise, and are not joined."
     )
-    return Plot(name, f"Reliability on {evidence.name}", guide, figure)
+    return Plot(name, f"Reliability on {set_name}", guide, figure)
 
 
-def contribution_histogram(evidence: Evidence, bins: int) -> Plot:
-    values = {method: row_contributions(evidence, method, bins) for method in evidence.predictions}
+def contribution_histogram(curves: ByMethod) -> Plot:
+    values = {method: own.contributions for method, own in curves.items()}
     reach = max(0.05, *(float(np.quantile(np.abs(part), 0.995)) for part in values.values()))
     figure, axes = style.panels(len(values), 4, 2.0, sharey=True)
     for panel, (method, part) in zip(axes, values.items(), strict=True):
@@ -81,13 +65,12 @@ def contribution_histogram(evidence: Evidence, bins: int) -> Plot:
     return Plot("contributions", "What each row adds to the calibration error", guide, figure)
 
 
-def rejection(evidence: Evidence) -> Plot:
+def rejection(curves: ByMethod) -> Plot:
     figure, (axes,) = style.panels(1, 1, 3.6)
-    count = len(evidence.outputs)
-    kept = np.unique(np.linspace(max(1, count // 20), count, 200).astype(int))
-    for index, method in enumerate(evidence.predictions):
-        weights, accuracy = evidence.top(method).kept_accuracy(evidence.confidence(method))
-        rejected, accuracy = 1 - np.cumsum(weights)[kept - 1] / weights.sum(), accuracy[kept - 1]
+    for index, (method, own) in enumerate(curves.items()):
+        count = len(own.kept_share)
+        shown = np.unique(np.linspace(max(1, count // 20), count, 200).astype(int)) - 1
+        rejected, accuracy = 1 - own.kept_share[shown], own.kept_accuracy[shown]
         look = {"color": style.colour(method), "marker": style.marker(method), "markevery": (3 * index, 24)}
         axes.plot(100 * rejected, 100 * accuracy, label=method, linewidth=1.2, markersize=4, **look)
     axes.set(xlabel="least confident rows rejected, %", ylabel="accuracy of the rest, %")

@@ -37,6 +37,7 @@ def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
         ]
         guide = (
             "Changes are from one temperature, with paired 95% bootstrap intervals; negative is better. "
+            "That of ECE also allows for how much noise raises an ECE, so it is wide on few rows. "
             "The ECE floor is what a perfectly calibrated model would score on so few rows."
         )
         columns = ["Method", *map(heading, _SHOWN), "ECE floor %", "NLL change %", "ECE change, points"]
@@ -54,7 +55,7 @@ def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
     ]
     guide = (
         "A row is answered if its confidence reaches the threshold. Thresholds and sets come from the calibration "
-        "rows, so these columns show whether they keep their promise. The method none is taken at its word."
+        "rows, so these columns show whether they keep their promise. The method none is taken at face value."
     )
     columns = ["Set", "Method", "Threshold", "Answered %", "Their accuracy %", "Set size", "Coverage %"]
     title = f"Decisions: answers that are {100 * rows[0]['target_accuracy']:g}% right, and {COVERAGE:.0%} sets"

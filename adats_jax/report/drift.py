@@ -4,14 +4,14 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from adats_jax.deployment.drift import Drift
+from adats_jax.monitoring.drift import Drift
 from adats_jax.report.table import Cell, Number, Table
 
 if TYPE_CHECKING:
     from adats_jax.report.style import Plot
 
 Series = Sequence[tuple[str, Drift]]
-_NAMED_TICKS = 25
+_NAMED_TICKS = 25  # More names would overlap.
 
 
 def drift_table(series: Series) -> Table:

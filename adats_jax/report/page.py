@@ -9,9 +9,10 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from adats_jax.calibrators.calibrator import Calibrator, contents_of
-from adats_jax.calibrators.scaling import OneTemperature
-from adats_jax.evaluation.predictions import Evidence
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.internal import has_row_temperatures
+from adats_jax.evaluation.curves import curves
+from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
 from adats_jax.report import calibration_plots, temperature_plots
 from adats_jax.report.environment import describe_environment
 from adats_jax.report.rendering import compact, display_rows
@@ -41,7 +42,7 @@ class Report:
 
 
 def draw_plots(
-    sets: list[Evidence],
+    sets: list[SetPredictions],
     calibrators: Mapping[str, Calibrator],
     bins: int,
     latents: bool,
@@ -49,25 +50,26 @@ def draw_plots(
 ) -> list[Plot]:
     """`sets` has the clean set first, then harder ones. Figures of per-row temperatures need a method that has them."""
     clean = sets[0]
-    varying = [name for name, one in calibrators.items() if not isinstance(contents_of(one).scaler, OneTemperature)]
+    of_clean, *of_others = ({method: curves(one, method, bins) for method in one.predictions} for one in sets)
+    varying = [name for name, one in calibrators.items() if has_row_temperatures(one)]
     varying = [name for name in varying if np.ptp(clean.predictions[name].temperatures)]
     varying = sorted(varying, key=lambda name: (*_MOST_TELLING_FIRST, name).index(name))[:2]
     with_features = {name: calibrators[name] for name in varying if calibrators[name].uses_features}
     with styled():
         plots = [
-            calibration_plots.reliability(clean, bins),
+            calibration_plots.reliability(of_clean, clean.name),
             *(
-                calibration_plots.reliability(other, bins, f"reliability_{index}")
-                for index, other in enumerate(sets[1:], 2)
+                calibration_plots.reliability(own, other.name, f"reliability_{index}")
+                for index, (own, other) in enumerate(zip(of_others, sets[1:], strict=True), 2)
             ),
             calibration_plots.severity(list(corrupted)) if corrupted else None,
-            calibration_plots.rejection(clean),
-            calibration_plots.contribution_histogram(clean, bins),
+            calibration_plots.rejection(of_clean),
+            calibration_plots.contribution_histogram(of_clean),
             temperature_plots.softmax_at_temperatures(clean),
             temperature_plots.right_and_wrong(sets[:3], varying) if varying else None,
             temperature_plots.by_class(clean, varying) if varying else None,
             temperature_plots.interpolation(clean, with_features),
-            temperature_plots.latents(clean, with_features, bins) if latents else None,
+            temperature_plots.latents(clean, with_features, of_clean[UNCALIBRATED].contributions) if latents else None,
         ]
     return [plot for plot in plots if plot is not None]
 

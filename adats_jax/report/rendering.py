@@ -17,7 +17,7 @@ _LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"},
 }
-TEXT_WIDTH = 110
+TEXT_WIDTH = 110  # The widest table of a comparison fits in this.
 
 
 def one_line(text: str) -> str:

@@ -29,7 +29,7 @@ _METHODS = {
     "temperature+adapted": ("#882255", "p"),
 }
 _SPARE = ("#332288", "#999933", "#882255", "#44AA99")
-_WIDTH = 10.0
+_WIDTH = 10.0  # In inches: at 130 dots each, a figure fills the page's column.
 _SETTINGS: Any = {
     "axes.spines.right": False,
     "axes.spines.top": False,

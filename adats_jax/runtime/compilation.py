@@ -1,12 +1,20 @@
-"""Compiler settings: the persistent cache, which only the two commands switch on, and one option for CPUs."""
+"""Compiler settings: the persistent cache, which only the two commands switch on, and a few options."""
 
 import contextlib
 import glob
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
+
+
+@contextlib.contextmanager
+def default_settings(double_precision: bool = False) -> Iterator[None]:
+    """A user's own JAX settings must not change a fit or a score."""
+    with jax.enable_x64(double_precision), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def user_cache() -> Path:

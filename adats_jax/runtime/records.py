@@ -1,16 +1,12 @@
 """Records of arrays, which JAX can trace and the `.adats` format can store."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, TypeVar, dataclass_transform
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
-# Fitting uses NumPy and prediction JAX, with the same functions. mypy cannot follow which of them a result is.
-if TYPE_CHECKING:
-    Numbers = Any
-else:
-    Numbers = jax.Array | np.ndarray
+AnyArray = jax.Array | np.ndarray  # For functions that run both on the host and under `jit`.
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -55,5 +51,5 @@ def namespace(array: Any) -> Any:
     return array.__array_namespace__()
 
 
-def single(value: Any) -> Any:
+def float32(value: Any) -> np.ndarray:
     return np.asarray(value, np.float32)

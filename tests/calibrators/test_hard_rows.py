@@ -12,8 +12,8 @@ from sklearn.tree import DecisionTreeClassifier
 
 import adats_jax
 from adats_jax.calibrators.folds import assign_folds
-from adats_jax.outputs.groups import independent_groups
-from adats_jax.outputs.record import ClassifierOutputs
+from adats_jax.inputs.groups import independent_groups
+from adats_jax.inputs.record import ClassifierOutputs
 from tests.classifiers import fit, multilabel, nll, noise_only, outputs
 
 CLEAN, TEST = outputs(), outputs(1, rows=3000)

@@ -5,6 +5,8 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from adats_jax.calibrators.contents import calibrate
+from adats_jax.calibrators.running import _predict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -12,8 +14,6 @@ from hypothesis.extra.numpy import arrays
 import adats_jax
 from adats_jax.calibrators import running
 from adats_jax.calibrators.calibrator import contents_of
-from adats_jax.calibrators.contents import calibrate
-from adats_jax.calibrators.running import _predict
 from tests.classifiers import CLASSES, KEEP_THE_CLASS, VARIANTS, WIDTH, fit, fitted, outputs
 
 TEST = outputs(1, rows=300)

@@ -3,9 +3,9 @@ import pytest
 
 from adats_jax.evaluation.bootstrap import Difference, Differences, paired_bootstrap
 from adats_jax.evaluation.overlap import shared_rows
-from adats_jax.evaluation.predictions import Evidence, Prediction
+from adats_jax.evaluation.predictions import Prediction, SetPredictions
 from adats_jax.evaluation.verdict import decide
-from adats_jax.outputs.record import ClassifierOutputs
+from adats_jax.inputs.record import ClassifierOutputs
 from tests.classifiers import outputs
 
 
@@ -39,7 +39,7 @@ def run(confidence, groups=None, rows=4000):
     said = {"temperature": 0.95, "method": confidence}
     predictions = {name: Prediction(np.tile([one, 1 - one], (rows, 1)), None) for name, one in said.items()}
     distinct = np.float32(np.c_[np.arange(rows), np.zeros(rows)])
-    return Evidence("test", ClassifierOutputs(distinct, labels, groups=groups), predictions).as_rows()
+    return SetPredictions("test", ClassifierOutputs(distinct, labels, groups=groups), predictions).as_rows()
 
 
 def width(difference):

@@ -16,8 +16,8 @@ from adats_jax.files.cache import write_cache, write_npy_header
 from adats_jax.files.loading import Reader, read_predictions
 from adats_jax.files.opening import open_outputs
 from adats_jax.files.roles import Names
-from adats_jax.outputs.record import ClassifierOutputs
-from adats_jax.outputs.schema import Schema
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.inputs.schema import Schema
 from tests.classifiers import outputs
 
 LOGITS, LABELS, FEATURES = outputs(rows=30)

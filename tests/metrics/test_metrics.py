@@ -112,7 +112,7 @@ def test_twenty_million_rows_do_not_saturate_float32():
 
 
 def test_a_set_of_many_chunks_scores_as_its_parts_do(monkeypatch):
-    monkeypatch.setattr("adats_jax.runtime.sharding._HOST_CHUNK_VALUES", 1000)
+    monkeypatch.setattr("adats_jax.runtime.chunks._HOST_CHUNK_VALUES", 1000)
     many = functools.partial(np.repeat, repeats=15, axis=0)
     scores = adats_jax.evaluate(many(PROBABILITIES), many(LABELS))
     for name in ("accuracy", "nll", "brier", "ece", "ada_ece", "classwise_ece"):

@@ -1,9 +1,11 @@
 """The `.adats` file: safetensors, with a versioned JSON header in its metadata. Nothing is pickled."""
 
 import dataclasses
+import functools
 import importlib
 import json
 import os
+import re
 import typing
 import zlib
 from pathlib import Path
@@ -14,22 +16,52 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from adats_jax.calibrators.contents import Contents, calibrate, encode_summary
 from adats_jax.calibrators.methods import METHODS
-from adats_jax.calibrators.preparation import Preparation
+from adats_jax.calibrators.prediction import answer
+from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.scaling import Scaler
-from adats_jax.calibrators.summary import Summary, as_tuples
-from adats_jax.deployment.adaptation import Adjustment
-from adats_jax.deployment.decisions import Decisions
-from adats_jax.deployment.reference import Reference
+from adats_jax.calibrators.state import State
+from adats_jax.calibrators.summary import Summary, SummaryLeaves
+from adats_jax.calibrators.thresholds import Thresholds
 from adats_jax.errors import InputError, check_version
-from adats_jax.outputs.schema import Schema
+from adats_jax.inputs.schema import Schema
+from adats_jax.monitoring.adaptation import Adjustment
+from adats_jax.monitoring.reference import Reference
 
-VERSION = 2
-MAX_BYTES = 2**31
+VERSION = 3
+MAX_BYTES = 2**31  # Far above what any method writes. A file is read whole, so a larger one is refused first.
 _HEADER_KEY = "adats"
 # The scaler's arrays have no prefix, and those of each other part have a + and its name.
-_PARTS = {"preparation": Preparation, "reference": Reference, "decisions": Decisions, "adjustment": Adjustment}
+_PARTS = {"preprocessing": Preprocessing, "reference": Reference, "thresholds": Thresholds, "adjustment": Adjustment}
+_LEGACY_MODULES = {"cross-fitted": "vae", "adaptive": "rescaled", "fused": "rescaled"}  # By kind of scaler.
+# Patterns in the paths of version 2, and what version 3 has in their place.
+_RENAMED_SINCE_2 = {
+    r"^\+preparation/": "+preprocessing/",
+    r"^\+decisions/": "+thresholds/",
+    r"^\+reference/shares$": "+reference/class_shares",
+    r"^\+reference/rows$": "+reference/effective_size",
+    r"^\+reference/entropy_cut$": "+reference/entropy_threshold",
+    r"^\+reference/below_cut$": "+reference/share_below_threshold",
+    r"^\+reference/logits_have_size$": "+reference/has_raw_logits",
+    r"^\+reference/novelty/units$": "+reference/novelty/scales",
+    r"^(\+reference/\w+_view)/agreement$": r"\1/correlation",
+    r"^(\+reference/\w+)_view/": r"\1_test/",
+    r"stack/weights/sharp_bend$": "stack/weights/square_root",
+    r"stack/weights/gentle_bend$": "stack/weights/eighth_root",
+}
+
+
+def _path_in_version_3(path: str) -> str:
+    for pattern, replacement in _RENAMED_SINCE_2.items():
+        path = re.sub(pattern, replacement, path)
+    return path
+
+
+def _as_tuples(value: Any) -> Any:
+    """JSON has only lists, and a frozen record needs tuples."""
+    if isinstance(value, dict):
+        return {name: _as_tuples(item) for name, item in value.items()}
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> int:
@@ -39,15 +71,15 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
     return total
 
 
-def to_bytes(contents: Contents) -> bytes:
-    trees = {"": contents.scaler} | {f"+{name}/": getattr(contents, name) for name in _PARTS}
+def to_bytes(state: State) -> bytes:
+    trees = {"": state.scaler} | {f"+{name}/": getattr(state, name) for name in _PARTS}
     arrays = {
         prefix + jax.tree_util.keystr(path, simple=True, separator="/"): np.array(leaf, order="C")
         for prefix, tree in trees.items()
         for path, leaf in jax.tree_util.tree_leaves_with_path(tree)
     }
-    header = {"version": VERSION, "kind": contents.scaler.kind, **dataclasses.asdict(contents.schema)}
-    header |= {"summary": dataclasses.asdict(contents.summary), "checksum": _checksum(arrays)}
+    header = {"version": VERSION, "kind": state.scaler.kind, **dataclasses.asdict(state.schema)}
+    header |= {"summary": dataclasses.asdict(state.summary.read()), "checksum": _checksum(arrays)}
     return safetensors.numpy.save(arrays, {_HEADER_KEY: json.dumps(header)})
 
 
@@ -85,16 +117,18 @@ def _check_class_axes(record: Any, classes: int) -> None:
                 raise ValueError(f"{field.name} has shape {value.shape}")
 
 
-def _check_fit_together(contents: Contents) -> None:
-    schema = contents.schema
+def _check_fit_together(state: State) -> None:
+    schema = state.schema
     schema.check()
-    for part in filter(None, [contents.scaler, *(getattr(contents, name) for name in _PARTS)]):
+    for part in filter(None, [state.scaler, *(getattr(state, name) for name in _PARTS)]):
         _check_class_axes(part, schema.num_classes)
     logits, features = (
         jax.ShapeDtypeStruct((3, *shape), "float32") for shape in (schema.logits_shape, [schema.feature_width or 1])
     )
-    probabilities, _ = jax.eval_shape(calibrate, contents.model, logits, features)
-    if probabilities.shape != (3, schema.num_classes) or (contents.scaler.uses_features and not schema.feature_width):
+    answers = jax.eval_shape(functools.partial(answer, wanted=("probabilities",)), state.model, logits, features, None)
+    if answers["probabilities"].shape != (3, schema.num_classes) or (
+        state.scaler.uses_features and not schema.feature_width
+    ):
         raise ValueError("its weights do not fit its classes and features")
 
 
@@ -106,13 +140,13 @@ def _read_header(content: bytes, where: object) -> dict[str, Any]:
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{where} is not a calibrator saved by adats-jax, or is truncated") from error
     check_version(version, VERSION, where)
-    return as_tuples(header)
+    return _as_tuples(header)
 
 
 def _scaler_class(kind: str, method: str, where: object) -> type[Scaler]:
     """Importing a method registers its kind of scaler."""
-    if kind == "cross-fitted":
-        importlib.import_module("adats_jax.calibrators.methods.adaptive.format_one")
+    if kind in _LEGACY_MODULES:
+        importlib.import_module(f"adats_jax.calibrators.methods.legacy.{_LEGACY_MODULES[kind]}")
     elif kind not in Scaler.kinds and method in METHODS:
         METHODS[method].load()
     if kind not in Scaler.kinds:
@@ -120,7 +154,7 @@ def _scaler_class(kind: str, method: str, where: object) -> type[Scaler]:
     return Scaler.kinds[kind]
 
 
-def from_bytes(content: bytes, where: object) -> Contents:
+def from_bytes(content: bytes, where: object) -> State:
     header = _read_header(content, where)
     try:
         arrays, summary = safetensors.numpy.load(content), Summary(**header["summary"])
@@ -129,21 +163,23 @@ def from_bytes(content: bytes, where: object) -> Contents:
             raise ValueError("its weights are not finite")
         if header["version"] > 1 and header["checksum"] != _checksum(arrays):
             raise ValueError("its weights do not match their checksum")
+        if header["version"] == 2:
+            arrays = {_path_in_version_3(path): array for path, array in arrays.items()}
         str(summary)  # A field of the wrong type fails here, and not later.
         schema = Schema(
             **{field.name: header[field.name] for field in dataclasses.fields(Schema) if field.name in header}
         )
         parts = {name: _rebuild(record, own) for name, record in _PARTS.items() if (own := _under(f"+{name}/", arrays))}
-        contents = Contents(_rebuild(kind, arrays), encode_summary(summary), schema, summary.method, **parts)
-        _check_fit_together(contents)
-        return contents
+        state = State(_rebuild(kind, arrays), SummaryLeaves.of(summary), schema, **parts)
+        _check_fit_together(state)
+        return state
     except InputError:
         raise
     except (safetensors.SafetensorError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{where} is truncated or damaged ({error})") from error
 
 
-def read(path: str | os.PathLike[str]) -> Contents:
+def read(path: str | os.PathLike[str]) -> State:
     if Path(path).stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is past the limit of {MAX_BYTES // 2**30} GiB for a calibrator")
     return from_bytes(Path(path).read_bytes(), path)

@@ -70,14 +70,14 @@ ADAPTED_SUFFIX = "+adapted"
 
 METHODS = {
     "temperature": Method(
-        "one temperature, minimising NLL", f"{__name__}.temperature", "fit_by_nll", revision=2, takes_multilabel=True
+        "one temperature, minimising NLL", f"{__name__}.temperature", "fit_by_nll", revision=3, takes_multilabel=True
     ),
     "temperature-ece": Method(
         "one temperature, by a grid search on ECE",
         f"{__name__}.temperature",
         "fit_by_ece",
         {"bins": Option(DEFAULT_BINS, MAX_BINS, "bins in the ECE")},
-        revision=2,
+        revision=3,
     ),
     "adats-paper": Method(
         "the paper's algorithm, unchanged",
@@ -89,7 +89,7 @@ METHODS = {
             "batch_size": Option(128, 65_536, "rows in a step"),
         },
         needs_features=True,
-        revision=2,
+        revision=3,
         is_slow=True,
     ),
     "adats": Method(
@@ -97,7 +97,7 @@ METHODS = {
         f"{__name__}.adaptive.crossfit",
         "fit_adats",
         takes_augmented=True,
-        revision=2,
+        revision=3,
         takes_multilabel=True,
     ),
     "adats-fused": Method(
@@ -105,7 +105,7 @@ METHODS = {
         f"{__name__}.adaptive.crossfit",
         "fit_fused",
         takes_augmented=True,
-        revision=2,
+        revision=3,
         takes_multilabel=True,
     ),
 }

@@ -1,47 +1,56 @@
 """One temperature for all rows: by NLL, and by the paper's grid search on ECE."""
 
+import functools
+
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax.tree_util import Partial
 
 from adats_jax.calibrators.scaling import Logits, OneTemperature
 from adats_jax.calibrators.task import Fitted, Task
-from adats_jax.metrics.calibration import equal_width_index
-from adats_jax.outputs.record import ClassifierOutputs
-from adats_jax.outputs.softmax import centre
-from adats_jax.runtime.progress import with_progress
-from adats_jax.runtime.sharding import map_arrays, row_slices
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.metrics.bins import equal_width_bins
+from adats_jax.numerics.softmax import PerRow, centre, flushed_exp
+from adats_jax.runtime.chunks import map_rows, padded
+from adats_jax.runtime.records import AnyArray, float32
 
-_ECE_GRID = np.arange(1, 101, dtype=np.float32) / 10
-_ROWS_AT_ONCE = 2**14
+_GRID = np.arange(1, 101) / 10  # The paper's.
 
 
 def fit_by_nll(tasks: list[Task]) -> list[Fitted]:
     return [task.fitted(OneTemperature(task.temperature)) for task in tasks]
 
 
-@jax.jit
-def _confidence_on_grid(logits: Logits) -> Array:
-    centred = centre(logits)
-    return jax.lax.map(lambda temperature: 1 / jnp.exp(centred / temperature).sum(axis=1), _ECE_GRID).T
+def _confidence(temperature: AnyArray, logits: Logits) -> PerRow:
+    return 1 / flushed_exp(centre(logits) / temperature).sum(axis=1)
 
 
-def _ece_on_grid(outputs: ClassifierOutputs, bins: int) -> np.ndarray:
-    gaps, weights = np.zeros((len(_ECE_GRID), bins)), outputs.row_weights
-    for part in with_progress(list(row_slices(len(outputs), _ROWS_AT_ONCE)), "Searching the grid"):
-        confidence = map_arrays(_confidence_on_grid, (outputs.logits[part],))
-        correct = outputs.logits[part].argmax(axis=1) == outputs.labels[part]
-        cells = equal_width_index(confidence, bins) + bins * np.arange(len(_ECE_GRID))
-        weighted = weights[part, None] * (confidence - correct[:, None])
-        gaps += np.bincount(cells.ravel(), weighted.ravel(), gaps.size).reshape(gaps.shape)
-    return np.abs(gaps).sum(axis=1)
+@functools.partial(jax.jit, static_argnames="bins")
+def _ece(confidence: jax.Array, correct: jax.Array, weights: jax.Array, bins: int) -> jax.Array:
+    return equal_width_bins(confidence, correct, weights, bins).expected_error()
+
+
+def _best_on_grid(outputs: ClassifierOutputs, start: int, bins: int) -> int:
+    """The index of the lowest ECE, found without trying the whole grid.
+
+    ECE is at least the gap between mean confidence and accuracy, and confidence falls as T rises. So the search
+    walks from `start` in each direction until that gap alone is larger than the best ECE so far.
+    """
+    correct, weights = outputs.logits.argmax(axis=1) == outputs.labels, outputs.row_weights.astype(np.float64)
+    errors: dict[int, float] = {}
+    for direction, indices in ((1, range(start, len(_GRID))), (-1, range(start - 1, -1, -1))):
+        for index in indices:
+            confidence = map_rows(Partial(_confidence, float32(_GRID[index])), outputs.logits)
+            errors[index] = float(_ece(*padded((confidence, correct, outputs.row_weights)), bins))
+            if direction * np.average(correct - confidence, weights=weights) > min(errors.values()):
+                break
+    return min(sorted(errors), key=errors.__getitem__)
 
 
 def fit_by_ece(tasks: list[Task], bins: int) -> list[Fitted]:
     fitted = []
     for task in tasks:
-        best = int(np.argmin(_ece_on_grid(task.rows.clean, bins)))
-        notes = ["The best temperature is at the end of the grid, 0.1 to 10."] * (best in (0, len(_ECE_GRID) - 1))
-        fitted.append(task.fitted(OneTemperature(np.asarray(_ECE_GRID[best])), *notes, temperature=(best + 1) / 10))
+        best = _best_on_grid(task.rows.clean, int(np.argmin(np.abs(_GRID - task.temperature))), bins)
+        notes = ["The best temperature is at the end of the grid, 0.1 to 10."] * (best in (0, len(_GRID) - 1))
+        fitted.append(task.fitted(OneTemperature(float32(_GRID[best])), *notes, temperature=float(_GRID[best])))
     return fitted

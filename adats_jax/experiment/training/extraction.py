@@ -12,9 +12,10 @@ from adats_jax.errors import RunError
 from adats_jax.experiment.backbones.backbone import Backbone, Variables
 from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.training import cluster
-from adats_jax.outputs.record import ClassifierOutputs
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.runtime.chunks import row_slices
 from adats_jax.runtime.prefetch import prefetched
-from adats_jax.runtime.sharding import replicated, row_slices
+from adats_jax.runtime.sharding import replicated
 
 Transform = Callable[[jax.Array, jax.Array], jax.Array]  # From images and their row indices to images.
 

@@ -8,8 +8,8 @@ import adats_jax
 from adats_jax.calibrators.calibrator import contents_of
 from adats_jax.calibrators.methods.adaptive import neighbourhood, ridge
 from adats_jax.calibrators.methods.adaptive.gaussians import fit_gaussians, one_hot
-from adats_jax.outputs.projection import fit_projection
-from adats_jax.outputs.softmax import matching_factor
+from adats_jax.numerics.projection import fit_projection
+from adats_jax.numerics.softmax import matching_factor
 from tests.classifiers import fit, nll, outputs
 
 LOGITS, LABELS, POINTS = outputs(rows=120)

@@ -1,175 +1,192 @@
 """Fitting `adats` and `adats-fused`, which are kept only if they beat one temperature out of fold.
 
-The fit is small, convex linear algebra, and runs in NumPy: compiling it would take longer than doing it.
+docs/methods.md has the formulas, in the order of the steps here.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.tree_util import Partial
 
-from adats_jax.calibrators.methods.adaptive.evidence import Evidence, gather_evidence
-from adats_jax.calibrators.methods.adaptive.model import Adaptive, Fused, sharpened, tempered_logs
+from adats_jax.calibrators.folds import MIN_BLOCKS, fold_blocks
+from adats_jax.calibrators.methods.adaptive.model import Adaptive, Fused, nearest_factor, tempered_logs
 from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation, fit_detector, mixed, with_severity
-from adats_jax.calibrators.methods.adaptive.pooling import MAX_COLUMNS
-from adats_jax.calibrators.methods.adaptive.stack import fit_stack, logit_readings, out_of_fold
-from adats_jax.calibrators.methods.adaptive.trim import fit_trim, trimmed
+from adats_jax.calibrators.methods.adaptive.pooling import MAX_COLUMNS, Pooling
+from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, fit_stack
+from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet, build_stacking_set
+from adats_jax.calibrators.out_of_fold import OutOfFold, one_temperature_results, row_results
 from adats_jax.calibrators.task import Fitted, Task
-from adats_jax.deployment.decisions import HeldOut, judge
 from adats_jax.errors import InputError
-from adats_jax.outputs.groups import standard_error
-from adats_jax.outputs.softmax import scale
-from adats_jax.runtime.progress import with_progress
-from adats_jax.runtime.records import single
-from adats_jax.runtime.sharding import chunk_slices
+from adats_jax.numerics.effective_size import effective_size, errors_for_95_percent, standard_error
+from adats_jax.numerics.softmax import Logits, scale
+from adats_jax.runtime.chunks import map_rows
+from adats_jax.runtime.records import AnyArray, float32
 
-_MIN_MISTAKES = 25  # With fewer, a lucky fit can do real harm.
-_MIN_GROUPS = 10
-_DOUBT_GROUPS = 300  # With few groups a handful of mistakes decides the gain, and its standard error is too small.
-_PRIOR_LOG_ODDS = (-5.0, 3.0)  # The range searched for the prior odds that a row is perturbed.
-_PRIOR_STEPS = 7
-# Augmented rows may use up the gain on clean rows down to the first share of NLL, and always the second.
+_MIN_MISTAKES = 25  # Some three for each weight of the stack. With fewer, a lucky fit can do real harm.
+# The gain must be over 1 + 300 / n standard errors, and 3.5 at most. With few rows a handful of mistakes decides the
+# gain, and its standard error is then too small. Chosen on small samples of the calibration sets in docs/results.md.
+_EXTRA_ERRORS_TIMES_SIZE, _MOST_ERRORS = 300, 3.5
+_PRIOR_LOG_ODDS, _BISECTIONS = (-5.0, 3.0), 7  # From a gate that is nearly always shut to one nearly always open.
 _KEPT_GAIN, _ALWAYS_SPENT = 0.003, 0.002
 
 
 class _Gain(NamedTuple):
-    """The share of one temperature's NLL that was saved."""
+    """The share of one temperature's NLL that was saved, and its standard error."""
 
     value: float
     error: float
 
 
+def _tempered_results(
+    temperature: AnyArray, pooling: Pooling | None, logits: Logits, labels: AnyArray, correction: Logits
+) -> tuple:
+    logs = tempered_logs(temperature, logits)
+    factor = nearest_factor(logs, correction if pooling is None else pooling.spread(correction))
+    return row_results(scale(logs, 1 / factor), labels)
+
+
+def _fused_results(
+    temperature: AnyArray, pooling: Pooling | None, logits: Logits, labels: AnyArray, correction: Logits
+) -> tuple:
+    logs = tempered_logs(temperature, logits)
+    return row_results(logs + (correction if pooling is None else pooling.spread(correction)), labels)
+
+
 @dataclasses.dataclass(frozen=True)
-class _Trial:
-    """Turns out-of-fold corrections into results, a chunk at a time, since the classes may be very many."""
+class _CrossValidation:
+    """Scores the stacking set's rows. `copy` is 0 for the clean rows, and counts their perturbed copies from 1."""
 
     task: Task
-    evidence: Evidence
+    stacking: StackingSet
     keeps_class: bool
 
-    @property
-    def parts(self) -> list[slice]:
-        return list(chunk_slices(len(self.evidence.rows), self.task.sample.clean.logits[0].size))
-
-    @property
-    def labels(self) -> np.ndarray:
-        return self.task.sample.clean.labels[self.evidence.rows].reshape(self.evidence.labels.shape)
-
-    def logs(self, part: slice, copy: int = 0) -> Any:
-        if self.evidence.pooling is None:
-            return self.evidence.logs[copy][part]
+    def baseline(self, copy: int = 0) -> OutOfFold:
         outputs = (self.task.sample.clean, *self.task.sample.copies)[copy]
-        return tempered_logs(outputs.logits[self.evidence.rows[part]], self.task.temperature)
+        return one_temperature_results(outputs, self.task.temperature, self.stacking.rows)
 
-    def spread(self, correction: np.ndarray) -> Any:
-        return correction if self.evidence.pooling is None else self.evidence.pooling.spread(correction)
-
-    def logits(self, correction: np.ndarray, part: slice, copy: int = 0) -> Any:
-        return self.logs(part, copy) + (0 if self.keeps_class else self.spread(correction[part]))
-
-    def factors(self, correction: np.ndarray, copy: int = 0) -> np.ndarray:
-        each = with_progress(self.parts, "Finding temperatures")
-        return np.concatenate(
-            [sharpened(self.logs(at, copy), self.spread(correction[at]), self.keeps_class)[1] for at in each]
+    def results(self, correction: AnyArray, copy: int = 0) -> OutOfFold:
+        """Of the method, given each row's out-of-fold correction."""
+        outputs, rows = (self.task.sample.clean, *self.task.sample.copies)[copy], self.stacking.rows
+        function = Partial(
+            _tempered_results if self.keeps_class else _fused_results, self.task.temperature, self.stacking.pooling
         )
+        labels = outputs.labels[rows].reshape(self.stacking.labels.shape)
+        return OutOfFold(rows, *map_rows(function, outputs.logits, labels, correction, rows=rows))
 
-    def results(self, correction: np.ndarray, factor: np.ndarray, trims: np.ndarray, copy: int = 0) -> HeldOut:
-        def calibrated(part: slice) -> Any:
-            logits = self.logits(correction, part, copy)
-            return scale(logits, 1 / trimmed(logits, factor[part], trims[:, part]))
-
-        return judge(calibrated, self.parts, self.labels, self.evidence.rows)
-
-    def baseline(self, copy: int = 0) -> HeldOut:
-        return judge(lambda part: self.logs(part, copy), self.parts, self.labels, self.evidence.rows)
-
-    def gain(self, baseline: np.ndarray, nll: np.ndarray) -> _Gain:
-        weights = self.evidence.weights
-        saved = (baseline - nll) / max(np.average(baseline, weights=weights), 1e-12)
-        return _Gain(float(np.average(saved, weights=weights)), standard_error(saved, weights, self.evidence.groups))
-
-
-def _stack_of(evidence: Evidence, logs: list[np.ndarray], readings: list[dict[str, Any]]) -> tuple:
-    joined = {name: np.concatenate([one[name] for one in readings]) for name in readings[0]}
-    bounded = evidence.readings[0].keys() - logit_readings(logs[0][:1]).keys()
-    labels, weights, folds = (
-        np.concatenate([one] * len(logs)) for one in (evidence.labels, evidence.weights, evidence.folds)
-    )
-    return fit_stack(np.concatenate(logs), joined, bounded, labels, weights / len(logs), folds)
+    def gain(self, baseline_nll: np.ndarray, nll: np.ndarray) -> _Gain:
+        weights = self.stacking.weights
+        saved = (baseline_nll - nll) / max(np.average(baseline_nll, weights=weights), 1e-12)
+        return _Gain(float(np.average(saved, weights=weights)), standard_error(saved, weights, self.stacking.units))
 
 
 def _fit_perturbation(
-    trial: _Trial, stacks: list, trims: np.ndarray, baseline: HeldOut
-) -> tuple[Perturbation, list[HeldOut]]:
-    """Perturbed rows get the highest prior odds that leave the clean rows most of their promise."""
-    evidence = trial.evidence
-    detector, log_odds = fit_detector(
-        evidence.logs, evidence.projected, evidence.weights, evidence.groups, evidence.folds
+    validation: _CrossValidation, clean_stack: CrossFittedStack, baseline: OutOfFold
+) -> tuple[Perturbation, list[OutOfFold]]:
+    """Fit the detector and the second stack. Also returns the results on the clean rows and on each copy."""
+    stacking, folds = validation.stacking, validation.stacking.folds
+    logs, projected = [one.logs for one in stacking.inputs], [one.projected for one in stacking.inputs]
+    if not validation.task.store_features:
+        projected = [None] * len(projected)
+    detector, log_odds = fit_detector(logs, projected, stacking.weights, stacking.blocks, folds)
+    predictors = [with_severity(one.predictors, odds) for one, odds in zip(stacking.inputs, log_odds, strict=True)]
+    copies = len(logs) - 1
+    perturbed_stack = fit_stack(
+        np.concatenate(logs[1:]),
+        {name: np.concatenate([one[name] for one in predictors[1:]]) for name in predictors[0]},
+        *(np.concatenate([per_row] * copies) for per_row in (stacking.labels, stacking.weights / copies, folds)),
     )
-    readings = [with_severity(*pair) for pair in zip(evidence.readings, log_odds, strict=True)]
-    stack, by_fold = _stack_of(evidence, evidence.logs[1:], readings[1:])
-    corrections = [[out_of_fold(each, one, evidence.folds) for each in (stacks, by_fold)] for one in readings]
+    if_clean, if_perturbed = (
+        [one.out_of_fold(own, folds) for own in predictors] for one in (clean_stack, perturbed_stack)
+    )
 
-    def results(prior: float, copy: int) -> HeldOut:
-        correction = mixed(corrections[copy][0], corrections[copy][1], log_odds[copy] + single(prior))
-        return trial.results(correction, trial.factors(correction, copy), trims, copy)
+    def results(prior: float, copy: int = 0) -> OutOfFold:
+        return validation.results(mixed(if_clean[copy], if_perturbed[copy], log_odds[copy] + float32(prior)), copy)
 
+    # Bisect for the largest prior log-odds of perturbation at which the gain on clean rows stays above `least_gain`.
+    least_gain = min(_KEPT_GAIN, validation.gain(baseline.nll, results(-np.inf).nll).value - _ALWAYS_SPENT)
     low, high = _PRIOR_LOG_ODDS
-    least_gain = min(_KEPT_GAIN, trial.gain(baseline.nll, results(-np.inf, 0).nll).value - _ALWAYS_SPENT)
-    for _ in range(_PRIOR_STEPS):
-        gain = trial.gain(baseline.nll, results(middle := (low + high) / 2, 0).nll)
-        low, high = (middle, high) if gain.value > least_gain else (low, middle)
-    return Perturbation(detector, stack, single(low)), [results(low, copy) for copy in range(len(readings))]
-
-
-def _too_little(task: Task) -> str | None:
-    clean = task.sample.clean
-    if clean.groups is not None and (groups := clean.groups.max() + 1) < _MIN_GROUPS <= len(clean):
-        return (
-            f"The rows form only {groups} independent groups, too few to check a gain on. Identical rows are one "
-            "group, and so are those under one index of a leading axis, unless groups= says otherwise"
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (
+            (middle, high) if validation.gain(baseline.nll, results(middle).nll).value > least_gain else (low, middle)
         )
+    return Perturbation(detector, perturbed_stack.whole, float32(low)), [
+        results(low, copy) for copy in range(copies + 1)
+    ]
+
+
+def _why_too_few(task: Task, blocks: np.ndarray) -> str | None:
+    clean = task.sample.clean
+    assert clean.groups is not None
+    if (units := clean.groups.max() + 1) < MIN_BLOCKS <= len(clean):
+        return (
+            f"The rows form only {units} independent groups, too few to check a gain on. Copies of a row are one "
+            "group, and so are the rows under one index of a leading axis, unless groups= says otherwise"
+        )
+    if blocks.max() + 1 < MIN_BLOCKS <= len(clean):
+        return f"The rows have only {blocks.max() + 1} different inputs, too few to check a gain on"
     if np.sum(clean.logits.argmax(axis=-1) != clean.labels) < _MIN_MISTAKES:
         return f"Under {_MIN_MISTAKES} mistakes are too few to learn from"
     return None
 
 
+def _stacked(task: Task, blocks: np.ndarray) -> tuple[StackingSet, CrossFittedStack]:
+    """`adats` and `adats-fused` have these in common, so a comparison of the two works them out once."""
+    key = "stack", len(task.sample.copies)
+    if key not in task.cache:
+        stacking = build_stacking_set(task, blocks)
+        logs, predictors, _ = stacking.inputs[0]
+        task.cache[key] = stacking, fit_stack(logs, predictors, stacking.labels, stacking.weights, stacking.folds)
+    return task.cache[key]
+
+
 def _fit(task: Task, kind: type[Adaptive]) -> Fitted:
-    if task.sample.clean.multilabel and task.sample.clean.num_classes > MAX_COLUMNS:
+    clean = task.sample.clean
+    assert clean.groups is not None
+    if clean.multilabel and clean.num_classes > MAX_COLUMNS:
         raise InputError(f"{task.summary.method} takes up to {MAX_COLUMNS:,} labels; use the method temperature")
-    if reason := _too_little(task):
+    blocks = fold_blocks(clean, clean.groups)
+    if reason := _why_too_few(task, blocks):
         return task.fall_back(f"{reason}, so it fell back to one temperature.")
-    evidence = gather_evidence(task)
-    trial = _Trial(task, evidence, kind is Adaptive)
-    stack, stacks = _stack_of(evidence, evidence.logs[:1], evidence.readings[:1])
-    correction = out_of_fold(stacks, evidence.readings[0], evidence.folds)
-    factor, baseline = trial.factors(correction), trial.baseline()
-    trim, trims = fit_trim(
-        lambda part: trial.logits(correction, part), trial.parts, factor, trial.labels, evidence.weights, evidence.folds
-    )
+    stacking, stack = _stacked(task, blocks)
     notes = [] if task.projection is not None else ["No features were given, so it works from the logits alone."]
-    if len(evidence.rows) < len(task.rows.clean):
-        notes.append(f"It weighed its evidence on a random {len(evidence.rows):,} of the rows.")
-    perturbation = None
+    if len(stacking.rows) < len(task.rows.clean):
+        notes.append(f"Its stack was fitted on a random {len(stacking.rows):,} of the rows.")
+
+    validation = _CrossValidation(task, stacking, keeps_class=kind is Adaptive)
+    baseline, perturbation = validation.baseline(), None
     if task.sample.copies:
-        perturbation, (held_out, *copies) = _fit_perturbation(trial, stacks, trims, baseline)
-        before = np.mean([trial.baseline(copy + 1).nll for copy in range(len(copies))], axis=0)
+        perturbation, (held_out, *copies) = _fit_perturbation(validation, stack, baseline)
+        before = np.mean([validation.baseline(copy + 1).nll for copy in range(len(copies))], axis=0)
         after = np.mean([copy.nll for copy in copies], axis=0)
-        notes.append(f"On the augmented rows it gains {trial.gain(before, after).value:.2%}.")
-        deciding = trial.gain(baseline.nll + before, held_out.nll + after)
+        notes.append(f"On the augmented rows it gains {validation.gain(before, after).value:.2%}.")
+        tested = validation.gain(baseline.nll + before, held_out.nll + after)
     else:
-        held_out = trial.results(correction, factor, trims)
-        deciding = trial.gain(baseline.nll, held_out.nll)
-    gain, error = trial.gain(baseline.nll, held_out.nll)
-    findings = {"gain": gain, "gain_interval": (gain - 1.96 * error, gain + 1.96 * error)}
-    if not deciding.value > (1 + min(2.5, _DOUBT_GROUPS / len(np.unique(evidence.groups)))) * deciding.error + 1e-5:
+        held_out = validation.results(stack.out_of_fold(stacking.inputs[0].predictors, stacking.folds))
+        tested = validation.gain(baseline.nll, held_out.nll)
+
+    gain, error = validation.gain(baseline.nll, held_out.nll)
+    reach = error * errors_for_95_percent(stacking.weights, stacking.units)
+    gain, low, high = float32([gain, gain - reach, gain + reach]).tolist()  # As they would come back from `jit`.
+    findings = {"gain": gain, "gain_interval": (low, high)}
+    errors_needed = min(_MOST_ERRORS, 1 + _EXTRA_ERRORS_TIMES_SIZE / effective_size(stacking.weights, stacking.units))
+    if not tested.value > errors_needed * tested.error + 1e-5:
         return task.fall_back(
             *notes, "The folds showed no gain beyond noise, so it fell back to one temperature.", **findings
         )
-    parts = evidence.pooling, task.projection, evidence.gaussians, evidence.neighbourhood, perturbation
-    changed = 0 if trial.keeps_class else np.mean((held_out.predicted != baseline.predicted).any(axis=1))
-    scaler = kind(task.temperature, stack, trim, *parts)
-    return task.fitted(scaler, *notes, held_out=held_out, changed=round(changed * len(task.rows.clean)), **findings)
+    scaler = kind(
+        task.temperature,
+        stack.whole,
+        stacking.pooling,
+        task.projection,
+        stacking.gaussians,
+        stacking.neighbourhood,
+        perturbation,
+    )
+    is_changed = held_out.predicted != baseline.predicted.reshape(held_out.predicted.shape)
+    changed = 0 if scaler.keeps_class else round(is_changed.any(axis=1).mean() * len(task.rows.clean))
+    return task.fitted(scaler, *notes, held_out=held_out, changed=changed, **findings)
 
 
 def fit_adats(tasks: list[Task]) -> list[Fitted]:

@@ -3,24 +3,24 @@
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.outputs.projection import Components, length
-from adats_jax.runtime.records import Numbers, single, weights_record
-from adats_jax.runtime.sharding import row_slices
+from adats_jax.calibrators.methods.adaptive.stack import Predictors
+from adats_jax.numerics.projection import Components, length
+from adats_jax.runtime.chunks import row_slices
+from adats_jax.runtime.records import AnyArray, float32, weights_record
 
-Readings = dict[str, Float[Numbers, "rows columns"]]
-_ROWS_AT_ONCE = 4096
-_MIN_SHRINKAGE = 0.1
-_ROWS_AT_THE_ORIGIN = 0.5  # They shrink the mean of a rare class, and give one to a class with no rows.
+_ROWS_AT_ONCE = 4096  # Bounds the memory of the one-hot labels.
+_MIN_SHRINKAGE = 0.1  # Towards a spherical covariance, so that whitening cannot blow up a direction of no variance.
+_ROWS_AT_THE_ORIGIN = 0.5  # A prior: it shrinks the mean of a rare class, and gives one to a class with no rows.
 
 
 @weights_record
 class Gaussians:
     """After whitening, each class is a unit Gaussian around its mean."""
 
-    whitening: Float[Numbers, "components components"]
-    means: Float[Numbers, "components columns"]
+    whitening: Float[AnyArray, "components components"]
+    means: Float[AnyArray, "components columns"]
 
-    def read(self, components: Components) -> Readings:
+    def predictors(self, components: Components) -> Predictors:
         """With z whitened: likelihood_k = z . m_k - |m_k|^2 / 2, and alignment_k = cos(z, m_k)."""
         whitened = components @ self.whitening
         overlap, sizes = whitened @ self.means, length(self.means.T)[:, 0]
@@ -29,7 +29,7 @@ class Gaussians:
 
 def one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
     """From (rows, tasks) to (rows, tasks * classes)."""
-    return single(labels[..., None] == np.arange(classes)).reshape(len(labels), -1)
+    return float32(labels[..., None] == np.arange(classes)).reshape(len(labels), -1)
 
 
 def _sums(components: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray:
@@ -50,7 +50,7 @@ def _from_sums(sums: np.ndarray, tasks: int) -> Gaussians:
     shrinkage = max(_MIN_SHRINKAGE, width / (width + rows))
     covariance = (1 - shrinkage) * covariance + (shrinkage * np.trace(covariance) / width + 1e-8) * np.eye(width)
     whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
-    return Gaussians(single(whitening), single((means @ whitening).T))
+    return Gaussians(float32(whitening), float32((means @ whitening).T))
 
 
 def fit_gaussians(

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.calibrators.methods.adaptive import ridge
 from adats_jax.calibrators.methods.adaptive.neighbourhood import COMPONENTS
-from adats_jax.calibrators.methods.adaptive.stack import Stack, fit_stack, out_of_fold
-from adats_jax.outputs.landmarks import Landmarks, as_landmarks
-from adats_jax.outputs.softmax import Logits, exp_of, unmasked
-from adats_jax.runtime.records import Numbers, namespace, single, weights_record
+from adats_jax.calibrators.methods.adaptive.stack import Predictors, Stack, fit_stack
+from adats_jax.numerics import kernel_ridge
+from adats_jax.numerics.landmarks import Landmarks, as_landmarks
+from adats_jax.numerics.softmax import Logits, flushed_exp, unmasked
+from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
 
 _MAX_LOG_ODDS = 6.0
 
@@ -22,7 +22,7 @@ _MAX_LOG_ODDS = 6.0
 def _signs(logs: Logits, log_length: Any, regression: Any) -> dict[str, Any]:
     """What the detector reads, as the second of two classes: clean and perturbed."""
     xp = namespace(logs)
-    entropy = -(exp_of(logs) * unmasked(logs)).sum(axis=-1).mean(axis=-1, keepdims=True)
+    entropy = -(flushed_exp(logs) * unmasked(logs)).sum(axis=-1).mean(axis=-1, keepdims=True)
     signs = {"entropy": entropy, "log_entropy": xp.log(entropy + 1e-4)}
     if regression is not None:
         signs |= {"log_length": log_length, "regression": regression}
@@ -37,9 +37,9 @@ def _log_odds(scores: Any) -> Any:
     return namespace(scores).clip(scores[..., 1:] - scores[..., :1], -_MAX_LOG_ODDS, _MAX_LOG_ODDS)
 
 
-def with_severity(readings: dict[str, Any], log_odds: Any) -> dict[str, Any]:
+def with_severity(predictors: Predictors, log_odds: Any) -> dict[str, Any]:
     """The surer the detector, the worse the damage may be, so the second stack may flatten such rows more."""
-    return readings | {"severity": log_odds * readings["log_probability"]}
+    return predictors | {"severity": log_odds * predictors["log_probability"]}
 
 
 def mixed(clean: Logits, perturbed: Logits, log_odds: Any) -> Logits:
@@ -50,17 +50,17 @@ def mixed(clean: Logits, perturbed: Logits, log_odds: Any) -> Logits:
 @weights_record
 class Detector:
     stack: Stack
-    inverse_spreads: Float[Numbers, " _"] | None = None  # Damage often shows in components of little variance.
+    inverse_spreads: Float[AnyArray, " _"] | None = None  # Damage often shows in components of little variance.
     landmarks: Landmarks | None = None
-    inverse_width: Float[Numbers, ""] | None = None
-    coefficients: Float[Numbers, "_ 1"] | None = None
+    inverse_width: Float[AnyArray, ""] | None = None
+    coefficients: Float[AnyArray, "_ 1"] | None = None
 
     def log_odds(self, logs: Logits, projected: Any) -> Any:
         log_length = regression = None
         if self.landmarks is not None and self.inverse_width is not None:
             log_length = projected[1]
             distances = self.landmarks.squared_distances(_position(*projected) * self.inverse_spreads)
-            regression = ridge.kernel(distances, self.inverse_width) @ self.coefficients
+            regression = kernel_ridge.kernel(distances, self.inverse_width) @ self.coefficients
         return _log_odds(self.stack.correction(_signs(logs, log_length, regression)))
 
 
@@ -68,16 +68,16 @@ class Detector:
 class Perturbation:
     detector: Detector
     stack: Stack
-    prior_log_odds: Float[Numbers, ""]
+    prior_log_odds: Float[AnyArray, ""]
 
-    def correction(self, logs: Logits, readings: dict[str, Any], clean: Logits, projected: Any) -> Logits:
+    def correction(self, logs: Logits, predictors: Predictors, clean: Logits, projected: Any) -> Logits:
         log_odds = self.detector.log_odds(logs, projected)
-        perturbed = self.stack.correction(with_severity(readings, log_odds))
+        perturbed = self.stack.correction(with_severity(predictors, log_odds))
         return mixed(clean, perturbed, log_odds + self.prior_log_odds)
 
 
 def fit_detector(
-    logs: Sequence[np.ndarray], projected: Sequence[Any], weights: np.ndarray, groups: np.ndarray, folds: np.ndarray
+    logs: Sequence[np.ndarray], projected: Sequence[Any], weights: np.ndarray, blocks: np.ndarray, folds: np.ndarray
 ) -> tuple[Detector, list[np.ndarray]]:
     """The first set is clean, and the others perturbed. Also returns each set's out-of-fold log-odds."""
     sets = len(logs)
@@ -87,21 +87,21 @@ def fit_detector(
         return np.stack(arrays, axis=1).reshape(-1, *arrays[0].shape[1:])
 
     is_perturbed = np.arange(sets * len(weights)) % sets > 0
-    balanced = single(np.repeat(weights, sets) / np.where(is_perturbed, sets - 1, 1))
+    balanced = float32(np.repeat(weights, sets) / np.where(is_perturbed, sets - 1, 1))
     parts: tuple = ()
     log_length = regression = None
     if projected[0] is not None:
         components, log_length = (interleaved(arrays) for arrays in zip(*projected, strict=True))
         position = _position(components, log_length)
-        inverse_spreads = single(1 / (position.std(axis=0) + 1e-3))
-        landmarks = as_landmarks(position[: ridge.LANDMARKS] * inverse_spreads)
+        inverse_spreads = float32(1 / (position.std(axis=0) + 1e-3))
+        landmarks = as_landmarks(position[: kernel_ridge.LANDMARKS] * inverse_spreads)
         distances = landmarks.squared_distances(position * inverse_spreads)
-        inverse_width, targets = ridge.kernel_inverse_width(distances), single(2 * is_perturbed - 1)[:, None]
-        kernels = [ridge.kernel(distances, inverse_width)]
-        coefficients, (regression,) = ridge.fit_ridge(kernels, targets, balanced, np.repeat(groups, sets))
+        inverse_width, targets = kernel_ridge.inverse_width(distances), float32(2 * is_perturbed - 1)[:, None]
+        kernels = [kernel_ridge.kernel(distances, inverse_width)]
+        coefficients, (regression,) = kernel_ridge.fit_ridge(kernels, targets, balanced, np.repeat(blocks, sets))
         parts = inverse_spreads, landmarks, inverse_width, coefficients
     even = np.full((len(balanced), 1, 2), np.log(0.5), np.float32)
     signs, labels = _signs(interleaved(logs), log_length, regression), is_perturbed[:, None].astype(int)
-    stack, by_fold = fit_stack(even, signs, ["regression"], labels, balanced, np.repeat(folds, sets), bias_penalty=1e-3)
-    scores = out_of_fold(by_fold, signs, np.repeat(folds, sets))
-    return Detector(stack, *parts), [_log_odds(scores[index::sets]) for index in range(sets)]
+    stack = fit_stack(even, signs, labels, balanced, np.repeat(folds, sets), ["regression"], bias_penalty=1e-3)
+    scores = stack.out_of_fold(signs, np.repeat(folds, sets))
+    return Detector(stack.whole, *parts), [_log_odds(scores[index::sets]) for index in range(sets)]

@@ -1,23 +1,26 @@
-"""Language models have too many classes to weigh each. The commonest keep their own column, and the rest share one."""
+"""Language models have too many classes to give each a bias. The commonest keep their own column, and the rest share one."""
 
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.outputs.softmax import Logits, exp_of
-from adats_jax.runtime.records import Numbers, namespace, single, weights_record
+from adats_jax.numerics.softmax import Logits, flushed_exp
+from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
 
-MAX_COLUMNS = 1024
-_KEPT = 255
+MAX_COLUMNS = 1024  # ImageNet's 1,000 classes fit. The stack's solve takes the cube of this.
+_MAX_KEPT = 255  # With the shared column, 256.
+# Which classes get a column depends on the labels of all folds. For a class of one row, having a column would give
+# that row's label away; with ten, one row hardly matters.
+_MIN_ROWS = 10
 
 
 @weights_record
 class Pooling:
-    kept: Float[Numbers, " kept"]
-    column_of_class: Float[Numbers, " classes"]
+    kept: Float[AnyArray, " kept"]
+    column_of_class: Float[AnyArray, " classes"]
 
     def pool(self, logs: Logits) -> Logits:
         xp = namespace(logs)
-        rest = (exp_of(logs) * (self.column_of_class == len(self.kept))).sum(axis=-1, keepdims=True)
+        rest = (flushed_exp(logs) * (self.column_of_class == len(self.kept))).sum(axis=-1, keepdims=True)
         return xp.concatenate([logs[..., self.kept.astype("int32")], xp.log(rest + 1e-30)], axis=-1)
 
     def spread(self, correction: Logits) -> Logits:
@@ -28,8 +31,7 @@ def fit_pooling(labels: np.ndarray, classes: int) -> Pooling | None:
     if classes <= MAX_COLUMNS:
         return None
     counts = np.bincount(labels.ravel(), minlength=classes)
-    # A class that one label earned its column would give that label away.
-    kept = np.argsort(-counts, kind="stable")[: max(1, min(_KEPT, np.count_nonzero(counts >= 10)))]
+    kept = np.argsort(-counts, kind="stable")[: max(1, min(_MAX_KEPT, np.count_nonzero(counts >= _MIN_ROWS)))]
     column_of_class = np.full(classes, len(kept))
     column_of_class[kept] = np.arange(len(kept))
-    return Pooling(single(kept), single(column_of_class))
+    return Pooling(float32(kept), float32(column_of_class))

@@ -16,11 +16,11 @@ from adats_jax.calibrators.methods.paper.model import LATENT, AdaTS, Example, Pr
 from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, weights_record
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.errors import InputError
-from adats_jax.outputs.softmax import centre
+from adats_jax.numerics.softmax import centre
 from adats_jax.runtime import sharding
 from adats_jax.runtime.progress import with_progress
 
-_USUAL_FEATURE_SIZE = 30.0
+_USUAL_FEATURE_SIZE = 30.0  # Above a network's activations, so that the paper's own features are never rescaled.
 _LARGEST_FEATURE = 1e15  # Past this, the weights that undo their size are too small for float32.
 
 

@@ -12,8 +12,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from adats_jax.calibrators.methods.paper.gaussian import Gaussian
-from adats_jax.outputs.softmax import scale
+from adats_jax.numerics.softmax import scale
 
+# All as in the authors' release.
 LATENT = 16
 VAE_HIDDEN = (1024, 512, 512)
 HEAD_HIDDEN = (128, 128)

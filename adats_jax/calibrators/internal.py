@@ -1,0 +1,73 @@
+"""What the command, `compare` and the experiments need of a `Calibrator`, beyond its public methods.
+
+They hold rows that are already read or checked, often a chunk at a time. A calibrator's state stays in this folder.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from adats_jax.calibrators import drift
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.formats import adats
+from adats_jax.calibrators.inference import Predictor, make_predictor, optional_answers
+from adats_jax.calibrators.scaling import OneTemperature
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.inputs.schema import Schema
+from adats_jax.monitoring.batch import Batch, BatchSampler
+from adats_jax.monitoring.drift import Drift
+
+
+def schema_of(calibrator: Calibrator) -> Schema:
+    return calibrator._state.schema
+
+
+def can_monitor(calibrator: Calibrator) -> bool:
+    return calibrator._state.reference is not None
+
+
+def has_row_temperatures(calibrator: Calibrator) -> bool:
+    """Whether a row's temperature is all that the method changes, and may differ from row to row."""
+    return calibrator.keeps_class and not isinstance(calibrator._state.scaler, OneTemperature)
+
+
+def to_bytes(calibrator: Calibrator) -> bytes:
+    return adats.to_bytes(calibrator._state)
+
+
+def from_bytes(content: bytes, where: object) -> Calibrator:
+    return Calibrator(adats.from_bytes(content, where).on_device())
+
+
+def predictor(
+    calibrator: Calibrator,
+    *wanted: str,
+    novelty: bool = False,
+    coverage: float | None = None,
+    per_class: bool = False,
+    accuracy: float | None = None,
+) -> Predictor:
+    """It gives the `wanted` answers, and those that the options ask for, as in `export_onnx`."""
+    wanted = (*wanted, *optional_answers(novelty, coverage, accuracy))
+    return make_predictor(calibrator._state, *wanted, coverage=coverage, per_class=per_class, accuracy=accuracy)
+
+
+def latents(calibrator: Calibrator, outputs: ClassifierOutputs) -> np.ndarray | None:
+    """The method's own view of the features, if it has one."""
+    model = calibrator._state.model
+    _, features = jax.device_get(model.preprocessing)(outputs.logits, outputs.features)
+    return jax.device_get(jax.jit(type(model.scaler).latents)(model.scaler, features))
+
+
+def batch_sampler(calibrator: Calibrator, action: str) -> BatchSampler:
+    """`action` is `monitor` or `adapt`."""
+    return drift.batch_sampler(calibrator._state, action)
+
+
+def monitor(calibrator: Calibrator, batch: Batch, class_shares: Any = None) -> Drift:
+    return drift.monitor(calibrator._state, batch, class_shares)
+
+
+def adapt(calibrator: Calibrator, batch: Batch, class_shares: Any = None) -> Calibrator:
+    return Calibrator(drift.adapt(calibrator._state, batch, class_shares).on_device())

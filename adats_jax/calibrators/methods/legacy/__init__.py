@@ -1,0 +1,1 @@
+"""Prediction for models that earlier releases stored. Nothing fits these any more."""

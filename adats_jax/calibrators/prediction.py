@@ -1,0 +1,87 @@
+"""The one pure function behind every answer of a calibrator: in Python, under `jit`, in the command and in ONNX."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from adats_jax.calibrators.preprocessing import Preprocessing
+from adats_jax.calibrators.scaling import OneTemperature, Scaler
+from adats_jax.monitoring.adaptation import Adjustment
+from adats_jax.monitoring.reference import Reference
+from adats_jax.numerics.projection import Features
+from adats_jax.numerics.softmax import Logits, PerRow, Probabilities, centre, largest, scale
+from adats_jax.runtime.records import AnyArray
+
+_JUST_BELOW_ONE = 1 - 2.0**-22  # Four steps of float32 below 1.
+
+
+class Model(NamedTuple):
+    """The arrays that `answer` reads. The last four are None unless an answer that needs them is wanted."""
+
+    scaler: Scaler
+    preprocessing: Preprocessing
+    adjustment: Adjustment | None
+    reference: Reference | None = None
+    set_threshold: AnyArray | None = None
+    accept_threshold: AnyArray | None = None
+    threshold_temperature: AnyArray | None = None  # Set if the thresholds are on one temperature's probabilities.
+
+    def calibrates_for(self, wanted: Collection[str]) -> bool:
+        """Whether these answers need the scaler to run."""
+        is_deciding = "prediction_set" in wanted or "accepted" in wanted
+        return (
+            "probabilities" in wanted or "temperature" in wanted or (is_deciding and self.threshold_temperature is None)
+        )
+
+
+def _softmax(logits: Logits) -> Probabilities:
+    """The small terms are summed apart from the top one, whose rounding would make the total depend on their order."""
+    weights = jnp.exp(logits - largest(logits))
+    small = jnp.where(weights < 1, weights, 0)
+    return weights / (small.sum(axis=-1, keepdims=True) + (weights - small).sum(axis=-1, keepdims=True))
+
+
+def answer(
+    model: Model,
+    logits: Logits,
+    features: Features | None,
+    keys: Array | None,
+    wanted: tuple[str, ...],
+    are_raw_logits: bool = True,
+) -> dict[str, AnyArray]:
+    """Those `wanted` of `probabilities`, `temperature`, `prediction_set`, `accepted` and `novelty`, for each row.
+
+    The last two arguments are static under `jit`.
+    """
+    is_runner_up = logits < logits.max(axis=-1, keepdims=True)
+    logits, features = model.preprocessing(logits, None if features is None else features.astype(jnp.float32))
+    centred = centre(logits)
+
+    def calibrate(scaler: Scaler) -> tuple[Probabilities, PerRow]:
+        temperature, correction = scaler(centred, features if scaler.uses_features else None, keys)  # type: ignore[arg-type]
+        if model.adjustment is not None:
+            temperature, correction = model.adjustment(centred, temperature, correction)
+        probabilities = _softmax(scale(centred, temperature, correction))
+        if correction is None:
+            # Rounding can tie a runner-up with the predicted class, and argmax might then pick the wrong one.
+            ceiling = largest(probabilities) * _JUST_BELOW_ONE
+            probabilities = jnp.where(is_runner_up, jnp.minimum(probabilities, ceiling), probabilities)
+        return probabilities[..., 1] if logits.ndim == 3 else probabilities, temperature
+
+    answers: dict[str, AnyArray] = {}
+    with jax.default_matmul_precision("highest"):  # Accelerators would multiply in bfloat16 or TF32.
+        if model.calibrates_for(wanted):
+            answers["probabilities"], answers["temperature"] = probabilities, _ = calibrate(model.scaler)
+        if model.threshold_temperature is not None:
+            probabilities, _ = calibrate(OneTemperature(model.threshold_temperature))
+        if model.reference is not None:
+            answers["novelty"] = model.reference.row_novelty(logits, features, are_raw_logits)
+    if model.set_threshold is not None:  # The predicted class is always in, so no set is empty.
+        is_predicted = jnp.arange(probabilities.shape[-1]) == probabilities.argmax(axis=-1)[:, None]
+        answers["prediction_set"] = is_predicted | (probabilities >= model.set_threshold)
+    if model.accept_threshold is not None:
+        answers["accepted"] = probabilities.max(axis=-1) >= model.accept_threshold
+    return {name: answers[name] for name in wanted}

@@ -1,0 +1,108 @@
+"""The thresholds behind `predict_set` (conformal prediction) and `accept` (Learn then Test).
+
+They are worked out at the fit for every target at once, so that using one is a look-up, which can run under `jit`.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from adats_jax.calibrators.out_of_fold import OutOfFold
+from adats_jax.inputs.independence import input_codes
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.numerics.effective_size import effective_size, running_effective_size
+from adats_jax.runtime.chunks import padded
+from adats_jax.runtime.records import AnyArray, float32, weights_record
+
+CONFIDENCE_LEVEL = 0.9  # Of the promise of `accept`.
+_ROUNDING = 1e-6  # Probabilities this close are tied: the size of a batch can move them by about as much.
+_ALWAYS_IN = 2.0  # The score of a label that is the predicted class. It is above any probability.
+
+
+@weights_record
+class Thresholds:
+    """Two tables of candidate thresholds, each with an entry for each out-of-fold row. Padded entries are all 0."""
+
+    # For sets: the probability of each row's label in falling order, and the coverage of a threshold at that score.
+    score: Float[AnyArray, " entries"]
+    label: Float[AnyArray, " entries"]
+    coverage: Float[AnyArray, " entries"]
+    class_coverage: Float[AnyArray, " entries"]  # Among the rows with that label.
+    # For `accept`: the confidences in falling order, and the highest target accuracy that each is certified for.
+    confidence: Float[AnyArray, " entries"]
+    accuracy: Float[AnyArray, " entries"]
+    # Set if the method has no out-of-fold probabilities. The tables are then those of this one temperature.
+    temperature: Float[AnyArray, ""] | None = None
+
+    @functools.partial(jax.jit, static_argnames=("classes", "per_class"))
+    def for_coverage(self, coverage: float, classes: int, per_class: bool) -> Array:
+        """The least probability of a class in a set: one for all classes, or one for each. 0 if none is enough."""
+        scores = jnp.where((self.class_coverage if per_class else self.coverage) >= coverage - 1e-7, self.score, 0)
+        highest = jnp.zeros(classes).at[self.label.astype("int32")].max(scores) if per_class else scores.max()
+        return highest * (1 - 10 * _ROUNDING)
+
+    @jax.jit
+    def for_accuracy(self, accuracy: float) -> Array:
+        """The least confidence of an accepted row; infinite if no threshold is certified."""
+        return jnp.where(self.accuracy >= accuracy, self.confidence - _ROUNDING, jnp.inf).min()
+
+
+def conformal_coverage(weights: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """For rows in order of falling score, the coverage of a threshold at each: k / (n + 1) for independent rows.
+
+    In general it is the share of the weight down to that row, times n / (n + 1) for the effective size n.
+    """
+    size = effective_size(weights, units)
+    return np.cumsum(weights) / weights.sum() * size / (size + 1)
+
+
+def certified_accuracy(
+    confidence: np.ndarray, correct: np.ndarray, weights: np.ndarray, units: np.ndarray
+) -> np.ndarray:
+    """For rows in order of falling confidence, the highest target at which a threshold at each row passes.
+
+    This is Learn then Test with a fixed sequence (Angelopoulos et al.). Each threshold gets an exact binomial test,
+    from a first one downwards, and the first failure ends the sequence. So a threshold passes for any target up to
+    the lowest Clopper-Pearson bound so far. The sequence starts where the bound would be highest if the confidences
+    were true, a choice that does not look at which rows are right.
+    """
+    from scipy.special import betaincinv
+
+    ends = np.flatnonzero(np.append(np.diff(confidence) < -2 * _ROUNDING, True))  # A threshold never splits a tie.
+    kept = np.cumsum(weights)[ends]
+    # The kept rows may miss the large groups by chance, so they count for no more than their share of all rows.
+    sizes = np.minimum(running_effective_size(weights, units)[ends], effective_size(weights, units) * kept / kept[-1])
+
+    def lower_bounds(outcomes: np.ndarray) -> np.ndarray:
+        hits = sizes * np.clip(np.cumsum(weights * outcomes)[ends] / kept, 1e-9, 1)
+        return betaincinv(hits, sizes - hits + 1, 1 - CONFIDENCE_LEVEL)
+
+    start, certified = np.argmax(lower_bounds(confidence)), np.zeros(len(confidence))
+    certified[ends[start:]] = np.minimum.accumulate(lower_bounds(correct)[start:])
+    return certified
+
+
+def fit_thresholds(results: OutOfFold, outputs: ClassifierOutputs, temperature: np.ndarray | None) -> Thresholds:
+    """The groups of `outputs` are its independent units."""
+    assert outputs.groups is not None
+    labels, units = outputs.labels[results.rows], outputs.groups[results.rows]
+    weights, correct = outputs.row_weights[results.rows].astype(np.float64), results.predicted.ravel() == labels
+
+    score = np.where(correct, _ALWAYS_IN, np.exp(results.log_probability.ravel()))
+    by_score, class_coverage = np.argsort(-score), np.zeros(len(score))
+    by_class = by_score[np.argsort(labels[by_score], kind="stable")]
+    for members in np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1):
+        class_coverage[members] = conformal_coverage(weights[members], units[members])
+    coverage = conformal_coverage(weights[by_score], units[by_score])
+
+    # Equal rows from different folds differ a little in confidence, but the final model accepts all of them or none.
+    inputs = input_codes(outputs)[results.rows]
+    confidence = np.bincount(inputs, results.confidence.ravel())[inputs] / np.bincount(inputs)[inputs]
+    order = np.argsort(-confidence)
+    accuracy = certified_accuracy(confidence[order], correct[order], weights[order], units[order])
+
+    columns = score[by_score], labels[by_score], coverage, class_coverage[by_score], confidence[order], accuracy
+    return Thresholds(*padded([float32(column) for column in columns]), temperature=temperature)  # type: ignore[misc]

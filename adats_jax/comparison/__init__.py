@@ -1,1 +1,0 @@
-"""`compare`: it joins fitting, evaluation and the report."""

@@ -1,1 +1,0 @@
-"""After the fit: drift, adaptation, novelty, sets and thresholds, from arrays and a stored reference."""

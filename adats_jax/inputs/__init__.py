@@ -1,0 +1,1 @@
+"""What a user passes, checked once into `ClassifierOutputs` and a `Schema`."""

@@ -1,0 +1,79 @@
+"""Which class each column of scores stands for, when the columns have names."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from adats_jax.errors import InputError, warn
+from adats_jax.inputs.arrays import as_array
+from adats_jax.inputs.names import as_text, counting_order, is_whole, listing, mismatch, positions, without_prefix
+
+_SCORE_PREFIX = re.compile(r"(y_)?(prob|logit|score|softmax|p_)", re.I)
+
+
+def check_class_names(class_names: Any, num_classes: int | None = None) -> tuple[str, ...] | None:
+    if class_names is None:
+        return None
+    listed = class_names if isinstance(class_names, list | tuple) else as_array(class_names, "class_names").ravel()
+    names = tuple(as_text(name.item() if hasattr(name, "item") else name) for name in listed)
+    if num_classes not in (None, len(names)):
+        raise InputError(f"there are {len(names)} class names for {num_classes} classes")
+    if len(set(names)) != len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise InputError(f"the class name {repeated!r} is given twice")
+    return names
+
+
+def named_by_frame(columns: tuple[str, ...], labels: Collection[str]) -> tuple[str, ...]:
+    """A DataFrame's columns as class names, less a prefix such as prob_ that is no part of them."""
+    short = without_prefix(columns)
+    if labels and set(labels) <= set(columns):
+        return columns
+    is_prefixed = all(map(is_whole, short)) or _SCORE_PREFIX.match(columns[0]) or set(labels) & set(short)
+    return short if is_prefixed else columns
+
+
+def settle_names(found: tuple[str, ...], labels: Collection[str]) -> tuple[str, ...] | None:
+    """The class names, or None if the columns are merely counted. Only the labels can tell which 1, 2, 3 is."""
+    indices = tuple(map(str, range(len(found))))
+    if found == indices:
+        return None
+    if not all(map(is_whole, found)) or set(found) == set(indices) or counting_order(found) is None:
+        return found
+    if not labels or not set(labels) <= set(found):
+        return None if set(labels) <= set(indices) else found
+    if set(labels) <= set(indices):
+        raise InputError(
+            f"the columns are numbered {listing(found)}, and the labels {listing(sorted(labels))} could be those "
+            "numbers, or could count the columns from 0; give the label of each column as class_names= (--class-names)"
+        )
+    return found
+
+
+def class_order(found: tuple[str, ...], *known: tuple[str, ...] | None, may_rename: bool = False) -> list[int] | None:
+    """How to reorder named columns into the known classes, or None if they are in order. `known` are spellings."""
+    candidates = [names for names in known if names is not None and len(names) == len(found)]
+    spellings = found, without_prefix(found)
+    pairs = [(ours, theirs) for names in candidates for ours in spellings for theirs in (names, without_prefix(names))]
+    order = next(filter(None, (positions(*pair) for pair in pairs)), None) or counting_order(found)
+    if order is None and any(known):
+        wanted = next(filter(None, known))
+        if not may_rename or any(positions(ours, [name]) for ours in spellings for name in wanted):
+            raise mismatch("classes", found, wanted)
+    return None if order is None or order == sorted(order) else order
+
+
+def warn_if_unmatched(found: tuple[str, ...], *known: tuple[str, ...] | None) -> None:
+    names = {name for names in known if names for name in (*names, *without_prefix(names))}
+    if (
+        names
+        and counting_order(found) is None
+        and not any(positions(list(names), [name]) for name in without_prefix(found))
+    ):
+        warn(f"the columns {listing(found)} do not name the calibrator's classes, so they are taken in their order")
+
+
+def is_first_class(column: str, class_names: Sequence[str] | None) -> bool:
+    """Whether the only column of a binary task is that of class 0, and not of class 1 as usual."""
+    named = positions(class_names or (), [column])
+    return named == [0] if named else column == "0"

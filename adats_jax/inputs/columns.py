@@ -1,0 +1,196 @@
+"""Tables as arrays: DataFrames, and the columns of files. Names are kept, so that columns are matched by name."""
+
+import collections
+import contextlib
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from adats_jax.errors import InputError, warn
+from adats_jax.inputs.names import as_text, counting_order, listing, mismatch, positions
+from adats_jax.inputs.schema import Categories, Schema
+
+MAX_CATEGORIES = 1000  # Each becomes a column of its own, so this bounds the memory of a row.
+_ROWS_TO_SPOT_AN_ID = 50  # In fewer rows, a true category can look like an id.
+
+
+class Columns(NamedTuple):
+    """`numbers` has a column for each name, with NaN where a value is missing or the column is in `text`."""
+
+    names: tuple[str, ...]
+    numbers: np.ndarray
+    text: dict[int, np.ndarray]  # Categories, by column. A missing one is "".
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.numbers.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.numbers.nbytes + sum(column.nbytes for column in self.text.values())
+
+
+def join_columns(pieces: Sequence[Columns]) -> Columns:
+    text = {index: np.concatenate([piece.text[index] for piece in pieces]) for index in pieces[0].text}
+    return Columns(pieces[0].names, np.concatenate([piece.numbers for piece in pieces]), text)
+
+
+def is_frame(value: Any) -> bool:
+    """Whether this is a pandas or Polars DataFrame, or an Arrow table."""
+    return hasattr(value, "columns") and len(getattr(value, "shape", ())) == 2
+
+
+def frame_names(frame: Any) -> tuple[str, ...]:
+    names = tuple(map(as_text, frame.column_names if hasattr(frame, "column_names") else frame.columns))
+    if len(set(names)) < len(names):
+        raise InputError(f"two columns are named {next(name for name in names if names.count(name) > 1)!r}")
+    return names
+
+
+def as_arrow(frame: Any) -> Any:
+    import pyarrow as pa
+
+    if not hasattr(frame, "iloc"):
+        return frame.to_arrow() if hasattr(frame, "to_arrow") else frame
+    arrays = []
+    for name, (_, column) in zip(frame_names(frame), frame.items(), strict=True):
+        try:
+            arrays.append(pa.array(column.sparse.to_dense() if hasattr(column, "sparse") else column, from_pandas=True))
+        except (pa.ArrowException, OverflowError) as error:
+            raise InputError(f"the column {name} mixes types, or has one that cannot be used ({error})") from error
+    return pa.table(arrays, frame_names(frame))
+
+
+def is_vector(column: Any) -> bool:
+    return hasattr(column.type, "value_field")
+
+
+def is_text(column: Any) -> bool:
+    return "string" in str(column.type) and not is_vector(column) or hasattr(column.type, "index_type")
+
+
+def column_text(column: Any) -> np.ndarray:
+    return column.cast("large_string").fill_null("").to_numpy(zero_copy_only=False)
+
+
+def column_numbers(column: Any, name: str) -> np.ndarray:
+    """A typed Arrow column, shaped (rows, 1), or (rows, width) if each cell is a vector. A missing value is NaN."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    shape = (len(column), 1)
+    if is_vector(column) and len(column):
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        if (odd := lengths != lengths.max()).any():
+            row = np.argmax(odd)
+            raise InputError(f"the column {name} has {lengths[row]} values in row {row}, and {lengths.max()} in others")
+        column, shape = pc.list_flatten(column), (len(column), lengths[0])
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null
+    if not any(is_kind(column.type) for is_kind in kinds):
+        raise InputError(f"the column {name} holds {column.type}, which cannot be used; convert it or leave it out")
+    is_narrow = pa.types.is_floating(column.type) and column.type.bit_width < 64
+    return column.cast("float32" if is_narrow else "float64", safe=False).to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def assemble(names: Sequence[str], parts: Sequence[np.ndarray]) -> Columns | np.ndarray:
+    """Each part is a column's text, shaped (rows,), or its numbers. A lone column of vectors is a plain array."""
+    if len(parts) == 1 and parts[0].shape[1:] > (1,):
+        return parts[0]
+    expanded: list[str] = []
+    text, numbers = {}, []
+    for name, part in zip(names, parts, strict=True):
+        if part.ndim == 1:
+            text[len(expanded)], part = part, np.full((len(part), 1), np.nan, np.float32)
+        expanded += [name] if part.shape[1] == 1 else [f"{name}[{index}]" for index in range(part.shape[1])]
+        numbers.append(part)
+    with np.errstate(over="ignore"):
+        return Columns(tuple(expanded), np.concatenate(numbers, axis=1, dtype=np.float32), text)
+
+
+def frame_columns(frame: Any) -> Columns | np.ndarray:
+    names, kinds = frame_names(frame), set(map(str, set(getattr(frame, "dtypes", [None]))))
+    if all(kind.startswith(("float", "int", "uint")) for kind in kinds):  # Embeddings skip the walk over columns.
+        return Columns(names, frame.to_numpy(np.float32), {})
+    parts = [
+        column_text(column) if is_text(column) else column_numbers(column, name)
+        for name, column in zip(names, as_arrow(frame).columns, strict=True)
+    ]
+    return assemble(names, parts)
+
+
+def _category_key(text: str) -> str:
+    """Oslo, OSLO and "Oslo. " are one category."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
+
+
+def learn_categories(columns: Columns) -> tuple[Categories, ...]:
+    categories: list[Categories] = [None] * len(columns.names)
+    for index, text in columns.text.items():
+        rarest_first = reversed(collections.Counter(text.tolist()).most_common())
+        spellings = {_category_key(spelling): spelling for spelling, _ in rarest_first}
+        categories[index] = found = tuple(sorted(spelling for key, spelling in spellings.items() if key))
+        if len(found) > MAX_CATEGORIES or (len(text) >= _ROWS_TO_SPOT_AN_ID and 2 * len(found) > len(text)):
+            raise InputError(
+                f"the feature {columns.names[index]} has {len(found):,} different values in {len(text):,} rows, so it "
+                f"is an id or free text; leave it out, or give it as numbers or at most {MAX_CATEGORIES:,} categories"
+            )
+    return tuple(categories)
+
+
+def _codes(text: np.ndarray, categories: tuple[str, ...], name: str) -> np.ndarray:
+    known = {"": np.nan} | {_category_key(category): code for code, category in enumerate(categories)}
+    keys = {value: _category_key(value) for value in set(text.tolist())}
+    codes = {value: known.get(key, np.nan) for value, key in keys.items()}
+    if unknown := sorted(value for value, key in keys.items() if key not in known):
+        warn(f"the feature {name} has categories that calibration did not, which count as missing: {listing(unknown)}")
+    return np.array([codes[value] for value in text.tolist()], np.float32)
+
+
+def _text_as_numbers(text: np.ndarray, name: str) -> np.ndarray:
+    with contextlib.suppress(ValueError):
+        return np.where(text == "", "nan", text).astype(np.float32)
+    raise InputError(f"the feature {name} holds text, but must be numbers, as it was in calibration")
+
+
+def _feature_order(found: tuple[str, ...], wanted: tuple[str, ...] | None) -> list[int]:
+    if wanted is None:
+        return list(range(len(found)))
+    if len(found) == len(wanted):
+        if (order := positions(found, wanted)) is not None:
+            return order
+        # feature_0, feature_1, ... and emb_0, emb_1, ... only count their columns.
+        ours, theirs = counting_order(found), counting_order(wanted)
+        if ours is not None and theirs is not None:
+            return [ours[rank] for rank in np.argsort(theirs)]
+    raise mismatch("features", found, wanted)
+
+
+def feature_matrix(columns: Columns, schema: Schema) -> np.ndarray:
+    """The schema's features in its order. A category is its index among the categories, and a missing value NaN."""
+    order = _feature_order(columns.names, schema.feature_names)
+    if order == sorted(order) and not columns.text and not any(schema.categories):
+        return columns.numbers
+    matrix = columns.numbers[:, order]
+    for target, source in enumerate(order):
+        name, text = columns.names[source], columns.text.get(source)
+        categories = schema.categories[target] if schema.categories else None
+        if categories is not None:
+            if text is None:  # Categories such as 10 and 20 may have lost their type.
+                text = np.array(["" if np.isnan(value) else as_text(value) for value in matrix[:, target].tolist()])
+            matrix[:, target] = _codes(text, categories, name)
+        elif text is not None:
+            matrix[:, target] = _text_as_numbers(text, name)
+    return matrix
+
+
+def untyped_columns(array: np.ndarray, names: tuple[str, ...]) -> Columns:
+    """An array of mixed values, such as `frame.to_numpy()` gives, taken to have these columns."""
+    if array.shape[1:] != (len(names),):
+        raise InputError(f"features have shape {array.shape}, but the calibrator has the columns {listing(names)}")
+    text = {
+        index: np.array(["" if as_text(cell) in ("None", "nan", "<NA>") else as_text(cell) for cell in column.tolist()])
+        for index, column in enumerate(array.T)
+    }
+    return Columns(names, np.full(array.shape, np.nan, np.float32), text)

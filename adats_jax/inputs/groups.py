@@ -1,0 +1,60 @@
+"""The `groups` and `sample_weight` that a user gives, as one value for each row."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from adats_jax.errors import InputError
+from adats_jax.inputs.arrays import as_array, as_numbers
+from adats_jax.inputs.names import as_text
+
+
+def _one_a_row(array: np.ndarray, leading: tuple[int, ...], name: str) -> np.ndarray:
+    """`array` has an entry for each row, or for each index of the first axes, such as each sentence."""
+    if array.shape in ((math.prod(leading),), (*leading, 1)):
+        return array.reshape(-1)
+    if array.shape != leading[: array.ndim]:
+        raise InputError(f"{name} has shape {array.shape}, but the rows have shape {leading}; give one value a row")
+    return np.repeat(array.reshape(-1), math.prod(leading[array.ndim :]))
+
+
+def group_ids(groups: Any, leading: tuple[int, ...], first_row: int = 0) -> np.ndarray | None:
+    """Without `groups`, the rows under one index of the first axis are a group. `first_row` is a chunk's offset."""
+    if groups is None:
+        sizes = [size for size in leading if size > 1]
+        return np.repeat(first_row + np.arange(sizes[0]), math.prod(sizes[1:])) if len(sizes) > 1 else None
+    array = as_array(groups, "groups")
+    if array.dtype == object:
+        array = np.array([as_text(value) for value in array.ravel().tolist()]).reshape(array.shape)
+    missing = np.isin(array, ["", "None", "nan", "<NA>"]) if array.dtype.kind == "U" else array != array
+    if missing.any():
+        raise InputError(f"groups has no value in row {first_row + np.argmax(missing)}")
+    return _one_a_row(array, leading, "groups")
+
+
+def group_codes(ids: np.ndarray | None) -> np.ndarray | None:
+    return None if ids is None else np.unique(ids, return_inverse=True)[1].astype(np.int32)
+
+
+def given_weights(weights: Any, leading: tuple[int, ...], first_row: int = 0) -> np.ndarray | None:
+    if weights is None:
+        return None
+    array = _one_a_row(as_numbers(weights, "sample_weight"), leading, "sample_weight").astype(np.float64)
+    if (bad := ~np.isfinite(array) | (array < 0)).any():
+        row = first_row + np.argmax(bad)
+        raise InputError(f"sample_weight must be finite and 0 or more, but row {row} has {array[bad][0]}")
+    return array
+
+
+def relative_weights(weights: np.ndarray | None) -> np.ndarray | None:
+    """Only their ratios matter, so the largest is made 1."""
+    if weights is None:
+        return None
+    if not weights.any():
+        raise InputError("sample_weight is zero in every row")
+    return (weights / weights.max()).astype(np.float32)
+
+
+def check_weights(weights: Any, leading: tuple[int, ...]) -> np.ndarray | None:
+    return relative_weights(given_weights(weights, leading))

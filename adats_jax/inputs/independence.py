@@ -1,0 +1,94 @@
+"""Which rows are independent. docs/methods.md states the rule under "Independent rows"."""
+
+import numpy as np
+
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.runtime.chunks import chunk_slices
+
+_SCREENING_COLUMNS = 64  # Enough to tell nearly all different rows apart, without reading a wide row whole.
+_COMMON_SHARE = 0.05  # An unlabelled row that fills more of a batch is a common input, such as an empty record.
+
+
+def dense_codes(values: np.ndarray) -> np.ndarray:
+    """A code for each distinct value: 0, 1, 2, ... in order of first appearance."""
+    _, first_rows, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first_rows)).astype(np.int32)[inverse]
+
+
+def _random_words(count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(2**63, size=count, dtype=np.uint64) * 2 + 1
+
+
+def row_hashes(values: np.ndarray, dropped_bits: int = 0, rows: np.ndarray | None = None) -> np.ndarray:
+    """A 64-bit hash of each row of float32 values, or of those in `rows`."""
+    values, count = values.reshape(len(values), -1), len(values if rows is None else rows)
+    factors, hashes = _random_words(values.shape[1]), np.empty(count, np.uint64)
+    for part in chunk_slices(count, values.shape[1]):
+        chunk = values[part if rows is None else rows[part]] + np.float32(0)  # Adding 0 makes -0.0 into 0.0.
+        hashes[part] = (chunk.view(np.uint32) >> dropped_bits).astype(np.uint64) @ factors
+    return hashes
+
+
+def input_codes(outputs: ClassifierOutputs) -> np.ndarray:
+    """A code for each row, shared by rows with equal logits and features."""
+    logits = outputs.logits.reshape(len(outputs), -1)
+    screen = row_hashes(logits[:, :: max(1, logits.shape[1] // _SCREENING_COLUMNS)])
+    ordered = np.sort(screen)
+    suspects = np.flatnonzero(np.isin(screen, ordered[1:][ordered[1:] == ordered[:-1]]))
+    if not len(suspects):
+        return np.arange(len(outputs), dtype=np.int32)
+    screen[suspects] = row_hashes(logits, rows=suspects)
+    if outputs.features is not None:
+        screen[suspects] += 3 * row_hashes(outputs.features, rows=suspects)
+    return dense_codes(screen)
+
+
+def _group_codes(row_codes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """A code for each group, shared by groups that hold the same rows in any order."""
+    hashes = np.zeros(groups.max() + 1, np.uint64)
+    np.add.at(hashes, groups, _random_words(row_codes.max() + 1)[row_codes])
+    return dense_codes(hashes)
+
+
+def _copies_by_labels(
+    outputs: ClassifierOutputs, inputs: np.ndarray, groups: np.ndarray, contents: np.ndarray
+) -> np.ndarray:
+    """For each group, whether it and its equals are copies of one observation.
+
+    Copying repeats mistakes as often as right answers, with the same label each time. Chance seldom does: equal rows
+    that are independent get their labels afresh. So the most that a mistake recurs bounds the number of copies.
+    """
+    labels = dense_codes(row_hashes(outputs.labels.astype(np.float32))).astype(np.int64)
+    labelled = _group_codes(dense_codes(labels * len(outputs) + inputs), groups)
+    repeats = np.bincount(contents)[contents]
+    labels_agree = np.bincount(labelled)[labelled] == repeats
+    is_wrong = (outputs.logits.argmax(axis=-1) != outputs.labels).reshape(len(outputs), -1).any(axis=1)
+    has_mistake = np.bincount(groups, is_wrong) > 0
+    return labels_agree & (repeats <= repeats[labels_agree & has_mistake].max(initial=1))
+
+
+def _copies_by_values(outputs: ClassifierOutputs, inputs: np.ndarray, contents: np.ndarray) -> np.ndarray:
+    """The same without labels: equal rows are copies if their values are too finely graded to be equal by chance."""
+    values = outputs.logits if outputs.features is None else outputs.features
+    distinct = np.unique(inputs, return_index=True)[1]
+    columns = values[:, :: max(1, values.shape[1] // _SCREENING_COLUMNS)][distinct].T
+    agreement = [np.square(np.unique(column, return_counts=True)[1] / len(column)).sum() for column in columns]
+    pairs_by_chance = len(outputs) ** 2 / 2 * np.prod(agreement)
+    return (pairs_by_chance < 1) & (np.bincount(contents)[contents] <= _COMMON_SHARE * len(contents))
+
+
+def independent_units(outputs: ClassifierOutputs) -> np.ndarray:
+    """A code from 0 for each row, shared by the rows of one group and by true copies.
+
+    Without groups, each row is a group of its own. Two groups are copies only if they are equal throughout.
+    """
+    groups = np.arange(len(outputs), dtype=np.int32) if outputs.groups is None else dense_codes(outputs.groups)
+    inputs = input_codes(outputs)
+    if inputs.max() + 1 == len(outputs):
+        return groups
+    contents = _group_codes(inputs, groups)
+    if outputs.labels.min() < 0:
+        is_copy = _copies_by_values(outputs, inputs, contents)
+    else:
+        is_copy = _copies_by_labels(outputs, inputs, groups, contents)
+    return dense_codes(np.where(is_copy, contents, len(contents) + np.arange(len(contents)))[groups])

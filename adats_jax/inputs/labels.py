@@ -1,0 +1,156 @@
+"""Labels in their many forms, as class indices."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from adats_jax.errors import InputError
+from adats_jax.inputs.arrays import as_array
+from adats_jax.inputs.classes import class_order
+from adats_jax.inputs.columns import frame_names, is_frame
+from adats_jax.inputs.names import as_text, is_whole, listing, positions, without_prefix
+
+_TRUTH = {"false": "0", "true": "1"}
+
+
+def distinct_labels(labels: Any, num_rows: int, ignore_label: Any) -> set[str]:
+    """The labels as text. One-hot rows, which have no names, give none."""
+    if labels is None or (array := as_array(labels, "labels")).size != num_rows:
+        return set()
+    values = set(array.ravel().tolist()) if array.dtype == object else np.unique(array).tolist()
+    return set(map(as_text, values)) - {as_text(ignore_label)}
+
+
+def _from_dummies(frame: Any, classes: Sequence[str], has_names: bool) -> np.ndarray:
+    """One-hot columns in class order. `pandas.get_dummies` sorts them, and leaves out a class that has no row."""
+    found, hot = frame_names(frame), as_array(frame, "labels")
+    for spelling in (found, without_prefix(found)):
+        if (places := positions(classes, spelling)) is not None:
+            ordered = np.zeros((len(hot), len(classes)), hot.dtype)
+            ordered[:, places] = hot
+            return ordered
+    return hot[:, class_order(found, tuple(classes) if has_names else None, may_rename=True) or slice(None)]
+
+
+def _flatten(labels: np.ndarray, leading: tuple[int, ...], num_classes: int, scores_name: str) -> np.ndarray:
+    if labels.shape in (leading, (*leading, 1), (math.prod(leading),)):
+        return labels.reshape(-1)
+    if labels.shape != (*leading, num_classes):
+        shape, hint = (*leading, num_classes), "give one label a row"
+        for axis in range(len(leading)):
+            if labels.shape == shape[:axis] + shape[axis + 1 :]:
+                hint = (
+                    f"the class axis seems to be axis {axis}, but must be last: use moveaxis({scores_name}, {axis}, -1)"
+                )
+        raise InputError(f"labels have shape {labels.shape}, but {scores_name} have {leading} rows; {hint}")
+    hot = labels.reshape(-1, num_classes)
+    valid = ((hot == 1).sum(axis=1) == 1) & ((hot == 0).sum(axis=1) == num_classes - 1)
+    if not valid.all():
+        raise InputError(
+            f"labels have one column per class, but row {np.argmin(valid)} is not one-hot; soft labels are not "
+            f"supported, and several labels a row need multilabel=True (for a binary task with extra axes, pass "
+            f"{scores_name}[..., None])"
+        )
+    return (hot == 1).argmax(axis=1)
+
+
+def _look_up(labels: np.ndarray, names: Sequence[str] | None, ignore_label: Any) -> np.ndarray:
+    """Indices of labels that are names, with -1 for the ignored one."""
+    comparable = np.array([as_text(label) for label in labels.tolist()]) if labels.dtype == object else labels
+    distinct, first_row, inverse = np.unique(comparable, return_index=True, return_inverse=True)
+    known = {name: index for index, name in enumerate(names or ())}
+    if set(map(str.casefold, known)) == set(_TRUTH):
+        known |= {_TRUTH[name.casefold()]: index for name, index in known.items()}
+    known[as_text(ignore_label)] = -1
+    texts = [as_text(label) for label in distinct.tolist()]
+    for row, text in sorted(zip(first_row, texts, strict=True)):
+        if text in known:
+            continue
+        if names is None:
+            raise InputError(
+                f"row {row} has the label {text!r}, which is not a class index; for labels that are names, give "
+                "the classes in column order as class_names= (--class-names on the command line)"
+            )
+        match = positions(names, [text]) or positions(names, [_TRUTH.get(text.casefold(), text)])
+        if match is None:
+            raise InputError(f"row {row} has the label {text!r}, which is not among the classes: {listing(names)}")
+        known[text] = match[0]
+    return np.array([known[text] for text in texts], np.int32)[inverse]
+
+
+def _are_names(labels: np.ndarray, names: Sequence[str] | None, ignore_label: Any) -> bool:
+    """Classes named 1, 2, 3 (scikit-learn's `classes_`) or True and False make such labels names too."""
+    if labels.dtype.kind in "USOT" or names is None:
+        return labels.dtype.kind in "USOT"
+    if labels.dtype == bool:
+        return set(map(str.casefold, names)) in (set(_TRUTH), set(_TRUTH.values()))
+    if all(is_whole(name) or name.casefold() in _TRUTH for name in names):
+        return True
+    return positions(names, list(distinct_labels(labels, len(labels), ignore_label))) is not None
+
+
+def numbers_from_text(labels: np.ndarray, names: Sequence[str] | None) -> np.ndarray:
+    """A file's labels are text. Unless they name classes, they are numbers or truth values."""
+    distinct = np.unique(labels)
+    if not any(positions(names or (), [text]) for text in distinct.tolist()):
+        with contextlib.suppress(ValueError):
+            return np.array([_TRUTH.get(text.casefold(), text) for text in distinct], np.float64)[
+                np.searchsorted(distinct, labels)
+            ]
+    return labels
+
+
+def _check_indices(labels: np.ndarray, num_classes: int, ignore_label: Any, scores_name: str) -> np.ndarray:
+    if labels.dtype.kind not in "iu":
+        labels = labels.astype(np.float64)
+        whole = np.isfinite(labels) & (labels == np.round(labels))
+        if not whole.all():
+            row = np.argmin(whole)
+            raise InputError(f"labels must be whole numbers, but row {row} has {labels[row]}")
+    ignored = labels == ignore_label if isinstance(ignore_label, int | np.integer) else np.zeros(len(labels), bool)
+    kept = labels[~ignored]
+    if len(kept) and (kept.min() < 0 or kept.max() >= num_classes):
+        values = np.unique(kept).astype(int).tolist()
+        hint = "; to leave rows out, name their label as ignore_label" if kept.min() < 0 else ""
+        if len(values) == num_classes:
+            hint = f". If these are the classes in column order, give class_names={values} (--class-names)"
+        raise InputError(
+            f"labels run from {int(kept.min())} to {int(kept.max())}, but {scores_name} have {num_classes} classes; "
+            f"labels start at 0{hint}"
+        )
+    return np.where(ignored, np.int32(-1), labels.astype(np.int32))
+
+
+def class_indices(
+    labels: Any,
+    leading: tuple[int, ...],
+    num_classes: int,
+    class_names: tuple[str, ...] | None,
+    ignore_label: Any,
+    scores_name: str,
+) -> np.ndarray:
+    """One int32 index a row, with -1 for a row that is left out."""
+    if is_frame(labels) and labels.shape[1] > 1 and len(leading) == 1:
+        labels = _from_dummies(labels, class_names or tuple(map(str, range(num_classes))), class_names is not None)
+    given = as_array(labels, "labels")
+    flat = _flatten(given, leading, num_classes, scores_name)
+    if flat.size == given.size and _are_names(flat, class_names, ignore_label):  # One-hot rows are positions.
+        return _look_up(flat, class_names, ignore_label)
+    return _check_indices(flat, num_classes, ignore_label, scores_name)
+
+
+def label_matrix(labels: Any, shape: tuple[int, ...], class_names: tuple[str, ...] | None) -> np.ndarray:
+    """The 0 or 1 of each row and label of a multi-label task."""
+    matrix = as_array(labels, "labels")
+    if matrix.shape != shape:
+        raise InputError(f"with multilabel=True, labels must be a matrix of 0 and 1 shaped {shape}, not {matrix.shape}")
+    if is_frame(labels):
+        matrix = matrix[:, class_order(frame_names(labels), class_names, may_rename=True) or slice(None)]
+    matrix = matrix.reshape(-1, shape[-1])
+    if (bad := (matrix != 0) & (matrix != 1)).any():
+        row, column = np.argwhere(bad)[0]
+        raise InputError(f"with multilabel=True, labels must be 0 or 1, but row {row} has {matrix[row, column]}")
+    return matrix.astype(np.int32)

@@ -1,0 +1,78 @@
+"""Names of classes and columns: their spellings, and matching one list of them with another."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+from adats_jax.errors import InputError
+
+_SHOWN_NAMES, _SHOWN_CHARACTERS = 30, 40  # They keep a message to a few lines.
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def folded(name: str) -> str:
+    """The same in any letter case, and whether an accent is its own character, as in macOS file names, or not."""
+    return unicodedata.normalize("NFC", name.casefold())
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "_", folded(name)).strip("_")
+
+
+def listing(names: Sequence[str]) -> str:
+    shown, more = [name[:_SHOWN_CHARACTERS] or "(unnamed)" for name in names[:_SHOWN_NAMES]], len(names) - _SHOWN_NAMES
+    return ", ".join(shown) + (f" and {more:,} more" if more > 0 else "") if names else "nothing"
+
+
+def is_whole(name: str) -> bool:
+    return re.fullmatch(r"[+-]?\d+", name) is not None
+
+
+def _tidied(name: str) -> str:
+    """Without what spreadsheets and people change in passing: case, spaces, and the spelling of a whole number."""
+    name = re.sub(r"^([+-]?\d+)\.0*$", r"\1", name.strip())
+    return str(int(name)) if is_whole(name) else re.sub(r"[\s_]+", "_", folded(name))
+
+
+def without_prefix(names: Sequence[str]) -> tuple[str, ...]:
+    """prob_cat and prob_dog become cat and dog; p0 and p1 become 0 and 1."""
+    prefix = os.path.commonprefix(list(names))
+    before_number = re.sub(r"(?:(?<![^\W_])-)?\d*$", "", prefix)
+    if all(is_whole(name[len(before_number) :]) for name in names):
+        return tuple(str(int(name[len(before_number) :])) for name in names)
+    cut = max(prefix.rfind(separator) for separator in "_ .:") + 1
+    return tuple(name[cut:] for name in names)
+
+
+def positions(found: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
+    """Where each wanted name is among the found ones, or None if one is missing or could be either of two."""
+    for spelling in (str, _tidied):
+        keys, wanted_keys = list(map(spelling, found)), list(map(spelling, wanted))
+        index = {key: position for position, key in enumerate(keys)}
+        if len(index) == len(keys) and len(set(wanted_keys)) == len(wanted) and index.keys() >= set(wanted_keys):
+            return [index[key] for key in wanted_keys]
+    return None
+
+
+def counting_order(names: Sequence[str]) -> list[int] | None:
+    """The order of columns that are merely counted, as logit_0, logit_1, ... are. None for any other names."""
+    numbers = without_prefix(names)
+    if not all(map(is_whole, numbers)):
+        return None
+    first = min(map(int, numbers))
+    return positions(numbers, [str(first + step) for step in range(len(names))])
+
+
+def mismatch(what: str, found: Sequence[str], wanted: Sequence[str]) -> InputError:
+    shared = set(map(_tidied, found)) & set(map(_tidied, wanted))
+    missing, extra = ([name for name in names if _tidied(name) not in shared] for names in (wanted, found))
+    parts = [f"{kind}: {listing(names)}" for kind, names in (("missing", missing), ("not known", extra)) if names]
+    detail = f" ({'; '.join(parts)})" if parts else ""
+    return InputError(f"the {what} are {listing(found)}, but {listing(wanted)} were expected{detail}")

@@ -1,0 +1,248 @@
+"""Scores and features as rows. Shapes and names are checked at once, and values as each chunk is read."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from adats_jax.errors import InputError, warn
+from adats_jax.inputs.arrays import as_array, as_numbers, is_traced
+from adats_jax.inputs.classes import class_order, is_first_class, warn_if_unmatched
+from adats_jax.inputs.columns import Columns, feature_matrix, frame_columns, frame_names, is_frame, untyped_columns
+from adats_jax.inputs.schema import Schema
+
+_SUM_TOLERANCE = 0.02  # Room for half precision.
+_ROWS_TO_TELL = 10  # A few logits can look like probabilities by chance.
+_HALF_EXPONENT = 0x7C00  # These bits are all set in infinity and NaN alone.
+_SAMPLE_VALUES = 2**20  # Bounds the time spent on telling logits from probabilities.
+
+
+def _sum_to_one(values: np.ndarray) -> np.ndarray:
+    """For each row. One rounded to 2, 3 or 4 decimals may miss by half a last digit for each class."""
+    miss = np.abs(values.sum(axis=1, dtype=np.float64) - 1)
+    close = miss <= _SUM_TOLERANCE
+    doubtful = np.flatnonzero(~close & (miss < 0.5))
+    for digits in (2, 3, 4) if len(doubtful) else ():
+        is_rounded = np.abs(values[doubtful] - values[doubtful].round(digits)).max(axis=1) < 1e-7
+        close[doubtful] |= is_rounded & (miss[doubtful] <= 0.5001 * values.shape[1] / 10**digits)
+    return close
+
+
+def _to_float32(values: np.ndarray, top: np.ndarray) -> np.ndarray:
+    """Keeps the size of the logits, which novelty reads, unless an offset would drown their differences."""
+    offset = np.where(np.abs(top) > np.minimum(1e3 * (top - values.min(axis=-1, keepdims=True)), 1e4), top, 0)
+    with np.errstate(over="ignore"):
+        narrow, ceiling = (values - offset).astype(np.float32), (top - offset).astype(np.float32)
+    # Rounding must not tie a runner-up with the top class.
+    return np.where(values < top, np.minimum(narrow, ceiling - np.maximum(np.abs(np.spacing(ceiling)), 1e-30)), narrow)
+
+
+@dataclasses.dataclass(frozen=True)
+class UncheckedRows:
+    """Rows whose shapes are right, and whose values are checked as they are read. Prediction reads them just once."""
+
+    scores: Any
+    features: Any
+    are_probabilities: bool
+    leading: tuple[int, ...]
+    prefix: str = ""
+    first_row: int = 0
+    multilabel: bool = False
+    is_of_class_zero: bool = False  # For a single column, which is usually that of class 1.
+    feature_names: tuple[str, ...] | None = None  # Only a table's features have names, and may have missing values.
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    @property
+    def name(self) -> str:
+        return self.prefix + ("probabilities" if self.are_probabilities else "logits")
+
+    @property
+    def num_classes(self) -> int:
+        return self.scores.shape[1] if self.multilabel else max(2, self.scores.shape[1])
+
+    @property
+    def feature_width(self) -> int | None:
+        return None if self.features is None else self.features.shape[1]
+
+    @property
+    def has_raw_logits(self) -> bool:
+        """Whether the largest logit says how sure a row is. It does not for probabilities, or for one binary logit."""
+        return not self.are_probabilities and not self.is_paired
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether each score is of one class out of two."""
+        return self.multilabel or self.scores.shape[1] == 1
+
+    def paired(self, no: Any, yes: Any) -> Any:
+        sides = (yes, no) if self.is_of_class_zero else (no, yes)
+        pairs = yes.__array_namespace__().stack(sides, axis=-1)
+        return pairs if self.multilabel else pairs[:, 0]
+
+    def _refuse(self, bad: Any, part: Any, problem: str) -> None:
+        if bad.any():
+            first = np.argmax(bad.reshape(len(bad), -1).any(axis=1))
+            row = int((part.start or 0) + first if isinstance(part, slice) else part[first])
+            index = [int(axis) for axis in np.unravel_index(row, self.leading)]
+            where = f" (index {[index[0] + self.first_row, *index[1:]]})" if len(index) > 1 else ""
+            raise InputError(f"{problem}, first in row {row + self.first_row * math.prod(self.leading[1:])}{where}")
+
+    def _floats(self, part: Any) -> np.ndarray:
+        scores = self.scores[part]
+        return scores.astype(np.float64 if scores.dtype.itemsize > 4 else np.float32, copy=False)
+
+    def probabilities(self, part: Any) -> np.ndarray:
+        """Checked probabilities, with a single column made into two."""
+        values = self._floats(part)
+        self._refuse(~np.isfinite(values), part, f"{self.name} hold NaN or infinity")
+        outside = (values < 0) | (values > 1 + 1e-5)
+        self._refuse(outside, part, f"{self.name} lie outside 0 to 1 (are they logits, or percentages?)")
+        if self.is_paired:
+            return self.paired(np.maximum(1 - values, 0), values)
+        self._refuse(~_sum_to_one(values), part, f"{self.name} do not sum to 1 (is a class missing?)")
+        return values
+
+    def logits(self, part: Any) -> np.ndarray:
+        """Checked float32 logits, with a single column made into two."""
+        if self.are_probabilities:
+            with np.errstate(divide="ignore"):
+                values = np.log(self.probabilities(part), dtype=np.float64)
+        else:
+            values = self._floats(part)
+            if self.is_paired:
+                values = self.paired(np.zeros_like(values), values)
+        top = values.max(axis=-1, keepdims=True)
+        self._refuse(~(top < np.inf), part, f"{self.name} hold NaN or +inf")
+        self._refuse(top == -np.inf, part, f"{self.name} are -inf for every class")
+        return _to_float32(values, top) if values.dtype == np.float64 else values
+
+    def checked_features(self, part: Any) -> np.ndarray | None:
+        if self.features is None:
+            return None
+        with np.errstate(over="ignore"):
+            values = self.features[part].astype(np.float32, copy=False)
+        if self.feature_names is None:
+            self._refuse(~np.isfinite(values), part, f"{self.prefix}features hold NaN or infinity")
+        elif (infinite := np.isinf(values)).any():
+            name = self.feature_names[np.argwhere(infinite)[0, 1]]
+            self._refuse(infinite, part, f"{self.prefix}features hold infinity in the column {name}")
+        return values
+
+    def device_features(self, part: Any) -> np.ndarray | None:
+        """As `checked_features`, but float16 stays: NumPy takes as long to widen it as a prediction takes."""
+        if self.features is not None and self.features.dtype == np.float16:
+            values = self.features[part]
+            if (values.view(np.uint16) & _HALF_EXPONENT).max(initial=0) < _HALF_EXPONENT:
+                return values
+        return self.checked_features(part)
+
+    def refuse_probabilities_as_logits(self, part: Any = slice(None), expects_logits: bool = False) -> None:
+        """A few rows can sum to 1 by chance, so with `expects_logits` they get only a warning."""
+        if self.are_probabilities:
+            return
+        count = max(_ROWS_TO_TELL, min(4096, _SAMPLE_VALUES // self.scores.shape[1]))
+        sample = self.scores[part[:count]] if isinstance(part, np.ndarray) else self.scores[:count]
+        if not len(sample) or not (sample.min() >= 0 and sample.max() <= 1):
+            return
+        few = (sample.size if self.is_paired else len(sample)) < _ROWS_TO_TELL
+        if not self.is_paired and not _sum_to_one(sample.astype(np.float64)).all():
+            return
+        message = (
+            f"{self.name} look like probabilities; pass them as {self.prefix}probabilities= "
+            "(--probabilities on the command line), or they would go through a second softmax"
+        )
+        is_exact = not self.is_paired and np.abs(sample.sum(axis=1, dtype=np.float64) - 1).max() <= 1e-4
+        if not few or (is_exact and not expects_logits):
+            raise InputError(message)
+        if self.is_paired or (is_exact and (sample % 1).any()):
+            warn(message)
+
+
+def arrange(
+    logits: Any,
+    probabilities: Any,
+    features: Any,
+    *,
+    num_classes: int | None = None,
+    prefix: str = "",
+    multilabel: bool = False,
+) -> UncheckedRows:
+    """Check shapes and flatten the leading axes. With `num_classes`, a lone row may come as a vector."""
+    if (logits is None) == (probabilities is None):
+        raise InputError(f"give either {prefix}logits or {prefix}probabilities=, and not both")
+    name = prefix + ("probabilities" if logits is None else "logits")
+    scores = as_numbers(probabilities if logits is None else logits, name)
+    features = None if features is None else as_numbers(features, f"{prefix}features")
+    if scores.ndim <= 1:
+        lone_row = len(scores.shape) == 1 and len(scores) == num_classes
+        if num_classes == 2 and not multilabel:  # Two numbers are two rows, unless one row of features comes too.
+            lone_row = lone_row and features is not None and features.ndim == 1
+        scores = scores if lone_row else scores[..., None]
+    leading, columns = scores.shape[:-1], scores.shape[-1]
+    if columns == 0:
+        raise InputError(f"{name} have shape {scores.shape}, with no classes")
+    rows = math.prod(leading)
+    if features is not None:
+        if features.shape[: len(leading)] == leading:
+            features = features.reshape(rows, math.prod(features.shape[len(leading) :]))
+        elif features.ndim != 2 or len(features) != rows:
+            raise InputError(
+                f"{prefix}features have shape {features.shape}, but {name} have shape {scores.shape}; "
+                "they must describe the same rows"
+            )
+        if features.shape[1] == 0:
+            raise InputError(f"{prefix}features have no columns; leave them out to calibrate from the logits alone")
+    return UncheckedRows(
+        scores.reshape(rows, columns), features, logits is None, leading, prefix, multilabel=multilabel
+    )
+
+
+def score_columns(scores: Any) -> tuple[str, ...] | None:
+    """The names of a DataFrame's columns. A Series is a DataFrame of one column."""
+    name = getattr(scores, "name", None) if hasattr(scores, "to_frame") else None
+    return frame_names(scores) if is_frame(scores) else (name,) if isinstance(name, str) and name else None
+
+
+def in_class_order(rows: UncheckedRows, found: tuple[str, ...] | None, schema: Schema) -> UncheckedRows:
+    """`found` are the names of a DataFrame's columns of scores."""
+    if found is None or len(found) != rows.scores.shape[1]:
+        return rows
+    if len(found) == 1 and not rows.multilabel:
+        # pandas calls an unnamed column 0, which says nothing about its class.
+        name = found[0] if found[0] in (schema.class_names or ()) else found[0].split("_", 1)[-1]
+        is_first = found[0] != "0" and is_first_class(name, schema.class_names)
+        return dataclasses.replace(rows, is_of_class_zero=is_first)
+    order = class_order(found, schema.score_names, schema.class_names, may_rename=True)
+    return rows if order is None else dataclasses.replace(rows, scores=rows.scores[:, order])
+
+
+def as_features(features: Any) -> Any:
+    return frame_columns(features) if is_frame(features) else features
+
+
+def arrange_like(schema: Schema, logits: Any, probabilities: Any, features: Any, prefix: str = "") -> UncheckedRows:
+    """`arrange` for rows that must be like those of a fit. Whatever has names is matched by them."""
+    features = as_features(features)
+    if any(schema.categories) and not (features is None or isinstance(features, Columns) or is_traced(features)):
+        features = untyped_columns(np.atleast_2d(as_array(features, "features")), schema.feature_names or ())
+    is_table = isinstance(features, Columns)
+    matrix = feature_matrix(features, schema) if is_table else features
+    options: Any = {"num_classes": schema.num_classes, "prefix": prefix, "multilabel": schema.multilabel}
+    rows = arrange(logits, probabilities, matrix, **options)
+    if rows.num_classes != schema.num_classes:
+        hint = "; the class axis must be last" if schema.num_classes in rows.leading[1:] else ""
+        raise InputError(
+            f"the rows have {rows.num_classes} classes, but the calibrator was fitted on {schema.num_classes}{hint}"
+        )
+    if None not in (rows.feature_width, schema.feature_width) and rows.feature_width != schema.feature_width:
+        raise InputError(
+            f"features are {rows.feature_width} wide, but the calibrator was fitted on {schema.feature_width}"
+        )
+    found = score_columns(probabilities if logits is None else logits)
+    if found is not None and len(found) > 1:
+        warn_if_unmatched(found, schema.score_names, schema.class_names)
+    rows = in_class_order(rows, found, schema)
+    return dataclasses.replace(rows, feature_names=schema.feature_names) if schema.feature_names else rows

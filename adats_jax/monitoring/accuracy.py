@@ -1,0 +1,54 @@
+"""Estimating the classifier's accuracy on rows that have no labels."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from adats_jax.monitoring.covariate_shift import entropy
+from adats_jax.monitoring.detection import Detection
+from adats_jax.monitoring.label_shift import restoring_weights, reweighted
+from adats_jax.monitoring.reference import Reference
+
+# Under moved inputs the estimate is a heuristic. These were set on the development batches of docs/results.md.
+_LEAST_ERROR = 0.01
+_ERROR_PER_LOSS, _ERROR_PER_LOSS_WITH_SHARES = 0.5, 0.2  # The error grows with the accuracy that was lost.
+_ENTROPY_OPTIMISM = 0.15  # The estimate by entropy is too high by this share of its gap to the mean confidence.
+
+
+class AccuracyEstimate(NamedTuple):
+    value: float
+    sampling_error: float  # Half the width of a 95% interval.
+    heuristic_error: float  # What moved inputs add to that.
+    interval: tuple[float, float]
+
+
+def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimate:
+    weights, old_shares = found.weights, np.asarray(reference.class_shares, np.float64)
+    predicted = np.arange(len(weights)), found.plain.argmax(axis=1)
+
+    def expected_accuracy(class_weights: np.ndarray) -> float:
+        confidence = reweighted(found.corrected, class_weights)[predicted]
+        return float(np.average(confidence, weights=weights) + reference.accuracy_offset)
+
+    if found.kind != "inputs":
+        accuracy = expected_accuracy((old_shares if found.kind == "none" else found.class_shares) / old_shares)
+        lowest, heuristic_error = accuracy, 0.0
+    else:
+        shares = found.class_shares if found.shares_are_known else old_shares
+        accuracy = if_shares_held = expected_accuracy(restoring_weights(found.corrected, weights, shares))
+        if not found.shares_are_known:
+            # That is too low if the shares moved too. The share of rows of low entropy (Garg et al.) does not need them.
+            confidence = float(np.average(found.plain[predicted], weights=weights))
+            below = np.average(entropy(found.plain) <= reference.entropy_threshold, weights=weights)
+            by_entropy = float(reference.accuracy + below - reference.share_below_threshold)
+            by_entropy -= _ENTROPY_OPTIMISM * max(0, confidence - by_entropy)
+            accuracy = min(max(if_shares_held, by_entropy), confidence)
+        error_per_loss = _ERROR_PER_LOSS_WITH_SHARES if found.shares_are_known else _ERROR_PER_LOSS
+        heuristic_error = _LEAST_ERROR + error_per_loss * abs(float(reference.accuracy) - accuracy)
+        # Rows that lean to one class may be sure and wrong, or the shares may have moved. The interval allows both.
+        lowest = min(accuracy - heuristic_error, if_shares_held - _LEAST_ERROR)
+
+    accuracy, size = float(np.clip(accuracy, 0, 1)), float(weights.sum())
+    sampling_error = 1.96 * (accuracy * (1 - accuracy) * (1 / size + found.reference_variance) + 1 / size**2) ** 0.5
+    interval = max(0.0, lowest - sampling_error), min(1.0, accuracy + sampling_error + heuristic_error)
+    return AccuracyEstimate(accuracy, sampling_error, heuristic_error, interval)

@@ -1,0 +1,130 @@
+"""Adapting to drift: a bias for each class and one more temperature, on top of a fitted calibrator."""
+
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Float
+
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.monitoring.accuracy import AccuracyEstimate, estimate_accuracy
+from adats_jax.monitoring.batch import Batch
+from adats_jax.monitoring.detection import Detection
+from adats_jax.monitoring.label_shift import balancing_weights, restoring_weights
+from adats_jax.monitoring.reference import Reference
+from adats_jax.numerics.softmax import FAR, Logits, PerRow, at_labels, matching_factor, scale, softmax
+from adats_jax.runtime.records import AnyArray, float32, weights_record
+
+_TEMPERATURES, _BISECTIONS = (0.25, 16.0), 12  # The range searched, and enough steps to find T to 0.1%.
+_SIGNIFICANT_ERRORS = 3.0  # Labels this many standard errors from what was expected overrule the unlabelled rows.
+# The prior on a bias learnt from labels, in rows a class. Under label shift a good bias is in place already.
+_PRIOR_ROWS = {"inputs": 3.0, "classes": 30.0, "none": 3.0}
+
+
+@weights_record
+class Adjustment:
+    """Makes logits s into (s + bias) / temperature. A calibrator that keeps the class takes the nearest s / T."""
+
+    temperature: Float[AnyArray, ""]
+    bias: Float[AnyArray, " classes"] | None = None
+    temperature_without_features: Float[AnyArray, ""] | None = None  # If set, it takes the place of the method.
+
+    def __call__(self, logits: Logits, temperature: PerRow, correction: Logits | None) -> tuple[PerRow, Logits | None]:
+        if correction is not None:
+            biased = correction if self.bias is None else correction + self.bias
+            return temperature * self.temperature, biased / self.temperature
+        if self.bias is not None:
+            scaled = scale(logits, temperature)
+            temperature = temperature / matching_factor(scaled, softmax(scaled + self.bias))
+        return temperature * self.temperature, None
+
+
+def _label_shift_bias(reference: Reference, found: Detection) -> np.ndarray:
+    """log(new share / old share) for each class, shrunk towards 0 by its sampling variance (empirical Bayes)."""
+    old_shares = np.asarray(reference.class_shares)
+    ratios, noise = np.log(found.class_shares / old_shares), 1 / (reference.effective_size * old_shares)
+    if not found.shares_are_known:
+        # A probability that varies less than the label would carries that much less information about the share.
+        information = np.clip(reference.variances / (old_shares * (1 - old_shares) + 1e-9), 0.05, 1)
+        noise = (noise + 1 / (found.weights.sum() * np.maximum(found.class_shares, old_shares))) / information
+    signal = max(0.0, float(np.average(ratios**2 - noise, weights=old_shares)))
+    return float32(ratios * signal / (signal + noise))
+
+
+def _biased(logs: Logits, bias: np.ndarray | None, keeps_class: bool) -> Logits:
+    if bias is None:
+        return logs
+    return logs * matching_factor(logs, softmax(logs + bias))[:, None] if keeps_class else logs + bias
+
+
+def _confidence(logs: Logits, rows: ClassifierOutputs) -> np.ndarray:
+    """The probability of the classifier's own prediction."""
+    return np.asarray(at_labels(softmax(logs), rows.logits.argmax(axis=1)))
+
+
+def _mean_confidence(logs: Logits, rows: ClassifierOutputs) -> float:
+    return float(np.average(_confidence(logs, rows), weights=rows.row_weights))
+
+
+def _temperature_for(logs: Logits, rows: ClassifierOutputs, accuracy: float) -> float:
+    """The temperature at which the mean confidence is `accuracy`."""
+    low, high = _TEMPERATURES
+    for _ in range(_BISECTIONS):
+        middle = (low * high) ** 0.5
+        low, high = (middle, high) if _mean_confidence(logs / middle, rows) > accuracy else (low, middle)
+    return (low * high) ** 0.5
+
+
+def _temperature_without_labels(logs: Logits, rows: ClassifierOutputs, estimate: AccuracyEstimate) -> float:
+    """It never raises confidence, and leaves a gap alone if that is within one standard error."""
+    gap, variance = _mean_confidence(logs, rows) - estimate.value, (estimate.sampling_error / 2) ** 2
+    return _temperature_for(logs, rows, estimate.value + variance / gap) if gap > variance**0.5 else 1.0
+
+
+def _label_residual(logs: Logits, labelled: ClassifierOutputs) -> tuple[float, float]:
+    """How much more accurate the labelled rows are than their confidence says, and the variance of that."""
+    confidence, weights = _confidence(logs, labelled), labelled.row_weights
+    residual = np.average((labelled.logits.argmax(axis=1) == labelled.labels) - confidence, weights=weights)
+    return float(residual), float((weights @ (confidence * (1 - confidence)) + 1) / weights.sum() ** 2)
+
+
+def fit_adjustment(
+    reference: Reference,
+    batch: Batch,
+    found: Detection,
+    predict: Callable[[ClassifierOutputs], np.ndarray],
+    keeps_class: bool,
+) -> Adjustment | None:
+    """None if nothing needs to change. `predict` gives the probabilities that are to be adjusted."""
+    kind, sample, labelled = found.kind, batch.sample, batch.labelled
+    fallback = reference.temperature if found.features_broken else None
+    unchanged = None if fallback is None else Adjustment(float32(1), None, fallback)
+    bias, temperature = _label_shift_bias(reference, found) if kind == "classes" else None, 1.0
+    if kind != "inputs" and labelled is None:
+        return unchanged if kind == "none" else Adjustment(float32(1), bias, fallback)
+
+    def log_probabilities(rows: ClassifierOutputs) -> np.ndarray:
+        return np.log(np.maximum(predict(rows), np.exp(float32(-FAR))))
+
+    logs, estimate = log_probabilities(sample), estimate_accuracy(reference, found)
+    if kind == "inputs" and found.shares_are_known and not keeps_class:
+        bias = float32(np.log(restoring_weights(np.asarray(softmax(logs)), sample.row_weights, found.class_shares)))
+    elif kind == "inputs":
+        temperature = _temperature_without_labels(logs, sample, estimate)
+    if labelled is None:
+        return Adjustment(float32(temperature), bias, fallback)
+
+    labelled_logs = _biased(log_probabilities(labelled), bias, keeps_class) / temperature
+    residual, variance = _label_residual(labelled_logs, labelled)
+    is_significant = abs(residual) > _SIGNIFICANT_ERRORS * np.sqrt(variance + (estimate.sampling_error / 2) ** 2)
+    if kind == "none" and not is_significant:
+        return unchanged
+    # The labels move the estimate without labels by their share of the precision.
+    prior_variance = max(((estimate.sampling_error + estimate.heuristic_error) / 2) ** 2, is_significant * residual**2)
+    accuracy = _mean_confidence(_biased(logs, bias, keeps_class) / temperature, sample)
+    accuracy += residual * prior_variance / (prior_variance + variance)
+    if not keeps_class:
+        weights = labelled.row_weights
+        counts = np.bincount(labelled.labels, weights, labelled.num_classes)
+        learnt = np.log(balancing_weights(np.asarray(softmax(labelled_logs)), weights, counts, _PRIOR_ROWS[kind]))
+        bias = float32(temperature * learnt + (0 if bias is None else bias))
+    return Adjustment(float32(_temperature_for(_biased(logs, bias, keeps_class), sample, accuracy)), bias, fallback)

@@ -1,0 +1,95 @@
+"""A bounded random sample of the rows to monitor or adapt to, which may come a chunk at a time."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from adats_jax.errors import InputError
+from adats_jax.inputs.groups import given_weights, group_codes, group_ids, relative_weights
+from adats_jax.inputs.independence import independent_units
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.inputs.rows import UncheckedRows
+from adats_jax.monitoring.reference import sample_size
+from adats_jax.numerics.effective_size import effective_weights
+from adats_jax.runtime.chunks import chunk_slices
+from adats_jax.runtime.progress import with_progress
+
+MIN_ROWS = 50  # The tests rest on means being about Gaussian.
+MAX_ROWS = 10_000  # More would add little: the reference has noise of its own.
+
+
+class Batch(NamedTuple):
+    """The weights of each sample add up to its effective size."""
+
+    sample: ClassifierOutputs  # Of all rows, without their labels.
+    labelled: ClassifierOutputs | None  # Of the rows that have a label.
+    rows: int
+    has_raw_logits: bool
+
+
+class _Reservoir:
+    """A uniform sample of a stream: the rows with the lowest random keys."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._rng, self._largest_key = size, np.random.default_rng(0), 1.0
+        self._pieces: list[list[Any]] = []
+
+    def add(self, arrays: list[Any], wanted: np.ndarray) -> None:
+        keys = self._rng.random(len(wanted))
+        if (taken := (keys < self._largest_key) & wanted).any():
+            self._pieces.append([None if array is None else array[taken] for array in (keys, *arrays)])
+        if sum(len(piece[0]) for piece in self._pieces) > 2 * self._size:
+            self._prune()
+
+    def _prune(self) -> None:
+        joined = [None if parts[0] is None else np.concatenate(parts) for parts in zip(*self._pieces, strict=True)]
+        keys: Any = joined[0]
+        if len(keys) > self._size:
+            self._largest_key = np.partition(keys, self._size)[self._size]
+        self._pieces = [[None if array is None else array[keys < self._largest_key] for array in joined]]
+
+    def outputs(self) -> ClassifierOutputs | None:
+        if not self._pieces:
+            return None
+        self._prune()
+        _, logits, labels, features, ids, weights = self._pieces[0]
+        outputs = ClassifierOutputs(logits, labels, features, None, group_codes(ids), relative_weights(weights))
+        units = independent_units(outputs)
+        return dataclasses.replace(outputs, groups=units, weights=effective_weights(outputs.row_weights, units))
+
+
+class BatchSampler:
+    """Give it each chunk of rows with `add`, and then take its `batch`. Every row is checked."""
+
+    def __init__(self, classes: int, with_features: bool = True) -> None:
+        self.with_features = with_features
+        self._everything, self._labelled = (_Reservoir(sample_size(classes, MAX_ROWS)) for _ in range(2))
+        self._seen, self._counted, self._has_raw_logits = 0, 0, True
+
+    def add(
+        self, rows: UncheckedRows, labels: np.ndarray | None = None, groups: Any = None, weights: Any = None
+    ) -> None:
+        """`labels` are class indices, with -1 for a row that has none. A row of weight 0 is left out."""
+        rows = rows if self.with_features else dataclasses.replace(rows, features=None)
+        rows.refuse_probabilities_as_logits(expects_logits=self._seen > 0)
+        ids, weights = group_ids(groups, rows.leading, self._seen), given_weights(weights, rows.leading, self._seen)
+        ids = self._seen + np.arange(len(rows)) if ids is None else ids
+        weights, unknown = np.ones(len(rows)) if weights is None else weights, np.full(len(rows), -1)
+        parts = list(chunk_slices(len(rows), rows.num_classes + (rows.feature_width or 0)))
+        for part in with_progress(parts, "Sampling"):
+            logits, rest = rows.logits(part), [rows.checked_features(part), ids[part], weights[part]]
+            self._everything.add([logits, unknown[part], *rest], weights[part] > 0)
+            if labels is not None:
+                self._labelled.add([logits, labels[part], *rest], (weights[part] > 0) & (labels[part] >= 0))
+        self._seen, self._counted = self._seen + len(rows), self._counted + int(np.count_nonzero(weights))
+        self._has_raw_logits = rows.has_raw_logits
+
+    def batch(self) -> Batch:
+        sample = self._everything.outputs()
+        if sample is None or self._counted < MIN_ROWS:
+            which = "rows" if self._counted == self._seen else "rows with a weight above 0"
+            raise InputError(
+                f"{self._counted} {which} are too few to say anything about drift; give at least {MIN_ROWS}"
+            )
+        return Batch(sample, self._labelled.outputs(), self._counted, self._has_raw_logits)

@@ -1,0 +1,114 @@
+"""Tests for covariate shift, which tell moved inputs from moved class shares.
+
+If only the shares moved, a row's expected measurements are those of the classes, mixed by its posterior. So the
+residual from that mix has a mean of 0, whatever the shares. Moved inputs move that mean.
+
+`weights` are those of the rows, and add up to their effective size.
+"""
+
+import numpy as np
+from jaxtyping import Float
+
+from adats_jax.numerics.projection import SAMPLE_ROWS, Projection
+from adats_jax.runtime.records import AnyArray, float32, weights_record
+
+MEASURED_COLUMNS = 62  # With two summaries, 64 measurements: few enough to whiten on a thousand rows.
+_LOWEST_LOG = -20.0  # Below this, a few far-off classes would decide the mean of the log-probabilities.
+_FALSE_ALARMS = 1e-3  # For each test. A daily job then raises about one false alarm a year.
+# These three were set on the development batches of docs/results.md.
+_MARGIN = 1.3  # On the chi-squared limit: measurements are not Gaussian, and estimated shares add some noise.
+_BROKEN_CORRELATION = 0.18  # Of the calibration rows'. Corrupted images keep more than this.
+_LEAST_LOST_CORRELATION = 0.05  # Beyond six standard errors.
+_CONSTANT_TOLERANCE = 0.01  # Relative. Storing a constant in bfloat16 changes it by up to 0.4%.
+
+
+def entropy(probabilities: np.ndarray) -> np.ndarray:
+    return -np.einsum("rc,rc->r", probabilities, np.log(probabilities + 1e-30))
+
+
+def logit_measurements(probabilities: np.ndarray, columns: AnyArray) -> np.ndarray:
+    logs = np.maximum(np.log(probabilities[:, np.asarray(columns, int)] + 1e-30), _LOWEST_LOG)
+    return np.column_stack([logs, entropy(probabilities), probabilities.max(axis=1)])
+
+
+def feature_measurements(components: np.ndarray, log_length: np.ndarray) -> np.ndarray:
+    """Added noise leaves the mean of the components where it was, but shows in the length."""
+    return np.column_stack([components[:, :MEASURED_COLUMNS], log_length])
+
+
+def chi_squared_limit(degrees: float) -> float:
+    """What the mean of this many squared standard normals exceeds once in a thousand times."""
+    from scipy.special import chdtri
+
+    return float(chdtri(degrees, _FALSE_ALARMS) / degrees)
+
+
+def _centred(values: AnyArray, weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """The values less their mean, and their variance summed over columns."""
+    centred = values - np.average(values, axis=0, weights=weights)
+    return centred, float(np.average(np.square(centred).sum(axis=1), weights=weights))
+
+
+def _correlation(measured: AnyArray, expected: AnyArray, weights: np.ndarray) -> tuple[float, float]:
+    """Between the rows' measurements and those that their logits predict; and its standard error."""
+    (first, first_variance), (second, second_variance) = _centred(measured, weights), _centred(expected, weights)
+    products = (first * second).sum(axis=1, keepdims=True) / np.sqrt(first_variance * second_variance + 1e-20)
+    return float(np.average(products[:, 0], weights=weights)), np.sqrt(_centred(products, weights)[1] / weights.sum())
+
+
+@weights_record
+class ResidualTest:
+    """After `whitening`, the calibration rows' residuals have mean `offset` and unit covariance."""
+
+    whitening: Float[AnyArray, "_ _"]
+    class_means: Float[AnyArray, "classes _"]
+    offset: Float[AnyArray, " _"]
+    degrees: Float[AnyArray, ""]
+    correlation: Float[AnyArray, ""]
+
+    def drift(self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray, own_variance: float) -> float:
+        """The squared mean residual, as a multiple of its limit. `own_variance` is that of each entry of `offset`."""
+        residuals = measurements @ self.whitening - posterior @ self.class_means - self.offset
+        degrees, mean = float(self.degrees), np.average(residuals, axis=0, weights=weights)
+        variance = max(_centred(residuals, weights)[1], degrees / 2) / weights.sum() + degrees * own_variance
+        return float(np.square(mean).sum() / variance / (_MARGIN * chi_squared_limit(degrees)))
+
+    def has_lost_correlation(self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray) -> bool:
+        """Corruption harms features and logits together. Another encoder, or shuffled rows, pulls them apart."""
+        now, error = _correlation(measurements @ self.whitening, posterior @ self.class_means, weights)
+        before = float(self.correlation)
+        return bool(now < _BROKEN_CORRELATION * before and before - now > 6 * error + _LEAST_LOST_CORRELATION)
+
+
+def fit_residual_test(
+    measurements: np.ndarray, posterior: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> ResidualTest:
+    middle = np.average(measurements, axis=0, weights=weights)
+    totals = np.zeros((posterior.shape[1], measurements.shape[1]))
+    np.add.at(totals, labels, (measurements - middle) * weights[:, None])
+    means = float32(middle + totals / (np.bincount(labels, weights, len(totals))[:, None] + 1e-3 * weights.mean()))
+    residuals = measurements - posterior @ means
+    offset = np.average(residuals, axis=0, weights=weights)
+    spreads = np.sqrt(np.average(np.square(residuals - offset), axis=0, weights=weights))
+    spreads = np.maximum(spreads, 1e-3 * np.abs(measurements).mean(axis=0) + 1e-6)
+    standard = (residuals - offset) / spreads
+    variances, axes = np.linalg.eigh((standard.T * weights) @ standard / weights.sum())
+    # Few rows understate the smallest variances, and whitening would then blow up plain noise.
+    shrunk = np.maximum(variances, 0) + 0.01 + len(variances) / weights.sum()
+    whitening = float32(axes / np.sqrt(shrunk) / spreads[:, None])
+    degrees, class_means = max(1.0, (variances / shrunk).sum()), means @ whitening
+    correlation, _ = _correlation(measurements @ whitening, posterior @ class_means, weights)
+    return ResidualTest(whitening, class_means, float32(offset @ whitening), float32(degrees), float32(correlation))
+
+
+def constant_column_drift(projection: Projection, features: np.ndarray, weights: np.ndarray, own_size: float) -> float:
+    """How far the columns that were constant in calibration have moved. Above 1 is more than chance.
+
+    The projection drops such columns. If k of m new rows and none of n calibration rows leave the constant, chance
+    puts all k among the new rows with probability at most (m / (m + n))^k, which is Fisher's exact test.
+    """
+    columns = np.flatnonzero(np.asarray(projection.inverse_scale) == 0)
+    constants = np.asarray(projection.mean)[columns]
+    has_moved = np.abs(features[:, columns] - constants) > _CONSTANT_TOLERANCE * np.abs(constants) + 1e-6
+    surprise = (weights @ has_moved).max(initial=0) * np.log1p(min(own_size, SAMPLE_ROWS) / weights.sum())
+    return float(surprise / np.log(features.shape[1] / _FALSE_ALARMS))

@@ -1,0 +1,91 @@
+"""Has anything moved since calibration: the class shares, the inputs, or the features alone?"""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jax.tree_util import Partial
+
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.monitoring import covariate_shift
+from adats_jax.monitoring.label_shift import estimate_shares, reweighted
+from adats_jax.monitoring.reference import Reference
+from adats_jax.numerics.projection import project
+from adats_jax.numerics.softmax import tempered_softmax
+from adats_jax.runtime.chunks import map_rows
+
+Kind = Literal["none", "classes", "inputs"]
+# Features this far past their limit, under logits that have not moved, come from another encoder. Set on the
+# development batches of docs/results.md, where corruption moves both.
+_FEATURES_ALONE = 10.0
+
+
+class Detection(NamedTuple):
+    """What the tests found. If the features are broken, `kind` rests on the logits alone."""
+
+    kind: Kind
+    features_broken: bool
+    input_drift: float
+    class_drift: float
+    class_shares: np.ndarray
+    shares_are_known: bool
+    plain: np.ndarray  # One temperature's probabilities.
+    corrected: np.ndarray  # The same, reweighted by the reference's class weights.
+    weights: np.ndarray  # Of the rows. They add up to the effective size.
+    reference_variance: float  # What the reference's own noise adds to the variance of a standardised mean.
+
+
+def _variance_inflation(reference: Reference, shares: np.ndarray) -> float:
+    """By how much reweighting the calibration rows to these shares raises the variance of their means."""
+    return float((shares**2 / (reference.class_shares + 1 / reference.effective_size)).sum())
+
+
+def _class_drift(reference: Reference, probabilities: np.ndarray, weights: np.ndarray, shares: np.ndarray) -> float:
+    """A chi-squared test of the mean probabilities against `shares`, as a multiple of its limit."""
+    size, own_size = weights.sum(), float(reference.effective_size)
+    difference = np.average(probabilities, axis=0, weights=weights) - shares
+    # Half a row is added to each variance, since a rare class's mean is far from Gaussian.
+    variances = (reference.variances + 0.5 / min(size, own_size)) * (1 / size + 1 / own_size)
+    return float(np.mean(difference**2 / variances) / covariate_shift.chi_squared_limit(len(difference) - 1))
+
+
+def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: np.ndarray | None) -> Detection:
+    """`sample` is that of a `Batch`, preprocessed. Both it and the reference are on the host."""
+    weights, old_shares = sample.row_weights, np.asarray(reference.class_shares, np.float64)
+    plain = map_rows(Partial(tempered_softmax, reference.temperature), sample.logits)
+    corrected = reweighted(plain, np.asarray(reference.class_weights))
+    shares = estimate_shares(corrected, weights, old_shares)
+    posterior, own_size = reweighted(corrected, shares / old_shares), float(reference.effective_size)
+    own_variance = _variance_inflation(reference, shares) / own_size
+
+    of_logits = covariate_shift.logit_measurements(plain, reference.columns)
+    logit_drift = reference.logit_test.drift(of_logits, posterior, weights, own_variance)
+    if known_shares is not None:  # If the known shares do not explain the probabilities, the inputs must have moved.
+        shares, explained = known_shares, reweighted(corrected, known_shares / old_shares)
+        unexplained = _class_drift(reference, explained, weights, shares) / max(
+            1, _variance_inflation(reference, shares)
+        )
+    else:
+        unexplained = 0.0
+    feature_drift, features_broken = 0.0, False
+    if sample.features is not None and reference.projection is not None and reference.feature_test is not None:
+        of_features = covariate_shift.feature_measurements(*project(reference.projection, sample.features))
+        residual_drift = reference.feature_test.drift(of_features, posterior, weights, own_variance)
+        features_broken = reference.feature_test.has_lost_correlation(of_features, posterior, weights)
+        features_broken |= logit_drift < 1 and residual_drift > _FEATURES_ALONE
+        constant_drift = covariate_shift.constant_column_drift(reference.projection, sample.features, weights, own_size)
+        feature_drift = max(residual_drift, constant_drift)
+
+    class_drift = _class_drift(reference, corrected, weights, old_shares)
+    inputs_moved = max(logit_drift, unexplained, 0 if features_broken else feature_drift) > 1
+    return Detection(
+        kind="inputs" if inputs_moved else "classes" if class_drift > 1 else "none",
+        features_broken=features_broken,
+        input_drift=max(logit_drift, unexplained, feature_drift),
+        class_drift=class_drift,
+        class_shares=shares,
+        shares_are_known=known_shares is not None,
+        plain=plain,
+        corrected=corrected,
+        weights=weights,
+        reference_variance=own_variance,
+    )

@@ -1,0 +1,95 @@
+"""Novelty: the share of calibration rows that are more typical than a row.
+
+A row is typical if its largest logit is large, and if its features are near those of a calibration row.
+"""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float
+
+from adats_jax.numerics.landmarks import OUT_OF_REACH, Landmarks, as_landmarks
+from adats_jax.numerics.projection import Components
+from adats_jax.numerics.softmax import Logits, PerRow, flushed_exp
+from adats_jax.runtime.chunks import chunk_slices
+from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+
+# Together these keep the landmarks to 2 MB, and a row's distances to half a million multiplications.
+COMPONENTS, _LANDMARKS = 160, 3072
+_QUANTILES = 1024  # Novelty comes in steps of about 0.001.
+_TIE = 1e-4  # Scores this close are tied: float32 rounding moves one by less.
+
+
+def logit_scores(temperature: AnyArray, logits: Logits) -> tuple[PerRow, PerRow]:
+    """The log-odds of the confidence, and the largest logit. The second says more, but only of raw logits."""
+    xp, top = namespace(logits), logits.max(axis=-1, keepdims=True)
+    weights = flushed_exp((logits - top) / temperature)
+    rivals = xp.where(weights < 1, weights, 0).sum(axis=-1) + ((weights >= 1).sum(axis=-1) - 1)
+    return -xp.log(rivals + 1e-20), top[:, 0] / temperature
+
+
+@weights_record
+class Novelty:
+    """The first axis of `scales` and `quantiles` picks one of `logit_scores`.
+
+    The second axis of `scales` is (logit score, nearness), and that of `quantiles` is (without features, with them).
+    """
+
+    scales: Float[AnyArray, "2 2"]
+    quantiles: Float[AnyArray, "2 2 quantiles"]
+    landmarks: Landmarks | None = None
+    is_embedding: Float[AnyArray, ""] | None = None
+
+    def nearness(self, components: Components, squared_distances: AnyArray) -> PerRow:
+        """Minus the distance to the nearest landmark.
+
+        An embedding has unit length. The part of it that the components miss is taken to be orthogonal to the
+        landmark's, so the two parts' squared lengths add to the squared distance.
+        """
+        assert self.landmarks is not None and self.is_embedding is not None
+        xp, used = namespace(components), components[:, : self.landmarks.points.shape[0]]
+        missed = 2 - (used * used).sum(axis=-1, keepdims=True) - xp.minimum(self.landmarks.squared_lengths, 1)
+        return -xp.sqrt((squared_distances + self.is_embedding * missed).min(axis=-1) + 1e-4)
+
+    def __call__(self, logits: Logits, components: Components | None, temperature: AnyArray, are_raw: bool) -> PerRow:
+        kind, has_features = int(are_raw), 0
+        typicality = logit_scores(temperature, logits)[kind] * self.scales[kind, 0]
+        if self.landmarks is not None and components is not None:
+            nearness = self.nearness(components, self.landmarks.squared_distances(components))
+            typicality, has_features = typicality + nearness * self.scales[kind, 1], 1
+        lead = self.quantiles[kind, has_features] - typicality[:, None]
+        # Tied rows count for half. The ramp keeps rounding from deciding a tie.
+        return (0.5 + namespace(logits).clip(lead / _TIE, -0.5, 0.5)).mean(axis=-1)
+
+
+def _inverse_spread(values: np.ndarray) -> float:
+    low, high = np.quantile(values, [0.05, 0.95])
+    return 1 / max(high - low, 1e-3)
+
+
+def fit_novelty(
+    scores: tuple[np.ndarray, np.ndarray],
+    components: np.ndarray | None,
+    is_embedding: bool,
+    units: np.ndarray,
+    weights: np.ndarray,
+) -> Novelty:
+    """The rows are in random order, and `scores` are their `logit_scores`."""
+    nearness, novelty = np.zeros(len(units)), Novelty(float32(0), float32(0))
+    if components is not None:
+        landmarks = as_landmarks(components[:_LANDMARKS, :COMPONENTS])
+        novelty = dataclasses.replace(novelty, landmarks=landmarks, is_embedding=float32(is_embedding))
+        for part in chunk_slices(len(units), _LANDMARKS):
+            distances = landmarks.distances_to_others(components[part], units[part], units[:_LANDMARKS])
+            nearness[part] = novelty.nearness(components[part], distances)
+        nearness[nearness < -0.5 * OUT_OF_REACH**0.5] = 0  # Every landmark is of the row's own unit.
+    scales = float32([[_inverse_spread(score), _inverse_spread(nearness)] for score in scores])
+    levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+    quantiles = [
+        [
+            np.quantile(typicality, levels, weights=weights, method="inverted_cdf")
+            for typicality in (score * score_scale, score * score_scale + nearness * nearness_scale)
+        ]
+        for score, (score_scale, nearness_scale) in zip(scores, scales, strict=True)
+    ]
+    return dataclasses.replace(novelty, scales=scales, quantiles=float32(quantiles))

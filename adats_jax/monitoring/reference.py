@@ -1,0 +1,115 @@
+"""What a calibrator remembers of its calibration rows, to compare later rows with. It is the same for any method."""
+
+import dataclasses
+
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Float
+
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.monitoring import covariate_shift
+from adats_jax.monitoring.covariate_shift import ResidualTest, entropy, fit_residual_test
+from adats_jax.monitoring.label_shift import balancing_weights, reweighted
+from adats_jax.monitoring.novelty import COMPONENTS, Novelty, fit_novelty, logit_scores
+from adats_jax.numerics.effective_size import effective_weights
+from adats_jax.numerics.projection import Features, Projected, Projection
+from adats_jax.numerics.softmax import Logits, PerRow, tempered_softmax
+from adats_jax.runtime.chunks import map_rows
+from adats_jax.runtime.records import AnyArray, float32, weights_record
+
+_MAX_ROWS = 16_384  # More than a monitored sample, so that the reference is the less noisy of the two.
+_MAX_VALUES = 2**24  # The probabilities of a sample are held whole, in 64 MiB at most.
+_PRIOR_ROWS = 1.0  # Laplace's rule, so that a class with no rows gets a finite weight.
+
+
+def sample_size(classes: int, most: int) -> int:
+    return max(256, min(most, _MAX_VALUES // classes))
+
+
+@weights_record
+class Reference:
+    """Corrected probabilities are one temperature's, reweighted by `class_weights` to fit the class counts."""
+
+    temperature: Float[AnyArray, ""]
+    class_weights: Float[AnyArray, " classes"]
+    class_shares: Float[AnyArray, " classes"]  # The mean of the corrected probabilities.
+    variances: Float[AnyArray, " classes"]  # Their variance.
+    effective_size: Float[AnyArray, ""]
+    accuracy: Float[AnyArray, ""]
+    accuracy_offset: Float[AnyArray, ""]  # The accuracy, less the mean corrected probability of the predicted class.
+    entropy_threshold: Float[AnyArray, ""]  # About as many rows are below it as are right.
+    share_below_threshold: Float[AnyArray, ""]
+    columns: Float[AnyArray, " _"]  # The classes whose log-probabilities `logit_test` reads.
+    logit_test: ResidualTest
+    novelty: Novelty
+    has_raw_logits: Float[AnyArray, ""] | None = None  # 1 or absent, so that it is known when `jit` traces.
+    projection: Projection | None = None
+    feature_test: ResidualTest | None = None
+
+    def row_novelty(self, logits: Logits, features: Features | None, are_raw: bool) -> PerRow:
+        components = None if features is None or self.projection is None else self.projection(features)[0]
+        return self.novelty(logits, components, self.temperature, are_raw and self.has_raw_logits is not None)
+
+
+def _accuracy_offset(accuracy: float, confidence: np.ndarray, weights: np.ndarray) -> float:
+    """Accuracy less mean confidence, shrunk to 0 unless it is over two standard errors."""
+    offset = accuracy - np.average(confidence, weights=weights)
+    variance = np.average(confidence * (1 - confidence), weights=weights) / weights.sum()
+    return float(offset * max(0, 1 - 4 * variance / (offset**2 + 1e-12)))
+
+
+def fit_reference(
+    outputs: ClassifierOutputs,
+    temperature: np.ndarray,
+    projection: Projection | None,
+    projected: Projected | None,
+    rng: np.random.Generator,
+    *,
+    has_raw_logits: bool,
+    store_features: bool,
+) -> Reference:
+    """The groups of `outputs` are its independent units."""
+    assert outputs.groups is not None
+    rows, classes = rng.permutation(len(outputs))[:_MAX_ROWS], outputs.num_classes
+    novelty = fit_novelty(
+        map_rows(Partial(logit_scores, temperature), outputs.logits, rows=rows),
+        projected.components[rows] if projected is not None and store_features else None,
+        projection is not None and projection.limit is None,
+        outputs.groups[rows],
+        outputs.row_weights[rows],
+    )
+
+    rows = rows[: sample_size(classes, _MAX_ROWS)]
+    labels, weights = outputs.labels[rows], effective_weights(outputs.row_weights[rows], outputs.groups[rows])
+    plain = map_rows(Partial(tempered_softmax, temperature), outputs.logits, rows=rows)
+    counts, predicted, entropies = np.bincount(labels, weights, classes), plain.argmax(axis=1), entropy(plain)
+    columns = np.argsort(-counts, kind="stable")[: covariate_shift.MEASURED_COLUMNS]
+    of_logits = covariate_shift.logit_measurements(plain, columns)
+    class_weights = balancing_weights(plain, weights, counts, _PRIOR_ROWS)
+    corrected = reweighted(plain, class_weights)
+    del plain
+    shares, accuracy = weights @ corrected / weights.sum() + 1e-12, np.average(predicted == labels, weights=weights)
+    threshold = np.quantile(entropies, accuracy, weights=weights, method="inverted_cdf") * (1 + 1e-4)
+    reference = Reference(
+        temperature=temperature,
+        class_weights=float32(class_weights),
+        class_shares=float32(shares),
+        variances=float32((np.einsum("r,rc,rc->c", weights, corrected, corrected) / weights.sum() - shares**2).clip(0)),
+        effective_size=float32(weights.sum()),
+        accuracy=float32(accuracy),
+        accuracy_offset=float32(_accuracy_offset(accuracy, corrected[np.arange(len(rows)), predicted], weights)),
+        entropy_threshold=float32(threshold),
+        share_below_threshold=float32(np.average(entropies <= threshold, weights=weights)),
+        columns=float32(columns),
+        logit_test=fit_residual_test(of_logits, corrected, labels, weights),
+        novelty=novelty,
+        has_raw_logits=float32(1) if has_raw_logits else None,
+    )
+    if projection is None or projected is None:
+        return reference
+    of_features = covariate_shift.feature_measurements(*projected.take(rows))
+    return dataclasses.replace(
+        reference,
+        projection=dataclasses.replace(projection, basis=np.ascontiguousarray(projection.basis[:, :COMPONENTS])),
+        feature_test=fit_residual_test(of_features, corrected, labels, weights),
+    )

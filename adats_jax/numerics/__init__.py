@@ -1,0 +1,1 @@
+"""Softmax, projection, landmarks, convex solvers and effective size: arrays in, arrays out."""

@@ -1,0 +1,105 @@
+"""Features as a few principal components. No label is used, so all folds share one projection."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from adats_jax.runtime.chunks import chunk_slices
+from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+
+Features = Float[AnyArray, "rows width"]
+Components = Float[AnyArray, "rows components"]
+
+_MAX_COMPONENTS = 256  # Bounds the cost of a prediction, most of which is this projection.
+_ROWS_PER_COMPONENT = 8  # With fewer, components fit the calibration rows and miss new ones.
+SAMPLE_ROWS = 8192  # 32 rows for each component.
+_POWER_ITERATIONS = 2  # Only the subspace matters here, and not the order of its axes.
+_NARROWEST_EMBEDDING = 32  # Networks seldom have a narrower last layer; tables often do.
+_TABLE_LIMIT = 10.0  # In standard deviations. It keeps one wild value from swamping every distance.
+
+
+def length(vectors: Any) -> Any:
+    return namespace(vectors).sqrt((vectors * vectors).sum(axis=-1, keepdims=True) + 1e-12)
+
+
+@weights_record
+class Projection:
+    """An embedding is scaled to unit length. A table's columns are standardised, and cut off at `limit`."""
+
+    mean: Float[AnyArray, " width"]
+    inverse_scale: Float[AnyArray, " width"]
+    basis: Float[AnyArray, "width components"]
+    limit: Float[AnyArray, ""] | None = None
+
+    def __call__(self, features: Features) -> tuple[Components, Float[AnyArray, "rows 1"]]:
+        """The components of each row, and the log of its length."""
+        xp, limit = namespace(features), 1e6 if self.limit is None else self.limit
+        centred = xp.clip((features - self.mean) * self.inverse_scale, -limit, limit)
+        size, components = length(centred), centred @ self.basis
+        return components / size if self.limit is None else components, xp.log(size)
+
+
+class Projected(NamedTuple):
+    """What a `Projection` gives, on the host."""
+
+    components: Float[np.ndarray, "rows components"]
+    log_length: Float[np.ndarray, "rows 1"]
+
+    def take(self, rows: np.ndarray) -> "Projected":
+        return Projected(self.components[rows], self.log_length[rows])
+
+
+def project(projection: Projection, features: np.ndarray) -> Projected:
+    """On the host, a chunk at a time."""
+    chunks = (projection(features[part]) for part in chunk_slices(*features.shape))
+    return Projected(*map(np.concatenate, zip(*chunks, strict=True)))
+
+
+def _principal_axes(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Singular values and right singular vectors of a tall matrix, largest first."""
+    wide = vectors.astype(np.float64)
+    variances, axes = np.linalg.eigh(wide.T @ wide)
+    return np.sqrt(np.maximum(variances[::-1], 0)).astype(np.float32), axes[:, ::-1].astype(np.float32)
+
+
+def _principal_directions(directions: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """Subspace iteration. Importing scikit-learn for its randomised SVD takes 1.6 s, as long as a whole fit."""
+    for _ in range(_POWER_ITERATIONS):
+        basis = directions.T @ (directions @ basis)
+        sizes, axes = _principal_axes(basis)
+        basis = basis @ (axes * np.where(sizes > 1e-6 * sizes[0], 1 / np.maximum(sizes, 1e-30), 0))
+    return basis @ _principal_axes(directions @ basis)[1]
+
+
+def _is_embedding(sample: np.ndarray, spread: np.ndarray) -> bool:
+    """Many columns of continuous values and of similar size, unlike a table's."""
+    if len(spread) < _NARROWEST_EMBEDDING:
+        return False
+    distinct = (np.diff(np.sort(sample[:256], axis=0), axis=0) != 0).sum(axis=0)
+    low, high = np.quantile(spread, [0.25, 0.75])
+    return bool(np.median(distinct) >= min(8, len(sample) // 4) and high < 20 * low)
+
+
+def fit_projection(features: np.ndarray, rng: np.random.Generator) -> Projection:
+    rows, width = features.shape
+    sample = features if rows <= SAMPLE_ROWS else features[np.sort(rng.choice(rows, SAMPLE_ROWS, replace=False))]
+    mean = sample.mean(axis=0, dtype=np.float64).astype(np.float32)
+    centred = sample - mean
+    spread = np.sqrt(np.einsum("rw,rw->w", centred, centred, dtype=np.float64) / len(sample))
+    alive = spread > 1e-6 * np.abs(mean) + 1e-30
+    limit = None if _is_embedding(sample[:256, alive], spread[alive]) else float32(_TABLE_LIMIT)
+    if limit is None:  # Its columns keep their relative sizes, which carry information; only outsized ones are tamed.
+        unit = np.maximum(spread, 2 * np.median(spread[alive]))
+    else:  # Standardised, a rare one-hot column would outweigh all others.
+        low, high = sample.min(axis=0), sample.max(axis=0)
+        unit = np.where(((sample == low) | (sample == high)).all(axis=0), high - low, spread)
+    inverse_scale = float32(np.where(alive, 1 / np.maximum(unit, 1e-30), 0))
+    centred *= inverse_scale
+    centred = centred / length(centred) if limit is None else centred.clip(-limit, limit)
+    count = min(_MAX_COMPONENTS, width, max(_ROWS_PER_COMPONENT, rows // _ROWS_PER_COMPONENT))
+    if width <= 2 * count:
+        basis = _principal_axes(centred)[1][:, :count]
+    else:
+        basis = _principal_directions(centred, rng.standard_normal((width, count), np.float32))
+    return Projection(mean, inverse_scale, np.ascontiguousarray(basis), limit)

@@ -1,1 +1,0 @@
-"""The record of what a classifier put out, and its checks."""

@@ -1,0 +1,106 @@
+"""Working through rows a chunk at a time, so that memory stays bounded and few shapes are compiled."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from adats_jax.runtime.compilation import default_settings
+from adats_jax.runtime.forking import refuse_if_forked
+from adats_jax.runtime.progress import with_progress
+from adats_jax.runtime.sharding import by_rows, local_mesh
+
+# Rows in a chunk. Each size is compiled once, so there are few.
+SERVING_SIZES = (2, 8, 128, 1024)  # Not 1: products with a single row sum in another order, and round differently.
+BULK_SIZES = (32, 1024, 32_768)
+_MAX_CHUNK_VALUES = 2**23  # 32 MiB of float32.
+_HOST_CHUNK_VALUES = 2**18  # 1 MiB, so that NumPy's temporary arrays stay in the cache.
+_JIT_FROM_VALUES = 2**22  # Below this, NumPy finishes a pass in less time than XLA takes to compile it.
+
+
+def pad_rows(array: np.ndarray, length: int) -> np.ndarray:
+    if len(array) == length:
+        return array
+    padded = np.zeros((length, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    return padded
+
+
+def padded_length(rows: int) -> int:
+    """A length that sets of about as many rows share: a power of two from 1,024, or past 2**20 a multiple of that."""
+    return max(1024, min(2 ** (rows - 1).bit_length(), -(-rows // 2**20) * 2**20))
+
+
+def padded(arrays: Any) -> Any:
+    """A pytree of arrays, each with zeros added up to its `padded_length`."""
+    return jax.tree.map(lambda array: pad_rows(array, padded_length(len(array))), arrays)
+
+
+def row_slices(rows: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def chunk_slices(rows: int, width: int) -> Iterator[slice]:
+    """Slices for work on the host. `width` is the number of values in a row."""
+    return row_slices(rows, max(1, _HOST_CHUNK_VALUES // max(1, width)))
+
+
+def chunk_results(
+    function: Callable[..., Any], read: Callable[[slice], tuple], rows: int, width: int, sizes: Sequence[int]
+) -> Iterator[tuple[slice, Any]]:
+    """Each slice of the rows, with the result of a jitted function on it. The last chunk is padded with zeros.
+
+    `read` gives the function's arguments for a slice.
+    """
+    refuse_if_forked()
+    sizes = [size for size in sizes if size * width <= _MAX_CHUNK_VALUES] or [1]
+    size, mesh = next((size for size in sizes if rows <= 2 * size), sizes[-1]), local_mesh(rows)
+    size *= 1 if mesh is None else mesh.size
+
+    def start(part: slice) -> tuple[slice, Any]:
+        chunk = jax.tree.map(functools.partial(pad_rows, length=size), read(part))
+        return part, function(*(chunk if mesh is None else jax.device_put(chunk, by_rows(mesh))))
+
+    running, later = start(slice(0, min(rows, size))), list(row_slices(rows, size))[1:]
+    for part in with_progress(later, "Working through the rows") if later else ():
+        # Starting a chunk before the last is collected lets the host read rows while the device works.
+        finished, running = running, start(part)
+        yield finished
+    yield running
+
+
+def join_chunks(results: Iterable[tuple[slice, Any]], rows: int) -> Any:
+    """Pytrees of per-row results as one pytree of NumPy arrays, without their padding."""
+    joined: Any = None
+    for part, result in results:
+        if joined is None:
+            joined = jax.tree.map(lambda leaf: np.empty((rows, *leaf.shape[1:]), leaf.dtype), result)
+        for whole, leaf in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
+            whole[part] = np.asarray(leaf)[: part.stop - part.start]
+    return joined
+
+
+@jax.jit
+def _call(function: Callable[..., Any], *arrays: Any) -> Any:
+    return function(*arrays)
+
+
+def map_rows(
+    function: Callable[..., Any], values: np.ndarray, *aligned: Any, rows: np.ndarray | None = None, width: int = 0
+) -> Any:
+    """One pass of `function(values[rows], *aligned)`: jitted on the default device if large, and in NumPy if small.
+
+    `function` takes either kind of array, and gives a pytree with a result for each row. It must be a pytree itself,
+    such as a `jax.tree_util.Partial`. Give `width` if its results are wider than `values`.
+    """
+    count, width = len(values if rows is None else rows), max(width, values[0].size)
+
+    def read(part: slice) -> tuple:
+        return values[part if rows is None else rows[part]], *(None if one is None else one[part] for one in aligned)
+
+    if count * width < _JIT_FROM_VALUES:
+        return join_chunks(((part, function(*read(part))) for part in chunk_slices(count, width)), count)
+    with default_settings():
+        return join_chunks(chunk_results(functools.partial(_call, function), read, count, width, BULK_SIZES), count)
