@@ -19,7 +19,7 @@ from adats_jax.runtime.records import weights_record
 
 @weights_record
 class State:
-    """Only the schema and the method's name are static, so a refit is the same kind of pytree and needs no compiling."""
+    """Only the schema and the method's name are static, so a refit of the same shapes needs no compiling."""
 
     scaler: Scaler
     summary: SummaryLeaves
@@ -49,6 +49,6 @@ class State:
             raise InputError(f"{action} needs one label a row, and this calibrator is multi-label")
         if self.reference is None or self.thresholds is None:
             raise InputError(
-                f"{action} needs a reference to the calibration rows, which a calibrator of format 1 lacks; fit it again"
+                f"{action} needs a record of the calibration rows, which a calibrator of format 1 lacks; fit it again"
             )
         return self.reference, self.thresholds

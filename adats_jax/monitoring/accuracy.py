@@ -37,7 +37,7 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
         shares = found.class_shares if found.shares_are_known else old_shares
         accuracy = if_shares_held = expected_accuracy(restoring_weights(found.corrected, weights, shares))
         if not found.shares_are_known:
-            # That is too low if the shares moved too. The share of rows of low entropy (Garg et al.) does not need them.
+            # That is too low if the shares moved too. Counting the rows of low entropy (Garg et al.) needs no shares.
             confidence = float(np.average(found.plain[predicted], weights=weights))
             below = np.average(entropy(found.plain) <= reference.entropy_threshold, weights=weights)
             by_entropy = float(reference.accuracy + below - reference.share_below_threshold)

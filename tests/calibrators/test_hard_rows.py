@@ -11,8 +11,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 import adats_jax
-from adats_jax.calibrators.folds import assign_folds
-from adats_jax.inputs.groups import independent_groups
+from adats_jax.calibrators.folds import assign_folds, fold_blocks
+from adats_jax.inputs.independence import independent_units
 from adats_jax.inputs.record import ClassifierOutputs
 from tests.classifiers import fit, multilabel, nll, noise_only, outputs
 
@@ -50,7 +50,7 @@ def test_an_augmented_copy_never_sees_the_label_of_its_row():
 def test_identical_rows_and_groups_share_a_fold():
     rows = ClassifierOutputs(*CLEAN, groups=np.arange(1000) // 2).take(np.r_[:1000, 0, 5])
     rows.groups[-2:] = 600, 601
-    groups = independent_groups(rows)
+    groups = fold_blocks(rows, independent_units(rows))
     folds = assign_folds(groups, rows.labels, 5, np.random.default_rng(0))
     assert groups.max() == 499 and (folds[:1000:2] == folds[1:1000:2]).all() and (folds[-2:] == folds[[0, 5]]).all()
     assert np.ptp(np.bincount(folds)) <= 4

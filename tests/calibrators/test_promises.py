@@ -54,20 +54,20 @@ def test_a_row_does_not_depend_on_its_batch(variant):
 def test_a_large_batch_is_sharded_and_batch_sizes_share_compiled_programs(monkeypatch):
     calibrator, data, shards = fitted("adats"), outputs(2, rows=9000), []
 
-    def watched(wanted, model, logits, *rest):
+    def watched(model, logits, *rest, **options):
         shards.append([shard.data.shape for shard in logits.addressable_shards])
-        return _predict(wanted, model, logits, *rest)
+        return _answer(model, logits, *rest, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(running, "_predict", watched)
+        patch.setattr(inference, "_answer", watched)
         whole = calibrator.predict_proba(data.logits, data.features)
     assert shards == [[(1024, CLASSES)] * 4] * 3
-    before = _predict._cache_size()
+    before = _answer._cache_size()
     for rows in (0, 1, 2, 7, 30, 31, 200, 999, 1500, 3000):
         np.testing.assert_allclose(
             calibrator.predict_proba(data.logits[:rows], data.features[:rows]), whole[:rows], atol=1e-6
         )
-    assert _predict._cache_size() - before <= 4
+    assert _answer._cache_size() - before <= 4
 
 
 @every_variant
@@ -122,8 +122,8 @@ def test_a_loaded_calibrator_is_identical(variant, tmp_path):
 
 @every_variant
 def test_every_saved_weight_is_used(variant):
-    model, keys = contents_of(fitted(variant)).model, np.zeros((300, 2), np.uint32)
-    traced = jax.make_jaxpr(lambda one: calibrate(one, *map(jax.numpy.asarray, (TEST.logits, TEST.features, keys))))(
+    model, keys = fitted(variant)._state.model, np.zeros((300, 2), np.uint32)
+    traced = jax.make_jaxpr(lambda one: answer(one, *map(jax.numpy.asarray, (TEST.logits, TEST.features, keys)), ("probabilities",)))(
         model
     )
     compiled = jax.jit(jax.extend.core.jaxpr_as_fun(traced)).lower(*jax.tree.leaves(model)).as_text()
@@ -132,7 +132,7 @@ def test_every_saved_weight_is_used(variant):
 
 
 def test_jit_cannot_take_one_kind_of_model_for_another():
-    kept, fused = (contents_of(fitted(method)).scaler for method in ("adats", "adats-fused"))
+    kept, fused = (fitted(method)._state.scaler for method in ("adats", "adats-fused"))
     assert jax.tree.structure(kept) != jax.tree.structure(fused)
 
 

@@ -4,7 +4,7 @@ import pytest
 from adats_jax.evaluation.bootstrap import Difference, Differences, paired_bootstrap
 from adats_jax.evaluation.overlap import shared_rows
 from adats_jax.evaluation.predictions import Prediction, SetPredictions
-from adats_jax.evaluation.verdict import decide
+from adats_jax.evaluation.verdict import recommend
 from adats_jax.inputs.record import ClassifierOutputs
 from tests.classifiers import outputs
 
@@ -15,7 +15,7 @@ def change(nll=0.0, ece=0.0, accuracy=0.0):
 
 def verdict(**methods):
     methods = {name.replace("_", "-"): one for name, one in methods.items()}
-    return decide({"test": {"none": change(0.3), "temperature": change()} | methods}, ["adats-fused"])
+    return recommend({"test": {"none": change(0.3), "temperature": change()} | methods}, ["adats-fused"])
 
 
 def test_a_tiny_gain_does_not_excuse_a_much_worse_ece():
@@ -39,7 +39,7 @@ def run(confidence, groups=None, rows=4000):
     said = {"temperature": 0.95, "method": confidence}
     predictions = {name: Prediction(np.tile([one, 1 - one], (rows, 1)), None) for name, one in said.items()}
     distinct = np.float32(np.c_[np.arange(rows), np.zeros(rows)])
-    return SetPredictions("test", ClassifierOutputs(distinct, labels, groups=groups), predictions).as_rows()
+    return SetPredictions("test", ClassifierOutputs(distinct, labels, groups=groups), predictions)
 
 
 def width(difference):

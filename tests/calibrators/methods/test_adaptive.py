@@ -1,12 +1,12 @@
-"""The readings of `adats`, against the plain formulas."""
+"""The predictors of `adats`, against the plain formulas."""
 
 import numpy as np
 import pytest
 from scipy import optimize, spatial, special, stats
 
 import adats_jax
-from adats_jax.calibrators.calibrator import contents_of
-from adats_jax.calibrators.methods.adaptive import neighbourhood, ridge
+from adats_jax.calibrators.methods.adaptive import neighbourhood
+from adats_jax.numerics import kernel_ridge
 from adats_jax.calibrators.methods.adaptive.gaussians import fit_gaussians, one_hot
 from adats_jax.numerics.projection import fit_projection
 from adats_jax.numerics.softmax import matching_factor
@@ -25,45 +25,45 @@ def test_the_likelihood_is_that_of_class_gaussians_which_left_the_fold_out():
     scatter = (points - means[labels]).T @ (points - means[labels]) / 60 + 0.5 * means.T @ means / 60
     covariance = (60 * scatter + np.trace(scatter) * np.eye(12)) / 72
     expected = np.stack([stats.multivariate_normal(mean, covariance).logpdf(POINTS) for mean in means], axis=1)
-    readings = gaussians.read(POINTS)
-    np.testing.assert_allclose(np.diff(readings["likelihood"]), np.diff(expected), atol=1e-4)
+    predictors = gaussians.predictors(POINTS)
+    np.testing.assert_allclose(np.diff(predictors["likelihood"]), np.diff(expected), atol=1e-4)
     cosines = 1 - spatial.distance.cdist(
         *(one @ np.linalg.cholesky(np.linalg.inv(covariance)) for one in (POINTS, means)), "cosine"
     )
-    np.testing.assert_allclose(readings["alignment"], cosines, atol=1e-3)
+    np.testing.assert_allclose(predictors["alignment"], cosines, atol=1e-3)
 
 
 def test_each_rows_neighbourhood_is_that_of_a_fit_without_its_group():
     copy = POINTS + np.float32(0.1)
-    model, readings = neighbourhood.fit_neighbourhood([POINTS, copy], HOT, PROBABILITIES, WEIGHTS, GROUPS, 256)
-    targets = np.c_[HOT, HOT - PROBABILITIES]
+    model, predictors = neighbourhood.fit_neighbourhood([POINTS, copy], HOT, PROBABILITIES, WEIGHTS, GROUPS, 256)
+    targets = HOT - PROBABILITIES
 
     def expected(query, others):
         distances, among = (
             spatial.distance.cdist(one, POINTS[others], "sqeuclidean") for one in (query[None], POINTS[others])
         )
         votes = special.softmax(-distances * model.inverse_vote_width + np.log(WEIGHTS[others])) @ HOT[others]
-        gram = np.exp(-among * model.inverse_kernel_width) + np.diag(ridge._RIDGE / WEIGHTS[others])
+        gram = np.exp(-among * model.inverse_kernel_width) + np.diag(kernel_ridge._RIDGE / WEIGHTS[others])
         return np.r_[
             np.log(votes[0] + neighbourhood._VOTE_FLOOR),
             np.exp(-distances[0] * model.inverse_kernel_width) @ np.linalg.solve(gram, targets[others]),
         ]
 
     for row in (0, 59, 60, 119):
-        for points, found in zip((POINTS, copy), readings, strict=True):
+        for points, found in zip((POINTS, copy), predictors, strict=True):
             np.testing.assert_allclose(
                 np.hstack(list(found.values()))[row], expected(points[row], GROUPS[row] != GROUPS), atol=0.01
             )
     np.testing.assert_allclose(
-        np.hstack(list(model.read(copy, 4).values()))[0], expected(copy[0], GROUPS >= 0), atol=0.01
+        np.hstack(list(model.predictors(copy, 4).values()))[0], expected(copy[0], GROUPS >= 0), atol=0.01
     )
 
 
 def test_a_group_larger_than_the_landmarks_is_left_out_exactly():
     kernel = np.float32(np.exp(-spatial.distance.cdist(POINTS, POINTS[:8], "sqeuclidean") / 20))
     groups, weights = np.arange(120) // 40, np.ones(120, "f4")
-    _, (left_out,) = ridge.fit_ridge([kernel], HOT, weights, groups)
-    coefficients, _ = ridge.fit_ridge([kernel[:80]], HOT[:80], weights[:80], groups[:80])
+    _, (left_out,) = kernel_ridge.fit_ridge([kernel], HOT, weights, groups)
+    coefficients, _ = kernel_ridge.fit_ridge([kernel[:80]], HOT[:80], weights[:80], groups[:80])
     np.testing.assert_allclose(left_out[80:], kernel[80:] @ coefficients, atol=1e-4)
 
 
@@ -87,8 +87,8 @@ def test_neighbours_find_what_class_gaussians_cannot():
 
 def test_a_calibrator_stops_growing_with_the_rows(monkeypatch):
     monkeypatch.setattr(neighbourhood, "_MAX_LANDMARKS", 256)
-    monkeypatch.setattr(ridge, "LANDMARKS", 256)
-    scalers = [contents_of(adats_jax.fit(*outputs(rows=rows))).scaler for rows in (600, 2400)]
+    monkeypatch.setattr(kernel_ridge, "LANDMARKS", 256)
+    scalers = [adats_jax.fit(*outputs(rows=rows))._state.scaler for rows in (600, 2400)]
     assert [scaler.neighbourhood.labels.shape for scaler in scalers] == [(256, 4)] * 2
 
 

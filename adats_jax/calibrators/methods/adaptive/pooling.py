@@ -1,4 +1,4 @@
-"""Language models have too many classes to give each a bias. The commonest keep their own column, and the rest share one."""
+"""Language models have too many classes to give each a bias. The commonest keep a column, and the rest share one."""
 
 import numpy as np
 from jaxtyping import Float
