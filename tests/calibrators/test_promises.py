@@ -5,15 +5,14 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from adats_jax.calibrators.contents import calibrate
-from adats_jax.calibrators.running import _predict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import adats_jax
-from adats_jax.calibrators import running
-from adats_jax.calibrators.calibrator import contents_of
+from adats_jax.calibrators import inference
+from adats_jax.calibrators.inference import _answer
+from adats_jax.calibrators.prediction import answer
 from tests.classifiers import CLASSES, KEEP_THE_CLASS, VARIANTS, WIDTH, fit, fitted, outputs
 
 TEST = outputs(1, rows=300)
@@ -123,9 +122,9 @@ def test_a_loaded_calibrator_is_identical(variant, tmp_path):
 @every_variant
 def test_every_saved_weight_is_used(variant):
     model, keys = fitted(variant)._state.model, np.zeros((300, 2), np.uint32)
-    traced = jax.make_jaxpr(lambda one: answer(one, *map(jax.numpy.asarray, (TEST.logits, TEST.features, keys)), ("probabilities",)))(
-        model
-    )
+    traced = jax.make_jaxpr(
+        lambda one: answer(one, *map(jax.numpy.asarray, (TEST.logits, TEST.features, keys)), ("probabilities",))
+    )(model)
     compiled = jax.jit(jax.extend.core.jaxpr_as_fun(traced)).lower(*jax.tree.leaves(model)).as_text()
     signature = next(line for line in compiled.splitlines() if "@main" in line)
     assert signature.count("%arg") - signature.count("jax.const") == len(jax.tree.leaves(model))

@@ -28,7 +28,9 @@ _MIN_MISTAKES = 25  # Some three for each weight of the stack. With fewer, a luc
 # gain, and its standard error is then too small. Chosen on small samples of the calibration sets in docs/results.md.
 _EXTRA_ERRORS_TIMES_SIZE, _MOST_ERRORS = 300, 3.5
 _PRIOR_LOG_ODDS, _BISECTIONS = (-5.0, 3.0), 7  # From a gate that is nearly always shut to one nearly always open.
-_KEPT_GAIN, _ALWAYS_SPENT = 0.003, 0.002
+# What robustness may cost the clean rows, as shares of one temperature's NLL: twice their gain, but at least the
+# first of these, and never so much that they lose more than the second. Set on cifar10-resnet20's corruptions.
+_LEAST_COST, _MOST_LOSS = 0.002, 0.01
 
 
 class _Gain(NamedTuple):
@@ -85,9 +87,8 @@ def _fit_perturbation(
 ) -> tuple[Perturbation, list[OutOfFold]]:
     """Fit the detector and the second stack. Also returns the results on the clean rows and on each copy."""
     stacking, folds = validation.stacking, validation.stacking.folds
-    logs, projected = [one.logs for one in stacking.inputs], [one.projected for one in stacking.inputs]
-    if not validation.task.store_features:
-        projected = [None] * len(projected)
+    logs = [one.logs for one in stacking.inputs]
+    projected = [one.projected for one in stacking.inputs if one.projected and validation.task.store_features]
     detector, log_odds = fit_detector(logs, projected, stacking.weights, stacking.blocks, folds)
     predictors = [with_severity(one.predictors, odds) for one, odds in zip(stacking.inputs, log_odds, strict=True)]
     copies = len(logs) - 1
@@ -104,7 +105,8 @@ def _fit_perturbation(
         return validation.results(mixed(if_clean[copy], if_perturbed[copy], log_odds[copy] + float32(prior)), copy)
 
     # Bisect for the largest prior log-odds of perturbation at which the gain on clean rows stays above `least_gain`.
-    least_gain = min(_KEPT_GAIN, validation.gain(baseline.nll, results(-np.inf).nll).value - _ALWAYS_SPENT)
+    clean_gain = validation.gain(baseline.nll, results(-np.inf).nll).value
+    least_gain = min(clean_gain - _LEAST_COST, max(-clean_gain, -_MOST_LOSS))
     low, high = _PRIOR_LOG_ODDS
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
