@@ -52,6 +52,15 @@ def made_up_outputs(rows: int, width: int, classes: int) -> Arrays:
     return {"logits": logits, "labels": labels, "features": features}
 
 
+def made_up_logits(rows: int, classes: int) -> Arrays:
+    """As from a language model, whose labels follow Zipf's law. They are made in place, to add nothing to a peak."""
+    rng = np.random.default_rng(0)
+    logits, labels = rng.standard_normal((rows, classes), np.float32), rng.zipf(1.3, rows).astype("i4") % classes
+    logits *= 3
+    logits[np.arange(rows), labels] += 3 * np.sqrt(2 * np.log(classes)) * rng.gamma(8, 1 / 8, rows)
+    return {"logits": logits, "labels": labels}
+
+
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
     print(f"\n{title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True)

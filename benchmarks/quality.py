@@ -22,18 +22,16 @@ from adats_jax.calibrators.methods.adaptive import crossfit, stack
 from benchmarks.measuring import Arrays, inputs, one_temperature, print_table, read_sets, take
 
 Sets = dict[str, dict[str, Arrays]]
-_GAUSSIANS, _RIDGES = ("likelihood", "alignment"), ("label_ridge", "residual_ridge")
+_OF_FEATURES = ("likelihood", "alignment", "votes", "residual_ridge")
+_ROOTS = ("square_root", "eighth_root")
 _LEFT_OUT = {
     "nothing": (),
-    "the bends": ("sharp_bend", "gentle_bend"),
-    "the likelihood": _GAUSSIANS[:1],
-    "the alignment": _GAUSSIANS[1:],
-    "the votes": ("votes",),
-    "the ridge on labels": _RIDGES[:1],
-    "the ridge on residuals": _RIDGES[1:],
-    "the whole neighbourhood": ("votes", *_RIDGES),
-    "all features": ("votes", *_RIDGES, *_GAUSSIANS),
-    "all features, and the bends": ("votes", *_RIDGES, *_GAUSSIANS, "sharp_bend", "gentle_bend"),
+    **{f"`{name}`": (name,) for name in _OF_FEATURES},
+    "the whole neighbourhood": _OF_FEATURES[2:],
+    "the roots": _ROOTS,
+    "`times_confidence`": ("times_confidence",),
+    "all features": _OF_FEATURES,
+    "all features, and the roots": (*_OF_FEATURES, *_ROOTS),
 }
 
 
@@ -114,8 +112,8 @@ def augmented(sets: Sets, flags: argparse.Namespace) -> None:
 
 
 def _stack_without(names: Collection[str]) -> Callable[..., Any]:
-    def fit_stack(logs: Any, readings: dict[str, Any], *rest: Any) -> Any:
-        return stack.fit_stack(logs, {name: one for name, one in readings.items() if name not in names}, *rest)
+    def fit_stack(logs: Any, predictors: dict[str, Any], *rest: Any) -> Any:
+        return stack.fit_stack(logs, {name: one for name, one in predictors.items() if name not in names}, *rest)
 
     return fit_stack
 

@@ -1,6 +1,6 @@
 """How fast the calibrators fit and predict, beside PyTorch.
 
-python -m benchmarks.speed [--data calibration.npz] [--parts fit,predict,scale,read,compare]
+python -m benchmarks.speed [--data calibration.npz] [--parts fit,predict,scale,read]
 
 Without --data it makes up 5,000 rows of 2,048 features and 100 classes.
 """
@@ -8,10 +8,7 @@ Without --data it makes up 5,000 rows of 2,048 features and 100 classes.
 import argparse
 import functools
 import itertools
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,11 +21,11 @@ import adats_jax as adats
 from benchmarks.measuring import (
     Arrays,
     in_new_process,
+    made_up_logits,
     made_up_outputs,
     median_seconds,
     peak_gibibytes,
     print_table,
-    seconds,
 )
 
 EPOCHS = 50
@@ -105,17 +102,7 @@ def predicting(data: dict[str, Any]) -> None:
 
 
 def large_fit(rows: int, classes: int, width: int, method: str, scores: bool) -> list[str]:
-    """The input is made in place, so that the peak is the fit's own."""
-    rng = np.random.default_rng(0)
-    if width:
-        data: dict[str, Any] = made_up_outputs(rows, width, classes)
-    else:
-        data = {
-            "logits": rng.standard_normal((rows, classes), np.float32),
-            "labels": rng.zipf(1.3, rows).astype("i4") % classes,
-        }
-        data["logits"] *= 3
-        data["logits"][np.arange(rows), data["labels"]] += 3 * np.sqrt(2 * np.log(classes)) * rng.gamma(8, 1 / 8, rows)
+    data: dict[str, Any] = made_up_outputs(rows, width, classes) if width else made_up_logits(rows, classes)
     start = time.perf_counter()
     calibrator = adats.fit(**data, method=method)
     if scores:
@@ -136,8 +123,11 @@ def applied(folder: str) -> tuple[float, float]:
 
 
 def scaling(data: dict[str, Any]) -> None:
-    jobs = [(4000, 50_257, 0, method, False) for method in ("temperature", "temperature-ece", "adats", "adats-fused")]
-    jobs += [(5_000_000, 20, 0, "adats", True), (50_000, 1000, 2048, "adats", False)]
+    jobs = [
+        (4000, 50_257, 0, "adats-fused", False),
+        (5_000_000, 20, 0, "adats", True),
+        (50_000, 1000, 2048, "adats", False),
+    ]
     header = ["job, in a new process", "seconds", "peak GiB, input included"]
     print_table("Large made-up inputs", header, [in_new_process(large_fit, *job) for job in jobs])
     rows = []
@@ -175,34 +165,12 @@ def reading(data: dict[str, Any]) -> None:
     print_table("Reading a CSV", ["table", "MB", "read and checked, s", "pandas, s"], rows)
 
 
-def comparing(data: dict[str, Any]) -> None:
-    def timed(*arguments: str) -> float:
-        with tempfile.TemporaryDirectory() as cache:
-            command, environment = (
-                [sys.executable, "-m", "adats_jax.cli", *arguments],
-                os.environ | {"XDG_CACHE_HOME": cache},
-            )
-            return seconds(
-                lambda: subprocess.run(command, env=environment, cwd=folder, check=True, capture_output=True)
-            )
-
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(f"{folder}/calibration.npz", **data)
-        np.savez(f"{folder}/test.npz", **(data | {"logits": data["logits"] * np.float32(1.01)}))
-        fit = statistics.median(timed("fit", "calibration.npz", "-o", "model.adats") for _ in range(3))
-        compare = statistics.median(
-            timed("compare", "calibration.npz", "test.npz", "--report", "r.html") for _ in range(3)
-        )
-    print(f"\nWith an empty compile cache, `adats fit` takes {fit:.1f} s and `adats compare --report` {compare:.1f} s.")
-
-
 def main() -> None:
     parts: dict[str, Callable[[Any], None]] = {
         "fit": fitting,
         "predict": predicting,
         "scale": scaling,
         "read": reading,
-        "compare": comparing,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path)

@@ -11,7 +11,7 @@ from adats_jax.runtime.records import AnyArray, float32
 
 _SEARCH_FACTOR = 1e4  # The search reaches this far either side of the logits' own scale.
 _MAX_STEPS = 60  # Bisection alone would need under 20.
-_TOLERANCE = 1e-4  # On a step's relative size. The error left after a Newton step is about its square.
+_TOLERANCE = 2e-3  # On a Newton step's relative size. The error that it leaves is about its square.
 SAMPLE_VALUES = 2**22  # A sample of this many logits takes NumPy a few hundredths of a second.
 _MIN_MISTAKES = 5  # With fewer, a label's own temperature runs towards 0, so it gets that of all labels.
 
@@ -42,7 +42,7 @@ def _newton(outputs: ClassifierOutputs, margin: float, inverse: np.ndarray) -> n
         low, high = np.where(slope < 0, inverse, low), np.where(slope > 0, inverse, high)
         newton, previous = inverse - slope / curvature, inverse
         inverse = np.where((newton >= low) & (newton <= high), newton, np.sqrt(low * high))
-        if np.abs(inverse / previous - 1).max() < _TOLERANCE:
+        if np.abs(newton / previous - 1).max() < _TOLERANCE or (high / low).max() < 1 + _TOLERANCE**2:
             break
     return inverse
 

@@ -67,6 +67,7 @@ def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> 
     sample_rng, projection_rng, reference_rng = (np.random.default_rng([seed, stream]) for stream in (1, 2, 3))
     sample = _sample(rows, sample_rng)
     clean, projection, projected, reference = sample.clean, None, None, None
+    baseline = one_temperature_results(clean, temperature)
     if clean.features is not None:
         projection = fit_projection(clean.features, projection_rng)
         projected = project(projection, clean.features)
@@ -74,9 +75,11 @@ def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> 
         # One binary logit z comes as [0, z], whose largest entry is 0 however sure of class 0 the row is.
         is_one_logit = clean.num_classes == 2 and not np.ptp(clean.logits, axis=0).all()
         options = {"has_raw_logits": preprocessing.floor is None and not is_one_logit, "store_features": store_features}
-        reference = fit_reference(clean, temperature, projection, projected, reference_rng, **options)
+        reference = fit_reference(
+            clean, temperature, baseline.log_odds, projection, projected, reference_rng, **options
+        )
     summary = Summary("", len(rows.clean), float(np.median(temperature)), notes=tuple(notes))
-    task = Task(rows, seed, summary, temperature, sample, projection, projected, store_features)
+    task = Task(rows, seed, summary, temperature, sample, baseline, projection, projected, store_features)
     return CommonFit(task, preprocessing, has_mistakes, reference)
 
 
@@ -87,10 +90,12 @@ def _as_calibrator(common: CommonFit, fitted: Fitted) -> Calibrator:
         thresholds = None
     elif held_out is not None:
         thresholds = fit_thresholds(held_out, clean, None)
-    elif isinstance(scaler, OneTemperature):
-        thresholds = fit_thresholds(one_temperature_results(clean, np.asarray(scaler.temperature)), clean, None)
+    elif not isinstance(scaler, OneTemperature):
+        thresholds = fit_thresholds(task.baseline, clean, task.temperature)
+    elif scaler.temperature == task.temperature:
+        thresholds = fit_thresholds(task.baseline, clean, None)
     else:
-        thresholds = fit_thresholds(one_temperature_results(clean, task.temperature), clean, task.temperature)
+        thresholds = fit_thresholds(one_temperature_results(clean, np.asarray(scaler.temperature)), clean, None)
     if scaler.keeps_class and common.has_mistakes:
         notes = sanity_checks.class_bias_notes(clean, task.temperature)
         summary = dataclasses.replace(summary, notes=(*summary.notes, *notes))

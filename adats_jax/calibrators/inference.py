@@ -19,7 +19,7 @@ from adats_jax.inputs.arrays import is_traced
 from adats_jax.inputs.names import listing
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.rows import UncheckedRows
-from adats_jax.runtime.chunks import SERVING_SIZES, chunk_results, join_chunks
+from adats_jax.runtime.chunks import chunk_results, join_chunks, serving_size
 
 _answer = jax.jit(answer, static_argnames=("wanted", "are_raw_logits"))
 
@@ -102,7 +102,7 @@ class Predictor(NamedTuple):
 
     def _in_chunks(self, read: Callable[[slice], tuple], rows: int, width: int, are_raw: bool) -> dict[str, np.ndarray]:
         function = functools.partial(_answer, self.model, wanted=self.wanted, are_raw_logits=are_raw)
-        answers = join_chunks(chunk_results(function, read, rows, width, SERVING_SIZES), rows)
+        answers = join_chunks(chunk_results(function, read, rows, serving_size(rows, width)), rows)
         return {name: answers[name] for name in self.wanted}
 
     def on_checked(self, outputs: ClassifierOutputs) -> dict[str, np.ndarray]:

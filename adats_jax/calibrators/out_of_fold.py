@@ -6,9 +6,9 @@ import numpy as np
 from jax.tree_util import Partial
 
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.numerics.softmax import Logits, at_labels, centre, log_softmax, scale
+from adats_jax.numerics.softmax import Logits, at_labels, confidence_log_odds, log_softmax
 from adats_jax.runtime.chunks import map_rows
-from adats_jax.runtime.records import AnyArray, namespace
+from adats_jax.runtime.records import AnyArray
 
 
 class OutOfFold(NamedTuple):
@@ -16,28 +16,29 @@ class OutOfFold(NamedTuple):
 
     rows: np.ndarray
     log_probability: np.ndarray  # Of the label.
-    confidence: np.ndarray
+    log_odds: np.ndarray  # Of the confidence. Unlike the confidence itself, it keeps its precision near 1.
     predicted: np.ndarray
 
     @property
     def nll(self) -> np.ndarray:
         return -self.log_probability.reshape(len(self.rows), -1).mean(axis=1, dtype=np.float64)
 
+    @property
+    def confidence(self) -> np.ndarray:
+        return 1 / (1 + np.exp(-self.log_odds.astype(np.float64)))
+
+    def take(self, entries: np.ndarray) -> "OutOfFold":
+        return OutOfFold(*(values[entries] for values in self))
+
 
 def row_results(logits: Logits, labels: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
     """The last three fields of `OutOfFold`, from calibrated logits."""
-    logs = log_softmax(logits)
-    return at_labels(logs, labels), namespace(logs).exp(logs.max(axis=-1)), logs.argmax(axis=-1)
+    return at_labels(log_softmax(logits), labels), confidence_log_odds(np.float32(1), logits), logits.argmax(axis=-1)
 
 
-def _tempered_results(temperature: AnyArray, logits: Logits, labels: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
-    return row_results(scale(centre(logits), temperature), labels)
-
-
-def one_temperature_results(
-    outputs: ClassifierOutputs, temperature: np.ndarray, rows: np.ndarray | None = None
-) -> OutOfFold:
+def one_temperature_results(outputs: ClassifierOutputs, temperature: np.ndarray) -> OutOfFold:
     """One temperature is a single parameter, so its own rows can stand in for held-out ones."""
-    labels = outputs.labels if rows is None else outputs.labels[rows]
-    results = map_rows(Partial(_tempered_results, temperature), outputs.logits, labels, rows=rows)
-    return OutOfFold(np.arange(len(outputs)) if rows is None else rows, *results)
+    log_odds = map_rows(Partial(confidence_log_odds, temperature), outputs.logits)
+    predicted = outputs.logits.argmax(axis=-1)
+    gaps = np.subtract(at_labels(outputs.logits, predicted), at_labels(outputs.logits, outputs.labels))
+    return OutOfFold(np.arange(len(outputs)), -gaps / temperature - np.logaddexp(0, -log_odds), log_odds, predicted)

@@ -76,7 +76,7 @@ def label_gaps(outputs: ClassifierOutputs) -> np.ndarray:
 
 
 def _total_nll(cells: ClassifierOutputs, log_floor: float) -> float:
-    floored = Floor(float32(log_floor), float32(1))(cells.logits)
+    floored = np.asarray(Floor(float32(log_floor), float32(1))(cells.logits))
     scaled = scale(floored, best_temperature(dataclasses.replace(cells, logits=floored)))
     mean = np.average(-at_labels(log_softmax(scaled), cells.labels), weights=cells.row_weights)
     return float(mean * effective_size(cells.row_weights))

@@ -67,25 +67,25 @@ class SummaryLeaves:
     As static data it would make every refit compile again.
     """
 
-    method: str = dataclasses.field(metadata={"static": True})
     counts: AnyArray  # `rows`, `changed`, and 1 if there is a gain.
     temperature: AnyArray
     gain: AnyArray  # The gain, and the ends of its interval.
     elbo: AnyArray
     cross_entropy: AnyArray
     text: AnyArray  # `adaptation` and the notes in UTF-8, each followed by a 0.
+    method: str = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, summary: Summary) -> "SummaryLeaves":
         text = "".join(f"{line}\0" for line in (summary.adaptation, *summary.notes)).encode()
         return cls(
-            summary.method,
             np.array([summary.rows, summary.changed, summary.gain is not None], np.int64),
             np.array(summary.temperature, np.float64),
             np.array([summary.gain or 0, *(summary.gain_interval or (0, 0))], np.float64),
             np.array(summary.elbo, np.float64),
             np.array(summary.cross_entropy, np.float64),
             np.frombuffer(text.ljust(_TEXT_BYTES, b"\0"), np.uint8),
+            summary.method,
         )
 
     def read(self) -> Summary:

@@ -27,6 +27,7 @@ class Task:
     summary: Summary
     temperature: np.ndarray  # As in the summary, but one for each label in a multi-label task.
     sample: CalibrationSet  # The rows, or a bounded sample of them. Its groups are the independent units.
+    baseline: OutOfFold  # The results of `temperature` on the sample's clean rows.
     projection: Projection | None
     projected: Projected | None  # Of the sample's clean rows.
     store_features: bool = True  # Whether the calibrator may keep the features of single rows.

@@ -89,9 +89,9 @@ def fit_thresholds(results: OutOfFold, outputs: ClassifierOutputs, temperature: 
     """The groups of `outputs` are its independent units."""
     assert outputs.groups is not None
     labels, units = outputs.labels[results.rows], outputs.groups[results.rows]
-    weights, correct = outputs.row_weights[results.rows].astype(np.float64), results.predicted.ravel() == labels
+    weights, correct = outputs.row_weights[results.rows].astype(np.float64), results.predicted == labels
 
-    score = np.where(correct, _ALWAYS_IN, np.exp(results.log_probability.ravel()))
+    score = np.where(correct, _ALWAYS_IN, np.exp(results.log_probability))
     by_score, class_coverage = np.argsort(-score), np.zeros(len(score))
     by_class = by_score[np.argsort(labels[by_score], kind="stable")]
     for members in np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1):
@@ -100,7 +100,7 @@ def fit_thresholds(results: OutOfFold, outputs: ClassifierOutputs, temperature: 
 
     # Equal rows from different folds differ a little in confidence, but the final model accepts all of them or none.
     inputs = input_codes(outputs)[results.rows]
-    confidence = np.bincount(inputs, results.confidence.ravel())[inputs] / np.bincount(inputs)[inputs]
+    confidence = np.bincount(inputs, results.confidence)[inputs] / np.bincount(inputs)[inputs]
     order = np.argsort(-confidence)
     accuracy = certified_accuracy(confidence[order], correct[order], weights[order], units[order])
 

@@ -27,7 +27,7 @@ class Curves(NamedTuple):
     rows: np.ndarray
     confidence: np.ndarray
     accuracy: np.ndarray
-    chance_band: np.ndarray  # (2, bins): where a calibrated bin's accuracy lies 19 times in 20.
+    chance_band: np.ndarray  # (2, bins)
     ece: float
     contributions: np.ndarray
     kept_share: np.ndarray  # From the most confident row down.
@@ -45,6 +45,12 @@ def _binned_and_ranked(rows: RowScores, bins: int) -> tuple:
     return filled, filled.expected_error(), per_row
 
 
+def chance_band(confidence: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Where the accuracy of a calibrated bin of this effective size lies 19 times in 20."""
+    hits = sizes * confidence.clip(max=1)
+    return betaincinv(hits + 1e-3, sizes - hits + 1e-3, [[0.025], [0.975]])
+
+
 def curves(predicted: SetPredictions, method: str, bins: int) -> Curves:
     rows, units = predicted.row_scores[method], predicted.units
     with default_settings():
@@ -53,8 +59,7 @@ def curves(predicted: SetPredictions, method: str, bins: int) -> Curves:
     sizes = np.zeros(bins)
     for used in np.unique(index):
         sizes[used] = effective_size(rows.weights[index == used], units[index == used])
-    hits = sizes * filled.confidence.clip(max=1)
-    band = betaincinv(hits + 1e-3, sizes - hits + 1e-3, [[0.025], [0.975]])
+    band = chance_band(filled.confidence, sizes)
     count, kept_share = np.bincount(index, minlength=bins), np.cumsum(weights) / weights.sum()
     return Curves(count, filled.confidence, filled.accuracy, band, float(ece), contributions, kept_share, kept_accuracy)
 

@@ -20,7 +20,7 @@ from adats_jax.metrics.bins import class_gap_sums, equal_count_bins, equal_width
 from adats_jax.metrics.rejection import aurra, log_evidence, negative_entropy
 from adats_jax.metrics.scores import row_brier, row_nll, top_label
 from adats_jax.metrics.sums import weighted_mean
-from adats_jax.runtime.chunks import BULK_SIZES, chunk_results, join_chunks, padded
+from adats_jax.runtime.chunks import bulk_size, chunk_results, join_chunks, padded
 from adats_jax.runtime.compilation import default_settings
 from adats_jax.runtime.forking import refuse_if_forked
 
@@ -128,7 +128,7 @@ def score_rows(
     def each_chunk() -> Iterator[tuple[slice, RowScores]]:
         nonlocal gap_sums
         function = functools.partial(_score_chunk, bins=bins)
-        for part, (scores, sums) in chunk_results(function, chunk, len(labels), first.size, BULK_SIZES):
+        for part, (scores, sums) in chunk_results(function, chunk, len(labels), bulk_size(len(labels), first.size)):
             gap_sums = gap_sums + np.asarray(sums)
             yield part, scores
 

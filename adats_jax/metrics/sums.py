@@ -33,7 +33,7 @@ def on_any_mesh(metric: Callable[_Arguments, _Result]) -> Callable[_Arguments, _
             return metric(*arguments, **options)
 
         def call(arrays: dict[int, Any]) -> _Result:
-            positional, named = tree.unflatten(arrays.get(place, leaf) for place, leaf in enumerate(leaves))
+            positional, named = jax.tree.unflatten(tree, (arrays.get(place, leaf) for place, leaf in enumerate(leaves)))
             return metric(*positional, **named)
 
         with jax.sharding.use_abstract_mesh(mesh):

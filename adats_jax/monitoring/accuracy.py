@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adats_jax.monitoring.covariate_shift import entropy
 from adats_jax.monitoring.detection import Detection
 from adats_jax.monitoring.label_shift import restoring_weights, reweighted
 from adats_jax.monitoring.reference import Reference
@@ -39,7 +38,7 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
         if not found.shares_are_known:
             # That is too low if the shares moved too. Counting the rows of low entropy (Garg et al.) needs no shares.
             confidence = float(np.average(found.plain[predicted], weights=weights))
-            below = np.average(entropy(found.plain) <= reference.entropy_threshold, weights=weights)
+            below = np.average(found.entropy <= reference.entropy_threshold, weights=weights)
             by_entropy = float(reference.accuracy + below - reference.share_below_threshold)
             by_entropy -= _ENTROPY_OPTIMISM * max(0, confidence - by_entropy)
             accuracy = min(max(if_shares_held, by_entropy), confidence)

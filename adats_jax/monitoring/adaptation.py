@@ -11,7 +11,8 @@ from adats_jax.monitoring.batch import Batch
 from adats_jax.monitoring.detection import Detection
 from adats_jax.monitoring.label_shift import balancing_weights, restoring_weights
 from adats_jax.monitoring.reference import Reference
-from adats_jax.numerics.softmax import FAR, Logits, PerRow, at_labels, matching_factor, scale, softmax
+from adats_jax.numerics.matching import matching_factor
+from adats_jax.numerics.softmax import FAR, Logits, PerRow, at_labels, scale, softmax
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
 _TEMPERATURES, _BISECTIONS = (0.25, 16.0), 12  # The range searched, and enough steps to find T to 0.1%.

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.numerics.projection import SAMPLE_ROWS, Projection
-from adats_jax.runtime.records import AnyArray, float32, weights_record
+from adats_jax.numerics.softmax import Logits, PerRow, Probabilities, tempered_softmax
+from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
 
 MEASURED_COLUMNS = 62  # With two summaries, 64 measurements: few enough to whiten on a thousand rows.
 _LOWEST_LOG = -20.0  # Below this, a few far-off classes would decide the mean of the log-probabilities.
@@ -22,13 +23,14 @@ _LEAST_LOST_CORRELATION = 0.05  # Beyond six standard errors.
 _CONSTANT_TOLERANCE = 0.01  # Relative. Storing a constant in bfloat16 changes it by up to 0.4%.
 
 
-def entropy(probabilities: np.ndarray) -> np.ndarray:
-    return -np.einsum("rc,rc->r", probabilities, np.log(probabilities + 1e-30))
+def probabilities_and_entropy(temperature: AnyArray, logits: Logits) -> tuple[Probabilities, PerRow]:
+    probabilities = tempered_softmax(temperature, logits)
+    return probabilities, -(probabilities * namespace(logits).log(probabilities + 1e-30)).sum(axis=1)
 
 
-def logit_measurements(probabilities: np.ndarray, columns: AnyArray) -> np.ndarray:
+def logit_measurements(probabilities: np.ndarray, entropy: np.ndarray, columns: AnyArray) -> np.ndarray:
     logs = np.maximum(np.log(probabilities[:, np.asarray(columns, int)] + 1e-30), _LOWEST_LOG)
-    return np.column_stack([logs, entropy(probabilities), probabilities.max(axis=1)])
+    return np.column_stack([logs, entropy, probabilities.max(axis=1)])
 
 
 def feature_measurements(components: np.ndarray, log_length: np.ndarray) -> np.ndarray:
@@ -43,7 +45,7 @@ def chi_squared_limit(degrees: float) -> float:
     return float(chdtri(degrees, _FALSE_ALARMS) / degrees)
 
 
-def _centred(values: AnyArray, weights: np.ndarray) -> tuple[np.ndarray, float]:
+def _centred(values: AnyArray, weights: np.ndarray) -> tuple[AnyArray, float]:
     """The values less their mean, and their variance summed over columns."""
     centred = values - np.average(values, axis=0, weights=weights)
     return centred, float(np.average(np.square(centred).sum(axis=1), weights=weights))
@@ -84,9 +86,10 @@ def fit_residual_test(
     measurements: np.ndarray, posterior: np.ndarray, labels: np.ndarray, weights: np.ndarray
 ) -> ResidualTest:
     middle = np.average(measurements, axis=0, weights=weights)
-    totals = np.zeros((posterior.shape[1], measurements.shape[1]))
+    seen, labels = np.unique(labels, return_inverse=True)
+    totals, means = np.zeros((len(seen), len(middle))), np.tile(float32(middle), (posterior.shape[1], 1))
     np.add.at(totals, labels, (measurements - middle) * weights[:, None])
-    means = float32(middle + totals / (np.bincount(labels, weights, len(totals))[:, None] + 1e-3 * weights.mean()))
+    means[seen] += totals / (np.bincount(labels, weights)[:, None] + 1e-3 * weights.mean())
     residuals = measurements - posterior @ means
     offset = np.average(residuals, axis=0, weights=weights)
     spreads = np.sqrt(np.average(np.square(residuals - offset), axis=0, weights=weights))

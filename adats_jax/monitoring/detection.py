@@ -10,7 +10,6 @@ from adats_jax.monitoring import covariate_shift
 from adats_jax.monitoring.label_shift import estimate_shares, reweighted
 from adats_jax.monitoring.reference import Reference
 from adats_jax.numerics.projection import project
-from adats_jax.numerics.softmax import tempered_softmax
 from adats_jax.runtime.chunks import map_rows
 
 Kind = Literal["none", "classes", "inputs"]
@@ -29,7 +28,8 @@ class Detection(NamedTuple):
     class_shares: np.ndarray
     shares_are_known: bool
     plain: np.ndarray  # One temperature's probabilities.
-    corrected: np.ndarray  # The same, reweighted by the reference's class weights.
+    entropy: np.ndarray  # Of those.
+    corrected: np.ndarray  # The probabilities, reweighted by the reference's class weights.
     weights: np.ndarray  # Of the rows. They add up to the effective size.
     reference_variance: float  # What the reference's own noise adds to the variance of a standardised mean.
 
@@ -51,13 +51,13 @@ def _class_drift(reference: Reference, probabilities: np.ndarray, weights: np.nd
 def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: np.ndarray | None) -> Detection:
     """`sample` is that of a `Batch`, preprocessed. Both it and the reference are on the host."""
     weights, old_shares = sample.row_weights, np.asarray(reference.class_shares, np.float64)
-    plain = map_rows(Partial(tempered_softmax, reference.temperature), sample.logits)
+    plain, entropy = map_rows(Partial(covariate_shift.probabilities_and_entropy, reference.temperature), sample.logits)
     corrected = reweighted(plain, np.asarray(reference.class_weights))
     shares = estimate_shares(corrected, weights, old_shares)
     posterior, own_size = reweighted(corrected, shares / old_shares), float(reference.effective_size)
     own_variance = _variance_inflation(reference, shares) / own_size
 
-    of_logits = covariate_shift.logit_measurements(plain, reference.columns)
+    of_logits = covariate_shift.logit_measurements(plain, entropy, reference.columns)
     logit_drift = reference.logit_test.drift(of_logits, posterior, weights, own_variance)
     if known_shares is not None:  # If the known shares do not explain the probabilities, the inputs must have moved.
         shares, explained = known_shares, reweighted(corrected, known_shares / old_shares)
@@ -85,6 +85,7 @@ def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: 
         class_shares=shares,
         shares_are_known=known_shares is not None,
         plain=plain,
+        entropy=entropy,
         corrected=corrected,
         weights=weights,
         reference_variance=own_variance,

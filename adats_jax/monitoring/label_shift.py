@@ -9,8 +9,8 @@ _MAX_STEPS = 100  # Bounds the time; a weight that is still moving by then belon
 _TOLERANCE = 1e-3  # On the change of a log-weight: far below the sampling error of any share.
 
 
-def reweighted(probabilities: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
-    weighted = probabilities * class_weights.astype(probabilities.dtype)
+def reweighted(probabilities: np.ndarray, class_weights: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    weighted = np.multiply(probabilities, class_weights.astype(probabilities.dtype), out=out)
     weighted /= weighted.sum(axis=1, keepdims=True) + 1e-30
     return weighted
 

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from adats_jax.numerics.landmarks import OUT_OF_REACH, Landmarks, as_landmarks
 from adats_jax.numerics.projection import Components
-from adats_jax.numerics.softmax import Logits, PerRow, flushed_exp
+from adats_jax.numerics.softmax import Logits, PerRow, confidence_log_odds
 from adats_jax.runtime.chunks import chunk_slices
 from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
 
@@ -20,17 +20,10 @@ _QUANTILES = 1024  # Novelty comes in steps of about 0.001.
 _TIE = 1e-4  # Scores this close are tied: float32 rounding moves one by less.
 
 
-def logit_scores(temperature: AnyArray, logits: Logits) -> tuple[PerRow, PerRow]:
-    """The log-odds of the confidence, and the largest logit. The second says more, but only of raw logits."""
-    xp, top = namespace(logits), logits.max(axis=-1, keepdims=True)
-    weights = flushed_exp((logits - top) / temperature)
-    rivals = xp.where(weights < 1, weights, 0).sum(axis=-1) + ((weights >= 1).sum(axis=-1) - 1)
-    return -xp.log(rivals + 1e-20), top[:, 0] / temperature
-
-
 @weights_record
 class Novelty:
-    """The first axis of `scales` and `quantiles` picks one of `logit_scores`.
+    """The first axis of `scales` and `quantiles` is the logit score: the log-odds of the confidence, or the
+    largest logit over T. The second says more, but only of raw logits.
 
     The second axis of `scales` is (logit score, nearness), and that of `quantiles` is (without features, with them).
     """
@@ -53,7 +46,8 @@ class Novelty:
 
     def __call__(self, logits: Logits, components: Components | None, temperature: AnyArray, are_raw: bool) -> PerRow:
         kind, has_features = int(are_raw), 0
-        typicality = logit_scores(temperature, logits)[kind] * self.scales[kind, 0]
+        score = logits.max(axis=-1) / temperature if are_raw else confidence_log_odds(temperature, logits)
+        typicality = score * self.scales[kind, 0]
         if self.landmarks is not None and components is not None:
             nearness = self.nearness(components, self.landmarks.squared_distances(components))
             typicality, has_features = typicality + nearness * self.scales[kind, 1], 1
@@ -74,7 +68,7 @@ def fit_novelty(
     units: np.ndarray,
     weights: np.ndarray,
 ) -> Novelty:
-    """The rows are in random order, and `scores` are their `logit_scores`."""
+    """The rows are in random order, and `scores` are their two logit scores."""
     nearness, novelty = np.zeros(len(units)), Novelty(float32(0), float32(0))
     if components is not None:
         landmarks = as_landmarks(components[:_LANDMARKS, :COMPONENTS])

@@ -8,12 +8,12 @@ from jaxtyping import Float
 
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
-from adats_jax.monitoring.covariate_shift import ResidualTest, entropy, fit_residual_test
+from adats_jax.monitoring.covariate_shift import ResidualTest, fit_residual_test, probabilities_and_entropy
 from adats_jax.monitoring.label_shift import balancing_weights, reweighted
-from adats_jax.monitoring.novelty import COMPONENTS, Novelty, fit_novelty, logit_scores
+from adats_jax.monitoring.novelty import COMPONENTS, Novelty, fit_novelty
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.projection import Features, Projected, Projection
-from adats_jax.numerics.softmax import Logits, PerRow, tempered_softmax
+from adats_jax.numerics.softmax import Logits, PerRow
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
@@ -61,6 +61,7 @@ def _accuracy_offset(accuracy: float, confidence: np.ndarray, weights: np.ndarra
 def fit_reference(
     outputs: ClassifierOutputs,
     temperature: np.ndarray,
+    log_odds: np.ndarray,
     projection: Projection | None,
     projected: Projected | None,
     rng: np.random.Generator,
@@ -68,11 +69,11 @@ def fit_reference(
     has_raw_logits: bool,
     store_features: bool,
 ) -> Reference:
-    """The groups of `outputs` are its independent units."""
+    """The groups of `outputs` are its independent units, and `log_odds` those of their confidence at `temperature`."""
     assert outputs.groups is not None
     rows, classes = rng.permutation(len(outputs))[:_MAX_ROWS], outputs.num_classes
     novelty = fit_novelty(
-        map_rows(Partial(logit_scores, temperature), outputs.logits, rows=rows),
+        (log_odds[rows], outputs.logits.max(axis=1)[rows] / temperature),
         projected.components[rows] if projected is not None and store_features else None,
         projection is not None and projection.limit is None,
         outputs.groups[rows],
@@ -81,13 +82,12 @@ def fit_reference(
 
     rows = rows[: sample_size(classes, _MAX_ROWS)]
     labels, weights = outputs.labels[rows], effective_weights(outputs.row_weights[rows], outputs.groups[rows])
-    plain = map_rows(Partial(tempered_softmax, temperature), outputs.logits, rows=rows)
-    counts, predicted, entropies = np.bincount(labels, weights, classes), plain.argmax(axis=1), entropy(plain)
+    plain, entropies = map_rows(Partial(probabilities_and_entropy, temperature), outputs.logits, rows=rows)
+    counts, predicted = np.bincount(labels, weights, classes), plain.argmax(axis=1)
     columns = np.argsort(-counts, kind="stable")[: covariate_shift.MEASURED_COLUMNS]
-    of_logits = covariate_shift.logit_measurements(plain, columns)
+    of_logits = covariate_shift.logit_measurements(plain, entropies, columns)
     class_weights = balancing_weights(plain, weights, counts, _PRIOR_ROWS)
-    corrected = reweighted(plain, class_weights)
-    del plain
+    corrected = reweighted(plain, class_weights, out=plain)
     shares, accuracy = weights @ corrected / weights.sum() + 1e-12, np.average(predicted == labels, weights=weights)
     threshold = np.quantile(entropies, accuracy, weights=weights, method="inverted_cdf") * (1 + 1e-4)
     reference = Reference(

@@ -15,9 +15,6 @@ PerRow = Float[AnyArray, "*rows"]
 
 MASKED = float("-inf")
 FAR = 80.0  # Below -80 an exponential is of no account, and near -87 it becomes a slow denormal number.
-_MATCHING_STEPS = 8  # Enough for three digits; a test compares them with SciPy's minimiser.
-_MATCHING_RANGE = (0.02, 20.0)  # Keeps T finite where the target is flat, or favours another class.
-_TINY = 1e-15  # Its square must be a float32 too, for the gradient.
 
 
 @jax.custom_jvp
@@ -72,6 +69,14 @@ def log_softmax(logits: Logits) -> Logits:
     return centred - namespace(logits).log(flushed_exp(centred).sum(axis=-1, keepdims=True))
 
 
+def confidence_log_odds(temperature: Any, logits: Logits) -> PerRow:
+    """log(c / (1 - c)), for the confidence c under softmax(logits / T). The other classes are summed on their own."""
+    xp = namespace(logits)
+    weights = flushed_exp((logits - logits.max(axis=-1, keepdims=True)) / temperature[..., None])
+    small = xp.where(weights < 1, weights, 0)
+    return -xp.log(small.sum(axis=-1) + ((weights - small).sum(axis=-1) - 1) + 1e-20)
+
+
 def at_labels(values: Logits, labels: Any) -> PerRow:
     return namespace(values).take_along_axis(values, labels[..., None], axis=-1)[..., 0]
 
@@ -85,23 +90,3 @@ def moments(centred: Logits, finite: Logits, inverse_temperature: Any) -> tuple[
     total, weighted = weights.sum(axis=-1), weights * finite
     mean = weighted.sum(axis=-1) / total
     return 1 / total, mean, (weighted * finite).sum(axis=-1) / total - mean * mean
-
-
-def matching_factor(logits: Logits, target: Probabilities) -> PerRow:
-    """The b for which softmax(b * logits) is nearest to `target` in KL: the one with the same expected logit.
-
-    It takes a fixed number of Newton steps within a shrinking bracket, so that ONNX can hold it.
-    """
-    xp, centred = namespace(logits), centre(logits)
-    finite = unmasked(centred)
-    wanted = xp.log(_TINY - (target * finite).sum(axis=-1))
-    factor = xp.ones_like(wanted)
-    low, high = (bound * factor for bound in _MATCHING_RANGE)
-    clipped = xp.maximum(centred, -MASKED_GAP)  # A gradient through -inf would be NaN.
-    for _ in range(_MATCHING_STEPS):
-        _, mean, variance = moments(clipped, finite, factor)
-        excess = xp.log(_TINY - mean) - wanted  # In logarithms the equation is nearly linear in b.
-        low, high = xp.where(excess > 0, factor, low), xp.where(excess < 0, factor, high)
-        newton = xp.clip(factor + excess / (xp.maximum(variance, 0) / (_TINY - mean) + 1e-3), *_MATCHING_RANGE)
-        factor = xp.where((newton >= low) & (newton <= high), newton, xp.sqrt(low * high))
-    return factor

@@ -1,7 +1,7 @@
 """Working through rows a chunk at a time, so that memory stays bounded and few shapes are compiled."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -12,10 +12,11 @@ from adats_jax.runtime.forking import refuse_if_forked
 from adats_jax.runtime.progress import with_progress
 from adats_jax.runtime.sharding import by_rows, local_mesh
 
-# Rows in a chunk. Each size is compiled once, so there are few.
-SERVING_SIZES = (2, 8, 128, 1024)  # Not 1: products with a single row sum in another order, and round differently.
-BULK_SIZES = (32, 1024, 32_768)
-_MAX_CHUNK_VALUES = 2**23  # 32 MiB of float32.
+# Rows in a chunk of predictions. Each size is compiled once, so there are few. There is no size 1: products with a
+# single row sum in another order, and round differently.
+_SERVING_SIZES = (2, 8, 128, 1024)
+_MAX_SERVING_VALUES = 2**23  # 32 MiB of float32.
+_BULK_CHUNK_VALUES = 2**20  # 4 MiB. Larger chunks were no faster on a CPU, and XLA holds several copies of one.
 _HOST_CHUNK_VALUES = 2**18  # 1 MiB, so that NumPy's temporary arrays stay in the cache.
 _JIT_FROM_VALUES = 2**22  # Below this, NumPy finishes a pass in less time than XLA takes to compile it.
 
@@ -47,16 +48,24 @@ def chunk_slices(rows: int, width: int) -> Iterator[slice]:
     return row_slices(rows, max(1, _HOST_CHUNK_VALUES // max(1, width)))
 
 
+def serving_size(rows: int, width: int) -> int:
+    sizes = [size for size in _SERVING_SIZES if size * width <= _MAX_SERVING_VALUES] or [1]
+    return next((size for size in sizes if rows <= 2 * size), sizes[-1])
+
+
+def bulk_size(rows: int, width: int) -> int:
+    return min(padded_length(rows), 2 ** (max(1, _BULK_CHUNK_VALUES // width).bit_length() - 1))
+
+
 def chunk_results(
-    function: Callable[..., Any], read: Callable[[slice], tuple], rows: int, width: int, sizes: Sequence[int]
+    function: Callable[..., Any], read: Callable[[slice], tuple], rows: int, size: int
 ) -> Iterator[tuple[slice, Any]]:
     """Each slice of the rows, with the result of a jitted function on it. The last chunk is padded with zeros.
 
-    `read` gives the function's arguments for a slice.
+    `read` gives the function's arguments for a slice. `size` is the number of rows that each device gets at a time.
     """
     refuse_if_forked()
-    sizes = [size for size in sizes if size * width <= _MAX_CHUNK_VALUES] or [1]
-    size, mesh = next((size for size in sizes if rows <= 2 * size), sizes[-1]), local_mesh(rows)
+    mesh = local_mesh(rows)
     size *= 1 if mesh is None else mesh.size
 
     def start(part: slice) -> tuple[slice, Any]:
@@ -103,4 +112,6 @@ def map_rows(
     if count * width < _JIT_FROM_VALUES:
         return join_chunks(((part, function(*read(part))) for part in chunk_slices(count, width)), count)
     with default_settings():
-        return join_chunks(chunk_results(functools.partial(_call, function), read, count, width, BULK_SIZES), count)
+        return join_chunks(
+            chunk_results(functools.partial(_call, function), read, count, bulk_size(count, width)), count
+        )

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from adats_jax.report.calibration_plots import chance_band
+from adats_jax.evaluation.curves import chance_band
 from adats_jax.report.rendering import as_csv, as_latex, as_markdown, as_text
 from adats_jax.report.table import Number, Table
 

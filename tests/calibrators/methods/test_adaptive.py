@@ -6,10 +6,10 @@ from scipy import optimize, spatial, special, stats
 
 import adats_jax
 from adats_jax.calibrators.methods.adaptive import neighbourhood
-from adats_jax.numerics import kernel_ridge
 from adats_jax.calibrators.methods.adaptive.gaussians import fit_gaussians, one_hot
+from adats_jax.numerics import kernel_ridge
+from adats_jax.numerics.matching import matching_factor
 from adats_jax.numerics.projection import fit_projection
-from adats_jax.numerics.softmax import matching_factor
 from tests.classifiers import fit, nll, outputs
 
 LOGITS, LABELS, POINTS = outputs(rows=120)

@@ -10,10 +10,10 @@ import numpy as np
 from jax.tree_util import Partial
 
 from adats_jax.calibrators.folds import MIN_BLOCKS, fold_blocks
-from adats_jax.calibrators.methods.adaptive.model import Adaptive, Fused, nearest_factor, tempered_logs
+from adats_jax.calibrators.methods.adaptive.model import Adaptive, Fused, from_stack, nearest_factor, tempered_logs
 from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation, fit_detector, mixed, with_severity
 from adats_jax.calibrators.methods.adaptive.pooling import MAX_COLUMNS, Pooling
-from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, fit_stack
+from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, Predictors, fit_stack
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet, build_stacking_set
 from adats_jax.calibrators.out_of_fold import OutOfFold, one_temperature_results, row_results
 from adats_jax.calibrators.task import Fitted, Task
@@ -44,7 +44,7 @@ def _tempered_results(
     temperature: AnyArray, pooling: Pooling | None, logits: Logits, labels: AnyArray, correction: Logits
 ) -> tuple:
     logs = tempered_logs(temperature, logits)
-    factor = nearest_factor(logs, correction if pooling is None else pooling.spread(correction))
+    factor = nearest_factor(logs, from_stack(pooling, correction, logs), stop_early=True)
     return row_results(scale(logs, 1 / factor), labels)
 
 
@@ -52,7 +52,7 @@ def _fused_results(
     temperature: AnyArray, pooling: Pooling | None, logits: Logits, labels: AnyArray, correction: Logits
 ) -> tuple:
     logs = tempered_logs(temperature, logits)
-    return row_results(logs + (correction if pooling is None else pooling.spread(correction)), labels)
+    return row_results(logs + from_stack(pooling, correction, logs), labels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +64,11 @@ class _CrossValidation:
     keeps_class: bool
 
     def baseline(self, copy: int = 0) -> OutOfFold:
-        outputs = (self.task.sample.clean, *self.task.sample.copies)[copy]
-        return one_temperature_results(outputs, self.task.temperature, self.stacking.rows)
+        if copy == 0:
+            return self.task.baseline.take(self.stacking.rows)
+        return one_temperature_results(self.task.sample.copies[copy - 1], self.task.temperature).take(
+            self.stacking.rows
+        )
 
     def results(self, correction: AnyArray, copy: int = 0) -> OutOfFold:
         """Of the method, given each row's out-of-fold correction."""
@@ -73,8 +76,7 @@ class _CrossValidation:
         function = Partial(
             _tempered_results if self.keeps_class else _fused_results, self.task.temperature, self.stacking.pooling
         )
-        labels = outputs.labels[rows].reshape(self.stacking.labels.shape)
-        return OutOfFold(rows, *map_rows(function, outputs.logits, labels, correction, rows=rows))
+        return OutOfFold(rows, *map_rows(function, outputs.logits, outputs.labels[rows], correction, rows=rows))
 
     def gain(self, baseline_nll: np.ndarray, nll: np.ndarray) -> _Gain:
         weights = self.stacking.weights
@@ -92,11 +94,9 @@ def _fit_perturbation(
     detector, log_odds = fit_detector(logs, projected, stacking.weights, stacking.blocks, folds)
     predictors = [with_severity(one.predictors, odds) for one, odds in zip(stacking.inputs, log_odds, strict=True)]
     copies = len(logs) - 1
-    perturbed_stack = fit_stack(
-        np.concatenate(logs[1:]),
-        {name: np.concatenate([one[name] for one in predictors[1:]]) for name in predictors[0]},
-        *(np.concatenate([per_row] * copies) for per_row in (stacking.labels, stacking.weights / copies, folds)),
-    )
+    joined: Predictors = {name: np.concatenate([one[name] for one in predictors[1:]]) for name in predictors[0]}
+    labels, weights = np.tile(stacking.labels, (copies, 1)), np.tile(stacking.weights / copies, copies)
+    perturbed_stack = fit_stack(np.concatenate(logs[1:]), joined, labels, weights, np.tile(folds, copies))
     if_clean, if_perturbed = (
         [one.out_of_fold(own, folds) for own in predictors] for one in (clean_stack, perturbed_stack)
     )
@@ -186,7 +186,7 @@ def _fit(task: Task, kind: type[Adaptive]) -> Fitted:
         stacking.neighbourhood,
         perturbation,
     )
-    is_changed = held_out.predicted != baseline.predicted.reshape(held_out.predicted.shape)
+    is_changed = (held_out.predicted != baseline.predicted).reshape(len(stacking.rows), -1)
     changed = 0 if scaler.keeps_class else round(is_changed.any(axis=1).mean() * len(task.rows.clean))
     return task.fitted(scaler, *notes, held_out=held_out, changed=changed, **findings)
 

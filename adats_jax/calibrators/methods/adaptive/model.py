@@ -9,20 +9,32 @@ from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation
 from adats_jax.calibrators.methods.adaptive.pooling import Pooling
 from adats_jax.calibrators.methods.adaptive.stack import Stack, logit_predictors
 from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, weights_record
+from adats_jax.numerics.matching import matching_factor
 from adats_jax.numerics.projection import Projection
-from adats_jax.numerics.softmax import PerRow, centre, log_softmax, matching_factor, scale, softmax
+from adats_jax.numerics.softmax import PerRow, centre, log_softmax, scale, softmax
 from adats_jax.runtime.records import AnyArray
 
 
 def tempered_logs(temperature: AnyArray, logits: Logits) -> Logits:
-    """log p: the log-probabilities under one temperature, shaped (rows, tasks, classes)."""
-    logs = log_softmax(scale(centre(logits), temperature))
+    """log p: the log-probabilities under one temperature."""
+    return log_softmax(scale(centre(logits), temperature))
+
+
+def for_stack(pooling: Pooling | None, logs: Logits) -> Logits:
+    """Pooled if the classes are very many, and shaped (rows, tasks, columns)."""
+    logs = logs if pooling is None else pooling.pool(logs)
     return logs if logs.ndim == 3 else logs[:, None]
 
 
-def nearest_factor(logs: Logits, correction: Logits) -> PerRow:
+def from_stack(pooling: Pooling | None, correction: Logits, like: Logits) -> Logits:
+    """The reverse: a stack's correction, shaped like the logits. XLA is three times slower with an axis of length 1."""
+    correction = correction if like.ndim == 3 else correction[:, 0]
+    return correction if pooling is None else pooling.spread(correction)
+
+
+def nearest_factor(logs: Logits, correction: Logits, stop_early: bool = False) -> PerRow:
     """The b for which softmax(b log p) is nearest to the posterior, softmax(log p + correction)."""
-    return matching_factor(logs, softmax(logs + correction))
+    return matching_factor(logs, softmax(logs + correction), stop_early)
 
 
 @weights_record
@@ -46,8 +58,8 @@ class Adaptive(Scaler, kind="stacked-temperature"):
             return None
         return self.projection(features)[0] @ self.gaussians.whitening
 
-    def correction(self, logs: Logits, features: Features) -> Logits:
-        logs = logs if self.pooling is None else self.pooling.pool(logs)
+    def correction(self, tempered: Logits, features: Features) -> Logits:
+        logs = for_stack(self.pooling, tempered)
         predictors, projected = logit_predictors(logs), None
         if self.projection is not None and self.gaussians is not None:
             projected = self.projection(features)
@@ -58,12 +70,11 @@ class Adaptive(Scaler, kind="stacked-temperature"):
         correction = self.stack.correction(predictors)
         if self.perturbation is not None:
             correction = self.perturbation.correction(logs, predictors, correction, projected)
-        return correction if self.pooling is None else self.pooling.spread(correction)
+        return from_stack(self.pooling, correction, tempered)
 
     def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
         logs = tempered_logs(self.temperature, logits)
-        factor = nearest_factor(logs, self.correction(logs, features))
-        return Scaling(self.temperature / factor.reshape(logits.shape[:-1]))
+        return Scaling(self.temperature / nearest_factor(logs, self.correction(logs, features)))
 
 
 @weights_record
@@ -76,4 +87,4 @@ class Fused(Adaptive, kind="stacked"):
 
     def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
         correction = self.correction(tempered_logs(self.temperature, logits), features)
-        return Scaling(jax.numpy.broadcast_to(self.temperature, logits.shape[:-1]), correction.reshape(logits.shape))
+        return Scaling(jax.numpy.broadcast_to(self.temperature, logits.shape[:-1]), correction)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.numerics.softmax import Logits, flushed_exp
+from adats_jax.numerics.softmax import Logits, flushed_exp, largest
 from adats_jax.numerics.softmax_regression import LOWEST_LOG, SoftmaxRegression
 from adats_jax.runtime.progress import with_progress
 from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
@@ -23,10 +23,15 @@ _BIAS_PENALTIES = (0.3, 100.0)  # The prior deviation of a bias is kept between 
 
 
 def logit_predictors(logs: Logits) -> Predictors:
-    """log p, p^(1/2) and p^(1/8). The roots let the correction curve, where one temperature is linear in log p."""
+    """log p; two roots of p, which let the correction curve; and log p times the row's confidence."""
     xp = namespace(logs)
     clipped = xp.maximum(logs, LOWEST_LOG)
-    return {"log_probability": clipped, "square_root": xp.exp(clipped / 2), "eighth_root": xp.exp(clipped / 8)}
+    return {
+        "log_probability": clipped,
+        "square_root": xp.exp(clipped / 2),
+        "eighth_root": xp.exp(clipped / 8),
+        "times_confidence": xp.exp(largest(clipped)) * clipped,
+    }
 
 
 @weights_record
@@ -78,8 +83,8 @@ def fit_stack(
 
     def as_stack(parameters: np.ndarray) -> Stack:
         slopes, bias = np.split(parameters, [len(values)])
-        named = dict(zip(predictors, map(float32, slopes / spreads), strict=True))
-        return Stack(dict(named), float32(bias).reshape(logs.shape[1:]))
+        named: Predictors = dict(zip(predictors, map(float32, slopes / spreads), strict=True))
+        return Stack(named, float32(bias).reshape(logs.shape[1:]))
 
     best, hessian = problem.solve(np.zeros(len(penalties)), weights)
     by_fold = []

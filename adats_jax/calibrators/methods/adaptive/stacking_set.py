@@ -8,7 +8,7 @@ from jax.tree_util import Partial
 
 from adats_jax.calibrators.folds import FOLDS, assign_folds
 from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians, fit_gaussians, one_hot
-from adats_jax.calibrators.methods.adaptive.model import tempered_logs
+from adats_jax.calibrators.methods.adaptive.model import for_stack, tempered_logs
 from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood, fit_neighbourhood, landmark_count
 from adats_jax.calibrators.methods.adaptive.pooling import Pooling, fit_pooling
 from adats_jax.calibrators.methods.adaptive.stack import Predictors, logit_predictors
@@ -47,8 +47,7 @@ class StackingSet:
 
 
 def _pooled_logs(temperature: AnyArray, pooling: Pooling | None, logits: Logits) -> Logits:
-    logs = tempered_logs(temperature, logits)
-    return logs if pooling is None else pooling.pool(logs)
+    return for_stack(pooling, tempered_logs(temperature, logits))
 
 
 def _out_of_fold_gaussians(by_fold: list[Gaussians], components: np.ndarray, folds: np.ndarray) -> Predictors:

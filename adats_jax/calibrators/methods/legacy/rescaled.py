@@ -42,8 +42,8 @@ class Rescaled(Adaptive, kind="adaptive"):
         centred = jnp.maximum(centre(logs if self.keeps_class else logs + correction), -1e4 * FAR)
         confidence = 1 / flushed_exp(centred * factor[..., None]).sum(axis=-1)
         factor *= jnp.exp(self.trim[0] + self.trim[1] * (confidence - 0.5) + self.trim[2] * jnp.log(factor))
-        scaled_correction = None if self.keeps_class else (factor[..., None] * correction).reshape(logits.shape)
-        return Scaling(self.temperature / factor.reshape(logits.shape[:-1]), scaled_correction)
+        scaled_correction = None if self.keeps_class else factor[..., None] * correction
+        return Scaling(self.temperature / factor, scaled_correction)
 
 
 @weights_record

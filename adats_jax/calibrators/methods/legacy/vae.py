@@ -135,7 +135,7 @@ class CrossFitted(Scaler, kind="cross-fitted"):
     def __call__(self, logits: Logits, features: Features, key: Array | None = None) -> Scaling:
         scores: list[Any] = []
         if self.projection is not None and self.encoder is not None:
-            components, log_length = self.projection(features)
+            components, log_length = map(jnp.asarray, self.projection(features))
             latents = self.encoder.latents(components)
             overlap, mean_size = latents @ self.encoder.class_means, jnp.square(self.encoder.class_means).sum(axis=0)
             scores = [overlap - 0.5 * mean_size, overlap / (length(latents) * jnp.sqrt(mean_size + 1e-6))]

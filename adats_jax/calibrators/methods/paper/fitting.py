@@ -46,12 +46,12 @@ class PaperScaler(Scaler, kind="paper"):
         return nnx.merge(graph, nnx.from_flat_state(filled))
 
     def latents(self, features: Features) -> Array:
-        return self._predictor().encoder(features).mean
+        return self._predictor().encoder(jnp.asarray(features)).mean
 
     def __call__(self, logits: Logits, features: Features, key: Array | None = None) -> Scaling:
         predictor = self._predictor()
         with jax.default_matmul_precision("highest"):
-            posterior = predictor.encoder(features)
+            posterior = predictor.encoder(jnp.asarray(features))
             latent = posterior.mean
             if key is not None:
                 latent = posterior.sample(jax.vmap(lambda row_key: jax.random.normal(row_key, (LATENT,)))(key))
@@ -78,7 +78,7 @@ def train_step(state: Any, batch: Example, weight: Array, noise: Array, learning
     """One Adam step on the weighted mean loss. Also returns the summed ELBO and cross-entropy."""
     parameters, moments = state
     graph = _graph(batch.features.shape[1], batch.logits.shape[1])
-    batch = batch._replace(logits=centre(batch.logits))
+    batch = batch._replace(logits=jnp.asarray(centre(batch.logits)))
 
     def loss(parameters: Any) -> tuple[Array, Array]:
         terms = jax.vmap(functools.partial(example_terms, nnx.merge(graph, parameters)))(batch, noise)

@@ -1,0 +1,54 @@
+"""The factor on a row's logits that brings their softmax nearest to a target distribution."""
+
+from typing import NamedTuple
+
+import jax
+
+from adats_jax.limits import MASKED_GAP
+from adats_jax.numerics.softmax import Logits, PerRow, Probabilities, centre, moments, unmasked
+from adats_jax.runtime.records import namespace
+
+_STEPS = 8  # Enough for three digits; a test compares them with SciPy's minimiser.
+_RANGE = (0.02, 20.0)  # Keeps the temperature finite where the target is flat, or favours another class.
+_TOLERANCE = 1e-3  # On a Newton step's relative size. The error that it leaves is about its square.
+_TINY = 1e-15  # Its square must be a float32 too, for the gradient.
+
+
+class _Search(NamedTuple):
+    factor: PerRow
+    previous: PerRow
+    low: PerRow
+    high: PerRow
+    steps: int
+
+
+def matching_factor(logits: Logits, target: Probabilities, stop_early: bool = False) -> PerRow:
+    """The b for which softmax(b * logits) is nearest to `target` in KL: the one with the same expected logit.
+
+    It takes Newton steps within a shrinking bracket. Their number is fixed, so that ONNX and gradients can follow
+    them, unless it may `stop_early` once every row has converged.
+    """
+    xp, centred = namespace(logits), centre(logits)
+    finite, clipped = unmasked(centred), xp.maximum(centred, -MASKED_GAP)  # A gradient through -inf would be NaN.
+    wanted = xp.log(_TINY - (target * finite).sum(axis=-1))
+
+    def step(search: _Search) -> _Search:
+        factor, _, low, high, steps = search
+        _, mean, variance = moments(clipped, finite, factor)
+        excess = xp.log(_TINY - mean) - wanted  # In logarithms the equation is nearly linear in b.
+        low, high = xp.where(excess > 0, factor, low), xp.where(excess < 0, factor, high)
+        newton = xp.clip(factor + excess / (xp.maximum(variance, 0) / (_TINY - mean) + 1e-3), *_RANGE)
+        inside = xp.where((newton >= low) & (newton <= high), newton, xp.sqrt(low * high))
+        return _Search(inside, factor, low, high, steps + 1)
+
+    def goes_on(search: _Search) -> bool:
+        has_moved = (xp.abs(search.factor - search.previous) > _TOLERANCE * search.factor).any() if stop_early else True
+        return (search.steps < _STEPS) & has_moved
+
+    ones = xp.ones_like(wanted)
+    search = _Search(ones, 0 * ones, _RANGE[0] * ones, _RANGE[1] * ones, 0)
+    if stop_early and isinstance(logits, jax.Array):
+        return jax.lax.while_loop(goes_on, step, search).factor
+    while goes_on(search):
+        search = step(search)
+    return search.factor

@@ -1,0 +1,87 @@
+"""Speed and memory beside an earlier commit, in one run.
+
+python -m benchmarks.release COMMIT [--data calibration.npz [--test test.npz]] [--repeats 3]
+
+Each job runs in a new process with an empty compile cache. The two versions take turns, and a figure is a median.
+Without --data it makes up 5,000 rows of 2,048 features and 100 classes.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measuring import made_up_logits, made_up_outputs, peak_gibibytes, print_table
+
+_ROOT = Path(__file__).parent.parent
+_WIDE = 4000, 50_257  # Rows of GPT-2's vocabulary.
+_WIDE_METHODS = ("temperature", "temperature-ece", "adats")
+_JOBS = {
+    **{method: f"`{method}` on {_WIDE[0]:,} rows of {_WIDE[1]:,} classes" for method in _WIDE_METHODS},
+    "default": "the default fit",
+    "fit": "`adats fit`",
+    "compare": "`adats compare --report`",
+}
+
+
+def run_job(job: str, calibration: str, test: str) -> None:
+    """In the new process: print the seconds, imports included, and the peak memory, input included."""
+    data = made_up_logits(*_WIDE) if job in _WIDE_METHODS else dict(np.load(calibration)) if job == "default" else {}
+    start = time.perf_counter()
+    import adats_jax
+    from adats_jax.cli import main as command
+
+    if data:
+        adats_jax.fit(**data, method=job if job in _WIDE_METHODS else "adats")  # type: ignore[arg-type]
+    elif command([job, calibration, *(["-o", "model.adats"] if job == "fit" else [test, "--report", "report.html"])]):
+        raise SystemExit(f"adats {job} failed")
+    print(json.dumps([time.perf_counter() - start, peak_gibibytes()]))
+
+
+def measure(source: Path, job: str, files: list[str]) -> list[float]:
+    """`source` holds the package to measure."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{_ROOT}", "XDG_CACHE_HOME": folder}
+        code = "import sys; from benchmarks.release import run_job; run_job(*sys.argv[1:])"
+        command = [sys.executable, "-c", code, job, *files]
+        done = subprocess.run(command, env=environment, cwd=folder, check=True, capture_output=True, text=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("commit")
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--test", type=Path, help="the test rows of `compare`; by default the same, a little changed")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--jobs", default=",".join(_JOBS))
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        archive = subprocess.run(
+            ["git", "archive", flags.commit, "adats_jax"], cwd=_ROOT, check=True, capture_output=True
+        )
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        data = made_up_outputs(5000, 2048, 100) if flags.data is None else dict(np.load(flags.data))
+        test = data | {"logits": data["logits"] * np.float32(1.01)} if flags.test is None else dict(np.load(flags.test))
+        files = [str(folder / "calibration.npz"), str(folder / "test.npz")]
+        for path, arrays in zip(files, (data, test), strict=True):
+            np.savez(path, **arrays)  # type: ignore[arg-type]
+        rows = []
+        for job in flags.jobs.split(","):
+            runs = [[measure(source, job, files) for source in (folder, _ROOT)] for _ in range(flags.repeats)]
+            (before, peak_before), (after, peak) = np.median(runs, axis=0)
+            figures = f"{before:.1f}", f"{after:.1f}", f"{before / after:.2f}", f"{peak_before:.2f}", f"{peak:.2f}"
+            rows.append([_JOBS[job], *figures])
+    header = ["job", "seconds then", "now", "times as fast", "peak GiB then", "now"]
+    print_table(f"Beside {flags.commit}", header, rows)
+
+
+if __name__ == "__main__":
+    main()
