@@ -34,6 +34,7 @@ from adats_jax.report.comparison_tables import comparison_tables, plain_answers
 from adats_jax.report.drift import drift_table
 from adats_jax.report.rendering import as_text, wrap
 from adats_jax.report.table import Table
+from adats_jax.runtime.prefetch import in_background
 
 FilePath = str | os.PathLike[str]
 _logger = logging.getLogger(__name__)
@@ -126,34 +127,39 @@ def _read_tests(
     return labelled, unlabelled
 
 
-def _write_report(
-    options: Options,
+def _draw(sets: list[SetPredictions], calibrators: dict[str, Calibrator], options: Options) -> tuple[list, dict]:
+    """The report's figures, and each as a PNG."""
+    from adats_jax.report.page import draw_plots
+
+    plots = draw_plots([one.as_single_label() for one in sets], calibrators, options.bins, options.latents)
+    return plots, {plot.name: plot.render("png") for plot in plots}
+
+
+def _page(
     comparison: Comparison,
     sentences: list[str],
-    sets: list[SetPredictions],
     calibrators: dict[str, Calibrator],
+    figures: tuple[list, dict],
     config: dict[str, Any],
-) -> None:
-    from adats_jax.report.page import Report, draw_plots, render_page
+) -> bytes:
+    from adats_jax.report.page import Report, render_page
 
-    assert options.report is not None
-    _logger.info("Drawing the report.")
-    plots_are_of = f"Unless they say otherwise, the figures are of {sets[0].name}."
-    if sets[0].name.endswith("cross-validation"):
+    (plots, images), first_set = figures, comparison.rows[0]["dataset"]
+    plots_are_of = f"Unless they say otherwise, the figures are of {first_set}."
+    if first_set.endswith("cross-validation"):
         plots_are_of += " Those that need a fit, and the summaries below, are of the last fold's."
     page = Report(
         title=f"Calibrating {Path(config['calibration']).name}",
         verdict=sentences,
         cautions=comparison.cautions,
         tables=_tables(comparison),
-        plots=draw_plots([one.as_single_label() for one in sets], calibrators, options.bins, options.latents),
+        plots=plots,
         plots_are_of=plots_are_of,
         summaries={label: str(calibrator.summary) for label, calibrator in calibrators.items()},
         config=config,
         answers=plain_answers(comparison.rows, comparison.recommended, sentences[0]),
     )
-    write_atomically(options.report, render_page(page))
-    _logger.info("Wrote %s.", options.report)
+    return render_page(page, images)
 
 
 def run_comparison(
@@ -164,7 +170,7 @@ def run_comparison(
     announce: Callable[[Comparison], None],
     **overrides: Any,
 ) -> Comparison:
-    """`announce` gets the result before the report is drawn. `overrides` replace arrays of the calibration set."""
+    """`announce` gets the result before the report is written. `overrides` replace arrays of the calibration set."""
     options.check([calibration, options.augmented, *tests])
     bins, seed, cautions = int(options.bins), int(options.seed), list[str]()
     rows = reader.calibration_set(calibration, options.augmented, **overrides)
@@ -189,6 +195,8 @@ def run_comparison(
         sets = [predicted]
     cautions += (calibrators[BASELINE_METHOD] if common is None else fitted_on_all_rows(BASELINE_METHOD)).summary.notes
 
+    # Drawing is Python's work and scoring is mostly the compiler's, so the two run side by side.
+    drawing = None if options.report is None else in_background(_draw, sets, calibrators, options)
     _logger.info("Scoring.")
     differences = {one.name: paired_bootstrap([one], BASELINE_METHOD, bins, seed) for one in sets}
     table = [row for one in sets for row in comparison_rows(one, differences[one.name], bins, target, seed)]
@@ -204,9 +212,11 @@ def run_comparison(
         fitted_on_all_rows(recommended).save(options.save)
         _logger.info("Wrote %s, for the method %s.", options.save, recommended)
     announce(comparison)
-    if options.report is not None:
+    if options.report is not None and drawing is not None:
+        _logger.info("Drawing the report.")
         config = {"calibration": describe(calibration), "tests": [*map(describe, tests)], "bins": bins, "seed": seed}
-        _write_report(options, comparison, sentences, sets, calibrators, config)
+        write_atomically(options.report, _page(comparison, sentences, calibrators, drawing.result(), config))
+        _logger.info("Wrote %s.", options.report)
     return comparison
 
 

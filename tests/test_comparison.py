@@ -62,6 +62,12 @@ def test_test_rows_that_are_calibration_rows_get_a_warning():
         adats_jax.compare(CLEAN._asdict(), mixed, methods=[])
 
 
+def test_copies_of_test_rows_do_not_narrow_the_intervals():
+    copied = {name: np.repeat(array, 5, axis=0) for name, array in TEST._asdict().items()}
+    once, often = (row(adats_jax.compare(CLEAN._asdict(), one, methods=[]), "none") for one in (TEST._asdict(), copied))
+    assert often["nll_change_interval"] == pytest.approx(once["nll_change_interval"], rel=0.02)
+
+
 def test_a_threshold_never_splits_a_tie():
     confidence = np.array([1.0, 0.9, 0.8, 0.8, 0.5])
     assert [threshold_for(confidence, target) for target in (0.89, 0.87, 0.5)] == [0.9, 0.8, 0.5]

@@ -1,8 +1,10 @@
 """Folds for cross-validation. They keep together the rows that would give each other's labels away."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from adats_jax.inputs.independence import dense_codes, input_codes
+from adats_jax.inputs.independence import dense_codes, input_codes, is_coarse, is_common
 from adats_jax.inputs.record import ClassifierOutputs
 
 FOLDS = 5  # As in scikit-learn.
@@ -19,24 +21,34 @@ def _joined_units(units: np.ndarray, inputs: np.ndarray, links: np.ndarray) -> n
     return csgraph.connected_components(graph, directed=False)[1][units]
 
 
-def fold_blocks(outputs: ClassifierOutputs, units: np.ndarray) -> np.ndarray:
-    """A code for each row, shared by rows that must be held out together: those of one unit, and equal rows.
+class Blocks(NamedTuple):
+    codes: np.ndarray  # Rows with the same code are held out together.
+    is_memorised: np.ndarray  # Rows of a common input. It is in every fold, so a model can simply remember it.
 
-    Units that share an input are joined. If that makes a block of over a tenth of the rows, the inputs that recur in
-    the most units become blocks of their own. Without features no model can recognise a row, so only units matter.
+
+def fold_blocks(outputs: ClassifierOutputs, units: np.ndarray) -> Blocks:
+    """The rows of one unit are a block, and units that share an input are joined, whatever their labels.
+
+    The exception is an input that new rows will have too, because it is common or the features are coarse. Holding it
+    out whole would set the thresholds by a model that had never seen it: on four yes/no features, 95% sets then
+    covered 88%. Without features, no model can recognise a row.
     """
-    if outputs.features is None or (inputs := input_codes(outputs)).max() + 1 == len(outputs):
-        return units
-    largest_block = max(len(units) / MIN_BLOCKS, np.bincount(units).max())
-    # An input that is too large for a block, such as an empty record, is as common in new rows. Holding it out whole
-    # would score a model that had never seen it, which understated one real gain by half. So it stays in its units.
-    fits = np.bincount(inputs)[inputs] <= largest_block
+    nowhere = np.zeros(len(units), bool)
+    if (
+        outputs.features is None
+        or (inputs := input_codes(outputs)).max() + 1 == len(units)
+        or is_coarse(outputs, inputs)
+    ):
+        return Blocks(units, nowhere)
     first_in_unit = np.unique(units.astype(np.int64) * len(units) + inputs, return_index=True)[1]
     recurrences = np.bincount(inputs[first_in_unit])[inputs]
-    most = recurrences.max()
-    while np.bincount(joined := _joined_units(units, inputs, fits & (recurrences <= most))).max() > largest_block:
+    is_memorised = is_common(inputs) & (recurrences > 1)
+    # Overlapping windows would chain into one block. Then the inputs in the most units become blocks of their own.
+    most, largest = recurrences.max(), max(len(units) / MIN_BLOCKS, np.bincount(units).max())
+    while np.bincount(joined := _joined_units(units, inputs, ~is_memorised & (recurrences <= most))).max() > largest:
         most //= 2
-    return dense_codes(np.where(fits & (recurrences > most), joined.max() + 1 + inputs, joined))
+    stays = is_memorised | (recurrences <= most)
+    return Blocks(dense_codes(np.where(stays, joined, joined.max() + 1 + inputs)), is_memorised)
 
 
 def assign_folds(blocks: np.ndarray, labels: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:

@@ -47,11 +47,10 @@ def cross_validate(
     rows: CalibrationSet, name: str, labels: list[str], bins: int, target: float, seed: int
 ) -> tuple[SetPredictions, dict[str, Calibrator]]:
     """Every row's out-of-fold predictions, and the last fold's calibrators."""
-    blocks = fold_blocks(rows.clean, independent_units(rows.clean))
+    blocks = fold_blocks(rows.clean, independent_units(rows.clean)).codes
     if blocks.max() + 1 < MIN_BLOCKS:
         raise InputError(
-            f"cross-validation needs at least {MIN_BLOCKS} different rows or groups, and there are {blocks.max() + 1}; "
-            "give a test set too"
+            f"cross-validation needs at least {MIN_BLOCKS} independent rows or groups, and there are {blocks.max() + 1}"
         )
     folds, parts = assign_folds(blocks, rows.clean.labels, FOLDS, np.random.default_rng(seed)), []
     for fold in range(FOLDS):

@@ -10,7 +10,7 @@ from scipy.special import betaincinv
 
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.evaluation.predictions import SetPredictions, predict_one
+from adats_jax.evaluation.predictions import COVERAGE, SetPredictions, predict_with_decisions
 from adats_jax.evaluation.scores import RowScores
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.limits import MASKED_GAP
@@ -87,7 +87,8 @@ def temperatures_between(
     # The last layer is linear, so the logits along the line are the same mix of the mean logits.
     logits = line(np.maximum(outputs.logits, outputs.logits[outputs.logits > -MASKED_GAP].min()))
     along = ClassifierOutputs(logits, np.full(len(logits), -1), line(outputs.features))
-    return predict_one(calibrator, along).temperatures.reshape(len(pairs), -1)
+    # The decisions are not needed, but the program that gives them is compiled already.
+    return predict_with_decisions(calibrator, along, COVERAGE)[0]["temperature"].reshape(len(pairs), -1)
 
 
 def latent_map(calibrator: Calibrator, outputs: ClassifierOutputs) -> np.ndarray | None:

@@ -107,6 +107,15 @@ def _face_value_sets(probabilities: np.ndarray) -> np.ndarray:
     return probabilities >= at_labels(ordered, last)[:, None]
 
 
+def predict_with_decisions(
+    calibrator: Calibrator, outputs: ClassifierOutputs, target: float
+) -> tuple[dict[str, np.ndarray], float]:
+    """Every answer but novelty, from one compiled program; and the threshold of `accept`."""
+    with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # The table shows the same.
+        predictor = internal.predictor(calibrator, "probabilities", "temperature", coverage=COVERAGE, accuracy=target)
+    return predictor.on_checked(outputs), np.asarray(predictor.model.accept_threshold).item()
+
+
 def predict_and_decide(
     name: str, calibrators: Mapping[str, Calibrator], outputs: ClassifierOutputs, target: float
 ) -> SetPredictions:
@@ -123,11 +132,7 @@ def predict_and_decide(
     threshold = face_value_threshold(plain.max(axis=1), target)
     decisions = {UNCALIBRATED: summarised(threshold, plain.max(axis=1) >= threshold, _face_value_sets(plain))}
     for method, calibrator in calibrators.items():
-        with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # The table shows the same.
-            predictor = internal.predictor(
-                calibrator, "probabilities", "temperature", coverage=COVERAGE, accuracy=target
-            )
-        answers, threshold = predictor.on_checked(outputs), np.asarray(predictor.model.accept_threshold).item()
+        answers, threshold = predict_with_decisions(calibrator, outputs, target)
         predictions[method] = Prediction(answers["probabilities"], answers["temperature"])
         decisions[method] = summarised(threshold, answers["accepted"], answers["prediction_set"])
     return SetPredictions(name, outputs, predictions, decisions)

@@ -6,7 +6,9 @@ from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.runtime.chunks import chunk_slices
 
 _SCREENING_COLUMNS = 64  # Enough to tell nearly all different rows apart, without reading a wide row whole.
-_COMMON_SHARE = 0.05  # An unlabelled row that fills more of a batch is a common input, such as an empty record.
+_SAMPLE_ROWS = 1024  # They give how often two rows agree in a column to a few percent.
+# An input in more rows than both of these is common, such as an empty record. Five yes/no features give 3% each.
+_COMMON_SHARE, _COMMON_ROWS = 0.02, 20
 
 
 def dense_codes(values: np.ndarray) -> np.ndarray:
@@ -43,6 +45,24 @@ def input_codes(outputs: ClassifierOutputs) -> np.ndarray:
     return dense_codes(screen)
 
 
+def is_coarse(outputs: ClassifierOutputs, inputs: np.ndarray) -> bool:
+    """Whether the features, or else the logits, take so few values that some rows would be equal by chance.
+
+    Two rows are equal by chance if they happen to agree in every column. Yes/no features and rounded scores do.
+    """
+    values = outputs.logits.reshape(len(outputs), -1) if outputs.features is None else outputs.features
+    distinct = np.random.default_rng(0).permutation(np.unique(inputs, return_index=True)[1])
+    sample = values[distinct[:_SAMPLE_ROWS]]
+    agreement = (sample == np.roll(sample, 1, axis=0)).mean(axis=0)
+    agreement += (1 - agreement) / len(distinct)  # Both rows may have drawn the same one of the distinct inputs.
+    return bool(len(outputs) ** 2 / 2 * np.prod(agreement) >= 1)
+
+
+def is_common(codes: np.ndarray) -> np.ndarray:
+    """For each row, whether its code fills so many rows that it will be frequent in new ones too."""
+    return np.bincount(codes)[codes] > max(_COMMON_ROWS, _COMMON_SHARE * len(codes))
+
+
 def _group_codes(row_codes: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """A code for each group, shared by groups that hold the same rows in any order."""
     hashes = np.zeros(groups.max() + 1, np.uint64)
@@ -67,16 +87,6 @@ def _copies_by_labels(
     return labels_agree & (repeats <= repeats[labels_agree & has_mistake].max(initial=1))
 
 
-def _copies_by_values(outputs: ClassifierOutputs, inputs: np.ndarray, contents: np.ndarray) -> np.ndarray:
-    """The same without labels: equal rows are copies if their values are too finely graded to be equal by chance."""
-    values = outputs.logits if outputs.features is None else outputs.features
-    distinct = np.unique(inputs, return_index=True)[1]
-    columns = values[:, :: max(1, values.shape[1] // _SCREENING_COLUMNS)][distinct].T
-    agreement = [np.square(np.unique(column, return_counts=True)[1] / len(column)).sum() for column in columns]
-    pairs_by_chance = len(outputs) ** 2 / 2 * np.prod(agreement)
-    return (pairs_by_chance < 1) & (np.bincount(contents)[contents] <= _COMMON_SHARE * len(contents))
-
-
 def independent_units(outputs: ClassifierOutputs) -> np.ndarray:
     """A code from 0 for each row, shared by the rows of one group and by true copies.
 
@@ -87,8 +97,8 @@ def independent_units(outputs: ClassifierOutputs) -> np.ndarray:
     if inputs.max() + 1 == len(outputs):
         return groups
     contents = _group_codes(inputs, groups)
-    if outputs.labels.min() < 0:
-        is_copy = _copies_by_values(outputs, inputs, contents)
+    if outputs.labels.min() < 0:  # Without labels, only the values can tell copies from chance.
+        is_copy = ~is_common(contents) & (not is_coarse(outputs, inputs))
     else:
         is_copy = _copies_by_labels(outputs, inputs, groups, contents)
     return dense_codes(np.where(is_copy, contents, len(contents) + np.arange(len(contents)))[groups])

@@ -47,8 +47,10 @@ def matching_factor(logits: Logits, target: Probabilities, stop_early: bool = Fa
 
     ones = xp.ones_like(wanted)
     search = _Search(ones, 0 * ones, _RANGE[0] * ones, _RANGE[1] * ones, 0)
-    if stop_early and isinstance(logits, jax.Array):
+    if not isinstance(logits, jax.Array):
+        while goes_on(search):
+            search = step(search)
+        return search.factor
+    if stop_early:
         return jax.lax.while_loop(goes_on, step, search).factor
-    while goes_on(search):
-        search = step(search)
-    return search.factor
+    return jax.lax.fori_loop(0, _STEPS, lambda _, search: step(search), search).factor

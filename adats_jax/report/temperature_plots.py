@@ -73,7 +73,7 @@ def interpolation(predicted: SetPredictions, calibrators: Mapping[str, Calibrato
     ):
         return None
     pairs = list(dict.fromkeys(pairs[:2] + pairs[-2:]))
-    steps = np.linspace(0, 1, 61, dtype=np.float32)
+    steps = np.linspace(0, 1, 301, dtype=np.float32)
     figure, axes = style.panels(len(calibrators), 2, 3.2)
     for panel, (method, calibrator) in zip(axes, calibrators.items(), strict=True):
         lines = temperatures_between(calibrator, outputs, pairs, steps)

@@ -1,13 +1,20 @@
-"""Preparing the next few items on other threads."""
+"""Preparing work on other threads."""
 
 import collections
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
-_AHEAD = 4
+_AHEAD = 4  # Enough to hide one slow item, and it bounds the memory.
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+
+def in_background(function: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *arguments)
+    pool.shutdown(wait=False)
+    return future
 
 
 def prefetched(make: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = 1) -> Iterator[_Result]:

@@ -12,6 +12,7 @@ from adats_jax.calibrators.methods import Method
 from adats_jax.calibrators.methods.paper import fitting as paper
 from adats_jax.calibrators.methods.paper.gaussian import Gaussian
 from adats_jax.calibrators.methods.paper.model import AdaTS
+from adats_jax.runtime import chunks
 from tests.classifiers import METHODS, ROWS, SHARED, Outputs, fit, fitted, needs_shared, nll, outputs, shifted
 
 CLEAN, TEST = outputs(), outputs(1, rows=3000)
@@ -38,10 +39,12 @@ def test_a_real_classifier_at_three_scales():
     np.testing.assert_allclose(results[1:], [results[0]] * 2, atol=1e-4)
 
 
-def test_temperature_ece_is_the_best_of_its_grid():
-    grid = np.arange(1, 101) / 10
-    errors = [adats_jax.evaluate(softmax(CLEAN.logits / value, axis=1), CLEAN.labels)["ece"] for value in grid]
-    assert fitted("temperature-ece").summary.temperature == grid[np.argmin(errors)]
+@pytest.mark.parametrize(("factor", "bins"), [(1, 15), (0.2, 15), (3, 200), (30, 15)])
+def test_temperature_ece_is_the_best_of_its_grid(factor, bins):
+    grid, logits = np.arange(1, 101) / 10, CLEAN.logits * factor
+    each = (softmax(logits / np.float32(value), axis=1) for value in grid)
+    errors = [adats_jax.evaluate(one, CLEAN.labels, bins)["ece"] for one in each]
+    assert fit(logits, CLEAN.labels, None, "temperature-ece", bins=bins).summary.temperature == grid[np.argmin(errors)]
 
 
 def test_features_beat_one_temperature_by_about_the_promised_gain():
@@ -206,6 +209,31 @@ def test_a_users_float64_setting_changes_nothing():
     with jax.enable_x64(True):
         probabilities = fit(*CLEAN).predict_proba(TEST.logits, TEST.features)
     np.testing.assert_allclose(probabilities, fitted("adats").predict_proba(TEST.logits, TEST.features), atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["temperature", "temperature-ece", "adats", "adats-fused"])
+def test_large_sets_run_jitted_and_give_the_same_fit(method, monkeypatch):
+    small, calls, call = fitted(method), [], chunks._call
+    monkeypatch.setattr(chunks, "_JIT_FROM_VALUES", 0)
+    monkeypatch.setattr(chunks, "_BULK_CHUNK_VALUES", 1024)
+    monkeypatch.setattr(chunks, "_call", lambda *arguments: calls.append(len(arguments[1])) or call(*arguments))
+    large = fit(*CLEAN, method)
+    assert set(calls) == {256} and large.threshold(0.85) == pytest.approx(small.threshold(0.85), abs=1e-4)
+    np.testing.assert_allclose(*(one.predict_proba(TEST.logits, TEST.features) for one in (large, small)), atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["temperature", "adats"])
+def test_a_calibrator_can_be_told_to_store_no_rows_features(method):
+    copy = shifted(CLEAN)
+    extra = {"augmented_logits": copy.logits, "augmented_features": copy.features} if method == "adats" else {}
+
+    def keeps_points(calibrator):
+        return any("landmarks" in jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(calibrator))
+
+    private = fit(*CLEAN, method, store_features=False, **extra)
+    assert keeps_points(fitted(method)) and not keeps_points(private) and private.uses_features == (method == "adats")
+    np.testing.assert_array_equal(private.novelty(TEST.logits, TEST.features), private.novelty(TEST.logits))
+    assert private.monitor(TEST.logits, TEST.features[::-1]).features_broken
 
 
 def test_fit_seeds_takes_what_fit_takes():

@@ -50,10 +50,34 @@ def test_an_augmented_copy_never_sees_the_label_of_its_row():
 def test_identical_rows_and_groups_share_a_fold():
     rows = ClassifierOutputs(*CLEAN, groups=np.arange(1000) // 2).take(np.r_[:1000, 0, 5])
     rows.groups[-2:] = 600, 601
-    groups = fold_blocks(rows, independent_units(rows))
+    groups = fold_blocks(rows, independent_units(rows)).codes
     folds = assign_folds(groups, rows.labels, 5, np.random.default_rng(0))
     assert groups.max() == 499 and (folds[:1000:2] == folds[1:1000:2]).all() and (folds[-2:] == folds[[0, 5]]).all()
     assert np.ptp(np.bincount(folds)) <= 4
+
+
+def test_equal_rows_share_a_fold_even_if_their_labels_differ():
+    logits, labels, features = (np.repeat(array, 6, axis=0) for array in noise_only(250))
+    labels[::6] = (labels[::6] + 1) % 4  # As when one of six annotators disagrees.
+    assert "fell back" in str(fit(logits, labels, features, "adats-fused").summary)
+
+
+def test_overlapping_windows_do_not_chain_into_one_block():
+    windows = (4 * np.arange(240)[:, None] + np.arange(8)).ravel()
+    rows = ClassifierOutputs(*(array[windows] for array in CLEAN), groups=np.arange(1920) // 8)
+    blocks = fold_blocks(rows, independent_units(rows)).codes
+    assert np.bincount(blocks).max() <= 8 and all(len(set(blocks[windows == row])) == 1 for row in range(964))
+
+
+def test_the_interval_of_the_gain_covers_the_true_gain():
+    new, covered = outputs(1, rows=20_000), []
+    for seed in range(10, 40):
+        rows = outputs(seed, rows=400)
+        copies = [np.repeat(array, 1 + np.arange(400) % 3, axis=0) for array in rows]
+        calibrator, baseline = fit(*copies), fit(*copies, "temperature")
+        low, high = calibrator.summary.gain_interval
+        covered.append(low <= 1 - nll(calibrator, new) / nll(baseline, new) <= high)
+    assert np.mean(covered) >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 30)
 
 
 def test_the_interval_of_the_gain_counts_groups():

@@ -2,9 +2,13 @@ import jax
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.special import expit
 
 import adats_jax
+from adats_jax.calibrators.thresholds import certified_accuracy
+from tests import populations
 from tests.classifiers import METHODS, fit, fitted, outputs, shifted
+from tests.populations import KINDS, draws, inputs, population
 
 CLEAN, TEST = outputs(), outputs(1, rows=6000)
 ROWS = TEST.logits, TEST.features
@@ -41,16 +45,123 @@ def test_coverage_within_each_class():
     assert overall[TEST.labels == 3].mean() < 0.8 and min(each[TEST.labels == k].mean() for k in range(4)) > 0.86
 
 
-def test_the_threshold_is_the_lowest_that_the_binomial_bound_allows():
+def test_the_threshold_is_the_last_of_a_fixed_sequence_of_binomial_tests():
     calibrator = fitted("temperature")
     confidence = calibrator.predict_proba(CLEAN.logits).max(axis=1)
-    order = np.argsort(-confidence)
-    right = np.cumsum((CLEAN.logits.argmax(axis=1) == CLEAN.labels)[order])
-    passes = stats.binom.sf(right - 1, np.arange(1, 1001), 0.85) <= 0.05
-    assert calibrator.threshold(0.85) == pytest.approx(confidence[order][passes].min(), abs=1e-5)
+    order, kept = np.argsort(-confidence), np.arange(1, 1001)
+    right, expected = (np.cumsum(one[order]) for one in (CLEAN.logits.argmax(axis=1) == CLEAN.labels, confidence))
+    start = np.argmax(stats.beta.ppf(0.1, expected, kept - expected + 1))
+    for target in (0.8, 0.85, 0.9):
+        first_failure = start + np.argmax(stats.binom.sf(right - 1, kept, target)[start:] > 0.1)
+        assert calibrator.threshold(target) == pytest.approx(confidence[order][first_failure - 1], abs=1e-5)
     np.testing.assert_array_equal(
         calibrator.accept(CLEAN.logits, accuracy=0.85), confidence >= calibrator.threshold(0.85)
     )
+
+
+def test_a_set_reaches_down_to_the_conformal_rank_and_no_further():
+    """Of 39 rows, 90% takes the 36th score and 92% the 37th. Without the n + 1, 92% would take the 36th too."""
+    margins = np.linspace(0.1, 3.9, 39)
+    calibrator = fit(margins, (np.arange(39) >= 8) * 1, method="temperature")  # The eight least sure are wrong.
+    for coverage, rank in ((0.9, 36), (0.92, 37)):
+        has_both = calibrator.predict_set(margins, coverage=coverage).all(axis=1)
+        np.testing.assert_array_equal(has_both, np.arange(39) < rank - 31)
+
+
+def outcomes(calibrator, rows, accuracy):
+    """Among very many rows: the coverage overall and of the last class, the share answered, and a broken promise."""
+    labels, weights = rows["labels"], rows.get("sample_weight", np.ones(len(rows["labels"])))
+    overall, by_class = (
+        calibrator.predict_set(**inputs(rows), coverage=0.9, per_class=one)[np.arange(len(labels)), labels]
+        for one in (False, True)
+    )
+    probabilities = calibrator.predict_proba(**inputs(rows))
+    answered = weights * (probabilities.max(axis=1) >= calibrator.threshold(accuracy))
+    return (
+        np.average(overall, weights=weights),
+        np.average(by_class, weights=weights * (labels == labels.max())),
+        answered.sum() / weights.sum(),
+        answered @ (probabilities.argmax(axis=1) == labels) < accuracy * answered.sum(),
+    )
+
+
+@pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
+@pytest.mark.parametrize("kind", KINDS)
+def test_sets_and_answers_keep_their_promise_over_many_draws(kind):
+    rows, accuracy = population(KINDS[kind]), 0.7 if kind == "weights" else 0.8
+    calibrators = (adats_jax.fit(**one, method="temperature") for one in draws(KINDS[kind], 1000, 60))
+    coverage, of_last_class, answered, broken = np.mean([outcomes(one, rows, accuracy) for one in calibrators], axis=0)
+    assert 0.89 < coverage < (0.95 if kind == "ties" else 0.915) and of_last_class > 0.885
+    assert answered > 0.25 and broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 60)
+
+
+@pytest.mark.parametrize("method", ["adats", "adats-fused"])
+def test_a_cross_fitted_method_keeps_them_too(method):
+    new = outputs(1, rows=20_000)._asdict()
+    calibrators = [fit(*outputs(seed, rows=400), method) for seed in range(10, 40)]
+    coverage, of_last_class, answered, broken = np.mean([outcomes(one, new, 0.8) for one in calibrators], axis=0)
+    assert all(one.uses_features for one in calibrators) and 0.89 < coverage < 0.92 and of_last_class > 0.885
+    assert answered > 0.4 and broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 30)
+
+
+def certified(confidence, correct, units=None):
+    order, units = np.argsort(-confidence), np.arange(len(correct)) if units is None else units
+    return confidence[order], certified_accuracy(confidence[order], correct[order], np.ones(len(correct)), units[order])
+
+
+def test_learn_then_test_errs_in_at_most_one_draw_of_ten():
+    """The confidences are true and uniform from 1/2 to 1, so rows above t are right (1 + t) / 2 of the time."""
+    rng, targets, broken = np.random.default_rng(0), np.array([0.8, 0.85, 0.9]), []
+    for _ in range(1500):
+        confidence = rng.uniform(0.5, 1, 300)
+        ordered, accuracy = certified(confidence, rng.random(300) < confidence)
+        broken.append([(1 + ordered[accuracy >= target].min(initial=np.inf)) / 2 < target for target in targets])
+    assert np.mean(broken, axis=0).min() > 0.03 and np.mean(broken, axis=0).max() <= 0.1
+
+
+def test_a_flat_accuracy_curve_below_the_target_seldom_gets_a_threshold():
+    rng = np.random.default_rng(0)
+    margins = (rng.uniform(1, 4, 5000) for _ in range(200))
+    best = [certified(expit(margin), rng.random(5000) < 0.895)[1].max() for margin in margins]
+    assert np.mean(np.array(best) >= 0.9) <= 0.1 and np.mean(np.array(best) >= 0.85) > 0.9
+
+
+@pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
+def test_unequal_groups_count_as_kishs_size():
+    """1,000 single rows and five groups of 200 are worth 20 rows, which cannot show 97% however right they are."""
+    rng, groups = np.random.default_rng(0), np.r_[np.arange(1000), 1000 + np.arange(1000) // 200]
+    for _ in range(10):
+        margins = rng.normal(5, 0.5, 2000)
+        calibrator = fit(margins, (rng.random(1005) < np.where(np.arange(1005) < 1000, 0.99, 1))[groups], groups=groups)
+        assert calibrator.threshold(0.97) == np.inf and calibrator.threshold(0.8) < 1
+    best = certified(np.ones(2000), np.ones(2000, bool), groups)[1].max()
+    assert best == pytest.approx(0.1 ** (1 / (2000**2 / (1000 + 5 * 200**2))))
+
+
+def test_equal_rows_from_different_folds_are_accepted_together_or_not_at_all():
+    rows = populations.ties(np.random.default_rng(0), 4000)
+    rows["probabilities"] = rows["probabilities"] ** 2  # A distortion that adats-fused mends.
+    calibrator = adats_jax.fit(**rows, method="adats-fused")
+    candidates = np.asarray(calibrator._state.thresholds.accuracy) > 0
+    assert calibrator.summary.changed and 0 < candidates.sum() <= len(np.unique(rows["probabilities"]))
+
+
+@pytest.mark.parametrize("method", ["temperature", "adats-fused"])
+def test_few_distinct_inputs_count_as_independent_rows(method):
+    rows = population(populations.few_inputs)
+    calibrators = [adats_jax.fit(**one, method=method) for one in draws(populations.few_inputs, 2000, 3)]
+    for calibrator in calibrators:
+        coverage, _, answered, _ = outcomes(calibrator, rows, 0.8)
+        assert coverage > 0.885 and answered > 0.6 and calibrator.predict_set(**inputs(rows)).mean() < 0.85
+        assert calibrator.uses_features == (method == "adats-fused")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_row_that_recurs_in_every_group_hides_no_repeats(seed):
+    calibrator = adats_jax.fit(**populations.repeated_sentences(seed), method="adats-fused")
+    new = populations.repeated_sentences(99, sentences=1000, repeats=1)
+    covered = np.take_along_axis(calibrator.predict_set(**inputs(new)), new["labels"][..., None], axis=-1)
+    assert "fell back" in str(calibrator.summary) and calibrator.summary.gain < 0.01 and covered.mean() > 0.94
 
 
 def test_copies_add_no_certainty_and_weights_move_the_promise():

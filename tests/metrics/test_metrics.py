@@ -66,6 +66,32 @@ def test_masked_rows_count_for_nothing_under_jit_and_vmap(name):
     np.testing.assert_allclose(result, [expected] * 2, atol=2e-6)
 
 
+@pytest.mark.parametrize("name", sorted(set(metrics.__all__) - {"PROBABILITY_FLOOR", "ReliabilityBins"}))
+def test_sharded_and_weighted_rows_give_the_unsharded_result(name):
+    metric, weights = getattr(metrics, name), np.float32(np.arange(600) % 3)
+    by_rows = jax.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.P("rows"))
+    probabilities, labels, sharded_weights = jax.device_put((PROBABILITIES, LABELS, weights), by_rows)
+    found = jax.jit(metric)(probabilities, labels, weights=sharded_weights)
+    expected = jax.jit(metric)(PROBABILITIES, LABELS, weights=weights)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)
+
+
+def test_only_the_probabilities_need_be_sharded():
+    by_rows = jax.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.P("rows"))
+    assert jax.jit(metrics.ece)(jax.device_put(PROBABILITIES, by_rows), LABELS) == pytest.approx(
+        EXPECTED["ece"], abs=2e-6
+    )
+
+
+def test_evaluate_gives_what_the_metrics_give_with_weights():
+    weights = np.random.default_rng(0).lognormal(size=600).astype(np.float32)
+    for name, score in adats_jax.evaluate(PROBABILITIES, LABELS, sample_weight=weights).items():
+        assert jax.jit(getattr(metrics, name))(PROBABILITIES, LABELS, weights=weights) == pytest.approx(score, abs=2e-6)
+    assert metrics.nll(PROBABILITIES, LABELS, weights=weights) == pytest.approx(
+        log_loss(LABELS, PROBABILITIES, sample_weight=weights)
+    )
+
+
 def test_reliability_bins_and_contributions_follow_each_bin():
     bins = jax.jit(metrics.reliability_bins)(PROBABILITIES, LABELS)
     contributions = jax.jit(metrics.contributions)(PROBABILITIES, LABELS)
@@ -112,7 +138,7 @@ def test_twenty_million_rows_do_not_saturate_float32():
 
 
 def test_a_set_of_many_chunks_scores_as_its_parts_do(monkeypatch):
-    monkeypatch.setattr("adats_jax.runtime.chunks._HOST_CHUNK_VALUES", 1000)
+    monkeypatch.setattr("adats_jax.runtime.chunks._BULK_CHUNK_VALUES", 1000)
     many = functools.partial(np.repeat, repeats=15, axis=0)
     scores = adats_jax.evaluate(many(PROBABILITIES), many(LABELS))
     for name in ("accuracy", "nll", "brier", "ece", "ada_ece", "classwise_ece"):

@@ -2,9 +2,11 @@ import jax
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import adats_jax
+from adats_jax.monitoring.label_shift import estimate_shares
 from tests.classifiers import METHODS, ROOT, fit, fitted, nll, outputs
 
 TEST = outputs(1, rows=3000)
@@ -72,7 +74,7 @@ def test_shares_are_used_only_when_told():
     )
     drift = calibrator.monitor(MOVED.logits, MOVED.features, class_shares="same")
     assert drift.accuracy == pytest.approx(np.mean(MOVED.logits.argmax(axis=1) == MOVED.labels), abs=0.06)
-    for bad in ("equal", [0.5, 0.5], [1, 1, 1, 1]):
+    for bad in ("equal", [0.5, 0.5], [1, 1, 1, 1], [0.7, 0.5, -0.1, -0.1]):
         with pytest.raises(adats_jax.InputError, match="class_shares"):
             calibrator.adapt(MOVED.logits, MOVED.features, class_shares=bad)
 
@@ -117,6 +119,72 @@ def test_novelty_is_uniform_on_ordinary_rows_and_high_on_strangers():
     mixed = TEST.logits[:1500], np.r_[strangers, TEST.features[300:1500]]
     assert roc_auc_score(np.arange(1500) < 300, jax.jit(calibrator.novelty)(*mixed)) > 0.95
     assert calibrator.monitor(*mixed).novel_share == pytest.approx(0.2, abs=0.05)
+
+
+def test_one_binary_logit_is_as_novel_on_either_side():
+    rng = np.random.default_rng(0)
+    margins = rng.normal(0, 2.5, 3000)
+    labels, sure = rng.random(3000) < expit(margins), np.float32([-4, 4, -0.1])
+    for form in (lambda z: z, lambda z: np.c_[0 * z, z]):
+        low, high, unsure = fit(form(margins), labels, method="temperature").novelty(form(sure))
+        assert low == pytest.approx(high, abs=0.01) and high < 0.2 and unsure > 0.9
+
+
+@pytest.mark.parametrize("constant", [0, 7.3])
+def test_a_column_that_was_constant_is_watched(constant):
+    def with_column(rows, values):
+        return np.c_[rows.features, np.broadcast_to(values, len(rows.labels))].astype(np.float32)
+
+    calibrator = fit(*outputs()[:2], with_column(outputs(), constant), "temperature")
+    stray = np.where(np.arange(3000) < 3, 40, constant)
+    kinds = [calibrator.monitor(TEST.logits, with_column(TEST, one)).kind for one in (np.float16(constant), stray, 40)]
+    assert kinds == ["none", "none", "inputs"]
+
+
+@pytest.mark.parametrize("rows", [TEST, SKEWED, MOVED], ids=["none", "classes", "inputs"])
+def test_features_that_a_method_does_not_use_play_no_part_in_adapting(rows):
+    shuffled, calibrator = RNG.permuted(rows.features + 1, axis=1), fitted("temperature")
+    with_them, without = (calibrator.adapt(rows.logits, one).predict_proba(rows.logits) for one in (shuffled, None))
+    np.testing.assert_array_equal(with_them, without)
+
+
+def test_the_correction_for_label_shift_is_shrunk_by_its_noise():
+    """With 40 classes and ten rows of each, most of a log-ratio of shares is noise."""
+    rng = np.random.default_rng(0)
+    labels = rng.integers(40, size=(2, 400))
+    labels[1, :80] = 0
+    logits = np.float32(3 * (3 * np.eye(40)[labels] + rng.normal(size=(2, 400, 40))))
+    calibrator = fit(logits[0], labels[0], method="temperature")
+    raw = np.log(calibrator.monitor(logits[1]).class_shares / calibrator._state.reference.class_shares)
+    bias = np.asarray(calibrator.adapt(logits[1])._state.adjustment.bias)
+    assert np.abs(bias[1:]).mean() < 0.6 * np.abs(raw[1:]).mean() and bias[0] > 0.3 * raw[0] > 0.5
+
+
+def test_a_class_with_no_rows_keeps_a_share_above_zero():
+    sure = np.float32(np.eye(3)[np.arange(100) % 2])
+    assert estimate_shares(sure, np.ones(100, "f4"), np.full(3, 1 / 3))[2] == pytest.approx(0.5 / 101.5)
+
+
+def test_weights_act_as_repeats_and_zero_leaves_a_row_out():
+    calibrator, weights = fitted("adats-fused"), np.array([3, 1, 1, 0])[TEST.labels]
+    drift = calibrator.monitor(TEST.logits, TEST.features, sample_weight=weights)
+    assert (drift.kind, drift.rows) == ("classes", np.count_nonzero(weights))
+    np.testing.assert_allclose(drift.class_shares, np.bincount(TEST.labels, weights) / weights.sum(), atol=0.05)
+    adapted = calibrator.adapt(TEST.logits, TEST.features, sample_weight=weights)
+    before, after = (
+        adats_jax.evaluate(one.predict_proba(TEST.logits, TEST.features), TEST.labels, sample_weight=weights)["nll"]
+        for one in (calibrator, adapted)
+    )
+    assert after < 0.85 * before
+    with pytest.raises(adats_jax.InputError, match="10 rows with a weight above 0 are too few"):
+        calibrator.monitor(TEST.logits, sample_weight=np.arange(3000) < 10)
+
+
+def test_labels_of_one_group_count_as_one():
+    wrong = np.where(np.arange(3000) < 300, (TEST.logits.argmax(axis=1) + 1) % 4, -100)
+    groups, calibrator = np.maximum(np.arange(3000), 299), fitted("temperature")
+    alone, grouped = (calibrator.adapt(TEST.logits, labels=wrong, groups=one) for one in (None, groups))
+    assert alone.summary.adaptation and not grouped.summary.adaptation
 
 
 def test_a_long_stream_is_sampled_evenly(monkeypatch):

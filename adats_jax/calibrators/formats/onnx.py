@@ -31,7 +31,7 @@ def export(predictor: Predictor, path: str | os.PathLike[str]) -> None:
     widths = {"logits": schema.num_classes} | ({"features": schema.feature_width} if schema.feature_width else {})
     used = ["logits", "features"] if predictor.reads_features else ["logits"]
     graph = Graph()
-    with jax.enable_x64(False):
+    with jax.enable_x64(False), jax.disable_jit():  # Without `jit`, a loop of fixed length is unrolled.
         arguments = (jax.ShapeDtypeStruct((BATCH, widths[name]), np.float32) for name in used)
         traced, shapes = jax.make_jaxpr(outputs, return_shape=True)(*arguments)
         for name, result in zip(sorted(shapes), graph.run(traced, used), strict=True):

@@ -1,8 +1,10 @@
+import dataclasses
 import json
 import pickle
 import pickletools
 import warnings
 
+import jax
 import numpy as np
 import onnxruntime
 import pytest
@@ -60,17 +62,44 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
             adats_jax.load(path)
 
 
-@pytest.mark.parametrize("name", [path.stem for path in sorted((FIXTURES / "calibrators-2").glob("*.adats"))])
-def test_files_of_format_two_still_open(name):
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("calibrators-[23]/*.adats")), ids=lambda path: path.parent.name + path.stem
+)
+def test_files_of_formats_two_and_three_still_open(path):
     """These files stand for what users have stored. They must never be written again."""
-    calibrator = adats_jax.load(FIXTURES / "calibrators-2" / f"{name}.adats")
-    with np.load(FIXTURES / "calibrators-2" / "expected.npz") as expected, warnings.catch_warnings(action="ignore"):
+    calibrator, name = adats_jax.load(path), path.stem
+    with np.load(path.parent / "expected.npz") as expected, warnings.catch_warnings(action="ignore"):
         rows = expected["logits"], expected["table features" if name == "table" else "features"]
         np.testing.assert_allclose(calibrator.predict_proba(*rows), expected[name], atol=2e-5)
         if not calibrator.multilabel:
             np.testing.assert_allclose(calibrator.novelty(*rows), expected[f"{name} novelty"], atol=3e-3)
             np.testing.assert_array_equal(calibrator.predict_set(*rows, coverage=0.9), expected[f"{name} sets"])
             assert calibrator.monitor(*rows).accuracy == pytest.approx(expected[f"{name} accuracy"], abs=1e-4)
+            thresholds = json.loads((path.parent / "thresholds.json").read_text())
+            assert calibrator.threshold(0.8) == pytest.approx(thresholds[name])
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("calibrators-[12]/adats*.adats")), ids=lambda path: path.parent.name + path.stem
+)
+def test_an_old_file_is_whole_after_saving_it_again(path, tmp_path):
+    old = adats_jax.load(path)
+    old.save(tmp_path / "again.adats")
+    again = adats_jax.load(tmp_path / "again.adats")
+    with safetensors.safe_open(path, "numpy") as file:
+        arrays, summary = len(file.offset_keys()), json.loads(file.metadata()["adats"])["summary"]
+    assert len(safetensors.numpy.load_file(tmp_path / "again.adats")) == arrays
+    assert json.loads(json.dumps(dataclasses.asdict(again.summary))).items() >= summary.items()
+    jax.tree.map(np.testing.assert_array_equal, again, old)
+
+
+def test_a_file_of_format_two_still_exports(tmp_path):
+    calibrator = adats_jax.load(FIXTURES / "calibrators-2" / "adats+augmented.adats")
+    calibrator.export_onnx(tmp_path / "model.onnx")
+    with np.load(FIXTURES / "calibrators-2" / "expected.npz") as expected:
+        rows = {name: expected[name] for name in ("logits", "features")}
+        served, _ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, rows)
+        np.testing.assert_allclose(served, expected["adats+augmented"], atol=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,7 @@ class _CrossValidation:
     task: Task
     stacking: StackingSet
     keeps_class: bool
+    is_memorised: np.ndarray  # For each row of the task's sample. Remembering an input is claimed as no gain.
 
     def baseline(self, copy: int = 0) -> OutOfFold:
         if copy == 0:
@@ -81,6 +82,7 @@ class _CrossValidation:
     def gain(self, baseline_nll: np.ndarray, nll: np.ndarray) -> _Gain:
         weights = self.stacking.weights
         saved = (baseline_nll - nll) / max(np.average(baseline_nll, weights=weights), 1e-12)
+        saved[self.is_memorised[self.stacking.rows]] = 0
         return _Gain(float(np.average(saved, weights=weights)), standard_error(saved, weights, self.stacking.units))
 
 
@@ -120,14 +122,11 @@ def _fit_perturbation(
 
 def _why_too_few(task: Task, blocks: np.ndarray) -> str | None:
     clean = task.sample.clean
-    assert clean.groups is not None
-    if (units := clean.groups.max() + 1) < MIN_BLOCKS <= len(clean):
+    if (groups := blocks.max() + 1) < MIN_BLOCKS <= len(clean):
         return (
-            f"The rows form only {units} independent groups, too few to check a gain on. Copies of a row are one "
+            f"The rows form only {groups} independent groups, too few to check a gain on. Copies of a row are one "
             "group, and so are the rows under one index of a leading axis, unless groups= says otherwise"
         )
-    if blocks.max() + 1 < MIN_BLOCKS <= len(clean):
-        return f"The rows have only {blocks.max() + 1} different inputs, too few to check a gain on"
     if np.sum(clean.logits.argmax(axis=-1) != clean.labels) < _MIN_MISTAKES:
         return f"Under {_MIN_MISTAKES} mistakes are too few to learn from"
     return None
@@ -148,15 +147,17 @@ def _fit(task: Task, kind: type[Adaptive]) -> Fitted:
     assert clean.groups is not None
     if clean.multilabel and clean.num_classes > MAX_COLUMNS:
         raise InputError(f"{task.summary.method} takes up to {MAX_COLUMNS:,} labels; use the method temperature")
-    blocks = fold_blocks(clean, clean.groups)
+    blocks, is_memorised = fold_blocks(clean, clean.groups)
     if reason := _why_too_few(task, blocks):
         return task.fall_back(f"{reason}, so it fell back to one temperature.")
     stacking, stack = _stacked(task, blocks)
     notes = [] if task.projection is not None else ["No features were given, so it works from the logits alone."]
     if len(stacking.rows) < len(task.rows.clean):
         notes.append(f"Its stack was fitted on a random {len(stacking.rows):,} of the rows.")
+    if is_memorised.any():
+        notes.append(f"The gain counts nothing for the {is_memorised.mean():.0%} of rows that have a common input.")
 
-    validation = _CrossValidation(task, stacking, keeps_class=kind is Adaptive)
+    validation = _CrossValidation(task, stacking, keeps_class=kind is Adaptive, is_memorised=is_memorised)
     baseline, perturbation = validation.baseline(), None
     if task.sample.copies:
         perturbation, (held_out, *copies) = _fit_perturbation(validation, stack, baseline)

@@ -1,0 +1,46 @@
+"""The intervals of `compare`, over many draws of the test rows."""
+
+import numpy as np
+import pytest
+
+import adats_jax
+from adats_jax.evaluation.bootstrap import paired_bootstrap
+from adats_jax.evaluation.predictions import Prediction, SetPredictions
+from adats_jax.inputs.checks import check_calibration_set
+from adats_jax.numerics.softmax import tempered_softmax
+from tests.populations import KINDS, draws, population
+
+TRUE_TEMPERATURES = {"two_classes": 1.5, "ties": 1.0}
+
+
+def predictions(kind, rows):
+    """A calibrated baseline against an overconfident method, which is where plain bootstrap intervals of ECE fail."""
+    outputs, temperature = check_calibration_set(**rows).clean, TRUE_TEMPERATURES.get(kind, 2.0)
+    logits = np.maximum(outputs.logits, -4) if kind == "ties" else outputs.logits
+    each = {"temperature": temperature, "method": 0.8 * temperature}
+    predicted = {name: Prediction(tempered_softmax(np.float32(one), logits), None) for name, one in each.items()}
+    return SetPredictions("test", outputs, predicted)
+
+
+def true_differences(kind):
+    everything = predictions(kind, population(KINDS[kind], 500_000))
+    base, method = (
+        adats_jax.evaluate(one.probabilities, everything.outputs.labels, sample_weight=everything.outputs.weights)
+        for one in everything.predictions.values()
+    )
+    return method["nll"] / base["nll"] - 1, method["ece"] - base["ece"]
+
+
+@pytest.mark.parametrize("kind", ["two_classes", "ties", "groups", "weights"])
+def test_intervals_cover_the_true_difference(kind):
+    truth, sets = true_differences(kind), (predictions(kind, rows) for rows in draws(KINDS[kind], 1000, 50))
+    intervals = np.array([paired_bootstrap([one], "temperature", 15, 0)["method"][:2] for one in sets])
+    covered = ((intervals[..., 1] <= truth) & (truth <= intervals[..., 2])).mean(axis=0)
+    assert covered.min() >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 50)
+    assert np.mean(intervals[:, 1, 2] - intervals[:, 1, 1]) < (0.3 if kind == "groups" else 0.15)
+
+
+def test_a_method_that_equals_the_baseline_differs_by_nothing():
+    predicted = predictions("two_classes", population(KINDS["two_classes"], 1000))
+    predicted.predictions["method"] = predicted.predictions["temperature"]
+    assert not np.any(paired_bootstrap([predicted], "temperature", 15, 0)["method"])

@@ -1,0 +1,56 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from adats_jax.inputs.checks import check_calibration_set
+from adats_jax.inputs.independence import independent_units
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.numerics.effective_size import effective_size
+from tests import populations
+from tests.classifiers import outputs
+
+CLEAN = ClassifierOutputs(*outputs())
+with_and_without_labels = pytest.mark.parametrize("labelled", [True, False])
+
+
+def size(rows, labelled=True):
+    rows = check_calibration_set(**rows).clean if isinstance(rows, dict) else rows
+    rows = rows if labelled else dataclasses.replace(rows, labels=np.full(len(rows), -1))
+    return effective_size(rows.row_weights, independent_units(rows))
+
+
+@with_and_without_labels
+@pytest.mark.parametrize("features", [CLEAN.features, None], ids=["features", "logits alone"])
+def test_copies_count_once(features, labelled):
+    rows = dataclasses.replace(CLEAN, features=features)
+    assert size(rows.take(np.tile(np.arange(1000), 7)), labelled) == 1000
+    assert size(rows.take(np.r_[:1000, :500, :500]), labelled) == pytest.approx(2000**2 / (500 * 9 + 500))
+
+
+def test_copies_of_one_binary_logit_are_told_by_their_labels():
+    rows = populations.two_classes(np.random.default_rng(0), 300)
+    assert size({name: np.repeat(values, 6) for name, values in rows.items()}) == 300
+
+
+@with_and_without_labels
+@pytest.mark.parametrize("kind", [populations.few_inputs, populations.ties])
+def test_rows_that_are_equal_by_chance_are_independent(kind, labelled):
+    assert all(size(rows, labelled) == 2000 for rows in populations.draws(kind, 2000, 10))
+
+
+@with_and_without_labels
+def test_one_common_input_is_no_group_of_copies(labelled):
+    right = np.flatnonzero(CLEAN.logits.argmax(axis=1) == CLEAN.labels)[0]
+    assert size(CLEAN.take(np.r_[:1000, np.full(400, right)]), labelled) == 1400
+
+
+@with_and_without_labels
+def test_groups_are_copies_only_if_they_are_equal_throughout(labelled):
+    assert size(populations.repeated_sentences(0), labelled) == 100
+
+
+def test_rows_that_differ_in_one_of_many_columns_are_not_equal():
+    logits = np.zeros((200, 1000), np.float32)
+    logits[:, 1] = np.arange(200)
+    assert size(ClassifierOutputs(logits, np.full(200, 5))) == 200
