@@ -29,6 +29,7 @@ _BLIND_TO_LABELS = tuple(
     f"sklearn.{package}"
     for package in ("compose", "decomposition", "feature_extraction", "impute", "pipeline", "preprocessing")
 )
+# Wider sparse features are reduced, to as many components as the neighbours use.
 _WIDEST_SPARSE, _SPARSE_COMPONENTS = 1024, 128
 
 

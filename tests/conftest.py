@@ -15,7 +15,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 def pytest_configure(config):
     # Quick tests spend their time compiling tiny programs. The marked ones run them optimised, as users do.
-    if config.getoption("markexpr") == "not external and not processes":
+    if config.getoption("markexpr") == "not external and not processes and not slow":
         os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 

@@ -73,7 +73,7 @@ def draws(kind, rows, count):
 
 
 @functools.cache
-def population(kind, rows=40_000):
+def population(kind, rows):
     """So many rows that a rate among them stands for the true one."""
     return kind(np.random.default_rng(2), rows)
 

@@ -11,7 +11,7 @@ from adats_jax.experiment.backbones.families import FAMILIES
 from adats_jax.experiment.paper import PAPER_DATASETS
 from adats_jax.experiment.settings import Settings
 
-_WORTH_SAYING_SECONDS = 3600
+_WORTH_SAYING_SECONDS = 3600  # A shorter run needs no warning.
 _logger = logging.getLogger(__name__)
 
 

@@ -15,8 +15,8 @@ from adats_jax.errors import InputError
 from adats_jax.experiment import remote
 from adats_jax.experiment.training import cluster
 
-HEARTBEAT_SECONDS = 10.0
-_MISSED_BEATS = 4
+HEARTBEAT_SECONDS = 10.0  # Well within a bucket's limit of one write a second to an object.
+_MISSED_BEATS = 4  # One slow write must not make a live run look dead.
 
 
 def _in_use(workdir: epath.Path) -> InputError:

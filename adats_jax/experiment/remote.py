@@ -19,7 +19,7 @@ from adats_jax.files.atomic import write_atomically
 
 # One client for gs:// (gcsfs), whether or not TensorFlow was built with its own.
 os.environ.setdefault("EPATH_USE_TF", "0")
-_COPY_BUFFER = 2**24
+_COPY_BUFFER = 2**24  # Each piece is a request to a bucket, so they are large.
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:

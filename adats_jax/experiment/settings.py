@@ -9,7 +9,7 @@ from adats_jax.limits import DEFAULT_BINS
 
 STAGES = ("train", "extract", "calibrate", "evaluate", "report")
 LOSSES = ("cross_entropy", "brier")
-SEVERITIES = (1, 2, 3, 4, 5)
+SEVERITIES = (1, 2, 3, 4, 5)  # As in CIFAR-10-C.
 
 
 @dataclasses.dataclass(frozen=True)

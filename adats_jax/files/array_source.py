@@ -11,7 +11,7 @@ from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, kept_column
 from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.names import listing
 
-_CHUNK_VALUES = 2**22
+_CHUNK_VALUES = 2**22  # 16 MiB of float32 at a time.
 
 
 def from_arrays(name: str, arrays: dict[str, stored.StoredArray], names: Names, class_names: Any) -> OutputsFile:

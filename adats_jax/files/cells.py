@@ -16,8 +16,8 @@ from adats_jax.inputs.columns import Columns, assemble, column_numbers, column_t
 
 _MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?"))
 _TRUTH = {"true": 1.0, "false": 0.0}
-_CELLS_TO_JUDGE = 1000
-_FEW_VALUES = 20
+_CELLS_TO_JUDGE = 1000  # Enough to tell numbers from categories, without parsing a whole column in Python.
+_FEW_VALUES = 20  # A column of so few values is a category unless nearly all of them are numbers.
 
 
 @dataclasses.dataclass

@@ -21,9 +21,9 @@ from adats_jax.files.text import MAX_LINE_CHARACTERS, blocks, open_text, read_li
 from adats_jax.inputs.names import plain
 from adats_jax.runtime.prefetch import prefetched
 
-_THREADS = 2
+_THREADS = 2  # One block is parsed while the last is converted.
 _DELIMITERS = ",;\t|"
-_SAMPLE_LINES = 60
+_SAMPLE_LINES = 60  # Room for any titles above the header, and for some rows to tell the delimiter by.
 
 
 class Line(NamedTuple):

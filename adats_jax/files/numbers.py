@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable
 
-_CELLS_TO_SEARCH = 2**18
+_CELLS_TO_SEARCH = 2**18  # Bounds the search for a number whose decimal mark leaves no doubt.
 _SIGNS = str.maketrans({"−": "-", "–": "-", "\u00a0": " ", "\u202f": " ", "’": "'"})
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.I)
 _LOOKS_NUMERIC = re.compile(r"[+-]?[\d.,' ]*\d[.,]?(e[+-]?\d+)? ?%?|[+-]?inf(inity)?", re.I)

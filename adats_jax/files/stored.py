@@ -20,11 +20,11 @@ import numpy as np
 
 from adats_jax.errors import InputError
 
-MAX_COLUMNS = 2**20
-MAX_STORED_BYTES = 2**40
-MAX_LOADED_BYTES = 2**34
-_MAX_HEADER_BYTES = 2**26
-_READ_BYTES = 2**24
+MAX_COLUMNS = 2**20  # Four times the largest vocabularies of language models.
+MAX_STORED_BYTES = 2**40  # Streaming needs no memory, so this only stops a header that is absurd.
+MAX_LOADED_BYTES = 2**34  # About what a workstation can hold, with room left for the work.
+_MAX_HEADER_BYTES = 2**26  # A header is parsed whole, and real ones are far smaller.
+_READ_BYTES = 2**24  # A read from a zip file makes a copy of this size.
 _SAFETENSORS_TYPES: dict[str, Any] = {
     **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
     **{"F16": "<f2", "F32": "<f4", "F64": "<f8", "BF16": ml_dtypes.bfloat16, "BOOL": bool},

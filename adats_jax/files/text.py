@@ -14,9 +14,9 @@ import numpy as np
 
 from adats_jax.errors import InputError
 
-MAX_TEXT_BYTES = 2**36
-MAX_LINE_CHARACTERS = 2**24
-_BLOCK_CHARACTERS = 2**23
+MAX_TEXT_BYTES = 2**36  # Four characters for each byte of numbers that can be loaded.
+MAX_LINE_CHARACTERS = 2**24  # 16 characters for each column of the widest array.
+_BLOCK_CHARACTERS = 2**23  # Large enough that Arrow's work outweighs Python's for each block.
 
 
 def _as_windows_text(error: Any) -> tuple[str, int]:

@@ -13,7 +13,7 @@ from adats_jax.files.cells import Cells, Habits
 from adats_jax.files.text import blocks, open_text
 from adats_jax.inputs.columns import as_arrow, frame_names
 
-_PIECE_VALUES = 2**21
+_PIECE_VALUES = 2**21  # 16 MiB of float64 at a time.
 _JSON_LINES = "JSON Lines"
 
 

@@ -71,7 +71,7 @@ def _group_codes(row_codes: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _copies_by_labels(
-    outputs: ClassifierOutputs, inputs: np.ndarray, groups: np.ndarray, contents: np.ndarray
+    outputs: ClassifierOutputs, inputs: np.ndarray, groups: np.ndarray, group_inputs: np.ndarray
 ) -> np.ndarray:
     """For each group, whether it and its equals are copies of one observation.
 
@@ -80,7 +80,7 @@ def _copies_by_labels(
     """
     labels = dense_codes(row_hashes(outputs.labels.astype(np.float32))).astype(np.int64)
     labelled = _group_codes(dense_codes(labels * len(outputs) + inputs), groups)
-    repeats = np.bincount(contents)[contents]
+    repeats = np.bincount(group_inputs)[group_inputs]
     labels_agree = np.bincount(labelled)[labelled] == repeats
     is_wrong = (outputs.logits.argmax(axis=-1) != outputs.labels).reshape(len(outputs), -1).any(axis=1)
     has_mistake = np.bincount(groups, is_wrong) > 0
@@ -96,9 +96,9 @@ def independent_units(outputs: ClassifierOutputs) -> np.ndarray:
     inputs = input_codes(outputs)
     if inputs.max() + 1 == len(outputs):
         return groups
-    contents = _group_codes(inputs, groups)
+    group_inputs = _group_codes(inputs, groups)
     if outputs.labels.min() < 0:  # Without labels, only the values can tell copies from chance.
-        is_copy = ~is_common(contents) & (not is_coarse(outputs, inputs))
+        is_copy = ~is_common(group_inputs) & (not is_coarse(outputs, inputs))
     else:
-        is_copy = _copies_by_labels(outputs, inputs, groups, contents)
-    return dense_codes(np.where(is_copy, contents, len(contents) + np.arange(len(contents)))[groups])
+        is_copy = _copies_by_labels(outputs, inputs, groups, group_inputs)
+    return dense_codes(np.where(is_copy, group_inputs, len(group_inputs) + np.arange(len(group_inputs)))[groups])

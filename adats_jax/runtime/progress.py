@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-SECONDS_BEFORE_A_BAR = 2.0
+SECONDS_BEFORE_A_BAR = 2.0  # A shorter wait needs no sign of life.
 _Item = TypeVar("_Item")
 
 

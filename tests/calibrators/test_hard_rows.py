@@ -58,7 +58,7 @@ def test_identical_rows_and_groups_share_a_fold():
 
 def test_equal_rows_share_a_fold_even_if_their_labels_differ():
     logits, labels, features = (np.repeat(array, 6, axis=0) for array in noise_only(250))
-    labels[::6] = (labels[::6] + 1) % 4  # As when one of six annotators disagrees.
+    labels[::6] = (labels[::6] + 1) % 4  # As when one of six labels is mistaken.
     assert "fell back" in str(fit(logits, labels, features, "adats-fused").summary)
 
 
@@ -69,15 +69,16 @@ def test_overlapping_windows_do_not_chain_into_one_block():
     assert np.bincount(blocks).max() <= 8 and all(len(set(blocks[windows == row])) == 1 for row in range(964))
 
 
+@pytest.mark.slow
 def test_the_interval_of_the_gain_covers_the_true_gain():
     new, covered = outputs(1, rows=20_000), []
-    for seed in range(10, 40):
+    for seed in range(10, 70):
         rows = outputs(seed, rows=400)
         copies = [np.repeat(array, 1 + np.arange(400) % 3, axis=0) for array in rows]
         calibrator, baseline = fit(*copies), fit(*copies, "temperature")
         low, high = calibrator.summary.gain_interval
         covered.append(low <= 1 - nll(calibrator, new) / nll(baseline, new) <= high)
-    assert np.mean(covered) >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 30)
+    assert np.mean(covered) >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 60)
 
 
 def test_the_interval_of_the_gain_counts_groups():

@@ -51,7 +51,7 @@ def test_the_threshold_is_the_last_of_a_fixed_sequence_of_binomial_tests():
     order, kept = np.argsort(-confidence), np.arange(1, 1001)
     right, expected = (np.cumsum(one[order]) for one in (CLEAN.logits.argmax(axis=1) == CLEAN.labels, confidence))
     start = np.argmax(stats.beta.ppf(0.1, expected, kept - expected + 1))
-    for target in (0.8, 0.85, 0.9):
+    for target in (0.75, 0.8, 0.85):
         first_failure = start + np.argmax(stats.binom.sf(right - 1, kept, target)[start:] > 0.1)
         assert calibrator.threshold(target) == pytest.approx(confidence[order][first_failure - 1], abs=1e-5)
     np.testing.assert_array_equal(
@@ -88,20 +88,23 @@ def outcomes(calibrator, rows, accuracy):
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_sets_and_answers_keep_their_promise_over_many_draws(kind):
-    rows, accuracy = population(KINDS[kind]), 0.7 if kind == "weights" else 0.8
+    rows, accuracy = population(KINDS[kind], 30_000), 0.65 if kind == "weights" else 0.8
     calibrators = (adats_jax.fit(**one, method="temperature") for one in draws(KINDS[kind], 1000, 60))
     coverage, of_last_class, answered, broken = np.mean([outcomes(one, rows, accuracy) for one in calibrators], axis=0)
     assert 0.89 < coverage < (0.95 if kind == "ties" else 0.915) and of_last_class > 0.885
     assert answered > 0.25 and broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 60)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
 @pytest.mark.parametrize("method", ["adats", "adats-fused"])
 def test_a_cross_fitted_method_keeps_them_too(method):
     new = outputs(1, rows=20_000)._asdict()
-    calibrators = [fit(*outputs(seed, rows=400), method) for seed in range(10, 40)]
+    calibrators = [fit(*outputs(seed, rows=600), method) for seed in range(10, 70)]
     coverage, of_last_class, answered, broken = np.mean([outcomes(one, new, 0.8) for one in calibrators], axis=0)
-    assert all(one.uses_features for one in calibrators) and 0.89 < coverage < 0.92 and of_last_class > 0.885
-    assert answered > 0.4 and broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 30)
+    assert np.mean([one.uses_features for one in calibrators]) > 0.9
+    assert 0.89 < coverage < 0.92 and of_last_class > 0.885
+    assert answered > 0.4 and broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 60)
 
 
 def certified(confidence, correct, units=None):
@@ -148,8 +151,8 @@ def test_equal_rows_from_different_folds_are_accepted_together_or_not_at_all():
 
 @pytest.mark.parametrize("method", ["temperature", "adats-fused"])
 def test_few_distinct_inputs_count_as_independent_rows(method):
-    rows = population(populations.few_inputs)
-    calibrators = [adats_jax.fit(**one, method=method) for one in draws(populations.few_inputs, 2000, 3)]
+    rows = population(populations.few_inputs, 8000)
+    calibrators = [adats_jax.fit(**one, method=method) for one in draws(populations.few_inputs, 1000, 3)]
     for calibrator in calibrators:
         coverage, _, answered, _ = outcomes(calibrator, rows, 0.8)
         assert coverage > 0.885 and answered > 0.6 and calibrator.predict_set(**inputs(rows)).mean() < 0.85

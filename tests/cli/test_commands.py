@@ -215,3 +215,25 @@ def test_monitor_and_adapt(adats, tmp_path):
     np.testing.assert_allclose(
         *(one.temperature(*TEST[::2]) for one in (adats_jax.load("new.adats"), expected)), rtol=2e-3
     )
+
+
+@pytest.mark.parametrize("name", ["clips.csv", "clips.npz"])
+def test_monitor_and_adapt_read_groups_and_weights_across_chunks(adats, monkeypatch, name):
+    monkeypatch.setattr("adats_jax.files.array_source._CHUNK_VALUES", 1000)
+    extra = {"clip": np.array([f"clip {row % 25}" for row in range(300)]), "cost": 1.0 + np.arange(300) // 50}
+    frame(TEST).assign(**extra).to_csv("clips.csv")
+    np.savez("clips.npz", **TEST._asdict(), **extra)
+    flags = "--groups", "clip", "--weights", "cost"
+    status, output, _ = adats("monitor", "model.adats", name, "--json", *flags)
+    expected = fitted("adats").monitor(*TEST[::2], groups=extra["clip"], sample_weight=extra["cost"])
+    assert status == 0 and json.loads(output)[0]["accuracy_interval"] == pytest.approx(expected.accuracy_interval)
+    assert np.diff(expected.accuracy_interval) > 2 * np.diff(fitted("adats").monitor(*TEST[::2]).accuracy_interval)
+    assert adats("adapt", "model.adats", name, "-o", "new.adats", *flags)[0] == 0
+    status, _, errors = adats("monitor", "model.adats", name, "--groups", "patient")
+    assert status == 2 and "has no 'patient' for the groups" in errors
+
+
+def test_fit_can_leave_the_features_of_rows_out_of_the_file(adats, tmp_path):
+    for name, flags in {"whole.adats": [], "small.adats": ["--no-store-features"]}.items():
+        assert adats("fit", "calibration.npz", "--method", "temperature", "-o", name, *flags)[0] == 0
+    assert (tmp_path / "whole.adats").stat().st_size - (tmp_path / "small.adats").stat().st_size > 4 * 1000 * 12

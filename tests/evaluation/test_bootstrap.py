@@ -31,13 +31,22 @@ def true_differences(kind):
     return method["nll"] / base["nll"] - 1, method["ece"] - base["ece"]
 
 
-@pytest.mark.parametrize("kind", ["two_classes", "ties", "groups", "weights"])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
 def test_intervals_cover_the_true_difference(kind):
-    truth, sets = true_differences(kind), (predictions(kind, rows) for rows in draws(KINDS[kind], 1000, 50))
+    truth, sets = true_differences(kind), (predictions(kind, rows) for rows in draws(KINDS[kind], 1000, 200))
     intervals = np.array([paired_bootstrap([one], "temperature", 15, 0)["method"][:2] for one in sets])
     covered = ((intervals[..., 1] <= truth) & (truth <= intervals[..., 2])).mean(axis=0)
-    assert covered.min() >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 50)
-    assert np.mean(intervals[:, 1, 2] - intervals[:, 1, 1]) < (0.3 if kind == "groups" else 0.15)
+    assert covered.min() >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 200)
+    assert np.mean(intervals[:, 1, 2] - intervals[:, 1, 1]) < (0.3 if kind in ("groups", "copies") else 0.15)
+
+
+def test_the_interval_of_ece_allows_for_the_noise_in_a_calibrated_baseline():
+    """On 1,000 rows the baseline's ECE is all noise, about 0.025, which makes the difference look that much smaller."""
+    ece = paired_bootstrap([predictions("two_classes", population(KINDS["two_classes"], 1000))], "temperature", 15, 0)[
+        "method"
+    ].ece
+    assert ece.high - ece.value > 0.02 + 1.96 * 0.005 and ece.low < true_differences("two_classes")[1] < ece.high
 
 
 def test_a_method_that_equals_the_baseline_differs_by_nothing():

@@ -101,7 +101,7 @@ METHODS = {
         takes_multilabel=True,
     ),
     "adats-fused": Method(
-        "the same evidence corrects the logits, so a class may change",
+        "the same predictors correct the logits, so a class may change",
         f"{__name__}.adaptive.crossfit",
         "fit_fused",
         takes_augmented=True,

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from adats_jax.experiment.backbones.families import RESNET_BLOCKS
 from adats_jax.experiment.backbones.layers import TORCH_DEFAULT, Layers, Maps, global_pool
 
-_EXPANSION = 4
+_EXPANSION = 4  # Of a bottleneck block, as in He et al.
 
 
 class Bottleneck(nnx.Module):

@@ -6,6 +6,7 @@ import numpy as np
 
 from adats_jax.experiment.datasets.images import ImageSet, fit_image
 
+# Small enough for the quickstart to train in under a minute on a CPU.
 _CLASSES, _STYLES, _CORNERS, _SIDE = 10, 3, 4, 12
 _SIZES = {"train": 10_000, "test": 4_000}
 _TREMOR, _DRIFT, _PEN, _GRAIN = 0.8, 0.6, 0.6, 0.1  # The first three are in pixels.

@@ -10,7 +10,7 @@ from jaxtyping import Int, UInt8
 
 from adats_jax.runtime.compilation import user_cache
 
-_IN_MEMORY_BYTES = 2**31
+_IN_MEMORY_BYTES = 2**31  # Tiny-ImageNet's 1.2 GB of training images fit.
 
 
 @dataclasses.dataclass(frozen=True)

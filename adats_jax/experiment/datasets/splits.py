@@ -14,7 +14,7 @@ from adats_jax.experiment.settings import DataSettings
 
 _BUNDLED = {"digits": "digits:Digits", "glyphs": "glyphs:Glyphs"}
 _TEST_SPLITS = ("test", "validation", "val", "valid")
-_USUAL_CALIBRATION_ROWS = 5000
+_USUAL_CALIBRATION_ROWS = 5000  # A tenth of CIFAR's training split, as is usual.
 _HELD_OUT_SHARE = 5  # One row in five, where a split has to be carved out.
 
 

@@ -20,7 +20,7 @@ from adats_jax.experiment.training import cluster
 
 MARKER = "checkpoint.json"
 VERSION = 1
-_KEPT = 2
+_KEPT = 2  # If the newest is damaged, the one before it remains.
 
 
 def _checkpointer() -> ocp.Checkpointer:

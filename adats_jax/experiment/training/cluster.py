@@ -14,7 +14,7 @@ from orbax.checkpoint import multihost
 from adats_jax.runtime.sharding import DATA_AXIS, data_mesh, replicated
 
 _Item = TypeVar("_Item")
-_LONGEST_WAIT_MS = 24 * 3600 * 1000
+_LONGEST_WAIT_MS = 24 * 3600 * 1000  # The others may wait while one process prepares a whole dataset.
 _barriers = itertools.count()
 
 

@@ -25,9 +25,9 @@ from adats_jax.experiment.training.step import TrainMetrics, TrainState, initial
 from adats_jax.runtime.preemption import stop_when_safe
 from adats_jax.runtime.sharding import replicated
 
-ACCELERATOR_STEPS = 8
-_SECONDS_BETWEEN_LOOKS = 2.0
-_STEPS_BEFORE_TRACE = 3
+ACCELERATOR_STEPS = 8  # In one dispatch, so that the host's time for each is shared among them.
+_SECONDS_BETWEEN_LOOKS = 2.0  # At the clock and for a signal: soon enough to save before a preemption.
+_STEPS_BEFORE_TRACE = 3  # So that a profile holds no compiling.
 _DISPATCHES_QUEUED = 24  # Plenty to keep a device busy. Past 32, XLA's collectives among CPU devices can deadlock.
 _logger = logging.getLogger(__name__)
 
