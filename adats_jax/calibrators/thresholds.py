@@ -73,8 +73,10 @@ def certified_accuracy(
 
     ends = np.flatnonzero(np.append(np.diff(confidence) < -2 * _ROUNDING, True))  # A threshold never splits a tie.
     kept = np.cumsum(weights)[ends]
-    # The kept rows may miss the large groups by chance, so they count for no more than their share of all rows.
-    sizes = np.minimum(running_effective_size(weights, units)[ends], effective_size(weights, units) * kept / kept[-1])
+    # The kept rows may miss the heavy units by chance. So their effective size, per weight, is capped by that
+    # of all rows, and by that of the mistakes, whose weights may be larger.
+    size_per_weight = min(effective_size(one, units) / one.sum() for one in (weights, weights * ~correct) if one.any())
+    sizes = np.minimum(running_effective_size(weights, units)[ends], size_per_weight * kept)
 
     def lower_bounds(outcomes: np.ndarray) -> np.ndarray:
         hits = sizes * np.clip(np.cumsum(weights * outcomes)[ends] / kept, 1e-9, 1)

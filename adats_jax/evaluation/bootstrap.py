@@ -93,6 +93,16 @@ def _resample(rows: RowScores, units: np.ndarray, draws: np.ndarray, bins: int) 
     return _Resampled(scores.T, float(raised.sum()))
 
 
+def _reach(resampled: np.ndarray, errors_wide: float) -> np.ndarray:
+    """How far the interval of each score reaches below and above its value: (2, scores), from (scores, draws).
+
+    A few confident mistakes skew a difference in NLL, so the side of the long tail gets Hall's correction for skewness.
+    """
+    error = resampled.std(axis=1)
+    skewness = np.mean((resampled - resampled.mean(axis=1, keepdims=True)) ** 3, axis=1) / np.maximum(error, 1e-12) ** 3
+    return error * (errors_wide + np.maximum([-skewness, skewness], 0) * (2 * 1.96**2 + 1) / 6)
+
+
 def paired_bootstrap(runs: Sequence[SetPredictions], baseline: str, bins: int, seed: int) -> dict[str, Differences]:
     """Every method is scored on the same resampled units.
 
@@ -112,11 +122,11 @@ def paired_bootstrap(runs: Sequence[SetPredictions], baseline: str, bins: int, s
     for method, own in resampled.items():
         changes = np.array([run.scores for run in own]) - base  # (runs, scores, draws)
         changes[:, 0] /= np.maximum(base[:, 0].mean(axis=0), 1e-12)
-        value, reach = changes[..., 0].mean(axis=0), errors_wide * changes[..., 1:].mean(axis=0).std(axis=1)
+        value, reach = changes[..., 0].mean(axis=0), _reach(changes[..., 1:].mean(axis=0), errors_wide)
         if len(runs) > 1:
             of_seeds = stdtrit(len(runs) - 1, 0.975) * changes[..., 0].std(axis=0, ddof=1) / np.sqrt(len(runs))
             reach = np.hypot(reach, of_seeds)
-        low, high = value - reach, value + reach
+        low, high = value - reach[0], value + reach[1]
         if changes.any():  # A method that fell back to the baseline has the same bias.
             low[1] -= np.mean([run.ece_bias for run in own])
             high[1] += np.mean([run.ece_bias for run in resampled[baseline]])
