@@ -14,7 +14,7 @@ from adats_jax.calibrators.fitting import fit_common
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.errors import InputError, check_whole_number, warn
 from adats_jax.evaluation.bootstrap import paired_bootstrap
-from adats_jax.evaluation.compare import choose_methods, cross_validate, fit_labelled
+from adats_jax.evaluation.compare import choose_methods, cross_validate, fit_variant
 from adats_jax.evaluation.overlap import shared_rows
 from adats_jax.evaluation.predictions import SetPredictions, default_target, predict_and_decide
 from adats_jax.evaluation.results import comparison_rows
@@ -155,7 +155,7 @@ def _page(
         tables=_tables(comparison),
         plots=plots,
         plots_are_of=plots_are_of,
-        summaries={label: str(calibrator.summary) for label, calibrator in calibrators.items()},
+        summaries={name: str(calibrator.summary) for name, calibrator in calibrators.items()},
         config=config,
         answers=plain_answers(comparison.rows, comparison.recommended, sentences[0]),
     )
@@ -175,7 +175,7 @@ def run_comparison(
     bins, seed, cautions = int(options.bins), int(options.seed), list[str]()
     rows = reader.calibration_set(calibration, options.augmented, **overrides)
     held_out, unlabelled = _read_tests(reader.knowing(rows.schema), tests, rows, cautions)
-    labels, target = choose_methods(options.methods, rows), options.target_accuracy or default_target(rows.clean)
+    variants, target = choose_methods(options.methods, rows), options.target_accuracy or default_target(rows.clean)
     if rows.clean.features is None and options.methods is None:
         cautions.append(
             "There are no features, so adats worked from the logits alone. With them it usually gains more."
@@ -183,15 +183,15 @@ def run_comparison(
     common = fit_common(rows, seed) if held_out or unlabelled or options.save is not None else None
 
     @functools.cache
-    def fitted_on_all_rows(label: str) -> Calibrator:
+    def fitted_on_all_rows(variant: str) -> Calibrator:
         assert common is not None
-        return fit_labelled(common, label, bins)
+        return fit_variant(common, variant, bins)
 
     if held_out:
-        calibrators = {label: fitted_on_all_rows(label) for label in labels}
+        calibrators = {variant: fitted_on_all_rows(variant) for variant in variants}
         sets = [predict_and_decide(name, calibrators, test, target) for name, test in held_out.items()]
     else:
-        predicted, calibrators = cross_validate(rows, Path(describe(calibration)).name, labels, bins, target, seed)
+        predicted, calibrators = cross_validate(rows, Path(describe(calibration)).name, variants, bins, target, seed)
         sets = [predicted]
     cautions += (calibrators[BASELINE_METHOD] if common is None else fitted_on_all_rows(BASELINE_METHOD)).summary.notes
 
@@ -200,9 +200,7 @@ def run_comparison(
     _logger.info("Scoring.")
     differences = {one.name: paired_bootstrap([one], BASELINE_METHOD, bins, seed) for one in sets}
     table = [row for one in sets for row in comparison_rows(one, differences[one.name], bins, target, seed)]
-    recommended, sentences = recommend(
-        differences, [label for label, one in calibrators.items() if not one.keeps_class]
-    )
+    recommended, sentences = recommend(differences, [name for name, one in calibrators.items() if not one.keeps_class])
     drift = {name: internal.monitor(fitted_on_all_rows(BASELINE_METHOD), batch) for name, batch in unlabelled.items()}
     sentences += [
         f"{name} has no labels, so it was monitored. {one.finding} {one.advice}" for name, one in drift.items()

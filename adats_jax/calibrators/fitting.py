@@ -78,6 +78,7 @@ def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> 
         reference = fit_reference(
             clean, temperature, baseline.log_odds, projection, projected, reference_rng, **options
         )
+    notes += sanity_checks.independence_notes(clean)
     summary = Summary("", len(rows.clean), float(np.median(temperature)), notes=tuple(notes))
     task = Task(rows, seed, summary, temperature, sample, baseline, projection, projected, store_features)
     return CommonFit(task, preprocessing, has_mistakes, reference)
@@ -193,11 +194,13 @@ def fit(
         class_names: the classes, in column order.
         ignore_label: rows with this label are left out.
         groups: an id for each row, shared by rows that are not independent, such as one patient's. By default,
-            the rows under one index of a leading axis. True copies of a row are found, and count once.
+            the rows under one index of a leading axis. Rows that were copied, label and all, are taken
+            as one group; docs/methods.md has the rule.
         sample_weight: how much each row counts. Only the ratios matter.
         multilabel: each column is a yes or no of its own, and `labels` is a matrix of 0 and 1.
         store_features: False keeps the features of single calibration rows out of the calibrator. `novelty` then
             reads only the logits, and `adats` and `adats-fused` do without neighbours, which bring most of their gain.
+            Class means remain, so a class of one row still shows that row.
         **options: `epochs`, `learning_rate` and `batch_size` for `adats-paper`; `bins` for `temperature-ece`.
 
     Returns:

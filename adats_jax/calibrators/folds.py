@@ -43,12 +43,16 @@ def fold_blocks(outputs: ClassifierOutputs, units: np.ndarray) -> Blocks:
     first_in_unit = np.unique(units.astype(np.int64) * len(units) + inputs, return_index=True)[1]
     recurrences = np.bincount(inputs[first_in_unit])[inputs]
     is_memorised = is_common(inputs) & (recurrences > 1)
-    # Overlapping windows would chain into one block. Then the inputs in the most units become blocks of their own.
-    most, largest = recurrences.max(), max(len(units) / MIN_BLOCKS, np.bincount(units).max())
-    while np.bincount(joined := _joined_units(units, inputs, ~is_memorised & (recurrences <= most))).max() > largest:
-        most //= 2
-    stays = is_memorised | (recurrences <= most)
-    return Blocks(dense_codes(np.where(stays, joined, joined.max() + 1 + inputs)), is_memorised)
+    # Overlapping windows would chain into one block. So stop joining through the most widespread inputs until no block
+    # is over a tenth of the rows. Each of those inputs becomes a block of its own.
+    most_recurrences, largest_block = recurrences.max(), max(len(units) / MIN_BLOCKS, np.bincount(units).max())
+    while True:
+        is_link = ~is_memorised & (recurrences <= most_recurrences)
+        joined = _joined_units(units, inputs, is_link)
+        if np.bincount(joined).max() <= largest_block:
+            break
+        most_recurrences //= 2
+    return Blocks(dense_codes(np.where(is_link | is_memorised, joined, joined.max() + 1 + inputs)), is_memorised)
 
 
 def assign_folds(blocks: np.ndarray, labels: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:

@@ -53,7 +53,7 @@ def _accept_threshold(state: State, accuracy: Any) -> Any:
         warn(
             f"no threshold reaches an accuracy of {accuracy} with {CONFIDENCE_LEVEL:.0%} confidence, so nothing is "
             f"accepted. The most that the calibration rows can promise is {np.asarray(thresholds.accuracy).max():.4f}; "
-            "lower the target, or add rows"
+            "lower the target, or add independent rows"
         )
     return threshold
 
@@ -117,7 +117,7 @@ class Predictor(NamedTuple):
         """The answers, with the leading axes that the rows came with."""
         rows = dataclasses.replace(rows, features=self._features(rows.features))
         keys = None if key is None else jax.random.key_data(jax.random.split(key, rows.scores.shape[0]))
-        are_raw, answers = rows.has_raw_logits or self.model.reference is None, None
+        are_raw, answers = not rows.are_probabilities or self.model.reference is None, None
 
         def read(part: slice) -> tuple:
             return rows.logits(part), rows.device_features(part), None if keys is None else np.asarray(keys)[part]

@@ -4,10 +4,13 @@ import numpy as np
 
 from adats_jax.calibrators.best_temperature import SAMPLE_VALUES, top_two_margins
 from adats_jax.errors import InputError
+from adats_jax.inputs.independence import input_codes, is_coarse, is_common
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.limits import MASKED_GAP
 from adats_jax.numerics.effective_size import effective_size
 from adats_jax.numerics.softmax import at_labels, softmax, tempered_softmax
+
+_FEW_EFFECTIVE_ROWS = 100  # Below this, 99% sets hold every class, and `accept` can promise little.
 
 
 def _evenly_spaced(outputs: ClassifierOutputs, rows: int) -> ClassifierOutputs:
@@ -56,6 +59,21 @@ def label_notes(rows: CalibrationSet, impossible: int, has_mistakes: bool) -> li
         )
     elif not _beats_chance(rows.clean):
         notes.append("The logits predict these labels no better than chance. Do the rows and labels line up?")
+    return notes
+
+
+def independence_notes(sample: ClassifierOutputs) -> list[str]:
+    """Notes on how repeated and grouped rows were counted. The groups of `sample` are its independent units."""
+    assert sample.groups is not None
+    notes, inputs, size = [], input_codes(sample), effective_size(sample.row_weights, sample.groups)
+    is_repeat = is_common(inputs) & ~is_common(sample.groups)
+    if is_repeat.any() and not is_coarse(sample, inputs):
+        notes.append(
+            f"{is_repeat.mean():.0%} of the rows are repeats of a few common inputs. They count as "
+            "independent, as if new rows will have them as often; if they are stray copies, remove them."
+        )
+    if size < min(_FEW_EFFECTIVE_ROWS, len(sample) / 2):
+        notes.append(f"Given their groups, copies and weights, the rows are worth only {size:.0f} independent ones.")
     return notes
 
 

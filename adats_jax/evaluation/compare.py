@@ -20,7 +20,7 @@ _logger = logging.getLogger(__name__)
 
 
 def choose_methods(methods: Sequence[str] | None, rows: CalibrationSet) -> list[str]:
-    """Their labels, such as adats and adats+augmented. By default, the quick ones that the rows allow."""
+    """Their variants, such as adats and adats+augmented. By default, the quick ones that the rows allow."""
     if methods is None:
         methods = [
             name
@@ -33,18 +33,18 @@ def choose_methods(methods: Sequence[str] | None, rows: CalibrationSet) -> list[
     return chosen + [name + AUGMENTED_SUFFIX for name in chosen if find_method(name).takes_augmented and rows.copies]
 
 
-def fit_labelled(common: CommonFit, label: str, bins: int) -> Calibrator:
-    """The calibrator for a label of `choose_methods`, or for `none`."""
-    if label == UNCALIBRATED:
+def fit_variant(common: CommonFit, variant: str, bins: int) -> Calibrator:
+    """The calibrator for a variant from `choose_methods`, or for `none`."""
+    if variant == UNCALIBRATED:
         return identity_calibrator(common)
-    _logger.info("Fitting %s.", label)
-    name = label.removesuffix(AUGMENTED_SUFFIX)
+    _logger.info("Fitting %s.", variant)
+    name = variant.removesuffix(AUGMENTED_SUFFIX)
     options: Any = {"bins": bins} if "bins" in METHODS[name].options else {}
-    return fit_method([common], name, augmented=name != label, **options)[0]
+    return fit_method([common], name, augmented=name != variant, **options)[0]
 
 
 def cross_validate(
-    rows: CalibrationSet, name: str, labels: list[str], bins: int, target: float, seed: int
+    rows: CalibrationSet, name: str, variants: list[str], bins: int, target: float, seed: int
 ) -> tuple[SetPredictions, dict[str, Calibrator]]:
     """Every row's out-of-fold predictions, and the last fold's calibrators."""
     blocks = fold_blocks(rows.clean, independent_units(rows.clean)).codes
@@ -57,7 +57,7 @@ def cross_validate(
         _logger.info("Fold %d of %d.", fold + 1, FOLDS)
         with warnings.catch_warnings(action="ignore" if fold else None, category=CalibrationWarning):  # Once is enough.
             common = fit_common(rows.take(folds != fold), seed)
-            calibrators = {label: fit_labelled(common, label, bins) for label in labels}
+            calibrators = {variant: fit_variant(common, variant, bins) for variant in variants}
         parts.append(predict_and_decide(name, calibrators, rows.clean.take(folds == fold), target))
     order = np.argsort(np.argsort(folds, kind="stable"))
 

@@ -9,6 +9,7 @@ _SCREENING_COLUMNS = 64  # Enough to tell nearly all different rows apart, witho
 _SAMPLE_ROWS = 1024  # They give how often two rows agree in a column to a few percent.
 # An input in more rows than both of these is common, such as an empty record. Five yes/no features give 3% each.
 _COMMON_SHARE, _COMMON_ROWS = 0.02, 20
+_TIMES_THE_MEDIAN = 10  # Copying repeats all rows about alike, so an input that recurs this much more is no copy.
 
 
 def dense_codes(values: np.ndarray) -> np.ndarray:
@@ -87,6 +88,13 @@ def _copies_by_labels(
     return labels_agree & (repeats <= repeats[labels_agree & has_mistake].max(initial=1))
 
 
+def _copies_by_values(outputs: ClassifierOutputs, inputs: np.ndarray, group_inputs: np.ndarray) -> np.ndarray:
+    """The same without labels. Equal groups are copies, unless the values are coarse or one input stands out."""
+    repeats = np.bincount(group_inputs)
+    stands_out = is_common(group_inputs) & (repeats[group_inputs] > _TIMES_THE_MEDIAN * np.median(repeats))
+    return ~stands_out & (not is_coarse(outputs, inputs))
+
+
 def independent_units(outputs: ClassifierOutputs) -> np.ndarray:
     """A code from 0 for each row, shared by the rows of one group and by true copies.
 
@@ -97,8 +105,8 @@ def independent_units(outputs: ClassifierOutputs) -> np.ndarray:
     if inputs.max() + 1 == len(outputs):
         return groups
     group_inputs = _group_codes(inputs, groups)
-    if outputs.labels.min() < 0:  # Without labels, only the values can tell copies from chance.
-        is_copy = ~is_common(group_inputs) & (not is_coarse(outputs, inputs))
+    if outputs.labels.min() < 0:
+        is_copy = _copies_by_values(outputs, inputs, group_inputs)
     else:
         is_copy = _copies_by_labels(outputs, inputs, groups, group_inputs)
     return dense_codes(np.where(is_copy, group_inputs, len(group_inputs) + np.arange(len(group_inputs)))[groups])

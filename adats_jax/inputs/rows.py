@@ -68,11 +68,6 @@ class UncheckedRows:
         return None if self.features is None else self.features.shape[1]
 
     @property
-    def has_raw_logits(self) -> bool:
-        """Whether the largest logit says how sure a row is. It does not for probabilities, or for one binary logit."""
-        return not self.are_probabilities and not self.is_paired
-
-    @property
     def is_paired(self) -> bool:
         """Whether each score is of one class out of two."""
         return self.multilabel or self.scores.shape[1] == 1

@@ -119,7 +119,7 @@ def fit_adjustment(
     is_significant = abs(residual) > _SIGNIFICANT_ERRORS * np.sqrt(variance + (estimate.sampling_error / 2) ** 2)
     if kind == "none" and not is_significant:
         return unchanged
-    # The labels move the estimate without labels by their share of the precision.
+    # Average the estimates with and without labels, each weighted by its precision.
     prior_variance = max(((estimate.sampling_error + estimate.heuristic_error) / 2) ** 2, is_significant * residual**2)
     accuracy = _mean_confidence(_biased(logs, bias, keeps_class) / temperature, sample)
     accuracy += residual * prior_variance / (prior_variance + variance)

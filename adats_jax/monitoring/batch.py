@@ -83,7 +83,7 @@ class BatchSampler:
             if labels is not None:
                 self._labelled.add([logits, labels[part], *rest], (weights[part] > 0) & (labels[part] >= 0))
         self._seen, self._counted = self._seen + len(rows), self._counted + int(np.count_nonzero(weights))
-        self._has_raw_logits = rows.has_raw_logits
+        self._has_raw_logits = not rows.are_probabilities
 
     def batch(self) -> Batch:
         sample = self._everything.outputs()

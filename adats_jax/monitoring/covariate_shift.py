@@ -9,6 +9,7 @@ residual from that mix has a mean of 0, whatever the shares. Moved inputs move t
 import numpy as np
 from jaxtyping import Float
 
+from adats_jax.numerics.effective_size import errors_for_95_percent, standard_error
 from adats_jax.numerics.projection import SAMPLE_ROWS, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, Probabilities, tempered_softmax
 from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
@@ -19,7 +20,7 @@ _FALSE_ALARMS = 1e-3  # For each test. A daily job then raises about one false a
 # These three were set on the development batches of docs/results.md.
 _MARGIN = 1.3  # On the chi-squared limit: measurements are not Gaussian, and estimated shares add some noise.
 _BROKEN_CORRELATION = 0.18  # Of the calibration rows'. Corrupted images keep more than this.
-_LEAST_LOST_CORRELATION = 0.05  # Beyond six standard errors.
+_LEAST_LOST_CORRELATION = 0.05  # Beyond three times the reach of a 95% interval.
 _CONSTANT_TOLERANCE = 0.01  # Relative. Storing a constant in bfloat16 changes it by up to 0.4%.
 
 
@@ -51,11 +52,10 @@ def _centred(values: AnyArray, weights: np.ndarray) -> tuple[AnyArray, float]:
     return centred, float(np.average(np.square(centred).sum(axis=1), weights=weights))
 
 
-def _correlation(measured: AnyArray, expected: AnyArray, weights: np.ndarray) -> tuple[float, float]:
-    """Between the rows' measurements and those that their logits predict; and its standard error."""
+def _correlation_terms(measured: AnyArray, expected: AnyArray, weights: np.ndarray) -> np.ndarray:
+    """Their mean over rows is the correlation between the measurements and those that the logits predict."""
     (first, first_variance), (second, second_variance) = _centred(measured, weights), _centred(expected, weights)
-    products = (first * second).sum(axis=1, keepdims=True) / np.sqrt(first_variance * second_variance + 1e-20)
-    return float(np.average(products[:, 0], weights=weights)), np.sqrt(_centred(products, weights)[1] / weights.sum())
+    return np.asarray((first * second).sum(axis=1) / np.sqrt(first_variance * second_variance + 1e-20))
 
 
 @weights_record
@@ -68,18 +68,26 @@ class ResidualTest:
     degrees: Float[AnyArray, ""]
     correlation: Float[AnyArray, ""]
 
-    def drift(self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray, own_variance: float) -> float:
-        """The squared mean residual, as a multiple of its limit. `own_variance` is that of each entry of `offset`."""
+    def drift(
+        self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray, reference_variance: float
+    ) -> float:
+        """The squared mean residual, as a multiple of its limit.
+
+        `reference_variance` is the variance of each entry of `offset`.
+        """
         residuals = measurements @ self.whitening - posterior @ self.class_means - self.offset
         degrees, mean = float(self.degrees), np.average(residuals, axis=0, weights=weights)
-        variance = max(_centred(residuals, weights)[1], degrees / 2) / weights.sum() + degrees * own_variance
+        variance = max(_centred(residuals, weights)[1], degrees / 2) / weights.sum() + degrees * reference_variance
         return float(np.square(mean).sum() / variance / (_MARGIN * chi_squared_limit(degrees)))
 
-    def has_lost_correlation(self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray) -> bool:
+    def has_lost_correlation(
+        self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray, units: np.ndarray
+    ) -> bool:
         """Corruption harms features and logits together. Another encoder, or shuffled rows, pulls them apart."""
-        now, error = _correlation(measurements @ self.whitening, posterior @ self.class_means, weights)
-        before = float(self.correlation)
-        return bool(now < _BROKEN_CORRELATION * before and before - now > 6 * error + _LEAST_LOST_CORRELATION)
+        terms = _correlation_terms(measurements @ self.whitening, posterior @ self.class_means, weights)
+        now, before = np.average(terms, weights=weights), float(self.correlation)
+        reach = standard_error(terms, weights, units) * errors_for_95_percent(weights, units)
+        return bool(now < _BROKEN_CORRELATION * before and before - now > 3 * reach + _LEAST_LOST_CORRELATION)
 
 
 def fit_residual_test(
@@ -100,11 +108,15 @@ def fit_residual_test(
     shrunk = np.maximum(variances, 0) + 0.01 + len(variances) / weights.sum()
     whitening = float32(axes / np.sqrt(shrunk) / spreads[:, None])
     degrees, class_means = max(1.0, (variances / shrunk).sum()), means @ whitening
-    correlation, _ = _correlation(measurements @ whitening, posterior @ class_means, weights)
+    correlation = np.average(
+        _correlation_terms(measurements @ whitening, posterior @ class_means, weights), weights=weights
+    )
     return ResidualTest(whitening, class_means, float32(offset @ whitening), float32(degrees), float32(correlation))
 
 
-def constant_column_drift(projection: Projection, features: np.ndarray, weights: np.ndarray, own_size: float) -> float:
+def constant_column_drift(
+    projection: Projection, features: np.ndarray, weights: np.ndarray, reference_size: float
+) -> float:
     """How far the columns that were constant in calibration have moved. Above 1 is more than chance.
 
     The projection drops such columns. If k of m new rows and none of n calibration rows leave the constant, chance
@@ -113,5 +125,5 @@ def constant_column_drift(projection: Projection, features: np.ndarray, weights:
     columns = np.flatnonzero(np.asarray(projection.inverse_scale) == 0)
     constants = np.asarray(projection.mean)[columns]
     has_moved = np.abs(features[:, columns] - constants) > _CONSTANT_TOLERANCE * np.abs(constants) + 1e-6
-    surprise = (weights @ has_moved).max(initial=0) * np.log1p(min(own_size, SAMPLE_ROWS) / weights.sum())
+    surprise = (weights @ has_moved).max(initial=0) * np.log1p(min(reference_size, SAMPLE_ROWS) / weights.sum())
     return float(surprise / np.log(features.shape[1] / _FALSE_ALARMS))

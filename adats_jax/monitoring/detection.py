@@ -41,24 +41,25 @@ def _variance_inflation(reference: Reference, shares: np.ndarray) -> float:
 
 def _class_drift(reference: Reference, probabilities: np.ndarray, weights: np.ndarray, shares: np.ndarray) -> float:
     """A chi-squared test of the mean probabilities against `shares`, as a multiple of its limit."""
-    size, own_size = weights.sum(), float(reference.effective_size)
+    size, reference_size = weights.sum(), float(reference.effective_size)
     difference = np.average(probabilities, axis=0, weights=weights) - shares
     # Half a row is added to each variance, since a rare class's mean is far from Gaussian.
-    variances = (reference.variances + 0.5 / min(size, own_size)) * (1 / size + 1 / own_size)
+    variances = (reference.variances + 0.5 / min(size, reference_size)) * (1 / size + 1 / reference_size)
     return float(np.mean(difference**2 / variances) / covariate_shift.chi_squared_limit(len(difference) - 1))
 
 
 def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: np.ndarray | None) -> Detection:
     """`sample` is that of a `Batch`, preprocessed. Both it and the reference are on the host."""
+    assert sample.groups is not None
     weights, old_shares = sample.row_weights, np.asarray(reference.class_shares, np.float64)
     plain, entropy = map_rows(Partial(covariate_shift.probabilities_and_entropy, reference.temperature), sample.logits)
     corrected = reweighted(plain, np.asarray(reference.class_weights))
     shares = estimate_shares(corrected, weights, old_shares)
-    posterior, own_size = reweighted(corrected, shares / old_shares), float(reference.effective_size)
-    own_variance = _variance_inflation(reference, shares) / own_size
+    posterior, reference_size = reweighted(corrected, shares / old_shares), float(reference.effective_size)
+    reference_variance = _variance_inflation(reference, shares) / reference_size
 
     of_logits = covariate_shift.logit_measurements(plain, entropy, reference.columns)
-    logit_drift = reference.logit_test.drift(of_logits, posterior, weights, own_variance)
+    logit_drift = reference.logit_test.drift(of_logits, posterior, weights, reference_variance)
     if known_shares is not None:  # If the known shares do not explain the probabilities, the inputs must have moved.
         shares, explained = known_shares, reweighted(corrected, known_shares / old_shares)
         unexplained = _class_drift(reference, explained, weights, shares) / max(
@@ -69,10 +70,12 @@ def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: 
     feature_drift, features_broken = 0.0, False
     if sample.features is not None and reference.projection is not None and reference.feature_test is not None:
         of_features = covariate_shift.feature_measurements(*project(reference.projection, sample.features))
-        residual_drift = reference.feature_test.drift(of_features, posterior, weights, own_variance)
-        features_broken = reference.feature_test.has_lost_correlation(of_features, posterior, weights)
+        residual_drift = reference.feature_test.drift(of_features, posterior, weights, reference_variance)
+        features_broken = reference.feature_test.has_lost_correlation(of_features, posterior, weights, sample.groups)
         features_broken |= logit_drift < 1 and residual_drift > _FEATURES_ALONE
-        constant_drift = covariate_shift.constant_column_drift(reference.projection, sample.features, weights, own_size)
+        constant_drift = covariate_shift.constant_column_drift(
+            reference.projection, sample.features, weights, reference_size
+        )
         feature_drift = max(residual_drift, constant_drift)
 
     class_drift = _class_drift(reference, corrected, weights, old_shares)
@@ -88,5 +91,5 @@ def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: 
         entropy=entropy,
         corrected=corrected,
         weights=weights,
-        reference_variance=own_variance,
+        reference_variance=reference_variance,
     )

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from adats_jax.monitoring.accuracy import estimate_accuracy
+from adats_jax.monitoring.batch import MIN_ROWS
 from adats_jax.monitoring.detection import Detection, Kind
 from adats_jax.monitoring.reference import Reference
 
@@ -20,7 +21,7 @@ class Drift:
         accuracy: the estimated accuracy of the classifier's own predictions on these rows.
         accuracy_interval: a 95% interval. If the inputs moved it is a rule of thumb, and no guarantee.
         class_shares: the share of each class: as given, or else estimated. If the inputs moved, the estimate is poor.
-        novel_share: the share of rows beyond the usual 5% whose novelty is over 0.95.
+        novel_share: the estimated share of novel rows: those whose novelty is over 0.95, net of the usual 5%.
         features_broken: whether the features no longer belong with the logits.
         input_drift: how far the inputs moved; above 1 is more than chance.
         class_drift: the same for the mean probabilities of the classes.
@@ -72,6 +73,8 @@ def _advice(found: Detection) -> str:
             "Check that the features come from the same encoder, in the same order of rows and columns. Until then, "
             "use adapt, which stops trusting them."
         )
+    if found.kind == "none" and (size := round(float(found.weights.sum()))) < MIN_ROWS:
+        return f"But these rows are worth only {size} independent ones, too few to rule out drift. Give more groups."
     if found.kind == "none":
         return "Keep using the calibrator as it is."
     void = "Sets and thresholds no longer keep their promise; for that, fit again on new labelled rows."

@@ -75,7 +75,7 @@ def fit_reference(
     novelty = fit_novelty(
         (log_odds[rows], outputs.logits.max(axis=1)[rows] / temperature),
         projected.components[rows] if projected is not None and store_features else None,
-        projection is not None and projection.limit is None,
+        projection is not None and projection.is_embedding,
         outputs.groups[rows],
         outputs.row_weights[rows],
     )

@@ -1,4 +1,4 @@
-"""How much weighted, grouped rows are worth. Every interval, test and threshold takes its sample size from here.
+"""How much weighted, grouped rows are worth. Intervals, tests and thresholds take their sample size from here.
 
 `units` has a code for each row. Rows with different codes are independent, and those with the same code may not be.
 """

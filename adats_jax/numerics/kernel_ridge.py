@@ -16,9 +16,9 @@ _JITTER = 1e-3  # Keeps the landmarks' kernel matrix positive definite in float3
 _NEGLIGIBLE = 30.0  # Three factors of exp(-30) would be a denormal number.
 
 
-def kernel(squared_distances: AnyArray, sharpness: AnyArray) -> AnyArray:
-    """exp(-d^2 / width) for the first landmarks, where `sharpness` is 1 / width. Tiny values become 0."""
-    exponent = squared_distances[:, :LANDMARKS] * sharpness
+def kernel(squared_distances: AnyArray, inverse_width: AnyArray) -> AnyArray:
+    """exp(-d^2 / width) for the first landmarks. Tiny values become 0."""
+    exponent = squared_distances[:, :LANDMARKS] * inverse_width
     return flushed_exp(-exponent) * (exponent < _NEGLIGIBLE)
 
 
@@ -27,7 +27,7 @@ def typical_distance(squared_distances: np.ndarray) -> float:
     return float(np.median(apart)) if len(apart) else 1.0
 
 
-def inverse_width(squared_distances: np.ndarray) -> np.ndarray:
+def fit_inverse_width(squared_distances: np.ndarray) -> np.ndarray:
     return float32(1 / (_WIDTH * typical_distance(squared_distances[:256, :LANDMARKS])))
 
 

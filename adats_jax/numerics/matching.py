@@ -23,7 +23,7 @@ class _Search(NamedTuple):
 
 
 def matching_factor(logits: Logits, target: Probabilities, stop_early: bool = False) -> PerRow:
-    """The b for which softmax(b * logits) is nearest to `target` in KL: the one with the same expected logit.
+    """The a for which softmax(a * logits) is nearest to `target` in KL: the one with the same expected logit.
 
     It takes Newton steps within a shrinking bracket. Their number is fixed, so that ONNX and gradients can follow
     them, unless it may `stop_early` once every row has converged.
@@ -35,7 +35,7 @@ def matching_factor(logits: Logits, target: Probabilities, stop_early: bool = Fa
     def step(search: _Search) -> _Search:
         factor, _, low, high, steps = search
         _, mean, variance = moments(clipped, finite, factor)
-        excess = xp.log(_TINY - mean) - wanted  # In logarithms the equation is nearly linear in b.
+        excess = xp.log(_TINY - mean) - wanted  # In logarithms the equation is nearly linear in a.
         low, high = xp.where(excess > 0, factor, low), xp.where(excess < 0, factor, high)
         newton = xp.clip(factor + excess / (xp.maximum(variance, 0) / (_TINY - mean) + 1e-3), *_RANGE)
         inside = xp.where((newton >= low) & (newton <= high), newton, xp.sqrt(low * high))

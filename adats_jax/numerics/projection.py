@@ -32,12 +32,16 @@ class Projection:
     basis: Float[AnyArray, "width components"]
     limit: Float[AnyArray, ""] | None = None
 
+    @property
+    def is_embedding(self) -> bool:
+        return self.limit is None
+
     def __call__(self, features: Features) -> tuple[Components, Float[AnyArray, "rows 1"]]:
         """The components of each row, and the log of its length."""
         xp, limit = namespace(features), 1e6 if self.limit is None else self.limit
         centred = xp.clip((features - self.mean) * self.inverse_scale, -limit, limit)
         size, components = length(centred), centred @ self.basis
-        return components / size if self.limit is None else components, xp.log(size)
+        return components / size if self.is_embedding else components, xp.log(size)
 
 
 class Projected(NamedTuple):

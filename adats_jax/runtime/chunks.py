@@ -12,8 +12,8 @@ from adats_jax.runtime.forking import refuse_if_forked
 from adats_jax.runtime.progress import with_progress
 from adats_jax.runtime.sharding import by_rows, local_mesh
 
-# Rows in a chunk of predictions. Each size is compiled once, so there are few. There is no size 1: products with a
-# single row sum in another order, and round differently.
+# Rows in a chunk of predictions. Each size is compiled once, so there are few. Size 1 is only for rows too wide for
+# two: products with a single row sum in another order, and round differently.
 _SERVING_SIZES = (2, 8, 128, 1024)
 _MAX_SERVING_VALUES = 2**23  # 32 MiB of float32.
 _BULK_CHUNK_VALUES = 2**20  # 4 MiB. Larger chunks were no faster on a CPU, and XLA holds several copies of one.

@@ -8,7 +8,7 @@ from adats_jax.inputs.independence import independent_units
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.effective_size import effective_size
 from tests import populations
-from tests.classifiers import outputs
+from tests.classifiers import fit, fitted, outputs
 
 CLEAN = ClassifierOutputs(*outputs())
 with_and_without_labels = pytest.mark.parametrize("labelled", [True, False])
@@ -26,6 +26,19 @@ def test_copies_count_once(features, labelled):
     rows = dataclasses.replace(CLEAN, features=features)
     assert size(rows.take(np.tile(np.arange(1000), 7)), labelled) == 1000
     assert size(rows.take(np.r_[:1000, :500, :500]), labelled) == pytest.approx(2000**2 / (500 * 9 + 500))
+
+
+@with_and_without_labels
+def test_a_few_rows_copied_many_times_count_once(labelled):
+    assert size(CLEAN.take(np.repeat(np.arange(30), 30)), labelled) == 30
+
+
+def test_the_summary_says_how_repeats_and_large_groups_were_counted():
+    right = np.flatnonzero(CLEAN.logits.argmax(axis=1) == CLEAN.labels)[0]
+    rows = CLEAN.take(np.r_[:1000, np.full(250, right)])
+    assert "20% of the rows are repeats" in str(fit(rows.logits, rows.labels, rows.features, "temperature").summary)
+    grouped = fit(CLEAN.logits, CLEAN.labels, method="temperature", groups=np.maximum(np.arange(1000), 199))
+    assert "worth only 25 independent" in str(grouped.summary) and not fitted("temperature").summary.notes
 
 
 def test_copies_of_one_binary_logit_are_told_by_their_labels():

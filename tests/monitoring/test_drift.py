@@ -187,6 +187,12 @@ def test_labels_of_one_group_count_as_one():
     assert alone.summary.adaptation and not grouped.summary.adaptation
 
 
+def test_a_few_large_groups_get_no_all_clear_and_still_show_broken_features():
+    logits, features = (array.reshape(10, 300, -1) for array in TEST[::2])
+    assert "worth only 10 independent" in fitted("adats").monitor(logits, features).advice
+    assert fitted("adats").monitor(logits, features[::-1]).features_broken
+
+
 def test_a_long_stream_is_sampled_evenly(monkeypatch):
     monkeypatch.setattr("adats_jax.monitoring.batch.MAX_ROWS", 1000)
     monkeypatch.setattr("adats_jax.runtime.chunks._HOST_CHUNK_VALUES", 2000)

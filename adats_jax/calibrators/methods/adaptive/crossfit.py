@@ -10,7 +10,13 @@ import numpy as np
 from jax.tree_util import Partial
 
 from adats_jax.calibrators.folds import MIN_BLOCKS, fold_blocks
-from adats_jax.calibrators.methods.adaptive.model import Adaptive, Fused, from_stack, nearest_factor, tempered_logs
+from adats_jax.calibrators.methods.adaptive.model import (
+    StackedPosterior,
+    StackedTemperature,
+    from_stack,
+    nearest_factor,
+    tempered_logs,
+)
 from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation, fit_detector, mixed, with_severity
 from adats_jax.calibrators.methods.adaptive.pooling import MAX_COLUMNS, Pooling
 from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, Predictors, fit_stack
@@ -25,12 +31,13 @@ from adats_jax.runtime.records import AnyArray, float32
 
 _MIN_MISTAKES = 25  # Some three for each weight of the stack. With fewer, a lucky fit can do real harm.
 # The gain must be over 1 + 300 / n standard errors, and 3.5 at most. With few rows a handful of mistakes decides the
-# gain, and its standard error is then too small. Chosen on small samples of the calibration sets in docs/results.md.
+# gain, and its standard error is then too small. Chosen on the calibration rows of the sets in docs/results.md.
 _EXTRA_ERRORS_TIMES_SIZE, _MOST_ERRORS = 300, 3.5
 _PRIOR_LOG_ODDS, _BISECTIONS = (-5.0, 3.0), 7  # From a gate that is nearly always shut to one nearly always open.
-# What robustness may cost the clean rows, as shares of one temperature's NLL: twice their gain, but at least the
-# first of these, and never so much that they lose more than the second. Set on cifar10-resnet20's corruptions.
-_LEAST_COST, _MOST_LOSS = 0.002, 0.01
+# With augmented rows, clean rows may end up as far behind one temperature as they were ahead. These two bounds on that
+# are shares of its NLL, and were set on cifar10-resnet20's corruptions.
+_LEAST_COST = 0.002  # This much is spent even if there was no gain.
+_MOST_LOSS = 0.01
 
 
 class _Gain(NamedTuple):
@@ -67,9 +74,8 @@ class _CrossValidation:
     def baseline(self, copy: int = 0) -> OutOfFold:
         if copy == 0:
             return self.task.baseline.take(self.stacking.rows)
-        return one_temperature_results(self.task.sample.copies[copy - 1], self.task.temperature).take(
-            self.stacking.rows
-        )
+        results = one_temperature_results(self.task.sample.copies[copy - 1], self.task.temperature)
+        return results.take(self.stacking.rows)
 
     def results(self, correction: AnyArray, copy: int = 0) -> OutOfFold:
         """Of the method, given each row's out-of-fold correction."""
@@ -112,12 +118,10 @@ def _fit_perturbation(
     low, high = _PRIOR_LOG_ODDS
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        low, high = (
-            (middle, high) if validation.gain(baseline.nll, results(middle).nll).value > least_gain else (low, middle)
-        )
-    return Perturbation(detector, perturbed_stack.whole, float32(low)), [
-        results(low, copy) for copy in range(copies + 1)
-    ]
+        gain = validation.gain(baseline.nll, results(middle).nll).value
+        low, high = (middle, high) if gain > least_gain else (low, middle)
+    each = [results(low, copy) for copy in range(copies + 1)]
+    return Perturbation(detector, perturbed_stack.whole, float32(low)), each
 
 
 def _why_too_few(task: Task, blocks: np.ndarray) -> str | None:
@@ -142,7 +146,7 @@ def _stacked(task: Task, blocks: np.ndarray) -> tuple[StackingSet, CrossFittedSt
     return task.cache[key]
 
 
-def _fit(task: Task, kind: type[Adaptive]) -> Fitted:
+def _fit(task: Task, kind: type[StackedTemperature]) -> Fitted:
     clean = task.sample.clean
     assert clean.groups is not None
     if clean.multilabel and clean.num_classes > MAX_COLUMNS:
@@ -157,7 +161,7 @@ def _fit(task: Task, kind: type[Adaptive]) -> Fitted:
     if is_memorised.any():
         notes.append(f"The gain counts nothing for the {is_memorised.mean():.0%} of rows that have a common input.")
 
-    validation = _CrossValidation(task, stacking, keeps_class=kind is Adaptive, is_memorised=is_memorised)
+    validation = _CrossValidation(task, stacking, keeps_class=kind is StackedTemperature, is_memorised=is_memorised)
     baseline, perturbation = validation.baseline(), None
     if task.sample.copies:
         perturbation, (held_out, *copies) = _fit_perturbation(validation, stack, baseline)
@@ -193,8 +197,8 @@ def _fit(task: Task, kind: type[Adaptive]) -> Fitted:
 
 
 def fit_adats(tasks: list[Task]) -> list[Fitted]:
-    return [_fit(task, Adaptive) for task in tasks]
+    return [_fit(task, StackedTemperature) for task in tasks]
 
 
 def fit_fused(tasks: list[Task]) -> list[Fitted]:
-    return [_fit(task, Fused) for task in tasks]
+    return [_fit(task, StackedPosterior) for task in tasks]

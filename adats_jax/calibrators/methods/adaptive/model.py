@@ -33,12 +33,12 @@ def from_stack(pooling: Pooling | None, correction: Logits, like: Logits) -> Log
 
 
 def nearest_factor(logs: Logits, correction: Logits, stop_early: bool = False) -> PerRow:
-    """The b for which softmax(b log p) is nearest to the posterior, softmax(log p + correction)."""
+    """The a for which softmax(a log p) is nearest to the posterior, softmax(log p + correction)."""
     return matching_factor(logs, softmax(logs + correction), stop_early)
 
 
 @weights_record
-class Adaptive(Scaler, kind="stacked-temperature"):
+class StackedTemperature(Scaler, kind="stacked-temperature"):
     """Gives each row the temperature that comes nearest to the posterior."""
 
     temperature: Float[AnyArray, "*labels"]
@@ -78,7 +78,7 @@ class Adaptive(Scaler, kind="stacked-temperature"):
 
 
 @weights_record
-class Fused(Adaptive, kind="stacked"):
+class StackedPosterior(StackedTemperature, kind="stacked-posterior"):
     """Gives the posterior itself."""
 
     @property

@@ -68,23 +68,21 @@ def fit_neighbourhood(
     size = len(landmarks.squared_lengths)
     labels = pad_rows(hot[:count] * weights[:count, None], size)
     distances = landmarks.distances_to_others(sets[0][:512], blocks[:512], blocks[:count])
-    vote_width = float32(1 / (_VOTE_WIDTH * kernel_ridge.typical_distance(np.partition(distances, 9, axis=1)[:, 9])))
+    tenth_neighbour = kernel_ridge.typical_distance(np.partition(distances, 9, axis=1)[:, 9])
+    inverse_vote_width = float32(1 / (_VOTE_WIDTH * tenth_neighbour))
 
     def votes(components: np.ndarray) -> np.ndarray:
         parts = chunk_slices(len(blocks), size)
         apart = (landmarks.distances_to_others(components[part], blocks[part], blocks[:count]) for part in parts)
-        return np.concatenate([_votes(one, vote_width, labels, classes) for one in apart])
+        return np.concatenate([_votes(one, inverse_vote_width, labels, classes) for one in apart])
 
-    kernel_width, centres = (
-        kernel_ridge.inverse_width(distances),
-        as_landmarks(sets[0][: kernel_ridge.LANDMARKS, :COMPONENTS]),
-    )
-    kernels = [np.asarray(kernel_ridge.kernel(centres.squared_distances(one), kernel_width)) for one in sets]
-    coefficients, regressions = kernel_ridge.fit_ridge(
-        kernels, hot - np.reshape(probabilities, hot.shape), weights, blocks
-    )
+    inverse_kernel_width = kernel_ridge.fit_inverse_width(distances)
+    centres = as_landmarks(sets[0][: kernel_ridge.LANDMARKS, :COMPONENTS])
+    kernels = [np.asarray(kernel_ridge.kernel(centres.squared_distances(one), inverse_kernel_width)) for one in sets]
+    residuals = hot - np.reshape(probabilities, hot.shape)
+    coefficients, regressions = kernel_ridge.fit_ridge(kernels, residuals, weights, blocks)
     predictors: list[Predictors] = [
         {"votes": votes(components), "residual_ridge": regression}
         for components, regression in zip(sets, regressions, strict=True)
     ]
-    return Neighbourhood(landmarks, labels, vote_width, kernel_width, coefficients), predictors
+    return Neighbourhood(landmarks, labels, inverse_vote_width, inverse_kernel_width, coefficients), predictors

@@ -106,7 +106,7 @@ def fit_detector(
         inverse_spreads = float32(1 / (position.std(axis=0) + 1e-3))
         landmarks = as_landmarks(position[: kernel_ridge.LANDMARKS] * inverse_spreads)
         distances = np.asarray(landmarks.squared_distances(position * inverse_spreads))
-        inverse_width, targets = kernel_ridge.inverse_width(distances), float32(2 * is_perturbed - 1)[:, None]
+        inverse_width, targets = kernel_ridge.fit_inverse_width(distances), float32(2 * is_perturbed - 1)[:, None]
         kernels = [np.asarray(kernel_ridge.kernel(distances, inverse_width))]
         coefficients, (regression,) = kernel_ridge.fit_ridge(kernels, targets, balanced, np.repeat(blocks, sets))
         parts = inverse_spreads, landmarks, inverse_width, coefficients

@@ -90,9 +90,9 @@ def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
     neighbourhood, of_neighbours = None, list[Predictors]({} for _ in components)
     if task.store_features:
         hot = one_hot(stacking.labels, classes)
-        landmarks = landmark_count(task.projection.basis.size, hot.shape[1])
+        count = landmark_count(task.projection.basis.size, hot.shape[1])
         neighbourhood, of_neighbours = fit_neighbourhood(
-            components, hot, flushed_exp(logs[0]), stacking.weights, stacking.blocks, landmarks
+            components, hot, flushed_exp(logs[0]), stacking.weights, stacking.blocks, count
         )
     inputs = []
     for (own_logs, of_logits, _), points, nearby in zip(stacking.inputs, projected, of_neighbours, strict=True):

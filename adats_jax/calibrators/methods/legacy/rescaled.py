@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from adats_jax.calibrators.methods.adaptive.model import Adaptive, nearest_factor, tempered_logs
+from adats_jax.calibrators.methods.adaptive.model import StackedTemperature, nearest_factor, tempered_logs
 from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood
 from adats_jax.calibrators.methods.adaptive.stack import Predictors
 from adats_jax.calibrators.scaling import Features, Logits, Scaling, weights_record
@@ -27,7 +27,7 @@ class _TwoRegressions(Neighbourhood):
 
 
 @weights_record
-class Rescaled(Adaptive, kind="adaptive"):
+class Rescaled(StackedTemperature, kind="adaptive"):
     """With `trim` = (a, b, c), the factor f on the logits is multiplied by exp(a + b (confidence - 1/2) + c log f)."""
 
     neighbourhood: _TwoRegressions | None = None
