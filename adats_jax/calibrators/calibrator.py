@@ -187,7 +187,7 @@ class Calibrator:
         """A confidence above which rows reach `accuracy`, for at least 9 calibration sets in 10.
 
         It comes from Learn then Test on the out-of-fold calibration rows: exact binomial tests of ever lower
-        thresholds, until the first fails. It holds for rows like the calibration rows, so drift voids it.
+        thresholds, until one fails. It holds for rows like the calibration rows, so drift voids it.
 
         Args:
             accuracy: the share of accepted rows that should be right.

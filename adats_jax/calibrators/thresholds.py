@@ -64,10 +64,11 @@ def certified_accuracy(
 ) -> np.ndarray:
     """For rows in order of falling confidence, the highest target at which a threshold at each row passes.
 
-    This is Learn then Test with a fixed sequence (Angelopoulos et al.). Each threshold gets an exact binomial test,
-    from a first one downwards, and the first failure ends the sequence. So a threshold passes for any target up to
-    the lowest Clopper-Pearson bound so far. The sequence starts where the bound would be highest if the confidences
-    were true, a choice that does not look at which rows are right.
+    This is Learn then Test with fixed sequences (Angelopoulos et al.). A sequence gives ever lower thresholds an exact
+    binomial test, and ends at its first failure. So a threshold passes for any target up to the lowest
+    Clopper-Pearson bound since the start. There are two sequences, each with half of the allowed error. One starts
+    where the bound would be highest if the confidences were true. The other starts at half of the rows, in case the
+    first meets a few mistakes at once.
     """
     from scipy.special import betaincinv
 
@@ -80,10 +81,11 @@ def certified_accuracy(
 
     def lower_bounds(outcomes: np.ndarray) -> np.ndarray:
         hits = sizes * np.clip(np.cumsum(weights * outcomes)[ends] / kept, 1e-9, 1)
-        return betaincinv(hits, sizes - hits + 1, 1 - CONFIDENCE_LEVEL)
+        return betaincinv(hits, sizes - hits + 1, (1 - CONFIDENCE_LEVEL) / 2)
 
-    start, certified = np.argmax(lower_bounds(confidence)), np.zeros(len(confidence))
-    certified[ends[start:]] = np.minimum.accumulate(lower_bounds(correct)[start:])
+    bounds, certified = lower_bounds(correct), np.zeros(len(confidence))
+    for start in (np.argmax(lower_bounds(confidence)), np.searchsorted(kept, kept[-1] / 2)):
+        certified[ends[start:]] = np.maximum(certified[ends[start:]], np.minimum.accumulate(bounds[start:]))
     return certified
 
 

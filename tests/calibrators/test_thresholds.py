@@ -50,10 +50,11 @@ def test_the_threshold_is_the_last_of_a_fixed_sequence_of_binomial_tests():
     confidence = calibrator.predict_proba(CLEAN.logits).max(axis=1)
     order, kept = np.argsort(-confidence), np.arange(1, 1001)
     right, expected = (np.cumsum(one[order]) for one in (CLEAN.logits.argmax(axis=1) == CLEAN.labels, confidence))
-    start = np.argmax(stats.beta.ppf(0.1, expected, kept - expected + 1))
-    for target in (0.75, 0.8, 0.85):
-        first_failure = start + np.argmax(stats.binom.sf(right - 1, kept, target)[start:] > 0.1)
-        assert calibrator.threshold(target) == pytest.approx(confidence[order][first_failure - 1], abs=1e-5)
+    starts = np.argmax(stats.beta.ppf(0.05, expected, kept - expected + 1)), 499
+    for target in (0.6, 0.75, 0.8, 0.85):
+        fails = np.append(stats.binom.sf(right - 1, kept, target) > 0.05, True)
+        last = max(start + np.argmax(fails[start:]) - 1 for start in starts if not fails[start])
+        assert calibrator.threshold(target) == pytest.approx(confidence[order][last], abs=1e-5)
     np.testing.assert_array_equal(
         calibrator.accept(CLEAN.logits, accuracy=0.85), confidence >= calibrator.threshold(0.85)
     )
@@ -92,7 +93,7 @@ def test_sets_and_answers_keep_their_promise_over_many_draws(kind):
     calibrators = (adats_jax.fit(**one, method="temperature") for one in draws(KINDS[kind], 1000, 60))
     coverage, of_last_class, answered, broken = np.mean([outcomes(one, rows, accuracy) for one in calibrators], axis=0)
     assert 0.89 < coverage < (0.95 if kind == "ties" else 0.915) and of_last_class > 0.885
-    assert answered > 0.25 and broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 60)
+    assert answered > 0.2 and broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 60)
 
 
 @pytest.mark.slow
@@ -119,7 +120,12 @@ def test_learn_then_test_errs_in_at_most_one_draw_of_ten():
         confidence = rng.uniform(0.5, 1, 300)
         ordered, accuracy = certified(confidence, rng.random(300) < confidence)
         broken.append([(1 + ordered[accuracy >= target].min(initial=np.inf)) / 2 < target for target in targets])
-    assert np.mean(broken, axis=0).min() > 0.03 and np.mean(broken, axis=0).max() <= 0.1
+    assert np.mean(broken, axis=0).min() > 0.01 and np.mean(broken, axis=0).max() <= 0.1
+
+
+def test_mistakes_among_the_surest_rows_do_not_stop_the_second_sequence():
+    confidence, correct = np.linspace(0.9999, 0.6, 1000), np.arange(1000) >= 20
+    assert certified(confidence, correct)[1][-1] > 0.93
 
 
 def test_a_flat_accuracy_curve_below_the_target_seldom_gets_a_threshold():
@@ -138,7 +144,7 @@ def test_unequal_groups_count_as_kishs_size():
         calibrator = fit(margins, (rng.random(1005) < np.where(np.arange(1005) < 1000, 0.99, 1))[groups], groups=groups)
         assert calibrator.threshold(0.97) == np.inf and calibrator.threshold(0.8) < 1
     best = certified(np.ones(2000), np.ones(2000, bool), groups)[1].max()
-    assert best == pytest.approx(0.1 ** (1 / (2000**2 / (1000 + 5 * 200**2))))
+    assert best == pytest.approx(0.05 ** (1 / (2000**2 / (1000 + 5 * 200**2))))
 
 
 def test_equal_rows_from_different_folds_are_accepted_together_or_not_at_all():
