@@ -7,6 +7,7 @@ Without --data it makes up 5,000 rows of 2,048 features and 100 classes.
 """
 
 import argparse
+import importlib
 import json
 import os
 import subprocess
@@ -31,9 +32,11 @@ _JOBS = {
 
 
 def run_job(job: str, calibration: str, test: str) -> None:
-    """In the new process: print the seconds, imports included, and the peak memory, input included."""
+    """In the new process: print the seconds without and with the import of JAX, and the peak memory, input included."""
     data = made_up_logits(*_WIDE) if job in _WIDE_METHODS else dict(np.load(calibration)) if job == "default" else {}
     start = time.perf_counter()
+    importlib.import_module("jax")
+    imported = time.perf_counter()
     import adats_jax
     from adats_jax.cli import main as command
 
@@ -41,7 +44,8 @@ def run_job(job: str, calibration: str, test: str) -> None:
         adats_jax.fit(**data, method=job if job in _WIDE_METHODS else "adats")  # type: ignore[arg-type]
     elif command([job, calibration, *(["-o", "model.adats"] if job == "fit" else [test, "--report", "report.html"])]):
         raise SystemExit(f"adats {job} failed")
-    print(json.dumps([time.perf_counter() - start, peak_gibibytes()]))
+    end = time.perf_counter()
+    print(json.dumps([end - imported, end - start, peak_gibibytes()]))
 
 
 def measure(source: Path, job: str, files: list[str]) -> list[float]:
@@ -76,10 +80,10 @@ def main() -> None:
         rows = []
         for job in flags.jobs.split(","):
             runs = [[measure(source, job, files) for source in (folder, _ROOT)] for _ in range(flags.repeats)]
-            (before, peak_before), (after, peak) = np.median(runs, axis=0)
-            figures = f"{before:.1f}", f"{after:.1f}", f"{before / after:.2f}", f"{peak_before:.2f}", f"{peak:.2f}"
-            rows.append([_JOBS[job], *figures])
-    header = ["job", "seconds then", "now", "times as fast", "peak GiB then", "now"]
+            *times, (peak_before, peak) = np.median(runs, axis=0).T
+            speeds = (f"{before:.1f} to {after:.1f} ({before / after:.2f})" for before, after in times)
+            rows.append([_JOBS[job], *speeds, f"{peak_before:.2f} to {peak:.2f}"])
+    header = ["job", "seconds (times as fast)", "with the import of JAX", "peak GiB"]
     print_table(f"Beside {flags.commit}", header, rows)
 
 

@@ -16,7 +16,7 @@ from adats_jax.runtime.sharding import by_rows, local_mesh
 # two: products with a single row sum in another order, and round differently.
 _SERVING_SIZES = (2, 8, 128, 1024)
 _MAX_SERVING_VALUES = 2**23  # 32 MiB of float32.
-_BULK_CHUNK_VALUES = 2**20  # 4 MiB. Larger chunks were no faster on a CPU, and XLA holds several copies of one.
+_BULK_CHUNK_VALUES = 2**19  # 2 MiB. Larger chunks were no faster on a CPU, and XLA holds several copies of one.
 _HOST_CHUNK_VALUES = 2**18  # 1 MiB, so that NumPy's temporary arrays stay in the cache.
 _JIT_FROM_VALUES = 2**22  # Below this, NumPy finishes a pass in less time than XLA takes to compile it.
 
