@@ -25,6 +25,8 @@ from adats_jax.runtime.compilation import default_settings
 from adats_jax.runtime.forking import refuse_if_forked
 
 SCORES_REVISION = 3  # Raise it when a score is added or corrected, so that experiments score again.
+# One program for all scores compiles fastest, but holds all their sorts at once: over 100 bytes a row.
+_SEPARATE_FROM_ROWS = 2**20
 
 
 class RowScores(NamedTuple):
@@ -103,9 +105,9 @@ def _score_chunk(
     return jax.tree.map(lambda values: values.reshape(labels.shape), scores), gap_sums
 
 
-@functools.partial(jax.jit, static_argnames="bins")
-def _totals(rows: RowScores, bins: int) -> dict[str, jax.Array | None]:
-    return {name: score.of_rows(rows, bins) for name, score in SCORES.items()}
+@functools.partial(jax.jit, static_argnames=("bins", "names"))
+def _totals(rows: RowScores, bins: int, names: tuple[str, ...]) -> dict[str, jax.Array | None]:
+    return {name: SCORES[name].of_rows(rows, bins) for name in names}
 
 
 _log_evidence, _mean_class_error = jax.jit(log_evidence), jax.jit(mean_class_error)
@@ -138,8 +140,13 @@ def score_rows(
 
 
 def total_scores(rows: RowScores, bins: int, classwise_ece: float | None = None) -> dict[str, float]:
+    programs = [tuple(SCORES)] if len(rows.confidence) < _SEPARATE_FROM_ROWS else [(name,) for name in SCORES]
+    totals: dict[str, Any] = {}
     with _in_precision_of(rows.confidence):
-        totals = _totals(padded(rows), bins) | {"classwise_ece": classwise_ece}
+        rows = jax.device_put(padded(rows))
+        for names in programs:
+            totals |= jax.device_get(_totals(rows, bins, names))
+    totals["classwise_ece"] = classwise_ece
     return {name: float(total) for name in SCORES if (total := totals[name]) is not None}
 
 
