@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from adats_jax.comparison import compare
     from adats_jax.evaluation.scores import evaluate
     from adats_jax.monitoring.drift import Drift
+    from adats_jax.tracking.tracker import Tracker
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Calibrator",
     "Drift",
     "InputError",
+    "Tracker",
     "compare",
     "evaluate",
     "fit",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Calibrator": "calibrators.calibrator",
     "Drift": "monitoring.drift",
+    "Tracker": "tracking.tracker",
     "compare": "comparison",
     "evaluate": "evaluation.scores",
     "fit": "calibrators.fitting",

@@ -5,3 +5,5 @@ MAX_BINS = 10_000  # Bounds the memory of class-wise ECE, which has this many su
 MAX_SEED = 2**32 - 1  # JAX keeps 32 bits of a seed.
 IGNORE_LABEL = -100  # As in PyTorch and Hugging Face.
 MASKED_GAP = 1e8  # Frameworks mask a class with -1e9 or the smallest float as often as with -inf.
+DEFAULT_COVERAGE = 0.9  # Of a tracker's sets.
+DEFAULT_EXPIRY = 48  # The periods whose rows a tracker keeps: about seven weeks of days, or four years of months.

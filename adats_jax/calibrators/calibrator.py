@@ -78,12 +78,12 @@ class Calibrator:
     @property
     def uses_features(self) -> bool:
         """Whether prediction needs features."""
-        return self._state.model.scaler.uses_features
+        return self._state.model.uses_features
 
     @property
     def keeps_class(self) -> bool:
         """Whether the predicted class is always the classifier's own."""
-        return self._state.model.scaler.keeps_class
+        return self._state.model.keeps_class
 
     def __repr__(self) -> str:
         counts = self._state.summary.counts

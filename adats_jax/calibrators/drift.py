@@ -28,7 +28,7 @@ def batch_sampler(state: State, action: str) -> BatchSampler:
     return BatchSampler(state.schema.num_classes, with_features=action == "monitor" or state.scaler.uses_features)
 
 
-def _detect(state: State, sample: ClassifierOutputs, shares: Any) -> tuple[Reference, ClassifierOutputs, Detection]:
+def detect(state: State, sample: ClassifierOutputs, shares: Any) -> tuple[Reference, ClassifierOutputs, Detection]:
     """Also gives the reference on the host, and the preprocessed sample."""
     reference, preprocessing = jax.device_get((state.require_reference("monitoring")[0], state.preprocessing))
     logits, features = preprocessing(sample.logits, sample.features)
@@ -38,7 +38,7 @@ def _detect(state: State, sample: ClassifierOutputs, shares: Any) -> tuple[Refer
 
 
 def monitor(state: State, batch: Batch, class_shares: Any) -> Drift:
-    reference, sample, found = _detect(state, batch.sample, class_shares)
+    reference, sample, found = detect(state, batch.sample, class_shares)
     novelty = [
         reference.row_novelty(part.logits, None if found.features_broken else part.features, batch.has_raw_logits)
         for part in map(sample.take, chunk_slices(len(sample), 4096))  # A row has some 4,096 distances and quantiles.
@@ -47,10 +47,10 @@ def monitor(state: State, batch: Batch, class_shares: Any) -> Drift:
 
 
 def adapt(state: State, batch: Batch, class_shares: Any) -> State:
-    """Always from the original fit, whatever adjustment `state` has."""
-    reference, _, found = _detect(state, batch.sample, class_shares)
+    """Always from the original fit, whatever `adapt` or a tracker added to `state`."""
+    reference, _, found = detect(state, batch.sample, class_shares)
     scaler = OneTemperature(reference.temperature) if found.features_broken else state.scaler
-    predictor = make_predictor(dataclasses.replace(state, scaler=scaler, adjustment=None), "probabilities")
+    predictor = make_predictor(dataclasses.replace(state, scaler=scaler, adjustment=None, tracked=None), "probabilities")
     adjustment = fit_adjustment(
         reference, batch, found, lambda rows: predictor.on_checked(rows)["probabilities"], scaler.keeps_class
     )
@@ -60,4 +60,4 @@ def adapt(state: State, batch: Batch, class_shares: Any) -> State:
         account = f"Adapted to {batch.rows:,} rows with {_WHAT_MOVED[found.kind]}, using {labels} labels."
         account += " Their features were broken, so it no longer reads features." * found.features_broken
     summary = SummaryLeaves.of(dataclasses.replace(state.summary.read(), adaptation=account))
-    return dataclasses.replace(state, adjustment=adjustment, summary=summary)
+    return dataclasses.replace(state, adjustment=adjustment, tracked=None, summary=summary)

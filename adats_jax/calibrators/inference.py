@@ -28,13 +28,21 @@ def _thresholds_for(state: State, name: str, target: Any) -> Thresholds:
     _, thresholds = state.require_reference(f"a target {name}")
     if not is_traced(target) and not (isinstance(target, numbers.Real | jax.Array) and 0 < float(target) < 1):
         raise InputError(f"{name} is {target!r}, but must be a fraction such as 0.95")
-    if state.adjustment is not None:
+    if state.adjustment is not None and state.tracked is None:
         warn(f"this calibrator was adapted to drift, which voids the promise of {name}; fit it again on new labels")
     return thresholds
 
 
 def _set_threshold(state: State, coverage: Any, per_class: bool) -> Any:
     thresholds = _thresholds_for(state, "coverage", coverage)
+    if state.tracked is not None and per_class:
+        warn("a tracker keeps no promise for each class, so these are the thresholds of the fit, which drift voids")
+    elif state.tracked is not None:
+        held = state.tracked.coverage
+        if not is_traced(coverage, held) and abs(float(coverage) - float(held)) > 1e-6:
+            warn(f"this calibrator's tracker holds a coverage of {float(held):.6g}; that of {coverage} is no promise")
+        with jax.ensure_compile_time_eval():
+            return state.tracked.for_coverage(coverage)
     with jax.ensure_compile_time_eval():
         threshold = thresholds.for_coverage(coverage, state.schema.num_classes, bool(per_class))
     if not is_traced(threshold) and (unbounded := int(np.sum(np.asarray(threshold) == 0))):
@@ -48,12 +56,14 @@ def _set_threshold(state: State, coverage: Any, per_class: bool) -> Any:
 def _accept_threshold(state: State, accuracy: Any) -> Any:
     thresholds = _thresholds_for(state, "accuracy", accuracy)
     with jax.ensure_compile_time_eval():
-        threshold = thresholds.for_accuracy(accuracy)
+        threshold = (state.tracked or thresholds).for_accuracy(accuracy)
     if not is_traced(threshold) and np.isinf(np.asarray(threshold)):
+        source, most = "calibration rows", float(np.asarray(thresholds.accuracy).max())
+        if state.tracked is not None:
+            source, most = "tracker's labels", state.tracked.highest_accuracy
         warn(
             f"no threshold reaches an accuracy of {accuracy} with {CONFIDENCE_LEVEL:.0%} confidence, so nothing is "
-            f"accepted. The most that the calibration rows can promise is {np.asarray(thresholds.accuracy).max():.4f}; "
-            "lower the target, or add independent rows"
+            f"accepted. The most that the {source} can promise is {most:.4f}; lower the target, or add independent rows"
         )
     return threshold
 
@@ -84,7 +94,7 @@ class Predictor(NamedTuple):
 
     @property
     def needs_features(self) -> bool:
-        return self.model.scaler.uses_features and self.model.calibrates_for(self.wanted)
+        return self.model.uses_features and self.model.calibrates_for(self.wanted)
 
     @property
     def reads_features(self) -> bool:
@@ -100,7 +110,11 @@ class Predictor(NamedTuple):
             )
         return features if self.reads_features else None
 
-    def _in_chunks(self, read: Callable[[slice], tuple], rows: int, width: int, are_raw: bool) -> dict[str, np.ndarray]:
+    def _in_chunks(
+        self, read: Callable[[slice], tuple], rows: int, logits: int, features: int | None, are_raw: bool
+    ) -> dict[str, np.ndarray]:
+        """`logits` and `features` are how many a row has."""
+        width = logits * self.model.softmaxes + (features or 0)
         function = functools.partial(_answer, self.model, wanted=self.wanted, are_raw_logits=are_raw)
         answers = join_chunks(chunk_results(function, read, rows, serving_size(rows, width)), rows)
         return {name: answers[name] for name in self.wanted}
@@ -111,7 +125,7 @@ class Predictor(NamedTuple):
         def read(part: slice) -> tuple:
             return outputs.logits[part], None if features is None else features[part], None
 
-        return self._in_chunks(read, len(outputs), outputs.logits[0].size + (outputs.feature_width or 0), True)
+        return self._in_chunks(read, len(outputs), outputs.logits[0].size, outputs.feature_width, True)
 
     def __call__(self, rows: UncheckedRows, key: jax.Array | None = None) -> dict[str, Any]:
         """The answers, with the leading axes that the rows came with."""
@@ -127,7 +141,7 @@ class Predictor(NamedTuple):
             _warn_of_new_missing_values(self.state, rows)
             # Inside `jit`, results are traced even when the rows are constants. Then they are computed whole, below.
             with contextlib.suppress(jax.errors.TracerArrayConversionError):
-                answers = self._in_chunks(read, len(rows), rows.num_classes + (rows.feature_width or 0), are_raw)
+                answers = self._in_chunks(read, len(rows), rows.num_classes, rows.feature_width, are_raw)
         if answers is None:
             features = None if rows.features is None else jnp.asarray(rows.features, jnp.float32)
             answers = _answer(self.model, _traced_logits(rows), features, keys, self.wanted, are_raw)
@@ -145,7 +159,7 @@ def make_predictor(
         model = model._replace(set_threshold=_set_threshold(state, coverage, per_class))
     if "accepted" in wanted:
         model = model._replace(accept_threshold=_accept_threshold(state, accuracy))
-    if state.thresholds is not None and ("prediction_set" in wanted or "accepted" in wanted):
+    if state.thresholds is not None and state.tracked is None and ("prediction_set" in wanted or "accepted" in wanted):
         model = model._replace(threshold_temperature=state.thresholds.temperature)
     return Predictor(state, model, wanted)
 

@@ -10,9 +10,11 @@ from jaxtyping import Array
 from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.scaling import OneTemperature, Scaler
 from adats_jax.monitoring.adaptation import Adjustment
+from adats_jax.monitoring.mixture import Mixture
 from adats_jax.monitoring.reference import Reference
+from adats_jax.numerics.matching import matching_factor
 from adats_jax.numerics.projection import Features
-from adats_jax.numerics.softmax import Logits, PerRow, Probabilities, centre, largest, scale
+from adats_jax.numerics.softmax import MASKED, Logits, PerRow, Probabilities, centre, largest, scale
 from adats_jax.runtime.records import AnyArray
 
 _JUST_BELOW_ONE = 1 - 2.0**-22  # Four steps of float32 below 1.
@@ -24,10 +26,24 @@ class Model(NamedTuple):
     scaler: Scaler
     preprocessing: Preprocessing
     adjustment: Adjustment | None
+    mixture: Mixture | None
     reference: Reference | None = None
     set_threshold: AnyArray | None = None
     accept_threshold: AnyArray | None = None
     threshold_temperature: AnyArray | None = None  # Set if the thresholds are on one temperature's probabilities.
+
+    @property
+    def uses_features(self) -> bool:
+        return self.scaler.uses_features or (self.mixture is not None and self.mixture.projection is not None)
+
+    @property
+    def keeps_class(self) -> bool:
+        return self.scaler.keeps_class and (self.mixture is None or self.mixture.keeps_class is not None)
+
+    @property
+    def softmaxes(self) -> int:
+        """How many a row takes, which sets the size of a chunk."""
+        return 1 if self.mixture is None else self.mixture.weights.shape[0]
 
     def calibrates_for(self, wanted: Collection[str]) -> bool:
         """Whether these answers need the scaler to run."""
@@ -54,24 +70,30 @@ def answer(
 ) -> dict[str, AnyArray]:
     """Those `wanted` of `probabilities`, `temperature`, `prediction_set`, `accepted` and `novelty`, for each row.
 
-    The last two arguments are static under `jit`.
+    A tracker also asks for its experts' inputs, `frozen` and `covariates`. The last two arguments are static.
     """
     is_runner_up = logits < logits.max(axis=-1, keepdims=True)
     logits, features = model.preprocessing(logits, None if features is None else features.astype(jnp.float32))
-    centred = centre(logits)
+    centred, answers = centre(logits), dict[str, AnyArray]()
 
     def calibrate(scaler: Scaler) -> tuple[Probabilities, PerRow]:
         temperature, correction = scaler(centred, features if scaler.uses_features else None, keys)  # type: ignore[arg-type]
         if model.adjustment is not None:
             temperature, correction = model.adjustment(centred, temperature, correction)
-        probabilities = _softmax(scale(centred, temperature, correction))
-        if correction is None:
+        scaled = scale(centred, temperature, correction)
+        probabilities = _softmax(scaled)
+        if model.mixture is not None:
+            answers["frozen"], answers["covariates"] = probabilities, model.mixture.covariates(centred, features)
+            probabilities = model.mixture(probabilities, answers["covariates"], centred == MASKED)
+            if model.keeps_class:  # It takes the temperature that comes nearest to the mixture.
+                temperature = temperature / matching_factor(scaled, probabilities)
+                probabilities = _softmax(scale(centred, temperature))
+        if correction is None and (model.mixture is None or model.keeps_class):
             # Rounding can tie a runner-up with the predicted class, and argmax might then pick the wrong one.
             ceiling = largest(probabilities) * _JUST_BELOW_ONE
             probabilities = jnp.where(is_runner_up, jnp.minimum(probabilities, ceiling), probabilities)
         return probabilities[..., 1] if logits.ndim == 3 else probabilities, temperature
 
-    answers: dict[str, AnyArray] = {}
     with jax.default_matmul_precision("highest"):  # Accelerators would multiply in bfloat16 or TF32.
         if model.calibrates_for(wanted):
             answers["probabilities"], answers["temperature"] = probabilities, _ = calibrate(model.scaler)

@@ -9,6 +9,7 @@ from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.scaling import OneTemperature, Scaler
 from adats_jax.calibrators.summary import SummaryLeaves
 from adats_jax.calibrators.thresholds import Thresholds
+from adats_jax.calibrators.tracked import Tracked
 from adats_jax.errors import InputError
 from adats_jax.inputs.schema import Schema
 from adats_jax.monitoring.adaptation import Adjustment
@@ -28,6 +29,7 @@ class State:
     reference: Reference | None = None
     thresholds: Thresholds | None = None
     adjustment: Adjustment | None = None
+    tracked: Tracked | None = None
 
     @property
     def distrusts_features(self) -> bool:
@@ -37,7 +39,8 @@ class State:
     @property
     def model(self) -> Model:
         fallback = None if self.adjustment is None else self.adjustment.temperature_without_features
-        return Model(self.scaler if fallback is None else OneTemperature(fallback), self.preprocessing, self.adjustment)
+        scaler = self.scaler if fallback is None else OneTemperature(fallback)
+        return Model(scaler, self.preprocessing, self.adjustment, None if self.tracked is None else self.tracked.mixture)
 
     def on_device(self) -> "State":
         """The summary stays on the host, where it is read, and so keeps its double precision."""

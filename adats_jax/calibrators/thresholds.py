@@ -18,7 +18,7 @@ from adats_jax.runtime.chunks import padded
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
 CONFIDENCE_LEVEL = 0.9  # Of the promise of `accept`.
-_ROUNDING = 1e-6  # Probabilities this close are tied: the size of a batch can move them by about as much.
+ROUNDING = 1e-6  # Probabilities this close are tied: the size of a batch can move them by about as much.
 _ALWAYS_IN = 2.0  # The score of a label that is the predicted class. It is above any probability.
 
 
@@ -42,12 +42,12 @@ class Thresholds:
         """The least probability of a class in a set: one for all classes, or one for each. 0 if none is enough."""
         scores = jnp.where((self.class_coverage if per_class else self.coverage) >= coverage - 1e-7, self.score, 0)
         highest = jnp.zeros(classes).at[self.label.astype("int32")].max(scores) if per_class else scores.max()
-        return highest * (1 - 10 * _ROUNDING)
+        return highest * (1 - 10 * ROUNDING)
 
     @jax.jit
     def for_accuracy(self, accuracy: float) -> Array:
         """The least confidence of an accepted row; infinite if no threshold is certified."""
-        return jnp.where(self.accuracy >= accuracy, self.confidence - _ROUNDING, jnp.inf).min()
+        return jnp.where(self.accuracy >= accuracy, self.confidence - ROUNDING, jnp.inf).min()
 
 
 def conformal_coverage(weights: np.ndarray, units: np.ndarray) -> np.ndarray:
@@ -72,7 +72,7 @@ def certified_accuracy(
     """
     from scipy.special import betaincinv
 
-    ends = np.flatnonzero(np.append(np.diff(confidence) < -2 * _ROUNDING, True))  # A threshold never splits a tie.
+    ends = np.flatnonzero(np.append(np.diff(confidence) < -2 * ROUNDING, True))  # A threshold never splits a tie.
     kept = np.cumsum(weights)[ends]
     # The kept rows may miss the heavy units by chance. So their effective size, per weight, is capped by that
     # of all rows, and by that of the mistakes, whose weights may be larger.

@@ -1,4 +1,4 @@
-"""The `groups` and `sample_weight` that a user gives, as one value for each row."""
+"""The `groups`, `sample_weight` and `propensity` that a user gives, as one value for each row."""
 
 import math
 from typing import Any
@@ -58,3 +58,14 @@ def relative_weights(weights: np.ndarray | None) -> np.ndarray | None:
 
 def check_weights(weights: Any, leading: tuple[int, ...]) -> np.ndarray | None:
     return relative_weights(given_weights(weights, leading))
+
+
+def check_propensity(propensity: Any, rows: int, first_row: int = 0) -> np.ndarray:
+    """Each row's chance of getting a label, with NaN where none is given."""
+    if propensity is None or np.isscalar(propensity):
+        propensity = np.full(rows, np.nan if propensity is None else propensity)
+    array = _one_a_row(as_numbers(propensity, "propensity"), (rows,), "propensity").astype(np.float64)
+    if (bad := (array <= 0) | (array > 1)).any():
+        row = first_row + np.argmax(bad)
+        raise InputError(f"a propensity is a chance, above 0 and at most 1, but row {row} has {array[bad][0]}")
+    return array

@@ -11,6 +11,7 @@ from adats_jax.inputs.arrays import as_array, as_numbers, is_traced
 from adats_jax.inputs.classes import class_order, is_first_class, warn_if_unmatched
 from adats_jax.inputs.columns import Columns, feature_matrix, frame_columns, frame_names, is_frame, untyped_columns
 from adats_jax.inputs.schema import Schema
+from adats_jax.runtime.chunks import chunk_slices
 
 _SUM_TOLERANCE = 0.02  # Room for half precision.
 _ROWS_TO_TELL = 10  # A few logits can look like probabilities by chance.
@@ -113,6 +114,14 @@ class UncheckedRows:
         self._refuse(~(top < np.inf), part, f"{self.name} hold NaN or +inf")
         self._refuse(top == -np.inf, part, f"{self.name} are -inf for every class")
         return _to_float32(values, top) if values.dtype == np.float64 else values
+
+    def predicted_classes(self) -> np.ndarray:
+        """The classifier's own."""
+        parts = chunk_slices(len(self), self.num_classes)
+        return np.concatenate([self.logits(part).argmax(axis=-1) for part in parts])
+
+    def flattened(self) -> "UncheckedRows":
+        return dataclasses.replace(self, leading=(len(self),))
 
     def checked_features(self, part: Any) -> np.ndarray | None:
         if self.features is None:

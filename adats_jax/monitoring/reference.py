@@ -51,6 +51,15 @@ class Reference:
         return self.novelty(logits, components, self.temperature, are_raw and self.has_raw_logits is not None)
 
 
+def component_deviations(reference: Reference) -> np.ndarray:
+    """About the standard deviation of each leading component of the features: within classes and between them."""
+    assert reference.feature_test is not None
+    unwhitening = np.linalg.inv(np.asarray(reference.feature_test.whitening, np.float64))
+    means, shares = reference.feature_test.class_means @ unwhitening, np.asarray(reference.class_shares)
+    deviations = np.sqrt(np.square(unwhitening).sum(axis=0) + shares @ np.square(means - shares @ means))[:-1]
+    return np.maximum(deviations, 0.02 * deviations[0])  # A component that hardly varied must not become all noise.
+
+
 def _accuracy_offset(accuracy: float, confidence: np.ndarray, weights: np.ndarray) -> float:
     """Accuracy less mean confidence, shrunk to 0 unless it is over two standard errors."""
     offset = accuracy - np.average(confidence, weights=weights)

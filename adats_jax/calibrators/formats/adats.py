@@ -23,6 +23,7 @@ from adats_jax.calibrators.scaling import Scaler
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary, SummaryLeaves
 from adats_jax.calibrators.thresholds import Thresholds
+from adats_jax.calibrators.tracked import Tracked
 from adats_jax.errors import InputError, check_version
 from adats_jax.inputs.schema import Schema
 from adats_jax.monitoring.adaptation import Adjustment
@@ -32,7 +33,7 @@ VERSION = 3
 MAX_BYTES = 2**31  # Far above what any method writes. A file is read whole, so a larger one is refused first.
 _HEADER_KEY = "adats"
 # The scaler's arrays have no prefix, and those of each other part have a + and its name.
-_PARTS = {"preprocessing": Preprocessing, "reference": Reference, "thresholds": Thresholds, "adjustment": Adjustment}
+_PARTS = {"preprocessing": Preprocessing, "reference": Reference, "thresholds": Thresholds, "adjustment": Adjustment, "tracked": Tracked,}
 _LEGACY_MODULES = {"cross-fitted": "vae", "adaptive": "rescaled", "fused": "rescaled"}  # By kind of scaler.
 # Patterns in the paths of version 2, and what version 3 has in their place.
 _RENAMED_SINCE_2 = {
@@ -127,7 +128,7 @@ def _check_fit_together(state: State) -> None:
     )
     answers = jax.eval_shape(functools.partial(answer, wanted=("probabilities",)), state.model, logits, features, None)
     if answers["probabilities"].shape != (3, schema.num_classes) or (
-        state.scaler.uses_features and not schema.feature_width
+        state.model.uses_features and not schema.feature_width
     ):
         raise ValueError("its weights do not fit its classes and features")
 

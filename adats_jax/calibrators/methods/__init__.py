@@ -39,6 +39,9 @@ class Method:
         revision: raise it when the fit changes, so that experiments fit again.
         takes_multilabel: whether it fits several labels a row.
         is_slow: whether `compare` runs it only when asked to.
+        takes_features: whether it reads features if it is given them.
+        may_change_class: whether it may change the predicted class. A tracker has these two freedoms even if the fit
+            did without them.
 
     Examples:
         >>> list(METHODS["adats-paper"].options)
@@ -54,6 +57,8 @@ class Method:
     revision: int = 1
     takes_multilabel: bool = False
     is_slow: bool = False
+    takes_features: bool = False
+    may_change_class: bool = False
 
     @property
     def described_options(self) -> Mapping[str, Option]:
@@ -96,6 +101,7 @@ METHODS = {
         "one temperature per row, from the classes and neighbours around it",
         f"{__name__}.adaptive.crossfit",
         "fit_adats",
+        takes_features=True,
         takes_augmented=True,
         revision=3,
         takes_multilabel=True,
@@ -104,6 +110,8 @@ METHODS = {
         "the same predictors correct the logits, so a class may change",
         f"{__name__}.adaptive.crossfit",
         "fit_fused",
+        takes_features=True,
+        may_change_class=True,
         takes_augmented=True,
         revision=3,
         takes_multilabel=True,

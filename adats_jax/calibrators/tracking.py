@@ -1,0 +1,72 @@
+"""What a tracker needs of a calibrator's state. The learning and the store are in `adats_jax.tracking`."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from adats_jax.calibrators import drift, tracked
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.inference import make_predictor
+from adats_jax.calibrators.methods import METHODS
+from adats_jax.calibrators.summary import SummaryLeaves
+from adats_jax.inputs.rows import UncheckedRows
+from adats_jax.monitoring.detection import Detection
+from adats_jax.monitoring.mixture import Mixture
+from adats_jax.monitoring.reference import component_deviations
+from adats_jax.numerics.projection import Projection
+from adats_jax.runtime.records import float32
+
+
+class Served(NamedTuple):
+    """What a tracker's calibrator answered for some rows, and what its experts read."""
+
+    frozen: np.ndarray
+    covariates: np.ndarray
+    probabilities: np.ndarray
+    prediction_set: np.ndarray
+
+
+class Frozen:
+    """A calibrator, without what any earlier tracker added to it."""
+
+    def __init__(self, calibrator: Calibrator) -> None:
+        state = calibrator._state
+        self._reference, self._thresholds = jax.device_get(state.require_reference("tracking"))
+        if state.tracked is not None:
+            summary = SummaryLeaves.of(dataclasses.replace(state.summary.read(), adaptation=""))
+            state = dataclasses.replace(state, tracked=None, summary=summary)
+        self._state, self.calibrator, self.schema = state, Calibrator(state), state.schema
+        self.class_shares = np.asarray(self._reference.class_shares)
+        # A fit that fell back to one temperature still has the freedoms of the method that was asked for.
+        method = METHODS.get(state.summary.method)
+        self._keeps_class = state.scaler.keeps_class and not (method and method.may_change_class)
+        may_read = state.scaler.uses_features or bool(method and method.takes_features)
+        self._projection = self._reference.projection if may_read and not state.distrusts_features else None
+
+    def projection(self, count: int) -> Projection | None:
+        """To at most `count` components of the features, each of about unit variance."""
+        if self._projection is None or count < 1:
+            return None
+        deviations = component_deviations(self._reference)[:count]
+        return dataclasses.replace(self._projection, basis=float32(self._projection.basis[:, :count] / deviations))
+
+    def untouched(self, mixture: Mixture, coverage: float) -> tracked.Tracked:
+        mixture = dataclasses.replace(mixture, keeps_class=float32(1) if self._keeps_class else None)
+        return tracked.as_fitted(mixture, self._thresholds, coverage)
+
+    def extended(self, part: tracked.Tracked, account: str) -> Calibrator:
+        summary = SummaryLeaves.of(dataclasses.replace(self._state.summary.read(), adaptation=account))
+        return Calibrator(dataclasses.replace(self._state, tracked=part, summary=summary).on_device())
+
+    def detect(self, logits: np.ndarray, features: np.ndarray | None) -> Detection:
+        """The drift of checked rows since calibration."""
+        sampler = drift.batch_sampler(self._state, "monitor")
+        sampler.add(UncheckedRows(logits, features, False, (len(logits),), feature_names=self.schema.feature_names))
+        return drift.detect(self._state, sampler.batch().sample, None)[2]
+
+
+def serve(calibrator: Calibrator, rows: UncheckedRows, coverage: float) -> Served:
+    """`calibrator` is from `Frozen.extended`."""
+    return Served(**make_predictor(calibrator._state, *Served._fields, coverage=coverage)(rows))

@@ -1,0 +1,42 @@
+"""Periods of time, which are whole numbers or dates."""
+
+import contextlib
+import datetime
+import re
+from typing import Any
+
+import numpy as np
+
+from adats_jax.errors import InputError
+from adats_jax.inputs.arrays import as_array
+from adats_jax.inputs.names import as_text
+
+Period = int | datetime.date
+
+
+def parse_period(value: Any) -> Period | None:
+    """A time counts as its date. None if it is neither a whole number nor a date."""
+    text = as_text(value).strip()
+    if whole := re.fullmatch(r"([+-]?\d{1,18})(\.0*)?", text):
+        return int(whole[1])
+    with contextlib.suppress(ValueError):
+        return datetime.datetime.fromisoformat(f"{text}-01" if re.fullmatch(r"\d{4}-\d\d", text) else text).date()
+    return None
+
+
+def check_periods(period: Any, rows: int) -> dict[Period, np.ndarray]:
+    """The rows of each period, earliest first. `period` is one for all rows, or one for each."""
+    array = np.array([period]) if np.ndim(period) == 0 else as_array(period, "period").reshape(-1)
+    if np.ndim(period) and len(array) != rows:
+        raise InputError(f"there are {len(array):,} periods for {rows:,} rows; give one for all rows, or one a row")
+    values, inverse = np.unique(array.astype(str) if array.dtype == object else array, return_inverse=True)
+    parsed = [parse_period(value) for value in values]
+    if None in parsed:
+        found = as_text(values[parsed.index(None)])
+        raise InputError(f"the period {found!r} is neither a whole number nor a date such as 2026-03-01")
+    if len(set(map(type, parsed))) > 1:
+        raise InputError("the periods mix dates and numbers; use one kind")
+    periods, codes = np.unique(np.array(parsed, object), return_inverse=True)
+    codes = np.broadcast_to(codes[inverse], rows)
+    members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    return dict(zip(periods, members, strict=True))

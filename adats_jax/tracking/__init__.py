@@ -1,0 +1,1 @@
+"""The tracker: calibration that keeps learning from few and late labels."""

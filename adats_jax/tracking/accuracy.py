@@ -1,0 +1,65 @@
+"""Each period's accuracy, from its own labels and from those of the periods around it.
+
+Accuracy is the frozen mean confidence plus a residual. The residual is a Gaussian process over periods: a part that fades
+with some memory, and a part of each period's own. Its size, memory and own share are not known, so a Kalman smoother
+runs for each of a grid of them, and the results are averaged by their likelihood.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from adats_jax.monitoring.selection import UNREPRESENTED_ERROR
+from adats_jax.numerics.softmax import softmax
+from adats_jax.tracking.summary import PeriodSummary
+
+# From no drift at all to drift that takes a classifier to chance.
+_SIZES, _MEMORIES, _OWN_SHARES = np.geomspace(0.005, 0.4, 10), (0.5, 0.8, 0.93, 0.98, 0.997), (0.01, 0.1, 0.3, 0.7)
+_ERRORS_FOR_95_PERCENT = 1.96
+
+
+def _smoothed_residuals(summaries: Sequence[PeriodSummary]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the variance of each period's residual."""
+    size, memory, own_share = np.array(list(itertools.product(_SIZES, _MEMORIES, _OWN_SHARES))).T
+    lasting = size**2 * (1 - own_share)
+    own = size**2 * own_share + np.array([[one.outcome_variance] for one in summaries])
+    observed = np.array([[one.residual or 0] for one in summaries])
+    noise = np.array([[np.inf if one.residual_variance is None else one.residual_variance] for one in summaries])
+
+    means, variances, log_likelihood = np.zeros_like(own), np.zeros_like(own), np.zeros_like(size)
+    mean, variance = 0 * size, lasting
+    for step, total_noise in enumerate(own + noise):
+        mean, variance = memory * mean, memory**2 * variance + (1 - memory**2) * lasting
+        total, error = variance + total_noise, observed[step] - mean
+        if np.isfinite(noise[step, 0]):
+            log_likelihood -= 0.5 * (np.log(total) + error**2 / total)
+        means[step], variances[step] = mean, variance = mean + variance / total * error, variance * (1 - variance / total)
+    for step in reversed(range(len(summaries) - 1)):
+        ahead = memory**2 * variances[step] + (1 - memory**2) * lasting
+        gain = memory * variances[step] / ahead
+        means[step] += gain * (means[step + 1] - memory * means[step])
+        variances[step] += gain**2 * (variances[step + 1] - ahead)
+
+    trust = own / (own + noise)  # In a period's own labels, for its own part.
+    means, variances = means + trust * (observed - means), (1 - trust) ** 2 * variances + (1 - trust) * own
+    weights = softmax(log_likelihood)
+    mean = means @ weights
+    return mean, (variances + np.square(means - mean[:, None])) @ weights
+
+
+def estimate_accuracies(summaries: Sequence[PeriodSummary]) -> list[tuple[float, tuple[float, float]]]:
+    """Each period's accuracy, and a 95% interval. Neither goes beyond what the rows without a label allow."""
+    residuals, variances = _smoothed_residuals(summaries)
+    rows, labelled, correct, before, after, represented = np.array(
+        [(one.rows, one.labelled, one.correct, one.confidence_before, one.confidence_after, one.represented) for one in summaries]
+    ).T
+    # A period without labels is taken to be as well represented as its neighbours.
+    steps, known = np.arange(len(rows)), np.flatnonzero(represented)
+    represented = np.interp(steps, known, represented[known]) if len(known) else represented
+    estimates = represented * (before + residuals) + (1 - represented) * after
+    reach = _ERRORS_FOR_95_PERCENT * np.hypot(represented * np.sqrt(variances), (1 - represented) * UNREPRESENTED_ERROR)
+    least, most = correct / rows, (correct + rows - labelled) / rows
+    estimates = estimates.clip(least, most)
+    lows, highs = (estimates - reach).clip(least, most), (estimates + reach).clip(least, most)
+    return list(zip(estimates.tolist(), zip(lows.tolist(), highs.tolist(), strict=True), strict=True))

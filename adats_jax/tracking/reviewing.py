@@ -1,0 +1,25 @@
+"""Choosing the rows that a reviewer should label."""
+
+import numpy as np
+
+from adats_jax.tracking import sampling
+from adats_jax.tracking.period_rows import read_period
+from adats_jax.tracking.store import Store
+
+
+def choose_rows(store: Store, count: int) -> np.ndarray:
+    """The ids of unlabelled rows of the newest period, and of earlier ones if it has too few. Each keeps its cut-off."""
+    texts, are_numbers = list[str](), True
+    for period in reversed(store.kept_periods()):
+        if len(texts) == count:
+            break
+        rows = read_period(store, period)
+        unlabelled, priority = np.flatnonzero(~rows.is_labelled), rows.review_priority
+        cutoff = sampling.cutoff_for(priority[unlabelled], count - len(texts))
+        store.set_finding(period, "cutoff", max(cutoff, store.finding(period, "cutoff") or 0))
+        # In this order the first few are a sample of the same kind, in case the reviewer stops early.
+        chosen = unlabelled[np.argsort(priority[unlabelled])[: count - len(texts)]]
+        ids = {batch: store.ids(batch) for batch in np.unique(rows.batch[chosen]).tolist()}
+        texts += [ids[batch].texts[position] for batch, position in zip(rows.batch[chosen], rows.position[chosen], strict=True)]
+        are_numbers &= all(one.are_numbers for one in ids.values())
+    return np.array(list(map(int, texts)) if are_numbers else texts, None if texts else int)

@@ -1,0 +1,189 @@
+"""The tracker, as users hold it."""
+
+import datetime
+import numbers
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.errors import InputError, check_whole_number
+from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.groups import check_propensity
+from adats_jax.inputs.ids import check_ids
+from adats_jax.inputs.labels import class_indices
+from adats_jax.inputs.rows import arrange_like
+from adats_jax.limits import DEFAULT_COVERAGE, IGNORE_LABEL
+from adats_jax.tracking import ledger
+
+_MAX_COUNT = 2**31
+
+
+def check_expiry(expire_after: int | None) -> int | None:
+    return None if expire_after is None else check_whole_number(expire_after, "expire_after", 1, _MAX_COUNT)
+
+
+def check_coverage(coverage: Any) -> float:
+    if not isinstance(coverage, numbers.Real) or not 0 < float(coverage) < 1:
+        raise InputError(f"coverage is {coverage!r}, but must be a fraction such as 0.9")
+    return float(coverage)
+
+
+class Tracker:
+    """Keeps a calibrator right as its data drifts, from labels that come late and for a few rows.
+
+    Serve rows with `calibrator`, show them to `observe`, and give `label` whatever labels arrive. Each call is one
+    transaction, and making it twice changes nothing. docs/tracking.md has the method, and what is promised.
+
+    Args:
+        calibrator: where it starts. It stays frozen, and the tracker learns corrections to it.
+        coverage: the coverage that feedback holds for `predict_set`.
+        path: a folder for the store and for `current.adats`. Without one, all is in memory.
+        expire_after: rows can get labels until this many newer periods have been observed. By default, 48.
+
+    Examples:
+        >>> tracker = Tracker(calibrator, coverage=0.9)
+        >>> served = tracker.calibrator.predict_proba(logits, features)
+        >>> tracker.observe(logits, features, ids=range(1000), period="2026-03-01")
+        >>> tracker.label(range(100), labels[:100])
+        >>> tracker.history()[0]["labelled"]
+        100
+    """
+
+    def __init__(
+        self,
+        calibrator: Calibrator,
+        coverage: float = DEFAULT_COVERAGE,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        expire_after: int | None = None,
+    ) -> None:
+        if not isinstance(calibrator, Calibrator):
+            raise InputError(f"a tracker starts from a Calibrator, from fit or load, not {type(calibrator).__name__}")
+        folder = None if path is None else Path(path).absolute()
+        self._ledger = ledger.start(calibrator, check_coverage(coverage), check_expiry(expire_after), folder)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], *, expire_after: int | None = None) -> "Tracker":
+        """Go on with a tracker that was started with a `path`, by this release or an earlier one.
+
+        Args:
+            path: its folder.
+            expire_after: a new value, which counts from the next new period on.
+
+        Returns:
+            The tracker. Any number of processes may have it open.
+
+        Examples:
+            >>> _ = Tracker(calibrator, path="tracked")
+            >>> Tracker.open("tracked").coverage
+            0.9
+        """
+        tracker = cls.__new__(cls)
+        tracker._ledger = ledger.reopen(Path(path).absolute(), check_expiry(expire_after))  # noqa: SLF001
+        return tracker
+
+    @property
+    def calibrator(self) -> Calibrator:
+        """The calibrator for the next rows. Its shapes never change, so as an argument of `jit` it compiles once."""
+        return self._ledger.calibrator()
+
+    @property
+    def coverage(self) -> float:
+        """The coverage to ask `predict_set` for."""
+        return self._ledger.coverage
+
+    def observe(
+        self,
+        logits: Values | None = None,
+        features: Values | None = None,
+        *,
+        probabilities: Values | None = None,
+        ids: Values,
+        period: int | str | datetime.date | Values | None = None,
+    ) -> None:
+        """Record rows that the current `calibrator` has just served. A row that was observed before is passed over.
+
+        Args:
+            logits: as for `Calibrator.predict_proba`.
+            features: as for `Calibrator.predict_proba`.
+            probabilities: in place of `logits`.
+            ids: a whole number or a text for each row, which no other row has in any period.
+            period: a whole number or a date, for all rows or for each. By default, today.
+
+        Examples:
+            >>> tracker = Tracker(calibrator)
+            >>> tracker.observe(logits, features, ids=range(1000), period=[1] * 600 + [2] * 400)
+            >>> [record["rows"] for record in tracker.history()]
+            [600, 400]
+        """
+        rows = arrange_like(self._ledger.frozen.schema, logits, probabilities, features)
+        checked = check_ids(ids, len(rows))
+        self._ledger.observe([ledger.Observed(rows, checked, period)] if len(rows) else [])
+
+    def label(
+        self,
+        ids: Values,
+        labels: Values,
+        propensity: float | Values | None = None,
+        *,
+        ignore_label: int | str | None = IGNORE_LABEL,
+    ) -> None:
+        """Learn from the true classes of observed rows. A later label for the same id corrects the earlier one.
+
+        Args:
+            ids: those of observed rows. Unknown ones get a warning, or an error if none is known.
+            labels: class indices, one-hot rows, or names when the classes have names.
+            propensity: each row's chance of getting a label. Give it if that chance depends on the true class.
+                Rows that were chosen by their scores or by `to_label` need none.
+            ignore_label: the label of a row that has none yet.
+
+        Examples:
+            >>> tracker = Tracker(calibrator)
+            >>> tracker.observe(logits, features, ids=range(1000), period=1)
+            >>> tracker.label(range(0, 1000, 5), labels[::5], propensity=0.2)
+            >>> tracker.history()[0]["labelled"]
+            200
+        """
+        checked, schema = check_ids(ids), self._ledger.frozen.schema
+        count, labels = len(checked.texts), [labels] if np.isscalar(labels) else labels  # type: ignore[assignment]
+        indices = class_indices(labels, (count,), schema.num_classes, schema.class_names, ignore_label, "ids")
+        self._ledger.label([ledger.Labels(checked, indices, check_propensity(propensity, count))])
+
+    def to_label(self, count: int) -> np.ndarray:
+        """The rows most worth a reviewer's time: a random sample of the newest period that favours unsure rows.
+
+        The tracker remembers their chances, so their labels bias nothing. Until they are labelled, asking again gives
+        the same rows.
+
+        Args:
+            count: how many.
+
+        Returns:
+            Their ids. There are fewer only if too few rows lack a label.
+
+        Examples:
+            >>> tracker = Tracker(calibrator)
+            >>> tracker.observe(logits, features, ids=range(1000), period=1)
+            >>> asked = tracker.to_label(100)
+            >>> tracker.label(asked, labels[asked])
+        """
+        return self._ledger.to_label(check_whole_number(count, "count", 0, _MAX_COUNT))
+
+    def history(self) -> list[dict[str, Any]]:
+        """What is known of each period, given all labels so far.
+
+        Returns:
+            A dictionary for each period, earliest first. It has `period`, `rows`, `labelled`, the classifier's own
+            `accuracy` with a 95% `accuracy_interval`, and the other fields of docs/tracking.md.
+
+        Examples:
+            >>> tracker = Tracker(calibrator)
+            >>> tracker.observe(logits, features, ids=range(1000), period=1)
+            >>> tracker.label(range(1000), labels)
+            >>> bool(tracker.history()[0]["accuracy"] == (logits.argmax(axis=1) == labels).mean())
+            True
+        """
+        return self._ledger.history()
