@@ -10,6 +10,14 @@ class InputError(ValueError):
     """Arrays, a file or a setting that cannot be used. The message names the cause."""
 
 
+class TooFewRows(InputError):
+    """A series of files goes on past one that raises this."""
+
+    def __init__(self, message: str, rows: int = 0) -> None:
+        super().__init__(message)
+        self.rows = rows
+
+
 class RunError(RuntimeError):
     """An experiment that had to stop although its input was sound."""
 

@@ -7,3 +7,4 @@ IGNORE_LABEL = -100  # As in PyTorch and Hugging Face.
 MASKED_GAP = 1e8  # Frameworks mask a class with -1e9 or the smallest float as often as with -inf.
 DEFAULT_COVERAGE = 0.9  # Of a tracker's sets.
 DEFAULT_EXPIRY = 48  # The periods whose rows a tracker keeps: about seven weeks of days, or four years of months.
+MAX_COUNT = 2**31  # Of periods to keep, and of rows to ask for.

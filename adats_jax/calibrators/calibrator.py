@@ -97,6 +97,11 @@ class Calibrator:
     def _rows(self, logits: Any, probabilities: Any, features: Any) -> UncheckedRows:
         return arrange_like(self._state.schema, logits, probabilities, features)
 
+    def _indices(self, labels: Any, rows: UncheckedRows, ignore_label: Any) -> np.ndarray | None:
+        if labels is None:
+            return None
+        return class_indices(labels, rows.leading, self.num_classes, self.class_names, ignore_label, rows.name)
+
     def predict_proba(
         self,
         logits: Values | None = None,
@@ -266,16 +271,21 @@ class Calibrator:
         *,
         probabilities: Values | None = None,
         class_shares: Shares = None,
+        labels: Values | None = None,
+        ignore_label: int | str | None = IGNORE_LABEL,
         groups: Values | None = None,
         sample_weight: Values | None = None,
     ) -> Drift:
-        """Say, without labels, whether rows have drifted from the calibration rows, and how accurate they are.
+        """Say whether rows have drifted from the calibration rows, and how accurate they are.
 
         Args:
             logits: at least 50 rows; a thousand is a good number.
             features: optional. With them it sees more, and checks the features too.
             probabilities: in place of `logits`.
             class_shares: None if unknown, `"same"` as in calibration, or one share for each class.
+            labels: optional, and may be mostly `ignore_label`. The estimate of accuracy then rests on them. They may
+                be of rows chosen by their scores, but not by their outcomes; for those, use a `Tracker`.
+            ignore_label: the label of a row that has none.
             groups: an id for each row, shared by rows that are not independent, such as the frames of one clip.
                 Without it such rows raise false alarms. By default, the rows under one index of a leading axis.
             sample_weight: how much each row counts. Only the ratios matter, and 0 leaves a row out.
@@ -289,8 +299,8 @@ class Calibrator:
             >>> calibrator.monitor(logits[labels < 2], features=features[labels < 2]).kind
             'classes'
         """
-        sampler = drift.batch_sampler(self._state, "monitor")
-        sampler.add(self._rows(logits, probabilities, features), None, groups, sample_weight)
+        sampler, rows = drift.batch_sampler(self._state, "monitor"), self._rows(logits, probabilities, features)
+        sampler.add(rows, self._indices(labels, rows, ignore_label), groups, sample_weight)
         return drift.monitor(self._state, sampler.batch(), class_shares)
 
     def adapt(
@@ -315,8 +325,8 @@ class Calibrator:
             features: needed if the method uses them, and ignored otherwise.
             probabilities: in place of `logits`.
             class_shares: as for `monitor`. Wrong shares do harm, so give them only if you know them.
-            labels: optional, and may be mostly `ignore_label`. The more there are, the more they count.
-            ignore_label: the label of a row that has none.
+            labels: as for `monitor`. The more there are, the more they count.
+            ignore_label: as for `monitor`.
             groups: as for `monitor`.
             sample_weight: as for `monitor`.
 
@@ -329,10 +339,7 @@ class Calibrator:
             True
         """
         sampler, rows = drift.batch_sampler(self._state, "adapt"), self._rows(logits, probabilities, features)
-        indices = None
-        if labels is not None:
-            indices = class_indices(labels, rows.leading, self.num_classes, self.class_names, ignore_label, rows.name)
-        sampler.add(rows, indices, groups, sample_weight)
+        sampler.add(rows, self._indices(labels, rows, ignore_label), groups, sample_weight)
         return Calibrator(drift.adapt(self._state, sampler.batch(), class_shares).on_device())
 
     def save(self, path: str | os.PathLike[str]) -> None:

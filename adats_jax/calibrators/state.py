@@ -40,7 +40,9 @@ class State:
     def model(self) -> Model:
         fallback = None if self.adjustment is None else self.adjustment.temperature_without_features
         scaler = self.scaler if fallback is None else OneTemperature(fallback)
-        return Model(scaler, self.preprocessing, self.adjustment, None if self.tracked is None else self.tracked.mixture)
+        return Model(
+            scaler, self.preprocessing, self.adjustment, None if self.tracked is None else self.tracked.mixture
+        )
 
     def on_device(self) -> "State":
         """The summary stays on the host, where it is read, and so keeps its double precision."""

@@ -64,7 +64,7 @@ class Frozen:
         """The drift of checked rows since calibration."""
         sampler = drift.batch_sampler(self._state, "monitor")
         sampler.add(UncheckedRows(logits, features, False, (len(logits),), feature_names=self.schema.feature_names))
-        return drift.detect(self._state, sampler.batch().sample, None)[2]
+        return drift.detect(self._state, sampler.batch(), None)[2]
 
 
 def serve(calibrator: Calibrator, rows: UncheckedRows, coverage: float) -> Served:

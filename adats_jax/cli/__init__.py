@@ -8,7 +8,7 @@ from adats_jax.cli.arguments import parse
 from adats_jax.runtime.console import TERMINATED, exit_status, show_progress
 from adats_jax.runtime.preemption import Preempted, stop_at_once
 
-_HOMES = {"monitor": "drift", "adapt": "drift", "apply": "applying"}
+_HOMES = {"monitor": "drift", "adapt": "drift", "apply": "applying", "track": "tracking"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

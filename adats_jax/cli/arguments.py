@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from adats_jax import __version__
 from adats_jax.calibrators.methods import DEFAULT_METHOD, METHODS, Option
-from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL
+from adats_jax.limits import DEFAULT_BINS, DEFAULT_COVERAGE, DEFAULT_EXPIRY, IGNORE_LABEL
 
 _FILES = """\
 A file of outputs is an .npz, a .safetensors, a folder of .npy files, a feature cache, or a table: CSV, TSV,
@@ -79,6 +79,24 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
 def _add_scoring(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bins", type=int, default=DEFAULT_BINS, help="bins in each calibration error (%(default)s)")
     parser.add_argument("--json", action="store_true", help="print JSON, with scores as fractions")
+
+
+def _add_tracking(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="FOLDER", help="where the tracker keeps its store")
+    steps = parser.add_argument_group("steps", "They run in this order, and running one again changes nothing.")
+    steps.add_argument("--start", metavar="MODEL.adats", help="begin with this calibrator")
+    steps.add_argument("--rows", metavar="FILE", help="record the outputs that current.adats has served")
+    steps.add_argument("--outcomes", metavar="FILE", help="learn from ids and their labels; a label may be empty")
+    steps.add_argument("--ask", type=int, metavar="N", help="choose the N rows most worth labelling")
+    parser.add_argument("--coverage", type=float, metavar="C", help=f"of the sets, with --start ({DEFAULT_COVERAGE})")
+    parser.add_argument("--expire-after", type=int, metavar="N", help=f"keep the rows of N periods ({DEFAULT_EXPIRY})")
+    parser.add_argument("--id", default="id", metavar="COLUMN", help="a name that no other row ever has (%(default)s)")
+    parser.add_argument("--period", metavar="DATE|N|COLUMN", help="when the rows were served (today)")
+    parser.add_argument("--propensity", metavar="COLUMN", help="each outcome's chance of getting its label")
+    parser.add_argument("-o", "--output", metavar="FILE", help="for --ask: a .csv, .tsv or .parquet file to fill in")
+    parser.add_argument("--json", action="store_true", help="print the history as a list, with an object a period")
+    parser.add_argument("--report", metavar="FILE.html", help="also write the history as a page with figures")
+    parser.add_argument("--fail-on-drift", action="store_true", help="exit with status 3 if the last period drifted")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -156,10 +174,10 @@ def _parser() -> argparse.ArgumentParser:
     show = command("show", "say what a saved calibrator is, and what it needs", "model.adats")
     show.add_argument("calibrator", help="a file from adats fit")
 
-    monitor = command(
-        "monitor", "say whether unlabelled rows have drifted", "model.adats monday.npz tuesday.npz", _FILES
-    )
     also = "It uses labels only if --labels names them; a row may then leave its label empty."
+    monitor = command(
+        "monitor", "say whether new rows have drifted", "model.adats monday.npz tuesday.npz", _FILES, also
+    )
     adapt = command(
         "adapt", "save a calibrator adapted to drifted rows", "model.adats new.npz -o new.adats", _FILES, also
     )
@@ -174,7 +192,12 @@ def _parser() -> argparse.ArgumentParser:
     monitor.add_argument("--fail-on-drift", action="store_true", help="exit with status 3 if any file has drifted")
     adapt.add_argument("-o", "--output", required=True, metavar="MODEL.adats", help="where to save the new calibrator")
 
-    for reading in (fit, apply, evaluate, compare, monitor, adapt):
+    also = "FOLDER/current.adats is always the calibrator to serve. With no step to take, it prints the history."
+    example = "tracked --start model.adats --rows today.parquet --period 2026-03-01 --outcomes late.csv"
+    track = command("track", "keep a calibrator right as late labels arrive", example, _FILES, also)
+    _add_tracking(track)
+
+    for reading in (fit, apply, evaluate, compare, monitor, adapt, track):
         _add_reading(reading)
     return parser
 

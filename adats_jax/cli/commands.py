@@ -6,6 +6,8 @@ import logging
 from argparse import Namespace
 from typing import Any
 
+import numpy as np
+
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator, load
 from adats_jax.calibrators.fitting import fit_sets
@@ -69,40 +71,49 @@ def fit(flags: Namespace) -> None:
     _logger.info("Wrote %s.", flags.output)
 
 
-def _scores(flags: Namespace) -> dict[str, dict[str, float]]:
-    """By method, with the one that was asked for last."""
+def _label_counts(labels: np.ndarray, ignore_label: Any) -> dict[str, int]:
+    """Nothing, if every row has a label."""
+    missing = np.count_nonzero(labels == (str(ignore_label) if labels.dtype.kind == "U" else ignore_label))
+    return {"rows": int(labels.size - missing), "unlabelled": int(missing)} if missing else {}
+
+
+def _scores(flags: Namespace) -> tuple[dict[str, dict[str, float]], dict[str, int]]:
+    """By method, with the one that was asked for last; and the `_label_counts`."""
     calibrator = load(flags.calibrator) if flags.calibrator else None
-    reader = make_reader(flags, calibrator)
+    reader = make_reader(flags, calibrator, missing_label=str(flags.ignore_label))
     file = reader.open(flags.outputs)
     require_groups_and_weights(flags, file)
     if file.is_predictions:
         if calibrator is not None:
             raise InputError(f"{file.name} has only the top class's confidence; a calibrator needs every class's logit")
-        return {UNCALIBRATED: score_confidences(*read_predictions(file, flags.ignore_label), flags.bins)}
+        counts = _label_counts(file.read("labels")["labels"], flags.ignore_label)
+        return {UNCALIBRATED: score_confidences(*read_predictions(file, flags.ignore_label), flags.bins)}, counts
     options: Any = {"ignore_label": flags.ignore_label, "multilabel": reader.multilabel}
     with naming(file.name):
         needs_features = calibrator is not None and calibrator.uses_features
         file.require(*["features"] * needs_features)
         arrays = reader.file_arrays(file, features=needs_features)
+        counts = _label_counts(arrays["labels"], flags.ignore_label)
         if calibrator is None and "probabilities" in arrays:  # As they are: a softmax could move one across a bin edge.
-            return {UNCALIBRATED: evaluate_probabilities(**arrays, bins=flags.bins, **options)}
+            return {UNCALIBRATED: evaluate_probabilities(**arrays, bins=flags.bins, **options)}, counts
         outputs = check_calibration_set(**arrays, **options).clean if calibrator is None else reader.labelled(arrays)
         predictions = predict_all({} if calibrator is None else {calibrator.method: calibrator}, outputs)
     return {
         name: score_probabilities(one.probabilities, outputs.labels, outputs.weights, flags.bins)
         for name, one in predictions.items()
-    }
+    }, counts
 
 
 def evaluate(flags: Namespace) -> None:
-    scores = _scores(flags)
+    scores, counts = _scores(flags)
     last = list(scores.values())[-1]
     if flags.json:
-        print(json.dumps(last))
+        print(json.dumps(last | counts))
         return
     rows = [[SCORES[name].title, *(score_cell(name, [one[name]], "%") for one in scores.values())] for name in last]
     columns = ["Score", *("uncalibrated" if name == UNCALIBRATED else name for name in scores)]
-    print(as_text(Table("scores", f"{flags.outputs}, {flags.bins} bins", "", columns, rows, text_columns=1)))
+    guide = "These are of the {rows:,} rows with a label; {unlabelled:,} have none.".format(**counts) if counts else ""
+    print(as_text(Table("scores", f"{flags.outputs}, {flags.bins} bins", guide, columns, rows, text_columns=1)))
 
 
 def compare(flags: Namespace) -> None:

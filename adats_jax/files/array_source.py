@@ -7,7 +7,7 @@ from typing import Any
 from adats_jax.errors import InputError
 from adats_jax.files import stored
 from adats_jax.files.roles import Names, find_one
-from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, kept_columns
+from adats_jax.files.source import EXTRA_ROLES, TRACKING_ROLES, Arrays, OutputsFile, kept_columns
 from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.names import listing
 
@@ -15,7 +15,10 @@ _CHUNK_VALUES = 2**22  # 16 MiB of float32 at a time.
 
 
 def from_arrays(name: str, arrays: dict[str, stored.StoredArray], names: Names, class_names: Any) -> OutputsFile:
-    found = {role: find_one(list(arrays), role, names) for role in (*names.score_roles, *EXTRA_ROLES, "class_names")}
+    found = {
+        role: find_one(list(arrays), role, names)
+        for role in (*names.score_roles, *EXTRA_ROLES, *TRACKING_ROLES, "class_names")
+    }
     chosen = {role: list(arrays.values())[index] for role, index in found.items() if index is not None}
     if "class_names" in chosen:
         class_names = check_class_names(chosen.pop("class_names").read())

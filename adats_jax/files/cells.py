@@ -104,6 +104,10 @@ class Cells:
             raise self._error(row, columns[min(place, len(columns) - 1)], "is empty, or NaN")
         return values
 
+    def optional_numbers(self, column: int) -> np.ndarray:
+        """With NaN for an empty cell."""
+        return self._column(column, True)
+
     def _is_category(self, column: int) -> bool:
         cells, name = self.columns[column], self.header[column]
         if self.is_typed and not (self.may_quote_numbers and is_text(cells)):
@@ -142,7 +146,9 @@ class Cells:
 
     def _distinct(self, column: int, missing: str | None) -> tuple[list[str], np.ndarray]:
         """The different texts, and which each row has. One may be empty only if `missing` says what that means."""
-        encoded = self.columns[column].cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
+        cells = self.columns[column]
+        cells = pc.if_else(pc.is_nan(cells), None, cells) if pa.types.is_floating(cells.type) else cells
+        encoded = cells.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
         texts, inverse = (
             [text.strip().strip('"') or missing or "" for text in encoded.dictionary.to_pylist()],
             encoded.indices.to_numpy(),

@@ -56,7 +56,7 @@ def _number_columns(header: Sequence[str], names: Names) -> list[int]:
 
 
 def _find_header(sample: list[str], names: Names) -> tuple[str, Line]:
-    """The first row that names scores and has numbers below them, else the widest. Titles may come before it."""
+    """The first row that names the ids, or scores with numbers below, else the widest. Titles may come before it."""
     candidates = []
     for delimiter in _DELIMITERS:
         with contextlib.suppress(csv.Error):
@@ -68,6 +68,7 @@ def _find_header(sample: list[str], names: Names) -> tuple[str, Line]:
                         columns = _number_columns(header, names)
                         cells = [below.cells[column] for column in columns if column < len(below.cells)]
                         found = any(looks_numeric(cell) or cell.startswith("[") for cell in cells)
+                found |= names.ids is not None and plain(names.ids) in map(plain, header)  # Outcomes have no scores.
                 words = sum(any(map(str.isalpha, name)) and not looks_numeric(name) for name in header)
                 candidates.append(((found, words, -line.number, len(header)), delimiter, line))
                 if found:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from adats_jax.errors import InputError
+from adats_jax.errors import InputError, TooFewRows
 from adats_jax.files.opening import describe, open_outputs
 from adats_jax.files.roles import Names, find_one
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming
@@ -169,7 +169,7 @@ class Reader:
             yield rows, arrays | {"class_names": names}
             done += rows.leading[0]
         if not done:
-            raise InputError("there are no rows")
+            raise TooFewRows("there are no rows")
 
 
 def _folded_labels(labels: np.ndarray) -> np.ndarray:
@@ -189,6 +189,8 @@ def read_predictions(file: OutputsFile, ignore_label: Any) -> tuple[np.ndarray, 
         raise InputError(
             f"{file.name}: row {row} has the confidence {confidence[row]}; it must be from 0 to 1, or end in %"
         )
+    if (is_missing := kept & (arrays["predicted"] == str(ignore_label))).any():
+        raise InputError(f"{file.name}: row {np.argmax(is_missing)} has a true label, but no predicted one")
     true, predicted = (_folded_labels(arrays[role][kept]) for role in ("labels", "predicted"))
     if not set(np.unique(true)) & set(np.unique(predicted)) and len(true) > 20 or not len(true):
         raise InputError(

@@ -36,9 +36,12 @@ KNOWN = {
         "label_ids",
         "class",
     ),
-    # A column that happens to be called weight must not change a result, so these two are read only when named.
+    # A column that happens to be called weight must not change a result, so these five are read only when named.
     "groups": (),
     "sample_weight": (),
+    "ids": (),
+    "periods": (),
+    "propensity": (),
     "class_names": ("class_names", "classes"),
     "predicted": ("pred_label", "predicted_label", "prediction", "pred", "y_pred"),
     "confidence": ("confidence", "conf"),
@@ -57,6 +60,9 @@ class Names:
     groups: str | None = None
     sample_weight: str | None = None
     missing_label: str | None = None  # The label of an empty cell; without it, that is an error.
+    ids: str | None = None
+    periods: str | None = None
+    propensity: str | None = None
 
     def given(self, role: str) -> Any:
         return getattr(self, role, None)

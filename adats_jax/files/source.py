@@ -11,6 +11,7 @@ from adats_jax.inputs.names import listing
 from adats_jax.runtime.progress import with_progress
 
 EXTRA_ROLES = ("labels", "features", "groups", "sample_weight")
+TRACKING_ROLES = ("ids", "periods", "propensity")
 Arrays = dict[str, Any]  # By role. The columns that are carried over are under "kept", by name.
 
 
@@ -22,7 +23,8 @@ def naming(where: object) -> Iterator[None]:
     except InputError as error:
         if str(where) in str(error):
             raise
-        raise InputError(f"{where}: {error}") from error
+        error.args = (f"{where}: {error}",)
+        raise
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,11 +8,13 @@ import numpy as np
 from adats_jax.errors import InputError
 from adats_jax.files import stored
 from adats_jax.files.roles import Names, find_columns, find_one
-from adats_jax.files.source import Arrays, OutputsFile, kept_columns
+from adats_jax.files.source import TRACKING_ROLES, Arrays, OutputsFile, kept_columns
 from adats_jax.inputs.columns import Columns, join_columns
 from adats_jax.inputs.names import listing, positions
 from adats_jax.inputs.schema import Schema
 from adats_jax.runtime.progress import with_progress
+
+_TEXT_ROLES = ("groups", "ids", "periods")
 
 
 def _feature_columns(header: Sequence[str], names: Names, schema: Schema | None) -> list[int]:
@@ -38,7 +40,13 @@ def from_table(name: str, table: Any, names: Names, schema: Schema | None, multi
             break
     if multilabel:
         columns["labels"], suffixes["labels"] = find_columns(header, "labels", names)
-    singles = ("labels", "groups", "sample_weight", *(() if suffixes["scores"] else ("predicted", "confidence")))
+    singles = (
+        "labels",
+        "groups",
+        "sample_weight",
+        *TRACKING_ROLES,
+        *(() if suffixes["scores"] else ("predicted", "confidence")),
+    )
     for role in (role for role in singles if role not in columns):
         columns[role] = [] if (place := find_one(header, role, names)) is None else [place]
     columns["features"] = _feature_columns(header, names, schema)
@@ -48,8 +56,12 @@ def from_table(name: str, table: Any, names: Names, schema: Schema | None, multi
     def convert(cells: Any, role: str) -> Any:
         if role == "features":
             return cells.features(columns[role])
-        if role in ("predicted", "groups") or (role == "labels" and not multilabel):
-            return (cells.names if role == "groups" else cells.labels)(columns[role][0])
+        if role in _TEXT_ROLES:
+            return cells.names(columns[role][0])
+        if role == "predicted" or (role == "labels" and not multilabel):
+            return cells.labels(columns[role][0])
+        if role == "propensity":
+            return cells.optional_numbers(columns[role][0])
         return cells.numbers(columns[role])
 
     def chunks(roles: Collection[str], keep: Sequence[str], aligned: bool) -> Iterator[Arrays]:
@@ -57,9 +69,9 @@ def from_table(name: str, table: Any, names: Names, schema: Schema | None, multi
         if schema is not None and schema.feature_names is not None:
             habits.is_category |= zip(schema.feature_names, (one is not None for one in schema.categories), strict=True)
         used = dict.fromkeys([*(place for role in roles for place in columns[role]), *kept.values()])
-        numeric = (role for role in roles if role not in ("labels", "predicted", "groups"))
+        numeric = (role for role in roles if role not in ("labels", "predicted", *_TEXT_ROLES))
         numbers = {place for role in numeric for place in columns[role] if not habits.is_category.get(header[place])}
-        numbers -= {*kept.values(), *columns["groups"]}
+        numbers -= {*kept.values(), *(place for role in _TEXT_ROLES for place in columns[role])}
         for cells in table.pieces(list(used), numbers, habits, aligned):
             carried = {key: cells.columns[place] for key, place in kept.items()}
             yield {role: convert(cells, role) for role in roles} | {"kept": carried}

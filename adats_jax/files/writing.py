@@ -1,4 +1,4 @@
-"""What `apply` writes, a chunk at a time, so that memory does not grow with the rows."""
+"""What `apply` and `track --ask` write, a chunk at a time, so that memory does not grow with the rows."""
 
 import contextlib
 import csv
@@ -131,6 +131,15 @@ def _write_arrays(file: IO[bytes], chunks: Iterable[Chunk], scratch: Path, is_ar
         for name, spool in spools.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 spool.copy_to(member)
+
+
+def write_table(path: Path, columns: dict[str, Any]) -> None:
+    """As Parquet or TSV if the name says so, and otherwise as CSV."""
+    with atomic_file(path) as file:
+        if path.suffix.lower() == ".parquet":
+            _write_parquet(file, [pa.table(columns)])
+        else:
+            _write_delimited(file, [pa.table(columns)], "\t" if path.suffix.lower() == ".tsv" else ",")
 
 
 def write_results(path: Path, chunks: Iterable[Chunk], classes: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ from adats_jax.inputs.arrays import as_numbers
 from adats_jax.inputs.names import as_text, mismatch, positions
 
 _SUM_TOLERANCE = 0.02  # Room for shares that were rounded to whole percents.
+ABSENT_SHARE = 1e-9  # Stands for a share of 0, whose logarithm would be infinite.
 
 
 def check_class_shares(class_shares: Any, same: np.ndarray, class_names: tuple[str, ...] | None) -> np.ndarray | None:
@@ -28,4 +29,4 @@ def check_class_shares(class_shares: Any, same: np.ndarray, class_names: tuple[s
     shares = as_numbers(class_shares, "class_shares").astype(np.float64)
     if shares.shape != (len(names),) or not (shares.min() >= 0 and abs(shares.sum() - 1) < _SUM_TOLERANCE):
         raise InputError(f"class_shares must be {len(names)} shares of 0 or more, one for each class, that sum to 1")
-    return np.maximum(shares / shares.sum(), 1e-9)
+    return np.maximum(shares / shares.sum(), ABSENT_SHARE)

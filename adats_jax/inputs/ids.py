@@ -40,7 +40,9 @@ def check_ids(ids: Any, rows: int | None = None, first_row: int = 0) -> Ids:
             f"the id in row {first_row + np.argmax(too_large)} is too large for {array.dtype}, so it has lost digits; "
             "give ids as integers or text"
         )
-    texts = [_without_decimals(as_text(value).strip()) for value in (array if array.dtype.kind == "M" else array.tolist())]
+    texts = [
+        _without_decimals(as_text(value).strip()) for value in (array if array.dtype.kind == "M" else array.tolist())
+    ]
     if not _MISSING.isdisjoint(texts):
         raise InputError(f"there is no id in row {first_row + [text in _MISSING for text in texts].index(True)}")
     return Ids(texts, array.dtype.kind == "f" and not (array % 1).any())

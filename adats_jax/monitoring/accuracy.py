@@ -12,6 +12,7 @@ from adats_jax.monitoring.reference import Reference
 _LEAST_ERROR = 0.01
 _ERROR_PER_LOSS, _ERROR_PER_LOSS_WITH_SHARES = 0.5, 0.2  # The error grows with the accuracy that was lost.
 _ENTROPY_OPTIMISM = 0.15  # The estimate by entropy is too high by this share of its gap to the mean confidence.
+_LEAST_VISIBLE_LOSS = 0.03  # Set on the development streams of docs/results.md.
 
 
 class AccuracyEstimate(NamedTuple):
@@ -19,6 +20,7 @@ class AccuracyEstimate(NamedTuple):
     sampling_error: float  # Half the width of a 95% interval.
     heuristic_error: float  # What moved inputs add to that.
     interval: tuple[float, float]
+    is_blind: bool  # Whether the inputs moved in a way that leaves the estimate no ground.
 
 
 def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimate:
@@ -31,7 +33,7 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
 
     if found.kind != "inputs":
         accuracy = expected_accuracy((old_shares if found.kind == "none" else found.class_shares) / old_shares)
-        lowest, heuristic_error = accuracy, 0.0
+        lowest, heuristic_error, is_blind = accuracy, 0.0, False
     else:
         shares = found.class_shares if found.shares_are_known else old_shares
         accuracy = if_shares_held = expected_accuracy(restoring_weights(found.corrected, weights, shares))
@@ -41,13 +43,16 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
             below = np.average(found.entropy <= reference.entropy_threshold, weights=weights)
             by_entropy = float(reference.accuracy + below - reference.share_below_threshold)
             by_entropy -= _ENTROPY_OPTIMISM * max(0, confidence - by_entropy)
-            accuracy = min(max(if_shares_held, by_entropy), confidence)
+            accuracy = min(max(if_shares_held, by_entropy), confidence + max(0, float(reference.accuracy_offset)))
         error_per_loss = _ERROR_PER_LOSS_WITH_SHARES if found.shares_are_known else _ERROR_PER_LOSS
         heuristic_error = _LEAST_ERROR + error_per_loss * abs(float(reference.accuracy) - accuracy)
         # Rows that lean to one class may be sure and wrong, or the shares may have moved. The interval allows both.
         lowest = min(accuracy - heuristic_error, if_shares_held - _LEAST_ERROR)
+        # The heuristic reads harm from lost confidence, as a network shows it. A model of a table may move to where
+        # its rule no longer holds, and stay as sure as ever.
+        is_blind = not found.has_embedding and if_shares_held > float(reference.accuracy) - _LEAST_VISIBLE_LOSS
 
     accuracy, size = float(np.clip(accuracy, 0, 1)), float(weights.sum())
     sampling_error = 1.96 * (accuracy * (1 - accuracy) * (1 / size + found.reference_variance) + 1 / size**2) ** 0.5
     interval = max(0.0, lowest - sampling_error), min(1.0, accuracy + sampling_error + heuristic_error)
-    return AccuracyEstimate(accuracy, sampling_error, heuristic_error, interval)
+    return AccuracyEstimate(accuracy, sampling_error, heuristic_error, interval, is_blind)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adats_jax.errors import InputError
+from adats_jax.errors import TooFewRows
 from adats_jax.inputs.groups import given_weights, group_codes, group_ids, relative_weights
 from adats_jax.inputs.independence import independent_units
 from adats_jax.inputs.record import ClassifierOutputs
@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     labelled: ClassifierOutputs | None  # Of the rows that have a label.
     rows: int
     has_raw_logits: bool
+    labelled_rows: int
 
 
 class _Reservoir:
@@ -66,6 +67,7 @@ class BatchSampler:
         self.with_features = with_features
         self._everything, self._labelled = (_Reservoir(sample_size(classes, MAX_ROWS)) for _ in range(2))
         self._seen, self._counted, self._has_raw_logits = 0, 0, True
+        self._with_labels = 0
 
     def add(
         self, rows: UncheckedRows, labels: np.ndarray | None = None, groups: Any = None, weights: Any = None
@@ -83,13 +85,13 @@ class BatchSampler:
             if labels is not None:
                 self._labelled.add([logits, labels[part], *rest], (weights[part] > 0) & (labels[part] >= 0))
         self._seen, self._counted = self._seen + len(rows), self._counted + int(np.count_nonzero(weights))
+        self._with_labels += 0 if labels is None else int(np.count_nonzero((weights > 0) & (labels >= 0)))
         self._has_raw_logits = not rows.are_probabilities
 
     def batch(self) -> Batch:
         sample = self._everything.outputs()
         if sample is None or self._counted < MIN_ROWS:
             which = "rows" if self._counted == self._seen else "rows with a weight above 0"
-            raise InputError(
-                f"{self._counted} {which} are too few to say anything about drift; give at least {MIN_ROWS}"
-            )
-        return Batch(sample, self._labelled.outputs(), self._counted, self._has_raw_logits)
+            message = f"{self._counted} {which} are too few to say anything about drift; give at least {MIN_ROWS}"
+            raise TooFewRows(message, self._counted)
+        return Batch(sample, self._labelled.outputs(), self._counted, self._has_raw_logits, self._with_labels)

@@ -68,6 +68,14 @@ class ResidualTest:
     degrees: Float[AnyArray, ""]
     correlation: Float[AnyArray, ""]
 
+    def _residuals(self, measurements: np.ndarray, posterior: np.ndarray) -> np.ndarray:
+        return np.asarray(measurements @ self.whitening - posterior @ self.class_means - self.offset)
+
+    def distance(self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray) -> float:
+        """The mean residual's length, as a share of one row's. Unlike `drift`, it does not grow with the rows."""
+        mean = np.average(self._residuals(measurements, posterior), axis=0, weights=weights)
+        return float(np.sqrt(np.square(mean).sum() / self.degrees))
+
     def drift(
         self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray, reference_variance: float
     ) -> float:
@@ -75,7 +83,7 @@ class ResidualTest:
 
         `reference_variance` is the variance of each entry of `offset`.
         """
-        residuals = measurements @ self.whitening - posterior @ self.class_means - self.offset
+        residuals = self._residuals(measurements, posterior)
         degrees, mean = float(self.degrees), np.average(residuals, axis=0, weights=weights)
         variance = max(_centred(residuals, weights)[1], degrees / 2) / weights.sum() + degrees * reference_variance
         return float(np.square(mean).sum() / variance / (_MARGIN * chi_squared_limit(degrees)))

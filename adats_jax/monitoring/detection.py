@@ -1,6 +1,6 @@
 """Has anything moved since calibration: the class shares, the inputs, or the features alone?"""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from jax.tree_util import Partial
@@ -13,9 +13,11 @@ from adats_jax.numerics.projection import project
 from adats_jax.runtime.chunks import map_rows
 
 Kind = Literal["none", "classes", "inputs"]
-# Features this far past their limit, under logits that have not moved, come from another encoder. Set on the
-# development batches of docs/results.md, where corruption moves both.
-_FEATURES_ALONE = 10.0
+KINDS = get_args(Kind)
+# Features come from another encoder if, under logits that have not moved, they are this far past their limit, and
+# their mean has moved this far. On the development data of docs/results.md corruption moves the logits too, and a
+# table's ordinary drift moves the mean by 0.5 at most.
+_FEATURES_ALONE, _FEATURES_ALONE_DISTANCE = 10.0, 0.75
 
 
 class Detection(NamedTuple):
@@ -27,6 +29,7 @@ class Detection(NamedTuple):
     class_drift: float
     class_shares: np.ndarray
     shares_are_known: bool
+    has_embedding: bool  # Whether the rows came with features that are a network's, and not a table's.
     plain: np.ndarray  # One temperature's probabilities.
     entropy: np.ndarray  # Of those.
     corrected: np.ndarray  # The probabilities, reweighted by the reference's class weights.
@@ -72,7 +75,10 @@ def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: 
         of_features = covariate_shift.feature_measurements(*project(reference.projection, sample.features))
         residual_drift = reference.feature_test.drift(of_features, posterior, weights, reference_variance)
         features_broken = reference.feature_test.has_lost_correlation(of_features, posterior, weights, sample.groups)
-        features_broken |= logit_drift < 1 and residual_drift > _FEATURES_ALONE
+        if logit_drift < 1 and residual_drift > _FEATURES_ALONE:
+            features_broken |= (
+                reference.feature_test.distance(of_features, posterior, weights) > _FEATURES_ALONE_DISTANCE
+            )
         constant_drift = covariate_shift.constant_column_drift(
             reference.projection, sample.features, weights, reference_size
         )
@@ -87,6 +93,7 @@ def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: 
         class_drift=class_drift,
         class_shares=shares,
         shares_are_known=known_shares is not None,
+        has_embedding=sample.features is not None and bool(reference.projection and reference.projection.is_embedding),
         plain=plain,
         entropy=entropy,
         corrected=corrected,

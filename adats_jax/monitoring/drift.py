@@ -1,15 +1,25 @@
 """The result of `monitor`, and its wording."""
 
 import dataclasses
+from typing import Any, Literal
 
 import numpy as np
 
 from adats_jax.monitoring.accuracy import estimate_accuracy
-from adats_jax.monitoring.batch import MIN_ROWS
+from adats_jax.monitoring.batch import MIN_ROWS, Batch
 from adats_jax.monitoring.detection import Detection, Kind
+from adats_jax.monitoring.labelled import accuracy_from_labels
 from adats_jax.monitoring.reference import Reference
 
 _NOVEL_FROM = 0.95  # The usual operating point in out-of-distribution detection.
+_CONTRADICTION = 1.7  # Times the reach of a 95% interval: 3.3 standard errors, or one false alarm in a thousand.
+
+Fit = Literal["original", "adapted", "stale", "tracked"]  # What the calibrator is, beside these rows.
+_STALE = "Use adapt again, which starts from the original fit."
+_ALREADY = {
+    "adapted": "This calibrator is already adapted to rows like these. Its sets and thresholds promise nothing.",
+    "tracked": "This calibrator follows a tracker's labels. Keep giving it labels.",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,9 +27,10 @@ class Drift:
     """What `Calibrator.monitor` found. Print it for an account in plain words.
 
     Attributes:
-        kind: `none`; `classes` if only the class shares moved; `inputs` if the rows themselves did.
+        kind: `none`; `classes` if only the class shares moved; `inputs` if the rows themselves did. It is
+            `labels` if nothing moved but the labels that were given contradict the calibrator.
         accuracy: the estimated accuracy of the classifier's own predictions on these rows.
-        accuracy_interval: a 95% interval. If the inputs moved it is a rule of thumb, and no guarantee.
+        accuracy_interval: a 95% interval. If the inputs moved and there are no labels, it is a rule of thumb.
         class_shares: the share of each class: as given, or else estimated. If the inputs moved, the estimate is poor.
         novel_share: the estimated share of novel rows: those whose novelty is over 0.95, net of the usual 5%.
         features_broken: whether the features no longer belong with the logits.
@@ -28,6 +39,10 @@ class Drift:
         calibration_accuracy: the accuracy on the calibration rows.
         rows: how many rows were given, leaving out those of weight 0.
         advice: what to do.
+        labelled: how many rows had a label. If any did, the accuracy is estimated from them.
+        has_estimate: False if the accuracy cannot be estimated. It is then only what the confidences say, and its
+            interval is 0 to 1.
+        is_stale: whether the calibrator was adapted to rows unlike these. `kind` is then never `none`.
 
     Examples:
         >>> drift = calibrator.monitor(logits, features=features)
@@ -35,7 +50,7 @@ class Drift:
         ('none', 'Keep using the calibrator as it is.')
     """
 
-    kind: Kind
+    kind: Kind | Literal["labels"]
     accuracy: float
     accuracy_interval: tuple[float, float]
     class_shares: np.ndarray
@@ -46,23 +61,37 @@ class Drift:
     calibration_accuracy: float
     rows: int
     advice: str
+    labelled: int = 0
+    has_estimate: bool = True
+    is_stale: bool = False
 
     @property
     def finding(self) -> str:
         """What moved, as a sentence."""
         if self.features_broken:
             return "The features no longer belong with the logits."
+        if self.is_stale:
+            return "These rows are unlike those that the calibrator was adapted to."
         return {
             "none": "Nothing has moved since calibration.",
             "classes": "The class shares have moved, and the rows of each class have not.",
             "inputs": "The inputs have moved since calibration.",
+            "labels": "The inputs have not moved, but the classifier is right more or less often than it was.",
         }[self.kind]
 
     def __str__(self) -> str:
         (low, high), interval = self.accuracy_interval, "a rule of thumb:" if self.kind == "inputs" else "95% interval"
+        interval = f"from {self.labelled:,} labels, 95% interval" if self.labelled else interval
+        estimate = (
+            f"Estimated accuracy on these {self.rows:,} rows: {self.accuracy:.1%} ({interval} {low:.1%} to {high:.1%})"
+        )
+        if not self.has_estimate:
+            estimate = (
+                f"Accuracy on these {self.rows:,} rows cannot be estimated without labels, since the classifier is as "
+                "sure as ever of inputs that have moved"
+            )
         return (
-            f"{self.finding}\nEstimated accuracy on these {self.rows:,} rows: {self.accuracy:.1%} ({interval} "
-            f"{low:.1%} to {high:.1%}); it was {self.calibration_accuracy:.1%}.\n"
+            f"{self.finding}\n{estimate}; it was {self.calibration_accuracy:.1%}.\n"
             f"About {self.novel_share:.0%} of the rows are novel.\n{self.advice}"
         )
 
@@ -84,19 +113,38 @@ def _advice(found: Detection) -> str:
     return f"Use adapt to bring confidence in line with accuracy; it does better with {better}. {void}"
 
 
-def describe_drift(reference: Reference, found: Detection, novelty: np.ndarray, rows: int) -> Drift:
-    estimate = estimate_accuracy(reference, found)
+def describe_drift(
+    reference: Reference, found: Detection, novelty: np.ndarray, batch: Batch, fit: Fit, adapted_to: Kind
+) -> Drift:
+    """The rows of `batch` are preprocessed. `adapted_to` is what a stale calibrator takes to have moved."""
+    estimate, advice = estimate_accuracy(reference, found), _advice(found)
+    accuracy, interval = estimate.value, (0.0, 1.0) if estimate.is_blind else estimate.interval
+    kind: Any = "inputs" if found.features_broken else found.kind
+    if batch.labelled is not None:
+        accuracy, reach = accuracy_from_labels(batch, reference.temperature)
+        interval = max(0.0, accuracy - reach), min(1.0, accuracy + reach)
+        if kind == "none" and abs(accuracy - estimate.value) > _CONTRADICTION * np.hypot(
+            reach, estimate.sampling_error
+        ):
+            kind, advice = "labels", "Fit again on new labelled rows, or let a Tracker follow the labels."
+    if fit == "stale":
+        kind, advice = adapted_to if kind == "none" else kind, _STALE
+    elif fit in _ALREADY and kind != "none" and not found.features_broken:
+        advice = _ALREADY[fit]
     novel = float(np.average(novelty > _NOVEL_FROM, weights=found.weights))
     return Drift(
-        kind="inputs" if found.features_broken else found.kind,
-        accuracy=estimate.value,
-        accuracy_interval=estimate.interval,
+        kind=kind,
+        accuracy=accuracy,
+        accuracy_interval=interval,
         class_shares=found.class_shares / found.class_shares.sum(),
         novel_share=max(0.0, novel - (1 - _NOVEL_FROM)) / _NOVEL_FROM,
         features_broken=found.features_broken,
         input_drift=found.input_drift,
         class_drift=found.class_drift,
         calibration_accuracy=float(reference.accuracy),
-        rows=rows,
-        advice=_advice(found),
+        rows=batch.rows,
+        advice=advice,
+        labelled=batch.labelled_rows,
+        has_estimate=batch.labelled is not None or not estimate.is_blind,
+        is_stale=fit == "stale",
     )

@@ -5,6 +5,8 @@
 
 import numpy as np
 
+from adats_jax.inputs.class_shares import ABSENT_SHARE
+
 _MAX_STEPS = 100  # Bounds the time; a weight that is still moving by then belongs to a class with next to no rows.
 _TOLERANCE = 1e-3  # On the change of a log-weight: far below the sampling error of any share.
 
@@ -42,7 +44,11 @@ def restoring_weights(probabilities: np.ndarray, weights: np.ndarray, shares: np
     counts = weights.sum() * shares
     # A class that is due only a row or two may well have none, so its count stays near what the probabilities give.
     counts = (counts * counts + 2 * (weights @ probabilities)) / (counts + 2)
-    return balancing_weights(probabilities, weights, counts * (weights.sum() / counts.sum()), 1e-6)
+    is_present, class_weights = shares > ABSENT_SHARE, np.full(len(shares), 1e-30)
+    present = reweighted(probabilities[:, is_present] + np.float32(1e-25), np.ones(1))
+    counts = counts[is_present] * (weights.sum() / counts[is_present].sum())
+    class_weights[is_present] = balancing_weights(present, weights, counts, 1e-6)
+    return class_weights
 
 
 def estimate_shares(probabilities: np.ndarray, weights: np.ndarray, shares: np.ndarray) -> np.ndarray:

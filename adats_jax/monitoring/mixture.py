@@ -40,7 +40,9 @@ class Mixture:
         if self.projection is None:
             return ones
         assert features is not None
-        return xp.concatenate([ones, xp.clip(self.projection(features)[0], -_COMPONENT_LIMIT, _COMPONENT_LIMIT)], axis=1)
+        return xp.concatenate(
+            [ones, xp.clip(self.projection(features)[0], -_COMPONENT_LIMIT, _COMPONENT_LIMIT)], axis=1
+        )
 
     def expert_logits(self, logs: Logits, covariates: Covariates) -> Float[AnyArray, "rows experts classes"]:
         experts, width, classes = self.coefficients.shape

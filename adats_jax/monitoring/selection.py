@@ -18,21 +18,27 @@ def selection_scores(predicted: np.ndarray, confidence: np.ndarray, commonest: i
     return np.where(predicted == commonest, -confidence, confidence)
 
 
-def label_rates(scores: np.ndarray, weights: np.ndarray, labelled: np.ndarray, label_weights: np.ndarray) -> np.ndarray:
-    """For each score in `labelled`, how much more often than average such rows have a label.
+class LabelRates(NamedTuple):
+    """How much more often than average rows of a like score have a label."""
 
-    It is 1 throughout, unless a chi-squared test finds that labels favour some deciles of `scores`.
+    of_rows: np.ndarray
+    of_labelled: np.ndarray
+
+
+def label_rates(scores: np.ndarray, weights: np.ndarray, labelled: np.ndarray, label_weights: np.ndarray) -> LabelRates:
+    """They are 1 throughout, unless a chi-squared test finds that the `labelled` scores favour some deciles.
+
     `label_weights` add up to the labels' effective size.
     """
     from scipy.special import chdtri
 
     edges = np.quantile(scores, np.arange(1, _STRATA) / _STRATA, weights=weights, method="inverted_cdf")
-    strata = np.searchsorted(edges, labelled)
-    counts = np.bincount(strata, label_weights, _STRATA)
-    expected = np.bincount(np.searchsorted(edges, scores), weights, _STRATA) * (counts.sum() / weights.sum()) + 1e-9
-    if (np.square(counts - expected) / expected).sum() < chdtri(_STRATA - 1, _FALSE_ALARMS):
-        return np.ones(len(labelled))
-    return (counts / expected)[strata]
+    strata, label_strata = np.searchsorted(edges, scores), np.searchsorted(edges, labelled)
+    counts = np.bincount(label_strata, label_weights, _STRATA)
+    expected = np.bincount(strata, weights, _STRATA) * (counts.sum() / weights.sum()) + 1e-9
+    is_random = (np.square(counts - expected) / expected).sum() < chdtri(_STRATA - 1, _FALSE_ALARMS)
+    rates = np.ones(_STRATA) if is_random else counts / expected
+    return LabelRates(rates[strata], rates[label_strata])
 
 
 class LabelSample(NamedTuple):

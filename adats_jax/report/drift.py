@@ -1,44 +1,53 @@
 """The report of `adats monitor`: one row for each file, and the series as a figure."""
 
 import collections
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from adats_jax.errors import TooFewRows
 from adats_jax.monitoring.drift import Drift
 from adats_jax.report.table import Cell, Number, Table
 
 if TYPE_CHECKING:
     from adats_jax.report.style import Plot
 
-Series = Sequence[tuple[str, Drift]]
+Series = Sequence[tuple[str, Drift | TooFewRows]]
 _NAMED_TICKS = 25  # More names would overlap.
 
 
-def drift_table(series: Series) -> Table:
-    rows: list[list[Cell]] = [
-        [
-            *(name, "features" if drift.features_broken else drift.kind, f"{drift.rows:,}"),
-            *(
-                Number(100 * drift.accuracy, 1),
-                "{:.1f} to {:.1f}".format(*(100 * end for end in drift.accuracy_interval)),
-            ),
-            *(Number(drift.input_drift, 1), Number(drift.class_drift, 1), Number(100 * drift.novel_share, 1)),
-        ]
-        for name, drift in series
+def judged_files(series: Series) -> list[tuple[str, Drift]]:
+    return [(name, found) for name, found in series if isinstance(found, Drift)]
+
+
+def _row(name: str, drift: Drift | TooFewRows) -> list[Cell]:
+    if not isinstance(drift, Drift):
+        return [name, "too few rows", f"{drift.rows:,}", *[None] * 5]
+    moved = "features" if drift.features_broken else f"{drift.kind}, stale" if drift.is_stale else drift.kind
+    interval = "{:.1f} to {:.1f}".format(*(100 * end for end in drift.accuracy_interval))
+    return [
+        *(name, moved, f"{drift.rows:,}"),
+        *((Number(100 * drift.accuracy, 1), interval) if drift.has_estimate else ("needs labels", None)),
+        *(Number(drift.input_drift, 1), Number(drift.class_drift, 1), Number(100 * drift.novel_share, 1)),
     ]
+
+
+def drift_table(series: Series) -> Table:
     columns = ["File", "Moved", "Rows", "Estimated accuracy %", "Interval", "Input drift", "Class drift", "Novel %"]
-    guide = "A drift above 1 is more than chance. Where the inputs moved, the interval is a rule of thumb."
-    return Table("drift", "Drift, without labels", guide, columns, rows, text_columns=1)
+    guide = "A drift above 1 is more than chance. Without labels, moved inputs make the interval a rule of thumb."
+    title = "Drift" if any(drift.labelled for _, drift in judged_files(series)) else "Drift, without labels"
+    return Table("drift", title, guide, columns, [_row(*pair) for pair in series], text_columns=1)
 
 
-def _series_plot(series: Series) -> "Plot":
+def _series_plot(series: list[tuple[str, Drift]]) -> "Plot":
     from adats_jax.report import style
 
     figure, (accuracy, moved) = style.panels(2, 1, 2.8, sharex=True)
     steps, drifts = range(len(series)), [drift for _, drift in series]
     low, high = zip(*(drift.accuracy_interval for drift in drifts), strict=True)
     accuracy.vlines(steps, [100 * end for end in low], [100 * end for end in high], style.SKY, linewidth=4)
-    accuracy.plot(steps, [100 * drift.accuracy for drift in drifts], "o-", color=style.BLUE, label="estimated")
+    estimates = [100 * drift.accuracy if drift.has_estimate else math.nan for drift in drifts]
+    accuracy.plot(steps, estimates, "o-", color=style.BLUE, label="estimated")
     accuracy.axhline(100 * drifts[0].calibration_accuracy, color=style.INK, linestyle=":", label="in calibration")
     moved.semilogy(steps, [drift.input_drift for drift in drifts], "o-", color=style.VERMILION, label="inputs")
     moved.semilogy(steps, [drift.class_drift for drift in drifts], "s-", color=style.GREEN, label="class shares")
@@ -59,7 +68,8 @@ def drift_page(series: Series, summaries: Mapping[str, str], config: Mapping[str
     from adats_jax.report.page import Report, render_page
     from adats_jax.report.style import styled
 
-    (name, last), kinds = series[-1], collections.Counter(drift.kind for _, drift in series)
+    judged = judged_files(series)
+    (name, last), kinds = judged[-1], collections.Counter(drift.kind for _, drift in judged)
     finding, *rest = str(last).splitlines()
     verdict = [f"{name}: {finding}", *rest]
     if len(series) > 1:
@@ -67,6 +77,6 @@ def drift_page(series: Series, summaries: Mapping[str, str], config: Mapping[str
             f"Of {len(series)} files, {kinds['inputs']} have moved inputs, and {kinds['classes']} moved shares."
         )
     with styled():
-        plots = [_series_plot(series)]
-    about = "Nothing here used a label, so every accuracy is an estimate."
+        plots = [_series_plot(judged)]
+    about = f"Every accuracy is an estimate. {sum(drift.labelled for _, drift in judged):,} rows had a label."
     return render_page(Report("Drift", verdict, [], [drift_table(series)], plots, "", summaries, config, {}, about))

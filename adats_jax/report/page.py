@@ -39,6 +39,7 @@ class Report:
     config: Mapping[str, Any]
     answers: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
     tables_guide: str = _ABOUT_SCORES
+    figures_first: bool = False
 
 
 def draw_plots(

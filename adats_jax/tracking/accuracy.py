@@ -1,8 +1,8 @@
 """Each period's accuracy, from its own labels and from those of the periods around it.
 
-Accuracy is the frozen mean confidence plus a residual. The residual is a Gaussian process over periods: a part that fades
-with some memory, and a part of each period's own. Its size, memory and own share are not known, so a Kalman smoother
-runs for each of a grid of them, and the results are averaged by their likelihood.
+Accuracy is the frozen mean confidence plus a residual. The residual is a Gaussian process over periods: a part that
+fades with some memory, and a part of each period's own. Its size, memory and own share are not known, so a Kalman
+smoother runs for each of a grid of them, and the results are averaged by their likelihood.
 """
 
 import itertools
@@ -34,7 +34,10 @@ def _smoothed_residuals(summaries: Sequence[PeriodSummary]) -> tuple[np.ndarray,
         total, error = variance + total_noise, observed[step] - mean
         if np.isfinite(noise[step, 0]):
             log_likelihood -= 0.5 * (np.log(total) + error**2 / total)
-        means[step], variances[step] = mean, variance = mean + variance / total * error, variance * (1 - variance / total)
+        means[step], variances[step] = mean, variance = (
+            mean + variance / total * error,
+            variance * (1 - variance / total),
+        )
     for step in reversed(range(len(summaries) - 1)):
         ahead = memory**2 * variances[step] + (1 - memory**2) * lasting
         gain = memory * variances[step] / ahead
@@ -52,7 +55,10 @@ def estimate_accuracies(summaries: Sequence[PeriodSummary]) -> list[tuple[float,
     """Each period's accuracy, and a 95% interval. Neither goes beyond what the rows without a label allow."""
     residuals, variances = _smoothed_residuals(summaries)
     rows, labelled, correct, before, after, represented = np.array(
-        [(one.rows, one.labelled, one.correct, one.confidence_before, one.confidence_after, one.represented) for one in summaries]
+        [
+            (one.rows, one.labelled, one.correct, one.confidence_before, one.confidence_after, one.represented)
+            for one in summaries
+        ]
     ).T
     # A period without labels is taken to be as well represented as its neighbours.
     steps, known = np.arange(len(rows)), np.flatnonzero(represented)

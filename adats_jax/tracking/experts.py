@@ -32,11 +32,11 @@ class Belief(NamedTuple):
 
 
 class Examples(NamedTuple):
-    """Labelled rows of one period."""
+    """Rows of one period to learn from."""
 
     logs: np.ndarray  # The frozen calibrator's floored log-probabilities.
     covariates: np.ndarray
-    labels: np.ndarray
+    targets: np.ndarray  # One-hot labels, or for an anchor the frozen probabilities.
     weights: np.ndarray
 
 
@@ -73,7 +73,7 @@ class Family:
         """Also gives the log-probabilities, as (experts, rows, classes)."""
         shifts = rows.covariates @ self.coefficients(parameters, self._width)
         logs = np.asarray(log_softmax(float32(1 + parameters[:, :1, None]) * rows.logs + shifts))
-        return -logs[:, np.arange(len(rows.labels)), rows.labels].astype(np.float64) @ rows.weights, logs
+        return -np.einsum("erc,rc->er", logs, rows.targets).astype(np.float64) @ rows.weights, logs
 
     def _derivatives(self, logs: np.ndarray, rows: Examples) -> tuple[np.ndarray, np.ndarray]:
         """The gradient and the Hessian of each expert's NLL."""
@@ -85,7 +85,7 @@ class Family:
             of_coefficients = (by_class.transpose(0, 2, 1) @ rows.covariates)[:, self._own].reshape(experts, -1)
             return np.column_stack([np.einsum("erc,erc->e", by_class, centred), of_coefficients])
 
-        gradient = along_parameters((probabilities - (rows.labels[:, None] == np.arange(self._classes))) * weights)
+        gradient = along_parameters((probabilities - rows.targets) * weights)
         hessian, scaled = np.zeros((experts, size, size)), np.sqrt(weights) * rows.covariates
         hessian[:, 0] = hessian[:, :, 0] = along_parameters(probabilities * centred * weights)
         spread = (probabilities[..., self._own, None] * scaled[:, None]).reshape(experts, len(scaled), -1)

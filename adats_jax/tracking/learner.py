@@ -32,12 +32,13 @@ class Feedback(NamedTuple):
     log_likelihoods: np.ndarray  # (rows, members)
     staleness: np.ndarray  # For each row, how many periods old the newest labels were when it was served.
     missing_coverage: float
+    labels: int  # How many there were.
 
 
-def served_log_likelihoods(mixture: Mixture, frozen_logs: np.ndarray, covariates: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    rows = np.arange(len(labels))
-    experts = np.asarray(log_softmax(mixture.expert_logits(frozen_logs, covariates)))
-    return np.column_stack([frozen_logs[rows, labels], experts[rows, :, labels]])
+def served_log_likelihoods(mixture: Mixture, frozen_logs: np.ndarray, rows: Examples) -> np.ndarray:
+    """`frozen_logs` are those of `rows`, without the floor."""
+    experts = log_softmax(mixture.expert_logits(frozen_logs, rows.covariates))
+    return np.einsum("rmc,rc->rm", np.concatenate([frozen_logs[:, None], experts], axis=1), rows.targets)
 
 
 class Learner:
@@ -58,17 +59,19 @@ class Learner:
         """`learnt` is the forecast for the period of these rows."""
         beliefs = (family.update(one, rows) for family, one in zip(self._families, learnt.beliefs, strict=True))
         # With labels d periods late, d periods in a row report on much the same mistake, so each counts for 1 / d.
-        count, staleness = rows.weights.sum(), np.average(feedback.staleness, weights=rows.weights)
+        count, staleness = feedback.labels, np.average(feedback.staleness, weights=rows.weights)
         evidence = rows.weights @ feedback.log_likelihoods * min(1, _LABELS_A_PERIOD / staleness / count)
         offset = learnt.offset + _COVERAGE_STEP * min(1, count / _LABELS_A_PERIOD) * feedback.missing_coverage
-        # While single classes cover more than is asked, the offset would fall for ever. This at most doubles the misses.
+        # While single classes cover more than is asked, the offset would fall for ever. It stops at twice the misses.
         offset = np.maximum(offset, self._coverage - 1)
         return Learnt(tuple(beliefs), np.asarray(softmax(np.log(learnt.weights) + evidence)), offset)
 
     def mixture(self, learnt: Learnt, like: Mixture | None = None) -> Mixture:
         """Before any label, all the weight is the frozen calibrator's."""
         means = [belief.means for belief in learnt.beliefs]
-        coefficients = [family.coefficients(one, self._width) for family, one in zip(self._families, means, strict=True)]
+        coefficients = [
+            family.coefficients(one, self._width) for family, one in zip(self._families, means, strict=True)
+        ]
         weights = np.arange(len(learnt.weights)) == 0 if learnt is self.prior else learnt.weights
         slopes = np.concatenate([one[:, 0] for one in means])
         mixture = Mixture(float32(weights), float32(slopes), np.concatenate(coefficients), self._projection)

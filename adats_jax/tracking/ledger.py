@@ -1,6 +1,7 @@
 """The tracker's work on rows that are already read. Each call is one transaction of the store."""
 
 import datetime
+import numbers
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +11,12 @@ import numpy as np
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.tracking import Frozen, serve
-from adats_jax.errors import InputError, warn
+from adats_jax.errors import InputError, check_whole_number, warn
 from adats_jax.inputs.ids import Ids
 from adats_jax.inputs.names import listing
 from adats_jax.inputs.periods import Period, check_periods
 from adats_jax.inputs.rows import UncheckedRows
-from adats_jax.limits import DEFAULT_EXPIRY
+from adats_jax.limits import DEFAULT_EXPIRY, MAX_COUNT
 from adats_jax.runtime.chunks import row_slices
 from adats_jax.tracking import observing
 from adats_jax.tracking.history import period_records
@@ -126,7 +127,8 @@ class Ledger:
                         self._add(number, serving, ids, rows, members, arrays)
                         added += len(members)
             if too_old:
-                warn(f"these periods have expired, so their rows were left out: {listing(list(map(str, sorted(too_old))))}")
+                names = listing(sorted(map(str, too_old)))
+                warn(f"these periods have expired, so their rows were left out: {names}")
             if store.kept_periods() != before:
                 self._close_periods(before)
                 self.finish(True)
@@ -153,7 +155,9 @@ class Ledger:
         with store.transaction():
             found, changed, count = store.find(texts), set[int](), 0
             if len(found) < len(texts):
-                self._report_unknown([texts[row] for row in np.setdiff1d(np.arange(len(texts)), found[:, 0])], len(texts))
+                self._report_unknown(
+                    [texts[row] for row in np.setdiff1d(np.arange(len(texts)), found[:, 0])], len(texts)
+                )
             for batch in np.unique(found[:, 1]).tolist():
                 rows, _, positions = found[found[:, 1] == batch].T
                 if own := store.set_labels(batch, positions, values[rows, 0].astype(int), values[rows, 1]):
@@ -179,8 +183,15 @@ class Ledger:
         return period_records(periods, summaries, drifts)
 
 
+def _check_expiry(expire_after: int | None) -> int | None:
+    return None if expire_after is None else check_whole_number(expire_after, "expire_after", 1, MAX_COUNT)
+
+
 def start(calibrator: Calibrator, coverage: float, expire_after: int | None, folder: Path | None) -> Ledger:
     """Starting again with the same calibrator and coverage opens what is there."""
+    if not isinstance(coverage, numbers.Real) or not 0 < coverage < 1:
+        raise InputError(f"coverage is {coverage!r}, but must be a fraction such as 0.9")
+    coverage, expire_after = float(coverage), _check_expiry(expire_after)
     content = internal.to_bytes(Frozen(calibrator).calibrator)
     if folder is not None:
         if folder.exists() and not folder.is_dir():
@@ -201,7 +212,7 @@ def start(calibrator: Calibrator, coverage: float, expire_after: int | None, fol
 
 
 def reopen(folder: Path, expire_after: int | None) -> Ledger:
-    settings = None
+    settings, expire_after = None, _check_expiry(expire_after)
     if (folder / STORE_FILE).is_file():
         store = Store(folder / STORE_FILE)
         with store.transaction(writes=expire_after is not None):

@@ -18,8 +18,8 @@ def _refuse_other_rows(ids: Ids, rows: np.ndarray, logs: np.ndarray, earlier_log
     gaps = np.abs(np.exp(logs, dtype=np.float32) - np.exp(earlier_logs, dtype=np.float32)).max(axis=1)
     if (differs := gaps > _SAME_ROW).any():
         raise InputError(
-            f"the id {ids.texts[rows[np.argmax(differs)]]!r} already belongs to a row with other scores. Each row needs "
-            "an id of its own, in all periods; nothing was recorded"
+            f"the id {ids.texts[rows[np.argmax(differs)]]!r} already belongs to a row with other scores. Each row "
+            "needs an id of its own, in all periods; nothing was recorded"
         )
 
 

@@ -14,16 +14,15 @@ from adats_jax.calibrators import tracked
 from adats_jax.calibrators.tracking import Frozen
 from adats_jax.errors import warn
 from adats_jax.monitoring.mixture import Mixture, floored
+from adats_jax.numerics.softmax import softmax
 from adats_jax.runtime.records import float32
-from adats_jax.tracking import sampling
 from adats_jax.tracking.experts import Belief, Examples, component_count
+from adats_jax.tracking.label_weights import learning_weights, weigh_labels
 from adats_jax.tracking.learner import Feedback, Learner, Learnt, served_log_likelihoods
-from adats_jax.tracking.period_rows import PeriodRows, read_period, weigh_labels
+from adats_jax.tracking.period_rows import PeriodRows, read_period
 from adats_jax.tracking.store import Arrays, Store
 from adats_jax.tracking.summary import PeriodSummary, summarise
 
-# Experts learn from a period's labels thinned to these. More would cost time, and tell little more about its drift.
-_MAX_EXAMPLES, _MIN_EXAMPLES, _MAX_EXAMPLE_VALUES = 2048, 128, 2**19
 _RECENT_ROWS, _MIN_RECENT_ROWS, _MAX_RECENT_VALUES = 1024, 64, 2**16  # They place a set's threshold to about a point.
 _MIN_LABELS_TO_CERTIFY, _LABELS_TO_CERTIFY = 200, 2000  # With no mistake, they certify accuracies of 98.5% and 99.8%.
 _SERVED_FIELDS = ("weights", "slopes", "coefficients")
@@ -49,7 +48,7 @@ class Replay:
         self._learner = Learner(frozen.class_shares, projection, coverage)
         self._untouched = frozen.untouched(self._learner.mixture(self._learner.prior), coverage)
 
-    def tracked(self, serving: Arrays) -> tracked.Tracked:
+    def tracked(self, serving: dict[str, Any]) -> tracked.Tracked:
         """A calibrator's tracked part, from what `publish` stored of it."""
         mixture = dataclasses.replace(self._untouched.mixture, **{name: serving[name] for name in _SERVED_FIELDS})
         thresholds = {name: serving[name] for name in ("set_thresholds", "accept_thresholds")}
@@ -59,23 +58,20 @@ class Replay:
         rows = read_period(self._store, period)
         return summarise(rows, weigh_labels(rows, self._store.finding(period, "cutoff") or 0))
 
-    def _examples(self, rows: PeriodRows, weights: np.ndarray, missing_coverage: float) -> tuple[Examples, Feedback]:
-        """The period's labelled rows, thinned if there are many, and how each expert had predicted them."""
-        most = int(np.clip(_MAX_EXAMPLE_VALUES // self._classes, _MIN_EXAMPLES, _MAX_EXAMPLES))
-        sizes = sampling.surprise_sizes(np.exp(-rows.served.nll))
-        priorities = sampling.uniforms(0, len(sizes)) / sizes
-        cutoff = sampling.cutoff_for(priorities, most)
-        weights = weights * (priorities < cutoff) / sampling.chances(sizes, cutoff)
-        batches, positions, pieces = rows.batch[rows.is_labelled], rows.position[rows.is_labelled], []
-        for number in np.unique(batches[weights > 0]).tolist():
-            batch, chosen = self._store.batch(number), (batches == number) & (weights > 0)
-            logs, covariates = (float32(batch.arrays[name][positions[chosen]]) for name in ("frozen_logs", "covariates"))
-            labels, serving = batch.labels[positions[chosen]], self._store.serving(batch.serving)[1]
-            likelihoods = served_log_likelihoods(self.tracked(serving).mixture, logs, covariates, labels)
-            examples = Examples(np.asarray(floored(logs)), covariates, labels, weights[chosen])
-            pieces.append((examples, likelihoods, np.full(len(labels), serving["staleness"])))
-        examples, likelihoods, staleness = jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
-        return examples, Feedback(likelihoods, staleness, missing_coverage)
+    def _examples(self, rows: PeriodRows, weights: np.ndarray) -> tuple[Examples, np.ndarray, np.ndarray]:
+        """The rows that have a weight, each member's log-likelihood for them as served, and its staleness."""
+        pieces = []
+        for number in np.unique(rows.batch[weights > 0]).tolist():
+            batch, chosen = self._store.batch(number), (rows.batch == number) & (weights > 0)
+            logs, covariates = (
+                float32(batch.arrays[name][rows.position[chosen]]) for name in ("frozen_logs", "covariates")
+            )
+            labels, serving = rows.labels[chosen, None], self._store.serving(batch.serving)[1]
+            targets = float32(np.where(labels < 0, softmax(logs), labels == np.arange(self._classes)))
+            examples = Examples(np.asarray(floored(logs)), covariates, targets, weights[chosen])
+            likelihoods = served_log_likelihoods(self.tracked(serving).mixture, logs, examples)
+            pieces.append((examples, likelihoods, np.full(len(logs), serving["staleness"])))
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
 
     def _learn_period(self, period: int, learnt: Learnt) -> Learnt:
         store, rows = self._store, read_period(self._store, period)
@@ -88,12 +84,14 @@ class Replay:
         store.put("outcomes", period, {name: values[recent] for name, values in outcomes.items()})
         if not stands_for.all():
             warn(
-                "all of a period's labels with a propensity under 1 are mistakes of the classifier, as complaints are. "
-                "They are left out until that period has labels of random rows too; to_label picks such rows"
+                "a period's labels with a propensity under 1 are all mistakes, or all of one class, as complaints are. "
+                "They are left out until it has labels of random rows too; to_label picks such rows"
             )
         if summary.coverage is None:
             return learnt
-        return self._learner.update(learnt, *self._examples(rows, weights.likelihood, self._coverage - summary.coverage))
+        examples, likelihoods, staleness = self._examples(rows, learning_weights(rows, weights))
+        feedback = Feedback(likelihoods, staleness, self._coverage - summary.coverage, int((stands_for > 0).sum()))
+        return self._learner.update(learnt, examples, feedback)
 
     def _forecast(self, checkpoint: int | None, period: int, beyond: int = 0) -> Learnt:
         if checkpoint is None:
@@ -138,7 +136,10 @@ class Replay:
         store, part, staleness, account = self._store, self._untouched, 1, "Tracked, with no labels yet."
         if checkpoints := store.periods_in("checkpoints"):
             newest = store.kept_periods()[-1]
-            learnt, staleness = self._forecast(checkpoints[-1], newest, 1), store.periods_between(checkpoints[-1], newest) + 1
+            learnt, staleness = (
+                self._forecast(checkpoints[-1], newest, 1),
+                store.periods_between(checkpoints[-1], newest) + 1,
+            )
             mixture = self._learner.mixture(learnt, part.mixture)
             # Every target misses more or less often by the same factor as the one that feedback holds.
             levels = 1 - (1 - np.asarray(part.targets)) * (1 - learnt.offset / (1 - self._coverage))

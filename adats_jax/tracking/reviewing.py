@@ -8,7 +8,7 @@ from adats_jax.tracking.store import Store
 
 
 def choose_rows(store: Store, count: int) -> np.ndarray:
-    """The ids of unlabelled rows of the newest period, and of earlier ones if it has too few. Each keeps its cut-off."""
+    """The ids of unlabelled rows of the newest period, and of earlier ones if it has too few."""
     texts, are_numbers = list[str](), True
     for period in reversed(store.kept_periods()):
         if len(texts) == count:
@@ -20,6 +20,9 @@ def choose_rows(store: Store, count: int) -> np.ndarray:
         # In this order the first few are a sample of the same kind, in case the reviewer stops early.
         chosen = unlabelled[np.argsort(priority[unlabelled])[: count - len(texts)]]
         ids = {batch: store.ids(batch) for batch in np.unique(rows.batch[chosen]).tolist()}
-        texts += [ids[batch].texts[position] for batch, position in zip(rows.batch[chosen], rows.position[chosen], strict=True)]
+        texts += [
+            ids[batch].texts[position]
+            for batch, position in zip(rows.batch[chosen], rows.position[chosen], strict=True)
+        ]
         are_numbers &= all(one.are_numbers for one in ids.values())
     return np.array(list(map(int, texts)) if are_numbers else texts, None if texts else int)

@@ -1,4 +1,4 @@
-"""The tracker's store: one SQLite database, which every call changes in one transaction. docs/formats.md has its tables."""
+"""The tracker's store: one SQLite database, whose tables docs/formats.md describes."""
 
 import contextlib
 import json
@@ -203,7 +203,9 @@ class Store:
             "INSERT OR REPLACE INTO batches VALUES (?, ?, ?, ?, ?, ?, ?) RETURNING batch",
             *(number, period, serving, len(texts), ids.are_numbers, json.dumps(texts), pack(arrays)),
         )
-        self._run("INSERT INTO rows SELECT value, ?, ? + key FROM json_each(?)", number, len(earlier), json.dumps(ids.texts))
+        self._run(
+            "INSERT INTO rows SELECT value, ?, ? + key FROM json_each(?)", number, len(earlier), json.dumps(ids.texts)
+        )
 
     def batches_of(self, period: int) -> list[int]:
         return self._column("SELECT batch FROM batches WHERE period = ? ORDER BY batch", period)

@@ -9,7 +9,8 @@ from adats_jax.limits import DEFAULT_BINS
 from adats_jax.metrics.bins import equal_width_bins
 from adats_jax.runtime.chunks import padded
 from adats_jax.runtime.compilation import default_settings
-from adats_jax.tracking.period_rows import LabelWeights, Outcomes, PeriodRows
+from adats_jax.tracking.label_weights import LabelWeights
+from adats_jax.tracking.period_rows import Outcomes, PeriodRows
 
 
 class PeriodSummary(NamedTuple):

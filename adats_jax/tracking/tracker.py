@@ -1,7 +1,6 @@
 """The tracker, as users hold it."""
 
 import datetime
-import numbers
 import os
 from pathlib import Path
 from typing import Any
@@ -15,20 +14,8 @@ from adats_jax.inputs.groups import check_propensity
 from adats_jax.inputs.ids import check_ids
 from adats_jax.inputs.labels import class_indices
 from adats_jax.inputs.rows import arrange_like
-from adats_jax.limits import DEFAULT_COVERAGE, IGNORE_LABEL
+from adats_jax.limits import DEFAULT_COVERAGE, IGNORE_LABEL, MAX_COUNT
 from adats_jax.tracking import ledger
-
-_MAX_COUNT = 2**31
-
-
-def check_expiry(expire_after: int | None) -> int | None:
-    return None if expire_after is None else check_whole_number(expire_after, "expire_after", 1, _MAX_COUNT)
-
-
-def check_coverage(coverage: Any) -> float:
-    if not isinstance(coverage, numbers.Real) or not 0 < float(coverage) < 1:
-        raise InputError(f"coverage is {coverage!r}, but must be a fraction such as 0.9")
-    return float(coverage)
 
 
 class Tracker:
@@ -63,7 +50,7 @@ class Tracker:
         if not isinstance(calibrator, Calibrator):
             raise InputError(f"a tracker starts from a Calibrator, from fit or load, not {type(calibrator).__name__}")
         folder = None if path is None else Path(path).absolute()
-        self._ledger = ledger.start(calibrator, check_coverage(coverage), check_expiry(expire_after), folder)
+        self._ledger = ledger.start(calibrator, coverage, expire_after, folder)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], *, expire_after: int | None = None) -> "Tracker":
@@ -82,7 +69,7 @@ class Tracker:
             0.9
         """
         tracker = cls.__new__(cls)
-        tracker._ledger = ledger.reopen(Path(path).absolute(), check_expiry(expire_after))  # noqa: SLF001
+        tracker._ledger = ledger.reopen(Path(path).absolute(), expire_after)  # noqa: SLF001
         return tracker
 
     @property
@@ -170,7 +157,7 @@ class Tracker:
             >>> asked = tracker.to_label(100)
             >>> tracker.label(asked, labels[asked])
         """
-        return self._ledger.to_label(check_whole_number(count, "count", 0, _MAX_COUNT))
+        return self._ledger.to_label(check_whole_number(count, "count", 0, MAX_COUNT))
 
     def history(self) -> list[dict[str, Any]]:
         """What is known of each period, given all labels so far.

@@ -33,7 +33,13 @@ VERSION = 3
 MAX_BYTES = 2**31  # Far above what any method writes. A file is read whole, so a larger one is refused first.
 _HEADER_KEY = "adats"
 # The scaler's arrays have no prefix, and those of each other part have a + and its name.
-_PARTS = {"preprocessing": Preprocessing, "reference": Reference, "thresholds": Thresholds, "adjustment": Adjustment, "tracked": Tracked,}
+_PARTS = {
+    "preprocessing": Preprocessing,
+    "reference": Reference,
+    "thresholds": Thresholds,
+    "adjustment": Adjustment,
+    "tracked": Tracked,
+}
 _LEGACY_MODULES = {"cross-fitted": "vae", "adaptive": "rescaled", "fused": "rescaled"}  # By kind of scaler.
 # Patterns in the paths of version 2, and what version 3 has in their place.
 _RENAMED_SINCE_2 = {

@@ -1,0 +1,133 @@
+"""What `adats track` does. Each step is one transaction, and streams its file."""
+
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from adats_jax.calibrators.calibrator import load
+from adats_jax.cli.commands import make_reader
+from adats_jax.errors import InputError, check_whole_number
+from adats_jax.files.atomic import check_output, write_atomically
+from adats_jax.files.numbers import inert
+from adats_jax.files.opening import describe, open_outputs
+from adats_jax.files.roles import Names
+from adats_jax.files.source import naming
+from adats_jax.files.writing import write_table
+from adats_jax.inputs.groups import check_propensity
+from adats_jax.inputs.ids import Ids, check_ids
+from adats_jax.inputs.labels import class_indices, numbers_from_text
+from adats_jax.inputs.periods import parse_period
+from adats_jax.limits import DEFAULT_COVERAGE, MAX_COUNT
+from adats_jax.report.history import history_page, history_table, history_verdict
+from adats_jax.report.rendering import as_text, one_line, wrap
+from adats_jax.runtime.console import DRIFTED
+from adats_jax.tracking.ledger import CURRENT_FILE, STORE_FILE, Labels, Ledger, Observed, reopen, start
+
+_logger = logging.getLogger(__name__)
+_STEP_OF_FLAG = {"coverage": "start", "period": "rows", "propensity": "outcomes", "output": "ask"}
+_PRINTED_PERIODS = 30  # A screenful.
+
+
+def _check_flags(flags: Namespace) -> None:
+    """Before any step, so that a mistake in the last does not leave the job half done."""
+    for flag, step in _STEP_OF_FLAG.items():
+        if getattr(flags, flag) is not None and getattr(flags, step) is None:
+            raise InputError(f"--{flag} needs --{step}")
+    if flags.ask is not None:
+        check_whole_number(flags.ask, "--ask", 0, MAX_COUNT)
+        if flags.output is None or Path(flags.output).suffix.lower() not in (".csv", ".tsv", ".parquet"):
+            raise InputError("--ask needs -o, with a name that ends in .csv, .tsv or .parquet")
+    inputs = [
+        flags.start,
+        flags.rows,
+        flags.outcomes,
+        *(Path(flags.folder, name) for name in (STORE_FILE, CURRENT_FILE)),
+    ]
+    for output in filter(None, [flags.output, flags.report]):
+        check_output(output, filter(None, inputs))
+
+
+def _ids(values: np.ndarray, rows: int, first_row: int) -> Ids:
+    """Without the ' that our CSV files put before an id which a spreadsheet would run."""
+    ids = check_ids(values, rows, first_row)
+    return ids._replace(texts=[text[1:] if text[0] == "'" and inert(text[1:]) == text else text for text in ids.texts])
+
+
+def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
+    is_column = flags.period is not None and parse_period(flags.period) is None
+    if is_column and flags.period[:1].isdecimal():
+        raise InputError(
+            f"--period is {flags.period!r}, but must be a whole number, a date such as 2026-03-01, or a column"
+        )
+    names = {"labels": None, "ids": flags.id, "periods": flags.period if is_column else None}
+    reader = make_reader(flags, ledger.frozen.calibrator, **names)
+    file = reader.open(flags.rows)
+    file.require(*["features"] * ledger.calibrator().uses_features)
+    roles = ["ids", "periods", *["features"] * (ledger.frozen.schema.feature_width is not None)]
+    return (
+        Observed(rows, _ids(arrays["ids"], len(rows), rows.first_row), arrays.get("periods", flags.period))
+        for rows, arrays in reader.stream(file, *roles)
+    )
+
+
+def _outcomes(flags: Namespace, ledger: Ledger) -> Iterator[Labels]:
+    classes, names = ledger.frozen.schema.num_classes, make_reader(flags, ledger.frozen.calibrator).class_names
+    roles = Names(labels=flags.labels, missing_label=str(flags.ignore_label), ids=flags.id, propensity=flags.propensity)
+    file, done = open_outputs(flags.outcomes, roles), 0
+    file.require("labels")
+    for arrays in file.chunks("ids", "labels", "propensity"):
+        labels, count = arrays["labels"], len(arrays["ids"])
+        labels = numbers_from_text(labels, names) if labels.dtype.kind == "U" else labels
+        indices = class_indices(labels, (count,), classes, names, flags.ignore_label, "the calibrator's scores")
+        yield Labels(_ids(arrays["ids"], count, done), indices, check_propensity(arrays.get("propensity"), count, done))
+        done += count
+
+
+def _open(flags: Namespace) -> Ledger:
+    if flags.start is None:
+        return reopen(Path(flags.folder), flags.expire_after)
+    coverage = DEFAULT_COVERAGE if flags.coverage is None else flags.coverage
+    return start(load(flags.start), coverage, flags.expire_after, Path(flags.folder))
+
+
+def _take_steps(flags: Namespace, ledger: Ledger) -> Iterator[str]:
+    """Says what each step did."""
+    if flags.start is not None:
+        yield f"Serve {Path(flags.folder, CURRENT_FILE)}, and ask its sets for a coverage of {ledger.coverage}."
+    if flags.rows is not None:
+        observed = _observed(flags, ledger)
+        with naming(describe(flags.rows)):
+            count = ledger.observe(observed)
+        yield f"Recorded {count:,} new rows."
+    if flags.outcomes is not None:
+        with naming(describe(flags.outcomes)):
+            count = ledger.label(_outcomes(flags, ledger))
+        yield f"Recorded {count:,} new or corrected labels."
+    if flags.ask is not None:
+        ids = ledger.to_label(flags.ask)
+        write_table(Path(flags.output), {flags.id: ids, flags.labels or "label": np.full(len(ids), "")})
+        yield f"Wrote {len(ids):,} ids to {flags.output}. Fill in their labels, and pass it as --outcomes."
+
+
+def track(flags: Namespace) -> int:
+    _check_flags(flags)
+    ledger, has_steps = _open(flags), False
+    for done in _take_steps(flags, ledger):
+        has_steps = True
+        _logger.info("%s", one_line(done)) if flags.json else print(one_line(done), flush=True)
+    if has_steps and not (flags.json or flags.report or flags.fail_on_drift):
+        return 0
+    history = ledger.history()
+    if flags.json:
+        print(json.dumps(history, default=str), flush=True)
+    else:
+        table = [as_text(history_table(history[-_PRINTED_PERIODS:])), ""] if history and not has_steps else []
+        print(*table, *map(wrap, history_verdict(history, ledger.coverage)), sep="\n", flush=True)
+    if flags.report:
+        write_atomically(flags.report, history_page(history, ledger.calibrator(), ledger.coverage, flags.folder))
+        _logger.info("Wrote %s.", flags.report)
+    return DRIFTED if flags.fail_on_drift and history and history[-1]["drift"] not in (None, "none") else 0

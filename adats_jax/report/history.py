@@ -1,0 +1,85 @@
+"""The report of `adats track`: a tracker's history in words, as a table and as a page."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.report.table import Cell, Number, Table
+
+History = Sequence[dict[str, Any]]
+_MOVED = {
+    None: "It has too few rows to test for drift.",
+    "none": "Its rows are like the calibration rows.",
+    "classes": "Its class shares have moved since calibration.",
+    "inputs": "Its inputs have moved since calibration.",
+}
+_WELL_REPRESENTED = 0.8  # Labels can miss one decile of the scores by chance.
+
+
+def history_verdict(history: History, coverage: float) -> list[str]:
+    if not history:
+        return ["No rows have been observed yet."]
+    last, scored = history[-1], [one for one in history if one["nll_after"] is not None]
+    (low, high), labels = last["accuracy_interval"], sum(one["labelled"] for one in history)
+    if not scored:
+        first = "No usable labels have arrived, so the calibrator is the original fit, and accuracy is only a guess."
+        return [first, f"The last period is {last['period']}. {_MOVED[last['drift']]}"]
+    before, after, covered = (
+        np.average([one[name] for one in scored], weights=[one["rows"] for one in scored])
+        for name in ("nll_before", "nll_after", "coverage")
+    )
+    verdict = [
+        f"In period {last['period']} the classifier's accuracy was about {last['accuracy']:.1%} (95% interval "
+        f"{low:.1%} to {high:.1%}). {_MOVED[last['drift']]}",
+        f"{len(scored):,} of {len(history):,} periods have labels, {labels:,} in all. By those, NLL as served was "
+        f"{after:.3f}, against {before:.3f} for the original fit, and {coverage * 100:g}% sets covered {covered:.1%}.",
+    ]
+    if (represented := np.mean([one["represented"] for one in scored])) < _WELL_REPRESENTED:
+        verdict.append(
+            f"The labels stand for only {represented:.0%} of the rows, so little is known of the rest. Label some "
+            "rows from --ask too."
+        )
+    return verdict
+
+
+def _number(value: float | None, digits: int, factor: float = 1) -> Number | None:
+    return None if value is None else Number(factor * value, digits)
+
+
+def history_table(history: History, has_ece: bool = False) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            *(str(one["period"]), f"{one['rows']:,}", f"{one['labelled']:,}", _number(one["accuracy"], 1, 100)),
+            "{:.1f} to {:.1f}".format(*(100 * end for end in one["accuracy_interval"])),
+            *(_number(one[name], 3) for name in ("nll_before", "nll_after")),
+            *(_number(one[name], 1, 100) for name in (*("ece_before", "ece_after") * has_ece, "coverage")),
+            one["drift"],
+        ]
+        for one in history
+    ]
+    columns = ["Period", "Rows", "Labels", "Accuracy %", "Interval", "NLL before", "after"]
+    columns += [*("ECE % before", "after") * has_ece, "Coverage %", "Moved"]
+    guide = "Before is the original fit, and after is what was served. Scores from a few labels are noisy."
+    return Table("history", "History", guide, columns, rows, text_columns=1)
+
+
+def history_page(history: History, calibrator: Calibrator, coverage: float, folder: str) -> bytes:
+    from adats_jax.report.history_plots import history_plots
+    from adats_jax.report.page import Report, render_page
+
+    names = calibrator.class_names or [f"class {index}" for index in range(calibrator.num_classes)]
+    report = Report(
+        title="Calibration over time",
+        verdict=history_verdict(history, coverage),
+        cautions=[],
+        tables=[history_table(history[::-1], has_ece=True)] if history else [],
+        plots=history_plots(history, names, coverage) if history else [],
+        plots_are_of="Each point is a period. The newest ones are estimates that will move as their labels arrive.",
+        summaries={calibrator.method: str(calibrator.summary)},
+        config={"folder": folder, "coverage": coverage},
+        tables_guide="The newest period comes first. With few labels, noise alone gives an ECE of several points.",
+        figures_first=True,
+    )
+    return render_page(report)

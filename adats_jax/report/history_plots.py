@@ -1,0 +1,109 @@
+"""A tracker's history as figures over time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from adats_jax.report import style
+from adats_jax.report.style import Plot
+
+_NAMED_TICKS = 10  # More dates would overlap.
+_CLASS_COLOURS = (style.BLUE, style.ORANGE, style.GREEN, style.VERMILION, style.SKY, style.PURPLE)
+_BEFORE: Any = {"color": style.ORANGE, "marker": "s", "markersize": 3}
+_AFTER: Any = {"color": style.BLUE, "marker": "o", "markersize": 3}
+
+
+class _Timeline:
+    def __init__(self, history: Sequence[dict[str, Any]]) -> None:
+        self._history, self.steps = history, np.arange(len(history))
+
+    def __getitem__(self, field: str) -> np.ndarray:
+        """With NaN, which leaves a gap in a line, where a period has no value."""
+        return np.array([one[field] for one in self._history], float)
+
+    def panels(self, *labels: str) -> tuple[Any, list[Any]]:
+        figure, panels = style.panels(len(labels), 1, 2.8 if len(labels) == 1 else 2.2, sharex=True)
+        for axes, label in zip(panels, labels, strict=True):
+            axes.set_ylabel(label)
+        named = self.steps[:: -(-len(self.steps) // _NAMED_TICKS)]
+        panels[-1].set_xticks(named, [str(self._history[step]["period"]) for step in named])
+        panels[-1].set_xlim(-0.6, len(self.steps) - 0.4)
+        return figure, panels
+
+
+def _accuracy(time: _Timeline) -> Plot:
+    figure, (axes,) = time.panels("%")
+    low, high = 100 * time["accuracy_interval"].T
+    axes.bar(time.steps, high - low, 1, low, color=style.GREY, alpha=0.25, linewidth=0, label="95% interval")
+    axes.plot(time.steps, 100 * time["accuracy"], "o-", color=style.INK, markersize=3, label="accuracy")
+    axes.plot(time.steps, 100 * time["confidence_before"], **_BEFORE, label="mean confidence: original fit")
+    axes.plot(time.steps, 100 * time["confidence_after"], **_AFTER, label="mean confidence: as served")
+    axes.use_sticky_edges = False
+    style.legend_below(figure, axes)
+    guide = "How often the classifier's own prediction was right. A calibrator is honest where its line follows that."
+    return Plot("accuracy", "Accuracy and confidence", guide, figure)
+
+
+def _calibration(time: _Timeline) -> Plot:
+    figure, (nll, ece) = time.panels("NLL", "ECE, %")
+    for axes, score, factor in ((nll, "nll", 1), (ece, "ece", 100)):
+        axes.plot(time.steps, factor * time[f"{score}_before"], **_BEFORE, label="original fit")
+        axes.plot(time.steps, factor * time[f"{score}_after"], **_AFTER, label="as served")
+        axes.set_ylim(bottom=0)
+    style.legend_below(figure, nll)
+    guide = "On the labelled rows, each as it was served before its label came. Lower is better."
+    return Plot("calibration", "Calibration, before and after", guide, figure)
+
+
+def _coverage(time: _Timeline, target: float) -> Plot:
+    figure, (covered, size) = time.panels("coverage, %", "classes in a set")
+    coverage = 100 * time["coverage"]
+    known = np.flatnonzero(~np.isnan(coverage))
+    covered.plot(time.steps, coverage, "o", color=style.SKY, markersize=3, label="each period")
+    covered.plot(
+        known, np.cumsum(coverage[known]) / np.arange(1, len(known) + 1), color=style.BLUE, label="mean so far"
+    )
+    covered.axhline(100 * target, color=style.INK, linestyle=":", label="target")
+    size.plot(time.steps, time["set_size"], **_AFTER)
+    style.legend_below(figure, covered)
+    return Plot("coverage", "Prediction sets", "The promise is of the mean over time, and not of each period.", figure)
+
+
+def _class_shares(time: _Timeline, names: Sequence[str]) -> Plot:
+    figure, (axes,) = time.panels("share of rows, %")
+    shares = 100 * time["class_shares"]
+    shown = np.sort(np.argsort(-np.ptp(shares, axis=0), kind="stable")[: len(_CLASS_COLOURS)])
+    if len(names) == 2:  # The other says nothing more, and would flatten the rarer one's line.
+        shown = shares.mean(axis=0).argmin(keepdims=True)
+    for index, colour in zip(shown, _CLASS_COLOURS, strict=False):
+        axes.plot(time.steps, shares[:, index], "o-", color=colour, markersize=3, label=style.short(names[index]))
+    axes.set_ylim(bottom=0)
+    style.legend_below(figure, axes)
+    guide = "The mean served probability, corrected by the period's labels."
+    guide += " These are the classes that moved most." * (len(names) > len(_CLASS_COLOURS))
+    return Plot("shares", "Class shares", guide, figure)
+
+
+def _drift(time: _Timeline) -> Plot:
+    figure, (axes,) = time.panels("drift")
+    axes.plot(time.steps, time["input_drift"], "o-", color=style.VERMILION, markersize=3, label="inputs")
+    axes.plot(time.steps, time["class_drift"], "s-", color=style.GREEN, markersize=3, label="class shares")
+    axes.axhline(1, color=style.INK, linestyle=":", label="the most that chance gives")
+    axes.set_yscale("symlog", linthresh=1)
+    axes.set_ylim(bottom=0)
+    axes.yaxis.set_major_formatter("{x:g}")
+    style.legend_below(figure, axes)
+    return Plot("drift", "Drift since calibration", "The tests of monitor, which use no labels.", figure)
+
+
+def history_plots(history: Sequence[dict[str, Any]], class_names: Sequence[str], coverage: float) -> list[Plot]:
+    time = _Timeline(history)
+    with style.styled():
+        return [
+            _accuracy(time),
+            _calibration(time),
+            _coverage(time, coverage),
+            _class_shares(time, class_names),
+            _drift(time),
+        ]
