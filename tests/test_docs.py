@@ -31,7 +31,7 @@ def test_each_public_name_has_examples_that_work(documented, tmp_path, monkeypat
 
 def test_each_public_call_describes_its_arguments():
     calls = [one for one in (*PUBLIC, adats_jax.torch.collect) if inspect.isfunction(one)]
-    for kind in (adats_jax.Calibrator, adats_jax.sklearn.AdaTSClassifier):
+    for kind in (adats_jax.Calibrator, adats_jax.Tracker, adats_jax.sklearn.AdaTSClassifier):
         calls += [one for name, one in vars(kind).items() if inspect.isfunction(one) and not name.startswith("_")]
     for call in calls:
         assert ">>>" in call.__doc__, call
@@ -47,4 +47,4 @@ def test_the_guide_runs_from_top_to_bottom(tmp_path, monkeypatch):
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/guide.md").read_text(), re.S)), names)
     assert names["after"]["nll"] < 0.9 * names["before"]["nll"] and names["drift"].kind == "inputs"
-    assert names["adapted_ece"] < 0.6 * names["stale_ece"]
+    assert names["last_day"]["nll_after"] < 0.9 * names["last_day"]["nll_before"]
