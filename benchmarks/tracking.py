@@ -7,6 +7,7 @@ rows. --peer adds NannyML's estimate of accuracy, after `pip install nannyml`.
 """
 
 import argparse
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -22,6 +23,7 @@ from benchmarks.measuring import (
     in_new_process,
     inputs,
     made_up_outputs,
+    median_seconds,
     one_temperature,
     peak_gibibytes,
     print_table,
@@ -114,9 +116,8 @@ def streams(sets: dict[str, dict[str, Arrays]]) -> None:
     for setting, (share, delay) in _SETTINGS.items():
         figures = {}
         for name, splits in sets.items():
-            fused, kept, shuffled = (
-                prepare(splits, *how) for how in [("adats-fused",), ("adats",), ("adats-fused", True)]
-            )
+            fused, kept = prepare(splits, "adats-fused"), prepare(splits, "adats")
+            shuffled = prepare(splits, "adats-fused", shuffle=True)
             (nll, coverage), (kept_nll, _), (shuffled_nll, _) = (
                 np.mean([tracked(one, share, delay, seed)[:2] for seed in range(_SEEDS if share < 1 else 1)], axis=0)
                 for one in (fused, kept, shuffled)
@@ -207,17 +208,11 @@ def period_costs() -> list[list[str]]:
             now = take(data, 5000 + rng.choice(2 * _PERIOD_ROWS, _PERIOD_ROWS, replace=False))
             now["logits"][:, 0] += 3 * np.sin(period / 10)
             ids = period * _PERIOD_ROWS + np.arange(_PERIOD_ROWS)
-
-            def step(now: Arrays = now, ids: Any = ids, period: int = period, due: Any = due) -> None:
-                tracker.label(*due)
-                tracker.observe(**inputs(now), ids=ids, period=period)
-
-            times.append(seconds(step))
+            labelling = seconds(functools.partial(tracker.label, *due))
+            times.append(labelling + seconds(functools.partial(tracker.observe, **inputs(now), ids=ids, period=period)))
             due = ids[::10], now["labels"][::10]
             if period in _COST_PERIODS:
-                predicting = np.median(
-                    [seconds(lambda now=now: calibrator.predict_proba(**inputs(now))) for _ in range(5)]
-                )  # type: ignore[misc]
+                predicting = median_seconds(functools.partial(calibrator.predict_proba, **inputs(now)), _AROUND)
                 taken, size = np.median(times[-_AROUND:]), Path(folder, "tracker.sqlite").stat().st_size
                 figures = f"{taken:.2f}", f"{taken / predicting:.1f}", f"{peak_gibibytes():.2f}", f"{size / 2**20:.0f}"
                 rows.append([str(period), *figures])
