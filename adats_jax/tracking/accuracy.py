@@ -17,15 +17,14 @@ from adats_jax.tracking.summary import PeriodSummary
 # From no drift at all to drift that takes a classifier to chance.
 _SIZES, _MEMORIES, _OWN_SHARES = np.geomspace(0.005, 0.4, 10), (0.5, 0.8, 0.93, 0.98, 0.997), (0.01, 0.1, 0.3, 0.7)
 _ERRORS_FOR_95_PERCENT = 1.96
+_OUTLIER_ERRORS = 3.0  # In standard errors. Chance gives that once in 370 periods.
 
 
-def _smoothed_residuals(summaries: Sequence[PeriodSummary]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the variance of each period's residual."""
+def _smooth(observed: np.ndarray, noise: np.ndarray, extra: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the variance of each period's residual. `extra` is added to the variance of its own part."""
     size, memory, own_share = np.array(list(itertools.product(_SIZES, _MEMORIES, _OWN_SHARES))).T
     lasting = size**2 * (1 - own_share)
-    own = size**2 * own_share + np.array([[one.outcome_variance] for one in summaries])
-    observed = np.array([[one.residual or 0] for one in summaries])
-    noise = np.array([[np.inf if one.residual_variance is None else one.residual_variance] for one in summaries])
+    own, observed, noise = size**2 * own_share + extra[:, None], observed[:, None], noise[:, None]
 
     means, variances, log_likelihood = np.zeros_like(own), np.zeros_like(own), np.zeros_like(size)
     mean, variance = 0 * size, lasting
@@ -38,7 +37,7 @@ def _smoothed_residuals(summaries: Sequence[PeriodSummary]) -> tuple[np.ndarray,
             mean + variance / total * error,
             variance * (1 - variance / total),
         )
-    for step in reversed(range(len(summaries) - 1)):
+    for step in reversed(range(len(own) - 1)):
         ahead = memory**2 * variances[step] + (1 - memory**2) * lasting
         gain = memory * variances[step] / ahead
         means[step] += gain * (means[step + 1] - memory * means[step])
@@ -49,6 +48,17 @@ def _smoothed_residuals(summaries: Sequence[PeriodSummary]) -> tuple[np.ndarray,
     weights = softmax(log_likelihood)
     mean = means @ weights
     return mean, (variances + np.square(means - mean[:, None])) @ weights
+
+
+def _smoothed_residuals(summaries: Sequence[PeriodSummary]) -> tuple[np.ndarray, np.ndarray]:
+    """Smoothing would flatten one bad day. So a period far from what the others predict is let stand on its own."""
+    observed, extra = np.array([(one.residual or 0, one.outcome_variance) for one in summaries]).T
+    noise = np.array([np.inf if one.residual_variance is None else one.residual_variance for one in summaries])
+    means, variances = _smooth(observed, noise, extra)
+    # Without its own labels, a period's error is its error with them over this.
+    left_out = (1 - variances / (noise + 1e-12)).clip(0.1, 1)
+    is_outlier = np.square(observed - means) > _OUTLIER_ERRORS**2 * (noise + 1e-12) * left_out
+    return _smooth(observed, noise, extra + is_outlier * np.square((observed - means) / left_out))
 
 
 def estimate_accuracies(summaries: Sequence[PeriodSummary]) -> list[tuple[float, tuple[float, float]]]:

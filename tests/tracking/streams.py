@@ -1,0 +1,66 @@
+"""Made-up classifiers served over time."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+import adats_jax
+
+CLASSES = 3
+
+
+def period(rng, rows=300, bias=0.0, sharpness=1.0, tilt=0.0, decimals=None):
+    """With no drift, the logits are calibrated. `tilt` makes the label depend on a feature that they do not see."""
+    features = rng.normal(size=(rows, 4)).astype(np.float32)
+    logits = 1.5 * features[:, :CLASSES]
+    logits = logits if decimals is None else logits.round(decimals)
+    truth = softmax(sharpness * logits + np.outer(bias + tilt * features[:, 3], [1, 0, 0]), axis=1)
+    return logits, features, (truth.cumsum(axis=1)[:, :-1] < rng.random((rows, 1))).sum(axis=1)
+
+
+@functools.cache
+def frozen(method="adats-fused"):
+    logits, features, labels = period(np.random.default_rng(0), 3000)
+    return adats_jax.fit(logits, labels, features, method=method)
+
+
+class Run(NamedTuple):
+    tracker: adats_jax.Tracker
+    nll_ratio: float  # As served, against the frozen calibrator.
+    coverage: float
+    accuracies: np.ndarray
+
+
+def serve(drift, periods=12, share=0.3, delay=1, seed=0, method="adats-fused", choose=None, **options):
+    """`drift` gives the arguments of `period` for each step. `choose` may give the chance of each row's label."""
+    rng, parent = np.random.default_rng([1, seed]), frozen(method)
+    tracker, due, totals, accuracies = adats_jax.Tracker(parent, **options), [], [], []
+    for step in range(periods):
+        if step >= delay:
+            tracker.label(*due[step - delay])
+        logits, features, labels = period(rng, **drift(step))
+        rows, calibrator = np.arange(len(labels)), tracker.calibrator
+        nll = [-np.log(one.predict_proba(logits, features)[rows, labels]).mean() for one in (calibrator, parent)]
+        totals.append([*nll, calibrator.predict_set(logits, features, coverage=0.9)[rows, labels].mean()])
+        accuracies.append(np.mean(logits.argmax(axis=1) == labels))
+        tracker.observe(logits, features, ids=10**6 * step + rows, period=step)
+        chance = np.full(len(rows), share) if choose is None else choose(logits, labels)
+        known = rng.random(len(rows)) < chance
+        due.append((10**6 * step + rows[known], labels[known], None if choose is None else chance[known]))
+    served, unchanged, coverage = np.mean(totals, axis=0)
+    return Run(tracker, served / unchanged, coverage, np.array(accuracies))
+
+
+def rare_positives(rng, rows):
+    """1.9% are positive, and the logit is overconfident."""
+    labels = (rng.random(rows) < 0.019).astype(int)
+    features = np.float32(rng.normal(size=(rows, 4)) + np.outer(labels, [1.5, 1.2, 0.8, 0]))
+    return np.float32(1.3 * (features @ [1.5, 1.2, 0.8, 0] - 4.2)), features, labels
+
+
+@functools.cache
+def frozen_on_rare_positives():
+    logits, features, labels = rare_positives(np.random.default_rng(0), 8000)
+    return adats_jax.fit(logits, labels, features, method="adats-fused")

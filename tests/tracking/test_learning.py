@@ -1,0 +1,151 @@
+import jax
+import numpy as np
+import onnxruntime
+import pytest
+from scipy import optimize
+from scipy.special import log_softmax
+
+import adats_jax
+from adats_jax.tracking.experts import Examples, Family
+from tests.classifiers import fitted, outputs
+from tests.tracking.streams import frozen, frozen_on_rare_positives, period, rare_positives, serve
+
+LOGITS, FEATURES, LABELS = period(np.random.default_rng(5), 2000)
+
+
+def test_an_update_finds_the_mode_and_curvature_of_the_posterior():
+    rng, family = np.random.default_rng(0), Family(np.ones(3), 2)
+    logs, covariates = log_softmax(LOGITS[:200], axis=1), np.float32(np.c_[np.ones(200), FEATURES[:200, 3]])
+    targets, weights = np.eye(3, dtype="f4")[LABELS[:200] // 2], rng.random(200)
+    belief = family.update(family.prior, Examples(logs, covariates, targets, weights))
+
+    def loss(parameters):
+        scaled = (1 + parameters[0]) * logs + covariates @ parameters[1:].reshape(3, 2).T
+        nll = -weights @ (targets * jax.nn.log_softmax(scaled)).sum(axis=1)
+        return nll + (parameters**2 / family.prior.covariances[-1].diagonal()).sum() / 2
+
+    with jax.enable_x64():
+        mode = optimize.minimize(jax.jit(jax.value_and_grad(loss)), np.zeros(7), jac=True).x
+        covariance = np.linalg.inv(jax.jit(jax.hessian(loss))(mode))
+        assert loss(belief.means[-1]) - loss(mode) < 0.01  # In nats.
+    np.testing.assert_allclose(belief.covariances[-1], covariance, atol=0.06)
+
+
+@pytest.mark.parametrize(
+    ("method", "drift", "ratio"),
+    [("adats-fused", {"bias": 3}, 0.6), ("adats-fused", {"tilt": 4}, 0.7), ("temperature", {"sharpness": 0.2}, 0.85)],
+)
+def test_it_learns_what_moved_and_keeps_the_class_if_its_parent_does(method, drift, ratio):
+    run = serve(lambda step: drift, 8, method=method)
+    calibrator = run.tracker.calibrator
+    keeps_class = (calibrator.predict_proba(LOGITS, FEATURES).argmax(axis=1) == LOGITS.argmax(axis=1)).all()
+    assert run.nll_ratio < ratio and keeps_class == calibrator.keeps_class == (method == "temperature")
+    assert calibrator.uses_features == (method != "temperature")
+
+
+def test_without_labels_it_is_the_original_fit():
+    parent, rows = fitted("adats"), outputs(1)[::2]
+    tracker = adats_jax.Tracker(parent)
+    tracker.observe(*rows, ids=range(1000), period=0)
+    np.testing.assert_allclose(tracker.calibrator.predict_proba(*rows), parent.predict_proba(*rows), atol=1e-5)
+    sets = [one.predict_set(*rows, coverage=0.9) for one in (tracker.calibrator, parent)]
+    assert (sets[0] == sets[1]).all() and tracker.calibrator.threshold(0.85) == pytest.approx(parent.threshold(0.85))
+    low, high = tracker.history()[0]["accuracy_interval"]
+    assert high - low > 0.4
+
+
+@pytest.mark.parametrize("method", ["adats", "adats-fused"])
+def test_its_calibrator_saves_exports_and_compiles_once(method, tmp_path):
+    traces, logits = [], LOGITS[:50].copy()
+    logits[::3, 1] = -np.inf
+
+    @jax.jit
+    def answers(calibrator):
+        traces.append(1)
+        rows = logits, FEATURES[:50]
+        return [
+            calibrator.predict_proba(*rows),
+            calibrator.predict_set(*rows, coverage=0.9),
+            calibrator.accept(*rows, accuracy=0.7),
+        ]
+
+    before = answers(adats_jax.Tracker(frozen(method)).calibrator)
+    serve(lambda step: {"bias": 2}, 4, 1.0, method=method).tracker.calibrator.save(tmp_path / "tracked.adats")
+    calibrator = adats_jax.load(tmp_path / "tracked.adats")
+    after = answers(calibrator)
+    assert len(traces) == 1 and np.abs(after[0] - before[0]).max() > 0.1 and not after[0][::3, 1].any()
+    calibrator.export_onnx(tmp_path / "model.onnx", coverage=0.9, accuracy=0.7)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    served = session.run(["probabilities", "prediction_set", "accepted"], {"logits": logits, "features": FEATURES[:50]})
+    for ours, theirs in zip(after, served, strict=True):
+        np.testing.assert_allclose(theirs, ours, atol=1e-4)
+    with pytest.warns(adats_jax.CalibrationWarning, match="holds a coverage of 0.9"):
+        calibrator.predict_set(logits, FEATURES[:50], coverage=0.8)
+    for restarted in (adats_jax.Tracker(calibrator).calibrator, calibrator.adapt(LOGITS, FEATURES)):
+        np.testing.assert_allclose(restarted.predict_proba(logits, FEATURES[:50]), before[0], atol=1e-4)
+
+
+def test_rare_classes_are_pooled_and_many_labels_are_thinned():
+    rng, shares = np.random.default_rng(0), np.log(1 / np.arange(1, 301))
+
+    def rows(bias):
+        logits = np.float32(2 * rng.normal(size=(3000, 300)) + shares)
+        return logits, (logits + bias * (np.arange(300) == 5) + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+    tracker, (logits, labels) = adats_jax.Tracker(adats_jax.fit(*rows(0), method="adats-fused")), rows(3)
+    for step in range(2):
+        tracker.observe(logits, ids=3000 * step + np.arange(3000), period=step)
+        tracker.label(3000 * step + np.arange(3000), labels)
+    assert tracker.calibrator.predict_proba(logits)[:, 5].mean() == pytest.approx(np.mean(labels == 5), rel=0.3)
+
+
+@pytest.mark.parametrize("others", ["none", "complaints", "complaints and an audit"])
+def test_labels_for_the_highest_scores_do_not_raise_the_mean_probability(others):
+    rng, tracker, means = np.random.default_rng(1), adats_jax.Tracker(frozen_on_rare_positives()), []
+    for step in range(6):
+        logits, features, labels = rare_positives(rng, 2000)
+        chance = {"none": 0, "complaints": 0.5 * labels, "complaints and an audit": 0.03 + 0.5 * labels}[others]
+        chance = np.where(logits > np.quantile(logits, 0.98), 1, chance)
+        known = np.flatnonzero(rng.random(2000) < chance)
+        tracker.observe(logits, features, ids=2000 * step + np.arange(2000), period=step)
+        given = 2000 * step + known, labels[known], None if others == "none" else chance[known]
+        if others == "complaints":
+            with pytest.warns(adats_jax.CalibrationWarning, match="as complaints are"):
+                tracker.label(*given)
+        else:
+            tracker.label(*given)
+        means.append(tracker.calibrator.predict_proba(logits, features)[:, 1].mean())
+    last = tracker.history()[-1]
+    assert np.mean(means) == pytest.approx(0.019, abs=0.005) and (last["represented"] == 1) == ("audit" in others)
+    assert last["accuracy_interval"][0] <= np.mean((logits > 0) == labels) <= last["accuracy_interval"][1]
+
+
+def test_to_label_favours_unsure_rows_and_its_chances_undo_that():
+    tracker, correct = adats_jax.Tracker(frozen()), LOGITS.argmax(axis=1) == LABELS
+    tracker.observe(3 * LOGITS, FEATURES, ids=range(2000), period=0)
+    asked = tracker.to_label(700)
+    assert len(set(asked)) == 700 and (tracker.to_label(700) == asked).all()
+    tracker.label(asked, LABELS[asked])
+    assert correct[asked].mean() < correct.mean() - 0.07
+    assert tracker.history()[0]["accuracy"] == pytest.approx(correct.mean(), abs=0.03)
+    assert sorted([*asked, *tracker.to_label(5000)]) == list(range(2000))
+
+
+def test_one_bad_period_is_not_smoothed_away():
+    run = serve(lambda step: {"sharpness": -0.3 if step == 14 else 1}, 30, 0.15, method="temperature")
+    low, high = run.tracker.history()[14]["accuracy_interval"]
+    assert low <= run.accuracies[14] <= high < 0.5
+
+
+def test_accept_follows_the_labels_as_they_were_served():
+    calibrator = serve(lambda step: {"sharpness": 0.4}, 10, 1.0).tracker.calibrator
+    logits, features, labels = period(np.random.default_rng(9), 20_000, sharpness=0.4)
+    rates = [
+        (one.predict_proba(logits, features).argmax(axis=1) == labels)[
+            one.accept(logits, features, accuracy=0.6)
+        ].mean()
+        for one in (frozen(), calibrator)
+    ]
+    assert rates[0] < 0.55 and rates[1] >= 0.6
+    with pytest.warns(adats_jax.CalibrationWarning, match="tracker's labels can promise"):
+        assert calibrator.threshold(0.99) == np.inf

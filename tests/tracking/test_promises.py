@@ -1,0 +1,59 @@
+"""What docs/tracking.md promises, over many seeded streams."""
+
+import numpy as np
+import pytest
+
+from tests.tracking.streams import frozen, period, serve
+
+pytestmark = pytest.mark.slow
+
+
+def random_walk(seed, **fixed):
+    walk = np.cumsum(np.random.default_rng(seed).normal(0, 0.5, 100))
+    return lambda step: {"bias": walk[step] - walk.mean(), "sharpness": 0.7, **fixed}
+
+
+def mistakes_more_often(logits, labels):
+    return np.where(logits.argmax(axis=1) == labels, 0.1, 0.4)
+
+
+@pytest.mark.parametrize("delay", [1, 4])
+def test_it_does_no_harm_when_nothing_drifts(delay):
+    ratios = [serve(lambda step: {}, 25, 0.1, delay, seed).nll_ratio for seed in range(8)]
+    assert np.mean(ratios) < 1.005 and max(ratios) < 1.02
+
+
+def test_stale_labels_of_a_drift_that_swings_do_little_harm():
+    """Labels are half a swing late, so whatever they teach is wrong by the time that it is served."""
+    runs = [serve(lambda step: {"bias": np.sin(np.pi * step / 4)}, 32, 1.0, 4, seed) for seed in range(3)]
+    assert max(run.nll_ratio for run in runs) < 1.02
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [({}, {}), ({"method": "temperature"}, {"decimals": 0}), ({"choose": mistakes_more_often}, {}), ({"delay": 3}, {})],
+    ids=["random", "ties", "weights", "stale"],
+)
+def test_sets_and_intervals_hold_over_time(options, rows):
+    runs = [serve(random_walk(seed, **rows), 30, 0.2, seed=seed, **options) for seed in range(8)]
+    assert np.mean([run.coverage for run in runs]) == pytest.approx(0.9, abs=0.015)
+    low, high = np.array([[one["accuracy_interval"] for one in run.tracker.history()] for run in runs]).T
+    truth = np.array([run.accuracies for run in runs]).T
+    assert np.mean((low <= truth) & (truth <= high)) > 0.91 and np.mean(high - low) < 0.2
+
+
+def test_feedback_holds_the_coverage_where_the_probabilities_cannot():
+    """One class gains, which a calibrator that keeps the class cannot express."""
+    runs = [serve(lambda step: {"bias": -6}, 40, seed=seed, method="temperature") for seed in range(3)]
+    assert np.mean([run.coverage for run in runs]) == pytest.approx(0.9, abs=0.012)
+
+
+def test_accept_keeps_its_promise_on_rows_like_the_labelled_ones():
+    logits, features, labels = period(np.random.default_rng(9), 20_000, sharpness=0.6)
+    kept = []
+    for seed in range(30):
+        calibrator = serve(lambda step: {"sharpness": 0.6}, 12, 0.5, seed=seed).tracker.calibrator
+        correct = calibrator.predict_proba(logits, features).argmax(axis=1) == labels
+        kept.append(correct[calibrator.accept(logits, features, accuracy=0.7)].mean() >= 0.7)
+    assert np.mean(kept) >= 0.85
+    assert (logits.argmax(axis=1) == labels)[frozen().accept(logits, features, accuracy=0.7)].mean() < 0.7
