@@ -17,7 +17,7 @@ from adats_jax.calibrators.summary import Summary
 from adats_jax.errors import warn
 from adats_jax.files.atomic import write_atomically
 from adats_jax.inputs.arrays import Values, is_traced
-from adats_jax.inputs.labels import class_indices
+from adats_jax.inputs.labels import optional_class_indices
 from adats_jax.inputs.rows import UncheckedRows, arrange_like
 from adats_jax.limits import IGNORE_LABEL
 from adats_jax.monitoring.drift import Drift
@@ -100,7 +100,7 @@ class Calibrator:
     def _indices(self, labels: Any, rows: UncheckedRows, ignore_label: Any) -> np.ndarray | None:
         if labels is None:
             return None
-        return class_indices(labels, rows.leading, self.num_classes, self.class_names, ignore_label, rows.name)
+        return optional_class_indices(labels, rows.leading, self.num_classes, self.class_names, ignore_label, rows.name)
 
     def predict_proba(
         self,

@@ -22,7 +22,7 @@ from adats_jax.inputs.ids import Ids, check_ids
 from adats_jax.inputs.labels import class_indices, numbers_from_text
 from adats_jax.inputs.periods import parse_period
 from adats_jax.limits import DEFAULT_COVERAGE, MAX_COUNT
-from adats_jax.report.history import history_page, history_table, history_verdict
+from adats_jax.report.history import has_drifted, history_page, history_table, history_verdict
 from adats_jax.report.rendering import as_text, one_line, wrap
 from adats_jax.runtime.console import DRIFTED
 from adats_jax.tracking.ledger import CURRENT_FILE, STORE_FILE, Labels, Ledger, Observed, reopen, start
@@ -74,16 +74,18 @@ def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
     )
 
 
-def _outcomes(flags: Namespace, ledger: Ledger) -> Iterator[Labels]:
+def _outcomes(flags: Namespace, ledger: Ledger, path: str, propensity: str | None = None) -> Iterator[Labels]:
     classes, names = ledger.frozen.schema.num_classes, make_reader(flags, ledger.frozen.calibrator).class_names
-    roles = Names(labels=flags.labels, missing_label=str(flags.ignore_label), ids=flags.id, propensity=flags.propensity)
-    file, done = open_outputs(flags.outcomes, roles), 0
+    roles = Names(labels=flags.labels, missing_label=str(flags.ignore_label), ids=flags.id, propensity=propensity)
+    file, done = open_outputs(path, roles), 0
     file.require("labels")
     for arrays in file.chunks("ids", "labels", "propensity"):
         labels, count = arrays["labels"], len(arrays["ids"])
         labels = numbers_from_text(labels, names) if labels.dtype.kind == "U" else labels
         indices = class_indices(labels, (count,), classes, names, flags.ignore_label, "the calibrator's scores")
-        yield Labels(_ids(arrays["ids"], count, done), indices, check_propensity(arrays.get("propensity"), count, done))
+        yield Labels(
+            _ids(arrays["ids"], count, done), indices, check_propensity(arrays.get("propensity"), indices >= 0, done)
+        )
         done += count
 
 
@@ -105,9 +107,12 @@ def _take_steps(flags: Namespace, ledger: Ledger) -> Iterator[str]:
         yield f"Recorded {count:,} new rows."
     if flags.outcomes is not None:
         with naming(describe(flags.outcomes)):
-            count = ledger.label(_outcomes(flags, ledger))
+            count = ledger.label(_outcomes(flags, ledger, flags.outcomes, flags.propensity))
         yield f"Recorded {count:,} new or corrected labels."
     if flags.ask is not None:
+        with naming(flags.output):
+            if Path(flags.output).exists() and (count := ledger.unrecorded(_outcomes(flags, ledger, flags.output))):
+                raise InputError(f"it has {count:,} labels that would be lost; pass it as --outcomes first")
         ids = ledger.to_label(flags.ask)
         write_table(Path(flags.output), {flags.id: ids, flags.labels or "label": np.full(len(ids), "")})
         yield f"Wrote {len(ids):,} ids to {flags.output}. Fill in their labels, and pass it as --outcomes."
@@ -118,7 +123,10 @@ def track(flags: Namespace) -> int:
     ledger, has_steps = _open(flags), False
     for done in _take_steps(flags, ledger):
         has_steps = True
-        _logger.info("%s", one_line(done)) if flags.json else print(one_line(done), flush=True)
+        if flags.json:
+            _logger.info("%s", one_line(done))
+        else:
+            print(one_line(done), flush=True)
     if has_steps and not (flags.json or flags.report or flags.fail_on_drift):
         return 0
     history = ledger.history()
@@ -130,4 +138,4 @@ def track(flags: Namespace) -> int:
     if flags.report:
         write_atomically(flags.report, history_page(history, ledger.calibrator(), ledger.coverage, flags.folder))
         _logger.info("Wrote %s.", flags.report)
-    return DRIFTED if flags.fail_on_drift and history and history[-1]["drift"] not in (None, "none") else 0
+    return DRIFTED if flags.fail_on_drift and has_drifted(history) else 0

@@ -92,7 +92,8 @@ def check_targets(
         is_kept &= weights > 0
     if not is_kept.any():
         raise InputError(
-            f"every label is the ignored label, {ignore_label!r}" + ", or has no weight" * (weights is not None)
+            f"every label is missing, or is the ignored label, {ignore_label!r}"
+            + ", or has no weight" * (weights is not None)
         )
     kept = None if is_kept.all() else np.flatnonzero(is_kept)
     per_row = (array if kept is None or array is None else array[kept] for array in (indices, codes, weights))

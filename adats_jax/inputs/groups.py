@@ -60,12 +60,13 @@ def check_weights(weights: Any, leading: tuple[int, ...]) -> np.ndarray | None:
     return relative_weights(given_weights(weights, leading))
 
 
-def check_propensity(propensity: Any, rows: int, first_row: int = 0) -> np.ndarray:
+def check_propensity(propensity: Any, is_labelled: np.ndarray, first_row: int = 0) -> np.ndarray:
     """Each row's chance of getting a label, with NaN where none is given."""
+    rows = len(is_labelled)
     if propensity is None or np.isscalar(propensity):
         propensity = np.full(rows, np.nan if propensity is None else propensity)
     array = _one_a_row(as_numbers(propensity, "propensity"), (rows,), "propensity").astype(np.float64)
-    if (bad := (array <= 0) | (array > 1)).any():
+    if (bad := is_labelled & ((array <= 0) | (array > 1))).any():
         row = first_row + np.argmax(bad)
         raise InputError(f"a propensity is a chance, above 0 and at most 1, but row {row} has {array[bad][0]}")
     return array

@@ -1,5 +1,6 @@
 """The ids by which late labels find their rows."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,9 @@ def check_ids(ids: Any, rows: int | None = None, first_row: int = 0) -> Ids:
     """`rows` is how many there must be, and `first_row` a chunk's offset."""
     if ids is None:
         raise InputError("ids are missing; give each row an id, by which its label can find it")
-    array = as_array([ids] if np.ndim(ids) == 0 else ids, "ids").reshape(-1)
+    if np.ndim(ids) == 0:  # One id, or a collection that NumPy does not look into.
+        ids = list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
+    array = as_array(ids, "ids").reshape(-1)
     if rows is not None and len(array) != rows:
         raise InputError(f"there are {len(array):,} ids for {rows:,} rows; give one id a row")
     if array.dtype.kind in "iu":

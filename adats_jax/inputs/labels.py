@@ -14,6 +14,7 @@ from adats_jax.inputs.columns import frame_names, is_frame
 from adats_jax.inputs.names import as_text, is_whole, listing, positions, without_prefix
 
 _TRUTH = {"false": "0", "true": "1"}
+_NO_LABEL = {"", "None", "nan", "<NA>"}
 
 
 def distinct_labels(labels: Any, num_rows: int, ignore_label: Any) -> set[str]:
@@ -140,6 +141,21 @@ def class_indices(
     if flat.size == given.size and _are_names(flat, class_names, ignore_label):  # One-hot rows are positions.
         return _look_up(flat, class_names, ignore_label)
     return _check_indices(flat, num_classes, ignore_label, scores_name)
+
+
+def optional_class_indices(
+    labels: Any, leading: tuple[int, ...], num_classes: int, class_names: tuple[str, ...] | None, *rest: Any
+) -> np.ndarray:
+    """`class_indices`, where None, NaN or an empty text is a row without a label too."""
+    array = as_array(labels, "labels")
+    if array.size != math.prod(leading) or array.dtype.kind not in "fOU":
+        return class_indices(labels, leading, num_classes, class_names, *rest)
+    flat = array.ravel()
+    is_missing = np.isin(flat.astype(str), list(_NO_LABEL - set(class_names or ())))
+    if is_missing.all():
+        return np.full(len(flat), -1, np.int32)
+    filled = np.where(is_missing, flat[np.argmin(is_missing)], flat)  # Rows keep their numbers, for any message.
+    return np.where(is_missing, np.int32(-1), class_indices(filled, leading, num_classes, class_names, *rest))
 
 
 def label_matrix(labels: Any, shape: tuple[int, ...], class_names: tuple[str, ...] | None) -> np.ndarray:

@@ -12,6 +12,7 @@ from adats_jax.inputs.arrays import as_array
 from adats_jax.inputs.names import as_text
 
 Period = int | datetime.date
+_MANY_PERIODS = 50  # More, with under two rows each, are times such as the milliseconds that pandas writes in JSON.
 
 
 def parse_period(value: Any) -> Period | None:
@@ -26,6 +27,9 @@ def parse_period(value: Any) -> Period | None:
 
 def check_periods(period: Any, rows: int) -> dict[Period, np.ndarray]:
     """The rows of each period, earliest first. `period` is one for all rows, or one for each."""
+    kind = getattr(period, "dtype", None)
+    if getattr(kind, "tz", None) or getattr(kind, "time_zone", None):  # NumPy would take the date in UTC.
+        period = list(map(str, period))
     array = np.array([period]) if np.ndim(period) == 0 else as_array(period, "period").reshape(-1)
     if np.ndim(period) and len(array) != rows:
         raise InputError(f"there are {len(array):,} periods for {rows:,} rows; give one for all rows, or one a row")
@@ -37,6 +41,10 @@ def check_periods(period: Any, rows: int) -> dict[Period, np.ndarray]:
     if len(set(map(type, parsed))) > 1:
         raise InputError("the periods mix dates and numbers; use one kind")
     periods, codes = np.unique(np.array(parsed, object), return_inverse=True)
+    if len(periods) > max(_MANY_PERIODS, rows / 2):
+        raise InputError(
+            f"{rows:,} rows have {len(periods):,} periods, such as {periods[0]}. If these are times, give dates"
+        )
     codes = np.broadcast_to(codes[inverse], rows)
     members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     return dict(zip(periods, members, strict=True))

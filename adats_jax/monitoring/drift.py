@@ -1,7 +1,7 @@
 """The result of `monitor`, and its wording."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,14 +12,20 @@ from adats_jax.monitoring.labelled import accuracy_from_labels
 from adats_jax.monitoring.reference import Reference
 
 _NOVEL_FROM = 0.95  # The usual operating point in out-of-distribution detection.
-_CONTRADICTION = 1.7  # Times the reach of a 95% interval: 3.3 standard errors, or one false alarm in a thousand.
 
-Fit = Literal["original", "adapted", "stale", "tracked"]  # What the calibrator is, beside these rows.
 _STALE = "Use adapt again, which starts from the original fit."
 _ALREADY = {
     "adapted": "This calibrator is already adapted to rows like these. Its sets and thresholds promise nothing.",
-    "tracked": "This calibrator follows a tracker's labels. Keep giving it labels.",
+    "tracked": "This calibrator follows a tracker's labels. Its history estimates accuracy better than this.",
 }
+
+
+class Judgement(NamedTuple):
+    """How the calibrator that was given suits the rows."""
+
+    fit: Literal["original", "adapted", "stale", "tracked"]
+    adapted_to: Kind  # What a stale calibrator takes to have moved.
+    is_contradicted: bool  # By the rows' labels.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,7 +82,7 @@ class Drift:
             "none": "Nothing has moved since calibration.",
             "classes": "The class shares have moved, and the rows of each class have not.",
             "inputs": "The inputs have moved since calibration.",
-            "labels": "The inputs have not moved, but the classifier is right more or less often than it was.",
+            "labels": "The inputs have not moved, but their labels contradict the calibrator.",
         }[self.kind]
 
     def __str__(self) -> str:
@@ -114,22 +120,20 @@ def _advice(found: Detection) -> str:
 
 
 def describe_drift(
-    reference: Reference, found: Detection, novelty: np.ndarray, batch: Batch, fit: Fit, adapted_to: Kind
+    reference: Reference, found: Detection, novelty: np.ndarray, batch: Batch, judged: Judgement
 ) -> Drift:
-    """The rows of `batch` are preprocessed. `adapted_to` is what a stale calibrator takes to have moved."""
-    estimate, advice = estimate_accuracy(reference, found), _advice(found)
+    """The rows of `batch` are preprocessed."""
+    estimate, advice, fit = estimate_accuracy(reference, found), _advice(found), judged.fit
     accuracy, interval = estimate.value, (0.0, 1.0) if estimate.is_blind else estimate.interval
     kind: Any = "inputs" if found.features_broken else found.kind
     if batch.labelled is not None:
         accuracy, reach = accuracy_from_labels(batch, reference.temperature)
         interval = max(0.0, accuracy - reach), min(1.0, accuracy + reach)
-        if kind == "none" and abs(accuracy - estimate.value) > _CONTRADICTION * np.hypot(
-            reach, estimate.sampling_error
-        ):
-            kind, advice = "labels", "Fit again on new labelled rows, or let a Tracker follow the labels."
     if fit == "stale":
-        kind, advice = adapted_to if kind == "none" else kind, _STALE
-    elif fit in _ALREADY and kind != "none" and not found.features_broken:
+        kind, advice = judged.adapted_to if kind == "none" else kind, _STALE
+    elif kind == "none" and judged.is_contradicted:
+        kind, advice = "labels", "Fit again on new labelled rows, or let a Tracker follow the labels."
+    elif not found.features_broken and (fit == "tracked" or (fit == "adapted" and kind != "none")):
         advice = _ALREADY[fit]
     novel = float(np.average(novelty > _NOVEL_FROM, weights=found.weights))
     return Drift(

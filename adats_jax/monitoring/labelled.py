@@ -6,7 +6,8 @@ import numpy as np
 
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring.batch import Batch
-from adats_jax.monitoring.selection import UNREPRESENTED_ERROR, label_rates, selection_scores
+from adats_jax.monitoring.reference import Reference
+from adats_jax.monitoring.selection import CONTRADICTING_ERRORS, UNREPRESENTED_ERROR, Scored, label_rates
 from adats_jax.numerics.effective_size import effective_size, effective_weights, errors_for_95_percent, standard_error
 from adats_jax.numerics.softmax import at_labels, tempered_softmax
 from adats_jax.runtime.records import AnyArray
@@ -27,12 +28,10 @@ def _confidence(rows: ClassifierOutputs, temperature: AnyArray) -> np.ndarray:
 def representation(batch: Batch, temperature: AnyArray) -> Representation:
     assert batch.labelled is not None
     sample, labelled = batch.sample, batch.labelled
-    commonest = int(np.bincount(sample.logits.argmax(axis=1)).argmax())
-    scores, label_scores = (
-        selection_scores(rows.logits.argmax(axis=1), _confidence(rows, temperature), commonest)
-        for rows in (sample, labelled)
+    both = (
+        Scored(one.logits.argmax(axis=1), _confidence(one, temperature), one.row_weights) for one in (sample, labelled)
     )
-    rates = label_rates(scores, sample.row_weights, label_scores, labelled.row_weights)
+    rates = label_rates(*both)
     weights = effective_weights(labelled.row_weights / rates.of_labelled, labelled.groups)
     return Representation(weights, rates.of_rows == 0, float(np.average(rates.of_rows > 0, weights=sample.row_weights)))
 
@@ -59,3 +58,15 @@ def accuracy_from_labels(batch: Batch, temperature: AnyArray) -> tuple[float, fl
     errors = np.array([errors_for_95_percent(found.weights, units) * found.share, 1.96 * (1 - found.share)])
     reach = np.linalg.norm(errors * [np.sqrt(variance), UNREPRESENTED_ERROR]) + 1e-6  # For rounding.
     return float(np.clip(accuracy, 0, 1)), float(reach)
+
+
+def labels_contradict(batch: Batch, probabilities: np.ndarray, reference: Reference) -> bool:
+    """Whether the labelled rows are right more or less often than their `probabilities` say, beyond chance."""
+    assert batch.labelled is not None
+    predicted, found = batch.labelled.logits.argmax(axis=1), representation(batch, reference.temperature)
+    confidence, size = at_labels(probabilities, predicted), found.weights.sum()
+    residual = np.average((predicted == batch.labelled.labels) - confidence, weights=found.weights)
+    # The calibrator has an error of its own, from its calibration rows of like scores.
+    variance = np.average(confidence * (1 - confidence), weights=found.weights) + 1 / size
+    variance *= 1 / size + 1 / (float(reference.effective_size) * found.share)
+    return bool(abs(residual) > CONTRADICTING_ERRORS * np.sqrt(variance) + abs(float(reference.accuracy_offset)))

@@ -4,18 +4,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-_STRATA = 10  # Deciles of the score: with a few dozen labels, more would be mostly empty.
-_FALSE_ALARMS = 0.01  # Of the test for selection. An alarm costs only some precision.
-_ERRORS_SHORT = 3.0  # Labels that stand for fewer rows than there are, by this many standard errors, leave some out.
+_DECILES = 10  # With a few dozen labels, finer strata would be mostly empty.
+_FALSE_ALARMS = 0.01  # Of each test for selection. An alarm costs only some precision.
+_ERRORS_IN_THE_SUM = 3.0  # Standard errors.
 _PRIOR_SQUARES = 0.5  # Two rows of the largest variance, so that a few labels that all agree give no narrow interval.
 # The standard deviation of a rate among rows that no label stands for. A period of the development streams of
 # docs/results.md is about this far from its mean confidence.
 UNREPRESENTED_ERROR = 0.15
+CONTRADICTING_ERRORS = 3.3  # Standard errors: one false alarm in a thousand, as in the other tests of drift.
+WELL_REPRESENTED = 0.8  # Of the rows. Labels can miss one decile by chance.
 
 
-def selection_scores(predicted: np.ndarray, confidence: np.ndarray, commonest: int) -> np.ndarray:
-    """Orders rows as people choose them for review. With two classes, it follows the rarer one's probability."""
-    return np.where(predicted == commonest, -confidence, confidence)
+class Scored(NamedTuple):
+    """What people choose rows for review by: the classifier's own prediction, and the confidence in it."""
+
+    predicted: np.ndarray
+    confidence: np.ndarray
+    weights: np.ndarray
 
 
 class LabelRates(NamedTuple):
@@ -25,20 +30,37 @@ class LabelRates(NamedTuple):
     of_labelled: np.ndarray
 
 
-def label_rates(scores: np.ndarray, weights: np.ndarray, labelled: np.ndarray, label_weights: np.ndarray) -> LabelRates:
-    """They are 1 throughout, unless a chi-squared test finds that the `labelled` scores favour some deciles.
+def _counts(strata: list[np.ndarray], row_weights: np.ndarray, label_weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The labels in each stratum, and how many a random sample would have. `strata` are the rows' and the labels'."""
+    size = max(one.max() for one in strata) + 1
+    expected = np.bincount(strata[0], row_weights, size) * (label_weights.sum() / row_weights.sum())
+    return np.bincount(strata[1], label_weights, size), expected + 1e-9
 
-    `label_weights` add up to the labels' effective size.
+
+def label_rates(rows: Scored, labelled: Scored) -> LabelRates:
+    """They are 1 throughout, unless tests find that labels favour some predicted classes, or some deciles of the score.
+
+    The weights of `labelled` add up to its effective size.
     """
-    from scipy.special import chdtri
+    from scipy.special import chdtri, gammainc
 
-    edges = np.quantile(scores, np.arange(1, _STRATA) / _STRATA, weights=weights, method="inverted_cdf")
-    strata, label_strata = np.searchsorted(edges, scores), np.searchsorted(edges, labelled)
-    counts = np.bincount(label_strata, label_weights, _STRATA)
-    expected = np.bincount(strata, weights, _STRATA) * (counts.sum() / weights.sum()) + 1e-9
-    is_random = (np.square(counts - expected) / expected).sum() < chdtri(_STRATA - 1, _FALSE_ALARMS)
-    rates = np.ones(_STRATA) if is_random else counts / expected
-    return LabelRates(rates[strata], rates[label_strata])
+    both = rows, labelled
+    counts, expected = _counts([one.predicted for one in both], rows.weights, labelled.weights)
+    poisson_tail = np.minimum(gammainc(counts, expected), 1 - gammainc(counts + 1, expected))
+    own_stratum = (poisson_tail < _FALSE_ALARMS / 2 / len(counts)) * np.arange(1, len(counts) + 1)
+    strata = [own_stratum[one.predicted] for one in both]
+    by_class = np.divide(*_counts(strata, rows.weights, labelled.weights))[strata[0]]
+
+    # With two classes, this score follows the probability of the rarer one.
+    commonest = np.bincount(rows.predicted, rows.weights).argmax()
+    scores = [np.where(one.predicted == commonest, -one.confidence, one.confidence) for one in both]
+    edges = np.quantile(scores[0], np.arange(1, _DECILES) / _DECILES, weights=rows.weights, method="inverted_cdf")
+    deciles = [np.searchsorted(edges, score) for score in scores]
+    counts, expected = _counts(deciles, rows.weights * by_class + 1e-12, labelled.weights)
+    if (np.square(counts - expected) / expected).sum() > chdtri(_DECILES - 1, _FALSE_ALARMS):
+        strata = [_DECILES * stratum + decile for stratum, decile in zip(strata, deciles, strict=True)]
+    rates = np.divide(*_counts(strata, rows.weights, labelled.weights))
+    return LabelRates(rates[strata[0]], rates[strata[1]])
 
 
 class LabelSample(NamedTuple):
@@ -48,10 +70,21 @@ class LabelSample(NamedTuple):
     rows: float
 
     @property
+    def _margin(self) -> float:
+        """How far chance may take the sum of `stands_for` from the number of rows."""
+        return float(
+            _ERRORS_IN_THE_SUM * np.sqrt((self.stands_for * (self.stands_for - 1)).clip(0).sum()) + 1e-4 * self.rows
+        )
+
+    @property
     def represented(self) -> float:
         """The share of rows that had a chance of a label."""
-        total, error = self.stands_for.sum(), np.sqrt((self.stands_for * (self.stands_for - 1)).clip(0).sum())
-        return 1.0 if total + _ERRORS_SHORT * error >= self.rows - 1e-6 else float(total / self.rows)
+        total = float(self.stands_for.sum())
+        return 1.0 if total + self._margin >= self.rows else total / self.rows
+
+    @property
+    def overcounts(self) -> bool:
+        return bool(self.stands_for.sum() - self._margin > self.rows)
 
     def mean(self, values: np.ndarray) -> float:
         return float(np.average(values, weights=self.stands_for))

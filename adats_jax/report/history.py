@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.monitoring.selection import WELL_REPRESENTED
 from adats_jax.report.table import Cell, Number, Table
 
 History = Sequence[dict[str, Any]]
@@ -14,8 +15,21 @@ _MOVED = {
     "none": "Its rows are like the calibration rows.",
     "classes": "Its class shares have moved since calibration.",
     "inputs": "Its inputs have moved since calibration.",
+    "labels": "Its labels contradict the original fit.",
 }
-_WELL_REPRESENTED = 0.8  # Labels can miss one decile of the scores by chance.
+
+
+def has_drifted(history: History) -> bool:
+    """In the last period, or by the newest labels."""
+    labelled = [one for one in history if one["labelled"]][-1:]
+    return any(one["drift"] not in (None, "none") for one in history[-1:]) or any(
+        one["drift"] == "labels" for one in labelled
+    )
+
+
+def _mean(history: History, field: str) -> float | None:
+    known = [one for one in history if one[field] is not None]
+    return float(np.average([one[field] for one in known], weights=[one["rows"] for one in known])) if known else None
 
 
 def history_verdict(history: History, coverage: float) -> list[str]:
@@ -26,17 +40,17 @@ def history_verdict(history: History, coverage: float) -> list[str]:
     if not scored:
         first = "No usable labels have arrived, so the calibrator is the original fit, and accuracy is only a guess."
         return [first, f"The last period is {last['period']}. {_MOVED[last['drift']]}"]
-    before, after, covered = (
-        np.average([one[name] for one in scored], weights=[one["rows"] for one in scored])
-        for name in ("nll_before", "nll_after", "coverage")
-    )
+    before, after, covered = (_mean(history, name) for name in ("nll_before", "nll_after", "coverage"))
     verdict = [
         f"In period {last['period']} the classifier's accuracy was about {last['accuracy']:.1%} (95% interval "
         f"{low:.1%} to {high:.1%}). {_MOVED[last['drift']]}",
         f"{len(scored):,} of {len(history):,} periods have labels, {labels:,} in all. By those, NLL as served was "
-        f"{after:.3f}, against {before:.3f} for the original fit, and {coverage * 100:g}% sets covered {covered:.1%}.",
+        f"{after:.3f}, against {before:.3f} for the original fit"
+        + ("." if covered is None else f", and {coverage * 100:g}% sets covered {covered:.1%}."),
     ]
-    if (represented := np.mean([one["represented"] for one in scored])) < _WELL_REPRESENTED:
+    if scored[-1] is not last and scored[-1]["drift"] == "labels":
+        verdict.append(f"The newest labels are of period {scored[-1]['period']}. {_MOVED['labels']}")
+    if (represented := np.mean([one["represented"] for one in scored])) < WELL_REPRESENTED:
         verdict.append(
             f"The labels stand for only {represented:.0%} of the rows, so little is known of the rest. Label some "
             "rows from --ask too."

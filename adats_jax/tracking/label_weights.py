@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adats_jax.monitoring.selection import LabelSample, label_rates, selection_scores
+from adats_jax.monitoring.selection import LabelRates, LabelSample, Scored, label_rates
 from adats_jax.tracking import sampling
 from adats_jax.tracking.period_rows import PeriodRows
 
@@ -32,33 +32,52 @@ def _are_complaints(rows: PeriodRows) -> np.ndarray:
     return by_chance & (stand_for_few and are_alike)
 
 
+def _label_chances(rows: PeriodRows, eligible: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """For each labelled row, an estimate of the chance that an `eligible` row of a like score has a `counted` label."""
+    if not counted.any():
+        return np.zeros(len(counted))
+    return (counted.sum() / eligible.sum() * _rates(rows, eligible, counted).of_labelled).clip(max=1)
+
+
+def _rates(rows: PeriodRows, eligible: np.ndarray, counted: np.ndarray) -> LabelRates:
+    scored = Scored(rows.predicted, rows.frozen_confidence, eligible * 1.0)
+    return label_rates(
+        scored, Scored(scored.predicted[rows.is_labelled], scored.confidence[rows.is_labelled], counted * 1.0)
+    )
+
+
+def _estimated_chances(rows: PeriodRows, cutoff: float) -> np.ndarray:
+    """For labels without a propensity. They came because `to_label` asked, or for some other reason."""
+    labelled, lacks_propensity = rows.is_labelled, np.isnan(rows.propensity)
+    is_open, was_asked = np.ones(len(labelled), bool), rows.review_priority < cutoff
+    is_open[labelled] = lacks_propensity
+    unasked = _label_chances(rows, is_open & ~was_asked, lacks_propensity & ~was_asked[labelled])
+    if not (is_open & was_asked).any():
+        return unasked
+    # A reviewer may not get through all the rows. Those that would have had a label anyway are no answers.
+    with_asking, without = (
+        labelled[is_open & one].sum() / max(1, (is_open & one).sum()) for one in (was_asked, ~was_asked)
+    )
+    answered = max(0, 1 - (1 - with_asking) / max(1 - without, 1e-9))
+    asked = answered * sampling.chances(sampling.review_sizes(rows.served_confidence[labelled]), cutoff)
+    return 1 - (1 - asked) * (1 - unasked)
+
+
 def weigh_labels(rows: PeriodRows, cutoff: float) -> LabelWeights:
-    """A row's chance of a label is given, or else it comes from `to_label` and from the rate of other labels.
-
-    `cutoff` is that of `to_label` in this period, or 0. Complaints get no weight.
-    """
-    labelled, count, is_given = np.flatnonzero(rows.is_labelled), len(rows.labels), ~np.isnan(rows.propensity)
-    scores = selection_scores(rows.predicted, rows.frozen_confidence, int(np.bincount(rows.predicted).argmax()))
-    not_asked = rows.review_priority >= cutoff
-
-    def rate_of(among: np.ndarray, of: np.ndarray) -> np.ndarray:
-        """For each labelled row, the share of the rows `among` with a like score that are labelled ones `of` a kind."""
-        if not of.any():
-            return np.zeros(len(labelled))
-        return of.sum() / among.sum() * label_rates(scores, among * 1.0, scores[labelled], of * 1.0).of_labelled
-
-    if_asked = sampling.chances(sampling.review_sizes(rows.served_confidence[labelled]), cutoff)
-    otherwise = rate_of(not_asked, not_asked[labelled] & ~is_given).clip(max=1)
-    chance = np.where(is_given, rows.propensity, 1 - (1 - if_asked) * (1 - otherwise)).clip(1 / count)
-    is_used = ~_are_complaints(rows)
-    likelihood = np.ones(len(labelled))
-    if is_given.any() and np.ptp(chance[is_given]):
+    """`cutoff` is that of `to_label` in this period, or 0."""
+    count, is_given, is_complaint = len(rows.labels), ~np.isnan(rows.propensity), _are_complaints(rows)
+    chance = np.where(is_given, rows.propensity, _estimated_chances(rows, cutoff)).clip(1 / count)
+    # Complaints stand only for themselves. They count once other labels stand for all the rows that did not complain.
+    others = LabelSample(1 / chance[~is_complaint], count - int(is_complaint.sum()))
+    is_used, chance = ~is_complaint | (others.represented == 1), np.where(is_complaint, 1, chance)
+    sample, likelihood, everyone = LabelSample(is_used / chance, count), is_used * 1.0, np.ones(count, bool)
+    if (is_given & is_used).any() and np.ptp(chance[is_used]):
         # Stabilised weights: any function of the score may go over the chance, and this one keeps them near 1.
-        likelihood[is_given] = (rate_of(np.ones(count), is_given).clip(max=1) / chance)[is_given]
-    sample, left_out = LabelSample(is_used / chance, count), np.arange(0)
-    if 0 < sample.represented < 1:
-        left_out = np.flatnonzero(label_rates(scores, np.ones(count), scores[labelled], is_used * 1.0).of_rows == 0)
-    return LabelWeights(sample, is_used * likelihood, left_out)
+        likelihood *= _label_chances(rows, everyone, is_used) / chance
+    left_out = (
+        np.flatnonzero(_rates(rows, everyone, is_used).of_rows == 0) if 0 < sample.represented < 1 else np.arange(0)
+    )
+    return LabelWeights(sample, likelihood, left_out)
 
 
 def learning_weights(rows: PeriodRows, weights: LabelWeights) -> np.ndarray:

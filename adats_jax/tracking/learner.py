@@ -31,6 +31,7 @@ class Feedback(NamedTuple):
 
     log_likelihoods: np.ndarray  # (rows, members)
     staleness: np.ndarray  # For each row, how many periods old the newest labels were when it was served.
+    offsets: np.ndarray  # For each row, that of its set.
     missing_coverage: float
     labels: int  # How many there were.
 
@@ -61,7 +62,10 @@ class Learner:
         # With labels d periods late, d periods in a row report on much the same mistake, so each counts for 1 / d.
         count, staleness = feedback.labels, np.average(feedback.staleness, weights=rows.weights)
         evidence = rows.weights @ feedback.log_likelihoods * min(1, _LABELS_A_PERIOD / staleness / count)
-        offset = learnt.offset + _COVERAGE_STEP * min(1, count / _LABELS_A_PERIOD) * feedback.missing_coverage
+        # The step is towards the offset that these rows needed. With late labels, some of their shortfall has been
+        # made up already, and adding all of it would make the sets swing.
+        needed = np.average(feedback.offsets, weights=rows.weights) + feedback.missing_coverage
+        offset = learnt.offset + _COVERAGE_STEP * min(1, count / _LABELS_A_PERIOD) * (needed - learnt.offset)
         # While single classes cover more than is asked, the offset would fall for ever. It stops at twice the misses.
         offset = np.maximum(offset, self._coverage - 1)
         return Learnt(tuple(beliefs), np.asarray(softmax(np.log(learnt.weights) + evidence)), offset)

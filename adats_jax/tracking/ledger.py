@@ -1,6 +1,7 @@
 """The tracker's work on rows that are already read. Each call is one transaction of the store."""
 
 import datetime
+import itertools
 import numbers
 from collections.abc import Iterable
 from pathlib import Path
@@ -59,7 +60,7 @@ class Ledger:
 
     def calibrator(self) -> Calibrator:
         with self._store.transaction(writes=False):
-            self._held = self._calibrator()  # Held only here: a write that fails gives its number to the next.
+            self._held = self._calibrator()  # Only what was committed is held: a failed write's number is used again.
         return self._held[1]
 
     def finish(self, has_changed: bool) -> None:
@@ -68,16 +69,6 @@ class Ledger:
             self._replay.publish()
         if self.folder is not None:
             self._calibrator()[1].save(self.folder / CURRENT_FILE)
-
-    def _period(self, number: int) -> Period:
-        return datetime.date.fromordinal(number) if self._store.has_dates else number
-
-    def _number(self, period: Period) -> int:
-        self._store.has_dates = is_date = isinstance(period, datetime.date)
-        if self._store.has_dates != is_date:
-            kind = "whole numbers" if is_date else "dates such as 2026-03-01"
-            raise InputError(f"the period is {period}, but this tracker's periods are {kind}; give it one")
-        return period.toordinal() if isinstance(period, datetime.date) else period
 
     def _add(self, period: int, serving: int, ids: Ids, rows: UncheckedRows, chosen: np.ndarray, arrays: Any) -> None:
         for part in row_slices(len(chosen), max(1, _BATCH_VALUES // rows.num_classes)):
@@ -98,16 +89,11 @@ class Ledger:
         for period in set(store.periods_in("samples")) - {kept[-1]}:
             store.set_finding(period, "drift", observing.drift_of(store, self.frozen, period))
             store.remove("samples", period)
-        expiring = kept[: -store.expire_after]
-        for period in expiring:
+        # Periods that have only just come stay until the next call, so that their labels can follow.
+        for period in itertools.takewhile(set(before).__contains__, kept[: -store.expire_after]):
             if store.finding(period, "summary") is None:
                 store.set_finding(period, "summary", self._replay.summary(period)._asdict())
             store.expire(period)
-        if count := len(set(expiring) - set(before)):
-            warn(
-                f"{count} of these periods expired at once, so they can get no labels: the tracker keeps the rows of "
-                f"{store.expire_after} periods (expire_after)"
-            )
 
     def observe(self, chunks: Iterable[Observed]) -> int:
         """Gives the number of new rows."""
@@ -120,7 +106,7 @@ class Ledger:
                 arrays = stored_form(served, rows.predicted_classes())
                 is_new = observing.unseen_rows(store, ids, arrays["frozen_logs"])
                 for one, members in periods.items():
-                    number, members = self._number(one), members[is_new[members]]
+                    number, members = store.number(one), members[is_new[members]]
                     if len(members) and expired is not None and number <= expired:
                         too_old.add(one)
                     elif len(members):
@@ -132,7 +118,9 @@ class Ledger:
             if store.kept_periods() != before:
                 self._close_periods(before)
                 self.finish(True)
-            elif not added:
+            elif (
+                not added
+            ):  # More rows of a period leave the calibrator as it is. A job that is run again mends the file.
                 self.finish(False)
         return added
 
@@ -168,6 +156,16 @@ class Ledger:
             self.finish(bool(changed))
         return count
 
+    def unrecorded(self, chunks: Iterable[Labels]) -> int:
+        """How many of these labels are for rows that have none."""
+        count = 0
+        with self._store.transaction(writes=False):
+            for ids, labels, _ in chunks:
+                found = self._store.find(ids.take(np.flatnonzero(labels >= 0)).texts)
+                for batch in np.unique(found[:, 1]).tolist():
+                    count += int((self._store.batch(batch).labels[found[found[:, 1] == batch, 2]] < 0).sum())
+        return count
+
     def to_label(self, count: int) -> np.ndarray:
         with self._store.transaction():
             return choose_rows(self._store, count)
@@ -177,7 +175,7 @@ class Ledger:
         with store.transaction(writes=False):
             periods, summaries, drifts, sampled = [], [], [], store.periods_in("samples")
             for period, summary, drift in store.findings():
-                periods.append(self._period(period))
+                periods.append(store.period(period))
                 summaries.append(self._replay.summary(period) if summary is None else PeriodSummary(**summary))
                 drifts.append(observing.drift_of(store, self.frozen, period) if period in sampled else drift)
         return period_records(periods, summaries, drifts)

@@ -27,7 +27,7 @@ def stored_form(served: Served, predicted: np.ndarray) -> Arrays:
     }
 
 
-class Outcomes(NamedTuple):
+class Answers(NamedTuple):
     """How one calibrator's probabilities did on labelled rows."""
 
     confidence: np.ndarray
@@ -35,7 +35,7 @@ class Outcomes(NamedTuple):
     nll: np.ndarray
 
     @classmethod
-    def of(cls, logs: np.ndarray, labels: np.ndarray) -> "Outcomes":
+    def of(cls, logs: np.ndarray, labels: np.ndarray) -> "Answers":
         logs = logs.astype(np.float32)
         return cls(np.exp(logs.max(axis=1)), logs.argmax(axis=1) == labels, -np.asarray(at_labels(logs, labels)))
 
@@ -57,8 +57,8 @@ class PeriodRows(NamedTuple):
     probabilities: np.ndarray  # As served.
     propensity: np.ndarray
     covered: np.ndarray
-    frozen: Outcomes
-    served: Outcomes
+    frozen: Answers
+    served: Answers
 
     @property
     def is_labelled(self) -> np.ndarray:
@@ -92,8 +92,8 @@ def _batch_rows(batch: Batch) -> PeriodRows:
         probabilities=probabilities[labelled],
         propensity=batch.propensity[labelled],
         covered=np.asarray(at_labels(np.unpackbits(arrays["sets"][labelled], axis=1), labels)),
-        frozen=Outcomes.of(frozen_logs[labelled], labels),
-        served=Outcomes.of(served_logs[labelled], labels),
+        frozen=Answers.of(frozen_logs[labelled], labels),
+        served=Answers.of(served_logs[labelled], labels),
     )
 
 

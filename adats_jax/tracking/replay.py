@@ -1,7 +1,7 @@
 """From the stored rows and labels to the next calibrator.
 
-What is learnt depends only on the labels that are stored, and not on the order in which they came. When some change,
-the periods from theirs on are learnt again, from the checkpoint before them.
+When labels come or change, their period and all later ones are learnt again, from the checkpoint before. So labels
+may come in any order. How rows were served is history, and stays as it was.
 """
 
 import dataclasses
@@ -58,8 +58,8 @@ class Replay:
         rows = read_period(self._store, period)
         return summarise(rows, weigh_labels(rows, self._store.finding(period, "cutoff") or 0))
 
-    def _examples(self, rows: PeriodRows, weights: np.ndarray) -> tuple[Examples, np.ndarray, np.ndarray]:
-        """The rows that have a weight, each member's log-likelihood for them as served, and its staleness."""
+    def _examples(self, rows: PeriodRows, weights: np.ndarray) -> tuple[Examples, np.ndarray, np.ndarray, np.ndarray]:
+        """The rows that have a weight, and the first three fields of their `Feedback`."""
         pieces = []
         for number in np.unique(rows.batch[weights > 0]).tolist():
             batch, chosen = self._store.batch(number), (rows.batch == number) & (weights > 0)
@@ -70,7 +70,9 @@ class Replay:
             targets = float32(np.where(labels < 0, softmax(logs), labels == np.arange(self._classes)))
             examples = Examples(np.asarray(floored(logs)), covariates, targets, weights[chosen])
             likelihoods = served_log_likelihoods(self.tracked(serving).mixture, logs, examples)
-            pieces.append((examples, likelihoods, np.full(len(logs), serving["staleness"])))
+            pieces.append(
+                (examples, likelihoods, *(np.full(len(logs), serving[name]) for name in ("staleness", "offset")))
+            )
         return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
 
     def _learn_period(self, period: int, learnt: Learnt) -> Learnt:
@@ -80,17 +82,24 @@ class Replay:
         store.set_finding(period, "summary", summary._asdict())
         recent = np.flatnonzero(stands_for)
         recent = recent[:: len(recent) // _LABELS_TO_CERTIFY + 1]
-        outcomes = {"confidence": rows.served.confidence, "correct": rows.served.correct, "weights": stands_for}
-        store.put("outcomes", period, {name: values[recent] for name, values in outcomes.items()})
+        answers = {"confidence": rows.served.confidence, "correct": rows.served.correct, "weights": stands_for}
+        store.put("answers", period, {name: values[recent] for name, values in answers.items()})
         if not stands_for.all():
             warn(
-                "a period's labels with a propensity under 1 are all mistakes, or all of one class, as complaints are. "
-                "They are left out until it has labels of random rows too; to_label picks such rows"
+                f"in period {store.period(period)}, the labels with a propensity under 1 are all mistakes or all of one "
+                "class, as complaints are. They are left out until random rows have labels too; to_label picks such rows"
+            )
+        elif weights.sample.overcounts:
+            warn(
+                f"in period {store.period(period)}, the propensities make the labels stand for {stands_for.sum():,.0f} "
+                f"of {summary.rows:,} rows. Each must be the whole chance of a label, for such a row with that outcome"
             )
         if summary.coverage is None:
             return learnt
-        examples, likelihoods, staleness = self._examples(rows, learning_weights(rows, weights))
-        feedback = Feedback(likelihoods, staleness, self._coverage - summary.coverage, int((stands_for > 0).sum()))
+        examples, likelihoods, staleness, offsets = self._examples(rows, learning_weights(rows, weights))
+        feedback = Feedback(
+            likelihoods, staleness, offsets, self._coverage - summary.coverage, int((stands_for > 0).sum())
+        )
         return self._learner.update(learnt, examples, feedback)
 
     def _forecast(self, checkpoint: int | None, period: int, beyond: int = 0) -> Learnt:
@@ -100,7 +109,7 @@ class Replay:
         return self._learner.forecast(_as_learnt(self._store.get("checkpoints", checkpoint)), steps)
 
     def learn(self, changed: set[int]) -> None:
-        """`changed` are the periods whose labels did."""
+        """Learn again from the earliest of the periods with new or corrected labels."""
         checkpoints, first = self._store.periods_in("checkpoints"), min(changed)
         previous = max((period for period in checkpoints if period < first), default=None)
         for period in sorted(changed.union(period for period in checkpoints if period > first)):
@@ -123,17 +132,18 @@ class Replay:
     def _accept_thresholds(self) -> Any:
         """From the newest labelled rows, as they were served."""
         pieces: list[Any] = []
-        for period in reversed(self._store.periods_in("outcomes")):
+        for period in reversed(self._store.periods_in("answers")):
             if sum(len(piece["correct"]) for piece in pieces) < _LABELS_TO_CERTIFY:
-                pieces.append(self._store.get("outcomes", period))
+                pieces.append(self._store.get("answers", period))
         if sum(len(piece["correct"]) for piece in pieces) < _MIN_LABELS_TO_CERTIFY:
             return self._untouched.accept_thresholds
-        outcomes = jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
-        return tracked.accept_thresholds_certified_by(**outcomes, targets=np.asarray(self._untouched.targets))
+        answers = jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
+        return tracked.accept_thresholds_certified_by(**answers, targets=np.asarray(self._untouched.targets))
 
     def publish(self) -> None:
         """Store the calibrator for the period after the newest."""
         store, part, staleness, account = self._store, self._untouched, 1, "Tracked, with no labels yet."
+        learnt = self._learner.prior
         if checkpoints := store.periods_in("checkpoints"):
             newest = store.kept_periods()[-1]
             learnt, staleness = (
@@ -150,4 +160,5 @@ class Replay:
             account = f"Tracked with late labels; the original fit has {mixture.weights[0]:.0%} of the weight."
         arrays = {name: getattr(part.mixture, name) for name in _SERVED_FIELDS} | {"staleness": np.array(staleness)}
         arrays |= {"set_thresholds": part.set_thresholds, "accept_thresholds": part.accept_thresholds}
+        arrays["offset"] = learnt.offset
         store.add_serving(account, arrays)

@@ -1,6 +1,7 @@
 """The tracker's store: one SQLite database, whose tables docs/formats.md describes."""
 
 import contextlib
+import datetime
 import json
 import sqlite3
 import threading
@@ -15,6 +16,7 @@ import safetensors.numpy
 
 from adats_jax.errors import InputError, RunError, check_version
 from adats_jax.inputs.ids import Ids
+from adats_jax.inputs.periods import Period
 
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"AdaT")
@@ -27,7 +29,7 @@ _TABLES = (
         summary TEXT, drift TEXT)""",
     "samples (period INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
     "checkpoints (period INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
-    "outcomes (period INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
+    "answers (period INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
     """batches (batch INTEGER PRIMARY KEY AUTOINCREMENT, period INTEGER NOT NULL, serving INTEGER NOT NULL,
         rows INTEGER NOT NULL, ids_are_numbers INTEGER NOT NULL, ids TEXT NOT NULL, arrays BLOB NOT NULL)""",
     "rows (id TEXT PRIMARY KEY, batch INTEGER NOT NULL, position INTEGER NOT NULL) WITHOUT ROWID",
@@ -124,14 +126,17 @@ class Store:
     def expire_after(self, periods: int) -> None:
         self._run("UPDATE settings SET expire_after = ?1 WHERE expire_after != ?1", periods)
 
-    @property
-    def has_dates(self) -> bool | None:
-        """Whether periods are dates. None before the first."""
-        return self._value("SELECT has_dates FROM settings")
+    def period(self, number: int) -> Period:
+        return datetime.date.fromordinal(number) if self._value("SELECT has_dates FROM settings") else number
 
-    @has_dates.setter
-    def has_dates(self, value: bool) -> None:
-        self._run("UPDATE settings SET has_dates = ? WHERE has_dates IS NULL", value)
+    def number(self, period: Period) -> int:
+        """The first period settles whether all are dates."""
+        is_date = isinstance(period, datetime.date)
+        self._run("UPDATE settings SET has_dates = ? WHERE has_dates IS NULL", is_date)
+        if self._value("SELECT has_dates FROM settings") != is_date:
+            kind = "whole numbers" if is_date else "dates such as 2026-03-01"
+            raise InputError(f"the period is {period}, but this tracker's periods are {kind}")
+        return period.toordinal() if isinstance(period, datetime.date) else period
 
     def newest_serving(self) -> int:
         return self._value("SELECT max(serving) FROM servings")
@@ -169,7 +174,7 @@ class Store:
         self._run(f"UPDATE periods SET {column} = ? WHERE period = ?", json.dumps(value), period)
 
     def periods_in(self, table: str) -> list[int]:
-        """`table` is `samples`, `checkpoints` or `outcomes`, here and below. Each has arrays for some periods."""
+        """`table` is `samples`, `checkpoints` or `answers`, here and below. Each has arrays for some periods."""
         return self._column(f"SELECT period FROM {table} ORDER BY period")
 
     def get(self, table: str, period: int) -> Arrays | None:
@@ -242,7 +247,7 @@ class Store:
             ids = "SELECT value FROM json_each((SELECT ids FROM batches WHERE batch = ?))"
             self._run(f"DELETE FROM rows WHERE id IN ({ids})", batch)
             self._run("DELETE FROM labels WHERE batch = ?", batch)
-        for table in ("batches", "samples", "outcomes"):
+        for table in ("batches", "samples", "answers"):
             self.remove(table, period)
         newest = "SELECT max(period) FROM checkpoints WHERE period <= ?"
         self._run(f"DELETE FROM checkpoints WHERE period < ({newest})", period)

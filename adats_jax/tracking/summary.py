@@ -10,7 +10,7 @@ from adats_jax.metrics.bins import equal_width_bins
 from adats_jax.runtime.chunks import padded
 from adats_jax.runtime.compilation import default_settings
 from adats_jax.tracking.label_weights import LabelWeights
-from adats_jax.tracking.period_rows import Outcomes, PeriodRows
+from adats_jax.tracking.period_rows import Answers, PeriodRows
 
 
 class PeriodSummary(NamedTuple):
@@ -39,9 +39,9 @@ def _ece(confidence: jax.Array, correct: jax.Array, weights: jax.Array) -> jax.A
     return equal_width_bins(confidence, correct, weights, DEFAULT_BINS).expected_error()
 
 
-def _weighted_ece(outcomes: Outcomes, weights: np.ndarray) -> float:
+def _weighted_ece(answers: Answers, weights: np.ndarray) -> float:
     with default_settings():
-        return float(_ece(*padded((outcomes.confidence, outcomes.correct, weights.astype(np.float32)))))
+        return float(_ece(*padded((answers.confidence, answers.correct, weights.astype(np.float32)))))
 
 
 def summarise(rows: PeriodRows, weights: LabelWeights) -> PeriodSummary:

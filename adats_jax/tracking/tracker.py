@@ -12,7 +12,7 @@ from adats_jax.errors import InputError, check_whole_number
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.groups import check_propensity
 from adats_jax.inputs.ids import check_ids
-from adats_jax.inputs.labels import class_indices
+from adats_jax.inputs.labels import optional_class_indices
 from adats_jax.inputs.rows import arrange_like
 from adats_jax.limits import DEFAULT_COVERAGE, IGNORE_LABEL, MAX_COUNT
 from adats_jax.tracking import ledger
@@ -123,9 +123,9 @@ class Tracker:
         Args:
             ids: those of observed rows. Unknown ones get a warning, or an error if none is known.
             labels: class indices, one-hot rows, or names when the classes have names.
-            propensity: each row's chance of getting a label. Give it if that chance depends on the true class.
+            propensity: each row's whole chance of getting a label. Give it if that chance depends on the true class.
                 Rows that were chosen by their scores or by `to_label` need none.
-            ignore_label: the label of a row that has none yet.
+            ignore_label: the label of a row that has none yet. None and NaN mean the same.
 
         Examples:
             >>> tracker = Tracker(calibrator)
@@ -136,11 +136,11 @@ class Tracker:
         """
         checked, schema = check_ids(ids), self._ledger.frozen.schema
         count, labels = len(checked.texts), [labels] if np.isscalar(labels) else labels  # type: ignore[assignment]
-        indices = class_indices(labels, (count,), schema.num_classes, schema.class_names, ignore_label, "ids")
-        self._ledger.label([ledger.Labels(checked, indices, check_propensity(propensity, count))])
+        indices = optional_class_indices(labels, (count,), schema.num_classes, schema.class_names, ignore_label, "ids")
+        self._ledger.label([ledger.Labels(checked, indices, check_propensity(propensity, indices >= 0))])
 
     def to_label(self, count: int) -> np.ndarray:
-        """The rows most worth a reviewer's time: a random sample of the newest period that favours unsure rows.
+        """The rows most worth a reviewer's time: a random sample of the newest rows that favours unsure ones.
 
         The tracker remembers their chances, so their labels bias nothing. Until they are labelled, asking again gives
         the same rows.

@@ -62,6 +62,7 @@ def test_rows_go_to_a_reviewer_and_come_back(adats):
     review = pd.read_csv("review.csv")
     assert list(review) == ["key", "outcome"] and review.key.str.startswith("'=").all()
     review.assign(outcome=["cat"] * 15 + [""] * 5).to_csv("review.csv", index=False)
+    assert "15 labels that would be lost" in track(adats, "--ask", 20, "-o", "review.csv")[2]
     assert track(adats, "--outcomes", "review.csv")[0] == 0 and counts(adats) == [("2026-03-01", 300, 15)]
     Path("none.csv").write_text("key,outcome\n")
     assert track(adats, "--outcomes", "none.csv")[:2] == (0, "Recorded 0 new or corrected labels.\n")

@@ -76,8 +76,8 @@ def test_a_class_with_a_share_of_zero_is_never_predicted(noise):
     logits = logits + np.float32(noise * np.random.default_rng(0).normal(size=logits.shape))
     told = {"logits": logits, "features": features, "class_shares": [0.5, 0.5, 0, 0]}
     assert not fitted("adats-fused").adapt(**told).predict_proba(logits, features)[:, 2:].any()
-    could_be_right = np.mean(logits.argmax(axis=1) < 2)
-    assert could_be_right - 0.15 < fitted("adats-fused").monitor(**told).accuracy < could_be_right
+    low, high = fitted("adats-fused").monitor(**told).accuracy_interval
+    assert low < np.mean(logits.argmax(axis=1) == labels) < high < 0.75
 
 
 def test_a_short_file_gets_a_line_of_its_own(adats):

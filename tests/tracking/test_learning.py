@@ -16,7 +16,7 @@ LOGITS, FEATURES, LABELS = period(np.random.default_rng(5), 2000)
 def test_an_update_finds_the_mode_and_curvature_of_the_posterior():
     rng, family = np.random.default_rng(0), Family(np.ones(3), 2)
     logs, covariates = log_softmax(LOGITS[:200], axis=1), np.float32(np.c_[np.ones(200), FEATURES[:200, 3]])
-    targets, weights = np.eye(3, dtype="f4")[LABELS[:200] // 2], rng.random(200)
+    targets, weights = np.eye(3, dtype="f4")[np.maximum(LABELS[:200], np.arange(200) % 3)], rng.random(200)
     belief = family.update(family.prior, Examples(logs, covariates, targets, weights))
 
     def loss(parameters):
@@ -81,7 +81,9 @@ def test_its_calibrator_saves_exports_and_compiles_once(method, tmp_path):
         np.testing.assert_allclose(theirs, ours, atol=1e-4)
     with pytest.warns(adats_jax.CalibrationWarning, match="holds a coverage of 0.9"):
         calibrator.predict_set(logits, FEATURES[:50], coverage=0.8)
-    for restarted in (adats_jax.Tracker(calibrator).calibrator, calibrator.adapt(LOGITS, FEATURES)):
+    with pytest.warns(adats_jax.CalibrationWarning, match="nothing of what the tracker learnt"):
+        adapted = calibrator.adapt(LOGITS, FEATURES)
+    for restarted in (adats_jax.Tracker(calibrator).calibrator, adapted):
         np.testing.assert_allclose(restarted.predict_proba(logits, FEATURES[:50]), before[0], atol=1e-4)
 
 
@@ -129,6 +131,37 @@ def test_to_label_favours_unsure_rows_and_its_chances_undo_that():
     assert correct[asked].mean() < correct.mean() - 0.07
     assert tracker.history()[0]["accuracy"] == pytest.approx(correct.mean(), abs=0.03)
     assert sorted([*asked, *tracker.to_label(5000)]) == list(range(2000))
+
+
+@pytest.mark.parametrize(
+    "how", ["complaints, then asked", "complaints and random", "half of the asked", "asked in vain"]
+)
+def test_labels_from_two_sources_give_an_interval_that_holds(how):
+    held = []
+    for seed in range(10):
+        rng, tracker = np.random.default_rng(seed), adats_jax.Tracker(frozen("temperature"))
+        logits, _, labels = period(rng, 2000, sharpness=0.5)
+        tracker.observe(logits, ids=range(2000), period=0)
+        correct, chosen = logits.argmax(axis=1) == labels, rng.choice(2000, 200, replace=False)
+        if how.startswith("complaints"):
+            complaints = np.flatnonzero(~correct & (rng.random(2000) < 0.4))
+            with pytest.warns(adats_jax.CalibrationWarning, match="in period 0"):
+                tracker.label(complaints, labels[complaints], 0.4)
+        asked = chosen if "random" in how else tracker.to_label(400)
+        chosen = chosen if "vain" in how else asked[: 400 if "then" in how else 200]
+        tracker.label(chosen, labels[chosen])
+        (record,) = tracker.history()
+        low, high = record["accuracy_interval"]
+        held.append(low < correct.mean() < high < low + 0.17 and record["drift"] == "labels")
+    assert sum(held) >= 8
+
+
+def test_labels_of_one_predicted_class_stand_for_that_class_alone():
+    tracker, chosen = adats_jax.Tracker(frozen()), np.flatnonzero(LOGITS.argmax(axis=1) == 1)[:100]
+    tracker.observe(LOGITS, FEATURES, ids=range(2000), period=0)
+    tracker.label(chosen, LABELS[chosen])
+    (record,) = tracker.history()
+    assert record["represented"] == pytest.approx(np.mean(LOGITS.argmax(axis=1) == 1)) and record["coverage"] is None
 
 
 def test_one_bad_period_is_not_smoothed_away():

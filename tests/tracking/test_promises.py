@@ -1,5 +1,7 @@
 """What docs/tracking.md promises, over many seeded streams."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -42,6 +44,11 @@ def test_sets_and_intervals_hold_over_time(options, rows):
     assert np.mean((low <= truth) & (truth <= high)) > 0.91 and np.mean(high - low) < 0.2
 
 
+def test_late_labels_do_not_make_the_sets_swing():
+    history = serve(lambda step: {"sharpness": 0.6}, 80, delay=10).tracker.history()
+    assert np.ptp([one["set_size"] for one in history[30:]]) < 0.45
+
+
 def test_feedback_holds_the_coverage_where_the_probabilities_cannot():
     """One class gains, which a calibrator that keeps the class cannot express."""
     runs = [serve(lambda step: {"bias": -6}, 40, seed=seed, method="temperature") for seed in range(3)]
@@ -54,6 +61,7 @@ def test_accept_keeps_its_promise_on_rows_like_the_labelled_ones():
     for seed in range(30):
         calibrator = serve(lambda step: {"sharpness": 0.6}, 12, 0.5, seed=seed).tracker.calibrator
         correct = calibrator.predict_proba(logits, features).argmax(axis=1) == labels
-        kept.append(correct[calibrator.accept(logits, features, accuracy=0.7)].mean() >= 0.7)
+        with warnings.catch_warnings(action="ignore"):  # Accepting nothing counts as a failure here.
+            kept.append(correct[calibrator.accept(logits, features, accuracy=0.7)].mean() >= 0.7)
     assert np.mean(kept) >= 0.85
     assert (logits.argmax(axis=1) == labels)[frozen().accept(logits, features, accuracy=0.7)].mean() < 0.7

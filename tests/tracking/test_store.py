@@ -36,6 +36,7 @@ def test_labels_may_come_in_any_order_twice_or_corrected():
     messy.label(IDS[:300], (LABELS[:300] + 1) % 3)
     assert state(messy) != state(tidy)
     messy.label([*map(str, IDS[::-1]), "0.0", "1"], [*LABELS[::-1], LABELS[0], -100])
+    messy.label({2, 3}, [None, np.nan], propensity=0)
     messy.label(IDS[100:] * 1.0, LABELS[100:])
     messy.observe(LOGITS + 1e-4, FEATURES, ids=IDS, period=7)
     assert state(messy) == state(tidy)
@@ -67,6 +68,7 @@ def test_rows_may_come_one_at_a_time():
         ("lost digits", lambda one: one.label([2.0**60], [0])),
         ("are whole numbers", lambda one: one.observe(LOGITS[:1], FEATURES[:1], ids=[900], period="2026-03-01")),
         ("neither a whole number", lambda one: one.observe(LOGITS[:1], FEATURES[:1], ids=[900], period="03/01/2026")),
+        ("If these are times", lambda one: one.observe(LOGITS, FEATURES, ids=IDS + 900, period=IDS + 10**12)),
         ("needs features", lambda one: one.observe(LOGITS[:1], ids=[900], period=3)),
         ("ids are unknown: 900", lambda one: one.label([900], [0])),
         ("3 classes", lambda one: one.label([0], [3])),
@@ -84,7 +86,7 @@ def test_bad_input_is_named_and_changes_nothing(message, call):
 def test_dates_come_in_many_forms():
     tracker = Tracker(frozen())
     forms = "2026-03-01", datetime.date(2026, 3, 1), np.datetime64("2026-03-01T23:59", "ns"), pd.Timestamp("2026-02-27")
-    for row, form in enumerate([*forms, pd.Series(pd.to_datetime(["2026-02-27 10:00"]))]):
+    for row, form in enumerate([*forms, pd.Series(pd.to_datetime(["2026-02-27 22:00-05:00"]))]):
         tracker.observe(LOGITS[[row]], FEATURES[[row]], ids=[row], period=form)
     assert [(str(one["period"]), one["rows"]) for one in tracker.history()] == [("2026-02-27", 2), ("2026-03-01", 3)]
 
