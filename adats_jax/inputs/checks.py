@@ -92,7 +92,7 @@ def check_targets(
         is_kept &= weights > 0
     if not is_kept.any():
         raise InputError(
-            f"every label is missing, or is the ignored label, {ignore_label!r}"
+            f"every label is the ignored label, {ignore_label!r}, or is missing"
             + ", or has no weight" * (weights is not None)
         )
     kept = None if is_kept.all() else np.flatnonzero(is_kept)

@@ -94,6 +94,15 @@ def _label_residual(logs: Logits, labelled: ClassifierOutputs) -> tuple[float, f
     return float(residual), float((weights @ (confidence * (1 - confidence)) + 1) / weights.sum() ** 2)
 
 
+def _class_counts_differ(logs: Logits, labelled: ClassifierOutputs) -> bool:
+    """Whether some class has more or fewer labels than chance allows. With two classes, accuracy can hide that."""
+    probabilities, weights = np.asarray(softmax(logs), np.float64), labelled.row_weights
+    surplus = np.bincount(labelled.labels, weights, labelled.num_classes) - weights @ probabilities
+    squared_errors = np.square(surplus) / (weights @ (probabilities * (1 - probabilities)) + 1)
+    # The second term allows for the number of classes that are looked at.
+    return bool(squared_errors.max() > _SIGNIFICANT_ERRORS**2 + 2 * np.log(labelled.num_classes))
+
+
 def _without_absent_classes(bias: np.ndarray | None, found: Detection) -> np.ndarray | None:
     is_absent = found.shares_are_known & (found.class_shares <= ABSENT_SHARE)
     return float32(np.where(is_absent, _ABSENT_BIAS, 0 if bias is None else bias)) if is_absent.any() else bias
@@ -149,7 +158,7 @@ def fit_adjustment(
     labelled_logs = _biased(log_probabilities(labelled), bias, keeps_class) / temperature
     residual, variance = _label_residual(labelled_logs, labelled)
     is_significant = abs(residual) > _SIGNIFICANT_ERRORS * np.sqrt(variance + (estimate.sampling_error / 2) ** 2)
-    if kind == "none" and not is_significant:
+    if kind == "none" and not is_significant and (keeps_class or not _class_counts_differ(labelled_logs, labelled)):
         return unchanged if bias is None else Adjustment(float32(1), bias, fallback)
     if represented.share < 1:
         # What holds for the highest scores need not hold for the rest. Those keep their probabilities as targets.

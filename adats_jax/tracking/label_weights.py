@@ -21,13 +21,17 @@ class LabelWeights(NamedTuple):
     left_out: np.ndarray  # The rows whose scores are unlike those of any label.
 
 
+def with_propensity(rows: PeriodRows) -> LabelSample:
+    """The labels whose chances were given, taken at their word."""
+    return LabelSample(1 / rows.propensity[~np.isnan(rows.propensity)], len(rows.labels))
+
+
 def _are_complaints(rows: PeriodRows) -> np.ndarray:
-    """Labels that came by chance, if they stand for few rows, and are all mistakes or all of one class.
+    """Labels that came by chance, if they stand for too few rows, and are all mistakes or all of one class.
 
     Then other outcomes have no chance of a label, and no weights can make up for that.
     """
-    by_chance = rows.propensity < 1
-    stand_for_few = (1 / rows.propensity[by_chance] - 1).sum() < np.count_nonzero(~rows.is_labelled) / 2
+    by_chance, stand_for_few = rows.propensity < 1, with_propensity(rows).represented < 1
     are_alike = not rows.correct[by_chance].any() or not np.ptp(rows.labels[rows.is_labelled][by_chance])
     return by_chance & (stand_for_few and are_alike)
 

@@ -13,11 +13,12 @@ import numpy as np
 from adats_jax.calibrators import tracked
 from adats_jax.calibrators.tracking import Frozen
 from adats_jax.errors import warn
+from adats_jax.inputs.periods import Period
 from adats_jax.monitoring.mixture import Mixture, floored
 from adats_jax.numerics.softmax import softmax
 from adats_jax.runtime.records import float32
 from adats_jax.tracking.experts import Belief, Examples, component_count
-from adats_jax.tracking.label_weights import learning_weights, weigh_labels
+from adats_jax.tracking.label_weights import LabelWeights, learning_weights, weigh_labels, with_propensity
 from adats_jax.tracking.learner import Feedback, Learner, Learnt, served_log_likelihoods
 from adats_jax.tracking.period_rows import PeriodRows, read_period
 from adats_jax.tracking.store import Arrays, Store
@@ -39,6 +40,19 @@ def _as_learnt(arrays: Any) -> Learnt:
     families = range(sum(name.startswith("means/") for name in arrays))
     beliefs = tuple(Belief(arrays[f"means/{family}"], arrays[f"covariances/{family}"]) for family in families)
     return Learnt(beliefs, arrays["weights"], arrays["offset"])
+
+
+def _warn_of_propensities(period: Period, rows: PeriodRows, weights: LabelWeights) -> None:
+    if not weights.sample.stands_for.all():
+        warn(
+            f"in period {period}, the labels with a propensity under 1 are all mistakes or all of one class, as "
+            "complaints are. They are left out until random rows have labels too; to_label picks such rows"
+        )
+    elif (given := with_propensity(rows)).overcounts:
+        warn(
+            f"in period {period}, the propensities make the labels stand for {given.stands_for.sum():,.0f} of "
+            f"{given.rows:,} rows. Each must be the whole chance of a label, for such a row with that outcome"
+        )
 
 
 class Replay:
@@ -84,16 +98,7 @@ class Replay:
         recent = recent[:: len(recent) // _LABELS_TO_CERTIFY + 1]
         answers = {"confidence": rows.served.confidence, "correct": rows.served.correct, "weights": stands_for}
         store.put("answers", period, {name: values[recent] for name, values in answers.items()})
-        if not stands_for.all():
-            warn(
-                f"in period {store.period(period)}, the labels with a propensity under 1 are all mistakes or all of one "
-                "class, as complaints are. They are left out until random rows have labels too; to_label picks such rows"
-            )
-        elif weights.sample.overcounts:
-            warn(
-                f"in period {store.period(period)}, the propensities make the labels stand for {stands_for.sum():,.0f} "
-                f"of {summary.rows:,} rows. Each must be the whole chance of a label, for such a row with that outcome"
-            )
+        _warn_of_propensities(store.period(period), rows, weights)
         if summary.coverage is None:
             return learnt
         examples, likelihoods, staleness, offsets = self._examples(rows, learning_weights(rows, weights))

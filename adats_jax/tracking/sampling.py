@@ -11,7 +11,8 @@ _LEAST_SIZE = 0.1
 
 
 def uniforms(batch: int, rows: int) -> np.ndarray:
-    return np.random.default_rng(batch).random(rows)
+    """A stream of their own: one from a plain small seed could be the very one that chose the user's labels."""
+    return np.random.default_rng(np.random.SeedSequence(batch, spawn_key=(0, 0, 1))).random(rows)
 
 
 def review_sizes(confidence: np.ndarray) -> np.ndarray:

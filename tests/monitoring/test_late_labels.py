@@ -76,8 +76,19 @@ def test_a_class_with_a_share_of_zero_is_never_predicted(noise):
     logits = logits + np.float32(noise * np.random.default_rng(0).normal(size=logits.shape))
     told = {"logits": logits, "features": features, "class_shares": [0.5, 0.5, 0, 0]}
     assert not fitted("adats-fused").adapt(**told).predict_proba(logits, features)[:, 2:].any()
-    low, high = fitted("adats-fused").monitor(**told).accuracy_interval
-    assert low < np.mean(logits.argmax(axis=1) == labels) < high < 0.75
+    assert fitted("adats-fused").monitor(**told).accuracy <= np.mean(logits.argmax(axis=1) < 2)
+
+
+@needs_shared
+@pytest.mark.slow
+def test_the_estimate_of_accuracy_allows_for_classes_with_a_share_of_zero():
+    calibration, shifted = (
+        dict(np.load(SHARED / f"outputs/cifar10-resnet56/{part}.npz")) for part in ("calibration", "shifted")
+    )
+    logits, features, labels = (shifted[role][shifted["labels"] < 5] for role in ("logits", "features", "labels"))
+    drift = fit(**calibration, method="adats-fused").monitor(logits, features, class_shares=[0.2] * 5 + [0] * 5)
+    low, high = drift.accuracy_interval
+    assert low < np.mean(logits.argmax(axis=1) == labels) < high and drift.accuracy < 0.75
 
 
 def test_a_short_file_gets_a_line_of_its_own(adats):

@@ -152,8 +152,20 @@ def test_labels_from_two_sources_give_an_interval_that_holds(how):
         tracker.label(chosen, labels[chosen])
         (record,) = tracker.history()
         low, high = record["accuracy_interval"]
-        held.append(low < correct.mean() < high < low + 0.17 and record["drift"] == "labels")
+        held.append(low < correct.mean() < high < low + 0.17)
     assert sum(held) >= 8
+
+
+def test_labels_that_contradict_the_fit_count_as_drift():
+    history = serve(lambda step: {"sharpness": 0.2 if step == 2 else 1}, 4, 1.0).tracker.history()
+    assert [one["drift"] for one in history] == ["none", "none", "labels", "none"]
+
+
+def test_propensities_that_are_too_small_get_a_warning():
+    tracker = adats_jax.Tracker(frozen())
+    tracker.observe(LOGITS, FEATURES, ids=range(2000), period=0)
+    with pytest.warns(adats_jax.CalibrationWarning, match="stand for 10,000 of 2,000 rows"):
+        tracker.label(range(1000), LABELS[:1000], 0.1)
 
 
 def test_labels_of_one_predicted_class_stand_for_that_class_alone():

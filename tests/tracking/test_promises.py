@@ -45,8 +45,9 @@ def test_sets_and_intervals_hold_over_time(options, rows):
 
 
 def test_late_labels_do_not_make_the_sets_swing():
-    history = serve(lambda step: {"sharpness": 0.6}, 80, delay=10).tracker.history()
-    assert np.ptp([one["set_size"] for one in history[30:]]) < 0.45
+    """Feedback that adds every late shortfall in full gives a deviation of 0.7 classes here."""
+    history = serve(lambda step: {"sharpness": 0.6}, 80, 1.0, delay=10).tracker.history()
+    assert np.std([one["set_size"] for one in history[30:]]) < 0.2
 
 
 def test_feedback_holds_the_coverage_where_the_probabilities_cannot():
