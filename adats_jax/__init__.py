@@ -7,14 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from adats_jax.errors import CalibrationWarning, InputError
+from adats_jax.runtime.gpu_memory import allocate_as_needed as _allocate_as_needed
 
 if TYPE_CHECKING:
     from adats_jax import metrics
     from adats_jax.calibrators.calibrator import Calibrator, load
     from adats_jax.calibrators.fitting import fit, fit_seeds
+    from adats_jax.calibrators.methods import register_method
     from adats_jax.comparison import compare
     from adats_jax.evaluation.scores import evaluate
     from adats_jax.monitoring.drift import Drift
+    from adats_jax.report.reliability import plot_reliability
     from adats_jax.tracking.tracker import Tracker
 
 __version__ = "0.1.0"
@@ -30,6 +33,8 @@ __all__ = [
     "fit_seeds",
     "load",
     "metrics",
+    "plot_reliability",
+    "register_method",
 ]
 
 # Imported on first use, so that `adats --help` does not wait for JAX.
@@ -42,11 +47,14 @@ _HOMES = {
     "fit": "calibrators.fitting",
     "fit_seeds": "calibrators.fitting",
     "load": "calibrators.calibrator",
+    "plot_reliability": "report.reliability",
+    "register_method": "calibrators.methods",
 }
 
 
 def calibrator_from_bytes(content: bytes) -> "Calibrator":
     """Pickles name this function, so it must never move. It is not for other use."""
+    _allocate_as_needed()
     return importlib.import_module(f"{__name__}.calibrators.internal").from_bytes(content, "the pickled calibrator")
 
 
@@ -55,6 +63,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("adats_jax.metrics")
     if name not in _HOMES:
         raise AttributeError(f"module 'adats_jax' has no attribute {name!r}")
+    _allocate_as_needed()
     globals()[name] = getattr(importlib.import_module(f"adats_jax.{_HOMES[name]}"), name)
     return globals()[name]
 

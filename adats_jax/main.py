@@ -4,13 +4,14 @@ import argparse
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from adats_jax.errors import InputError
 from adats_jax.experiment.extras import require_experiments
 from adats_jax.experiment.settings import STAGES
-from adats_jax.runtime.console import TERMINATED, exit_status, show_progress
+from adats_jax.runtime.console import FAILED, TERMINATED, exit_status, show_progress
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -106,13 +107,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     show_progress(logging.INFO)
     from adats_jax.runtime.preemption import Preempted, stop_at_once
 
+    is_in_cluster = flags.distributed or flags.coordinator
     try:
         with stop_at_once():
             status = exit_status(lambda: _run(flags, _overrides(rest)))
     except Preempted:
         print("Stopped. Finished work is saved; the same command resumes.", file=sys.stderr)
         status = TERMINATED
-    if status and (flags.distributed or flags.coordinator):
+    except (Exception, SystemExit):
+        if not is_in_cluster:
+            raise
+        traceback.print_exc()
+        status = FAILED
+    if status and is_in_cluster:
         # An orderly exit would wait for the other processes, which may be waiting for this one.
         sys.stdout.flush()
         sys.stderr.flush()

@@ -70,7 +70,7 @@ def main() -> None:
             carried = make_step(backbone, train, flags.steps, mesh)(*carried, batch)
         jax.block_until_ready(carried)
 
-    network = torch_reference.wide_resnet(*backbone.model.shape[1:], 100)
+    network = torch_reference.wide_resnet(*backbone.identity()[0][1:], 100)
     assert sum(leaf.numel() for leaf in network.parameters()) == sum(
         leaf.size for leaf in backbone.shapes().parameters.values()
     )

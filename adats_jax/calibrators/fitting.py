@@ -9,6 +9,7 @@ import numpy as np
 from adats_jax.calibrators import sanity_checks
 from adats_jax.calibrators.best_temperature import best_temperature
 from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.cross_fitting import cross_fitted, scaler_results, task_of_rows, with_changes
 from adats_jax.calibrators.methods import BASELINE_METHOD, DEFAULT_METHOD, METHODS, check_options, find_method
 from adats_jax.calibrators.out_of_fold import one_temperature_results
 from adats_jax.calibrators.preprocessing import Preprocessing, label_gaps, preprocess
@@ -122,15 +123,27 @@ def _task_for(common: CommonFit, method: str, augmented: bool) -> Task:
     return dataclasses.replace(task, rows=task.rows.without_copies(), sample=task.sample.without_copies())
 
 
+def _with_held_out(task: Task, fitted: Fitted, method: str, options: dict[str, Any]) -> Fitted:
+    """A method that gave no out-of-fold results is fitted again for each fold, unless it is slow."""
+    if fitted.held_out is not None or isinstance(fitted.scaler, OneTemperature) or task.rows.schema.multilabel:
+        return fitted
+    entry = find_method(method)
+    if entry.is_slow:
+        keeps = fitted.scaler.keeps_class
+        return fitted if keeps else with_changes(task, fitted, scaler_results(fitted.scaler, task.sample.clean))
+    return cross_fitted(task, fitted, lambda rows: entry.load()([task_of_rows(task, rows)], **options)[0].scaler)
+
+
 def fit_method(commons: Sequence[CommonFit], method: str, augmented: bool = True, **options: Any) -> list[Calibrator]:
     """A calibrator for each of `commons`. The method gets all their tasks at once, so that it may `vmap` over them."""
     _check_method(method, [common.task.rows for common in commons])
     tasks = [_task_for(common, method, augmented) for common in commons]
     with_mistakes = [task for task, common in zip(tasks, commons, strict=True) if common.has_mistakes]
     with default_settings():
-        learnt = iter(find_method(method).load()(with_mistakes, **check_options(method, options)))
+        options = check_options(method, options)
+        learnt = iter(find_method(method).load()(with_mistakes, **options))
         return [
-            _as_calibrator(common, next(learnt) if common.has_mistakes else task.fall_back())
+            _as_calibrator(common, _with_held_out(task, next(learnt), method, options) if common.has_mistakes else task.fall_back())
             for task, common in zip(tasks, commons, strict=True)
         ]
 
@@ -185,7 +198,8 @@ def fit(
         labels: class indices, one-hot rows, or names when the classes have names.
         features: `(..., width)`, usually the input of the classifier's last layer. A DataFrame may have categories
             and missing values; later rows are matched to its columns by name.
-        method: `adats`, `adats-fused`, `adats-paper`, `temperature` or `temperature-ece`.
+        method: `adats`, `adats-fused`, `adats-paper`, `temperature` or `temperature-ece`; a baseline, `vector`,
+            `dirichlet`, `isotonic`, `ets` or `pts`; or your own, as from `register_method`.
         seed: the same rows and seed give the same calibrator.
         probabilities: in place of `logits`. Zeros get a learnt floor.
         augmented_logits: the logits of perturbed copies of the same rows, with an optional first axis of copies.

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from adats_jax.calibrators.prediction import Model, answer
+from adats_jax.calibrators.preprocessing import Preprocessing
+from adats_jax.calibrators.scaling import LogitMap
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.thresholds import CONFIDENCE_LEVEL, Thresholds
 from adats_jax.errors import InputError, warn
@@ -85,6 +87,17 @@ def _warn_of_new_missing_values(state: State, rows: UncheckedRows) -> None:
         warn(f"these features had no missing values in calibration, and now get their mean: {listing(names)}")
 
 
+def _with_mapped(
+    read: Callable[[slice], tuple], preprocessing: Preprocessing, scaler: LogitMap
+) -> Callable[[slice], tuple]:
+    def read_and_map(part: slice) -> tuple:
+        logits, features, keys = read(part)
+        own = None if features is None or not scaler.uses_features else features.astype(np.float32)
+        return logits, features, keys, scaler.mapped(*jax.tree.map(np.asarray, preprocessing)(logits, own))
+
+    return read_and_map
+
+
 class Predictor(NamedTuple):
     """A calibrator with its thresholds looked up, ready to give the `wanted` answers for any number of rows."""
 
@@ -115,7 +128,11 @@ class Predictor(NamedTuple):
     ) -> dict[str, np.ndarray]:
         """`logits` and `features` are how many a row has."""
         width = logits * self.model.softmaxes + (features or 0)
-        function = functools.partial(_answer, self.model, wanted=self.wanted, are_raw_logits=are_raw)
+        model, scaler = self.model, self.model.scaler
+        if isinstance(scaler, LogitMap) and scaler.runs_on_host:
+            model = model._replace(scaler=scaler.without_function())
+            read = _with_mapped(read, model.preprocessing, scaler) if model.calibrates_for(self.wanted) else read
+        function = functools.partial(_answer, model, wanted=self.wanted, are_raw_logits=are_raw)
         answers = join_chunks(chunk_results(function, read, rows, serving_size(rows, width)), rows)
         return {name: answers[name] for name in self.wanted}
 
@@ -144,7 +161,7 @@ class Predictor(NamedTuple):
                 answers = self._in_chunks(read, len(rows), rows.num_classes, rows.feature_width, are_raw)
         if answers is None:
             features = None if rows.features is None else jnp.asarray(rows.features, jnp.float32)
-            answers = _answer(self.model, _traced_logits(rows), features, keys, self.wanted, are_raw)
+            answers = _answer(self.model, _traced_logits(rows), features, keys, wanted=self.wanted, are_raw_logits=are_raw)
         return {name: answers[name].reshape(*rows.leading, *answers[name].shape[1:]) for name in self.wanted}
 
 

@@ -12,7 +12,7 @@ from adats_jax.calibrators import drift
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.formats import adats
 from adats_jax.calibrators.inference import Predictor, make_predictor, optional_answers
-from adats_jax.calibrators.scaling import OneTemperature
+from adats_jax.calibrators.scaling import LogitMap, OneTemperature
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.schema import Schema
 from adats_jax.monitoring.batch import Batch, BatchSampler
@@ -27,9 +27,25 @@ def can_monitor(calibrator: Calibrator) -> bool:
     return calibrator._state.reference is not None
 
 
+def only_tempers(calibrator: Calibrator) -> bool:
+    """Whether its probabilities are softmax(logits / temperature)."""
+    return calibrator.keeps_class and not isinstance(calibrator._state.scaler, LogitMap)
+
+
+def has_own_decisions(calibrator: Calibrator) -> bool:
+    """Whether its sets and `accept` rest on its own probabilities, and not on one temperature's."""
+    thresholds = calibrator._state.thresholds
+    return thresholds is not None and thresholds.temperature is None
+
+
+def is_own_function(calibrator: Calibrator) -> bool:
+    scaler = calibrator._state.scaler
+    return isinstance(scaler, LogitMap) and scaler.runs_on_host
+
+
 def has_row_temperatures(calibrator: Calibrator) -> bool:
     """Whether a row's temperature is all that the method changes, and may differ from row to row."""
-    return calibrator.keeps_class and not isinstance(calibrator._state.scaler, OneTemperature)
+    return only_tempers(calibrator) and not isinstance(calibrator._state.scaler, OneTemperature)
 
 
 def to_bytes(calibrator: Calibrator) -> bytes:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from adats_jax.calibrators.preprocessing import Preprocessing
-from adats_jax.calibrators.scaling import OneTemperature, Scaler
+from adats_jax.calibrators.scaling import OneTemperature, Scaler, scaling_of
 from adats_jax.monitoring.adaptation import Adjustment
 from adats_jax.monitoring.mixture import Mixture
 from adats_jax.monitoring.reference import Reference
@@ -65,29 +65,32 @@ def answer(
     logits: Logits,
     features: Features | None,
     keys: Array | None,
+    mapped: Logits | None = None,
+    *,
     wanted: tuple[str, ...],
     are_raw_logits: bool = True,
 ) -> dict[str, AnyArray]:
     """Those `wanted` of `probabilities`, `temperature`, `prediction_set`, `accepted` and `novelty`, for each row.
 
-    A tracker also asks for its experts' inputs, `frozen` and `covariates`. The last two arguments are static.
+    A tracker also asks for its experts' inputs, `frozen` and `covariates`. `mapped` is as for `scaling_of`.
+    The last two arguments are static.
     """
     is_runner_up = logits < logits.max(axis=-1, keepdims=True)
     logits, features = model.preprocessing(logits, None if features is None else features.astype(jnp.float32))
     centred, answers = centre(logits), dict[str, AnyArray]()
 
     def calibrate(scaler: Scaler) -> tuple[Probabilities, PerRow]:
-        temperature, correction = scaler(centred, features if scaler.uses_features else None, keys)  # type: ignore[arg-type]
+        base, temperature, correction = scaling_of(scaler, logits, features, keys, mapped)
         if model.adjustment is not None:
-            temperature, correction = model.adjustment(centred, temperature, correction)
-        scaled = scale(centred, temperature, correction)
+            temperature, correction = model.adjustment(base, temperature, correction)
+        scaled = scale(base, temperature, correction)
         probabilities = _softmax(scaled)
         if model.mixture is not None:
             answers["frozen"], answers["covariates"] = probabilities, model.mixture.covariates(centred, features)
             probabilities = model.mixture(probabilities, answers["covariates"], centred == MASKED)
             if model.keeps_class:  # It takes the temperature that comes nearest to the mixture.
                 temperature = temperature / matching_factor(scaled, probabilities)
-                probabilities = _softmax(scale(centred, temperature))
+                probabilities = _softmax(scale(base, temperature))
         if correction is None and (model.mixture is None or model.keeps_class):
             # Rounding can tie a runner-up with the predicted class, and argmax might then pick the wrong one.
             ceiling = largest(probabilities) * _JUST_BELOW_ONE

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from adats_jax.numerics.projection import Features
-from adats_jax.numerics.softmax import Logits, PerRow
+from adats_jax.numerics.softmax import MASKED, Logits, PerRow, centre
 from adats_jax.runtime.records import AnyArray, weights_record
 
 __all__ = ["Features", "Logits", "OneTemperature", "Scaler", "Scaling", "weights_record"]
@@ -78,3 +78,38 @@ class OneTemperature(Scaler, kind="one-temperature"):
 
     def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
         return Scaling(jnp.broadcast_to(self.temperature, logits.shape[:-1]))
+
+
+@weights_record
+class LogitMap(Scaler, kind="logit-map"):
+    """A model that gives new logits outright. Its `temperature` is the best single one, and is only reported."""
+
+    temperature: Float[AnyArray, ""]
+
+    @property
+    def keeps_class(self) -> bool:
+        return False
+
+    @property
+    def runs_on_host(self) -> bool:
+        """Whether `mapped` should be called outside `jit`, and its results passed to `without_function()`."""
+        return False
+
+    def without_function(self) -> "LogitMap":
+        return self
+
+    def mapped(self, logits: Logits, features: Features | None) -> Logits:
+        """These `logits` are not centred."""
+        raise NotImplementedError
+
+
+def scaling_of(
+    scaler: Scaler, logits: Logits, features: Features | None, keys: jax.Array | None, mapped: Logits | None = None
+) -> tuple[Logits, PerRow, Logits | None]:
+    """The arguments of `scale`, for either kind of model. `mapped` is given if the host has worked it out."""
+    centred, features = centre(logits), features if scaler.uses_features else None
+    if not isinstance(scaler, LogitMap):
+        return centred, *scaler(centred, features, keys)  # type: ignore[arg-type]
+    mapped = centre(jnp.where(centred == MASKED, MASKED, scaler.mapped(logits, features) if mapped is None else mapped))
+    temperature = jnp.broadcast_to(scaler.temperature, logits.shape[:-1])
+    return mapped * scaler.temperature, temperature, None if scaler.keeps_class else jnp.zeros_like(mapped)

@@ -118,6 +118,14 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         added.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+        added.add_argument(
+            "--import",
+            dest="imports",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="first import a module that defines a method of your own",
+        )
         return added
 
     fit = command("fit", "fit a calibrator and save it", "calibration.npz -o model.adats", _FILES, _METHODS)
@@ -158,7 +166,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_fitting(compare)
     compare.add_argument("tests", nargs="*", default=[], help="files to score on, or to monitor if they have no labels")
     compare.add_argument("--report", metavar="FILE.html", help="also write a page with figures")
-    compare.add_argument("--methods", type=_commas, metavar="M,M", help="these methods, and not all but adats-paper")
+    compare.add_argument("--methods", type=_commas, metavar="M,M", help="from those below, or your own as package:function; by default, ours but adats-paper")
+    compare.add_argument("--ood", metavar="FILE", help="outputs on rows of no known class, to score their detection")
+    compare.add_argument("--figures", metavar="DIR", help="also write each figure as PDF and each table as LaTeX")
     compare.add_argument("--save", metavar="MODEL.adats", help="also write the recommended calibrator")
     compare.add_argument("--latents", action="store_true", help="add a t-SNE map to the report")
     compare.add_argument(

@@ -25,7 +25,7 @@ def choose_methods(methods: Sequence[str] | None, rows: CalibrationSet) -> list[
         methods = [
             name
             for name, method in METHODS.items()
-            if not method.is_slow
+            if not (method.is_slow or method.only_if_named)
             and (rows.clean.features is not None or not method.needs_features)
             and (method.takes_multilabel or not rows.schema.multilabel)
         ]
@@ -39,7 +39,7 @@ def fit_variant(common: CommonFit, variant: str, bins: int) -> Calibrator:
         return identity_calibrator(common)
     _logger.info("Fitting %s.", variant)
     name = variant.removesuffix(AUGMENTED_SUFFIX)
-    options: Any = {"bins": bins} if "bins" in METHODS[name].options else {}
+    options: Any = {"bins": bins} if "bins" in find_method(name).options else {}
     return fit_method([common], name, augmented=name != variant, **options)[0]
 
 

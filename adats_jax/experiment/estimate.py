@@ -31,12 +31,13 @@ def announce(settings: Settings, backbone: Backbone, rows: int, backbones: int) 
     flops = backbone.training_flops * rows * settings.train.epochs * backbones
     if flops < 1e13:
         return
-    seconds = flops / (FAMILIES[backbone.model.shape[0]].share_of_cpu_peak * matmul_peak() * jax.process_count())
+    family = FAMILIES["resnet" if backbone.architecture is None else backbone.architecture.family]
+    seconds = flops / (family.share_of_cpu_peak * matmul_peak() * jax.process_count())
     if seconds > _WORTH_SAYING_SECONDS:
         _logger.warning(
             "No accelerator was found. Training %s on %s images for %d epochs is %.1e FLOP: about %s on this CPU. "
             "configs/cifar100_cpu.py runs the same pipeline in about 15 minutes.",
-            *(backbone.model.label, f"{rows:,}", settings.train.epochs, flops),
+            *(backbone.label, f"{rows:,}", settings.train.epochs, flops),
             f"{seconds / 86400:.0f} days" if seconds > 2 * 86400 else f"{seconds / 3600:.1f} hours",
         )
 

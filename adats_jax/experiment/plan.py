@@ -8,7 +8,8 @@ import dataclasses
 import hashlib
 import json
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -16,14 +17,15 @@ from scipy.special import log_softmax, logsumexp
 
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.internal import from_bytes
-from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS
+from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, find_method
 from adats_jax.errors import InputError
 from adats_jax.evaluation.scores import SCORES_REVISION
 from adats_jax.experiment import remote
 from adats_jax.experiment.backbones.backbone import resolved_precision
-from adats_jax.experiment.settings import Settings
+from adats_jax.experiment.settings import Settings, TrainSettings
 from adats_jax.files.cache import MANIFEST, read_cache
 from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.runtime.importing import source_digest
 
 TRAINED_MARKER = "trained.json"
 
@@ -59,6 +61,11 @@ class MethodSpec:
     def label(self) -> str:
         return self.method + AUGMENTED_SUFFIX * self.augmented
 
+    @property
+    def is_stored(self) -> bool:
+        """A user's own function cannot be stored, so each run that needs it fits it."""
+        return find_method(self.method).own_fit is None
+
 
 @dataclasses.dataclass(frozen=True)
 class Member:
@@ -66,6 +73,7 @@ class Member:
 
     folder: epath.Path
     seed: int
+    backbone: str  # Its label in tables.
 
     def is_trained(self) -> bool:
         return remote.exists(self.folder / TRAINED_MARKER)
@@ -116,6 +124,14 @@ class Plan:
     members: tuple[Member, ...]
     train_rows: int
     calibration_rows: int
+    unstored: dict[Any, Calibrator] = dataclasses.field(default_factory=dict, compare=False)  # Fitted by this run.
+
+    def by_backbone(self) -> list["Plan"]:
+        """A plan for each network of a folder of weights; otherwise only this one."""
+        return [
+            dataclasses.replace(self, members=tuple(member for member in self.members if member.backbone == label))
+            for label in dict.fromkeys(member.backbone for member in self.members)
+        ]
 
     def with_role(self, *roles: str) -> list[SetSpec]:
         return [spec for spec in self.sets if spec.role in roles]
@@ -132,11 +148,13 @@ class Plan:
         calibrate = self.settings.calibrate
         # Every verdict is against one temperature, so it is fitted whether or not it was asked for.
         wanted = [(name, False) for name in dict.fromkeys([BASELINE_METHOD, *calibrate.methods])]
-        wanted += [(name, True) for name in calibrate.methods if calibrate.augmented and METHODS[name].takes_augmented]
+        if calibrate.augmented:
+            wanted += [(name, True) for name in calibrate.methods if find_method(name).takes_augmented]
         specs = []
         for name, augmented in wanted:
-            options = self.settings.options_of(name)
-            key = fingerprint(name, METHODS[name].revision, options or None, self.calibration_sets(augmented))
+            options, entry = self.settings.options_of(name), find_method(name)
+            revision = entry.revision if entry.own_fit is None else source_digest(entry.own_fit)
+            key = fingerprint(name, revision, options or None, self.calibration_sets(augmented))
             specs.append(MethodSpec(name, augmented, options, key))
         return specs
 
@@ -147,32 +165,51 @@ class Plan:
 
     def ensemble(self) -> Ensemble | None:
         """Its folder follows its members' weights, so retraining one of them makes a new ensemble."""
-        if len(self.members) < 2 or not self.settings.evaluate.ensemble or self.settings.model.weights:
+        members, is_pretrained = self.members, self.settings.model.weights
+        if is_pretrained:  # Seeds share their weights.
+            members = tuple(member for member in members if member.seed == members[0].seed)
+        if len(members) < 2 or not self.settings.evaluate.ensemble:
             return None
-        for member in self.members:
-            if not member.is_trained():
-                raise InputError(f"{member.folder} is not trained; run the train stage first")
-        key = fingerprint([(member.folder / TRAINED_MARKER).read_text() for member in self.members])
-        return Ensemble(self.workdir / "ensembles" / _file_name(self.settings.model.label, key), 0, self.members)
+        if is_pretrained:
+            label, key = f"all {len(members)}", fingerprint([member.folder.name for member in members])
+        else:
+            for member in members:
+                if not member.is_trained():
+                    raise InputError(f"{member.folder} is not trained; run the train stage first")
+            label = members[0].backbone
+            key = fingerprint([(member.folder / TRAINED_MARKER).read_text() for member in members])
+        return Ensemble(self.workdir / "ensembles" / _file_name(label, key), 0, label, members)
 
 
-def plan_members(workdir: epath.Path, settings: Settings, inputs: Any) -> tuple[Member, ...]:
-    """`inputs` identifies the training rows, or the weights that stand in for training."""
-    model, data, train = settings.model, settings.data, dataclasses.asdict(settings.train)
-    if not train["clip_norm"]:
-        del train["clip_norm"]  # Folders that were named before this key existed must still be found.
+class NetworkSpec(NamedTuple):
+    label: str
+    identity: list[Any]  # Of the architecture.
+    source: Any  # It identifies the training rows, or the weights that stand in for training.
 
-    def member(seed: int, precision: str) -> Member:
-        network = [model.shape, model.stem, precision, data.mean, data.std]
-        key = fingerprint(inputs, network, None if model.weights else train)
-        return Member(workdir / "backbones" / _file_name(f"{model.label}-{loss_label(settings)}-seed{seed}", key), seed)
 
-    # Release 0.1.0 named a folder by "auto" itself, and such a folder is still used.
-    unresolved = [member(seed, model.precision) for seed in settings.seeds]
-    return tuple(
-        old if remote.exists(old.folder) else member(old.seed, resolved_precision(model)) for old in unresolved
-    )
+def _training_identity(train: TrainSettings) -> dict[str, Any]:
+    """Keys that play no part are left out, so that folders named before a key existed are still found."""
+    is_used = {"clip_norm": train.clip_norm, "label_smoothing": train.label_smoothing, "focal_gamma": train.loss == "focal"}
+    return {key: value for key, value in dataclasses.asdict(train).items() if is_used.get(key, True)}
+
+
+def plan_members(workdir: epath.Path, settings: Settings, networks: Sequence[NetworkSpec]) -> tuple[Member, ...]:
+    model, data = settings.model, settings.data
+    train = None if model.weights else _training_identity(settings.train)
+
+    def member(network: NetworkSpec, seed: int) -> Member:
+        def folder(precision: str) -> epath.Path:
+            key = fingerprint(network.source, [*network.identity, precision, data.mean, data.std], train)
+            return workdir / "backbones" / _file_name(f"{network.label}-{loss_label(settings)}-seed{seed}", key)
+
+        # Release 0.1.0 named a folder by "auto" itself, and such a folder is still used.
+        old = folder(model.precision)
+        return Member(old if remote.exists(old) else folder(resolved_precision(model)), seed, network.label)
+
+    return tuple(member(network, seed) for network in networks for seed in settings.seeds)
 
 
 def loss_label(settings: Settings) -> str:
-    return "pretrained" if settings.model.weights else settings.train.loss
+    train = settings.train
+    smoothing = f"+smoothing{train.label_smoothing:g}" * bool(train.label_smoothing)
+    return "pretrained" if settings.model.weights else train.loss + smoothing

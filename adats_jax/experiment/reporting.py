@@ -6,6 +6,7 @@ import logging
 import statistics
 from collections.abc import Sequence
 
+import numpy as np
 from etils import epath
 
 from adats_jax.calibrators.methods import BASELINE_METHOD
@@ -14,21 +15,25 @@ from adats_jax.evaluation.predictions import SetPredictions, default_target, pre
 from adats_jax.evaluation.results import comparison_rows
 from adats_jax.evaluation.verdict import recommend
 from adats_jax.experiment import remote
+from adats_jax.experiment.datasets.corruptions import SYNTHETIC
 from adats_jax.experiment.paper import follows_recipe
 from adats_jax.experiment.plan import Plan, loss_label
-from adats_jax.experiment.scoring import Row, load_calibrators
+from adats_jax.experiment.rules import corrupted_family
+from adats_jax.experiment.scoring import Row
+from adats_jax.experiment.stages import load_calibrators
 from adats_jax.experiment.tables import experiment_tables, extra_sight
 from adats_jax.report.comparison_tables import plain_answers
 from adats_jax.report.page import Report, draw_plots, render_page
 from adats_jax.report.rendering import FORMATS, as_text, wrap
+from adats_jax.report.table import Cell, Number, Table
 from adats_jax.runtime.progress import with_progress
 
-_MAIN_TABLES = ("table1_calibration", "table2_corruption")
+_MAIN_TABLES = ("networks", "table1_calibration", "table2_corruption")
 _logger = logging.getLogger(__name__)
 
 
 def _model(plan: Plan) -> tuple[str, str, str]:
-    return plan.with_role("test")[0].name, plan.settings.model.label, loss_label(plan.settings)
+    return plan.with_role("test")[0].name, plan.members[0].backbone, loss_label(plan.settings)
 
 
 def _model_name(plan: Plan) -> str:
@@ -43,10 +48,30 @@ def _corrupted_rows(plan: Plan, rows: list[Row]) -> list[Row]:
     ]
 
 
+def _fell_back(plan: Plan) -> bool:
+    is_synthetic = any(spec.corruption in SYNTHETIC for spec in plan.with_role("corrupted"))
+    return is_synthetic and corrupted_family(plan.settings) != "synthetic"
+
+
+def _whole_split_errors(plans: list[Plan]) -> list[Table]:
+    """Off-the-shelf weights come with a published error, which is of the calibration and the test rows together."""
+    body: list[list[Cell]] = []
+    for plan in plans:
+        if plan.settings.model.weights and plan.settings.data.calibration_from == "test":
+            parts = map(plan.members[0].outputs, plan.with_role("calibration", "test"))
+            is_wrong = np.concatenate([one.logits.argmax(axis=1) != one.labels for one in parts])
+            body.append([*_model(plan)[:2], Number(len(is_wrong), 0), Number(100 * is_wrong.mean(), 2)])
+    guide = (
+        "On the calibration and the test rows together. If it is not the published error, check config.data.mean, "
+        "config.data.std and the order of the classes."
+    )
+    return [Table("networks", "The networks", guide, ["Dataset", "Backbone", "Images", "Error %"], body, 2)] * bool(body)
+
+
 def _model_verdict(plan: Plan, rows: list[Row]) -> tuple[str, list[str]]:
     (test,), runs, changing = plan.with_role("test"), [], set()
     for member in plan.members:
-        calibrators, outputs = load_calibrators(member, plan.methods), member.outputs(test)
+        calibrators, outputs = load_calibrators(plan, member), member.outputs(test)
         runs.append(SetPredictions(test.name, outputs, predict_all(calibrators, outputs)))
         changing |= {label for label, calibrator in calibrators.items() if not calibrator.keeps_class}
     differences = paired_bootstrap(runs, BASELINE_METHOD, plan.settings.evaluate.bins, 0)
@@ -84,12 +109,15 @@ def write_experiment_report(
     workdir: epath.Path, plans: list[Plan], rows: list[Row], missing: Sequence[str] = ()
 ) -> None:
     """The tables hold every plan. The figures are of the first plan's first seed."""
+    plans = [one for plan in plans for one in plan.by_backbone()]
     recipes = [_model(plan) for plan in plans if follows_recipe(plan.settings, plan.train_rows + plan.calibration_rows)]
-    tables = experiment_tables(rows, recipes)
+    tables = [*_whole_split_errors(plans), *experiment_tables(rows, recipes)]
     first, member = plans[0], plans[0].members[0]
     choices, explanations = zip(*(_model_verdict(plan, rows) for plan in plans), strict=True)
     verdict = _verdict(plans, choices, explanations)
     cautions = [f"Missing from this report: {', '.join(missing)}."] if missing else []
+    if any(map(_fell_back, plans)):
+        cautions.append("The published corruptions could not be had, so these are our synthetic ones, and not CIFAR-C.")
     headline, *reasons = verdict
     paragraphs = *cautions, f"Verdict: {headline}", *reasons
     print(
@@ -97,7 +125,7 @@ def write_experiment_report(
         flush=True,
     )
 
-    calibrators = load_calibrators(member, first.methods)
+    calibrators = load_calibrators(first, member)
     hardest = sorted(first.with_role("corrupted"), key=lambda spec: -(spec.severity or 0))[:1]
     shown = {
         spec.name: member.outputs(spec) for spec in [*first.with_role("test"), *first.with_role("extra")[:1], *hardest]

@@ -28,7 +28,9 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
         "train_rows": plan.train_rows,
         "calibration_rows": plan.calibration_rows,
         "sets": [dataclasses.asdict(spec) for spec in plan.sets],
-        "backbones": [{"folder": member.folder.name, "seed": member.seed} for member in plan.members],
+        "backbones": [
+            {"folder": member.folder.name, "seed": member.seed, "backbone": member.backbone} for member in plan.members
+        ],
     }
 
 
@@ -40,10 +42,11 @@ def read_plan(workdir: epath.Path) -> Plan | None:
         results = json.loads((workdir / RESULTS).read_text())
         check_version(results["version"], VERSION, workdir / RESULTS)
         sets = tuple(SetSpec(**spec) for spec in results["sets"])
-        members = tuple(
-            Member(workdir / "backbones" / entry["folder"], entry["seed"]) for entry in results["backbones"]
-        )
         settings = convert(Settings, results["config"], "config")
+        members = tuple(
+            Member(workdir / "backbones" / entry["folder"], entry["seed"], entry.get("backbone", settings.model.label))
+            for entry in results["backbones"]
+        )
         return Plan(workdir, settings, sets, members, results["train_rows"], results["calibration_rows"])
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{workdir / RESULTS} is damaged ({error!r}); run that job again to rewrite it") from error

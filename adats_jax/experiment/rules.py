@@ -8,8 +8,9 @@ from adats_jax.calibrators.methods import METHODS
 from adats_jax.errors import InputError
 from adats_jax.experiment.backbones.families import FAMILIES, parse_name
 from adats_jax.experiment.datasets.corruptions import CIFAR_C, SYNTHETIC
-from adats_jax.experiment.settings import LOSSES, OPTION_KEYS, SEVERITIES, Settings
+from adats_jax.experiment.settings import LOSSES, OPTION_KEYS, SEVERITIES, ModelSettings, Settings
 from adats_jax.limits import MAX_BINS, MAX_SEED
+from adats_jax.runtime.importing import is_import_path
 
 _Rule = tuple[Callable[[Any], Any], str]
 _PUBLISHED_CORRUPTIONS = {"cifar10": "cifar10_corrupted", "cifar100": "cifar100_corrupted"}
@@ -37,19 +38,19 @@ _RULES: dict[str, _Rule] = {
     "data.calibration_from": _one_of(("train", "test")),
     "data.mean": (lambda values: len(values) in (1, 3), "one value, or one for each of 3 channels"),
     "data.std": (lambda values: len(values) in (1, 3) and min(values) > 0, "one or three values above 0"),
-    "model.name": (parse_name, "a name such as resnet50 or wrn28-10"),
     "model.precision": _one_of(("auto", "float32", "bfloat16")),
     "train.loss": _one_of(LOSSES),
     "train.milestones": (lambda values: all(0 < value <= 1 for value in values), "shares of the run, from 0 to 1"),
     "train.momentum": (lambda value: 0 <= value < 1, "at least 0 and below 1"),
-    "calibrate.methods": _some_of(METHODS),
+    "train.label_smoothing": (lambda value: 0 <= value < 1, "at least 0 and below 1"),
     "evaluate.bins": (lambda value: 1 <= value <= MAX_BINS, f"from 1 to {MAX_BINS}"),
-    "evaluate.corrupted": _one_of(("auto", "none", "synthetic", *_PUBLISHED_CORRUPTIONS.values())),
+    "evaluate.corrupted": _one_of(("auto", "available", "none", "synthetic", *_PUBLISHED_CORRUPTIONS.values())),
     "evaluate.severities": _some_of(SEVERITIES),
     "evaluate.extra_sets": (lambda names: len(set(names)) == len(names), "different datasets"),
     **dict.fromkeys(("train.epochs", "train.batch_size", "train.learning_rate"), _POSITIVE),
     "calibrate.augmented_copies": _POSITIVE,
-    **dict.fromkeys(("train.clip_norm", "run.steps_per_dispatch"), _NOT_NEGATIVE),
+    "evaluate.corrupted_images": _NOT_NEGATIVE,
+    **dict.fromkeys(("train.clip_norm", "train.focal_gamma", "run.steps_per_dispatch"), _NOT_NEGATIVE),
     **dict.fromkeys(("data.image_size", "data.train_rows", "data.test_rows", "data.calibration_rows"), _NOT_NEGATIVE),
     **dict.fromkeys(("model.depth", "model.width", "train.weight_decay", "train.crop_padding"), _NOT_NEGATIVE),
     **dict.fromkeys(("run.checkpoint_seconds", "run.resident_megabytes", "run.profile_steps"), _NOT_NEGATIVE),
@@ -57,8 +58,8 @@ _RULES: dict[str, _Rule] = {
 
 
 def corrupted_family(settings: Settings) -> str:
-    """`none`, `synthetic`, or the TFDS name of the published corruptions."""
-    if settings.evaluate.corrupted != "auto":
+    """`none`, `synthetic`, or the TFDS name of the published corruptions, which may turn out not to be had."""
+    if settings.evaluate.corrupted not in ("auto", "available"):
         return settings.evaluate.corrupted
     return _PUBLISHED_CORRUPTIONS.get(settings.data.name, "synthetic")
 
@@ -76,26 +77,34 @@ def _require(key: str, value: Any, rule: _Rule) -> None:
         raise InputError(f"config.{key} is {value!r}, but must be {expected}")
 
 
+def _check_model(model: ModelSettings) -> None:
+    if model.weights:  # The file says what the network is.
+        _require("model.name", model.name, (lambda name: not is_import_path(name), "left out beside model.weights"))
+        return
+    if not model.name:
+        raise InputError("this config trains nothing; give it --config.model.weights=FILE_OR_FOLDER")
+    expected = "a name such as resnet50 or wrn28-10, or an import path such as my_package.models:MyNet"
+    _require("model.name", model.name, (lambda name: parse_name(name) or is_import_path(name), expected))
+    if (architecture := model.architecture) is not None:
+        family = FAMILIES[architecture.family]
+        _require("model.width", architecture.width, _POSITIVE)
+        _require("model.depth", architecture.depth, (family.has_depth, family.depths))
+        _require("model.stem", model.stem, _one_of(family.stems))
+
+
 def check_settings(settings: Settings) -> None:
     for key, rule in _RULES.items():
         _require(key, operator.attrgetter(key)(settings), rule)
     for key, (_, _, option) in OPTION_KEYS.items():
         option.check(getattr(settings.calibrate, key), f"config.calibrate.{key}")
-    model, (name, depth, width) = settings.model, settings.model.shape
-    family = FAMILIES[name]
-    _require("model.width", width, _POSITIVE)
-    _require("model.depth", depth, (family.has_depth, family.depths))
-    _require("model.stem", model.stem, _one_of(family.stems))
-    if not family.loads_weights:
-        _require("model.weights", model.weights, (operator.not_, f"empty: a {model.label} cannot load weights"))
-    if settings.calibrate.augmented and not any(METHODS[name].takes_augmented for name in settings.calibrate.methods):
+    _check_model(settings.model)
+    # Import paths are not imported yet: a user's module may start JAX, which must first join its cluster.
+    methods = settings.calibrate.methods
+    holds, expected = _some_of(dict.fromkeys([*METHODS, *filter(is_import_path, methods)]))
+    _require("calibrate.methods", methods, (holds, f"{expected}; your own is named as my_package.methods:fit"))
+    if settings.calibrate.augmented and not any(name in METHODS and METHODS[name].takes_augmented for name in methods):
         raise InputError("config.calibrate.augmented needs adats or adats-fused in config.calibrate.methods")
     corrupted = corrupted_family(settings)
     if corrupted != "none":
         known = SYNTHETIC if corrupted == "synthetic" else CIFAR_C
         _require("evaluate.corruptions", corruption_names(settings), _some_of(known))
-    if corrupted in _PUBLISHED_CORRUPTIONS.values() and settings.data.calibration_from == "test":
-        raise InputError(
-            f"{corrupted} holds copies of the test images, and config.data.calibration_from=test calibrates on some "
-            "of them; set config.evaluate.corrupted=synthetic"
-        )

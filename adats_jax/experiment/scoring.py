@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.internal import only_tempers
 from adats_jax.calibrators.methods import ADAPTED_SUFFIX, AUGMENTED_SUFFIX
 from adats_jax.errors import InputError
 from adats_jax.evaluation.predictions import UNCALIBRATED, Prediction, predict_all
 from adats_jax.evaluation.scores import score_probabilities
 from adats_jax.experiment import remote
 from adats_jax.experiment.paper import PAPER_METHODS
-from adats_jax.experiment.plan import Ensemble, Member, MethodSpec, Plan, SetSpec, loss_label
-from adats_jax.experiment.stages import announce_stage
+from adats_jax.experiment.plan import Ensemble, Member, Plan, SetSpec, loss_label
+from adats_jax.experiment.stages import announce_stage, load_calibrators
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.progress import progress_bar
 from adats_jax.inputs.record import ClassifierOutputs
@@ -23,10 +24,6 @@ from adats_jax.monitoring.batch import MIN_ROWS
 
 Row = dict[str, Any]
 _Loader = Callable[[Member], dict[str, Calibrator]]
-
-
-def load_calibrators(member: Member, methods: list[MethodSpec]) -> dict[str, Calibrator]:
-    return {method.label: member.calibrator(method) for method in methods}
 
 
 def _with_adapted(
@@ -53,7 +50,7 @@ def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) 
             "seed": None if is_ensemble else member.seed,
             "ensemble": ensemble,
             "trained_on": plan.with_role("test")[0].name,
-            "backbone": plan.settings.model.label,
+            "backbone": member.backbone,
             "loss": loss_label(plan.settings),
             "role": spec.role,
             "corruption": spec.corruption,
@@ -66,7 +63,7 @@ def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) 
     rows, own = [], _with_adapted(plan, spec, calibrators(member), outputs)
     for method, prediction in predict_all(own, outputs).items():
         # Dempster-Shafer reads the size of the logits, which pooling and fusing do not keep.
-        has_logits = not is_ensemble and (method == UNCALIBRATED or own[method].keeps_class)
+        has_logits = not is_ensemble and (method == UNCALIBRATED or only_tempers(own[method]))
         rows.append(row(method, "pooled" if is_ensemble else None, prediction, has_logits))
     if isinstance(member, Ensemble):
         loaded = ((calibrators(one), one.outputs(spec)) for one in member.members)
@@ -83,7 +80,7 @@ def evaluate(plan: Plan, members: list[Member]) -> None:
     wanted = [(member, spec) for member in members for spec in plan.evaluation_sets]
     missing = cluster.pending(wanted, lambda pair: remote.exists(pair[0].scores_path(pair[1], key)))
     announce_stage("evaluate", len(missing), len(wanted))
-    calibrators = functools.cache(functools.partial(load_calibrators, methods=plan.methods))
+    calibrators = functools.cache(functools.partial(load_calibrators, plan))
     for member, spec in progress_bar(cluster.my_share(missing), unit="set"):
         scores = {"version": 1, "rows": _score_set(plan, member, spec, calibrators)}
         remote.write_json(member.scores_path(spec, key), scores)

@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-from adats_jax.calibrators.methods import METHODS
-from adats_jax.experiment.backbones.families import FAMILIES, parse_name
+from adats_jax.calibrators.methods import METHODS, find_method
+from adats_jax.experiment.backbones.families import Architecture, parse_name
 from adats_jax.limits import DEFAULT_BINS
 
 STAGES = ("train", "extract", "calibrate", "evaluate", "report")
-LOSSES = ("cross_entropy", "brier")
+LOSSES = ("cross_entropy", "brier", "focal")
 SEVERITIES = (1, 2, 3, 4, 5)  # As in CIFAR-10-C.
 
 
@@ -37,16 +37,15 @@ class ModelSettings:
     precision: str = "auto"
 
     @property
-    def shape(self) -> tuple[str, int, int]:
-        """The family, depth and width, from the name unless `depth` and `width` say otherwise."""
-        parsed = parse_name(self.name)
-        assert parsed is not None
-        return parsed[0], self.depth or parsed[1], self.width or parsed[2]
+    def architecture(self) -> Architecture | None:
+        """From the name, unless `depth` and `width` say otherwise. None if the name is that of no family."""
+        if (parsed := parse_name(self.name)) is None:
+            return None
+        return Architecture(parsed[0], self.depth or parsed[1], self.width or parsed[2], self.stem)
 
     @property
     def label(self) -> str:
-        family, depth, width = self.shape
-        return FAMILIES[family].label(depth, width)
+        return self.name.split(":")[-1] if self.architecture is None else self.architecture.label
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +60,8 @@ class TrainSettings:
     crop_padding: int = 4
     flip: bool = True
     clip_norm: float = 0.0
+    label_smoothing: float = 0.0
+    focal_gamma: float = 3.0  # As Mukhoti et al. set it for calibration.
 
 
 # Each option of a method is a key, such as paper_epochs. The bins of a fit are those of `evaluate`.
@@ -93,6 +94,7 @@ class EvaluateSettings:
     extra_sets: tuple[str, ...] = ()
     ensemble: bool = True
     adapted: bool = False
+    corrupted_images: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,4 +119,4 @@ class Settings:
 
     def options_of(self, method: str) -> dict[str, Any]:
         own = {name: getattr(self.calibrate, key) for key, (owner, name, _) in OPTION_KEYS.items() if owner == method}
-        return own | ({"bins": self.evaluate.bins} if "bins" in METHODS[method].options else {})
+        return own | ({"bins": self.evaluate.bins} if "bins" in find_method(method).options else {})

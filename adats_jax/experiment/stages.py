@@ -9,11 +9,12 @@ import logging
 
 import jax
 
+from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.fitting import fit_sets
 from adats_jax.calibrators.internal import to_bytes
 from adats_jax.errors import InputError, RunError
 from adats_jax.experiment import remote
-from adats_jax.experiment.backbones.backbone import Variables
+from adats_jax.experiment.backbones.networks import Variables
 from adats_jax.experiment.inputs import Inputs
 from adats_jax.experiment.plan import TRAINED_MARKER, Member, MethodSpec, Plan
 from adats_jax.experiment.training import cluster, extraction
@@ -59,9 +60,9 @@ def train(plan: Plan, inputs: Inputs) -> None:
             for derived in ("scores", "calibrators", "features"):
                 remote.remove_folder(member.folder / derived)
             remote.write_json(member.folder / "config.json", dataclasses.asdict(settings))
-        images = inputs.splits.images("train")
-        train_backbone(inputs.backbone, images, settings.train, settings.run, member.seed, member.folder)
-        digest = _weights_digest(trained_variables(inputs.backbone, member.folder))
+        backbone, images = inputs.networks.to_train, inputs.splits.images("train")
+        train_backbone(backbone, images, settings.train, settings.run, member.seed, member.folder)
+        digest = _weights_digest(trained_variables(backbone, member.folder))
         if cluster.is_leader():
             remote.write_json(member.folder / TRAINED_MARKER, {"version": 1, "weights": digest})
     cluster.barrier("trained")
@@ -70,7 +71,7 @@ def train(plan: Plan, inputs: Inputs) -> None:
 def _final_weights(member: Member, inputs: Inputs) -> Variables:
     if cluster.pending([member], Member.is_trained):
         raise InputError(f"{member.folder} is not trained; run the train stage first")
-    weights, marker = trained_variables(inputs.backbone, member.folder), member.folder / TRAINED_MARKER
+    weights, marker = trained_variables(inputs.networks.to_train, member.folder), member.folder / TRAINED_MARKER
     if cluster.pending([member], lambda _: json.loads(marker.read_text())["weights"] == _weights_digest(weights)):
         raise RunError(
             f"the newest checkpoint in {member.folder} does not hold the weights that training ended with; "
@@ -87,12 +88,11 @@ def extract(plan: Plan, inputs: Inputs) -> None:
     loaded = None
     for member, source in progress_bar(missing, unit="set"):
         if loaded != member:
-            weights = inputs.pretrained if plan.settings.model.weights else _final_weights(member, inputs)
+            backbone, is_pretrained = inputs.networks.backbones[member.backbone], plan.settings.model.weights
+            weights = inputs.networks.weights(member.backbone) if is_pretrained else _final_weights(member, inputs)
             loaded, variables = member, cluster.replicate(weights, cluster.mesh())
         images = source.load()
-        batches = extraction.extract(
-            inputs.backbone, variables, images, plan.settings.train.batch_size, source.transform
-        )
+        batches = extraction.extract(backbone, variables, images, plan.settings.train.batch_size, source.transform)
         if cluster.is_leader():
             with remote.publishing(member.cache(source.spec), MANIFEST) as folder:
                 write_cache(folder, batches, len(images), inputs.splits.class_names)
@@ -107,6 +107,18 @@ def _calibration_set(plan: Plan, member: Member, method: MethodSpec) -> Calibrat
     return CalibrationSet.of(clean, *copies)
 
 
+def _calibrator(plan: Plan, member: Member, method: MethodSpec) -> Calibrator:
+    if method.is_stored:
+        return member.calibrator(method)
+    if (key := (member.folder, method.label)) not in plan.unstored:
+        (plan.unstored[key],) = fit_sets([_calibration_set(plan, member, method)], [member.seed], method.method)
+    return plan.unstored[key]
+
+
+def load_calibrators(plan: Plan, member: Member) -> dict[str, Calibrator]:
+    return {method.label: _calibrator(plan, member, method) for method in plan.methods}
+
+
 def _log_curves(member: Member, method: MethodSpec) -> None:
     summary = member.calibrator(method).summary
     if summary.elbo:
@@ -117,7 +129,7 @@ def _log_curves(member: Member, method: MethodSpec) -> None:
 
 def calibrate(plan: Plan, groups: list[tuple[Member, ...]]) -> None:
     """A group's members are fitted together. Processes share out the fits, and each uses its own devices."""
-    wanted = [(method, group) for method in plan.methods for group in groups]
+    wanted = [(method, group) for method in plan.methods if method.is_stored for group in groups]
     # A group that was cut short is fitted again as a whole, since `vmap` may round differently for fewer members.
     missing = cluster.pending(
         wanted, lambda job: all(remote.exists(member.calibrator_path(job[0])) for member in job[1])
@@ -127,7 +139,8 @@ def calibrate(plan: Plan, groups: list[tuple[Member, ...]]) -> None:
         sets = [_calibration_set(plan, member, method) for member in group]
         fitted = fit_sets(sets, [member.seed for member in group], method.method, **method.options)
         for member, calibrator in zip(group, fitted, strict=True):
-            _logger.info("seed %d: %s", member.seed, " ".join(str(calibrator.summary).splitlines()))
+            account = " ".join(str(calibrator.summary).splitlines())
+            _logger.info("%s, seed %d: %s", member.backbone, member.seed, account)
             if not remote.exists(member.calibrator_path(method)):
                 remote.write_file(member.calibrator_path(method), to_bytes(calibrator))
     cluster.barrier("calibrated")

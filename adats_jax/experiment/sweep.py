@@ -103,7 +103,7 @@ def gather(jobs: list[Job], workdir: epath.Path) -> None:
             plans.append(dataclasses.replace(done[0], workdir=workdir, settings=settings, members=members))
             scored: list[Member] = list(members)
             for plan in done:  # Jobs that an earlier release finished may lack today's fits and scores.
-                stages.calibrate(plan, [plan.members])
+                stages.calibrate(plan, [one.members for one in plan.by_backbone()])
                 scoring.evaluate(plan, list(plan.members))
             if len(done) < len(found) and len(found) > 1 and settings.evaluate.ensemble:
                 missing.append(f"{group}-ensemble")

@@ -13,7 +13,7 @@ from adats_jax.report.table import Cell, Table, heading, score_cell
 
 Row = dict[str, Any]
 _ENSEMBLES = {None: "", "members": ", ensemble of calibrated members", "pooled": ", ensemble calibrated after pooling"}
-_CALIBRATION = ("accuracy", "ece", "ada_ece", "nll", "brier")
+_CALIBRATION = ("accuracy", "ece", "ada_ece", "classwise_ece", "nll", "brier")
 _REJECTION = ("aurra_confidence", "aurra_dempster_shafer", "aurra_entropy")
 _MODEL_COLUMNS = ["Dataset", "Backbone", "Training"]
 

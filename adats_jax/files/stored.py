@@ -174,8 +174,10 @@ def open_safetensors(path: str | os.PathLike[str]) -> dict[str, StoredArray]:
     with path.open("rb") as file:
         start = file.read(9)
         if start[8:] != b"{" and start.startswith((b"PK", b"\x80")):
-            saving = f"safetensors.torch.save_file(torch.load({str(path)!r}), 'weights.safetensors')"
-            raise _refuse_pickle(path, f"import torch, safetensors.torch; {saving}")
+            loading = f"saved = torch.load({str(path)!r}, map_location='cpu')"
+            target = str(path.with_suffix(".safetensors"))
+            saving = f"safetensors.torch.save_file(saved.get('state_dict', saved), {target!r})"
+            raise _refuse_pickle(path, f"import torch, safetensors.torch; {loading}; {saving}")
         length = int.from_bytes(start[:8], "little")
         if length > min(size - 8, _MAX_HEADER_BYTES):
             raise InputError(f"{path} is truncated, or is not a safetensors file")

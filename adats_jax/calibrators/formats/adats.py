@@ -19,7 +19,7 @@ import safetensors.numpy
 from adats_jax.calibrators.methods import METHODS
 from adats_jax.calibrators.prediction import answer
 from adats_jax.calibrators.preprocessing import Preprocessing
-from adats_jax.calibrators.scaling import Scaler
+from adats_jax.calibrators.scaling import LogitMap, Scaler
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary, SummaryLeaves
 from adats_jax.calibrators.thresholds import Thresholds
@@ -79,6 +79,11 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
 
 
 def to_bytes(state: State) -> bytes:
+    if isinstance(state.scaler, LogitMap) and state.scaler.runs_on_host:
+        raise InputError(
+            f"{state.summary.method} returns a Python function, and a calibrator's file holds no code. To save it, "
+            "return a Scaler, as docs/extending.md shows"
+        )
     trees = {"": state.scaler} | {f"+{name}/": getattr(state, name) for name in _PARTS}
     arrays = {
         prefix + jax.tree_util.keystr(path, simple=True, separator="/"): np.array(leaf, order="C")
@@ -157,7 +162,10 @@ def _scaler_class(kind: str, method: str, where: object) -> type[Scaler]:
     elif kind not in Scaler.kinds and method in METHODS:
         METHODS[method].load()
     if kind not in Scaler.kinds:
-        raise InputError(f"{where} holds the method {method!r}, which this release lacks; upgrade adats-jax")
+        raise InputError(
+            f"{where} holds the method {method!r}, which is not part of this release. First import the module that "
+            f"defines its Scaler, of the kind {kind!r}; for the adats command, pass --import MODULE"
+        )
     return Scaler.kinds[kind]
 
 

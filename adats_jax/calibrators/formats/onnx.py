@@ -26,7 +26,7 @@ def export(predictor: Predictor, path: str | os.PathLike[str]) -> None:
     def outputs(logits: Any, features: Any = None) -> dict[str, Any]:
         if schema.multilabel:
             logits = jnp.stack([jnp.minimum(-logits, 0), jnp.minimum(logits, 0)], axis=-1)
-        return answer(predictor.model, logits, features, None, predictor.wanted)
+        return answer(predictor.model, logits, features, None, wanted=predictor.wanted)
 
     widths = {"logits": schema.num_classes} | ({"features": schema.feature_width} if schema.feature_width else {})
     used = ["logits", "features"] if predictor.reads_features else ["logits"]

@@ -13,6 +13,8 @@ import onnx
 from jax.extend import core
 from onnx import helper, numpy_helper
 
+from adats_jax.errors import InputError
+
 # Traced as the batch size, and wider than any other axis. A symbolic size would turn slices into gathers.
 BATCH = 2_000_003
 _SAME = {
@@ -30,6 +32,10 @@ _SAME = {
 }
 _REDUCTIONS = {"reduce_sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
 _Value = str | np.ndarray  # The name of a node's output, or a constant.
+
+
+class UntranslatableError(InputError, NotImplementedError):
+    """Only a user's own method can cause it."""
 
 
 class Graph:
@@ -66,6 +72,11 @@ class Graph:
         free = [axis for axis in (*first, *second) if (axis in first) != (axis in second)]
         result = "".join([*(first[axis] for axis in left_batch), *free])
         return self.node("Einsum", left, right, equation=f"{first},{''.join(second)}->{result}")
+
+    def _top_k(self, source: _Value, count: int) -> list[_Value]:
+        values = self.node("TopK", source, [count])
+        self.nodes[-1].output.append(indices := f"{values}_indices")
+        return [values, self.node("Cast", indices, to=onnx.TensorProto.INT32)]
 
     def _translate(self, equation: Any, inputs: list[_Value]) -> str:
         name, options, result = equation.primitive.name, equation.params, equation.outvars[0].aval
@@ -113,7 +124,7 @@ class Graph:
                 added = [axis for axis in range(result.ndim) if axis not in options["broadcast_dimensions"]]
                 source = self.node("Unsqueeze", inputs[0], added) if added else inputs[0]
                 return self.node("Expand", source, self._shape(result.shape))
-        raise NotImplementedError(f"the JAX primitive {name} has no ONNX translation; add one in {__name__}")
+        raise UntranslatableError(f"this calibrator cannot be exported: the JAX primitive {name} has no ONNX translation")
 
     def run(self, closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
         jaxpr = closed.jaxpr
@@ -136,6 +147,8 @@ class Graph:
             elif not any(isinstance(value, str) for value in inputs) and BATCH not in sizes:
                 folded = equation.primitive.bind(*inputs, **equation.params)
                 outputs = [np.asarray(part) for part in jax.tree.leaves(folded)]
+            elif equation.primitive.name == "top_k":
+                outputs = self._top_k(inputs[0], equation.params["k"])
             else:
                 outputs = [self._translate(equation, inputs)]
             values.update(zip(equation.outvars, outputs, strict=True))

@@ -1,13 +1,17 @@
 """The table of methods. It imports nothing heavy, so that `--help` can list them."""
 
 import dataclasses
+import functools
 import importlib
+import inspect
 import numbers
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from adats_jax.errors import InputError, check_whole_number
 from adats_jax.limits import DEFAULT_BINS, MAX_BINS
+from adats_jax.runtime.importing import is_import_path, resolve
 
 
 class Option(NamedTuple):
@@ -38,10 +42,12 @@ class Method:
         takes_augmented: whether it learns from perturbed copies of the rows.
         revision: raise it when the fit changes, so that experiments fit again.
         takes_multilabel: whether it fits several labels a row.
-        is_slow: whether `compare` runs it only when asked to.
+        is_slow: whether it is too slow to fit again for each fold. `compare` then runs it only when it is named.
         takes_features: whether it reads features if it is given them.
         may_change_class: whether it may change the predicted class. A tracker has these two freedoms even if the fit
             did without them.
+        only_if_named: whether `compare` leaves it out by default.
+        own_fit: the user's function, for a method from `register_method`.
 
     Examples:
         >>> list(METHODS["adats-paper"].options)
@@ -59,13 +65,20 @@ class Method:
     is_slow: bool = False
     takes_features: bool = False
     may_change_class: bool = False
+    only_if_named: bool = False
+    own_fit: Callable[..., Any] | None = None
 
     @property
     def described_options(self) -> Mapping[str, Option]:
         return self.options if isinstance(self.options, Mapping) else {}
 
     def load(self) -> Callable[..., Any]:
-        return getattr(importlib.import_module(self.module), self.function)
+        function = getattr(importlib.import_module(self.module), self.function)
+        return function if self.own_fit is None else functools.partial(function, self.own_fit)
+
+
+def _baseline(description: str, module: str, function: str) -> Method:
+    return Method(description, f"{__name__}.baselines.{module}", function, only_if_named=True)
 
 
 DEFAULT_METHOD = "adats"
@@ -116,12 +129,53 @@ METHODS = {
         revision=3,
         takes_multilabel=True,
     ),
+    "vector": _baseline("baseline: vector scaling, or Platt's for two classes", "linear", "fit_vector"),
+    "dirichlet": _baseline("baseline: Dirichlet calibration", "linear", "fit_dirichlet"),
+    "isotonic": _baseline("baseline: isotonic regression for each class", "isotonic", "fit_isotonic"),
+    "ets": _baseline("baseline: ensemble temperature scaling", "ensemble_temperature", "fit_ensemble"),
+    "pts": _baseline("baseline: parameterised temperature scaling", "parameterised_temperature", "fit_parameterised"),
 }
+_RESERVED = frozenset([*METHODS, "none", "novelty"])  # The last two name rows of a comparison.
+
+
+def _own_method(name: str, fit: Any, only_if_named: bool) -> Method:
+    try:
+        inspect.signature(fit).bind("logits", "labels", "features")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a function of (logits, labels, features): {error}") from error
+    return Method("your own", f"{__name__}.own", "fit_own", only_if_named=only_if_named, own_fit=fit)
+
+
+def register_method(name: str, fit: Callable[..., Callable[..., Any]]) -> None:
+    """Add your own method to `fit`, `compare` and configs. docs/extending.md has the whole contract.
+
+    It is fitted on all calibration rows, and again without each of five folds, which gives its sets and thresholds.
+
+    Args:
+        name: of letters, digits, `-`, `_` and `.`. Using a name of your own again replaces that method.
+        fit: a function of NumPy `(logits, labels, features)`, where `features` may be None. It returns a function of
+            `(logits, features)` that gives probabilities.
+
+    Examples:
+        >>> import adats_jax as adats
+        >>> from scipy.special import softmax
+        >>> register_method("halved", lambda logits, labels, features: lambda logits, _: softmax(logits / 2, axis=1))
+        >>> adats.fit(logits, labels, method="halved").predict_proba([2.0, 0, 0, 0]).round(2)
+        array([0.48, 0.17, 0.17, 0.17], dtype=float32)
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+        raise InputError(f"a method's name is made of letters, digits, -, _ and ., and {name!r} is not")
+    if name in _RESERVED:
+        raise InputError(f"the name {name!r} is taken by adats-jax; choose another")
+    METHODS[name] = _own_method(name, fit, only_if_named=False)
 
 
 def find_method(name: Any) -> Method:
+    """An import path, such as my_package.methods:fit, names a user's own function."""
+    if is_import_path(name):
+        return _own_method(name, resolve(name), only_if_named=True)
     if not isinstance(name, str) or name not in METHODS:
-        raise InputError(f"there is no method {name!r}; the methods are {', '.join(METHODS)}")
+        raise InputError(f"there is no method {name!r}; the methods are {', '.join(METHODS)}, or your own as package:function")
     return METHODS[name]
 
 

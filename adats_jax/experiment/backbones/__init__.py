@@ -1,1 +1,1 @@
-"""Flax classifiers that return their features and their logits."""
+"""Flax classifiers that return their logits and their features."""

@@ -4,30 +4,17 @@ import dataclasses
 import functools
 import math
 import pkgutil
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Shaped
 
-from adats_jax.experiment.backbones.families import FAMILIES
+from adats_jax.experiment.backbones.families import FAMILIES, Architecture
+from adats_jax.experiment.backbones.networks import LinenNetwork, NnxNetwork, Variables
+from adats_jax.experiment.backbones.own import module_class, own_network
 from adats_jax.experiment.settings import ModelSettings
-
-
-class Variables(NamedTuple):
-    """Arrays by their dotted paths."""
-
-    parameters: dict[str, Array]
-    batch_statistics: dict[str, Array]
-
-
-def _by_path(state: Any) -> dict[str, Array]:
-    return {".".join(map(str, path)): variable.get_value() for path, variable in nnx.to_flat_state(state)}
-
-
-def _variables(model: nnx.Module) -> Variables:
-    return Variables(_by_path(nnx.state(model, nnx.Param)), _by_path(nnx.state(model, nnx.BatchStat)))
+from adats_jax.runtime.importing import source_digest
 
 
 def resolved_precision(model: ModelSettings) -> str:
@@ -43,54 +30,76 @@ class Backbone:
     num_classes: int
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.25,)
+    from_file: Architecture | None = None  # With off-the-shelf weights, it overrules the name in `model`.
 
     @property
     def dtype(self) -> Any:
         return jnp.dtype(resolved_precision(self.model))
 
-    def _build(self, key: Array) -> Any:
-        family, depth, width = self.model.shape
-        # Off-the-shelf weights expect colour; grey images are repeated to fit.
-        channels = 3 if self.model.weights else self.image_shape[-1]
-        network = pkgutil.resolve_name(FAMILIES[family].network)
-        return network(self.num_classes, channels, depth, width, self.model.stem, self.dtype, nnx.Rngs(key))
+    @property
+    def architecture(self) -> Architecture | None:
+        """None for a user's own module."""
+        return self.from_file or self.model.architecture
+
+    @property
+    def label(self) -> str:
+        return self.model.label if self.from_file is None else self.from_file.label
 
     @functools.cached_property
-    def _abstract(self) -> Any:
-        return nnx.eval_shape(lambda: self._build(jax.random.key(0)))
+    def _network(self) -> NnxNetwork | LinenNetwork:
+        if (architecture := self.architecture) is None:
+            return own_network(self.model, jax.ShapeDtypeStruct((3, *self.image_shape), self.dtype), self.num_classes)
+        family, depth, width, stem, layout = architecture
+        # Off-the-shelf weights expect colour; grey images are repeated to fit.
+        channels = 3 if self.from_file else self.image_shape[-1]
+        network, more = pkgutil.resolve_name(FAMILIES[family].network), {"layout": layout} if layout else {}
+        return NnxNetwork(functools.partial(network, self.num_classes, channels, depth, width, stem, self.dtype, **more))
+
+    @functools.cached_property
+    def _shapes(self) -> Variables:
+        return jax.eval_shape(self._network.initialise, jax.random.key(0))
 
     def shapes(self) -> Variables:
-        return _variables(self._abstract)
+        return self._shapes
+
+    def identity(self) -> list[Any]:
+        """JSON that changes when the network does. For a user's own module, asking for it checks its contract."""
+        if self.architecture is not None:
+            return [self.architecture[:3], self.architecture.stem]
+        shapes = [{name: leaf.shape for name, leaf in part.items()} for part in self.shapes()]
+        return [self.model.name, self.model.depth, self.model.width, source_digest(module_class(self.model.name)), shapes]
 
     def initialise(self, seed: Array) -> Variables:
         # XLA's own bit generator compiles several times faster than the default one.
-        return _variables(self._build(jax.random.key(seed, impl="rbg")))
+        return self._network.initialise(jax.random.key(seed, impl="rbg"))
 
     def apply(
-        self, variables: Variables, images: Shaped[Array, "batch height width channels"], training: bool
+        self,
+        variables: Variables,
+        images: Shaped[Array, "batch height width channels"],
+        training: bool,
+        key: Array | None = None,
     ) -> tuple[Array, Array, dict[str, Array]]:
-        """Features, logits and the new batch statistics, for pixels from 0 to 255."""
-        graph, state = nnx.split(self._abstract)
-        values = variables.parameters | variables.batch_statistics
-        filled = nnx.map_state(lambda path, variable: variable.replace(values[".".join(map(str, path))]), state)
-        model = nnx.merge(graph, filled, copy=True)
-        model.set_attributes(use_running_average=not training, raise_if_not_found=False)
-        if self.model.weights:
+        """Features, logits and the new batch statistics, for pixels from 0 to 255. `key` is for dropout."""
+        if self.from_file:
             images = jnp.broadcast_to(images, (*images.shape[:-1], 3))
-        pixels = (images / 255 - jnp.asarray(self.mean)) / jnp.asarray(self.std)
-        features, logits = model(pixels.astype(self.dtype))
-        return features, logits, _variables(model).batch_statistics
+        pixels = ((images / 255 - jnp.asarray(self.mean)) / jnp.asarray(self.std)).astype(self.dtype)
+        key = jax.random.key(0) if key is None else key
+        (logits, features), statistics = self._network.apply(variables, pixels, training, key)
+        return features.astype(jnp.float32), logits.astype(jnp.float32), statistics
 
     @functools.cached_property
     def forward_flops(self) -> int:
-        """Twice the multiply-adds of the convolutions and the classifier, for one image."""
+        """Twice the multiply-adds of the convolutions and the dense layers, for one image."""
         image = jax.ShapeDtypeStruct((1, *self.image_shape), jnp.uint8)
         traced = jax.make_jaxpr(functools.partial(self.apply, training=False))(self.shapes(), image)
         total = 0
         for equation in traced.eqns:
             if equation.primitive.name in ("conv_general_dilated", "dot_general"):
                 kernel, output = (variable.aval.shape for variable in (equation.invars[1], equation.outvars[0]))  # type: ignore[union-attr,attr-defined]
-                total += 2 * math.prod(kernel[:-1]) * math.prod(output)
+                is_dense = equation.primitive.name == "dot_general"
+                summed = equation.params["dimension_numbers"][0][1] if is_dense else range(len(kernel) - 1)
+                total += 2 * math.prod(kernel[axis] for axis in summed) * math.prod(output)
         return total
 
     @property

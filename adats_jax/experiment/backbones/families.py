@@ -3,8 +3,48 @@
 import dataclasses
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 RESNET_BLOCKS = {14: (1, 1, 1, 1), 26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+_EXPANSION = 4  # Of a bottleneck block, as in He et al.
+
+
+class Stage(NamedTuple):
+    blocks: int
+    width: int  # Inside a block.
+    outputs: int
+
+
+class ResNetLayout(NamedTuple):
+    stages: tuple[Stage, ...]
+    is_bottleneck: bool = True
+    pads_shortcut: bool = False  # With zeros, as He et al. do on CIFAR, and not by a 1x1 convolution.
+
+    @classmethod
+    def standard(cls, depth: int, width: int) -> "ResNetLayout":
+        counts = enumerate(RESNET_BLOCKS[depth])
+        return cls(tuple(Stage(count, width << stage, _EXPANSION * width << stage) for stage, count in counts))
+
+    @property
+    def depth(self) -> int:
+        return 2 + (2 + self.is_bottleneck) * sum(stage.blocks for stage in self.stages)
+
+
+class Architecture(NamedTuple):
+    family: str
+    depth: int
+    width: int
+    stem: str = "cifar"
+    layout: ResNetLayout | None = None  # Of a ResNet that was read from a file.
+
+    @property
+    def label(self) -> str:
+        if self.layout is not None:
+            if (widening := self.layout.stages[0].width // self.width) > 1:
+                return f"wide_resnet{self.depth}_{widening}"
+            if (len(self.layout.stages), self.width) == (3, 16):  # The CIFAR networks of He et al.
+                return f"resnet{self.depth}"
+        return FAMILIES[self.family].label(self.depth, self.width)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +58,6 @@ class Family:
     depths: str
     share_of_cpu_peak: float  # Measured at full size, to estimate the time of training.
     stems: tuple[str, ...] = ("cifar",)
-    loads_weights: bool = False
 
 
 FAMILIES = {
@@ -32,7 +71,6 @@ FAMILIES = {
         depths=f"one of {', '.join(map(str, RESNET_BLOCKS))}",
         share_of_cpu_peak=0.3,
         stems=("cifar", "imagenet"),
-        loads_weights=True,
     ),
     "wrn": Family(
         f"{__package__}.wide_resnet:WideResNet",

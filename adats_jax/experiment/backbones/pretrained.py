@@ -1,40 +1,108 @@
-"""PyTorch ResNet weights, from safetensors."""
+"""PyTorch ResNets and wide ResNets from safetensors: their architecture, from names and shapes, and their weights."""
+
+import itertools
+import re
+from pathlib import Path
 
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.experiment.backbones.backbone import Backbone, Variables
-from adats_jax.files.stored import open_safetensors
+from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.backbones.families import Architecture, ResNetLayout, Stage
+from adats_jax.experiment.backbones.networks import Variables
+from adats_jax.files.stored import StoredArray, open_safetensors
 
 _LEAF_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
-# CIFAR implementations have their own names for two parts.
-_SYNONYMS = {".shortcut.": ".downsample.", "linear.": "fc."}
+_STEMS = {(3, 3): "cifar", (7, 7): "imagenet"}
+_KNOWN = "ResNets and wide ResNets, in the layouts that docs/experiments.md lists"
+_Stored = dict[str, StoredArray]
 
 
-def _standard_name(name: str) -> str:
-    name = name.removeprefix("module.").removeprefix("_orig_mod.").removeprefix("model.")
-    for synonym, standard in _SYNONYMS.items():
-        name = name.replace(synonym, standard)
-    return name
+def weights_files(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise InputError(f"config.model.weights is {name}, and there is no such file or folder")
+    if not path.is_dir():
+        return [path]
+    files = [one for one in path.iterdir() if one.suffix == ".safetensors" and not one.name.startswith(".")]
+    if not files:
+        raise InputError(f"the folder {name} has no .safetensors file; name a PyTorch file to see how to convert it")
+    return sorted(files, key=lambda one: re.sub(r"\d+", lambda digits: digits[0].zfill(9), one.name))
 
 
-def load_torch_weights(backbone: Backbone, path: str) -> Variables:
-    stored = {_standard_name(name): array for name, array in open_safetensors(path).items()}
+def _open(path: Path) -> _Stored:
+    """Under torchvision's names. Wrappers add prefixes, and CIFAR implementations rename two parts."""
+    stored = {}
+    for name, array in open_safetensors(path).items():
+        name = re.sub(r"^((module|_orig_mod|model)\.)+", "", name)
+        if not name.endswith("num_batches_tracked"):
+            stored[re.sub(r"^linear\.", "fc.", name).replace(".shortcut.", ".downsample.")] = array
+    return stored
+
+
+def _count(stored: _Stored, pattern: str, start: int = 0) -> int:
+    return next(index for index in itertools.count(start) if pattern.format(index) not in stored) - start
+
+
+def _resnet_layout(stored: _Stored) -> ResNetLayout:
+    is_bottleneck = "layer1.0.conv3.weight" in stored
+    stages = tuple(
+        Stage(
+            blocks=_count(stored, f"layer{stage}.{{}}.conv1.weight"),
+            width=stored[f"layer{stage}.0.conv1.weight"].shape[0],
+            outputs=stored[f"layer{stage}.0.conv{2 + is_bottleneck}.weight"].shape[0],
+        )
+        for stage in range(1, 1 + min(4, _count(stored, "layer{}.0.conv1.weight", 1)))
+    )
+    return ResNetLayout(stages, is_bottleneck, pads_shortcut=not any(".downsample." in name for name in stored))
+
+
+def read_architecture(path: Path) -> Architecture:
+    stored = _open(path)
+    try:
+        width, _, *kernel = stored["conv1.weight"].shape
+        if blocks := _count(stored, "block1.layer.{}.conv1.weight"):
+            return Architecture("wrn", 6 * blocks + 4, stored["block1.layer.0.conv1.weight"].shape[0] // 16 or 1)
+        if (layout := _resnet_layout(stored)).stages and tuple(kernel) in _STEMS:
+            return Architecture("resnet", layout.depth, width, _STEMS[kernel[0], kernel[1]], layout)
+    except (KeyError, IndexError, ValueError):
+        pass
+    names = ", ".join(sorted(stored)[:3]) or "none"
+    raise InputError(f"{path} holds no network that can be read. Those are {_KNOWN}; its first arrays are {names}")
+
+
+def _name_in_file(module: str, architecture: Architecture) -> str:
+    if architecture.family != "wrn":
+        return module
+    if block := re.fullmatch(r"blocks\.(\d+)\.(\w+)", module):
+        stage, index = divmod(int(block[1]), (architecture.depth - 4) // 6)
+        return f"block{stage + 1}.layer.{index}.{block[2].replace('shortcut', 'convShortcut')}"
+    return {"stem": "conv1", "bn": "bn1"}.get(module, module)
+
+
+def load_torch_weights(backbone: Backbone, path: Path) -> Variables:
+    """Every array of the file must find its place, so that a variant of the network is refused, and not misread."""
+    stored, architecture = _open(path), backbone.architecture
+    assert architecture is not None
+    unlike = f"{path} looks like a {architecture.label}, but"
 
     def convert(name: str, wanted: tuple[int, ...]) -> np.ndarray:
         module, leaf = name.rsplit(".", 1)
-        source = f"{module}.{_LEAF_NAMES[leaf]}"
+        source = f"{_name_in_file(module, architecture)}.{_LEAF_NAMES[leaf]}"
         if source not in stored:
-            raise InputError(f"{path} has no {source}, which a {backbone.model.label} in PyTorch's layout has")
-        array = stored.pop(source).read().astype(np.float32)
+            raise InputError(f"{unlike} has no {source}. The loader knows {_KNOWN}")
+        found = stored.pop(source)
+        if module == "fc" and found.shape and found.shape[0] != backbone.num_classes:
+            raise InputError(f"{path} has {found.shape[0]} classes, but the dataset has {backbone.num_classes}")
+        array = found.read().astype(np.float32)
         array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
         if array.shape != wanted:
-            hints = {"conv1": "; check config.model.stem", "fc": f"; the dataset has {backbone.num_classes} classes"}
-            raise InputError(f"{source} in {path} gives shape {array.shape}, not {wanted}{hints.get(module, '')}")
+            raise InputError(f"{unlike} its {source} has the shape {found.shape}. The loader knows {_KNOWN}")
+        if not np.isfinite(array).all():
+            raise InputError(f"{source} in {path} holds NaN or infinity")
         return array
 
     parts = [{name: convert(name, leaf.shape) for name, leaf in part.items()} for part in backbone.shapes()]
-    unused = [name for name in stored if not name.endswith("num_batches_tracked")]
-    if unused:
-        raise InputError(f"{path} has weights that a {backbone.model.label} lacks, such as {unused[0]}")
+    if stored:
+        raise InputError(f"{unlike} also has {next(iter(stored))}. The loader knows {_KNOWN}")
     return Variables(*parts)  # type: ignore[arg-type]

@@ -1,51 +1,67 @@
-"""Bottleneck ResNets. Attributes are named as in PyTorch's, so that its weights map by name."""
+"""ResNets of basic or bottleneck blocks. Attributes are named as in PyTorch's, so that its weights map by name."""
 
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from adats_jax.experiment.backbones.families import RESNET_BLOCKS
+from adats_jax.experiment.backbones.families import ResNetLayout, Stage
 from adats_jax.experiment.backbones.layers import TORCH_DEFAULT, Layers, Maps, global_pool
 
-_EXPANSION = 4  # Of a bottleneck block, as in He et al.
 
-
-class Bottleneck(nnx.Module):
-    def __init__(self, inputs: int, width: int, stride: int, make: Layers) -> None:
-        outputs = _EXPANSION * width
-        self.conv1, self.bn1 = make.conv(inputs, width, 1), make.norm(width)
-        self.conv2, self.bn2 = make.conv(width, width, 3, stride), make.norm(width)
-        self.conv3, self.bn3 = make.conv(width, outputs, 1), make.norm(outputs)
+class Block(nnx.Module):
+    def __init__(self, inputs: int, stage: Stage, stride: int, layout: ResNetLayout, make: Layers) -> None:
+        width, outputs = stage.width, stage.outputs
+        self.is_bottleneck, self.stride, self.outputs = layout.is_bottleneck, stride, outputs
+        if self.is_bottleneck:
+            self.conv1, self.bn1 = make.conv(inputs, width, 1), make.norm(width)
+            self.conv2, self.bn2 = make.conv(width, width, 3, stride), make.norm(width)
+            self.conv3, self.bn3 = make.conv(width, outputs, 1), make.norm(outputs)
+        else:
+            self.conv1, self.bn1 = make.conv(inputs, width, 3, stride), make.norm(width)
+            self.conv2, self.bn2 = make.conv(width, outputs, 3), make.norm(outputs)
         reshapes = stride > 1 or inputs != outputs
-        self.downsample = nnx.List([make.conv(inputs, outputs, 1, stride), make.norm(outputs)] if reshapes else [])
+        self.pads = reshapes and layout.pads_shortcut
+        projects = reshapes and not self.pads
+        self.downsample = nnx.List([make.conv(inputs, outputs, 1, stride), make.norm(outputs)] if projects else [])
 
     def __call__(self, maps: Maps) -> Maps:
-        branch = nnx.relu(self.bn1(self.conv1(maps)))
-        branch = nnx.relu(self.bn2(self.conv2(branch)))
+        branch = self.bn2(self.conv2(nnx.relu(self.bn1(self.conv1(maps)))))
+        if self.is_bottleneck:
+            branch = self.bn3(self.conv3(nnx.relu(branch)))
         for layer in self.downsample:
             maps = layer(maps)
-        return nnx.relu(maps + self.bn3(self.conv3(branch)))
+        if self.pads:
+            side = (self.outputs - maps.shape[-1]) // 2
+            maps = jnp.pad(maps[:, :: self.stride, :: self.stride], [(0, 0)] * 3 + [(side, side)])
+        return nnx.relu(maps + branch)
 
 
 class ResNet(nnx.Module):
     """The CIFAR stem is one 3x3 convolution; the ImageNet stem is a strided 7x7 and a max-pool."""
 
     def __init__(
-        self, classes: int, channels: int, depth: int, width: int, stem: str, dtype: Any, rngs: nnx.Rngs
+        self,
+        classes: int,
+        channels: int,
+        depth: int,
+        width: int,
+        stem: str,
+        dtype: Any,
+        rngs: nnx.Rngs,
+        layout: ResNetLayout | None = None,
     ) -> None:
-        make = Layers(rngs, dtype, TORCH_DEFAULT)
+        make, layout = Layers(rngs, dtype, TORCH_DEFAULT), layout or ResNetLayout.standard(depth, width)
         self.pools = stem == "imagenet"
         self.conv1 = make.conv(channels, width, 7, 2) if self.pools else make.conv(channels, width, 3)
         self.bn1 = make.norm(width)
-        stages, inputs = [], width
-        for stage, count in enumerate(RESNET_BLOCKS[depth]):
-            blocks = []
-            for block in range(count):
-                blocks.append(Bottleneck(inputs, width * 2**stage, 2 if stage and not block else 1, make))
-                inputs = _EXPANSION * width * 2**stage
-            stages.append(nnx.List(blocks))
-        self.layer1, self.layer2, self.layer3, self.layer4 = stages
+        stages, inputs = [list[Block]() for _ in range(4)], width
+        for index, stage in enumerate(layout.stages):
+            for block in range(stage.blocks):
+                stages[index].append(Block(inputs, stage, 2 if index and not block else 1, layout, make))
+                inputs = stage.outputs
+        self.layer1, self.layer2, self.layer3, self.layer4 = map(nnx.List, stages)
         self.fc = make.classifier(inputs, classes)
 
     def __call__(self, images: Maps) -> tuple[Array, Array]:
@@ -55,4 +71,4 @@ class ResNet(nnx.Module):
         for block in (*self.layer1, *self.layer2, *self.layer3, *self.layer4):
             maps = block(maps)
         features = global_pool(maps)
-        return features, self.fc(features)
+        return self.fc(features), features

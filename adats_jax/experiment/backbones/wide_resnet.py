@@ -41,4 +41,4 @@ class WideResNet(nnx.Module):
         for block in self.blocks:
             maps = block(maps)
         features = global_pool(nnx.relu(self.bn(maps)))
-        return features, self.fc(features)
+        return self.fc(features), features

@@ -49,8 +49,13 @@ def _shuffled(count: int) -> np.ndarray:
     return np.random.RandomState(0).permutation(count)  # The legacy generator's stream never changes.
 
 
+def chosen_rows(count: int, limit: int) -> np.ndarray:
+    """A `limit` of 0 is none."""
+    return np.sort(_shuffled(count)[: limit or None])
+
+
 def limit_rows(images: ImageSet, rows: int) -> ImageSet:
-    return images.take(np.sort(_shuffled(len(images))[:rows])) if 0 < rows < len(images) else images
+    return images.take(chosen_rows(len(images), rows))
 
 
 class Splits:
@@ -108,3 +113,8 @@ class Splits:
     def images(self, part: str) -> ImageSet:
         split, rows = self._parts[part]
         return self._load(split).take(rows)
+
+    def whole_test_split(self) -> tuple[ImageSet, np.ndarray]:
+        """With the indices of those rows of it that are calibrated on."""
+        test_split, (split, rows) = self._parts["test"][0], self._parts["calibration"]
+        return self._load(test_split), rows if split == test_split else rows[:0]

@@ -79,7 +79,7 @@ def train_backbone(
 
     with (
         contextlib.closing(Logs(folder / "tensorboard")) as logs,
-        progress_bar(desc=f"{backbone.model.label}, seed {seed}", initial=start, total=total, unit="step") as bar,
+        progress_bar(desc=f"{backbone.label}, seed {seed}", initial=start, total=total, unit="step") as bar,
         stop_when_safe() as stop_requested,
     ):
         last_look, next_look = start, start + 1

@@ -1,7 +1,6 @@
 """One step of SGD. The batch is sharded by rows and the state is replicated, so batch statistics are global."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from jaxtyping import Array, Int
 from adats_jax.experiment.backbones.backbone import Backbone, Variables
 from adats_jax.experiment.datasets.augmentation import augment
 from adats_jax.experiment.settings import TrainSettings
+from adats_jax.experiment.training.losses import row_losses
 from adats_jax.runtime.compilation import convolution_options
 from adats_jax.runtime.sharding import by_rows, replicated
 
@@ -46,16 +46,6 @@ def total_steps(rows: int, train: TrainSettings) -> int:
     return train.epochs * (rows // train.batch_size)
 
 
-def brier_loss(logits: Array, labels: Array) -> Array:
-    return jnp.square(jax.nn.softmax(logits) - jax.nn.one_hot(labels, logits.shape[-1])).sum(axis=-1)
-
-
-_LOSSES: dict[str, Callable[[Array, Array], Any]] = {
-    "cross_entropy": optax.softmax_cross_entropy_with_integer_labels,
-    "brier": brier_loss,
-}
-
-
 def learning_rate(train: TrainSettings, last_step: int) -> optax.Schedule:
     """Divided by 10 at each milestone, which is a share of the whole run."""
     boundaries = jnp.asarray([round(milestone * last_step) for milestone in train.milestones], jnp.int32)
@@ -83,8 +73,9 @@ def make_step(backbone: Backbone, train: TrainSettings, last_step: int, mesh: Me
         images = augment(images, key, train.crop_padding, train.flip)
 
         def mean_loss(parameters: Any) -> tuple[Array, tuple]:
-            _, logits, statistics = backbone.apply(state.variables._replace(parameters=parameters), images, True)
-            losses = _LOSSES[train.loss](logits, labels)
+            variables, network_key = state.variables._replace(parameters=parameters), jax.random.fold_in(key, 2**31)
+            _, logits, statistics = backbone.apply(variables, images, True, network_key)
+            losses = row_losses(train, logits, labels)
             return losses.mean(), (losses, logits, statistics)
 
         parameters = state.variables.parameters

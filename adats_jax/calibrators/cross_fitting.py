@@ -1,0 +1,82 @@
+"""Out-of-fold results for a method that works out none of its own, by fitting it again without each fold."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from adats_jax.calibrators.folds import FOLDS, MIN_BLOCKS, assign_folds, fold_blocks
+from adats_jax.calibrators.out_of_fold import OutOfFold, row_results
+from adats_jax.calibrators.scaling import LogitMap, Scaler, scaling_of
+from adats_jax.calibrators.task import Fitted, Task
+from adats_jax.inputs.independence import dense_codes
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.numerics.softmax import Logits, scale
+from adats_jax.runtime.chunks import bulk_size, chunk_results, join_chunks
+
+_LOWEST_LOG = -69.0  # Of a label's probability, as in `metrics.nll`.
+
+
+@jax.jit
+def _chunk_results(scaler: Scaler, logits: Logits, features: Any, mapped: Logits | None, labels: jax.Array) -> tuple:
+    with jax.default_matmul_precision("highest"):
+        return row_results(scale(*scaling_of(scaler, logits, features, None, mapped)), labels)
+
+
+def scaler_results(scaler: Scaler, outputs: ClassifierOutputs) -> OutOfFold:
+    features = outputs.features if scaler.uses_features else None
+    on_host = scaler if isinstance(scaler, LogitMap) and scaler.runs_on_host else None
+    compiled = scaler if on_host is None else on_host.without_function()
+
+    def read(part: slice) -> tuple:
+        logits, own = outputs.logits[part], None if features is None else features[part]
+        return logits, own, None if on_host is None else on_host.mapped(logits, own), outputs.labels[part]
+
+    size = bulk_size(len(outputs), outputs.logits[0].size + (0 if features is None else features.shape[1]))
+    chunks = chunk_results(lambda *rows: _chunk_results(compiled, *rows), read, len(outputs), size)
+    log_probability, log_odds, predicted = join_chunks(chunks, len(outputs))
+    if scaler.keeps_class:  # Rounding may have tied two classes.
+        predicted = outputs.logits.argmax(axis=-1)
+    return OutOfFold(np.arange(len(outputs)), np.maximum(log_probability, _LOWEST_LOG), log_odds, predicted)
+
+
+def task_of_rows(task: Task, rows: np.ndarray) -> Task:
+    """For these rows of the task's sample. The one temperature and the projection stay those of all rows."""
+    sample = task.sample.take(rows)
+    assert sample.clean.groups is not None
+    sample = dataclasses.replace(sample, clean=dataclasses.replace(sample.clean, groups=dense_codes(sample.clean.groups)))
+    baseline = task.baseline.take(rows)._replace(rows=np.arange(len(rows)))
+    projected = jax.tree.map(lambda values: values[rows], task.projected)
+    return dataclasses.replace(task, rows=sample, sample=sample, baseline=baseline, projected=projected, cache={})
+
+
+def deal_folds(task: Task) -> np.ndarray | None:
+    """A fold for each row of the sample, or None if there are too few independent rows."""
+    clean = task.sample.clean
+    assert clean.groups is not None
+    blocks = fold_blocks(clean, clean.groups).codes
+    if blocks.max() + 1 < MIN_BLOCKS:
+        return None
+    return assign_folds(blocks, clean.labels, FOLDS, np.random.default_rng(task.seed))
+
+
+def with_changes(task: Task, fitted: Fitted, results: OutOfFold) -> Fitted:
+    """With the count of changed predictions in its summary."""
+    is_changed = (results.predicted != task.baseline.predicted).reshape(len(results.rows), -1).any(axis=1)
+    changed = round(is_changed.mean() * len(task.rows.clean))
+    return fitted._replace(summary=dataclasses.replace(fitted.summary, changed=changed))
+
+
+def cross_fitted(task: Task, fitted: Fitted, refit: Callable[[np.ndarray], Scaler]) -> Fitted:
+    """`refit` fits the same method to some rows of the task's sample."""
+    clean = task.sample.clean
+    if (folds := deal_folds(task)) is None:
+        note = "There are too few independent rows for folds, so its sets and thresholds are one temperature's."
+        fitted = fitted._replace(summary=dataclasses.replace(fitted.summary, notes=(*fitted.summary.notes, note)))
+        return with_changes(task, fitted, scaler_results(fitted.scaler, clean))
+    parts = [scaler_results(refit(np.flatnonzero(folds != fold)), clean.take(folds == fold)) for fold in range(FOLDS)]
+    order = np.argsort(np.argsort(folds, kind="stable"))
+    held_out = jax.tree.map(lambda *pieces: np.concatenate(pieces)[order], *parts)._replace(rows=np.arange(len(clean)))
+    return with_changes(task, fitted._replace(held_out=held_out), held_out)

@@ -1,0 +1,1 @@
+"""Published methods to compare with. docs/methods.md has their formulas."""

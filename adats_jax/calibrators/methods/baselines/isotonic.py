@@ -1,0 +1,79 @@
+"""Isotonic regression of each class against the rest, with the results scaled to sum to 1 (Zadrozny and Elkan)."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from adats_jax.calibrators.cross_fitting import cross_fitted
+from adats_jax.calibrators.methods.baselines.solving import calibration_rows
+from adats_jax.calibrators.scaling import Features, LogitMap, Logits, weights_record
+from adats_jax.calibrators.task import Fitted, Task
+from adats_jax.numerics.effective_size import effective_weights
+from adats_jax.numerics.softmax import FAR, centre, largest
+from adats_jax.runtime.records import AnyArray, float32, namespace
+
+_STEP_BLOCK = 16  # Steps are padded to a multiple of this, so that refits seldom need compiling.
+# In log-odds. Scores this close count as tied, so that no step is steep enough for rounding to move a probability.
+_RESOLUTION = 2.0**-7
+
+
+def _log_odds(logits: Logits) -> Logits:
+    """Of each class against the rest. Unlike a probability, it keeps its precision near 1."""
+    xp, centred = namespace(logits), namespace(logits).maximum(centre(logits), -FAR)
+    weights, is_top = xp.exp(centred), centred == largest(centred)
+    small, ties = (values.sum(axis=1, keepdims=True) for values in (xp.where(is_top, 0, weights), xp.where(is_top, weights, 0)))
+    return centred - xp.log(xp.where(is_top, small + (ties - 1), small + (ties - weights)))
+
+
+@weights_record
+class Isotonic(LogitMap, kind="isotonic"):
+    """Each class's probability starts at `lowest`, and climbs by each of `rises` along a ramp of log-odds."""
+
+    lowest: Float[AnyArray, " classes"]
+    starts: Float[AnyArray, "steps classes"]
+    widths: Float[AnyArray, "steps classes"]
+    rises: Float[AnyArray, "steps classes"]
+
+    def mapped(self, logits: Logits, features: Features | None) -> Logits:
+        climbed = jnp.clip((_log_odds(logits)[:, None] - self.starts) / self.widths, 0, 1)
+        return jnp.log(self.lowest + (climbed * self.rises).sum(axis=1))
+
+
+def _fit_class(levels: np.ndarray, weights: np.ndarray, hits: np.ndarray, classes: int) -> tuple[float, np.ndarray]:
+    """The lowest probability, and the start, width and rise of each step. `levels` are the distinct scores."""
+    from scipy.optimize import isotonic_regression
+
+    levels, hits, weights = (values[weights > 0] for values in (levels, hits, weights))
+    firsts = isotonic_regression(hits / weights, weights=weights).blocks[:-1]
+    block_hits, block_weights = np.add.reduceat(hits, firsts), np.add.reduceat(weights, firsts)
+    rates = block_hits / block_weights
+    # A block with no row of the class would give it a probability of 0, and a later row an infinite loss. It gets
+    # half a row, shared among the classes.
+    rates[0] = rates[0] or min(1 / classes / (block_weights[0] + 1), *rates[1:2], 1)
+    starts = levels[firsts[1:] - 1]
+    return rates[0], np.stack([starts, levels[firsts[1:]] - starts, np.diff(rates)])
+
+
+def _fit(task: Task) -> Fitted:
+    outputs = calibration_rows(task)
+    weights, classes = effective_weights(outputs.row_weights).astype(np.float64), outputs.num_classes
+    rounded = np.round(_log_odds(outputs.logits).T / _RESOLUTION) * _RESOLUTION
+    distinct = [np.unique(scores, return_inverse=True) for scores in rounded]
+
+    def fit(chosen: np.ndarray) -> Isotonic:
+        own, fits = weights * (np.bincount(chosen, minlength=len(weights)) > 0), []
+        for label, (levels, index) in enumerate(distinct):
+            totals = (np.bincount(index, values) for values in (own, own * (outputs.labels == label)))
+            fits.append(_fit_class(levels, *totals, classes=classes))
+        longest = max(1, *(steps.shape[1] for _, steps in fits))
+        table = np.zeros((3, -(-longest // _STEP_BLOCK) * _STEP_BLOCK, classes), np.float32)
+        table[1] = 1
+        for label, (_, steps) in enumerate(fits):
+            table[:, : steps.shape[1], label] = steps
+        return Isotonic(task.temperature, float32([lowest for lowest, _ in fits]), *table)
+
+    return cross_fitted(task, task.fitted(fit(np.arange(len(weights)))), fit)
+
+
+def fit_isotonic(tasks: list[Task]) -> list[Fitted]:
+    return list(map(_fit, tasks))

@@ -1,0 +1,73 @@
+"""Parameterised temperature scaling (Tomani, Cremers and Buettner): a small network reads T from the top logits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from adats_jax.calibrators.cross_fitting import cross_fitted
+from adats_jax.calibrators.methods.baselines.solving import Rows, calibration_rows, minimise
+from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, weights_record
+from adats_jax.calibrators.task import Fitted, Task
+from adats_jax.numerics.softmax import FAR, PerRow, centre
+from adats_jax.runtime.records import AnyArray, float32
+
+_TOP_LOGITS, _HIDDEN = 10, 5  # As published, with two hidden layers.
+_INPUT_SCALE, _MAX_LOG_FACTOR = 5.0, 3.0  # Tempered logits span about this, and T stays within a factor of 20.
+# The precision of the prior on the weights. It and the steps were chosen out of fold, on the calibration rows of the
+# sets in docs/results.md.
+_PENALTY, _STEPS = 0.1, 100
+_Layers = dict[str, Any]
+
+
+def _factor(layers: _Layers, top: Logits) -> PerRow:
+    hidden = top / _INPUT_SCALE
+    for name in ("first", "second"):
+        hidden = jnp.maximum(hidden @ layers[f"{name}_kernel"] + layers[f"{name}_bias"], 0)
+    return jnp.exp(jnp.clip(hidden @ layers["last_kernel"] + layers["last_bias"], -_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))[:, 0]
+
+
+@weights_record
+class ParameterisedTemperature(Scaler, kind="parameterised-temperature"):
+    temperature: Float[AnyArray, ""]
+    layers: dict[str, AnyArray]
+
+    def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
+        top, _ = jax.lax.top_k(jnp.maximum(logits / self.temperature, -FAR), len(self.layers["first_kernel"]))
+        return Scaling(self.temperature * _factor(self.layers, top))
+
+
+def _loss(layers: _Layers, rows: Rows) -> jax.Array:
+    """The squared error of the probabilities, as published."""
+    tempered, top = rows.inputs
+    weights = jnp.where(rows.is_masked, 0, jnp.exp(jnp.maximum(tempered / _factor(layers, top)[:, None], -FAR / 2)))
+    errors = weights / weights.sum(axis=1, keepdims=True) - jax.nn.one_hot(rows.labels, tempered.shape[1])
+    prior = sum(jnp.square(values).sum() for name, values in layers.items() if "kernel" in name)
+    return rows.weights @ jnp.square(errors).sum(axis=1) + _PENALTY * prior / 2
+
+
+def _starting_layers(inputs: int, rng: np.random.Generator) -> _Layers:
+    """The last layer is 0, so it starts as the one temperature."""
+    layers = {}
+    for name, rows, columns in (("first", inputs, _HIDDEN), ("second", _HIDDEN, _HIDDEN), ("last", _HIDDEN, 1)):
+        layers[f"{name}_kernel"] = float32(rng.normal(size=(rows, columns)) * np.sqrt(2 / rows) * (name != "last"))
+        layers[f"{name}_bias"] = np.full(columns, 0.5 * (name != "last"), np.float32)
+    return layers
+
+
+def _fit(task: Task) -> Fitted:
+    outputs = calibration_rows(task)
+    tempered = np.maximum(centre(outputs.logits) / task.temperature, -1e4)
+    top = np.maximum(np.sort(tempered, axis=1)[:, ::-1][:, :_TOP_LOGITS], -FAR)
+    rows, start = Rows.of(outputs, (tempered, top)), _starting_layers(top.shape[1], np.random.default_rng(task.seed))
+
+    def fit(own: Rows) -> ParameterisedTemperature:
+        return ParameterisedTemperature(task.temperature, minimise(_loss, start, own, steps=_STEPS))
+
+    return cross_fitted(task, task.fitted(fit(rows)), lambda chosen: fit(rows.take(chosen)))
+
+
+def fit_parameterised(tasks: list[Task]) -> list[Fitted]:
+    return list(map(_fit, tasks))

@@ -1,0 +1,106 @@
+"""A user's own method, given as a function that fits and returns a function that predicts."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adats_jax.calibrators.cross_fitting import cross_fitted
+from adats_jax.calibrators.scaling import Features, LogitMap, Logits, Scaler, weights_record
+from adats_jax.calibrators.task import Fitted, Task
+from adats_jax.errors import InputError, warn
+from adats_jax.inputs.arrays import is_traced
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.inputs.rows import arrange
+from adats_jax.runtime.importing import describe_error
+from adats_jax.runtime.records import float32
+
+_SMALLEST_PROBABILITY = 1e-30  # As in `metrics.nll`.
+
+
+@weights_record
+class OwnFunction(LogitMap, kind="own-function"):
+    """Outside `jit` the function gets NumPy arrays, so it may use any library."""
+
+    function: Callable[..., Any] | None = dataclasses.field(default=None, metadata={"static": True})
+    method: str = dataclasses.field(default="", metadata={"static": True})
+    has_features: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def uses_features(self) -> bool:
+        return self.has_features
+
+    @property
+    def runs_on_host(self) -> bool:
+        return self.function is not None
+
+    def without_function(self) -> "OwnFunction":
+        return dataclasses.replace(self, function=None)
+
+    def _traced(self, logits: Logits, features: Features | None) -> Logits:
+        assert self.function is not None
+        try:
+            probabilities = jnp.asarray(self.function(logits, features), jnp.float32)
+        except Exception as error:  # It is the user's code.
+            raise InputError(
+                f"{self.method} must be written in jax.numpy to run under jit or to export ({describe_error(error)})"
+            ) from error
+        if probabilities.shape != logits.shape:  # One column, for class 1.
+            probabilities = jnp.stack([1 - probabilities.reshape(-1), probabilities.reshape(-1)], axis=1)
+        return jnp.log(jnp.maximum(probabilities, _SMALLEST_PROBABILITY))
+
+    def mapped(self, logits: Logits, features: Features | None) -> Logits:
+        assert self.function is not None
+        if is_traced(logits, features):
+            return self._traced(logits, features)
+        returned = self.function(np.array(logits), None if features is None else np.array(features, np.float32))
+        wanted = f"the function that {self.method} returns must give probabilities of shape {logits.shape}"
+        try:
+            rows = arrange(None, returned, None) if returned is not None else None
+            probabilities = None if rows is None else rows.probabilities(slice(None))
+        except InputError as error:
+            raise InputError(f"{wanted}, but its {error}") from error
+        if probabilities is None or probabilities.shape != logits.shape:
+            hint = "; a fold may lack a rare class" * (probabilities is not None and len(probabilities) == len(logits))
+            raise InputError(f"{wanted}, but gave {None if returned is None else np.shape(returned)}{hint}")
+        return float32(np.log(np.maximum(probabilities, _SMALLEST_PROBABILITY)))
+
+
+def _accepts(function: Any, *arguments: Any, **keywords: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    except ValueError:  # Some compiled functions have no signature.
+        pass
+    return True
+
+
+def _fit_rows(fit: Callable[..., Any], task: Task, rows: ClassifierOutputs, takes_weights: bool) -> Scaler:
+    method, options = task.summary.method, {"sample_weight": np.array(rows.weights)} if takes_weights else {}
+    # Copies, since a function may work in place.
+    predict = fit(*jax.tree.map(np.array, (rows.logits, rows.labels, rows.features)), **options)
+    if isinstance(predict, Scaler):
+        return predict
+    if not _accepts(predict, None, None):
+        raise InputError(f"{method} must return a function of (logits, features), but returned {predict!r:.80}")
+    return OwnFunction(task.temperature, predict, method, rows.features is not None)
+
+
+def _fit(fit: Callable[..., Any], task: Task) -> Fitted:
+    has_weights = task.rows.clean.weights is not None
+    takes_weights = has_weights and _accepts(fit, None, None, None, sample_weight=None)
+    notes = [f"{task.summary.method} takes no sample_weight, so its fit ignores the weights."]
+    notes *= has_weights and not takes_weights
+    for note in notes:
+        warn(note)
+    fitted = task.fitted(_fit_rows(fit, task, task.rows.clean, takes_weights), *notes)
+    return cross_fitted(task, fitted, lambda rows: _fit_rows(fit, task, task.sample.clean.take(rows), takes_weights))
+
+
+def fit_own(fit: Callable[..., Any], tasks: list[Task]) -> list[Fitted]:
+    return [_fit(fit, task) for task in tasks]

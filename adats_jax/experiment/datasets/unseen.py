@@ -1,0 +1,63 @@
+"""Published corrupted sets, without their copies of the images that are calibrated on.
+
+TFDS shuffles rows and keeps no common id, so the pixels must say which clean image a corrupted one was made from.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from adats_jax.experiment.datasets.images import ImageSet
+from adats_jax.experiment.datasets.splits import Splits
+
+# Of the copies, at least this share find an original of their own when the match is right. A few images of a test set
+# are near duplicates, and unrelated images find well under two thirds.
+_DISTINCT_SHARE = 0.95
+_logger = logging.getLogger(__name__)
+
+
+def _edges(images: np.ndarray) -> np.ndarray:
+    """Differences of neighbouring pixels, at unit length. Fog, brightness and contrast hardly change them."""
+    pixels = images.mean(axis=-1, dtype=np.float32)
+    edges = np.hstack([np.diff(pixels, axis=axis).reshape(len(pixels), -1) for axis in (1, 2)])
+    return edges / (np.linalg.norm(edges, axis=1, keepdims=True) + 1e-6)
+
+
+def find_originals(copies: ImageSet, clean: ImageSet) -> tuple[np.ndarray, bool]:
+    """For each copy, the most alike clean image of its class, or -1; and whether that looks like a true match."""
+    originals = np.full(len(copies), -1)
+    for label in np.intersect1d(copies.labels, clean.labels):
+        own, candidates = np.flatnonzero(copies.labels == label), np.flatnonzero(clean.labels == label)
+        likeness = _edges(copies.images(own)) @ _edges(clean.images(candidates)).T
+        originals[own] = candidates[likeness.argmax(axis=1)]
+    return originals, len(np.unique(originals)) >= _DISTINCT_SHARE * len(copies)
+
+
+class UnseenCopies:
+    """The sets of a family share one order. So it is matched once, on the first of `mildest` that matches well."""
+
+    def __init__(self, splits: Splits, mildest: Sequence[Callable[[], ImageSet]]) -> None:
+        self._splits, self._mildest = splits, mildest
+
+    def _match(self, copies: ImageSet) -> tuple[np.ndarray, bool]:
+        clean, calibration_rows = self._splits.whole_test_split()
+        originals, is_sure = find_originals(copies, clean)
+        return np.flatnonzero(~np.isin(originals, calibration_rows)), is_sure
+
+    @functools.cached_property
+    def _shared_order(self) -> tuple[np.ndarray, np.ndarray] | None:
+        for load in self._mildest:
+            unseen, is_sure = self._match(copies := load())
+            if is_sure:
+                return copies.labels, unseen
+        return None
+
+    def of(self, copies: ImageSet, name: str) -> ImageSet:
+        if self._shared_order is not None and np.array_equal(self._shared_order[0], copies.labels):
+            return copies.take(self._shared_order[1])
+        unseen, is_sure = self._match(copies)
+        if not is_sure:
+            _logger.warning("%s matches the test images poorly, so copies of calibration images may be left in.", name)
+        return copies.take(unseen)
