@@ -23,6 +23,9 @@ from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.columns import Columns, is_frame
 from adats_jax.inputs.groups import check_weights
+from adats_jax.runtime.gpu_memory import allocate_as_needed
+
+allocate_as_needed()
 
 __all__ = ["AdaTSClassifier"]
 _BLIND_TO_LABELS = tuple(

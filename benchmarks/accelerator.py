@@ -85,7 +85,9 @@ def torch_training(name: str, size: Size, platform: str, parameters: int) -> flo
 
     if {"gpu": "cuda", "cpu": "cpu"}.get(platform) != reference.DEVICE:
         return None
-    family, depth, width = ModelSettings(name, width=size.models[name]).shape
+    architecture = ModelSettings(name, width=size.models[name]).architecture
+    assert architecture is not None
+    family, depth, width = architecture[:3]
     network = (
         reference.resnet(RESNET_BLOCKS[depth], width, 100)
         if family == "resnet"

@@ -70,7 +70,9 @@ def main() -> None:
             carried = make_step(backbone, train, flags.steps, mesh)(*carried, batch)
         jax.block_until_ready(carried)
 
-    network = torch_reference.wide_resnet(*backbone.identity()[0][1:], 100)
+    architecture = backbone.architecture
+    assert architecture is not None
+    network = torch_reference.wide_resnet(architecture.depth, architecture.width, 100)
     assert sum(leaf.numel() for leaf in network.parameters()) == sum(
         leaf.size for leaf in backbone.shapes().parameters.values()
     )

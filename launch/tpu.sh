@@ -140,8 +140,8 @@ start() {
 job_state() {
   local lines
   lines=$(on_workers "if [ -f $worker ]; then bash $worker status; else echo job absent; fi") || lines=
-  # When one worker is told to stop, the others fail for want of it.
-  if grep -qE '^job exited [12]$' <<<"$lines" && ! grep -q '^job exited 143$' <<<"$lines"; then
+  # When one worker is told to stop, or is restarted, the others fail for want of it. Any other failure is the job's own.
+  if grep -q '^job exited [1-9]' <<<"$lines" && ! grep -qE '^job (exited 143|absent)$' <<<"$lines"; then
     echo failed
   elif grep -q '^job running' <<<"$lines"; then
     echo running
@@ -168,8 +168,9 @@ run_to_the_end() {
       failed)
         # Workers also fail when one of them is preempted, and the TPU's state shows that a little later.
         sleep "$poll_seconds"
-        [[ $(tpu_state) == ACTIVE ]] || continue
-        on_workers "tail -n 30 adats-job/log" >&2 || true
+        [[ $(tpu_state) == ACTIVE && $(job_state) == failed ]] || continue
+        on_workers "tail -n 100 adats-job/log" >&2 || true
+        if $keep; then on_workers "bash $worker stop" || true; fi
         outcome="the job failed; its last lines are above"
         return
         ;;

@@ -15,7 +15,8 @@ case $1 in
     # The TPU images have an older Python than the project needs.
     python3 -m pip install --quiet --user uv
     [[ -x $state/venv/bin/python ]] || python3 -m uv venv --python 3.12 "$state/venv"
-    python3 -m uv pip install --quiet --python "$state/venv/bin/python" --editable '.[experiments]' 'jax[tpu]'
+    python3 -m uv pip install --quiet --python "$state/venv/bin/python" --constraint launch/jax-constraint.txt \
+      --editable '.[experiments]' 'jax[tpu]'
     ;;
   start)
     exec 9>"$state/lock"
@@ -25,7 +26,8 @@ case $1 in
     setsid nohup bash launch/tpu_worker.sh supervise "${@:2}" >>"$state/log" 2>&1 </dev/null &
     ;;
   supervise)
-    "$state/venv/bin/python" -m adats_jax.main --distributed "${@:2}" &
+    # A crash in compiled code then leaves a Python traceback in the log too.
+    PYTHONFAULTHANDLER=1 "$state/venv/bin/python" -m adats_jax.main --distributed "${@:2}" &
     echo $! >"$state/pid"
     status=0
     wait $! || status=$?

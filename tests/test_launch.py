@@ -86,10 +86,30 @@ def test_a_preempted_spot_tpu_is_replaced_and_deleted_at_the_end(machine):
     assert "--worker=all" in start and shlex.split(start[-1].removeprefix("--command="))[3:] == JOB
 
 
-def test_a_failed_job_is_not_started_again(machine):
-    replies = {"describe": ["ACTIVE"], "tpu_worker.sh status": ["job exited 0", "job exited 2"]}
+def workers(*states):
+    return "\n".join(f"job {state}" if isinstance(state, str) else f"job exited {state}" for state in states)
+
+
+@pytest.mark.parametrize("ended", [[2], [1, "running"], [134, 134], [139, 134], [0, 137]])
+def test_a_failed_job_shows_its_log_and_is_not_started_again(machine, ended):
+    replies = {"describe": ["ACTIVE"], "sh status": [workers(0), workers(*ended)], "tail -n": ["Traceback: the cause"]}
     result = machine.run("tpu.sh", "run", *PLACE, "--", *JOB, replies=replies)
     assert result.returncode == 1 and len(machine.calls("tpu_worker.sh start")) == 1 and machine.calls("delete")
+    assert "Traceback: the cause" in result.stderr
+
+
+def test_the_other_workers_of_a_kept_tpu_are_stopped_after_a_crash(machine):
+    replies = {"describe": ["ACTIVE"], "sh status": [workers("absent"), workers(1, "running")]}
+    assert machine.run("tpu.sh", "run", *PLACE, "--keep", "--", *JOB, replies=replies).returncode == 1
+    assert machine.calls("tpu_worker.sh stop") and not machine.calls("delete")
+
+
+@pytest.mark.parametrize("ended", [[143, 134], ["absent", 134], ["absent", 1]])
+@pytest.mark.parametrize("seen_first", [[], [workers("running", 134)]])
+def test_workers_that_fail_for_want_of_a_stopped_one_are_started_again(machine, ended, seen_first):
+    polls = [workers("absent"), *seen_first, *[workers(*ended)] * (1 + len(seen_first)), workers(0, 0)]
+    result = machine.run("tpu.sh", "run", *PLACE, "--", *JOB, replies={"describe": ["ACTIVE"], "sh status": polls})
+    assert result.returncode == 0 and len(machine.calls("tpu_worker.sh start")) == 2
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,9 @@ def task_of_rows(task: Task, rows: np.ndarray) -> Task:
     """For these rows of the task's sample. The one temperature and the projection stay those of all rows."""
     sample = task.sample.take(rows)
     assert sample.clean.groups is not None
-    sample = dataclasses.replace(sample, clean=dataclasses.replace(sample.clean, groups=dense_codes(sample.clean.groups)))
+    sample = dataclasses.replace(
+        sample, clean=dataclasses.replace(sample.clean, groups=dense_codes(sample.clean.groups))
+    )
     baseline = task.baseline.take(rows)._replace(rows=np.arange(len(rows)))
     projected = jax.tree.map(lambda values: values[rows], task.projected)
     return dataclasses.replace(task, rows=sample, sample=sample, baseline=baseline, projected=projected, cache={})

@@ -143,7 +143,9 @@ def fit_method(commons: Sequence[CommonFit], method: str, augmented: bool = True
         options = check_options(method, options)
         learnt = iter(find_method(method).load()(with_mistakes, **options))
         return [
-            _as_calibrator(common, _with_held_out(task, next(learnt), method, options) if common.has_mistakes else task.fall_back())
+            _as_calibrator(
+                common, _with_held_out(task, next(learnt), method, options) if common.has_mistakes else task.fall_back()
+            )
             for task, common in zip(tasks, commons, strict=True)
         ]
 

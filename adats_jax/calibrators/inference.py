@@ -161,7 +161,9 @@ class Predictor(NamedTuple):
                 answers = self._in_chunks(read, len(rows), rows.num_classes, rows.feature_width, are_raw)
         if answers is None:
             features = None if rows.features is None else jnp.asarray(rows.features, jnp.float32)
-            answers = _answer(self.model, _traced_logits(rows), features, keys, wanted=self.wanted, are_raw_logits=are_raw)
+            answers = _answer(
+                self.model, _traced_logits(rows), features, keys, wanted=self.wanted, are_raw_logits=are_raw
+            )
         return {name: answers[name].reshape(*rows.leading, *answers[name].shape[1:]) for name in self.wanted}
 
 

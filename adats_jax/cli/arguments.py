@@ -166,7 +166,12 @@ def _parser() -> argparse.ArgumentParser:
     _add_fitting(compare)
     compare.add_argument("tests", nargs="*", default=[], help="files to score on, or to monitor if they have no labels")
     compare.add_argument("--report", metavar="FILE.html", help="also write a page with figures")
-    compare.add_argument("--methods", type=_commas, metavar="M,M", help="from those below, or your own as package:function; by default, ours but adats-paper")
+    compare.add_argument(
+        "--methods",
+        type=_commas,
+        metavar="M,M",
+        help="from those below, or your own as package:function; adats-paper and the baselines run only if named",
+    )
     compare.add_argument("--ood", metavar="FILE", help="outputs on rows of no known class, to score their detection")
     compare.add_argument("--figures", metavar="DIR", help="also write each figure as PDF and each table as LaTeX")
     compare.add_argument("--save", metavar="MODEL.adats", help="also write the recommended calibrator")
@@ -174,6 +179,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--target-accuracy", type=float, metavar="A", help="for the confidence threshold, such as 0.95"
     )
+    compare.set_defaults(predictions=None)
     _add_scoring(compare)
 
     export = command("export", "write a calibrator as an ONNX model", "model.adats -o model.onnx")

@@ -122,7 +122,7 @@ def compare(flags: Namespace) -> None:
     def announce(comparison: Comparison) -> None:
         summary = {"verdict": comparison.verdict, "recommended": comparison.recommended, "rows": comparison.rows}
         drift = [drift_as_json(*pair) for pair in comparison.drift.items()]
-        print(json.dumps(summary | {"drift": drift}) if flags.json else comparison, flush=True)
+        print(json.dumps(summary | {"drift": drift, "ood": comparison.ood}) if flags.json else comparison, flush=True)
 
     options = Options(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)})
     run_comparison(make_reader(flags), flags.calibration, flags.tests, options, announce)

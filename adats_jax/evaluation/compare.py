@@ -69,4 +69,5 @@ def cross_validate(
         }
 
     predictions, decisions = joined([part.predictions for part in parts]), joined([part.decisions for part in parts])
-    return SetPredictions(f"{name} under cross-validation", rows.clean, predictions, decisions), calibrators
+    name = f"{name} under cross-validation"
+    return SetPredictions(name, rows.clean, predictions, decisions, parts[-1].decided_by), calibrators

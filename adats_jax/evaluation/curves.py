@@ -52,7 +52,10 @@ def chance_band(confidence: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def curves(predicted: SetPredictions, method: str, bins: int) -> Curves:
-    rows, units = predicted.row_scores[method], predicted.units
+    return row_curves(predicted.row_scores[method], predicted.units, bins)
+
+
+def row_curves(rows: RowScores, units: np.ndarray, bins: int) -> Curves:
     with default_settings():
         filled, ece, per_row = jax.device_get(_binned_and_ranked(padded(RowScores(*rows.top)), bins))
     index, contributions, weights, kept_accuracy = (values[: len(units)] for values in per_row)

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.errors import CalibrationWarning
 from adats_jax.evaluation.scores import RowScores, score_rows
 from adats_jax.inputs.independence import independent_units
@@ -46,6 +47,7 @@ class SetPredictions:
     outputs: ClassifierOutputs
     predictions: dict[str, Prediction]
     decisions: dict[str, Decisions] = dataclasses.field(default_factory=dict)
+    decided_by: dict[str, str] = dataclasses.field(default_factory=dict)  # Whose probabilities each decision is on.
 
     @functools.cached_property
     def row_scores(self) -> dict[str, RowScores]:
@@ -84,6 +86,18 @@ def predict_one(calibrator: Calibrator, outputs: ClassifierOutputs) -> Predictio
 def predict_all(calibrators: Mapping[str, Calibrator], outputs: ClassifierOutputs) -> dict[str, Prediction]:
     plain = Prediction(map_rows(Partial(softmax), outputs.logits), np.ones(outputs.labels.shape, np.float32))
     return {UNCALIBRATED: plain} | {label: predict_one(one, outputs) for label, one in calibrators.items()}
+
+
+def changing_methods(calibrators: Mapping[str, Calibrator], predicted: SetPredictions) -> set[str]:
+    """Those that may change a class. A user's function cannot say, so it is judged by whether it ever did."""
+
+    def may_change(method: str, calibrator: Calibrator) -> bool:
+        if not internal.is_own_function(calibrator):
+            return not calibrator.keeps_class
+        classes = predicted.predictions[method].probabilities.argmax(axis=-1)
+        return bool(calibrator.summary.changed or (classes != predicted.outputs.logits.argmax(axis=-1)).any())
+
+    return {method for method, calibrator in calibrators.items() if may_change(method, calibrator)}
 
 
 def default_target(outputs: ClassifierOutputs) -> float:
@@ -135,4 +149,8 @@ def predict_and_decide(
         answers, threshold = predict_with_decisions(calibrator, outputs, target)
         predictions[method] = Prediction(answers["probabilities"], answers["temperature"])
         decisions[method] = summarised(threshold, answers["accepted"], answers["prediction_set"])
-    return SetPredictions(name, outputs, predictions, decisions)
+    decided_by = {
+        method: method if method == UNCALIBRATED or internal.has_own_decisions(calibrators[method]) else BASELINE_METHOD
+        for method in decisions
+    }
+    return SetPredictions(name, outputs, predictions, decisions, decided_by)

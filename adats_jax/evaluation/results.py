@@ -43,6 +43,7 @@ def comparison_rows(
                 "ece_if_calibrated": ece_if_calibrated(rows, bins, seed),
                 "accuracy_at_90": _mean(rows.correct, rows.weights * near_90 * (near_90.sum() >= _MIN_ROWS_NEAR_90)),
                 "target_accuracy": target,
+                "decided_by": predicted.decided_by.get(method),
                 **_decision_figures(predicted.decisions.get(method), rows),
             }
         )

@@ -35,12 +35,21 @@ def _side_effects(change: Differences) -> str:
     return effects + f", though its ECE is {100 * change.ece.value:.1f} points higher" * change.ece.is_higher
 
 
-def recommend(results: Mapping[str, Mapping[str, Differences]], changing: Collection[str]) -> tuple[str, list[str]]:
+def _against_one_temperature(change: Difference) -> str:
+    if change.is_lower or change.is_higher:
+        return f"{_by(change)} {'better' if change.is_lower else 'worse'} than one temperature in NLL"
+    return "no better than one temperature"
+
+
+def recommend(
+    results: Mapping[str, Mapping[str, Differences]], changing: Collection[str], given: Collection[str] = ()
+) -> tuple[str, list[str]]:
     """The method to use, and why. The first sentence is the headline.
 
-    The first set decides; `changing` are the methods that may change a class."""
+    The first set decides; `changing` are the methods that may change a class. Those that were `given` as
+    predictions have no calibrator, so they are described and never chosen."""
     (name, first), *others = results.items()
-    candidates = [method for method in first if method not in (UNCALIBRATED, BASELINE_METHOD)]
+    candidates = [method for method in first if method not in (UNCALIBRATED, BASELINE_METHOD, *given)]
     keeping = [method for method in candidates if method not in changing]
     chosen, changer = _best(keeping, first), _best([method for method in candidates if method in changing], first)
     uncalibrated = first[UNCALIBRATED].nll
@@ -63,6 +72,7 @@ def recommend(results: Mapping[str, Mapping[str, Differences]], changing: Collec
         for method in candidates
         if first[method].nll.is_lower and _cost(first[method]) >= 0
     ]
+    sentences += [f"Of the predictions given, {one} is {_against_one_temperature(first[one].nll)}." for one in given]
     if uncalibrated.is_higher:
         sentences.append(f"Uncalibrated, the NLL is {_by(uncalibrated)} above that of one temperature.")
     elif uncalibrated.is_lower:
@@ -72,11 +82,8 @@ def recommend(results: Mapping[str, Mapping[str, Differences]], changing: Collec
     for other, differences in others:
         change = differences[chosen].nll
         if chosen != BASELINE_METHOD:
-            relation = "no better than one temperature"
-            if change.is_lower or change.is_higher:
-                relation = f"{_by(change)} {'better' if change.is_lower else 'worse'} than one temperature in NLL"
             subject = "the uncalibrated classifier" if chosen == UNCALIBRATED else chosen
-            sentences.append(f"On {other}, {subject} is {relation}.")
+            sentences.append(f"On {other}, {subject} is {_against_one_temperature(change)}.")
         best = min(keeping, key=lambda method: differences[method].nll.value, default=chosen)
         if differences[best].nll.is_lower and differences[best].nll.high < change.low:
             sentences.append(f"On {other} the best is {best}, {_by(differences[best].nll)} below one temperature.")

@@ -189,7 +189,11 @@ class NetworkSpec(NamedTuple):
 
 def _training_identity(train: TrainSettings) -> dict[str, Any]:
     """Keys that play no part are left out, so that folders named before a key existed are still found."""
-    is_used = {"clip_norm": train.clip_norm, "label_smoothing": train.label_smoothing, "focal_gamma": train.loss == "focal"}
+    is_used = {
+        "clip_norm": train.clip_norm,
+        "label_smoothing": train.label_smoothing,
+        "focal_gamma": train.loss == "focal",
+    }
     return {key: value for key, value in dataclasses.asdict(train).items() if is_used.get(key, True)}
 
 

@@ -11,7 +11,13 @@ from etils import epath
 
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.evaluation.bootstrap import paired_bootstrap
-from adats_jax.evaluation.predictions import SetPredictions, default_target, predict_all, predict_and_decide
+from adats_jax.evaluation.predictions import (
+    SetPredictions,
+    changing_methods,
+    default_target,
+    predict_all,
+    predict_and_decide,
+)
 from adats_jax.evaluation.results import comparison_rows
 from adats_jax.evaluation.verdict import recommend
 from adats_jax.experiment import remote
@@ -23,7 +29,7 @@ from adats_jax.experiment.scoring import Row
 from adats_jax.experiment.stages import load_calibrators
 from adats_jax.experiment.tables import experiment_tables, extra_sight
 from adats_jax.report.comparison_tables import plain_answers
-from adats_jax.report.page import Report, draw_plots, render_page
+from adats_jax.report.page import Report, draw_plots, lead_plot, render_page
 from adats_jax.report.rendering import FORMATS, as_text, wrap
 from adats_jax.report.table import Cell, Number, Table
 from adats_jax.runtime.progress import with_progress
@@ -65,7 +71,9 @@ def _whole_split_errors(plans: list[Plan]) -> list[Table]:
         "On the calibration and the test rows together. If it is not the published error, check config.data.mean, "
         "config.data.std and the order of the classes."
     )
-    return [Table("networks", "The networks", guide, ["Dataset", "Backbone", "Images", "Error %"], body, 2)] * bool(body)
+    return [Table("networks", "The networks", guide, ["Dataset", "Backbone", "Images", "Error %"], body, 2)] * bool(
+        body
+    )
 
 
 def _model_verdict(plan: Plan, rows: list[Row]) -> tuple[str, list[str]]:
@@ -73,7 +81,7 @@ def _model_verdict(plan: Plan, rows: list[Row]) -> tuple[str, list[str]]:
     for member in plan.members:
         calibrators, outputs = load_calibrators(plan, member), member.outputs(test)
         runs.append(SetPredictions(test.name, outputs, predict_all(calibrators, outputs)))
-        changing |= {label for label, calibrator in calibrators.items() if not calibrator.keeps_class}
+        changing |= changing_methods(calibrators, runs[-1])
     differences = paired_bootstrap(runs, BASELINE_METHOD, plan.settings.evaluate.bins, 0)
     chosen, sentences = recommend({f"the {test.name} test set": differences}, changing)
     if corrupted := _corrupted_rows(plan, rows):
@@ -134,9 +142,10 @@ def write_experiment_report(
     sets = [predict_and_decide(name, calibrators, outputs, target) for name, outputs in shown.items()]
     decided = comparison_rows(sets[0], paired_bootstrap(sets[:1], BASELINE_METHOD, bins, 0), bins, target, 0)
     plots = draw_plots(sets, calibrators, bins, True, _corrupted_rows(first, rows))
-    images = {plot.name: plot.render("png") for plot in with_progress(plots, "Drawing")}
+    lead = lead_plot(sets[0], choices[0], bins)
+    images = {plot.name: plot.render("png") for plot in with_progress([lead, *plots], "Drawing")}
     figures = {f"{name}.png": image for name, image in images.items()} | {
-        f"{plot.name}.pdf": plot.render("pdf") for plot in plots
+        f"{plot.name}.pdf": plot.render("pdf") for plot in (lead, *plots)
     }
     _replace_files(workdir / "figures", figures)
     written = {table.name + suffix: render(table).encode() for table in tables for suffix, render in FORMATS.items()}
@@ -153,6 +162,7 @@ def write_experiment_report(
         summaries={label: str(calibrator.summary) for label, calibrator in calibrators.items()},
         config=configs if len(plans) > 1 else configs[_model_name(first)],
         answers=plain_answers(decided, choices[0], explanations[0][0]) if len(plans) == 1 else {},
+        lead=lead,
     )
     remote.write_file(workdir / "report.html", render_page(report, images))
     _logger.info("Wrote %s", workdir / "report.html")

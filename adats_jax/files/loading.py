@@ -13,7 +13,7 @@ from adats_jax.files.opening import describe, open_outputs
 from adats_jax.files.roles import Names, find_one
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.checks import check_calibration_set, check_targets, read_outputs
+from adats_jax.inputs.checks import Targets, check_calibration_set, check_targets, read_outputs
 from adats_jax.inputs.classes import class_order, is_first_class, settle_names
 from adats_jax.inputs.columns import is_frame
 from adats_jax.inputs.groups import check_weights
@@ -150,6 +150,19 @@ class Reader:
         rows, extras = self.rows(arrays), (arrays.get("groups"), arrays.get("sample_weight"))
         targets = check_targets(rows, schema, arrays.get("labels"), self.ignore_label, *extras)
         return read_outputs(rows, targets, schema.class_names)
+
+    def unlabelled(self, data: Data) -> ClassifierOutputs:
+        """Rows in the form of the schema. Any labels, groups and weights that they have are not read."""
+        assert self.schema is not None
+        with naming(describe(data)):
+            if isinstance(data, Mapping):
+                arrays = self.arrays(data)
+            else:
+                (file := self.open(data)).require(file.score_role)
+                arrays, _ = self._in_class_order(file.read(file.score_role, "features"), file)
+            if not len(rows := self.rows(arrays)):
+                raise TooFewRows("there are no rows")
+            return read_outputs(rows, Targets(None, np.full(len(rows), -1), None, None), self.schema.class_names)
 
     def outputs(self, data: Data) -> ClassifierOutputs:
         if self.schema is None:

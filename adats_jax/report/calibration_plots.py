@@ -1,52 +1,17 @@
 """Figures about how well each method is calibrated."""
 
 import collections
-import math
 import statistics
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from adats_jax.calibrators.methods import ADAPTED_SUFFIX
 from adats_jax.evaluation.curves import Curves
 from adats_jax.report import style
 from adats_jax.report.style import Plot
 
-_ROWS_FOR_A_LINE = 10  # In a smaller bin, one row moves the accuracy by over ten points.
 ByMethod = dict[str, Curves]
-
-
-def reliability(curves: ByMethod, set_name: str, name: str = "reliability") -> Plot:
-    rows = math.ceil(len(curves) / 4)
-    columns = math.ceil(len(curves) / rows)
-    figure = Figure((10, rows * min(3.6, 0.7 + 10 / columns)), layout="constrained")
-    strips = figure.subfigures(rows, squeeze=False, hspace=0.05)[:, 0]
-    grids = [strip.add_gridspec(2, columns, height_ratios=[3, 1]) for strip in strips]
-    for index, (method, own) in enumerate(curves.items()):
-        row, column = divmod(index, columns)
-        curve, counts = (strips[row].add_subplot(grids[row][part, column]) for part in (0, 1))
-        count, bins, band = own.rows, len(own.rows), own.chance_band[:, own.rows >= _ROWS_FOR_A_LINE]
-        used, steady, colour = count > 0, count >= _ROWS_FOR_A_LINE, style.colour(method)
-        curve.fill_between(own.confidence[steady], *band, color=style.GREY, alpha=0.25, linewidth=0)
-        curve.plot([0, 1], [0, 1], color=style.INK, linewidth=0.7, linestyle=":")
-        curve.plot(own.confidence[steady], own.accuracy[steady], color=colour, linewidth=1)
-        sizes = 6 + 60 * np.sqrt(count[used] / count.sum())
-        curve.scatter(own.confidence[used], own.accuracy[used], sizes, colour, clip_on=False)
-        curve.set(title=f"{method}: ECE {own.ece:.2%}", xlim=(0, 1), ylim=(0, 1), xticklabels=[])
-        counts.bar((np.arange(bins) + 0.5) / bins, count, 0.85 / bins, color=colour, log=True)
-        counts.set(xlim=(0, 1), ylim=(0.7, 1.5 * count.sum()), xlabel="confidence")
-        counts.yaxis.set_major_formatter("{x:,.0f}")
-        counts.minorticks_off()
-        if column == 0:
-            curve.set_ylabel("accuracy")
-            counts.set_ylabel("rows")
-    guide = (
-        "A calibrated model lies on the dotted line, and by chance alone strays within the grey band; below it, "
-        "the model is overconfident. "
-        f"The bars count each bin's rows. Bins of fewer than {_ROWS_FOR_A_LINE} are mostly noise, and are not joined."
-    )
-    return Plot(name, f"Reliability on {set_name}", guide, figure)
 
 
 def contribution_histogram(curves: ByMethod) -> Plot:
@@ -56,7 +21,7 @@ def contribution_histogram(curves: ByMethod) -> Plot:
     for panel, (method, part) in zip(axes, values.items(), strict=True):
         panel.hist(part.clip(-reach, reach), np.linspace(-reach, reach, 42), color=style.colour(method), log=True)
         panel.axvline(0, color=style.INK, linewidth=0.7, linestyle=":")
-        panel.set_title(method)
+        panel.set_title(style.short(method, 30))
         panel.yaxis.set_major_formatter("{x:,.0f}")
         panel.minorticks_off()
     figure.supxlabel("confidence less the accuracy of the row's bin", fontsize=9)
@@ -72,7 +37,7 @@ def rejection(curves: ByMethod) -> Plot:
         shown = np.unique(np.linspace(max(1, count // 20), count, 200).astype(int)) - 1
         rejected, accuracy = 1 - own.kept_share[shown], own.kept_accuracy[shown]
         look = {"color": style.colour(method), "marker": style.marker(method), "markevery": (3 * index, 24)}
-        axes.plot(100 * rejected, 100 * accuracy, label=method, linewidth=1.2, markersize=4, **look)
+        axes.plot(100 * rejected, 100 * accuracy, label=style.short(method, 30), linewidth=1.2, markersize=4, **look)
     axes.set(xlabel="least confident rows rejected, %", ylabel="accuracy of the rest, %")
     style.legend_below(figure, axes)
     guide = "A higher curve means that low confidence picks out more of the mistakes. AURRA is the area under it."

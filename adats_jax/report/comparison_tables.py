@@ -4,6 +4,7 @@ from typing import Any
 
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.evaluation.predictions import COVERAGE, UNCALIBRATED
+from adats_jax.evaluation.unknown_rows import KNOWN_KEPT, NOVELTY
 from adats_jax.report.table import Cell, Number, Table, heading, score_cell
 
 _SHOWN = ("accuracy", "nll", "ece")
@@ -20,6 +21,10 @@ def _change(row: dict[str, Any], score: str) -> Cell:
 
 def _percent(value: float | None, digits: int) -> Cell:
     return None if value is None else Number(100 * value, digits)
+
+
+def _decider(row: dict[str, Any]) -> str:
+    return row["method"] if row["decided_by"] == row["method"] else f"{row['method']}, by {row['decided_by']}"
 
 
 def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
@@ -47,7 +52,7 @@ def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
         return tables
     decisions: list[list[Cell]] = [
         [
-            *(row["dataset"], row["method"], row["threshold"] and Number(row["threshold"], 4)),
+            *(row["dataset"], _decider(row), row["threshold"] and Number(row["threshold"], 4)),
             *(_percent(row["share_kept"], 1), _percent(row["accuracy_kept"], 2)),
             *(Number(row["set_size"], 2), _percent(row["coverage"], 1)),
         ]
@@ -57,9 +62,22 @@ def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
         "A row is answered if its confidence reaches the threshold. Thresholds and sets come from the calibration "
         "rows, so these columns show whether they keep their promise. The method none is taken at face value."
     )
+    if any(row["decided_by"] != row["method"] for row in decided):
+        guide += " A method with no out-of-fold probabilities decides by one temperature's."
     columns = ["Set", "Method", "Threshold", "Answered %", "Their accuracy %", "Set size", "Coverage %"]
     title = f"Decisions: answers that are {100 * rows[0]['target_accuracy']:g}% right, and {COVERAGE:.0%} sets"
     return [*tables, Table("thresholds", title, guide, columns, decisions, 2)]
+
+
+def detection_table(rows: list[dict[str, Any]]) -> Table:
+    body: list[list[Cell]] = [[row["method"], _percent(row["auroc"], 2), _percent(row["fpr_at_95"], 2)] for row in rows]
+    guide = (
+        "A method is scored by its confidence. An AUROC of 50% is chance. FPR is the share of unknown rows that pass "
+        f"a threshold which {KNOWN_KEPT:.0%} of the known rows pass; lower is better."
+    )
+    guide += " The last row is by the calibrator's novelty." * (rows[-1]["method"] == NOVELTY)
+    title = f"Telling {rows[0]['unknown_rows']:,} unknown rows from {rows[0]['dataset']}"
+    return Table("ood", title, guide, ["Method", "AUROC %", f"FPR at {KNOWN_KEPT:.0%}, %"], body, 1)
 
 
 def plain_answers(rows: list[dict[str, Any]], recommended: str, headline: str) -> dict[str, dict[str, str]]:

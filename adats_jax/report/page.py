@@ -11,9 +11,10 @@ import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.internal import has_row_temperatures
+from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.evaluation.curves import curves
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
-from adats_jax.report import calibration_plots, temperature_plots
+from adats_jax.report import calibration_plots, reliability, temperature_plots
 from adats_jax.report.environment import describe_environment
 from adats_jax.report.rendering import compact, display_rows
 from adats_jax.report.style import Plot, styled
@@ -40,6 +41,7 @@ class Report:
     answers: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
     tables_guide: str = _ABOUT_SCORES
     figures_first: bool = False
+    lead: Plot | None = None  # It stands beside the verdict.
 
 
 def draw_plots(
@@ -58,9 +60,9 @@ def draw_plots(
     with_features = {name: calibrators[name] for name in varying if calibrators[name].uses_features}
     with styled():
         plots = [
-            calibration_plots.reliability(of_clean, clean.name),
+            reliability.by_method(of_clean, clean.name),
             *(
-                calibration_plots.reliability(own, other.name, f"reliability_{index}")
+                reliability.by_method(own, other.name, f"reliability_{index}")
                 for index, (own, other) in enumerate(zip(of_others, sets[1:], strict=True), 2)
             ),
             calibration_plots.severity(list(corrupted)) if corrupted else None,
@@ -73,6 +75,11 @@ def draw_plots(
             temperature_plots.latents(clean, with_features, of_clean[UNCALIBRATED].contributions) if latents else None,
         ]
     return [plot for plot in plots if plot is not None]
+
+
+def lead_plot(predicted: SetPredictions, recommended: str, bins: int) -> Plot:
+    after = BASELINE_METHOD if recommended == UNCALIBRATED else recommended
+    return reliability.before_and_after(predicted.as_single_label(), after, bins)
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -89,8 +96,10 @@ def _readable(value: Any) -> str:
 
 
 def render_page(report: Report, images: Mapping[str, bytes] | None = None) -> bytes:
-    """`images` are the plots as PNG by name, if they have been rendered already."""
-    images = images or {plot.name: plot.render("png") for plot in with_progress(report.plots, "Drawing")}
+    """`images` are the plots that have been rendered already, as PNG by name."""
+    images = dict(images or {})
+    plots = [plot for plot in (report.lead, *report.plots) if plot is not None and plot.name not in images]
+    images |= {plot.name: plot.render("png") for plot in with_progress(plots, "Drawing")}
     source = importlib.resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
     page = template.render(

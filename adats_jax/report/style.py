@@ -1,4 +1,4 @@
-"""One look for every figure, with Okabe and Ito's palette, which the colour-blind can tell apart."""
+"""One look for every figure, with Okabe and Ito's palette and Tol's, which the colour-blind can tell apart."""
 
 import contextlib
 import dataclasses
@@ -27,8 +27,13 @@ _METHODS = {
     "adats-fused": (GREEN, "P"),
     "adats-fused+augmented": ("#117733", "*"),
     "temperature+adapted": ("#882255", "p"),
+    "vector": ("#332288", "<"),
+    "dirichlet": ("#999933", ">"),
+    "isotonic": ("#AA4499", "h"),
+    "ets": ("#661100", "X"),
+    "pts": ("#6699CC", "8"),
 }
-_SPARE = ("#332288", "#999933", "#882255", "#44AA99")
+_SPARE = ("#44AA99", "#CC6677", "#882255", "#664400")
 _WIDTH = 10.0  # In inches: at 130 dots each, a figure fills the page's column.
 _SETTINGS: Any = {
     "axes.spines.right": False,

@@ -124,7 +124,9 @@ class Graph:
                 added = [axis for axis in range(result.ndim) if axis not in options["broadcast_dimensions"]]
                 source = self.node("Unsqueeze", inputs[0], added) if added else inputs[0]
                 return self.node("Expand", source, self._shape(result.shape))
-        raise UntranslatableError(f"this calibrator cannot be exported: the JAX primitive {name} has no ONNX translation")
+        raise UntranslatableError(
+            f"this calibrator cannot be exported: the JAX primitive {name} has no ONNX translation"
+        )
 
     def run(self, closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
         jaxpr = closed.jaxpr

@@ -175,7 +175,9 @@ def find_method(name: Any) -> Method:
     if is_import_path(name):
         return _own_method(name, resolve(name), only_if_named=True)
     if not isinstance(name, str) or name not in METHODS:
-        raise InputError(f"there is no method {name!r}; the methods are {', '.join(METHODS)}, or your own as package:function")
+        raise InputError(
+            f"there is no method {name!r}; the methods are {', '.join(METHODS)}, or your own as package:function"
+        )
     return METHODS[name]
 
 

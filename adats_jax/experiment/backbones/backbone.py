@@ -53,7 +53,9 @@ class Backbone:
         # Off-the-shelf weights expect colour; grey images are repeated to fit.
         channels = 3 if self.from_file else self.image_shape[-1]
         network, more = pkgutil.resolve_name(FAMILIES[family].network), {"layout": layout} if layout else {}
-        return NnxNetwork(functools.partial(network, self.num_classes, channels, depth, width, stem, self.dtype, **more))
+        return NnxNetwork(
+            functools.partial(network, self.num_classes, channels, depth, width, stem, self.dtype, **more)
+        )
 
     @functools.cached_property
     def _shapes(self) -> Variables:
@@ -67,7 +69,13 @@ class Backbone:
         if self.architecture is not None:
             return [self.architecture[:3], self.architecture.stem]
         shapes = [{name: leaf.shape for name, leaf in part.items()} for part in self.shapes()]
-        return [self.model.name, self.model.depth, self.model.width, source_digest(module_class(self.model.name)), shapes]
+        return [
+            self.model.name,
+            self.model.depth,
+            self.model.width,
+            source_digest(module_class(self.model.name)),
+            shapes,
+        ]
 
     def initialise(self, seed: Array) -> Variables:
         # XLA's own bit generator compiles several times faster than the default one.

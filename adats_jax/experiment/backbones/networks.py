@@ -19,7 +19,7 @@ class Variables(NamedTuple):
     batch_statistics: dict[str, Array]  # And any other state that gets no gradient.
 
 
-def _mode(module: Any, training: bool) -> dict[str, bool]:
+def _mode(module: Any, training: bool) -> dict[str, Any]:
     return {"train": training} if "train" in inspect.signature(module.__call__).parameters else {}
 
 

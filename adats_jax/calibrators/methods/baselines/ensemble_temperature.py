@@ -17,7 +17,11 @@ _START = (0.0, -3.0, -5.0)  # The logits of the shares: nearly the one temperatu
 
 def _members(logits: Logits, temperature: AnyArray) -> list[AnyArray]:
     is_open = (centre(logits) > MASKED).astype("float32")
-    return [tempered_softmax(temperature, logits), softmax(centre(logits)), is_open / is_open.sum(axis=1, keepdims=True)]
+    return [
+        tempered_softmax(temperature, logits),
+        softmax(centre(logits)),
+        is_open / is_open.sum(axis=1, keepdims=True),
+    ]
 
 
 @weights_record

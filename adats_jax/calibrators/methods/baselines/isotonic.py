@@ -21,7 +21,9 @@ def _log_odds(logits: Logits) -> Logits:
     """Of each class against the rest. Unlike a probability, it keeps its precision near 1."""
     xp, centred = namespace(logits), namespace(logits).maximum(centre(logits), -FAR)
     weights, is_top = xp.exp(centred), centred == largest(centred)
-    small, ties = (values.sum(axis=1, keepdims=True) for values in (xp.where(is_top, 0, weights), xp.where(is_top, weights, 0)))
+    small, ties = (
+        values.sum(axis=1, keepdims=True) for values in (xp.where(is_top, 0, weights), xp.where(is_top, weights, 0))
+    )
     return centred - xp.log(xp.where(is_top, small + (ties - 1), small + (ties - weights)))
 
 
@@ -63,8 +65,8 @@ def _fit(task: Task) -> Fitted:
     def fit(chosen: np.ndarray) -> Isotonic:
         own, fits = weights * (np.bincount(chosen, minlength=len(weights)) > 0), []
         for label, (levels, index) in enumerate(distinct):
-            totals = (np.bincount(index, values) for values in (own, own * (outputs.labels == label)))
-            fits.append(_fit_class(levels, *totals, classes=classes))
+            totals, hits = (np.bincount(index, values) for values in (own, own * (outputs.labels == label)))
+            fits.append(_fit_class(levels, totals, hits, classes))
         longest = max(1, *(steps.shape[1] for _, steps in fits))
         table = np.zeros((3, -(-longest // _STEP_BLOCK) * _STEP_BLOCK, classes), np.float32)
         table[1] = 1

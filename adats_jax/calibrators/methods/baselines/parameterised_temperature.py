@@ -26,7 +26,9 @@ def _factor(layers: _Layers, top: Logits) -> PerRow:
     hidden = top / _INPUT_SCALE
     for name in ("first", "second"):
         hidden = jnp.maximum(hidden @ layers[f"{name}_kernel"] + layers[f"{name}_bias"], 0)
-    return jnp.exp(jnp.clip(hidden @ layers["last_kernel"] + layers["last_bias"], -_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))[:, 0]
+    return jnp.exp(jnp.clip(hidden @ layers["last_kernel"] + layers["last_bias"], -_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))[
+        :, 0
+    ]
 
 
 @weights_record

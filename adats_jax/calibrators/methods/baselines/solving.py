@@ -27,7 +27,9 @@ def calibration_rows(task: Task) -> ClassifierOutputs:
     """Without their features, which no baseline reads."""
     clean = task.sample.clean
     if clean.num_classes > MAX_CLASSES:
-        raise InputError(f"{task.summary.method} takes up to {MAX_CLASSES:,} classes, and there are {clean.num_classes:,}")
+        raise InputError(
+            f"{task.summary.method} takes up to {MAX_CLASSES:,} classes, and there are {clean.num_classes:,}"
+        )
     return ClassifierOutputs(clean.logits, clean.labels, groups=clean.groups, weights=clean.weights)
 
 
@@ -79,4 +81,4 @@ def minimise(loss: Callable[..., Any], start: Any, rows: Rows, *arguments: Any, 
 
     options = {"maxiter": steps, "ftol": _TOLERANCE}
     best = minimize(evaluate, np.asarray(flat, np.float64), jac=True, method="L-BFGS-B", options=options).x
-    return jax.device_get(unravel(float32(best)))
+    return jax.device_get(unravel(jax.device_put(float32(best))))

@@ -1,0 +1,78 @@
+"""`compare`: it reads the files, has `evaluation/` fit and score each method, and writes the report."""
+
+from collections.abc import Mapping, Sequence
+
+from adats_jax.comparison.options import FilePath, Options
+from adats_jax.comparison.result import Comparison
+from adats_jax.comparison.running import run_comparison
+from adats_jax.files.loading import Data, Reader
+from adats_jax.files.roles import Names
+from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.classes import check_class_names
+from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL
+
+
+def compare(
+    calibration: Data,
+    *tests: Data,
+    methods: Sequence[str] | None = None,
+    augmented: Data | None = None,
+    report: FilePath | None = None,
+    save: FilePath | None = None,
+    latents: bool = False,
+    bins: int = DEFAULT_BINS,
+    seed: int = 0,
+    target_accuracy: float | None = None,
+    class_names: Values | None = None,
+    ignore_label: int | str | None = IGNORE_LABEL,
+    features: str | Sequence[str] | None = None,
+    groups: str | Values | None = None,
+    sample_weight: str | Values | None = None,
+    multilabel: bool = False,
+    predictions: Mapping[str, Values] | None = None,
+    ood: Data | None = None,
+    figures: FilePath | None = None,
+) -> Comparison:
+    """Fit each method, and test whether it beats one temperature, by a paired bootstrap over groups of rows.
+
+    Args:
+        calibration: a file, a DataFrame, or a mapping with `logits` (or `probabilities`), `labels` and perhaps
+            `features`, `groups` and `sample_weight`.
+        *tests: more of the same. The first with labels decides the verdict, and without one it cross-validates.
+            Those without labels are monitored.
+        methods: the methods to try, which may be your own, as `package:function`. By default, all that the data
+            allows, except the baselines and the slow `adats-paper`.
+        augmented: outputs on perturbed copies of the calibration rows. Adds the `+augmented` methods.
+        report: where to write an HTML page with figures.
+        save: where to write the recommended calibrator, fitted on all calibration rows.
+        latents: add a t-SNE map to the report, which takes a while.
+        bins: the number of bins in each calibration error.
+        seed: for the fits, the folds and the bootstrap.
+        target_accuracy: the accuracy that the confidence thresholds aim for; by default, half the errors or fewer.
+        class_names: the classes, in column order.
+        ignore_label: rows with this label are left out.
+        features: a table's columns of features, if they lack a usual prefix: a prefix, a pattern or a list.
+        groups: as for `fit`: the name of a column of every set, or values for the calibration rows.
+        sample_weight: the same, for weights.
+        multilabel: as for `fit`.
+        predictions: probabilities from elsewhere, by name, for every row of the first labelled test set, in the
+            calibration rows' class order. They are scored beside the methods, and never recommended.
+        ood: outputs on rows of no known class. Adds each method's AUROC and FPR at 95% for telling them from
+            the first labelled test set.
+        figures: a folder in which to write each figure as PDF and each table as LaTeX.
+
+    Returns:
+        The tables and the verdict; print it.
+
+    Examples:
+        >>> rows = {"logits": logits, "labels": labels, "features": features}
+        >>> compare(rows, methods=["adats"]).recommended
+        'adats'
+    """
+    given = {"groups": groups, "sample_weight": sample_weight}
+    named = {role: value for role, value in given.items() if isinstance(value, str)}
+    listed = features if features is None or isinstance(features, str) else tuple(features)
+    reader = Reader(Names(features=listed, **named), check_class_names(class_names), ignore_label, multilabel)
+    arrays = {role: value for role, value in given.items() if value is not None and role not in named}
+    options = Options(methods, augmented, report, save, latents, bins, seed, target_accuracy, ood, figures, predictions)
+    return run_comparison(reader, calibration, tests, options, lambda _: None, **arrays)

@@ -1,0 +1,87 @@
+"""The rows that a comparison scores: test sets, others' predictions, and rows of no known class."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from adats_jax.comparison.options import Options
+from adats_jax.errors import InputError, warn
+from adats_jax.evaluation.overlap import shared_rows
+from adats_jax.evaluation.predictions import UNCALIBRATED, Prediction, predict_all
+from adats_jax.files.loading import Data, Reader
+from adats_jax.files.opening import describe
+from adats_jax.files.source import Arrays, naming
+from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
+from adats_jax.monitoring.batch import Batch, BatchSampler
+
+
+class Tests(NamedTuple):
+    labelled: dict[str, ClassifierOutputs]
+    unlabelled: dict[str, Batch]
+    given: dict[str, Prediction]  # For the first labelled set.
+    unknown: ClassifierOutputs | None
+    cautions: list[str]
+
+
+def _test_names(tests: Sequence[Data]) -> list[str]:
+    """The shortest names that tell the sets apart."""
+    for name_of in (lambda test: Path(describe(test)).name, describe):
+        names = [name_of(test) for test in tests]
+        if len(set(names)) == len(names) and all(names) and all(isinstance(test, str | os.PathLike) for test in tests):
+            return names
+    return ["test"] if len(tests) == 1 else [f"test {number}" for number in range(1, len(tests) + 1)]
+
+
+def _require_features(name: str, outputs: ClassifierOutputs, rows: CalibrationSet) -> ClassifierOutputs:
+    if rows.clean.features is not None and outputs.features is None:
+        raise InputError(f"{name} has no features, but the calibration rows have {rows.clean.feature_width}")
+    return outputs
+
+
+def _given(
+    reader: Reader, test: Arrays, predictions: Mapping[str, Values], taken: Collection[str]
+) -> dict[str, Prediction]:
+    """Each is read in place of the test set's own scores, so that the same rows are left out."""
+    given = {}
+    for name, probabilities in predictions.items():
+        if not isinstance(name, str) or not name or name in taken:
+            raise InputError(f"each of predictions needs a name that no method has, and {name!r} is not one")
+        with naming(f"predictions[{name!r}]"):
+            outputs = reader.labelled(test | {"logits": None, "probabilities": probabilities, "features": None})
+        given[name] = predict_all({}, outputs)[UNCALIBRATED]
+    return given
+
+
+def _unknown(reader: Reader, data: Data | None, rows: CalibrationSet) -> ClassifierOutputs | None:
+    if data is not None and rows.schema.multilabel:
+        raise InputError("ood is scored by a row's confidence, which a multi-label task does not have")
+    return None if data is None else _require_features(describe(data), reader.unlabelled(data), rows)
+
+
+def read_tests(
+    reader: Reader, tests: Sequence[Data], rows: CalibrationSet, options: Options, methods: Collection[str]
+) -> Tests:
+    found = Tests({}, {}, {}, _unknown(reader, options.ood, rows), [])
+    for name, test in zip(_test_names(tests), tests, strict=True):
+        with naming(describe(test)):
+            arrays = reader.arrays(test, labelled=rows.schema.multilabel)
+            if arrays.get("labels") is None:
+                sampler = BatchSampler(rows.clean.num_classes)
+                sampler.add(reader.rows(arrays), None, arrays.get("groups"), arrays.get("sample_weight"))
+                found.unlabelled[name] = sampler.batch()
+                continue
+            outputs = reader.labelled(arrays)
+        if not found.labelled:
+            found.given.update(_given(reader, arrays, options.predictions or {}, [UNCALIBRATED, *methods]))
+        found.labelled[name] = _require_features(name, outputs, rows)
+        if shared := shared_rows(rows.clean, outputs):
+            found.cautions.append(
+                f"{shared:,} of the {len(outputs):,} rows of {name} are also calibration rows, so its scores are too "
+                "good. Test on other rows, or give one file to cross-validate."
+            )
+            warn(found.cautions[-1])
+    if options.predictions and not found.labelled:
+        raise InputError("predictions are for the rows of the first labelled test set, and there is none")
+    return found

@@ -1,0 +1,41 @@
+"""What a comparison gives back."""
+
+import dataclasses
+from typing import Any
+
+from adats_jax.monitoring.drift import Drift
+from adats_jax.report.comparison_tables import comparison_tables, detection_table
+from adats_jax.report.drift import drift_table
+from adats_jax.report.rendering import as_text, wrap
+from adats_jax.report.table import Table
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """What `compare` found. Print it for the tables and the verdict.
+
+    Attributes:
+        verdict: the answer, in a few sentences.
+        recommended: the method to use, of those that keep the predicted class; `none` to leave things be.
+        rows: for each set and method, the scores of `evaluate`, their changes from one temperature, and decisions.
+        cautions: reasons to doubt the result.
+        drift: what `monitor` found in each test set that has no labels.
+        ood: for each method, the `auroc` and `fpr_at_95` of telling the rows of `ood` from the test rows.
+    """
+
+    verdict: str
+    recommended: str
+    rows: list[dict[str, Any]]
+    cautions: tuple[str, ...] = ()
+    drift: dict[str, Drift] = dataclasses.field(default_factory=dict)
+    ood: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def __str__(self) -> str:
+        parts = [*map(as_text, tables_of(self)), *map(wrap, self.cautions), wrap(f"Verdict: {self.verdict}")]
+        return "\n\n".join(parts)
+
+
+def tables_of(comparison: Comparison) -> list[Table]:
+    tables = comparison_tables(comparison.rows)
+    tables += [detection_table(comparison.ood)] if comparison.ood else []
+    return tables + ([drift_table(list(comparison.drift.items()))] if comparison.drift else [])
