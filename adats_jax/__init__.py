@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from adats_jax.comparison import compare
     from adats_jax.evaluation.scores import evaluate
     from adats_jax.monitoring.drift import Drift
-    from adats_jax.report.reliability import plot_reliability
+    from adats_jax.report.user_axes import plot_reliability
     from adats_jax.tracking.tracker import Tracker
 
 __version__ = "0.1.0"
@@ -47,7 +47,7 @@ _HOMES = {
     "fit": "calibrators.fitting",
     "fit_seeds": "calibrators.fitting",
     "load": "calibrators.calibrator",
-    "plot_reliability": "report.reliability",
+    "plot_reliability": "report.user_axes",
     "register_method": "calibrators.methods",
 }
 

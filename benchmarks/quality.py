@@ -1,6 +1,7 @@
 """Every method against one temperature, with an ablation.
 
-python -m benchmarks.quality FOLDER [--seeds 3] [--parts test,augmented,ablation,few,multilabel] [--paper] [--peer]
+python -m benchmarks.quality FOLDER [--seeds 3] [--paper] [--peer]
+    [--parts test,baselines,augmented,ablation,few,multilabel]
 
 FOLDER has a folder for each classifier, with calibration.npz and test.npz, and perhaps shifted.npz and
 augmented.npz. Each holds logits or probabilities, labels and features. The part `multilabel` is for a folder whose
@@ -101,6 +102,14 @@ def held_out(sets: Sets, flags: argparse.Namespace) -> None:
     _print("Shifted rows", "shifted", columns)
 
 
+def baselines(sets: Sets, flags: argparse.Namespace) -> None:
+    columns = {
+        f"`{method}`": {name: against_baseline(ours(method), splits, 1) for name, splits in sets.items()}
+        for method in ("vector", "dirichlet", "isotonic", "ets", "pts")
+    }
+    _print("Baselines on test rows", "test", columns)
+
+
 def augmented(sets: Sets, flags: argparse.Namespace) -> None:
     column = {}
     for name, splits in sets.items():
@@ -154,7 +163,7 @@ def multilabel(sets: Sets, flags: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"test": held_out, "augmented": augmented, "ablation": ablation, "few": few_rows}
+    parts = {"test": held_out, "baselines": baselines, "augmented": augmented, "ablation": ablation, "few": few_rows}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=3)

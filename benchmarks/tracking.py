@@ -3,7 +3,7 @@
 python -m benchmarks.tracking [FOLDER] [--parts streams,accuracy,unlabelled,cost] [--peer]
 
 Each classifier in FOLDER has calibration.npz, and stream.npz with a `period` from 0 for each row. `cost` makes up its
-rows. --peer adds NannyML's estimate of accuracy, after `pip install nannyml`.
+rows. --peer adds NannyML's estimate of accuracy, after `pip install nannyml statsmodels`.
 """
 
 import argparse

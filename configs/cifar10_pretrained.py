@@ -20,6 +20,7 @@ def get_config() -> ConfigDict:
     config.data.std = (0.229, 0.224, 0.225)
     config.model.name = ""  # Nothing is trained, so model.weights must be given.
     config.model.precision = "float32"  # bfloat16 would change a few predictions, and so the published errors.
+    config.evaluate.adapted = True
     config.evaluate.corrupted = "available"
     config.evaluate.corrupted_images = 40_000  # With these, four CIFAR ResNets take under 20 minutes on two cores.
     return config

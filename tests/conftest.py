@@ -1,6 +1,7 @@
 import os
 import socket
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -38,6 +39,14 @@ def no_network(request, monkeypatch):
         return resolve(host, *arguments, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture(autouse=True)
+def registered_methods_are_forgotten():
+    from adats_jax.calibrators.methods import METHODS
+
+    with mock.patch.dict(METHODS):
+        yield
 
 
 @pytest.fixture

@@ -88,9 +88,10 @@ def test_the_command_writes_a_report_in_which_names_stay_text(adats, tmp_path):
     assert "&lt;img src=x&gt;" in page and "<img src=x" not in page and "<script" not in page
     assert (
         page.index("Verdict")
+        < page.index('id="before_and_after"')
         < page.index("When it says 90%")
         < page.index("<table")
-        < page.index("<figure")
+        < page.index('id="reliability"')
         < page.index("Versions and devices")
     )
     assert 'id="latents"' in page

@@ -4,14 +4,10 @@ import shutil
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 
 import adats_jax
-from adats_jax.experiment.backbones.backbone import Backbone
-from adats_jax.experiment.backbones.pretrained import load_torch_weights
-from adats_jax.experiment.settings import ModelSettings
 from adats_jax.files.loading import Reader
 from adats_jax.main import main
 from tests.classifiers import ROOT, fitted, outputs
@@ -40,41 +36,6 @@ def test_the_line_that_converts_a_torch_pickle_works(tmp_path):
     np.testing.assert_array_equal(Reader().outputs(tmp_path / "it's.npz").labels, outputs().labels)
 
 
-def test_resnet50_gives_the_logits_of_timms_weights():
-    """The reference is the ResNet of transformers, which has timm's architecture under other names."""
-    import torch
-    from huggingface_hub import hf_hub_download
-    from safetensors.torch import load_file
-    from transformers import ResNetConfig, ResNetForImageClassification
-
-    path = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
-    reference = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()
-    weights, renamed = load_file(path), {}
-    for name in reference.state_dict():
-        *parts, leaf = name.split(".")
-        kind = "conv" if parts[-1] == "convolution" else "bn"
-        if parts[0] == "classifier":
-            source = "fc"
-        elif parts[1] == "embedder":
-            source = f"{kind}1"
-        else:
-            layer = f"downsample.{int(kind == 'bn')}" if parts[6] == "shortcut" else f"{kind}{int(parts[7]) + 1}"
-            source = f"layer{int(parts[3]) + 1}.{parts[5]}.{layer}"
-        renamed[name] = weights.pop(f"{source}.{leaf}")
-    assert not weights
-    reference.load_state_dict(renamed)
-
-    from sklearn.datasets import load_sample_images
-
-    images = np.stack([image[100:324, 200:424] for image in load_sample_images().images])
-    mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-    with torch.no_grad():
-        expected = reference(torch.tensor((images / 255 - mean) / std).float().permute(0, 3, 1, 2)).logits
-    backbone = Backbone(ModelSettings("resnet50", stem="imagenet", weights=path), (224, 224, 3), 1000, mean, std)
-    _, logits, _ = jax.jit(backbone.apply, static_argnums=2)(load_torch_weights(backbone, path), images, False)
-    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
-
-
 def test_the_report_opens_offline_in_a_browser(tmp_path):
     from playwright.sync_api import sync_playwright
 
@@ -87,7 +48,9 @@ def test_the_report_opens_offline_in_a_browser(tmp_path):
         page.goto((tmp_path / "report.html").as_uri())
         assert requests == [page.url] and not problems
         assert page.locator("h2").all_inner_texts() == ["Verdict", "In plain words", "Tables", "Figures", "Details"]
-        assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 500).length") == 10
+        assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 500).length") == 11
+        lead = page.locator("#before_and_after img").bounding_box()
+        assert lead["y"] + lead["height"] < page.viewport_size["height"]
         assert page.evaluate(
             "[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)"
         )

@@ -88,7 +88,7 @@ def _model_verdict(plan: Plan, rows: list[Row]) -> tuple[str, list[str]]:
         methods = dict.fromkeys(row["method"] for row in corrupted)
         ece = {name: statistics.fmean(row["ece"] for row in corrupted if row["method"] == name) for name in methods}
         scores = ", ".join(f"{method} {ece[method]:.1%}" for method in sorted(ece, key=ece.__getitem__))
-        sentences.append(f"Mean ECE under corruption, from best to worst: {scores}.{extra_sight(corrupted)}")
+        sentences.append(f"Mean ECE under corruption, from best to worst: {scores}.")
     return chosen, sentences
 
 
@@ -123,6 +123,7 @@ def write_experiment_report(
     first, member = plans[0], plans[0].members[0]
     choices, explanations = zip(*(_model_verdict(plan, rows) for plan in plans), strict=True)
     verdict = _verdict(plans, choices, explanations)
+    verdict += [note.strip()] if (note := extra_sight([row for row in rows if row["role"] == "corrupted"])) else []
     cautions = [f"Missing from this report: {', '.join(missing)}."] if missing else []
     if any(map(_fell_back, plans)):
         cautions.append("The published corruptions could not be had, so these are our synthetic ones, and not CIFAR-C.")
@@ -143,6 +144,8 @@ def write_experiment_report(
     decided = comparison_rows(sets[0], paired_bootstrap(sets[:1], BASELINE_METHOD, bins, 0), bins, target, 0)
     plots = draw_plots(sets, calibrators, bins, True, _corrupted_rows(first, rows))
     lead = lead_plot(sets[0], choices[0], bins)
+    if len(plans) > 1:
+        lead = dataclasses.replace(lead, guide=f"Of {_model_name(first)}. {lead.guide}")
     images = {plot.name: plot.render("png") for plot in with_progress([lead, *plots], "Drawing")}
     figures = {f"{name}.png": image for name, image in images.items()} | {
         f"{plot.name}.pdf": plot.render("pdf") for plot in (lead, *plots)

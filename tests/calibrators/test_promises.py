@@ -123,7 +123,7 @@ def test_a_loaded_calibrator_is_identical(variant, tmp_path):
 def test_every_saved_weight_is_used(variant):
     model, keys = fitted(variant)._state.model, np.zeros((300, 2), np.uint32)
     traced = jax.make_jaxpr(
-        lambda one: answer(one, *map(jax.numpy.asarray, (TEST.logits, TEST.features, keys)), ("probabilities",))
+        lambda one: answer(one, *map(jax.numpy.asarray, (TEST.logits, TEST.features, keys)), wanted=("probabilities",))
     )(model)
     compiled = jax.jit(jax.extend.core.jaxpr_as_fun(traced)).lower(*jax.tree.leaves(model)).as_text()
     signature = next(line for line in compiled.splitlines() if "@main" in line)

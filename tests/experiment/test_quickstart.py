@@ -81,3 +81,31 @@ def test_two_processes_match_one(tmp_path, tmp_path_factory):
             np.testing.assert_allclose(np.load(ours), np.load(theirs), atol=1e-4)
     for ours, theirs in zip(rows_of(workdir), rows_of(alone[0]), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-3)
+
+
+CRASHING_NETWORK = """
+import jax
+from examples.own_research.models import SmallNet
+
+class Net(SmallNet):
+    def __call__(self, images):
+        if jax.process_index() == 1 and len(images) > 3:  # Past the check of the contract.
+            raise ZeroDivisionError("a fault on one host")
+        return super().__call__(images)
+"""
+
+
+def test_a_crash_in_one_process_ends_it_with_its_traceback(tmp_path):
+    """Left to JAX, it would wait 300 s for the other and then abort, which a launcher takes for preemption."""
+    (tmp_path / "crashing.py").write_text(CRASHING_NETWORK)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    result = subprocess.run(
+        [ROOT / "launch/local.sh", f"--port={port}", "--", "--config=digits", "--config.model.name=crashing:Net"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert result.returncode == 1 and "Traceback" in result.stderr and "a fault on one host" in result.stderr

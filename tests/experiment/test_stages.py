@@ -10,7 +10,7 @@ from scipy.special import softmax
 import adats_jax
 from adats_jax.experiment.config import load_config, to_settings
 from adats_jax.experiment.extras import require_experiments
-from adats_jax.experiment.plan import plan_members
+from adats_jax.experiment.plan import NetworkSpec, plan_members
 from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.results import read_plan
 from adats_jax.experiment.settings import ModelSettings, Settings
@@ -91,7 +91,12 @@ def test_a_stage_names_the_one_it_lacks(tmp_path, capsys, stage, needed):
         ("--config.train.batch_size=512", "128 rows are left"),
         ("--config.model.depth=11", "10, 16, 22"),
         ("--config.model.name=vgg", "resnet50 or wrn28-10"),
+        ("--config.model.name=no_such_package:Net", "No module named 'no_such_package'"),
+        ("--config.model.weights=nothing.safetensors", "no such file or folder"),
+        ("--config.train.label_smoothing=1", "below 1"),
+        ("--config=cifar10_pretrained", "give it --config.model.weights"),
         ("--config.calibrate.methods=platt", "adats-fused"),
+        ("--config.calibrate.methods=math:floor", "a function of (logits, labels, features)"),
         ("--config.calibrate.augmented=true", "needs adats"),
         ("--config.data.calibration_rows=5000", "some must be left"),
         ("--config.data.mean=0.1,0.2,0.3", "one channel"),
@@ -126,6 +131,8 @@ def test_a_missing_extra_is_named(monkeypatch):
 @pytest.mark.parametrize("name", [path.stem for path in (ROOT / "configs").glob("*.py")])
 def test_every_shipped_config_is_valid_and_reports_both_kinds_of_adats(name):
     config = load_config(name)
+    if "pretrained" in name:
+        config.model.weights = "resnet20.safetensors"
     for settings in [job.settings for job in expand(config, {})] if "sweep" in config else [to_settings(config)]:
         assert {"adats", "adats-paper"} <= set(settings.calibrate.methods) and settings.evaluate.adapted
         assert settings.options_of("adats-paper") == {"epochs": 50, "learning_rate": 1e-3, "batch_size": 128}
@@ -233,10 +240,17 @@ def test_seeds_in_one_run_make_an_ensemble(workdir):
     }
 
 
-def test_off_the_shelf_weights_skip_training(tmp_path):
-    write_random_resnet(tmp_path / "weights.safetensors", classes=10)
-    assert run(tmp_path, model__name="resnet14", model__width=4, model__weights=tmp_path / "weights.safetensors") == 0
-    assert rows_of(tmp_path)[0]["loss"] == "pretrained" and not list(tmp_path.glob("backbones/*/checkpoints"))
+def test_a_folder_of_weights_skips_training_and_makes_an_ensemble(tmp_path):
+    for seed, name in enumerate(("first", "second")):
+        write_random_resnet(tmp_path / f"{name}.safetensors", classes=10, seed=seed)
+    assert run(tmp_path / "run", model__weights=tmp_path) == 0
+    assert {(row["backbone"], row["loss"], row["ensemble"]) for row in rows_of(tmp_path / "run")} == {
+        ("first", "pretrained", None),
+        ("second", "pretrained", None),
+        ("all 2", "pretrained", "members"),
+        ("all 2", "pretrained", "pooled"),
+    }
+    assert not list(tmp_path.glob("run/backbones/*/checkpoints"))
 
 
 def test_a_workdir_of_format_one_is_still_reused(tmp_path):
@@ -273,7 +287,8 @@ def test_a_corrected_metric_is_scored_again(workdir, monkeypatch, capsys):
 
 def test_automatic_precision_names_a_folder_by_what_it_resolves_to(tmp_path, monkeypatch):
     def folder(precision):
-        return plan_members(as_path(tmp_path), Settings(model=ModelSettings(precision=precision)), "rows")[0].folder
+        settings = Settings(model=ModelSettings(precision=precision))
+        return plan_members(as_path(tmp_path), settings, [NetworkSpec("resnet50", [], "rows")])[0].folder
 
     assert folder("auto") == folder("float32")
     monkeypatch.setattr("jax.default_backend", lambda: "tpu")

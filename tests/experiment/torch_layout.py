@@ -9,9 +9,9 @@ from adats_jax.experiment.settings import ModelSettings
 NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var", "bias": "bias"}
 
 
-def write_random_resnet(path, classes):
+def write_random_resnet(path, classes, seed=0):
     """Returns the same weights in Flax's names and layout."""
-    shapes, rng = Backbone(ModelSettings("resnet14", width=4), (8, 8, 3), classes).shapes(), np.random.default_rng(0)
+    shapes, rng = Backbone(ModelSettings("resnet14", width=4), (8, 8, 3), classes).shapes(), np.random.default_rng(seed)
     ours, theirs = {}, {}
     for name, leaf in (shapes.parameters | shapes.batch_statistics).items():
         module, kind = name.rsplit(".", 1)

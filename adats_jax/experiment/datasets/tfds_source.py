@@ -72,6 +72,9 @@ class TfdsSource:
     def prepare(self) -> None:
         if self.is_prepared():
             return
+        # By its mode, because root, as in a container, could write there all the same.
+        if self._local_root.exists() and not os.stat(self._local_root).st_mode & 0o222:
+            raise InputError(f"{self.name} is not in {self._local_root}, which is read-only.")
         downloader.MAX_RETRIES = _DOWNLOAD_RETRIES
         try:
             with self._lock(), contextlib.redirect_stdout(sys.stderr):

@@ -6,10 +6,13 @@ from PIL import Image
 
 from adats_jax import InputError
 from adats_jax.experiment.datasets.corruptions import CIFAR_C
+from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.datasets.splits import Splits, open_source
+from adats_jax.experiment.datasets.unseen import UnseenCopies
 from adats_jax.experiment.settings import DataSettings
 from adats_jax.main import main
 from tests.experiment.runs import BEFORE_THE_REPORT, flags, rows_of
+from tests.experiment.torch_layout import write_random_resnet
 
 TINY = flags(
     model__name="wrn10-1", train__epochs=1, train__batch_size=32, data__calibration_rows=32, data__image_size=8
@@ -125,6 +128,40 @@ def test_a_folder_of_class_folders_as_people_keep_them(tmp_path, capsys):
     (photos / "car" / "0.PNG").write_bytes(b"cut")
     with pytest.raises(InputError, match="0.PNG cannot be read"):
         load(str(photos), "", "train")
+
+
+def test_without_the_published_corruptions_the_pretrained_config_says_that_it_falls_back(downloads, tmp_path, capsys):
+    write_random_resnet(tmp_path / "net.safetensors", classes=10)
+    command = ["--config=cifar10_pretrained", f"--workdir={tmp_path / 'run'}", "--config.calibrate.methods=temperature"]
+    command += flags(model__weights=tmp_path / "net.safetensors", data__data_dir=tmp_path / "tfds")
+    command += flags(evaluate__corruptions="elastic", evaluate__severities=5)
+    downloads.remove("CIFAR-10-C.tar")
+    assert main(command) == 0
+    assert all("not CIFAR-C" in text for text in capsys.readouterr())
+    assert "could not be had" in (tmp_path / "run/report.html").read_text()
+    downloads.add("CIFAR-10-C.tar")
+    assert main([*command, BEFORE_THE_REPORT]) == 0
+    assert {row["dataset"] for row in rows_of(tmp_path / "run")} == {"cifar10", "cifar10_corrupted/elastic_5"}
+
+
+def test_a_read_only_folder_is_left_as_it_is(downloads, tmp_path):
+    tmp_path.chmod(0o555)
+    with pytest.raises(InputError, match="read-only"):
+        load("cifar10_1/v6", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_corrupted_copies_of_calibration_images_are_left_out():
+    splits, rng = (
+        Splits(open_source("glyphs", ""), DataSettings(calibration_from="test"), False),
+        np.random.default_rng(0),
+    )
+    clean, calibration_rows = splits.whole_test_split()
+    order = rng.permutation(len(clean))
+    faded = 0.5 * clean.images(order) + 60 + rng.normal(size=(len(clean), *splits.image_shape))
+    copies = ImageSet.whole(faded.astype(np.uint8), clean.labels[order])
+    kept = order[UnseenCopies(splits, [lambda: copies]).of(copies, "faded").rows]
+    assert len(calibration_rows) and sorted(kept) == sorted(set(order) - set(calibration_rows))
 
 
 def test_a_set_too_large_for_memory_is_decoded_to_disk(downloads, tmp_path, monkeypatch):

@@ -7,11 +7,9 @@ import pytest
 from jax.flatten_util import ravel_pytree
 from jax.sharding import AbstractMesh, AxisType
 
-from adats_jax import InputError
 from adats_jax.calibrators.methods.paper import fitting as paper
 from adats_jax.calibrators.methods.paper.model import LATENT, Example
 from adats_jax.experiment.backbones.backbone import Backbone
-from adats_jax.experiment.backbones.pretrained import load_torch_weights
 from adats_jax.experiment.datasets import corruptions
 from adats_jax.experiment.datasets.augmentation import augment
 from adats_jax.experiment.datasets.images import ImageSet
@@ -19,16 +17,15 @@ from adats_jax.experiment.settings import ModelSettings, TrainSettings
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.extraction import extract
 from adats_jax.experiment.training.feed import dispatches, step_rows, training_batches
+from adats_jax.experiment.training.losses import row_losses
 from adats_jax.experiment.training.step import (
     Batches,
     TrainMetrics,
-    brier_loss,
     initial_state,
     learning_rate,
     make_step,
 )
 from adats_jax.runtime.sharding import DATA_AXIS, by_rows, data_mesh, replicated
-from tests.experiment.torch_layout import write_random_resnet
 
 RNG = np.random.default_rng(0)
 IMAGES = ImageSet.whole(RNG.integers(256, size=(37, 8, 8, 3), dtype=np.uint8), RNG.integers(5, size=37))
@@ -131,8 +128,21 @@ def test_milestones_scale_with_the_epochs(epochs):
     assert rates == pytest.approx([0.1, 0.01, 0.01, 0.001])
 
 
-def test_brier_loss_sums_over_classes():
-    assert brier_loss(np.log([[0.7, 0.2, 0.1]]), np.array([1])) == pytest.approx(0.49 + 0.64 + 0.01)
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, -np.log(0.2)),
+        ({"loss": "brier"}, 0.49 + 0.64 + 0.01),
+        ({"loss": "focal"}, -(0.8**3) * np.log(0.2)),
+        ({"loss": "focal", "focal_gamma": 0.0}, -np.log(0.2)),
+        ({"label_smoothing": 0.3}, -np.log([0.7, 0.2, 0.1]) @ [0.1, 0.8, 0.1]),
+        ({"loss": "focal", "label_smoothing": 0.3}, -np.log([0.7, 0.2, 0.1]) @ [0.0027, 0.4096, 0.0729]),
+    ],
+)
+def test_each_loss_has_its_known_value_and_a_slope_for_a_certain_row(settings, expected):
+    loss = functools.partial(row_losses, TrainSettings(**settings), labels=np.array([1]))
+    assert loss(np.log([[0.7, 0.2, 0.1]])) == pytest.approx(expected, rel=1e-5)
+    assert np.isfinite(jax.grad(lambda logits: loss(logits).sum())(np.float32([[0, 200, 0]]))).all()
 
 
 def test_an_epoch_repeats_no_row_and_the_next_differs():
@@ -173,17 +183,3 @@ def test_corruptions_grow_with_severity_and_calibration_never_sees_them():
         for rows in (slice(None), slice(5, 9))
     )
     assert np.abs(whole[5:9].astype(int) - part).max() <= 1 and (whole != IMAGES.pixels).any(axis=(1, 2, 3)).all()
-
-
-def test_weights_that_do_not_fit_say_what_to_change(tmp_path):
-    path = str(tmp_path / "weights.safetensors")
-    backbone = Backbone(ModelSettings("resnet14", width=4, weights=path), (8, 8, 3), 5)
-    ours = write_random_resnet(path, classes=5)
-    loaded = load_torch_weights(backbone, path)
-    jax.tree.map(np.testing.assert_array_equal, loaded.parameters | loaded.batch_statistics, ours)
-    with pytest.raises(InputError, match="config.model.stem"):
-        load_torch_weights(
-            Backbone(ModelSettings("resnet14", width=4, stem="imagenet", weights=path), (8, 8, 3), 5), path
-        )
-    with pytest.raises(InputError, match="has 7 classes"):
-        load_torch_weights(Backbone(backbone.model, (8, 8, 3), 7), path)

@@ -16,9 +16,10 @@ from adats_jax.runtime.records import AnyArray, float32
 
 _TOP_LOGITS, _HIDDEN = 10, 5  # As published, with two hidden layers.
 _INPUT_SCALE, _MAX_LOG_FACTOR = 5.0, 3.0  # Tempered logits span about this, and T stays within a factor of 20.
-# The precision of the prior on the weights. It and the steps were chosen out of fold, on the calibration rows of the
-# sets in docs/results.md.
-_PENALTY, _STEPS = 0.1, 100
+# The precision of the prior on the weights. Out of fold, on the calibration rows of the sets in docs/results.md, 0.1
+# cost 17% of NLL, and 3 was as good but left nearly one temperature.
+_PENALTY = 1.0
+_STEPS = 100  # It bounds the time of a fit, and was not tuned.
 _Layers = dict[str, Any]
 
 
@@ -26,9 +27,8 @@ def _factor(layers: _Layers, top: Logits) -> PerRow:
     hidden = top / _INPUT_SCALE
     for name in ("first", "second"):
         hidden = jnp.maximum(hidden @ layers[f"{name}_kernel"] + layers[f"{name}_bias"], 0)
-    return jnp.exp(jnp.clip(hidden @ layers["last_kernel"] + layers["last_bias"], -_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))[
-        :, 0
-    ]
+    log_factor = hidden @ layers["last_kernel"] + layers["last_bias"]
+    return jnp.exp(jnp.clip(log_factor[:, 0], -_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))
 
 
 @weights_record
