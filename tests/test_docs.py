@@ -47,4 +47,9 @@ def test_the_guide_runs_from_top_to_bottom(tmp_path, monkeypatch):
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/guide.md").read_text(), re.S)), names)
     assert names["after"]["nll"] < 0.9 * names["before"]["nll"] and names["drift"].kind == "inputs"
-    assert names["last_day"]["nll_after"] < 0.9 * names["last_day"]["nll_before"]
+    frozen, adapted, tracked = (
+        adats_jax.evaluate(one.predict_proba(**names["noisy"]), names["y"][5500:])["nll"]
+        for one in (names["calibrator"], names["adapted"], names["tracker"].calibrator)
+    )
+    assert adapted == frozen and "its probabilities stay" in str(names["adapted"].summary)
+    assert tracked < 0.9 * frozen

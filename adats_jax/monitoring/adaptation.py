@@ -35,6 +35,10 @@ class Adjustment:
     temperature_without_features: Float[AnyArray, ""] | None = None  # If set, it takes the place of the method.
     labelled_kind: Float[AnyArray, ""] | None = None  # If it learnt from labels: what had moved, as an index of KINDS.
 
+    @property
+    def changes_nothing(self) -> bool:
+        return bool(self.temperature == 1) and self.bias is None and self.temperature_without_features is None
+
     def __call__(self, logits: Logits, temperature: PerRow, correction: Logits | None) -> tuple[PerRow, Logits | None]:
         if correction is not None:
             biased = correction if self.bias is None else correction + self.bias
