@@ -23,6 +23,14 @@ def test_given_predictions_are_scored_on_the_same_rows_and_never_recommended():
     rows = {row["method"]: row for row in comparison.rows}
     assert rows["theirs"]["nll"] == pytest.approx(adats_jax.evaluate(THEIRS, labels)["nll"], rel=1e-5)
     assert rows["oracle"]["nll_change_interval"][1] < -0.5 and comparison.recommended == "temperature"
+    assert (rows["oracle"]["coverage"], rows["oracle"]["share_kept"], rows["oracle"]["decided_by"]) == (1, 1, "oracle")
+    assert not any("same order" in caution for caution in comparison.cautions)
+
+
+def test_predictions_out_of_order_get_a_caution():
+    given = {"rows": THEIRS[::-1], "classes": THEIRS[:, ::-1]}
+    cautions = adats_jax.compare(CLEAN._asdict(), TEST._asdict(), methods=[], predictions=given).cautions
+    assert sum("in the same order?" in caution for caution in cautions) == 2
 
 
 @pytest.mark.parametrize(
@@ -71,7 +79,7 @@ def test_the_command_scores_unknown_rows_and_writes_each_figure_and_table(adats,
     figures, tables = (list(tmp_path.glob(f"paper/*.{suffix}")) for suffix in ("pdf", "tex"))
     assert len(figures) > 3 and all(path.read_bytes().startswith(b"%PDF") for path in figures)
     text = "".join(path.read_text() for path in tables)
-    assert text.count(r"\begin{tabular}") == len(tables) > 2 and "AUROC" in text
+    assert text.count(r"\begin{tabular}") == len(tables) > 2 and "AUROC" in text and r"\label{tab:ood}" in text
     assert r"100\%\_of\_\$test" in text and "100%_of" not in text
 
 

@@ -71,14 +71,23 @@ def with_changes(task: Task, fitted: Fitted, results: OutOfFold) -> Fitted:
     return fitted._replace(summary=dataclasses.replace(fitted.summary, changed=changed))
 
 
-def cross_fitted(task: Task, fitted: Fitted, refit: Callable[[np.ndarray], Scaler]) -> Fitted:
-    """`refit` fits the same method to some rows of the task's sample."""
+def fold_results(task: Task, refit: Callable[[np.ndarray], Scaler]) -> OutOfFold | None:
+    """`refit` fits the method to some rows of the task's sample. None if there are too few rows for folds."""
     clean = task.sample.clean
     if (folds := deal_folds(task)) is None:
-        note = "There are too few independent rows for folds, so its sets and thresholds are one temperature's."
-        fitted = fitted._replace(summary=dataclasses.replace(fitted.summary, notes=(*fitted.summary.notes, note)))
-        return with_changes(task, fitted, scaler_results(fitted.scaler, clean))
+        return None
     parts = [scaler_results(refit(np.flatnonzero(folds != fold)), clean.take(folds == fold)) for fold in range(FOLDS)]
     order = np.argsort(np.argsort(folds, kind="stable"))
-    held_out = jax.tree.map(lambda *pieces: np.concatenate(pieces)[order], *parts)._replace(rows=np.arange(len(clean)))
-    return with_changes(task, fitted._replace(held_out=held_out), held_out)
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[order], *parts)._replace(rows=np.arange(len(clean)))
+
+
+def with_fold_results(task: Task, fitted: Fitted, held_out: OutOfFold | None) -> Fitted:
+    if held_out is not None:
+        return with_changes(task, fitted._replace(held_out=held_out), held_out)
+    note = "There are too few independent rows for folds, so its sets and thresholds are one temperature's."
+    fitted = fitted._replace(summary=dataclasses.replace(fitted.summary, notes=(*fitted.summary.notes, note)))
+    return with_changes(task, fitted, scaler_results(fitted.scaler, task.sample.clean))
+
+
+def cross_fitted(task: Task, fitted: Fitted, refit: Callable[[np.ndarray], Scaler]) -> Fitted:
+    return with_fold_results(task, fitted, fold_results(task, refit))

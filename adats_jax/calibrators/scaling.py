@@ -51,7 +51,7 @@ class Scaler:
 
     @property
     def keeps_class(self) -> bool:
-        """Whether a call gives no correction."""
+        """Whether the predicted class stays. A scaler that gives a correction must say False."""
         return True
 
     def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from adats_jax.comparison.options import Options
 from adats_jax.errors import InputError, warn
 from adats_jax.evaluation.overlap import shared_rows
@@ -15,6 +17,8 @@ from adats_jax.files.source import Arrays, naming
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.monitoring.batch import Batch, BatchSampler
+
+_LEAST_LOST_ACCURACY = 0.05  # With rare positives, a good classifier's accuracy is itself near chance.
 
 
 class Tests(NamedTuple):
@@ -54,6 +58,23 @@ def _given(
     return given
 
 
+def _misplaced(given: Mapping[str, Prediction], outputs: ClassifierOutputs) -> list[str]:
+    """A caution for predictions that are nearer to chance than to the classifier, as rows out of order would be."""
+    cautions, labels = [], outputs.labels
+    accuracy, chance = (
+        np.mean(outputs.logits.argmax(axis=-1) == labels),
+        np.square(np.bincount(labels.ravel()) / labels.size).sum(),
+    )
+    for name, prediction in given.items():
+        theirs = np.mean(prediction.probabilities.argmax(axis=-1) == labels)
+        if theirs < min((accuracy + chance) / 2, accuracy - _LEAST_LOST_ACCURACY):
+            cautions.append(
+                f"The predictions {name!r} have an accuracy of {theirs:.0%}, and the classifier {accuracy:.0%}. "
+                "Are their rows and classes in the same order?"
+            )
+    return cautions
+
+
 def _unknown(reader: Reader, data: Data | None, rows: CalibrationSet) -> ClassifierOutputs | None:
     if data is not None and rows.schema.multilabel:
         raise InputError("ood is scored by a row's confidence, which a multi-label task does not have")
@@ -75,6 +96,7 @@ def read_tests(
             outputs = reader.labelled(arrays)
         if not found.labelled:
             found.given.update(_given(reader, arrays, options.predictions or {}, [UNCALIBRATED, *methods]))
+            found.cautions.extend(_misplaced(found.given, outputs))
         found.labelled[name] = _require_features(name, outputs, rows)
         if shared := shared_rows(rows.clean, outputs):
             found.cautions.append(

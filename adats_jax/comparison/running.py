@@ -1,6 +1,5 @@
 """The steps of a comparison: read, fit, predict, score, recommend, and write."""
 
-import dataclasses
 import functools
 import importlib
 import logging
@@ -17,7 +16,7 @@ from adats_jax.comparison.reading import read_tests
 from adats_jax.comparison.result import Comparison
 from adats_jax.evaluation.bootstrap import paired_bootstrap
 from adats_jax.evaluation.compare import choose_methods, cross_validate, fit_variant
-from adats_jax.evaluation.predictions import changing_methods, default_target, predict_and_decide
+from adats_jax.evaluation.predictions import at_face_value, changing_methods, default_target, predict_and_decide
 from adats_jax.evaluation.results import comparison_rows
 from adats_jax.evaluation.unknown_rows import detection_rows
 from adats_jax.evaluation.verdict import recommend
@@ -50,7 +49,8 @@ def run_comparison(
     held_out, unlabelled, given, unknown, cautions = read_tests(
         reader.knowing(rows.schema), tests, rows, options, variants
     )
-    cautions += [_NO_FEATURES] * (rows.clean.features is None and options.methods is None)
+    if rows.clean.features is None and options.methods is None:
+        cautions.append(_NO_FEATURES)
     common = fit_common(rows, seed) if held_out or unlabelled or options.save is not None else None
 
     @functools.cache
@@ -61,7 +61,7 @@ def run_comparison(
     if held_out:
         calibrators = {variant: fitted_on_all_rows(variant) for variant in variants}
         sets = [predict_and_decide(name, calibrators, test, target) for name, test in held_out.items()]
-        sets[0] = dataclasses.replace(sets[0], predictions=sets[0].predictions | given)
+        sets[0] = at_face_value(sets[0], given, target)
     else:
         predicted, calibrators = cross_validate(rows, Path(describe(calibration)).name, variants, bins, target, seed)
         sets = [predicted]

@@ -121,6 +121,21 @@ def _face_value_sets(probabilities: np.ndarray) -> np.ndarray:
     return probabilities >= at_labels(ordered, last)[:, None]
 
 
+def _summarised(labels: np.ndarray, threshold: float, accepted: np.ndarray, sets: np.ndarray) -> Decisions:
+    return Decisions(np.full(len(sets), threshold), accepted, sets.sum(axis=1), sets[np.arange(len(sets)), labels])
+
+
+def at_face_value(predicted: SetPredictions, more: Mapping[str, Prediction], target: float) -> SetPredictions:
+    """With predictions that have no calibration rows behind them, so that their decisions trust their probabilities."""
+    decisions, outputs = dict(predicted.decisions), predicted.outputs
+    for name, (probabilities, _) in () if outputs.multilabel else more.items():
+        confidence = probabilities.max(axis=1)
+        threshold, sets = face_value_threshold(confidence, target), _face_value_sets(probabilities)
+        decisions[name] = _summarised(outputs.labels, threshold, confidence >= threshold, sets)
+    decided_by = {name: predicted.decided_by.get(name, name) for name in decisions}
+    return SetPredictions(predicted.name, outputs, {**predicted.predictions, **more}, decisions, decided_by)
+
+
 def predict_with_decisions(
     calibrator: Calibrator, outputs: ClassifierOutputs, target: float
 ) -> tuple[dict[str, np.ndarray], float]:
@@ -136,19 +151,12 @@ def predict_and_decide(
     """With each calibrator's `accept` and `predict_set`. The uncalibrated probabilities are taken at face value."""
     if outputs.multilabel:
         return SetPredictions(name, outputs, predict_all(calibrators, outputs))
-
-    def summarised(threshold: float, accepted: np.ndarray, sets: np.ndarray) -> Decisions:
-        covered = sets[np.arange(len(sets)), outputs.labels]
-        return Decisions(np.full(len(sets), threshold), accepted, sets.sum(axis=1), covered)
-
-    predictions = predict_all({}, outputs)
-    plain = predictions[UNCALIBRATED].probabilities
-    threshold = face_value_threshold(plain.max(axis=1), target)
-    decisions = {UNCALIBRATED: summarised(threshold, plain.max(axis=1) >= threshold, _face_value_sets(plain))}
+    plain = at_face_value(SetPredictions(name, outputs, {}), predict_all({}, outputs), target)
+    predictions, decisions = plain.predictions, plain.decisions
     for method, calibrator in calibrators.items():
         answers, threshold = predict_with_decisions(calibrator, outputs, target)
         predictions[method] = Prediction(answers["probabilities"], answers["temperature"])
-        decisions[method] = summarised(threshold, answers["accepted"], answers["prediction_set"])
+        decisions[method] = _summarised(outputs.labels, threshold, answers["accepted"], answers["prediction_set"])
     decided_by = {
         method: method if method == UNCALIBRATED or internal.has_own_decisions(calibrators[method]) else BASELINE_METHOD
         for method in decisions

@@ -58,7 +58,7 @@ _RULES: dict[str, _Rule] = {
 
 
 def corrupted_family(settings: Settings) -> str:
-    """`none`, `synthetic`, or the TFDS name of the published corruptions, which may turn out not to be had."""
+    """`none`, `synthetic`, or the TFDS name of the published corruptions. It does not check that they can be had."""
     if settings.evaluate.corrupted not in ("auto", "available"):
         return settings.evaluate.corrupted
     return _PUBLISHED_CORRUPTIONS.get(settings.data.name, "synthetic")

@@ -78,7 +78,9 @@ def evaluate(plan: Plan, members: list[Member]) -> None:
     """Processes share out the sets, and each uses its own devices."""
     key = plan.scores_key
     wanted = [(member, spec) for member in members for spec in plan.evaluation_sets]
-    missing = cluster.pending(wanted, lambda pair: remote.exists(pair[0].scores_path(pair[1], key)))
+    # A user's method may have changed in any file that it imports, so its scores are never reused.
+    may_reuse = all(method.is_stored for method in plan.methods)
+    missing = cluster.pending(wanted, lambda pair: may_reuse and remote.exists(pair[0].scores_path(pair[1], key)))
     announce_stage("evaluate", len(missing), len(wanted))
     calibrators = functools.cache(functools.partial(load_calibrators, plan))
     for member, spec in progress_bar(cluster.my_share(missing), unit="set"):

@@ -71,9 +71,8 @@ class StoredArray:
         if len(self.shape) > 1 and self.shape[-1] > MAX_COLUMNS:
             raise InputError(f"{self.where} has {self.shape[-1]:,} columns, past the limit of {MAX_COLUMNS:,}")
         if min(self.shape, default=0) < 0 or self.available < self.nbytes:
-            raise InputError(
-                f"{self.where} is truncated: its shape needs {self.nbytes:,} bytes, and it has {self.available:,}"
-            )
+            left = max(0, self.available)
+            raise InputError(f"{self.where} is truncated: its shape needs {self.nbytes:,} bytes, and it has {left:,}")
 
     def _fill(self, file: Any, shape: tuple[int, ...]) -> np.ndarray:
         raw = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)

@@ -60,7 +60,8 @@ def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
     ]
     guide = (
         "A row is answered if its confidence reaches the threshold. Thresholds and sets come from the calibration "
-        "rows, so these columns show whether they keep their promise. The method none is taken at face value."
+        "rows, so these columns show whether they keep their promise. The method none, and any given predictions, are "
+        "taken at face value."
     )
     if any(row["decided_by"] != row["method"] for row in decided):
         guide += " A method with no out-of-fold probabilities decides by one temperature's."
@@ -77,7 +78,7 @@ def detection_table(rows: list[dict[str, Any]]) -> Table:
     )
     guide += " The last row is by the calibrator's novelty." * (rows[-1]["method"] == NOVELTY)
     title = f"Telling {rows[0]['unknown_rows']:,} unknown rows from {rows[0]['dataset']}"
-    return Table("ood", title, guide, ["Method", "AUROC %", f"FPR at {KNOWN_KEPT:.0%}, %"], body, 1)
+    return Table("ood", title, guide, ["Method", "AUROC %", f"FPR{100 * KNOWN_KEPT:.0f} %"], body, 1)
 
 
 def plain_answers(rows: list[dict[str, Any]], recommended: str, headline: str) -> dict[str, dict[str, str]]:

@@ -14,16 +14,16 @@ from adats_jax.report.style import Plot
 
 _ROWS_FOR_A_LINE = 10  # In a smaller bin, one row moves the accuracy by over ten points.
 _HOW_TO_READ = (
-    "A calibrated model lies on the dotted line, and by chance alone strays within the grey band; below it, "
+    "A calibrated model lies on the dotted line, and by chance alone strays within the shaded band; below it, "
     "the model is overconfident."
 )
 
 
 def draw_curve(axes: Axes, own: Curves, colour: Any, label: str | None = None, band: bool = True) -> None:
     used, steady = own.rows > 0, own.rows >= _ROWS_FOR_A_LINE
-    if band:
-        axes.fill_between(own.confidence[steady], *own.chance_band[:, steady], color=style.GREY, alpha=0.25, lw=0)
     (line,) = axes.plot(own.confidence[steady], own.accuracy[steady], color=colour, linewidth=1, label=label)
+    if band:
+        axes.fill_between(own.confidence[steady], *own.chance_band[:, steady], color=line.get_color(), alpha=0.15, lw=0)
     axes.plot([0, 1], [0, 1], color=style.INK, linewidth=0.7, linestyle=":", zorder=1.5)
     sizes = 6 + 60 * np.sqrt(own.rows[used] / own.rows.sum())
     axes.scatter(own.confidence[used], own.accuracy[used], sizes, color=line.get_color(), clip_on=False, zorder=3)

@@ -103,7 +103,9 @@ def as_latex(table: Table) -> str:
     for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
         grid = grid.replace(r"\hline", rule, 1)
     caption = _latex(f"{table.title}. {table.guide}")
-    return "\n".join([r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", grid, r"\end{table}", ""])
+    label = re.sub(r"[^A-Za-z0-9]+", "-", table.name)
+    heads = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\label{{tab:{label}}}"]
+    return "\n".join([*heads, grid, r"\end{table}", ""])
 
 
 FORMATS = {".csv": as_csv, ".md": as_markdown, ".tex": as_latex}

@@ -1,25 +1,36 @@
 """A user's own method, given as a function that fits and returns a function that predicts."""
 
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adats_jax.calibrators.cross_fitting import cross_fitted
-from adats_jax.calibrators.scaling import Features, LogitMap, Logits, Scaler, weights_record
+from adats_jax.calibrators.cross_fitting import fold_results, with_fold_results
+from adats_jax.calibrators.scaling import Features, LogitMap, Logits, Scaler, Scaling, weights_record
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import is_traced
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.rows import arrange
+from adats_jax.numerics.softmax import centre
 from adats_jax.runtime.importing import describe_error
 from adats_jax.runtime.records import float32
 
 _SMALLEST_PROBABILITY = 1e-30  # As in `metrics.nll`.
+_CHECKED_ROWS = 4096  # A scaler is tried on this many, outside `jit`.
+
+
+@contextlib.contextmanager
+def _explaining(failure: str, hint: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # It is the user's code.
+        raise InputError(f"{failure} ({describe_error(error)}){hint}") from error
 
 
 @weights_record
@@ -43,12 +54,8 @@ class OwnFunction(LogitMap, kind="own-function"):
 
     def _traced(self, logits: Logits, features: Features | None) -> Logits:
         assert self.function is not None
-        try:
+        with _explaining(f"{self.method} must be written in jax.numpy to run under jit or to export"):
             probabilities = jnp.asarray(self.function(logits, features), jnp.float32)
-        except Exception as error:  # It is the user's code.
-            raise InputError(
-                f"{self.method} must be written in jax.numpy to run under jit or to export ({describe_error(error)})"
-            ) from error
         if probabilities.shape != logits.shape:  # One column, for class 1.
             probabilities = jnp.stack([1 - probabilities.reshape(-1), probabilities.reshape(-1)], axis=1)
         return jnp.log(jnp.maximum(probabilities, _SMALLEST_PROBABILITY))
@@ -57,7 +64,8 @@ class OwnFunction(LogitMap, kind="own-function"):
         assert self.function is not None
         if is_traced(logits, features):
             return self._traced(logits, features)
-        returned = self.function(np.array(logits), None if features is None else np.array(features, np.float32))
+        with _explaining(f"{self.method} could not predict"):
+            returned = self.function(np.array(logits), None if features is None else np.array(features, np.float32))
         wanted = f"the function that {self.method} returns must give probabilities of shape {logits.shape}"
         try:
             rows = arrange(None, returned, None) if returned is not None else None
@@ -80,11 +88,31 @@ def _accepts(function: Any, *arguments: Any, **keywords: Any) -> bool:
     return True
 
 
+def _check_scaler(scaler: Scaler, method: str, rows: ClassifierOutputs) -> None:
+    logits, name = centre(jnp.asarray(rows.logits)), f"the scaler of {method}"
+    features = jnp.asarray(rows.features) if scaler.uses_features and rows.features is not None else None
+    hint = ". It got no features: that needs rows that have them, and a uses_features that is True"
+    with _explaining(f"{name} could not be called", hint if features is None else ""):
+        scaling = scaler(logits, features, None)  # type: ignore[arg-type]
+    if not isinstance(scaling, Scaling) or np.shape(scaling.temperature) != (len(logits),):
+        raise InputError(f"{name} must return a Scaling whose temperature has the shape (rows,)")
+    if not (np.isfinite(scaling.temperature) & (scaling.temperature > 0)).all():
+        raise InputError(f"{name} gave a temperature that is not finite and above 0")
+    if scaling.correction is None:
+        return
+    if scaler.keeps_class:
+        raise InputError(f"{name} gives a correction, which may change the class, so its keeps_class must be False")
+    if np.shape(scaling.correction) != logits.shape or not np.isfinite(scaling.correction).all():
+        raise InputError(f"{name} must give a correction that is finite, and shaped like the logits")
+
+
 def _fit_rows(fit: Callable[..., Any], task: Task, rows: ClassifierOutputs, takes_weights: bool) -> Scaler:
     method, options = task.summary.method, {"sample_weight": np.array(rows.weights)} if takes_weights else {}
-    # Copies, since a function may work in place.
-    predict = fit(*jax.tree.map(np.array, (rows.logits, rows.labels, rows.features)), **options)
+    with _explaining(f"{method} could not be fitted", ". The rows have no features" if rows.features is None else ""):
+        # Copies, since a function may work in place.
+        predict = fit(*jax.tree.map(np.array, (rows.logits, rows.labels, rows.features)), **options)
     if isinstance(predict, Scaler):
+        _check_scaler(predict, method, rows.take(slice(_CHECKED_ROWS)))
         return predict
     if not _accepts(predict, None, None):
         raise InputError(f"{method} must return a function of (logits, features), but returned {predict!r:.80}")
@@ -94,12 +122,13 @@ def _fit_rows(fit: Callable[..., Any], task: Task, rows: ClassifierOutputs, take
 def _fit(fit: Callable[..., Any], task: Task) -> Fitted:
     has_weights = task.rows.clean.weights is not None
     takes_weights = has_weights and _accepts(fit, None, None, None, sample_weight=None)
-    notes = [f"{task.summary.method} takes no sample_weight, so its fit ignores the weights."]
-    notes *= has_weights and not takes_weights
-    for note in notes:
-        warn(note)
-    fitted = task.fitted(_fit_rows(fit, task, task.rows.clean, takes_weights), *notes)
-    return cross_fitted(task, fitted, lambda rows: _fit_rows(fit, task, task.sample.clean.take(rows), takes_weights))
+    notes = []
+    if has_weights and not takes_weights:
+        notes.append(f"{task.summary.method} takes no sample_weight, so its fit ignores the weights.")
+        warn(notes[0])
+    held_out = fold_results(task, lambda rows: _fit_rows(fit, task, task.sample.clean.take(rows), takes_weights))
+    # All rows come last, so that a function that reuses one estimator is not left with a fold's fit.
+    return with_fold_results(task, task.fitted(_fit_rows(fit, task, task.rows.clean, takes_weights), *notes), held_out)
 
 
 def fit_own(fit: Callable[..., Any], tasks: list[Task]) -> list[Fitted]:

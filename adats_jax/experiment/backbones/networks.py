@@ -20,7 +20,9 @@ class Variables(NamedTuple):
 
 
 def _mode(module: Any, training: bool) -> dict[str, Any]:
-    return {"train": training} if "train" in inspect.signature(module.__call__).parameters else {}
+    """Whichever of the usual flags its call takes."""
+    flags = dict.fromkeys(("train", "training", "is_training"), training) | {"deterministic": not training}
+    return {name: value for name, value in flags.items() if name in inspect.signature(module.__call__).parameters}
 
 
 def _dotted(path: tuple[Any, ...]) -> str:

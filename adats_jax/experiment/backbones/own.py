@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from flax import linen, nnx
 
 from adats_jax.errors import InputError
@@ -35,7 +36,8 @@ def _arguments(model: ModelSettings, module: Any, offered: dict[str, Any]) -> di
     """Those of `offered` that the constructor names. It must name the sizes that the config sets."""
     taken = inspect.signature(module.__init__).parameters
     sizes = {name: size for name in ("depth", "width") if (size := getattr(model, name))}
-    for name in ("num_classes", *["rngs"] * issubclass(module, nnx.Module), *sizes):
+    required = ["num_classes", "rngs"] if issubclass(module, nnx.Module) else ["num_classes"]
+    for name in (*required, *sizes):
         if name not in taken:
             reason = f", which config.model.{name} sets" if name in sizes else ""
             raise InputError(f"the constructor of {model.name} must take an argument `{name}`{reason}")
@@ -56,8 +58,26 @@ def _check_outputs(name: str, outputs: Any, rows: int, classes: int) -> None:
     )
 
 
+def _check_predictions(name: str, network: NnxNetwork | LinenNetwork, pixels: jax.ShapeDtypeStruct) -> None:
+    """Shapes cannot show a softmax, or a module that is still in training mode, so it predicts twice."""
+    variables = jax.jit(network.initialise)(jax.random.key(0, impl="rbg"))
+    predict = jax.jit(lambda variables, images, key: network.apply(variables, images, False, key)[0][0])
+    batches = np.random.default_rng(0).normal(size=(2, *pixels.shape)).astype(pixels.dtype)
+    batches[1, 0] = batches[0, 0]
+    first, second = (np.asarray(predict(variables, batches[seed], jax.random.key(seed)), np.float32) for seed in (0, 1))
+    if not np.isfinite(first).all():
+        raise InputError(f"{name} gives NaN or infinite logits before any training")
+    if not np.allclose(first[0], second[0], rtol=1e-3, atol=1e-5):
+        raise InputError(
+            f"outside training, the logits that {name} gives an image depend on chance or on the rest of the batch. "
+            "Let its call take `train`, and switch dropout and batch statistics off when that is False"
+        )
+    if (first >= 0).all() and np.allclose(first.sum(axis=1), 1, atol=0.01):
+        raise InputError(f"{name} returns probabilities, but must return logits; leave out the softmax")
+
+
 def own_network(model: ModelSettings, pixels: jax.ShapeDtypeStruct, classes: int) -> NnxNetwork | LinenNetwork:
-    """It is traced for training and for prediction, which takes no arithmetic."""
+    """It is traced for training and for prediction, and then tried on a few random images."""
     module, key = module_class(model.name), jax.random.key(0)
     offered = {"num_classes": classes, "image_shape": pixels.shape[1:], "dtype": pixels.dtype}
     build = functools.partial(module, **_arguments(model, module, offered))
@@ -70,4 +90,5 @@ def own_network(model: ModelSettings, pixels: jax.ShapeDtypeStruct, classes: int
         with _explaining(model.name, f"called on images of shape {pixels.shape}"):
             outputs, _ = jax.eval_shape(functools.partial(network.apply, training=training, key=key), variables, pixels)
         _check_outputs(model.name, outputs, pixels.shape[0], classes)
+    _check_predictions(model.name, network, pixels)
     return network

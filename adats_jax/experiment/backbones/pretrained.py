@@ -90,14 +90,18 @@ def load_torch_weights(backbone: Backbone, path: Path) -> Variables:
         module, leaf = name.rsplit(".", 1)
         source = f"{_name_in_file(module, architecture)}.{_LEAF_NAMES[leaf]}"
         if source not in stored:
-            raise InputError(f"{unlike} has no {source}. The loader knows {_KNOWN}")
+            missing = "last layer, named fc or linear" if module == "fc" and "fc.weight" not in stored else source
+            raise InputError(f"{unlike} has no {missing}. The loader knows {_KNOWN}")
         found = stored.pop(source)
         if module == "fc" and found.shape and found.shape[0] != backbone.num_classes:
             raise InputError(f"{path} has {found.shape[0]} classes, but the dataset has {backbone.num_classes}")
         array = found.read().astype(np.float32)
         array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
         if array.shape != wanted:
-            raise InputError(f"{unlike} its {source} has the shape {found.shape}. The loader knows {_KNOWN}")
+            expected = (wanted[3], wanted[2], *wanted[:2]) if len(wanted) == 4 else wanted[::-1]
+            raise InputError(
+                f"{unlike} its {source} has the shape {found.shape}, not {expected}. The loader knows {_KNOWN}"
+            )
         if not np.isfinite(array).all():
             raise InputError(f"{source} in {path} holds NaN or infinity")
         return array

@@ -104,3 +104,11 @@ def test_stored_baselines_still_open(method):
     with np.load(folder / "expected.npz") as expected:
         probabilities = adats_jax.load(folder / f"{method}.adats").predict_proba(expected["logits"])
         np.testing.assert_allclose(probabilities, expected[method], atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["vector", "dirichlet", "isotonic"])
+def test_a_class_without_calibration_rows_is_named(method):
+    logits, labels, _ = outputs()
+    with pytest.warns(adats_jax.CalibrationWarning, match="no calibration rows of class d"):
+        calibrator = adats_jax.fit(logits[labels < 3], labels[labels < 3], method=method, class_names=list("abcd"))
+    assert "hardly ever predict" in str(calibrator.summary)

@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 
 import adats_jax
+from adats_jax.calibrators.scaling import Scaler, Scaling
 from tests.classifiers import CLASSES, ROOT, outputs
 
 CLEAN, TEST = outputs(), outputs(1, rows=4000)
@@ -35,6 +36,38 @@ def test_the_probabilities_are_the_functions_own_and_the_summary_counts_its_chan
     np.testing.assert_allclose(calibrator.predict_proba(TEST.logits, TEST.features), expected, atol=1e-5)
     changed = (probe(*CLEAN)(None, CLEAN.features).argmax(axis=1) != CLEAN.logits.argmax(axis=1)).sum()
     assert not calibrator.keeps_class and calibrator.summary.changed == pytest.approx(changed, rel=0.15)
+
+
+def test_one_reused_estimator_ends_fitted_on_all_rows():
+    model = LogisticRegression()
+
+    def reusing(logits, labels, features):
+        model.fit(features, labels)
+        return lambda logits, features: model.predict_proba(features)
+
+    served = fitted_with(reusing).predict_proba(TEST.logits, TEST.features)
+    np.testing.assert_allclose(served, probe(*CLEAN)(None, TEST.features), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda logits, _: Scaling(np.full(len(logits), np.nan)), "not finite and above 0"),
+        (lambda logits, _: Scaling(np.full(len(logits), -2.0)), "not finite and above 0"),
+        (lambda logits, _: Scaling(np.ones((len(logits), 1))), r"the shape \(rows,\)"),
+        (lambda logits, _: Scaling(np.ones(len(logits)), logits), "keeps_class must be False"),
+        (lambda _, features: Scaling(features[:, 0]), "got no features.*uses_features"),
+    ],
+)
+def test_a_broken_scaler_is_named(call, message, monkeypatch):
+    monkeypatch.setattr(Scaler, "kinds", {})
+
+    class Broken(Scaler, kind="broken"):
+        def __call__(self, logits, features, key=None):
+            return call(logits, features)
+
+    with pytest.raises(adats_jax.InputError, match=message):
+        fitted_with(lambda *_: Broken())
 
 
 def test_sets_and_thresholds_come_from_folds():
@@ -72,6 +105,8 @@ def test_only_a_function_in_jax_runs_under_jit_and_none_is_saved(tmp_path):
     ("function", "message"),
     [
         (lambda logits, labels: None, r"must be a function of \(logits, labels, features\)"),
+        (lambda *_: 1 / 0, r"mine could not be fitted \(ZeroDivisionError at .*test_own.py"),
+        (lambda *_: lambda *_: 1 / 0, r"mine could not predict \(ZeroDivisionError"),
         (lambda *_: None, r"must return a function of \(logits, features\)"),
         (lambda *_: lambda logits: logits, r"must return a function of \(logits, features\)"),
         (lambda *_: lambda logits, _: logits, "must give probabilities"),

@@ -31,6 +31,28 @@ class LinenNet(linen.Module):
         features = linen.Dropout(0.5, deterministic=not train)(hidden)
         return linen.Dense(self.num_classes)(features), features
 
+class OtherFlag(linen.Module):
+    num_classes: int
+    width: int = 7
+
+    @linen.compact
+    def __call__(self, images, training=True):
+        return LinenNet(self.num_classes, self.width)(images, training)
+
+class AlwaysDrops(Net):
+    def __call__(self, images):
+        logits, features = super().__call__(images)
+        return self.dropout(logits, deterministic=False), features
+
+class AlwaysNormalises(Net):
+    def __call__(self, images):
+        return super().__call__(images - images.mean(axis=0))
+
+class Softmax(Net):
+    def __call__(self, images):
+        logits, features = super().__call__(images)
+        return nnx.softmax(logits), features
+
 class Swapped(Net):
     def __call__(self, images):
         return super().__call__(images)[::-1]
@@ -63,7 +85,7 @@ def backbone(name, **sizes):
     return Backbone(ModelSettings(f"my_models:{name}", **sizes), (8, 8, 3), 5)
 
 
-@pytest.mark.parametrize("name", ["Net", "LinenNet"])
+@pytest.mark.parametrize("name", ["Net", "LinenNet", "OtherFlag"])
 def test_dropout_and_batch_statistics_act_only_in_training(name):
     network = backbone(name, width=9)
     variables = network.initialise(np.uint32(0))
@@ -86,6 +108,9 @@ def test_dropout_and_batch_statistics_act_only_in_training(name):
         ("Swapped", {}, r"seems to return \(features, logits\)"),
         ("LogitsOnly", {}, r"must return \(logits, features\).*has the shape \[3, 5\]"),
         ("OtherSize", {}, r"called on images of shape \(3, 8, 8, 3\) \(TypeError at .*my_models.py, line 10"),
+        ("AlwaysDrops", {}, "depend on chance or on the rest of the batch"),
+        ("AlwaysNormalises", {}, "depend on chance or on the rest of the batch"),
+        ("Softmax", {}, "leave out the softmax"),
         ("FixedClasses", {}, "must take an argument `num_classes`"),
         ("Net", {"depth": 3}, "`depth`, which config.model.depth sets"),
         ("NotFlax", {}, "must be a subclass of flax.nnx.Module"),

@@ -45,8 +45,8 @@ def _fit(task: Task) -> Fitted:
     at_label = [at_labels(one, outputs.labels) for one in _members(outputs.logits, task.temperature)]
     rows = Rows.of(outputs, np.stack(at_label, axis=1))._replace(is_masked=None)
 
-    def fit(own: Rows) -> EnsembleTemperature:
-        return EnsembleTemperature(task.temperature, softmax(minimise(_loss, float32(_START), own)))
+    def fit(subset: Rows) -> EnsembleTemperature:
+        return EnsembleTemperature(task.temperature, softmax(minimise(_loss, float32(_START), subset)))
 
     scaler = fit(rows)
     note = "Its shares are {:.3f} tempered, {:.3f} original and {:.3f} uniform.".format(*scaler.shares)

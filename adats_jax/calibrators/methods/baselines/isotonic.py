@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.calibrators.cross_fitting import cross_fitted
-from adats_jax.calibrators.methods.baselines.solving import calibration_rows
+from adats_jax.calibrators.methods.baselines.solving import calibration_rows, warn_of_absent_classes
 from adats_jax.calibrators.scaling import Features, LogitMap, Logits, weights_record
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.numerics.effective_size import effective_weights
@@ -63,9 +63,9 @@ def _fit(task: Task) -> Fitted:
     distinct = [np.unique(scores, return_inverse=True) for scores in rounded]
 
     def fit(chosen: np.ndarray) -> Isotonic:
-        own, fits = weights * (np.bincount(chosen, minlength=len(weights)) > 0), []
+        kept, fits = weights * (np.bincount(chosen, minlength=len(weights)) > 0), []
         for label, (levels, index) in enumerate(distinct):
-            totals, hits = (np.bincount(index, values) for values in (own, own * (outputs.labels == label)))
+            totals, hits = (np.bincount(index, values) for values in (kept, kept * (outputs.labels == label)))
             fits.append(_fit_class(levels, totals, hits, classes))
         longest = max(1, *(steps.shape[1] for _, steps in fits))
         table = np.zeros((3, -(-longest // _STEP_BLOCK) * _STEP_BLOCK, classes), np.float32)
@@ -74,7 +74,7 @@ def _fit(task: Task) -> Fitted:
             table[:, : steps.shape[1], label] = steps
         return Isotonic(task.temperature, float32([lowest for lowest, _ in fits]), *table)
 
-    return cross_fitted(task, task.fitted(fit(np.arange(len(weights)))), fit)
+    return cross_fitted(task, task.fitted(fit(np.arange(len(weights))), *warn_of_absent_classes(task)), fit)
 
 
 def fit_isotonic(tasks: list[Task]) -> list[Fitted]:

@@ -8,15 +8,21 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.calibrators.cross_fitting import cross_fitted, deal_folds
-from adats_jax.calibrators.methods.baselines.solving import Rows, calibration_rows, finite_logs, minimise
+from adats_jax.calibrators.methods.baselines.solving import (
+    Rows,
+    calibration_rows,
+    finite_logs,
+    minimise,
+    warn_of_absent_classes,
+)
 from adats_jax.calibrators.scaling import Features, LogitMap, Logits, weights_record
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.numerics.softmax import log_softmax, softmax
 from adats_jax.runtime.records import AnyArray, float32
 
-# The precision of the prior on slopes and biases, about the one temperature. It only keeps those of a class without
-# mistakes finite.
-_WEAK_PENALTY = 0.1
+# The precision of the prior on slopes and biases, about the one temperature. It keeps those of a class without
+# mistakes finite. Out of fold, on CLINC's calibration rows, 0.1 cost 13% of NLL.
+_WEAK_PENALTY = 1.0
 _OFF_DIAGONAL_PENALTIES = (1e4, 1e3, 1e2, 1e1, 1.0)  # From nearly none of those weights to nearly free ones.
 
 
@@ -98,10 +104,13 @@ def _rows(task: Task) -> Rows:
 def _fit_vector(task: Task) -> Fitted:
     rows = _rows(task)
 
-    def fit(own: Rows) -> Linear:
-        return Linear(task.temperature, *(_solve_platt(own) if own.inputs.shape[1] == 2 else _solve(own, None)))
+    def fit(subset: Rows) -> Linear:
+        return Linear(
+            task.temperature, *(_solve_platt(subset) if subset.inputs.shape[1] == 2 else _solve(subset, None))
+        )
 
-    return cross_fitted(task, task.fitted(fit(rows)), lambda chosen: fit(rows.take(chosen)))
+    fitted = task.fitted(fit(rows), *warn_of_absent_classes(task))
+    return cross_fitted(task, fitted, lambda chosen: fit(rows.take(chosen)))
 
 
 def _choose_penalty(task: Task, rows: Rows) -> float:
@@ -121,10 +130,12 @@ def _fit_dirichlet(task: Task) -> Fitted:
     rows = _rows(task)
     penalty = _choose_penalty(task, rows)
 
-    def fit(own: Rows) -> Linear:
-        return Linear(task.temperature, *_solve(own, penalty))
+    def fit(subset: Rows) -> Linear:
+        return Linear(task.temperature, *_solve(subset, penalty))
 
-    fitted = task.fitted(fit(rows), f"The penalty on its off-diagonal weights is {penalty:g}.")
+    fitted = task.fitted(
+        fit(rows), f"The penalty on its off-diagonal weights is {penalty:g}.", *warn_of_absent_classes(task)
+    )
     return cross_fitted(task, fitted, lambda chosen: fit(rows.take(chosen)))
 
 

@@ -65,8 +65,8 @@ def _fit(task: Task) -> Fitted:
     top = np.maximum(np.sort(tempered, axis=1)[:, ::-1][:, :_TOP_LOGITS], -FAR)
     rows, start = Rows.of(outputs, (tempered, top)), _starting_layers(top.shape[1], np.random.default_rng(task.seed))
 
-    def fit(own: Rows) -> ParameterisedTemperature:
-        return ParameterisedTemperature(task.temperature, minimise(_loss, start, own, steps=_STEPS))
+    def fit(subset: Rows) -> ParameterisedTemperature:
+        return ParameterisedTemperature(task.temperature, minimise(_loss, start, subset, steps=_STEPS))
 
     return cross_fitted(task, task.fitted(fit(rows)), lambda chosen: fit(rows.take(chosen)))
 

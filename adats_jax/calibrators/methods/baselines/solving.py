@@ -10,7 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from adats_jax.calibrators.task import Task
-from adats_jax.errors import InputError
+from adats_jax.errors import InputError, warn
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.softmax import FAR, MASKED, Logits, centre, log_softmax
@@ -31,6 +31,19 @@ def calibration_rows(task: Task) -> ClassifierOutputs:
             f"{task.summary.method} takes up to {MAX_CLASSES:,} classes, and there are {clean.num_classes:,}"
         )
     return ClassifierOutputs(clean.logits, clean.labels, groups=clean.groups, weights=clean.weights)
+
+
+def warn_of_absent_classes(task: Task) -> list[str]:
+    """For a method with weights for each class. Returns the warning, if any, as notes for the summary."""
+    clean = task.sample.clean
+    absent = np.flatnonzero(np.bincount(clean.labels, clean.row_weights, clean.num_classes) == 0)
+    if not len(absent):
+        return []
+    first = absent[0] if clean.class_names is None else clean.class_names[absent[0]]
+    which = f"class {first}" if len(absent) == 1 else f"{len(absent):,} classes, such as {first}"
+    note = f"There are no calibration rows of {which}. {task.summary.method} will hardly ever predict such a class."
+    warn(note)
+    return [note]
 
 
 def finite_logs(logits: Logits, temperature: AnyArray) -> Logits:
