@@ -10,6 +10,7 @@ import argparse
 import functools
 import os
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -138,6 +139,8 @@ def nannyml_accuracies(stream: Stream) -> np.ndarray:
     os.environ["NML_DISABLE_USAGE_LOGGING"] = "1"
     import nannyml
     import pandas as pd
+
+    warnings.filterwarnings("ignore", "The resulting number of chunks")  # Each period is one chunk.
 
     def frame(probabilities: np.ndarray) -> Any:
         return pd.DataFrame(probabilities).add_prefix("p").assign(predicted=probabilities.argmax(axis=1))
