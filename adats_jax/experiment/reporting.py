@@ -67,13 +67,13 @@ def _whole_split_errors(plans: list[Plan]) -> list[Table]:
             parts = map(plan.members[0].outputs, plan.with_role("calibration", "test"))
             is_wrong = np.concatenate([one.logits.argmax(axis=1) != one.labels for one in parts])
             body.append([*_model(plan)[:2], Number(len(is_wrong), 0), Number(100 * is_wrong.mean(), 2)])
+    if not body:
+        return []
     guide = (
         "On the calibration and the test rows together. If it is not the published error, check config.data.mean, "
         "config.data.std and the order of the classes."
     )
-    return [Table("networks", "The networks", guide, ["Dataset", "Backbone", "Images", "Error %"], body, 2)] * bool(
-        body
-    )
+    return [Table("networks", "The networks", guide, ["Dataset", "Backbone", "Images", "Error %"], body, 2)]
 
 
 def _model_verdict(plan: Plan, rows: list[Row]) -> tuple[str, list[str]]:
