@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import tempfile
@@ -15,8 +16,9 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 
 def pytest_configure(config):
-    # Quick tests spend their time compiling tiny programs. The marked ones run them optimised, as users do.
-    if config.getoption("markexpr") == "not external and not processes and not slow":
+    gc.set_threshold(100_000)  # Tracing makes so many objects that collecting them often is slow.
+    # Most tests spend their time compiling tiny programs. The others run them optimised, as users do.
+    if "not external and not processes" in config.getoption("markexpr"):
         os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 

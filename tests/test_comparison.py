@@ -62,6 +62,7 @@ def test_test_rows_that_are_calibration_rows_get_a_warning():
         adats_jax.compare(CLEAN._asdict(), mixed, methods=[])
 
 
+@pytest.mark.slow
 def test_copies_of_test_rows_do_not_narrow_the_intervals():
     copied = {name: np.repeat(array, 5, axis=0) for name, array in TEST._asdict().items()}
     once, often = (row(adats_jax.compare(CLEAN._asdict(), one, methods=[]), "none") for one in (TEST._asdict(), copied))
@@ -74,6 +75,7 @@ def test_a_threshold_never_splits_a_tie():
     assert threshold_for(confidence[1:], 0.95) == np.inf
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_report_in_which_names_stay_text(adats, tmp_path):
     names = np.array(["<script>alert(1)</script>", r"$\bad{", "_under", "猫"])
     sets = {"calibration": CLEAN, "<img src=x>": TEST, "shifted": shifted(TEST), "copies": shifted(CLEAN)}
@@ -97,6 +99,7 @@ def test_the_command_writes_a_report_in_which_names_stay_text(adats, tmp_path):
     assert 'id="latents"' in page
 
 
+@pytest.mark.slow
 def test_repeated_rows_do_not_earn_a_recommendation():
     rows = {name: np.repeat(array, 8, axis=0) for name, array in noise_only(250)._asdict().items()}
     assert adats_jax.compare(rows, methods=QUICK).recommended == "temperature"
@@ -143,6 +146,7 @@ def test_frames_serve_as_files_with_their_own_columns_groups_and_weights():
     assert row(comparison, "adats")["nll"] == pytest.approx(expected["nll"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_multilabel_task_is_compared_and_drawn(tmp_path):
     sets = (multilabel(seed)._asdict() for seed in (0, 1))
     comparison = adats_jax.compare(*sets, multilabel=True, report=tmp_path / "report.html")

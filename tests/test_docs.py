@@ -20,6 +20,7 @@ PUBLIC += [methods.Method, scaling.Scaler, scaling.Scaling, scaling.weights_reco
 PUBLIC = [one for one in PUBLIC if callable(one) and not (inspect.isclass(one) and issubclass(one, Exception))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("documented", [*PUBLIC, pytest.param(adats_jax.torch.collect, marks=pytest.mark.external)])
 def test_each_public_name_has_examples_that_work(documented, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -42,6 +43,7 @@ def test_each_public_call_describes_its_arguments():
             )
 
 
+@pytest.mark.slow
 def test_the_guide_runs_from_top_to_bottom(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

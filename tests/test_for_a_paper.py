@@ -61,6 +61,7 @@ def test_the_ranking_scores_are_scikit_learns_with_ties_and_weights(seed):
     assert (auroc(*rows), false_positive_rate(*rows, 0.95)) == pytest.approx(reference_scores(*rows), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_command_scores_unknown_rows_and_writes_each_figure_and_table(adats, tmp_path):
     unknown = outputs(2, rows=400)
     unknown = unknown._replace(logits=unknown.logits / 2, features=unknown.features + np.float32(2))

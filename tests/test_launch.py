@@ -90,6 +90,7 @@ def workers(*states):
     return "\n".join(f"job {state}" if isinstance(state, str) else f"job exited {state}" for state in states)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ended", [[2], [1, "running"], [134, 134], [139, 134], [0, 137]])
 def test_a_failed_job_shows_its_log_and_is_not_started_again(machine, ended):
     replies = {"describe": ["ACTIVE"], "sh status": [workers(0), workers(*ended)], "tail -n": ["Traceback: the cause"]}
@@ -104,6 +105,7 @@ def test_the_other_workers_of_a_kept_tpu_are_stopped_after_a_crash(machine):
     assert machine.calls("tpu_worker.sh stop") and not machine.calls("delete")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ended", [[143, 134], ["absent", 134], ["absent", 1]])
 @pytest.mark.parametrize("seen_first", [[], [workers("running", 134)]])
 def test_workers_that_fail_for_want_of_a_stopped_one_are_started_again(machine, ended, seen_first):
@@ -198,6 +200,7 @@ def test_a_pod_is_not_queued_for_without_the_key_in_the_agent(machine):
     assert result.returncode == 2 and "ssh-add" in result.stderr and not machine.calls("gcloud")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("silent_polls", "status"), [(8, 0), (60, 1)])
 def test_unanswered_polls_never_delete_a_tpu(machine, silent_polls, status):
     polls = ["job running", *[255] * silent_polls, "job exited 0"]

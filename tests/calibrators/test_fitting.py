@@ -28,6 +28,7 @@ def test_temperature_finds_the_minimum_at_any_scale(factor):
     assert calibrator.summary.temperature == pytest.approx(expected * factor, rel=1e-5)
 
 
+@pytest.mark.slow
 @needs_shared
 def test_a_real_classifier_at_three_scales():
     data = dict(np.load(SHARED / "outputs" / "cifar10-resnet56" / "calibration.npz"))
@@ -39,6 +40,7 @@ def test_a_real_classifier_at_three_scales():
     np.testing.assert_allclose(results[1:], [results[0]] * 2, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "bins"), [(1, 15), (0.2, 15), (3, 200), (30, 15)])
 def test_temperature_ece_is_the_best_of_its_grid(factor, bins):
     grid, logits = np.arange(1, 101) / 10, CLEAN.logits * factor
@@ -99,6 +101,7 @@ def test_augmented_copies_may_be_stacked_and_must_match():
         fit(*CLEAN, "temperature", augmented_logits=copy.logits, augmented_features=copy.features)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["adats", "adats-paper"])
 def test_the_seed_alone_decides_the_result(method):
     first, again, other = (
@@ -159,6 +162,7 @@ def test_the_papers_method_survives_huge_features():
     )
 
 
+@pytest.mark.slow
 def test_the_papers_method_shards_a_large_set_and_learns(monkeypatch):
     large, devices, train_epoch = outputs(3, rows=8200), [], paper.train_epoch
 
@@ -188,6 +192,7 @@ def test_the_papers_method_samples_only_with_a_key():
     assert (first != other).all() and (first != calibrator.temperature(*rows)).all()
 
 
+@pytest.mark.slow
 def test_seeds_fitted_under_vmap_match_single_fits():
     together = adats_jax.fit_seeds(*CLEAN[:2], features=CLEAN.features, method="adats-paper", seeds=[1, 0], epochs=2)
     assert together[1].summary.elbo == pytest.approx(fitted("adats-paper").summary.elbo, rel=1e-3)
@@ -211,6 +216,7 @@ def test_a_users_float64_setting_changes_nothing():
     np.testing.assert_allclose(probabilities, fitted("adats").predict_proba(TEST.logits, TEST.features), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["temperature", "temperature-ece", "adats", "adats-fused"])
 def test_large_sets_run_jitted_and_give_the_same_fit(method, monkeypatch):
     small, calls, call = fitted(method), [], chunks._call

@@ -103,6 +103,7 @@ def test_weights_act_as_repeats_and_zero_leaves_a_row_out(method):
     np.testing.assert_allclose(*means, atol=0.02)
 
 
+@pytest.mark.slow
 def test_weights_reach_the_papers_method():
     wrong = CLEAN.logits.argmax(axis=1) != CLEAN.labels
     plain, doubting = (fit(*CLEAN, "adats-paper", sample_weight=1 + extra * wrong) for extra in (0, 9))
@@ -190,6 +191,7 @@ def test_one_calibrator_serves_every_label(method, ratio, tmp_path):
         calibrator.monitor(new.logits)
 
 
+@pytest.mark.slow
 def test_rare_classes_are_pooled_when_there_are_very_many(monkeypatch, tmp_path):
     monkeypatch.setattr("adats_jax.calibrators.methods.adaptive.pooling.MAX_COLUMNS", 8)
     wide, new = (

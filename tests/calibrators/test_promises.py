@@ -72,13 +72,14 @@ def test_a_large_batch_is_sharded_and_batch_sizes_share_compiled_programs(monkey
 @every_variant
 def test_it_is_an_immutable_pytree_that_works_under_jit_and_export(variant):
     calibrator = fitted(variant)
-    expected = calibrator.predict_proba(TEST.logits, TEST.features)
+    rows = TEST.logits[:128], TEST.features[:128]  # One whole chunk, so that every call sees the same batch.
+    expected = calibrator.predict_proba(*rows)
     as_argument = jax.jit(lambda one, logits, features: one.predict_proba(logits, features=features))
-    np.testing.assert_allclose(as_argument(calibrator, TEST.logits, TEST.features), expected, atol=2e-6)
+    np.testing.assert_allclose(as_argument(calibrator, *rows), expected, atol=2e-6)
     (batch,) = jax.export.symbolic_shape("batch")
     shapes = (jax.ShapeDtypeStruct((batch, width), np.float32) for width in (CLASSES, WIDTH))
     exported = jax.export.deserialize(jax.export.export(jax.jit(calibrator.predict_proba))(*shapes).serialize())
-    np.testing.assert_allclose(exported.call(TEST.logits, TEST.features), expected, atol=2e-6)
+    np.testing.assert_allclose(exported.call(*rows), expected, atol=2e-6)
     with pytest.raises(dataclasses.FrozenInstanceError):
         calibrator.num_classes = 3
 
@@ -96,6 +97,7 @@ def test_the_temperature_explains_the_probabilities(variant):
     np.testing.assert_allclose(fitted(variant).predict_proba(TEST.logits, TEST.features), expected, atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["temperature", "adats-paper", "adats", "adats-fused"])
 def test_masked_classes_get_no_probability_and_no_nan(method):
     logits, labels, features = outputs()

@@ -86,6 +86,7 @@ def outcomes(calibrator, rows, accuracy):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_sets_and_answers_keep_their_promise_over_many_draws(kind):
@@ -128,6 +129,7 @@ def test_mistakes_among_the_surest_rows_do_not_stop_the_second_sequence():
     assert certified(confidence, correct)[1][-1] > 0.93
 
 
+@pytest.mark.slow
 def test_a_flat_accuracy_curve_below_the_target_seldom_gets_a_threshold():
     rng = np.random.default_rng(0)
     margins = (rng.uniform(1, 4, 5000) for _ in range(200))
@@ -155,6 +157,7 @@ def test_equal_rows_from_different_folds_are_accepted_together_or_not_at_all():
     assert calibrator.summary.changed and 0 < candidates.sum() <= len(np.unique(rows["probabilities"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["temperature", "adats-fused"])
 def test_few_distinct_inputs_count_as_independent_rows(method):
     rows = population(populations.few_inputs, 8000)

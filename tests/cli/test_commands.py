@@ -96,6 +96,7 @@ def test_a_late_bad_row_is_named_and_the_old_output_survives(adats, tmp_path, mo
     assert (tmp_path / "out.csv").read_text() == "earlier results" and not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.slow
 def test_apply_holds_only_a_chunk(adats, monkeypatch):
     monkeypatch.setattr("adats_jax.files.array_source._CHUNK_VALUES", 2**15)
     np.savez_compressed("many.npz", logits=np.tile(CLEAN.logits, (100, 1)), features=np.tile(CLEAN.features, (100, 1)))
@@ -107,6 +108,7 @@ def test_apply_holds_only_a_chunk(adats, monkeypatch):
     assert peak < np.load("out.npz")["probabilities"].nbytes
 
 
+@pytest.mark.slow
 def test_help_and_the_library_import_nothing_heavy():
     script = """
 import contextlib, sys, adats_jax.cli

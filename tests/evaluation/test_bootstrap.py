@@ -41,6 +41,7 @@ def test_intervals_cover_the_true_difference(kind):
     assert np.mean(intervals[:, 1, 2] - intervals[:, 1, 1]) < (0.3 if kind in ("groups", "copies") else 0.15)
 
 
+@pytest.mark.slow
 def test_the_interval_of_ece_allows_for_the_noise_in_a_calibrated_baseline():
     """On 1,000 rows the baseline's ECE is all noise, about 0.025, which makes the difference look that much smaller."""
     ece = paired_bootstrap([predictions("two_classes", population(KINDS["two_classes"], 1000))], "temperature", 15, 0)[

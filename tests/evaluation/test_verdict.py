@@ -58,6 +58,7 @@ def test_intervals_count_groups():
     assert width(grouped["method"].nll) / width(alone["method"].nll) == pytest.approx(np.sqrt(10), rel=0.15)
 
 
+@pytest.mark.slow
 def test_intervals_over_seeds_include_their_spread():
     eces = [
         paired_bootstrap([run(one) for one in runs], "temperature", 15, 0)["method"].ece

@@ -8,6 +8,7 @@ from tests.classifiers import ROOT
 from tests.experiment.runs import flags, rows_of
 
 
+@pytest.mark.slow
 def test_a_model_and_a_method_from_outside_the_package_reach_a_report(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     quick = flags(train__epochs=2, data__test_rows=500, evaluate__corrupted="none")

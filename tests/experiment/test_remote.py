@@ -14,6 +14,7 @@ from tests.experiment.object_store import ObjectStore
 from tests.experiment.runs import rows_of, run
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_survives_broken_uploads_and_matches_a_local_one(bucket, tmp_path, monkeypatch, capsys):
     for broken in ("000000004/checkpoint.json", "logits.npy"):
 

@@ -63,6 +63,7 @@ def test_a_rerun_and_a_change_of_calibrator_redo_nothing_else(workdir):
     assert {row["method"] for row in rows_of(workdir)} == {"none", "temperature", "adats"}
 
 
+@pytest.mark.slow
 def test_another_backbone_gets_its_own_features_and_leaves_the_first_alone(workdir):
     before, scores = written(workdir, "backbones/**/*"), rows_of(workdir)
     assert run(workdir, data__train_rows=129) == 0
@@ -149,6 +150,7 @@ def checkpoint_steps(workdir):
     return whole_steps(as_path(folder.parent))
 
 
+@pytest.mark.slow
 def test_a_nan_loss_stops_the_run_and_is_never_saved(tmp_path, capsys):
     assert run(tmp_path, train__learning_rate=1e12, run__checkpoint_seconds=0) == 1
     assert "training diverged" in capsys.readouterr().err
@@ -157,6 +159,7 @@ def test_a_nan_loss_stops_the_run_and_is_never_saved(tmp_path, capsys):
     assert np.isfinite(*weights.values()).all() and checkpoint_steps(tmp_path)[-1] < 24
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes(original, tmp_path, capsys, monkeypatch):
     def flush_until_full(folder):
         if folder.name.startswith(".000000003"):
@@ -174,6 +177,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes(original, tm
     assert list(tmp_path.glob("backbones/*/tensorboard/plugins/profile/*/*.xplane.pb"))
 
 
+@pytest.mark.slow
 def test_the_host_runs_only_a_few_steps_ahead_of_the_devices(tmp_path, monkeypatch):
     results, unfinished, make_step = [], [], loop.make_step
 
@@ -193,6 +197,7 @@ def test_the_host_runs_only_a_few_steps_ahead_of_the_devices(tmp_path, monkeypat
     assert len(results) == 24 and max(unfinished) <= 2
 
 
+@pytest.mark.slow
 def test_a_sweep_lists_runs_and_gathers_its_jobs(tmp_path, capsys):
     grid = flags(sweep__configs="digits", sweep__backbones="wrn10-1", sweep__seeds="0,1")
     command = ["--config=paper_sweep", f"--workdir={tmp_path}", *grid, *SMALL]
@@ -230,6 +235,7 @@ def test_a_sweep_lists_runs_and_gathers_its_jobs(tmp_path, capsys):
         )
 
 
+@pytest.mark.slow
 def test_seeds_in_one_run_make_an_ensemble(workdir):
     assert run(workdir, seeds="0,1") == 0
     assert {(row["seed"], row["ensemble"]) for row in rows_of(workdir)} == {
@@ -240,6 +246,7 @@ def test_seeds_in_one_run_make_an_ensemble(workdir):
     }
 
 
+@pytest.mark.slow
 def test_a_folder_of_weights_skips_training_and_makes_an_ensemble(tmp_path):
     for seed, name in enumerate(("first", "second")):
         write_random_resnet(tmp_path / f"{name}.safetensors", classes=10, seed=seed)
@@ -270,6 +277,7 @@ def test_a_workdir_of_format_one_is_still_reused(tmp_path):
     assert rows_of(tmp_path)[1]["nll"] == pytest.approx(stored[1]["nll"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_without_its_last_checkpoint_a_backbone_is_trained_to_the_end_again(original, tmp_path, capsys):
     assert run(tmp_path, "--stages=train", run__checkpoint_seconds=0) == 0
     shutil.rmtree(*tmp_path.glob("backbones/*/checkpoints/000000024"))

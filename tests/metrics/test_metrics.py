@@ -66,6 +66,7 @@ def test_masked_rows_count_for_nothing_under_jit_and_vmap(name):
     np.testing.assert_allclose(result, [expected] * 2, atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(metrics.__all__) - {"PROBABILITY_FLOOR", "ReliabilityBins"}))
 def test_sharded_and_weighted_rows_give_the_unsharded_result(name):
     metric, weights = getattr(metrics, name), np.float32(np.arange(600) % 3)
@@ -130,6 +131,7 @@ def test_tied_rows_share_a_bin_and_their_mean_accuracy():
         assert scores["aurra_confidence"] == pytest.approx((3 * 2 / 3 + 0.75) / 4)
 
 
+@pytest.mark.slow
 def test_twenty_million_rows_do_not_saturate_float32():
     rows = 20_000_000
     probabilities, labels = np.tile(np.float32([0.9, 0.1]), (rows, 1)), (np.arange(rows, dtype=np.int32) % 5 == 0) * 1
@@ -137,6 +139,7 @@ def test_twenty_million_rows_do_not_saturate_float32():
     assert jax.jit(metrics.accuracy)(probabilities, labels) == pytest.approx(0.8, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_set_of_many_chunks_scores_as_its_parts_do(monkeypatch):
     monkeypatch.setattr("adats_jax.runtime.chunks._BULK_CHUNK_VALUES", 1000)
     many = functools.partial(np.repeat, repeats=15, axis=0)
@@ -145,6 +148,7 @@ def test_a_set_of_many_chunks_scores_as_its_parts_do(monkeypatch):
         assert scores[name] == pytest.approx(EXPECTED[name], abs=2e-6)
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     ("name", "ece"), [("densenet40-cifar10", 5.50), ("resnet110-cifar100", 18.48), ("resnet50-birds", 1.42)]

@@ -10,6 +10,7 @@ from tests.classifiers import fitted, outputs
 from tests.populations import KINDS, draws, inputs, unlabelled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*KINDS.values(), populations.few_inputs])
 def test_without_drift_alarms_are_rare_and_the_interval_holds(kind):
     alarms, held, widths = [], [], []

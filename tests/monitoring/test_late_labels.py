@@ -31,6 +31,7 @@ def test_monitor_estimates_accuracy_from_the_labels_that_there_are(adats):
     assert accuracy - 0.1 < found["accuracy_interval"][0] < accuracy < found["accuracy_interval"][1] < accuracy + 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_interval_from_labels_holds(kind):
     calibration, held = next(draws(KINDS[kind], 1000, 1)), []
@@ -45,6 +46,7 @@ def test_the_interval_from_labels_holds(kind):
     assert np.mean(held) >= 0.9
 
 
+@pytest.mark.slow
 def test_adapting_to_labels_of_the_highest_scores_keeps_the_mean_probability():
     logits, features, labels = rare_positives(np.random.default_rng(1), 10_000)
     is_top = logits > np.quantile(logits, 0.95)

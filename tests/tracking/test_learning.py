@@ -54,6 +54,7 @@ def test_without_labels_it_is_the_original_fit():
     assert high - low > 0.4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["adats", "adats-fused"])
 def test_its_calibrator_saves_exports_and_compiles_once(method, tmp_path):
     traces, logits = [], LOGITS[:50].copy()
@@ -87,6 +88,7 @@ def test_its_calibrator_saves_exports_and_compiles_once(method, tmp_path):
         np.testing.assert_allclose(restarted.predict_proba(logits, FEATURES[:50]), before[0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_rare_classes_are_pooled_and_many_labels_are_thinned():
     rng, shares = np.random.default_rng(0), np.log(1 / np.arange(1, 301))
 
@@ -101,6 +103,7 @@ def test_rare_classes_are_pooled_and_many_labels_are_thinned():
     assert tracker.calibrator.predict_proba(logits)[:, 5].mean() == pytest.approx(np.mean(labels == 5), rel=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", ["none", "complaints", "complaints and an audit"])
 def test_labels_for_the_highest_scores_do_not_raise_the_mean_probability(others):
     rng, tracker, means = np.random.default_rng(1), adats_jax.Tracker(frozen_on_rare_positives()), []
@@ -133,6 +136,7 @@ def test_to_label_favours_unsure_rows_and_its_chances_undo_that():
     assert sorted([*asked, *tracker.to_label(5000)]) == list(range(2000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how", ["complaints, then asked", "complaints and random", "half of the asked", "asked in vain"]
 )

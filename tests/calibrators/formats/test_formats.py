@@ -18,6 +18,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
 
 
+@pytest.mark.slow
 @every_variant
 def test_onnx_agrees_at_any_batch_size(variant, tmp_path):
     calibrator = fitted(variant)
@@ -144,6 +145,7 @@ def test_onnx_takes_features_after_a_fallback_and_runs_without_them(tmp_path):
         np.testing.assert_allclose(session.run(None, given)[0], calibrator.predict_proba(rows.logits), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*voids the promise")
 @pytest.mark.parametrize("variant", ["adats", "adats-fused", "adats-paper"])
 def test_onnx_gives_novelty_and_decisions_of_an_adapted_calibrator(variant, tmp_path):

@@ -80,6 +80,7 @@ def test_weights_move_the_fit(method):
     assert shares[1] > shares[0] + 0.1
 
 
+@pytest.mark.slow
 @every_baseline
 def test_a_class_without_rows_and_zeros_give_finite_losses(method):
     logits, labels, _ = outputs(rows=200)

@@ -136,6 +136,7 @@ def test_the_command_takes_an_import_path_and_reports_the_methods_own_decisions(
     assert rows[path]["share_kept"] > rows["temperature"]["share_kept"]
 
 
+@pytest.mark.slow
 def test_the_code_in_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = CLEAN._asdict() | {"calibration": CLEAN._asdict(), "test": TEST._asdict()}

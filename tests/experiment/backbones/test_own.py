@@ -85,6 +85,7 @@ def backbone(name, **sizes):
     return Backbone(ModelSettings(f"my_models:{name}", **sizes), (8, 8, 3), 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Net", "LinenNet", "OtherFlag"])
 def test_dropout_and_batch_statistics_act_only_in_training(name):
     network = backbone(name, width=9)

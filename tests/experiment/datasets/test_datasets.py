@@ -27,6 +27,7 @@ def load(name, data_dir, split="test", size=32):
     return source.load(split, (size, size, 3))
 
 
+@pytest.mark.slow
 def test_cifar10_with_its_corrupted_and_harder_sets_reaches_a_report(downloads, tmp_path):
     assert (
         main(["--config=cifar10", f"--workdir={tmp_path}", *TINY, *SHIFT, *flags(data__data_dir=tmp_path / "tfds")])
@@ -37,6 +38,7 @@ def test_cifar10_with_its_corrupted_and_harder_sets_reaches_a_report(downloads, 
     assert all(text in (tmp_path / "report.html").read_text() for text in ("Table 4", "frosted_glass_blur"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "shift"), [("cifar100", SHIFT), ("tiny_imagenet", flags(evaluate__corrupted="none"))]
 )
@@ -74,6 +76,7 @@ def test_tiny_imagenet_from_the_manual_folder_tests_on_its_validation_images(arc
     np.testing.assert_allclose(images.pixels.mean(axis=(1, 2, 3)), images.labels * 20 + 3.5, atol=1.5)
 
 
+@pytest.mark.slow
 def test_offline_the_full_recipe_says_how_long_it_takes_and_stops_before_training(downloads, tmp_path, capsys):
     downloads.remove("CIFAR-10-C.tar")
     assert (
@@ -99,6 +102,7 @@ def test_the_splits_never_overlap(calibration_from, trains):
     assert sorted(rows) == list(range(1797))
 
 
+@pytest.mark.slow
 def test_a_folder_of_class_folders_as_people_keep_them(tmp_path, capsys):
     photos = tmp_path / "my photos"
     for label, name in enumerate(["car", "train", "<b>&co"]):
@@ -130,6 +134,7 @@ def test_a_folder_of_class_folders_as_people_keep_them(tmp_path, capsys):
         load(str(photos), "", "train")
 
 
+@pytest.mark.slow
 def test_without_the_published_corruptions_the_pretrained_config_says_that_it_falls_back(downloads, tmp_path, capsys):
     write_random_resnet(tmp_path / "net.safetensors", classes=10)
     command = ["--config=cifar10_pretrained", f"--workdir={tmp_path / 'run'}", "--config.calibrate.methods=temperature"]

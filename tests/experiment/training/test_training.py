@@ -47,6 +47,7 @@ def trained(devices, resident_bytes, runs=(range(1),), train=TRAIN):
     return jax.device_get(state.variables)
 
 
+@pytest.mark.slow
 def test_steps_in_one_dispatch_match_single_steps():
     assert list(dispatches(range(3, 10), 4)) == [range(3, 4), range(4, 8), range(8, 9), range(9, 10)]
     together, apart = (trained(1, 10**6, dispatches(range(2), size)) for size in (2, 1))
@@ -54,6 +55,7 @@ def test_steps_in_one_dispatch_match_single_steps():
     assert np.linalg.norm(together - apart) < 0.01 * np.linalg.norm(apart - one_step)
 
 
+@pytest.mark.slow
 def test_clipping_bounds_the_first_update():
     train = dataclasses.replace(TRAIN, clip_norm=0.01, weight_decay=0.0)
     moved = jax.tree.map(np.subtract, trained(1, 10**6, train=train).parameters, start().variables.parameters)
@@ -74,6 +76,7 @@ def test_float32_means_full_precision_on_accelerators():
         assert products and all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.slow
 def test_sharded_and_streamed_steps_match_one_device():
     alone = trained(1, resident_bytes=10**6)
     for other in (trained(4, resident_bytes=10**6), trained(4, resident_bytes=0)):
@@ -82,6 +85,7 @@ def test_sharded_and_streamed_steps_match_one_device():
     assert min(jax.tree.leaves(moved)) > 5e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "parameters", "width"), [("resnet50", 23_705_252, 2048), ("wrn28-10", 36_536_884, 640)]
 )
@@ -116,6 +120,7 @@ def test_the_adats_step_lowers_for_accelerators_sharded_eight_ways():
     assert [aval.shape for aval in exported.out_avals[:-1]] == [leaf.shape for leaf in jax.tree.leaves(state)]
 
 
+@pytest.mark.slow
 def test_flops_are_those_of_the_published_network():
     imagenet = Backbone(ModelSettings("resnet50", stem="imagenet"), (224, 224, 3), 1000)
     assert imagenet.forward_flops / 2 == pytest.approx(4.089e9, rel=1e-3)
@@ -165,6 +170,7 @@ def test_extraction_gives_every_row_once_and_in_order():
         np.testing.assert_allclose(np.concatenate([getattr(batch, name) for batch in batches]), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_corruptions_grow_with_severity_and_calibration_never_sees_them():
     for kind in range(len(corruptions.SYNTHETIC)):
         changed = [corruptions.corrupt(IMAGES.pixels, IMAGES.rows, kind, severity) for severity in range(1, 6)]
