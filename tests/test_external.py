@@ -1,6 +1,5 @@
 """Checks against other people's software. `.ci/run` installs it and runs these with `-m external`."""
 
-import shutil
 import subprocess
 import sys
 
@@ -9,9 +8,7 @@ import pytest
 
 import adats_jax
 from adats_jax.files.loading import Reader
-from adats_jax.main import main
 from tests.classifiers import ROOT, fitted, outputs
-from tests.experiment.runs import flags
 
 pytestmark = pytest.mark.external
 
@@ -34,28 +31,6 @@ def test_the_line_that_converts_a_torch_pickle_works(tmp_path):
         Reader().outputs(tmp_path / "it's.pt")
     exec(str(error.value).splitlines()[-1])
     np.testing.assert_array_equal(Reader().outputs(tmp_path / "it's.npz").labels, outputs().labels)
-
-
-def test_the_report_opens_offline_in_a_browser(tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    assert main([f"--workdir={tmp_path}", *flags(calibrate__paper_epochs=3, evaluate__severities="1,5")]) == 0
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, requests, problems = browser.new_context(offline=True).new_page(), [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("console", lambda message: problems.append(message.text))
-        page.goto((tmp_path / "report.html").as_uri())
-        assert requests == [page.url] and not problems
-        assert page.locator("h2").all_inner_texts() == ["Verdict", "In plain words", "Tables", "Figures", "Details"]
-        assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 500).length") == 11
-        lead = page.locator("#before_and_after img").bounding_box()
-        assert lead["y"] + lead["height"] < page.viewport_size["height"]
-        assert page.evaluate(
-            "[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)"
-        )
-        page.set_viewport_size({"width": 390, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
 def test_the_hugging_face_example_serves_without_jax(tmp_path):

@@ -1,6 +1,7 @@
 """The whole quickstart, in one process and in two."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,19 +11,20 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.classifiers import ROOT
-from tests.experiment.runs import flags, rows_of
+from tests.experiment.runs import BEFORE_THE_REPORT, flags, rows_of
 
 pytestmark = pytest.mark.processes
 FIGURES = (
     "contributions softmax latents reliability interpolation temperature_by_class severity right_and_wrong rejection"
 )
 SHORTER = flags(calibrate__paper_epochs=3, evaluate__severities="1,5")
+DIGITS = flags(train__epochs=10, evaluate__corruptions="synthetic_noise")
 
 
-def run_quickstart(command, folder, config="quickstart"):
+def run_quickstart(command, folder, config="quickstart", *arguments):
     environment = os.environ | {"PYTHON": sys.executable, "JAX_NUM_CPU_DEVICES": "2"}
     result = subprocess.run(
-        [*command, f"--config={config}", *SHORTER],
+        [*command, f"--config={config}", *SHORTER, *arguments],
         cwd=folder,
         env=environment,
         capture_output=True,
@@ -57,6 +59,28 @@ def test_the_report_has_every_table_and_figure(alone):
     assert {row["severity"] for row in rows} == {None, 1, 5}
 
 
+@pytest.mark.external
+def test_the_report_opens_offline_in_a_browser(alone):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, requests, problems = browser.new_context(offline=True).new_page(), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: problems.append(message.text))
+        page.goto((alone[0] / "report.html").as_uri())
+        assert requests == [page.url] and not problems
+        assert page.locator("h2").all_inner_texts() == ["Verdict", "In plain words", "Tables", "Figures", "Details"]
+        assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 500).length") == 11
+        lead = page.locator("#before_and_after img").bounding_box()
+        assert lead["y"] + lead["height"] < page.viewport_size["height"]
+        assert page.evaluate(
+            "[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)"
+        )
+        page.set_viewport_size({"width": 390, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
 def test_tensorboard_has_speed_and_both_terms_of_the_loss(alone):
     logs = [EventAccumulator(str(path)).Reload() for path in alone[0].glob("backbones/*/tensorboard/**/events.*")]
     scalars = {tag: log.Scalars(tag) for log in logs for tag in log.Tags()["scalars"]}
@@ -66,11 +90,12 @@ def test_tensorboard_has_speed_and_both_terms_of_the_loss(alone):
 
 def test_two_processes_match_one(tmp_path, tmp_path_factory):
     """On digits: in a longer run, rounding can flip a ReLU, and the two then drift apart."""
-    alone = run_quickstart([sys.executable, "-m", "adats_jax.main"], tmp_path_factory.mktemp("one"), "digits")
+    command = [sys.executable, "-m", "adats_jax.main"]
+    alone = run_quickstart(command, tmp_path_factory.mktemp("one"), "digits", *DIGITS, BEFORE_THE_REPORT)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     workdir, printed = run_quickstart(
-        [ROOT / "launch/local.sh", "--processes=2", f"--port={port}", "--"], tmp_path, "digits"
+        [ROOT / "launch/local.sh", "--processes=2", f"--port={port}", "--"], tmp_path, "digits", *DIGITS
     )
     assert printed.count("Table 1") == 1
     for name in ("labels", "logits", "features"):
