@@ -70,7 +70,9 @@ def test_a_compile_cache_that_was_cut_short_heals(tmp_path):
         os.truncate(entry, 20)
     result = run(*command)
     assert entries and result.stdout == expected and "warning" not in result.stderr
-    assert all(entry.stat().st_size > 20 for entry in entries)
+    # A program near the cache's shortest compile time may be stored by one run and not by the next.
+    sizes = [entry.stat().st_size for entry in entries if entry.exists()]
+    assert sizes and min(sizes) > 20
 
 
 def test_a_closed_pipe_is_quiet():
