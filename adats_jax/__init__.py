@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from adats_jax.calibrators.fitting import fit, fit_seeds
     from adats_jax.calibrators.methods import register_method
     from adats_jax.comparison import compare
-    from adats_jax.evaluation.scores import evaluate
+    from adats_jax.evaluation.evaluate import evaluate
     from adats_jax.monitoring.drift import Drift
     from adats_jax.report.user_axes import plot_reliability
     from adats_jax.tracking.tracker import Tracker
@@ -43,7 +43,7 @@ _HOMES = {
     "Drift": "monitoring.drift",
     "Tracker": "tracking.tracker",
     "compare": "comparison",
-    "evaluate": "evaluation.scores",
+    "evaluate": "evaluation.evaluate",
     "fit": "calibrators.fitting",
     "fit_seeds": "calibrators.fitting",
     "load": "calibrators.calibrator",

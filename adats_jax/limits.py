@@ -7,4 +7,7 @@ IGNORE_LABEL = -100  # As in PyTorch and Hugging Face.
 MASKED_GAP = 1e8  # Frameworks mask a class with -1e9 or the smallest float as often as with -inf.
 DEFAULT_COVERAGE = 0.9  # Of a tracker's sets.
 DEFAULT_EXPIRY = 48  # The periods whose rows a tracker keeps: about seven weeks of days, or four years of months.
+POOLED_PERIODS = 14  # A tracker judges a segment by the labels of two weeks of days; one seldom has enough.
+MAX_SEGMENTS = 1000  # Each is resampled for its intervals, and a column with more values is seldom a category.
+MAX_FLAGGED_CLASSES = 1024  # Each class has a table of thresholds for `flag`, from its own pass over the rows.
 MAX_COUNT = 2**31  # Of periods to keep, and of rows to ask for.

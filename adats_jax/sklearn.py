@@ -8,7 +8,13 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.decomposition import TruncatedSVD
 from sklearn.frozen import FrozenEstimator
-from sklearn.model_selection import BaseCrossValidator, StratifiedGroupKFold, check_cv
+from sklearn.model_selection import (
+    BaseCrossValidator,
+    FixedThresholdClassifier,
+    StratifiedGroupKFold,
+    TunedThresholdClassifierCV,
+    check_cv,
+)
 from sklearn.pipeline import Pipeline
 from sklearn.svm import LinearSVC
 from sklearn.utils import Tags, _safe_indexing, get_tags, indexable  # noqa: PLC2701  scikit-learn documents it.
@@ -48,6 +54,13 @@ def _last_steps_input(estimator: Any, X: Any) -> Any:
             X = step.transform(X) if hasattr(step, "transform") else X
         estimator = estimator.steps[-1][1]
     return X
+
+
+def _has_own_threshold(estimator: Any) -> bool:
+    """Whether it predicts by a threshold that was chosen, and not by the likeliest class."""
+    while (inner := _unwrapped(estimator)) is not estimator or isinstance(inner, Pipeline):
+        estimator = inner.steps[-1][1] if isinstance(inner, Pipeline) else inner
+    return isinstance(estimator, FixedThresholdClassifier | TunedThresholdClassifierCV)
 
 
 def _transforms_with_labels(estimator: Any) -> bool:
@@ -235,6 +248,7 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
                 if groups is None and len(np.unique(rows)) < len(rows):  # A row that is tested twice is one group.
                     per_row["groups"] = everything
                 self._members = [self._calibrate(final, joined, X, per_row, rows)]
+        self._thresholded = final if _has_own_threshold(final) else None
         self.estimators_ = [member.estimator for member in self._members]
         self.calibrators_ = [member.calibrator for member in self._members]
         for name in ("n_features_in_", "feature_names_in_"):
@@ -267,6 +281,8 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def predict(self, X: Values) -> np.ndarray:
         """The class with the highest calibrated probability.
 
+        A `TunedThresholdClassifierCV` or `FixedThresholdClassifier` keeps its operating point: its own predictions.
+
         Args:
             X: whatever the classifier takes.
 
@@ -277,5 +293,7 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             >>> AdaTSClassifier(method="temperature").fit(features, labels).predict(features).shape
             (1000,)
         """
+        if (thresholded := getattr(self, "_thresholded", None)) is not None:  # Older pickles lack the attribute.
+            return thresholded.predict(X)
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]

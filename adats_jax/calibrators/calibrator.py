@@ -11,13 +11,14 @@ import numpy as np
 
 from adats_jax.calibrators import drift
 from adats_jax.calibrators.formats import adats
-from adats_jax.calibrators.inference import make_predictor, optional_answers
+from adats_jax.calibrators.inference import make_predictor
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary
+from adats_jax.calibrators.targets import Targets
 from adats_jax.errors import warn
 from adats_jax.files.atomic import write_atomically
 from adats_jax.inputs.arrays import Values, is_traced
-from adats_jax.inputs.labels import optional_class_indices
+from adats_jax.inputs.labels import label_matrix, optional_class_indices
 from adats_jax.inputs.rows import UncheckedRows, arrange_like
 from adats_jax.limits import IGNORE_LABEL
 from adats_jax.monitoring.drift import Drift
@@ -47,7 +48,7 @@ class Calibrator:
 
     @property
     def method(self) -> str:
-        """The method that was asked for, even if it fell back to one temperature."""
+        """The method that was asked for, or that `auto` chose, even if it fell back to one temperature."""
         return self._state.summary.method
 
     @property
@@ -100,6 +101,8 @@ class Calibrator:
     def _indices(self, labels: Any, rows: UncheckedRows, ignore_label: Any) -> np.ndarray | None:
         if labels is None:
             return None
+        if self.multilabel:
+            return label_matrix(labels, (*rows.leading, self.num_classes), self.class_names, ignore_label)
         return optional_class_indices(labels, rows.leading, self.num_classes, self.class_names, ignore_label, rows.name)
 
     def predict_proba(
@@ -170,6 +173,8 @@ class Calibrator:
         probabilities of the calibration labels (cross-conformal prediction). The promise is an average over rows
         like the calibration rows. Drift voids it.
 
+        In a multi-label task the sets hold a share `coverage` of the true labels, and may be empty.
+
         Args:
             logits: as for `predict_proba`.
             features: as for `predict_proba`.
@@ -238,6 +243,71 @@ class Calibrator:
         """
         predictor = make_predictor(self._state, "accepted", accuracy=accuracy)
         return predictor(self._rows(logits, probabilities, features))["accepted"]
+
+    def decide(
+        self,
+        logits: Values | None = None,
+        features: Values | None = None,
+        *,
+        probabilities: Values | None = None,
+        costs: Values,
+    ) -> np.ndarray | jax.Array:
+        """The action of least expected cost for each row. It is only as good as the probabilities.
+
+        Args:
+            logits: as for `predict_proba`.
+            features: as for `predict_proba`.
+            probabilities: in place of `logits`.
+            costs: `costs[true class][action]`, for any number of actions, such as pass, block and review. A gain is a
+                negative cost. A multi-label task takes the rows no and yes, for all labels or for each.
+
+        Returns:
+            Indices of actions, the first of any that tie, shaped `(...)`; in a multi-label task, `(..., labels)`.
+
+        Examples:
+            >>> costs = np.column_stack([1 - np.eye(4), np.full(4, 0.2)])  # A mistake costs 1, and a review 0.2.
+            >>> reviewed = calibrator.decide(logits, features=features, costs=costs) == 4
+            >>> bool((reviewed == (calibrator.predict_proba(logits, features).max(axis=1) < 0.8)).all())
+            True
+        """
+        return make_predictor(self._state, "action", costs=costs)(self._rows(logits, probabilities, features))["action"]
+
+    def flag(
+        self,
+        logits: Values | None = None,
+        features: Values | None = None,
+        *,
+        probabilities: Values | None = None,
+        precision: float | None = None,
+        recall: float | None = None,
+        share: float | None = None,
+        positive: int | str | None = None,
+    ) -> np.ndarray | jax.Array:
+        """Which rows to flag as one class, to meet one target for at least 9 calibration sets in 10.
+
+        The threshold on the class's probability comes from exact binomial tests on the out-of-fold calibration rows,
+        so drift voids it. If they cannot support the target, a warning gives the best that they can. Nothing is then
+        flagged, or for a recall every row.
+
+        Args:
+            logits: as for `predict_proba`.
+            features: as for `predict_proba`.
+            probabilities: in place of `logits`.
+            precision: at least this share of the flagged rows should be of the class.
+            recall: or, at least this share of the class's rows should be flagged.
+            share: or, at most this share of all rows should be flagged.
+            positive: the class, as its label. With two classes it is the second by default.
+
+        Returns:
+            Booleans, shaped `(...)`; in a multi-label task `(..., labels)`, with the target met for each label.
+
+        Examples:
+            >>> flagged = calibrator.flag(logits, features=features, recall=0.9, positive=2)
+            >>> bool(flagged[labels == 2].mean() > 0.9)
+            True
+        """
+        targets = {"precision": precision, "recall": recall, "share": share, "positive": positive}
+        return make_predictor(self._state, "flagged", **targets)(self._rows(logits, probabilities, features))["flagged"]
 
     def novelty(
         self,
@@ -361,6 +431,11 @@ class Calibrator:
         coverage: float | None = None,
         per_class: bool = False,
         accuracy: float | None = None,
+        costs: Values | None = None,
+        precision: float | None = None,
+        recall: float | None = None,
+        share: float | None = None,
+        positive: int | str | None = None,
     ) -> None:
         """Write an ONNX model that serves without JAX. Its first outputs are `probabilities` and `temperature`.
 
@@ -370,14 +445,19 @@ class Calibrator:
             coverage: add the output `prediction_set`, as from `predict_set`.
             per_class: as for `predict_set`.
             accuracy: add the output `accepted`, as from `accept`.
+            costs: add the output `action`, as from `decide`.
+            precision: add the output `flagged`, as from `flag`.
+            recall: the same, for a recall.
+            share: the same, for a budget.
+            positive: as for `flag`.
 
         Examples:
             >>> calibrator.export_onnx("model.onnx", novelty=True, coverage=0.95)
         """
         from adats_jax.calibrators.formats.onnx import export
 
-        wanted = "probabilities", "temperature", *optional_answers(novelty, coverage, accuracy)
-        export(make_predictor(self._state, *wanted, coverage=coverage, per_class=per_class, accuracy=accuracy), path)
+        targets = Targets(novelty, coverage, per_class, accuracy, costs, precision, recall, share, positive)
+        export(make_predictor(self._state, "probabilities", "temperature", **targets._asdict()), path)
 
 
 def load(path: str | os.PathLike[str]) -> Calibrator:

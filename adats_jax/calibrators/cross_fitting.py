@@ -36,10 +36,11 @@ def scaler_results(scaler: Scaler, outputs: ClassifierOutputs) -> OutOfFold:
 
     size = bulk_size(len(outputs), outputs.logits[0].size + (0 if features is None else features.shape[1]))
     chunks = chunk_results(lambda *rows: _chunk_results(compiled, *rows), read, len(outputs), size)
-    log_probability, log_odds, predicted = join_chunks(chunks, len(outputs))
+    log_probability, log_odds, predicted, probabilities = join_chunks(chunks, len(outputs))
     if scaler.keeps_class:  # Rounding may have tied two classes.
         predicted = outputs.logits.argmax(axis=-1)
-    return OutOfFold(np.arange(len(outputs)), np.maximum(log_probability, _LOWEST_LOG), log_odds, predicted)
+    log_probability = np.maximum(log_probability, _LOWEST_LOG)
+    return OutOfFold(np.arange(len(outputs)), log_probability, log_odds, predicted, probabilities)
 
 
 def task_of_rows(task: Task, rows: np.ndarray) -> Task:
@@ -51,7 +52,8 @@ def task_of_rows(task: Task, rows: np.ndarray) -> Task:
     )
     baseline = task.baseline.take(rows)._replace(rows=np.arange(len(rows)))
     projected = jax.tree.map(lambda values: values[rows], task.projected)
-    return dataclasses.replace(task, rows=sample, sample=sample, baseline=baseline, projected=projected, cache={})
+    parts = {"baseline": baseline, "projected": projected, "sampling_factors": task.sampling_factors[rows]}
+    return dataclasses.replace(task, rows=sample, sample=sample, cache={}, **parts)
 
 
 def deal_folds(task: Task) -> np.ndarray | None:
@@ -66,9 +68,7 @@ def deal_folds(task: Task) -> np.ndarray | None:
 
 def with_changes(task: Task, fitted: Fitted, results: OutOfFold) -> Fitted:
     """With the count of changed predictions in its summary."""
-    is_changed = (results.predicted != task.baseline.predicted).reshape(len(results.rows), -1).any(axis=1)
-    changed = round(is_changed.mean() * len(task.rows.clean))
-    return fitted._replace(summary=dataclasses.replace(fitted.summary, changed=changed))
+    return fitted._replace(summary=dataclasses.replace(fitted.summary, changed=task.changed_rows(results)))
 
 
 def fold_results(task: Task, refit: Callable[[np.ndarray], Scaler]) -> OutOfFold | None:

@@ -8,20 +8,24 @@ import jax
 import numpy as np
 
 from adats_jax.calibrators.inference import make_predictor
+from adats_jax.calibrators.methods import FUSED_METHOD
 from adats_jax.calibrators.preprocessing import Preprocessing
-from adats_jax.calibrators.scaling import OneTemperature
+from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import SummaryLeaves
-from adats_jax.errors import warn
+from adats_jax.errors import InputError, warn
 from adats_jax.inputs.class_shares import check_class_shares
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring.adaptation import Adjustment, fit_adjustment
 from adats_jax.monitoring.batch import Batch, BatchSampler
+from adats_jax.monitoring.bias import FALSE_ALARMS, class_phrase, gap_sizes
 from adats_jax.monitoring.detection import KINDS, Detection, detect_drift
 from adats_jax.monitoring.drift import Drift, Judgement, describe_drift
 from adats_jax.monitoring.labelled import labels_contradict
+from adats_jax.monitoring.multilabel import monitor_labels
 from adats_jax.monitoring.reference import Reference
-from adats_jax.runtime.chunks import chunk_slices
+from adats_jax.numerics.tally import errors_by_chance
+from adats_jax.runtime.records import float32
 
 _WHAT_MOVED = {"none": "no drift in their logits", "classes": "other class shares", "inputs": "moved inputs"}
 _STALE_LOSS = 0.05  # Of expected NLL. Two adaptations to like batches of 1,000 rows differ by less.
@@ -29,7 +33,7 @@ _STALE_LOSS = 0.05  # Of expected NLL. Two adaptations to like batches of 1,000 
 
 def batch_sampler(state: State, action: str) -> BatchSampler:
     """`adapt` ignores features that the method does not use, so that they cannot move its probabilities."""
-    state.require_reference(action)
+    (state.require_any_reference if action == "monitor" else state.require_reference)(action)
     return BatchSampler(state.schema.num_classes, with_features=action == "monitor" or state.scaler.uses_features)
 
 
@@ -59,8 +63,35 @@ def _probabilities(state: State, rows: ClassifierOutputs) -> np.ndarray:
 def _adjustment(state: State, reference: Reference, batch: Batch, found: Detection) -> Adjustment | None:
     """Always from the original fit. The rows of `batch` are preprocessed."""
     scaler = OneTemperature(reference.temperature) if found.features_broken else state.scaler
-    original = State(scaler, state.summary, state.schema)
-    return fit_adjustment(reference, batch, found, functools.partial(_probabilities, original), scaler.keeps_class)
+    predict = functools.partial(_probabilities, State(scaler, state.summary, state.schema))
+    adjustment = fit_adjustment(reference, batch, found, predict, state.scaler.keeps_class)
+    if adjustment is None or state.scaler.keeps_class or not found.features_broken:
+        return adjustment
+    return dataclasses.replace(adjustment, changes_class=float32(1))
+
+
+def _freed(state: State) -> State:
+    """Formats 1 to 3 hold an `adats-fused` that fell back as a temperature which keeps the class."""
+    if state.summary.method == FUSED_METHOD and type(state.scaler) is OneTemperature:
+        return dataclasses.replace(state, scaler=FreeTemperature(state.scaler.temperature))
+    return state
+
+
+def _unreached_shares(adapted: State, batch: Batch, found: Detection) -> str:
+    """A sentence if it was told the shares, but cannot reach them without changing a class."""
+    if not (found.shares_are_known and adapted.model.keeps_class):
+        return ""
+    probabilities = _probabilities(dataclasses.replace(adapted, preprocessing=Preprocessing()), batch.sample)
+    means, shares = np.average(probabilities, axis=0, weights=found.weights), found.class_shares
+    errors = np.sqrt(np.maximum(means, shares) / found.weights.sum())
+    is_off = np.abs(means - shares) > errors_by_chance(FALSE_ALARMS, len(means)) * errors
+    if (sizes := gap_sizes(shares, means) * is_off).max() <= 1:
+        return ""
+    label = int(np.argmax(np.where(sizes > 1, means / shares, 0)))
+    return (
+        f" It keeps the predicted class, so {class_phrase(label, adapted.schema.class_names)} still gets a "
+        f"mean probability of {means[label]:.3g}, and not {shares[label]:.3g}; {FUSED_METHOD} can reach that."
+    )
 
 
 def _is_stale(state: State, reference: Reference, batch: Batch, found: Detection) -> bool:
@@ -89,25 +120,29 @@ def _judge(state: State, reference: Reference, batch: Batch, found: Detection) -
 
 
 def monitor(state: State, batch: Batch, class_shares: Any) -> Drift:
+    if state.label_reference is not None:
+        if class_shares is not None:
+            raise InputError("class_shares are for one label a row, and this calibrator is multi-label")
+        return monitor_labels(jax.device_get(state.label_reference), _preprocessed(state, batch))
     reference, batch, found = detect(state, batch, class_shares)
-    novelty = [
-        reference.row_novelty(part.logits, None if found.features_broken else part.features, batch.has_raw_logits)
-        for part in map(batch.sample.take, chunk_slices(len(batch.sample), 4096))  # Its distances and quantiles.
-    ]
-    return describe_drift(reference, found, np.concatenate(novelty), batch, _judge(state, reference, batch, found))
+    return describe_drift(reference, found, batch, _judge(state, reference, batch, found))
 
 
 def adapt(state: State, batch: Batch, class_shares: Any) -> State:
     """Always from the original fit, whatever `adapt` or a tracker added to `state`."""
     if state.tracked is not None:
         warn("adapt starts from the original fit, so the result has nothing of what the tracker learnt")
-    reference, batch, found = detect(state, batch, class_shares)
+    state, (reference, batch, found) = _freed(state), detect(state, batch, class_shares)
     adjustment, account = _adjustment(state, reference, batch, found), ""
+    adapted = dataclasses.replace(state, adjustment=adjustment, tracked=None)
     if adjustment is not None:
         labels = "no" if batch.labelled is None else f"{len(batch.labelled):,}"
         account = f"Adapted to {batch.rows:,} rows with {_WHAT_MOVED[found.kind]}, using {labels} labels."
         account += " Its confidence was low enough already, so its probabilities stay." * adjustment.changes_nothing
         account += " The class shares were given." * found.shares_are_known
         account += " Their features were broken, so it no longer reads features." * found.features_broken
+        if shortfall := _unreached_shares(adapted, batch, found):
+            warn(shortfall.strip())
+            account += shortfall
     summary = SummaryLeaves.of(dataclasses.replace(state.summary.read(), adaptation=account))
-    return dataclasses.replace(state, adjustment=adjustment, tracked=None, summary=summary)
+    return dataclasses.replace(adapted, summary=summary)

@@ -8,29 +8,36 @@ import numpy as np
 
 from adats_jax.calibrators import sanity_checks
 from adats_jax.calibrators.best_temperature import best_temperature
-from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.calibrator import Calibrator, Shares
 from adats_jax.calibrators.cross_fitting import cross_fitted, scaler_results, task_of_rows, with_changes
+from adats_jax.calibrators.flags import fit_flags
 from adats_jax.calibrators.methods import BASELINE_METHOD, DEFAULT_METHOD, METHODS, check_options, find_method
-from adats_jax.calibrators.out_of_fold import one_temperature_results
+from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold, one_temperature_results
 from adats_jax.calibrators.preprocessing import Preprocessing, label_gaps, preprocess
+from adats_jax.calibrators.sampling import sample_rows
 from adats_jax.calibrators.scaling import OneTemperature
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary, SummaryLeaves
 from adats_jax.calibrators.task import Fitted, Task
-from adats_jax.calibrators.thresholds import fit_thresholds
+from adats_jax.calibrators.thresholds import fit_label_thresholds, fit_thresholds
 from adats_jax.errors import InputError, check_whole_number, warn
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.checks import check_calibration_set
-from adats_jax.inputs.independence import dense_codes, independent_units
-from adats_jax.inputs.record import CalibrationSet
-from adats_jax.limits import IGNORE_LABEL, MAX_SEED
+from adats_jax.inputs.independence import dense_codes, independent_units, input_codes
+from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
+from adats_jax.limits import IGNORE_LABEL, MAX_FLAGGED_CLASSES, MAX_SEED
+from adats_jax.monitoring.multilabel import LabelReference, fit_label_reference
 from adats_jax.monitoring.reference import Reference, fit_reference
 from adats_jax.numerics.projection import fit_projection, project
 from adats_jax.runtime.compilation import default_settings
 from adats_jax.runtime.forking import refuse_if_forked
 from adats_jax.runtime.records import float32
 
+_USE_AUTO = (
+    "A method that keeps the predicted class cannot mend that; adats-fused can, and auto chooses it when needed."
+)
 _SAMPLE_ROWS = 65_536  # Enough to place a 95% coverage within 0.1 points, and it bounds the size of a calibrator.
+_STREAMS = (1, 2, 3)  # They differ from the one that a method gets by seeding its generator with the bare seed.
 
 
 class CommonFit(NamedTuple):
@@ -40,15 +47,18 @@ class CommonFit(NamedTuple):
     preprocessing: Preprocessing
     has_mistakes: bool
     reference: Reference | None
+    label_reference: LabelReference | None
 
 
-def _sample(rows: CalibrationSet, rng: np.random.Generator) -> CalibrationSet:
-    """At most `_SAMPLE_ROWS` rows, whose groups are the independent units."""
-    units = independent_units(rows.clean)
+def _sample(rows: CalibrationSet, rng: np.random.Generator) -> tuple[CalibrationSet, np.ndarray]:
+    """At most `_SAMPLE_ROWS` rows, whose groups are the independent units; and the factors on their weights."""
+    units, weights, factors = independent_units(rows.clean), rows.clean.weights, np.ones(len(rows.clean), np.float32)
     if len(units) > _SAMPLE_ROWS:
-        chosen = np.sort(rng.choice(len(units), _SAMPLE_ROWS, replace=False))
+        chosen, factors = sample_rows(rows.clean.labels, rows.clean.num_classes, _SAMPLE_ROWS, rng)
+        chosen, factors = np.sort(chosen), factors[np.argsort(chosen)]
         rows, units = rows.take(chosen), dense_codes(units[chosen])
-    return dataclasses.replace(rows, clean=dataclasses.replace(rows.clean, groups=units))
+        weights = rows.clean.row_weights * factors
+    return dataclasses.replace(rows, clean=dataclasses.replace(rows.clean, groups=units, weights=weights)), factors
 
 
 def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> CommonFit:
@@ -58,16 +68,16 @@ def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> 
     sanity_checks.refuse_huge_scores(rows.clean, gaps)
     impossible = sum(int(np.isinf(one).sum()) for one in (gaps, *map(label_gaps, rows.copies)))
     preprocessing, rows = preprocess(rows, impossible > 0)
+    sample_rng, projection_rng, reference_rng = (np.random.default_rng([seed, stream]) for stream in _STREAMS)
+    as_given, factors = _sample(rows, sample_rng)
+    rows, sample = (one.map(ClassifierOutputs.with_unknown_cells_masked) for one in (rows, as_given))
     has_mistakes = bool(gaps.any())
     notes = sanity_checks.label_notes(rows, impossible, has_mistakes)
     for note in notes:
         warn(note)
     temperature = best_temperature(rows.clean) if has_mistakes else float32(np.ones(gaps.shape[1:]))
 
-    # These streams differ from the one that a method gets by seeding its generator with the bare seed.
-    sample_rng, projection_rng, reference_rng = (np.random.default_rng([seed, stream]) for stream in (1, 2, 3))
-    sample = _sample(rows, sample_rng)
-    clean, projection, projected, reference = sample.clean, None, None, None
+    clean, projection, projected, reference, of_labels = sample.clean, None, None, None, None
     baseline = one_temperature_results(clean, temperature)
     if clean.features is not None:
         projection = fit_projection(clean.features, projection_rng)
@@ -79,30 +89,57 @@ def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> 
         reference = fit_reference(
             clean, temperature, baseline.log_odds, projection, projected, reference_rng, **options
         )
+    elif clean.num_classes <= MAX_FLAGGED_CLASSES:
+        of_labels = fit_label_reference(
+            as_given.clean, temperature, projection, projected, reference_rng, store_features
+        )
     notes += sanity_checks.independence_notes(clean)
     summary = Summary("", len(rows.clean), float(np.median(temperature)), notes=tuple(notes))
-    task = Task(rows, seed, summary, temperature, sample, baseline, projection, projected, store_features)
-    return CommonFit(task, preprocessing, has_mistakes, reference)
+    task = Task(rows, seed, summary, temperature, sample, factors, baseline, projection, projected, store_features)
+    return CommonFit(task, preprocessing, has_mistakes, reference, of_labels)
+
+
+def _results_to_decide_by(task: Task, fitted: Fitted) -> tuple[OutOfFold, np.ndarray, bool]:
+    """Out-of-fold results; the temperature behind them, if one is; and whether they are the method's own."""
+    scaler = fitted.scaler
+    if fitted.held_out is not None or not isinstance(scaler, OneTemperature):
+        return fitted.held_out or task.baseline, task.temperature, fitted.held_out is not None
+    if np.array_equal(scaler.temperature, task.temperature):
+        return task.baseline, task.temperature, True
+    return (
+        one_temperature_results(task.sample.clean, np.asarray(scaler.temperature)),
+        np.asarray(scaler.temperature),
+        True,
+    )
 
 
 def _as_calibrator(common: CommonFit, fitted: Fitted) -> Calibrator:
-    """Add the thresholds of sets and of `accept` to what a method fitted."""
-    task, (scaler, summary, held_out), clean = common.task, fitted, common.task.sample.clean
-    if clean.multilabel:
-        thresholds = None
-    elif held_out is not None:
-        thresholds = fit_thresholds(held_out, clean, None)
-    elif not isinstance(scaler, OneTemperature):
-        thresholds = fit_thresholds(task.baseline, clean, task.temperature)
-    elif scaler.temperature == task.temperature:
-        thresholds = fit_thresholds(task.baseline, clean, None)
-    else:
-        thresholds = fit_thresholds(one_temperature_results(clean, np.asarray(scaler.temperature)), clean, None)
-    if scaler.keeps_class and common.has_mistakes:
-        notes = sanity_checks.class_bias_notes(clean, task.temperature)
-        summary = dataclasses.replace(summary, notes=(*summary.notes, *notes))
+    """Add the thresholds of sets, `accept` and `flag` to what a method fitted, and a note if it is biased."""
+    task, (scaler, summary, _), clean = common.task, fitted, common.task.sample.clean
+    results, temperature, are_own = _results_to_decide_by(task, fitted)
+    every_class, thresholds, flags = AllClasses.of(results, clean, temperature), None, None
+    if clean.num_classes <= MAX_FLAGGED_CLASSES:
+        flags = fit_flags(every_class, input_codes(clean)[every_class.rows])
+    if not clean.multilabel:
+        has_ties = common.preprocessing.floor is not None and (scaler.keeps_class or isinstance(scaler, OneTemperature))
+        thresholds = fit_thresholds(
+            results, clean, None if are_own else temperature, has_ties and clean.num_classes > 2
+        )
+    elif flags is not None:
+        thresholds = fit_label_thresholds(every_class)
+    if scaler.keeps_class and common.has_mistakes and (bias := every_class.bias()).worst is not None:
+        subject = "It" if are_own and not isinstance(scaler, OneTemperature) else "One temperature"
+        note = f"{subject} {bias.finding(clean.class_names)}. {_USE_AUTO}"
+        summary = dataclasses.replace(summary, notes=(*summary.notes, note))
+    parts: Any = {"reference": common.reference, "label_reference": common.label_reference}
     state = State(
-        scaler, SummaryLeaves.of(summary), task.rows.schema, common.preprocessing, common.reference, thresholds
+        scaler,
+        SummaryLeaves.of(summary),
+        task.rows.schema,
+        common.preprocessing,
+        thresholds=thresholds,
+        flags=flags,
+        **parts,
     )
     return Calibrator(state.on_device())
 
@@ -117,7 +154,7 @@ def _check_method(method: str, sets: Sequence[CalibrationSet]) -> None:
 
 
 def _task_for(common: CommonFit, method: str, augmented: bool) -> Task:
-    task = dataclasses.replace(common.task, summary=dataclasses.replace(common.task.summary, method=method))
+    task = common.task.named(method)
     if augmented:
         return task
     return dataclasses.replace(task, rows=task.rows.without_copies(), sample=task.sample.without_copies())
@@ -168,7 +205,15 @@ def fit_sets(
         warn(f"{method} ignores augmented rows; {able} use them")
         sets = [rows.without_copies() for rows in sets]
     commons = [fit_common(rows, seed, store_features) for rows, seed in zip(sets, seeds, strict=True)]
-    return fit_method(commons, method, **options)
+    calibrators = fit_method(commons, method, **options)
+    biases = [note for one in calibrators for note in one.summary.notes if note.endswith(_USE_AUTO)]
+    if method == DEFAULT_METHOD and biases:
+        finding = biases[0].removesuffix(_USE_AUTO)
+        warn(
+            f"{method} keeps the predicted class, which leaves these probabilities biased. {finding}"
+            'Use method="auto" (--method auto).'
+        )
+    return calibrators
 
 
 def fit(
@@ -186,6 +231,7 @@ def fit(
     ignore_label: int | str | None = IGNORE_LABEL,
     groups: Values | None = None,
     sample_weight: Values | None = None,
+    class_shares: Shares = None,
     multilabel: bool = False,
     store_features: bool = True,
     **options: float,
@@ -200,7 +246,8 @@ def fit(
         labels: class indices, one-hot rows, or names when the classes have names.
         features: `(..., width)`, usually the input of the classifier's last layer. A DataFrame may have categories
             and missing values; later rows are matched to its columns by name.
-        method: `adats`, `adats-fused`, `adats-paper`, `temperature` or `temperature-ece`; a baseline, `vector`,
+        method: `auto`, which is `adats` unless keeping the class leaves the probabilities biased, and then
+            `adats-fused`; either of those; `adats-paper`, `temperature` or `temperature-ece`; a baseline, `vector`,
             `dirichlet`, `isotonic`, `ets` or `pts`; or your own, as from `register_method`.
         seed: the same rows and seed give the same calibrator.
         probabilities: in place of `logits`. Zeros get a learnt floor.
@@ -213,7 +260,10 @@ def fit(
             the rows under one index of a leading axis. Rows that were copied, label and all, are taken
             as one group; docs/methods.md has the rule.
         sample_weight: how much each row counts. Only the ratios matter.
-        multilabel: each column is a yes or no of its own, and `labels` is a matrix of 0 and 1.
+        class_shares: each class's share in deployment, if these rows were resampled by class. They are weighted
+            to match.
+        multilabel: each column is a yes or no of its own, and `labels` is a matrix of 0 and 1, with `ignore_label`
+            in any cell that is not known.
         store_features: False keeps the features of single calibration rows out of the calibrator. `novelty` then
             reads only the logits, and `adats` and `adats-fused` do without neighbours, which bring most of their gain.
             Class means remain, so a class of one row still shows that row.
@@ -247,6 +297,7 @@ def fit(
         groups=groups,
         sample_weight=sample_weight,
         multilabel=multilabel,
+        class_shares=class_shares,
     )
     return fit_sets([rows], [seed], method, store_features, **options)[0]
 

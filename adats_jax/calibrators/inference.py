@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from adats_jax.calibrators.prediction import Model, answer
 from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.scaling import LogitMap
 from adats_jax.calibrators.state import State
-from adats_jax.calibrators.thresholds import CONFIDENCE_LEVEL, Thresholds
+from adats_jax.calibrators.targets import Targets, model_for
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import is_traced
 from adats_jax.inputs.names import listing
@@ -24,50 +23,6 @@ from adats_jax.inputs.rows import UncheckedRows
 from adats_jax.runtime.chunks import chunk_results, join_chunks, serving_size
 
 _answer = jax.jit(answer, static_argnames=("wanted", "are_raw_logits"))
-
-
-def _thresholds_for(state: State, name: str, target: Any) -> Thresholds:
-    _, thresholds = state.require_reference(f"a target {name}")
-    if not is_traced(target) and not (isinstance(target, numbers.Real | jax.Array) and 0 < float(target) < 1):
-        raise InputError(f"{name} is {target!r}, but must be a fraction such as 0.95")
-    if state.adjustment is not None and state.tracked is None:
-        warn(f"this calibrator was adapted to drift, which voids the promise of {name}; fit it again on new labels")
-    return thresholds
-
-
-def _set_threshold(state: State, coverage: Any, per_class: bool) -> Any:
-    thresholds = _thresholds_for(state, "coverage", coverage)
-    if state.tracked is not None and per_class:
-        warn("a tracker keeps no promise for each class, so these are the thresholds of the fit, which drift voids")
-    elif state.tracked is not None:
-        held = state.tracked.coverage
-        if not is_traced(coverage, held) and abs(float(coverage) - float(held)) > 1e-6:
-            warn(f"this calibrator's tracker holds a coverage of {float(held):.6g}; that of {coverage} is no promise")
-        with jax.ensure_compile_time_eval():
-            return state.tracked.for_coverage(coverage)
-    with jax.ensure_compile_time_eval():
-        threshold = thresholds.for_coverage(coverage, state.schema.num_classes, bool(per_class))
-    if not is_traced(threshold) and (unbounded := int(np.sum(np.asarray(threshold) == 0))):
-        which = f"{unbounded} of the classes, so these are" if per_class else "that, so every class is"
-        warn(
-            f"a coverage of {coverage} needs more independent calibration rows than there were for {which} in every set"
-        )
-    return threshold
-
-
-def _accept_threshold(state: State, accuracy: Any) -> Any:
-    thresholds = _thresholds_for(state, "accuracy", accuracy)
-    with jax.ensure_compile_time_eval():
-        threshold = (state.tracked or thresholds).for_accuracy(accuracy)
-    if not is_traced(threshold) and np.isinf(np.asarray(threshold)):
-        source, most = "calibration rows", float(np.asarray(thresholds.accuracy).max())
-        if state.tracked is not None:
-            source, most = "tracker's labels", state.tracked.highest_accuracy
-        warn(
-            f"no threshold reaches an accuracy of {accuracy} with {CONFIDENCE_LEVEL:.0%} confidence, so nothing is "
-            f"accepted. The most that the {source} can promise is {most:.4f}; lower the target, or add independent rows"
-        )
-    return threshold
 
 
 def _traced_logits(rows: UncheckedRows) -> jax.Array:
@@ -167,23 +122,8 @@ class Predictor(NamedTuple):
         return {name: answers[name].reshape(*rows.leading, *answers[name].shape[1:]) for name in self.wanted}
 
 
-def make_predictor(
-    state: State, *wanted: str, coverage: Any = None, per_class: bool = False, accuracy: Any = None
-) -> Predictor:
-    """`wanted` are as for `answer`. `prediction_set` needs a `coverage`, and `accepted` an `accuracy`."""
-    model = state.model
-    if "novelty" in wanted:
-        model = model._replace(reference=state.require_reference("novelty")[0])
-    if "prediction_set" in wanted:
-        model = model._replace(set_threshold=_set_threshold(state, coverage, per_class))
-    if "accepted" in wanted:
-        model = model._replace(accept_threshold=_accept_threshold(state, accuracy))
-    if state.thresholds is not None and state.tracked is None and ("prediction_set" in wanted or "accepted" in wanted):
-        model = model._replace(threshold_temperature=state.thresholds.temperature)
-    return Predictor(state, model, wanted)
-
-
-def optional_answers(novelty: bool, coverage: float | None, accuracy: float | None) -> list[str]:
-    """The answers that the options of `export_onnx` and `adats apply` add."""
-    asked = {"prediction_set": coverage is not None, "accepted": accuracy is not None, "novelty": novelty}
-    return [name for name, is_asked in asked.items() if is_asked]
+def make_predictor(state: State, *wanted: str, **options: Any) -> Predictor:
+    """It gives the `wanted` answers, which are as for `answer`, and those that the `Targets` in `options` ask for."""
+    targets = Targets(**options)
+    wanted = tuple(dict.fromkeys([*wanted, *targets.answers]))
+    return Predictor(state, model_for(state, wanted, targets), wanted)

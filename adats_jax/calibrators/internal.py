@@ -11,7 +11,7 @@ import numpy as np
 from adats_jax.calibrators import drift
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.formats import adats
-from adats_jax.calibrators.inference import Predictor, make_predictor, optional_answers
+from adats_jax.calibrators.inference import Predictor, make_predictor
 from adats_jax.calibrators.scaling import LogitMap, OneTemperature
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.schema import Schema
@@ -24,7 +24,11 @@ def schema_of(calibrator: Calibrator) -> Schema:
 
 
 def can_monitor(calibrator: Calibrator) -> bool:
-    return calibrator._state.reference is not None
+    return calibrator._state.reference is not None or calibrator._state.label_reference is not None
+
+
+def can_flag(calibrator: Calibrator) -> bool:
+    return calibrator._state.flags is not None
 
 
 def only_tempers(calibrator: Calibrator) -> bool:
@@ -56,17 +60,9 @@ def from_bytes(content: bytes, where: object) -> Calibrator:
     return Calibrator(adats.from_bytes(content, where).on_device())
 
 
-def predictor(
-    calibrator: Calibrator,
-    *wanted: str,
-    novelty: bool = False,
-    coverage: float | None = None,
-    per_class: bool = False,
-    accuracy: float | None = None,
-) -> Predictor:
+def predictor(calibrator: Calibrator, *wanted: str, **options: Any) -> Predictor:
     """It gives the `wanted` answers, and those that the options ask for, as in `export_onnx`."""
-    wanted = (*wanted, *optional_answers(novelty, coverage, accuracy))
-    return make_predictor(calibrator._state, *wanted, coverage=coverage, per_class=per_class, accuracy=accuracy)
+    return make_predictor(calibrator._state, *wanted, **options)
 
 
 def latents(calibrator: Calibrator, outputs: ClassifierOutputs) -> np.ndarray | None:

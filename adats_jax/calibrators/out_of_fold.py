@@ -2,13 +2,27 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax.tree_util import Partial
 
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.numerics.softmax import Logits, at_labels, confidence_log_odds, log_softmax
+from adats_jax.limits import MAX_FLAGGED_CLASSES
+from adats_jax.monitoring.bias import Bias
+from adats_jax.numerics.softmax import (
+    Logits,
+    at_labels,
+    confidence_log_odds,
+    flushed_exp,
+    log_softmax,
+    tempered_softmax,
+)
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import AnyArray
+
+# Tests of bias and the thresholds of `flag` read every class of every row. With many classes they take a sample of this
+# many probabilities, which NumPy sorts in about a second.
+_MAX_VALUES, _MIN_ROWS = 2**22, 64
 
 
 class OutOfFold(NamedTuple):
@@ -18,6 +32,11 @@ class OutOfFold(NamedTuple):
     log_probability: np.ndarray  # Of the label.
     log_odds: np.ndarray  # Of the confidence. Unlike the confidence itself, it keeps its precision near 1.
     predicted: np.ndarray
+    probabilities: np.ndarray | None = None  # Of every class, unless they are too many.
+    sampling_factors: np.ndarray | None = None  # On the weights, if the rows are a sample that favours rare classes.
+
+    def weights(self, outputs: ClassifierOutputs) -> np.ndarray:
+        return outputs.row_weights[self.rows] * (1 if self.sampling_factors is None else self.sampling_factors)
 
     @property
     def nll(self) -> np.ndarray:
@@ -28,12 +47,14 @@ class OutOfFold(NamedTuple):
         return 1 / (1 + np.exp(-self.log_odds.astype(np.float64)))
 
     def take(self, entries: np.ndarray) -> "OutOfFold":
-        return OutOfFold(*(values[entries] for values in self))
+        return jax.tree.map(lambda values: values[entries], self)
 
 
-def row_results(logits: Logits, labels: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """The last three fields of `OutOfFold`, from calibrated logits."""
-    return at_labels(log_softmax(logits), labels), confidence_log_odds(np.float32(1), logits), logits.argmax(axis=-1)
+def row_results(logits: Logits, labels: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray | None]:
+    """The second to fifth fields of `OutOfFold`, from calibrated logits."""
+    logs = log_softmax(logits)
+    probabilities = flushed_exp(logs) if logits.shape[1] <= MAX_FLAGGED_CLASSES else None
+    return at_labels(logs, labels), confidence_log_odds(np.float32(1), logits), logits.argmax(axis=-1), probabilities
 
 
 def one_temperature_results(outputs: ClassifierOutputs, temperature: np.ndarray) -> OutOfFold:
@@ -42,3 +63,30 @@ def one_temperature_results(outputs: ClassifierOutputs, temperature: np.ndarray)
     predicted = outputs.logits.argmax(axis=-1)
     gaps = np.subtract(at_labels(outputs.logits, predicted), at_labels(outputs.logits, outputs.labels))
     return OutOfFold(np.arange(len(outputs)), -gaps / temperature - np.logaddexp(0, -log_odds), log_odds, predicted)
+
+
+class AllClasses(NamedTuple):
+    """Out-of-fold probabilities, shaped like the logits, and what is needed to count them."""
+
+    probabilities: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+    units: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, results: OutOfFold, outputs: ClassifierOutputs, temperature: np.ndarray) -> "AllClasses":
+        """If the results have no probabilities, those of one `temperature` stand in. The groups are the units."""
+        assert outputs.groups is not None
+        most = max(_MIN_ROWS, _MAX_VALUES // outputs.num_classes)
+        chosen = np.sort(np.random.default_rng(0).permutation(len(results.rows))[:most])
+        rows = results.rows[chosen]
+        if results.probabilities is None:
+            probabilities = map_rows(Partial(tempered_softmax, temperature), outputs.logits, rows=rows)
+        else:
+            probabilities = results.probabilities[chosen]
+        weights = results.weights(outputs)[chosen]
+        return cls(probabilities, outputs.known_labels[rows], weights, outputs.groups[rows], rows)
+
+    def bias(self) -> Bias:
+        return Bias.of(self.probabilities, self.labels, self.weights, self.units)

@@ -11,25 +11,31 @@ from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.scaling import OneTemperature, Scaler, scaling_of
 from adats_jax.monitoring.adaptation import Adjustment
 from adats_jax.monitoring.mixture import Mixture
+from adats_jax.monitoring.multilabel import LabelReference
 from adats_jax.monitoring.reference import Reference
 from adats_jax.numerics.matching import matching_factor
 from adats_jax.numerics.projection import Features
-from adats_jax.numerics.softmax import MASKED, Logits, PerRow, Probabilities, centre, largest, scale
+from adats_jax.numerics.softmax import MASKED, Logits, PerRow, Probabilities, centre, is_tied_last, largest, scale
 from adats_jax.runtime.records import AnyArray
 
+THRESHOLDED = frozenset(("prediction_set", "accepted", "flagged"))  # The answers that rest on the fit's thresholds.
 _JUST_BELOW_ONE = 1 - 2.0**-22  # Four steps of float32 below 1.
 
 
 class Model(NamedTuple):
-    """The arrays that `answer` reads. The last four are None unless an answer that needs them is wanted."""
+    """The arrays that `answer` reads. All but the first four are None unless an answer that needs them is wanted."""
 
     scaler: Scaler
     preprocessing: Preprocessing
     adjustment: Adjustment | None
     mixture: Mixture | None
-    reference: Reference | None = None
+    reference: Reference | LabelReference | None = None
     set_threshold: AnyArray | None = None
+    tie_order: AnyArray | None = None
     accept_threshold: AnyArray | None = None
+    flag_threshold: AnyArray | None = None
+    flag_class: AnyArray | None = None  # One-hot. A multi-label task has a threshold for each label instead.
+    costs: AnyArray | None = None
     threshold_temperature: AnyArray | None = None  # Set if the thresholds are on one temperature's probabilities.
 
     @property
@@ -47,10 +53,8 @@ class Model(NamedTuple):
 
     def calibrates_for(self, wanted: Collection[str]) -> bool:
         """Whether these answers need the scaler to run."""
-        is_deciding = "prediction_set" in wanted or "accepted" in wanted
-        return (
-            "probabilities" in wanted or "temperature" in wanted or (is_deciding and self.threshold_temperature is None)
-        )
+        is_thresholded = self.threshold_temperature is None and not THRESHOLDED.isdisjoint(wanted)
+        return is_thresholded or not {"probabilities", "temperature", "action"}.isdisjoint(wanted)
 
 
 def _softmax(logits: Logits) -> Probabilities:
@@ -58,6 +62,25 @@ def _softmax(logits: Logits) -> Probabilities:
     weights = jnp.exp(logits - largest(logits))
     small = jnp.where(weights < 1, weights, 0)
     return weights / (small.sum(axis=-1, keepdims=True) + (weights - small).sum(axis=-1, keepdims=True))
+
+
+def _cheapest_action(probabilities: Probabilities, costs: AnyArray) -> AnyArray:
+    if costs.ndim == 2:
+        return (-(probabilities @ costs)).argmax(axis=-1)
+    yes = probabilities[..., None]
+    return (-((1 - yes) * costs[:, 0] + yes * costs[:, 1])).argmax(axis=-1)
+
+
+def _prediction_set(model: Model, logits: Logits, probabilities: Probabilities) -> AnyArray:
+    """With one label a row, the predicted class is always in, so no set is empty."""
+    assert model.set_threshold is not None
+    if logits.ndim == 3:
+        return probabilities >= model.set_threshold
+    is_predicted = jnp.arange(probabilities.shape[-1]) == probabilities.argmax(axis=-1)[:, None]
+    if model.tie_order is not None:
+        doubt = jnp.where(is_predicted, 0, probabilities).sum(axis=-1, keepdims=True)
+        probabilities = jnp.where(is_tied_last(logits), probabilities * doubt * model.tie_order, probabilities)
+    return is_predicted | (probabilities >= model.set_threshold)
 
 
 def answer(
@@ -70,7 +93,7 @@ def answer(
     wanted: tuple[str, ...],
     are_raw_logits: bool = True,
 ) -> dict[str, AnyArray]:
-    """Those `wanted` of `probabilities`, `temperature`, `prediction_set`, `accepted` and `novelty`, for each row.
+    """Those `wanted` of `probabilities`, `temperature`, `action`, `novelty` and the `THRESHOLDED`, for each row.
 
     A tracker also asks for its experts' inputs, `frozen` and `covariates`. `mapped` is as for `scaling_of`.
     The last two arguments are static.
@@ -100,13 +123,17 @@ def answer(
     with jax.default_matmul_precision("highest"):  # Accelerators would multiply in bfloat16 or TF32.
         if model.calibrates_for(wanted):
             answers["probabilities"], answers["temperature"] = probabilities, _ = calibrate(model.scaler)
+        if model.costs is not None:
+            answers["action"] = _cheapest_action(probabilities, model.costs)
         if model.threshold_temperature is not None:
             probabilities, _ = calibrate(OneTemperature(model.threshold_temperature))
         if model.reference is not None:
             answers["novelty"] = model.reference.row_novelty(logits, features, are_raw_logits)
-    if model.set_threshold is not None:  # The predicted class is always in, so no set is empty.
-        is_predicted = jnp.arange(probabilities.shape[-1]) == probabilities.argmax(axis=-1)[:, None]
-        answers["prediction_set"] = is_predicted | (probabilities >= model.set_threshold)
+    if model.set_threshold is not None:
+        answers["prediction_set"] = _prediction_set(model, logits, probabilities)
+    if model.flag_threshold is not None:
+        score = probabilities if model.flag_class is None else (probabilities * model.flag_class).sum(axis=-1)
+        answers["flagged"] = score >= model.flag_threshold
     if model.accept_threshold is not None:
         answers["accepted"] = probabilities.max(axis=-1) >= model.accept_threshold
     return {name: answers[name] for name in wanted}

@@ -70,8 +70,8 @@ class Preprocessing:
 
 
 def label_gaps(outputs: ClassifierOutputs) -> np.ndarray:
-    """How far each label's logit is below its row's largest; infinite if the label is a masked class."""
-    gaps = outputs.logits.max(axis=-1) - at_labels(outputs.logits, outputs.labels)
+    """How far each label's logit is below its row's largest; infinite for a masked class, and 0 if not known."""
+    gaps = np.where(outputs.labels < 0, 0, outputs.logits.max(axis=-1) - at_labels(outputs.logits, outputs.labels))
     return np.where(gaps > MASKED_GAP, np.inf, gaps)
 
 
@@ -125,4 +125,4 @@ def preprocess(rows: CalibrationSet, has_impossible_labels: bool) -> tuple[Prepr
             outputs = dataclasses.replace(outputs, features=map_rows(encoding, outputs.features, width=width))
         return outputs
 
-    return Preprocessing(floor, encoding), CalibrationSet(apply(rows.clean), tuple(map(apply, rows.copies)), schema)
+    return Preprocessing(floor, encoding), rows.map(apply)

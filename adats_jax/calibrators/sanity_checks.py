@@ -7,10 +7,13 @@ from adats_jax.errors import InputError
 from adats_jax.inputs.independence import input_codes, is_coarse, is_common
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.limits import MASKED_GAP
+from adats_jax.monitoring.bias import class_outcomes
 from adats_jax.numerics.effective_size import effective_size
-from adats_jax.numerics.softmax import at_labels, softmax, tempered_softmax
+from adats_jax.numerics.softmax import centre, log_softmax
 
 _FEW_EFFECTIVE_ROWS = 100  # Below this, 99% sets hold every class, and `accept` can promise little.
+_USEFUL_AUROC = 0.75  # Between what textbooks call poor and good. Rows that cannot rule this out raise no doubt.
+_RANKED_ROWS, _RANKED_CLASSES = 2**17, 64  # Enough for a hundred positives at a rate of 0.1%, and quick to sort.
 
 
 def _evenly_spaced(outputs: ClassifierOutputs, rows: int) -> ClassifierOutputs:
@@ -32,19 +35,34 @@ def refuse_huge_scores(outputs: ClassifierOutputs, gaps: np.ndarray) -> None:
         raise InputError("every row gives its label a probability of 0; do the rows and labels line up?")
 
 
-def _beats_chance(outputs: ClassifierOutputs) -> bool:
-    """Whether the labels agree with the logits by three standard errors more than shuffled labels would."""
-    sample = _evenly_spaced(outputs, 2048)
-    if not sample.multilabel:
+def _mean_auroc(sample: ClassifierOutputs) -> tuple[float, float]:
+    """Of each class against the rest, weighted by precision; and its standard error if the labels were shuffled."""
+    from scipy.stats import rankdata
+
+    _, scores, outcomes = class_outcomes(np.asarray(log_softmax(centre(sample.logits))), sample.known_labels)
+    total, precision = 0.0, 1e-9
+    for column in np.argsort(-(outcomes > 0).sum(axis=0))[:_RANKED_CLASSES]:
+        is_known = outcomes[:, column] >= 0
+        ranks, is_class = rankdata(scores[is_known, column]), outcomes[is_known, column] > 0
+        if pairs := float(is_class.sum()) * float((~is_class).sum()):  # Mann and Whitney's test.
+            own = 12 * pairs / (len(ranks) + 1)
+            total += own * (ranks[is_class].mean() - (is_class.sum() + 1) / 2) / (~is_class).sum()
+            precision += own
+    return total / precision, precision**-0.5
+
+
+def _is_like_chance(outputs: ClassifierOutputs) -> bool:
+    """Whether the logits are within three standard errors of shuffled ones, with rows enough to have shown more."""
+    if not outputs.multilabel:
+        sample = _evenly_spaced(outputs, 2048)
         frequency = np.bincount(sample.labels, minlength=sample.num_classes) / len(sample)
         predicted = sample.logits.argmax(axis=1)
         accuracy, chance = np.mean(predicted == sample.labels), frequency[predicted].mean()
         if accuracy > chance + 3 * np.sqrt(chance * (1 - chance) / len(sample)):
-            return True
+            return False
     # A classifier that always predicts the common class can still rank the rare one well.
-    probabilities = softmax(sample.logits)
-    agreement = at_labels(probabilities - probabilities.mean(axis=0), sample.labels)
-    return bool(agreement.mean() > 3 * agreement.std() / np.sqrt(agreement.size))
+    auroc, error = _mean_auroc(_evenly_spaced(outputs, _RANKED_ROWS))
+    return auroc < min(0.5 + 3 * error, _USEFUL_AUROC - 2 * error)
 
 
 def label_notes(rows: CalibrationSet, impossible: int, has_mistakes: bool) -> list[str]:
@@ -57,7 +75,7 @@ def label_notes(rows: CalibrationSet, impossible: int, has_mistakes: bool) -> li
             "Every calibration row is correct, so there are no mistakes to learn from and the temperature stays 1. "
             "Use more rows, and rows that the classifier was not trained on."
         )
-    elif not _beats_chance(rows.clean):
+    elif _is_like_chance(rows.clean):
         notes.append("The logits predict these labels no better than chance. Do the rows and labels line up?")
     return notes
 
@@ -75,25 +93,3 @@ def independence_notes(sample: ClassifierOutputs) -> list[str]:
     if size < min(_FEW_EFFECTIVE_ROWS, len(sample) / 2):
         notes.append(f"Given their groups, copies and weights, the rows are worth only {size:.0f} independent ones.")
     return notes
-
-
-def class_bias_notes(outputs: ClassifierOutputs, temperature: np.ndarray) -> list[str]:
-    """A note if one class gets far too much or too little probability, as after training with class weights."""
-    sample = _evenly_spaced(outputs, 16_384)
-    probabilities, weights = tempered_softmax(temperature, sample.logits), sample.row_weights
-    hot = sample.labels[..., None] == np.arange(probabilities.shape[-1])
-    given, real = (np.average(values, axis=0, weights=weights) for values in (probabilities, hot))
-    given, real = (given[:, 1], real[:, 1]) if sample.multilabel else (given, real)
-    larger = np.maximum(given, real)
-    # The gap must be over five standard errors, and over 30% of the share.
-    excess = np.minimum(
-        np.abs(given - real) / (5 * np.sqrt((larger + 1e-9) / effective_size(weights, sample.groups))),
-        np.abs(given - real) / (0.3 * larger + 1e-9),
-    )
-    if excess[worst := int(np.argmax(excess))] < 1:
-        return []
-    name = worst if outputs.class_names is None else outputs.class_names[worst]
-    return [
-        f"One temperature gives class {name} a mean probability of {given[worst]:.3f}, but its share of the rows is "
-        f"{real[worst]:.3f}. A method that keeps the predicted class cannot fully mend that; adats-fused can."
-    ]

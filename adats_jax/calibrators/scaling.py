@@ -81,6 +81,18 @@ class OneTemperature(Scaler, kind="one-temperature"):
 
 
 @weights_record
+class FreeTemperature(OneTemperature, kind="free-temperature"):
+    """One temperature with a correction of 0, to which `adapt` can add a bias for each class."""
+
+    @property
+    def keeps_class(self) -> bool:
+        return False
+
+    def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
+        return Scaling(jnp.broadcast_to(self.temperature, logits.shape[:-1]), jnp.zeros_like(logits))
+
+
+@weights_record
 class LogitMap(Scaler, kind="logit-map"):
     """A model that gives new logits outright. Its `temperature` is the best single one, and is only reported."""
 

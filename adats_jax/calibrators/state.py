@@ -1,21 +1,27 @@
 """Everything that a calibrator holds. Nothing outside this folder sees it."""
 
 import dataclasses
+from typing import TypeVar
 
 import jax
 
+from adats_jax.calibrators.flags import Flags
 from adats_jax.calibrators.prediction import Model
 from adats_jax.calibrators.preprocessing import Preprocessing
-from adats_jax.calibrators.scaling import OneTemperature, Scaler
+from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature, Scaler
 from adats_jax.calibrators.summary import SummaryLeaves
 from adats_jax.calibrators.thresholds import Thresholds
 from adats_jax.calibrators.tracked import Tracked
 from adats_jax.errors import InputError
 from adats_jax.inputs.schema import Schema
+from adats_jax.limits import MAX_FLAGGED_CLASSES
 from adats_jax.monitoring.adaptation import Adjustment
+from adats_jax.monitoring.multilabel import LabelReference
 from adats_jax.monitoring.reference import Reference
 from adats_jax.runtime.forking import refuse_if_forked
 from adats_jax.runtime.records import weights_record
+
+_Part = TypeVar("_Part")
 
 
 @weights_record
@@ -30,6 +36,8 @@ class State:
     thresholds: Thresholds | None = None
     adjustment: Adjustment | None = None
     tracked: Tracked | None = None
+    flags: Flags | None = None
+    label_reference: LabelReference | None = None  # In place of `reference`, for a multi-label task.
 
     @property
     def distrusts_features(self) -> bool:
@@ -38,8 +46,9 @@ class State:
 
     @property
     def model(self) -> Model:
-        fallback = None if self.adjustment is None else self.adjustment.temperature_without_features
-        scaler = self.scaler if fallback is None else OneTemperature(fallback)
+        scaler, adjustment = self.scaler, self.adjustment
+        if adjustment is not None and (fallback := adjustment.temperature_without_features) is not None:
+            scaler = (OneTemperature if adjustment.changes_class is None else FreeTemperature)(fallback)
         return Model(
             scaler, self.preprocessing, self.adjustment, None if self.tracked is None else self.tracked.mixture
         )
@@ -49,11 +58,29 @@ class State:
         refuse_if_forked()
         return dataclasses.replace(jax.device_put(self), summary=self.summary)
 
+    def _required(self, part: _Part | None, action: str) -> _Part:
+        if part is None and self.schema.multilabel and self.schema.num_classes > MAX_FLAGGED_CLASSES:
+            raise InputError(f"{action} takes up to {MAX_FLAGGED_CLASSES:,} labels")
+        if part is None:
+            raise InputError(
+                f"{action} needs a record of the calibration rows, which this calibrator's older format lacks; "
+                "fit it again"
+            )
+        return part
+
+    def require_thresholds(self, action: str) -> Thresholds:
+        return self._required(self.thresholds, action)
+
+    def require_flags(self) -> Flags:
+        if self.schema.num_classes > MAX_FLAGGED_CLASSES:
+            raise InputError(f"flag takes up to {MAX_FLAGGED_CLASSES:,} classes")
+        return self._required(self.flags, "flag")
+
+    def require_any_reference(self, action: str) -> Reference | LabelReference:
+        return self._required(self.reference or self.label_reference, action)
+
     def require_reference(self, action: str) -> tuple[Reference, Thresholds]:
+        """For what only a single-label task has."""
         if self.schema.multilabel:
             raise InputError(f"{action} needs one label a row, and this calibrator is multi-label")
-        if self.reference is None or self.thresholds is None:
-            raise InputError(
-                f"{action} needs a record of the calibration rows, which a calibrator of format 1 lacks; fit it again"
-            )
-        return self.reference, self.thresholds
+        return self._required(self.reference, action), self.require_thresholds(action)

@@ -14,7 +14,7 @@ class Summary:
     """The account of a fit. `str(summary)` is meant for people.
 
     Attributes:
-        method: the method that was asked for.
+        method: the method that was asked for, or that `auto` chose.
         rows: the calibration rows that were used.
         temperature: the best single temperature: by ECE for `temperature-ece`, otherwise by NLL. In a
             multi-label task it is the median of the labels' temperatures.

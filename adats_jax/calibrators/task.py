@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adats_jax.calibrators.out_of_fold import OutOfFold
-from adats_jax.calibrators.scaling import OneTemperature, Scaler
+from adats_jax.calibrators.methods import METHODS
+from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold
+from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature, Scaler
 from adats_jax.calibrators.summary import Summary
 from adats_jax.inputs.record import CalibrationSet
+from adats_jax.monitoring.bias import Bias
 from adats_jax.numerics.projection import Projected, Projection
+from adats_jax.runtime.records import float64
 
 
 class Fitted(NamedTuple):
@@ -27,6 +30,7 @@ class Task:
     summary: Summary
     temperature: np.ndarray  # As in the summary, but one for each label in a multi-label task.
     sample: CalibrationSet  # The rows, or a bounded sample of them. Its groups are the independent units.
+    sampling_factors: np.ndarray  # Part of the sample's weights: under 1 for a rare class that it favours.
     baseline: OutOfFold  # The results of `temperature` on the sample's clean rows.
     projection: Projection | None
     projected: Projected | None  # Of the sample's clean rows.
@@ -39,4 +43,21 @@ class Task:
         return Fitted(scaler, summary, held_out)
 
     def fall_back(self, *notes: str, **findings: Any) -> Fitted:
-        return self.fitted(OneTemperature(self.temperature), *notes, **findings)
+        """To one temperature. A method that may change the class keeps that freedom, for `adapt` to use."""
+        is_free = self.summary.method in METHODS and METHODS[self.summary.method].may_change_class
+        return self.fitted((FreeTemperature if is_free else OneTemperature)(self.temperature), *notes, **findings)
+
+    def bias(self, held_out: OutOfFold | None = None) -> Bias:
+        """That of a method's results, or else of one temperature."""
+        return AllClasses.of(held_out or self.baseline, self.sample.clean, self.temperature).bias()
+
+    def changed_rows(self, results: OutOfFold) -> int:
+        """How many of all the calibration rows would get another class."""
+        is_changed = (results.predicted != self.baseline.predicted[results.rows]).reshape(len(results.rows), -1)
+        factors = self.sampling_factors[results.rows] * (
+            1 if results.sampling_factors is None else results.sampling_factors
+        )
+        return round(np.average(is_changed.any(axis=1), weights=float64(factors)) * len(self.rows.clean))
+
+    def named(self, method: str) -> "Task":
+        return dataclasses.replace(self, summary=dataclasses.replace(self.summary, method=method))

@@ -8,17 +8,20 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from adats_jax.calibrators.out_of_fold import OutOfFold
+from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold
 from adats_jax.inputs.independence import input_codes
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.effective_size import effective_size, running_effective_size
-from adats_jax.runtime.chunks import padded
+from adats_jax.numerics.softmax import at_labels, is_tied_last
+from adats_jax.runtime.chunks import map_rows, padded
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
 CONFIDENCE_LEVEL = 0.9  # Of the promise of `accept`.
 ROUNDING = 1e-6  # Probabilities this close are tied: the size of a batch can move them by about as much.
+_MAX_ENTRIES = 65_536  # As many as a single-label task can have.
 _ALWAYS_IN = 2.0  # The score of a label that is the predicted class. It is above any probability.
 
 
@@ -36,6 +39,9 @@ class Thresholds:
     accuracy: Float[AnyArray, " entries"]
     # Set if the method has no out-of-fold probabilities. The tables are then those of this one temperature.
     temperature: Float[AnyArray, ""] | None = None
+    # Set if zeros get a floor. The score of a class that is tied for last is then its probability, times the row's
+    # doubt, times this. So such classes join the sets of unsure rows first, and one at a time.
+    tie_order: Float[AnyArray, " classes"] | None = None
 
     @functools.partial(jax.jit, static_argnames=("classes", "per_class"))
     def for_coverage(self, coverage: float, classes: int, per_class: bool) -> Array:
@@ -59,6 +65,16 @@ def conformal_coverage(weights: np.ndarray, units: np.ndarray) -> np.ndarray:
     return np.cumsum(weights) / weights.sum() * size / (size + 1)
 
 
+def sizes_when_kept(correct: np.ndarray, weights: np.ndarray, units: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The effective size of the rows down to each of `ends`.
+
+    They may miss the heavy units by chance. So their size, per weight, is capped by that of all rows, and by that of
+    the mistakes, whose weights may be larger.
+    """
+    size_per_weight = min(effective_size(one, units) / one.sum() for one in (weights, weights * ~correct) if one.any())
+    return np.minimum(running_effective_size(weights, units), size_per_weight * np.cumsum(weights))[ends]
+
+
 def certified_accuracy(
     confidence: np.ndarray, correct: np.ndarray, weights: np.ndarray, units: np.ndarray
 ) -> np.ndarray:
@@ -73,11 +89,7 @@ def certified_accuracy(
     from scipy.special import betaincinv
 
     ends = np.flatnonzero(np.append(np.diff(confidence) < -2 * ROUNDING, True))  # A threshold never splits a tie.
-    kept = np.cumsum(weights)[ends]
-    # The kept rows may miss the heavy units by chance. So their effective size, per weight, is capped by that
-    # of all rows, and by that of the mistakes, whose weights may be larger.
-    size_per_weight = min(effective_size(one, units) / one.sum() for one in (weights, weights * ~correct) if one.any())
-    sizes = np.minimum(running_effective_size(weights, units)[ends], size_per_weight * kept)
+    kept, sizes = np.cumsum(weights)[ends], sizes_when_kept(correct, weights, units, ends)
 
     def lower_bounds(outcomes: np.ndarray) -> np.ndarray:
         hits = sizes * np.clip(np.cumsum(weights * outcomes)[ends] / kept, 1e-9, 1)
@@ -89,17 +101,37 @@ def certified_accuracy(
     return certified
 
 
-def fit_thresholds(results: OutOfFold, outputs: ClassifierOutputs, temperature: np.ndarray | None) -> Thresholds:
+def _class_coverage(labels: np.ndarray, weights: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """`conformal_coverage` among the entries of each label."""
+    by_class, coverage = np.argsort(labels, kind="stable"), np.zeros(len(labels))
+    for members in np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1):
+        coverage[members] = conformal_coverage(weights[members], units[members])
+    return coverage
+
+
+def _with_ties_broken(results: OutOfFold, outputs: ClassifierOutputs) -> tuple[np.ndarray, np.ndarray]:
+    """The score of each row's label, and the `tie_order`, which falls from 1 to a half as classes get rarer."""
+    labels, step = outputs.labels[results.rows], 0.5 / outputs.num_classes
+    counts = np.bincount(outputs.labels, outputs.row_weights, outputs.num_classes)
+    order = 1 - step * np.argsort(np.argsort(-counts, kind="stable"))
+    is_tied = at_labels(map_rows(Partial(is_tied_last), outputs.logits, rows=results.rows), labels)
+    doubt = 1 / (1 + np.exp(results.log_odds.astype(np.float64)))
+    # Half a step lower, so that rounding cannot put a class just below its own threshold.
+    return np.exp(results.log_probability) * np.where(is_tied, doubt * (order[labels] - step / 2), 1), float32(order)
+
+
+def fit_thresholds(
+    results: OutOfFold, outputs: ClassifierOutputs, temperature: np.ndarray | None, breaks_ties: bool = False
+) -> Thresholds:
     """The groups of `outputs` are its independent units."""
     assert outputs.groups is not None
     labels, units = outputs.labels[results.rows], outputs.groups[results.rows]
-    weights, correct = outputs.row_weights[results.rows].astype(np.float64), results.predicted == labels
+    weights, correct = results.weights(outputs).astype(np.float64), results.predicted == labels
 
-    score = np.where(correct, _ALWAYS_IN, np.exp(results.log_probability))
-    by_score, class_coverage = np.argsort(-score), np.zeros(len(score))
-    by_class = by_score[np.argsort(labels[by_score], kind="stable")]
-    for members in np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1):
-        class_coverage[members] = conformal_coverage(weights[members], units[members])
+    score, tie_order = _with_ties_broken(results, outputs) if breaks_ties else (np.exp(results.log_probability), None)
+    score = np.where(correct, _ALWAYS_IN, score)
+    by_score = np.argsort(-score)
+    class_coverage = _class_coverage(labels[by_score], weights[by_score], units[by_score])
     coverage = conformal_coverage(weights[by_score], units[by_score])
 
     # Equal rows from different folds differ a little in confidence, but the final model accepts all of them or none.
@@ -108,5 +140,22 @@ def fit_thresholds(results: OutOfFold, outputs: ClassifierOutputs, temperature: 
     order = np.argsort(-confidence)
     accuracy = certified_accuracy(confidence[order], correct[order], weights[order], units[order])
 
-    columns = score[by_score], labels[by_score], coverage, class_coverage[by_score], confidence[order], accuracy
-    return Thresholds(*padded([float32(column) for column in columns]), temperature=temperature)  # type: ignore[misc]
+    columns = score[by_score], labels[by_score], coverage, class_coverage, confidence[order], accuracy
+    return Thresholds(*padded([float32(column) for column in columns]), temperature, tie_order)  # type: ignore[call-arg]
+
+
+def fit_label_thresholds(rows: AllClasses) -> Thresholds:
+    """For a multi-label task, with an entry for each yes (conformal risk control). It has no table for `accept`.
+
+    Coverage is the lower of two shares: that of all true labels, and the mean of each row's own.
+    """
+    at, labels = np.nonzero(rows.labels > 0)
+    score = rows.probabilities[at, labels, 1]
+    by_score = np.argsort(-score)
+    at, labels, score = at[by_score], labels[by_score], score[by_score]
+    weights, units = rows.weights[at].astype(np.float64), rows.units[at]
+    columns = np.zeros((6, len(at)))
+    if len(at):
+        coverage = np.minimum(*(conformal_coverage(one, units) for one in (weights, weights / np.bincount(at)[at])))
+        columns[:4] = score, labels, coverage, _class_coverage(labels, weights, units)
+    return Thresholds(*padded(list(float32(columns[:, :: len(at) // _MAX_ENTRIES + 1]))))

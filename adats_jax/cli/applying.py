@@ -22,13 +22,12 @@ def apply(flags: Namespace) -> None:
     check_output(output, [flags.calibrator, flags.outputs])
     if output.suffix.lower() not in writing.SUFFIXES:
         raise InputError(f"the output {output} must end in {', '.join(writing.SUFFIXES)}")
-    decides = flags.coverage is not None or flags.accuracy is not None
-    if output.suffix.lower() == ".npy" and (decides or flags.novelty or flags.keep):
-        raise InputError("a .npy file holds only the probabilities; for more, write an .npz or a table")
     if flags.per_class and flags.coverage is None:
         raise InputError("--per-class needs --coverage")
     calibrator = load(flags.calibrator)
     predictor = internal.predictor(calibrator, "probabilities", **answer_options(flags))
+    if output.suffix.lower() == ".npy" and (len(predictor.wanted) > 1 or flags.keep):
+        raise InputError("a .npy file holds only the probabilities; for more, write an .npz or a table")
     reader = make_reader(flags, calibrator, labels=None)
     file = reader.open(flags.outputs)
     file.require(file.score_role, *["features"] * calibrator.uses_features)

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from adats_jax import __version__
 from adats_jax.calibrators.methods import DEFAULT_METHOD, METHODS, Option
@@ -60,12 +61,30 @@ def _add_task(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--multilabel", action="store_true", help="each column of scores is a yes or no of its own")
 
 
+def _add_segments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--by", metavar="COLUMN", help="score each segment apart, and name those that are off")
+
+
+def _add_costs(parser: Any, purpose: str) -> None:
+    parser.add_argument(
+        "--costs", metavar="'0,1;20,0'", help=f"{purpose}: a row for each true class, a cost for each action"
+    )
+
+
 def _add_decisions(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("more outputs")
     group.add_argument("--coverage", type=float, metavar="C", help="sets that hold the true class this often, as 0.95")
     group.add_argument("--per-class", action="store_true", help="keep that coverage within each class")
     group.add_argument("--accuracy", type=float, metavar="A", help="which rows to answer, for this accuracy, as 0.99")
     group.add_argument("--novelty", action="store_true", help="the share of calibration rows that are more typical")
+    _add_costs(group, "the action of least expected cost")
+    target = group.add_mutually_exclusive_group()
+    target.add_argument("--precision", type=float, metavar="P", help="flag rows, of which this share are positive")
+    target.add_argument("--recall", type=float, metavar="R", help="flag this share of the positive rows")
+    target.add_argument("--share", type=float, metavar="S", help="flag at most this share of all rows, as 0.01")
+    group.add_argument(
+        "--positive", type=_label, metavar="CLASS", help="the class to flag; of two, the second by default"
+    )
 
 
 def _add_fitting(parser: argparse.ArgumentParser) -> None:
@@ -73,10 +92,12 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     _add_groups(parser)
     parser.add_argument("calibration", help="outputs on labelled rows that the classifier was not trained on")
     parser.add_argument("--augmented", metavar="FILE", help="outputs on perturbed copies of the same rows, for shift")
+    parser.add_argument("--class-shares", metavar="S,S,...", help="those of deployment, if these rows were resampled")
     parser.add_argument("--seed", type=int, default=0, help="the same rows and seed give the same result (0)")
 
 
 def _add_scoring(parser: argparse.ArgumentParser) -> None:
+    _add_segments(parser)
     parser.add_argument("--bins", type=int, default=DEFAULT_BINS, help="bins in each calibration error (%(default)s)")
     parser.add_argument("--json", action="store_true", help="print JSON, with scores as fractions")
 
@@ -92,6 +113,7 @@ def _add_tracking(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--expire-after", type=int, metavar="N", help=f"keep the rows of N periods ({DEFAULT_EXPIRY})")
     parser.add_argument("--id", default="id", metavar="COLUMN", help="a name that no other row ever has (%(default)s)")
     parser.add_argument("--period", metavar="DATE|N|COLUMN", help="when the rows were served (today)")
+    parser.add_argument("--by", metavar="COLUMN", help="each row's segment, which the history then reports apart")
     parser.add_argument("--propensity", metavar="COLUMN", help="each outcome's chance of getting its label")
     parser.add_argument("-o", "--output", metavar="FILE", help="for --ask: a .csv, .tsv or .parquet file to fill in")
     parser.add_argument("--json", action="store_true", help="print the history as a list, with an object a period")
@@ -159,6 +181,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("outputs", help="the classifier's outputs, with labels")
     evaluate.add_argument("--calibrator", metavar="MODEL.adats", help="calibrate before scoring")
     _add_task(evaluate)
+    _add_groups(evaluate)
     _add_scoring(evaluate)
 
     example = "calibration.npz test.npz --report report.html"
@@ -179,6 +202,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--target-accuracy", type=float, metavar="A", help="for the confidence threshold, such as 0.95"
     )
+    _add_costs(compare, "also score decisions")
     compare.set_defaults(predictions=None)
     _add_scoring(compare)
 

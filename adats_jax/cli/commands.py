@@ -13,10 +13,12 @@ from adats_jax.calibrators.calibrator import Calibrator, load
 from adats_jax.calibrators.fitting import fit_sets
 from adats_jax.calibrators.methods import check_options
 from adats_jax.cli.arguments import method_options
+from adats_jax.cli.values import parse_class_shares, parse_costs
 from adats_jax.errors import InputError
+from adats_jax.evaluation.breakdown import segment_scores
+from adats_jax.evaluation.evaluate import evaluate as evaluate_probabilities
 from adats_jax.evaluation.predictions import UNCALIBRATED, predict_all
 from adats_jax.evaluation.scores import SCORES, score_confidences, score_probabilities
-from adats_jax.evaluation.scores import evaluate as evaluate_probabilities
 from adats_jax.files.atomic import check_output
 from adats_jax.files.loading import Reader, read_predictions
 from adats_jax.files.roles import Names
@@ -24,8 +26,11 @@ from adats_jax.files.source import OutputsFile, naming
 from adats_jax.inputs.checks import check_calibration_set
 from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.names import listing
+from adats_jax.limits import MAX_FLAGGED_CLASSES
 from adats_jax.monitoring.drift import Drift
-from adats_jax.report.rendering import as_text, one_line
+from adats_jax.monitoring.segments import segments_verdict
+from adats_jax.report.breakdown_tables import segment_table
+from adats_jax.report.rendering import as_text, one_line, wrap
 from adats_jax.report.table import Table, score_cell
 
 _logger = logging.getLogger(__name__)
@@ -33,7 +38,7 @@ _logger = logging.getLogger(__name__)
 
 def make_reader(flags: Namespace, calibrator: Calibrator | None = None, **names: Any) -> Reader:
     given = vars(flags)
-    roles = {role: given.get(role) for role in ("logits", "probabilities", "labels", "features", "groups")}
+    roles = {role: given.get(role) for role in ("logits", "probabilities", "labels", "features", "groups", "by")}
     all_names = Names(**(roles | {"sample_weight": given.get("weights")} | names))
     reader = Reader(all_names, check_class_names(flags.class_names), flags.ignore_label, given.get("multilabel", False))
     if calibrator is None:
@@ -43,16 +48,19 @@ def make_reader(flags: Namespace, calibrator: Calibrator | None = None, **names:
 
 
 def answer_options(flags: Namespace) -> dict[str, Any]:
-    return {name: getattr(flags, name) for name in ("novelty", "coverage", "per_class", "accuracy")}
+    names = "novelty", "coverage", "per_class", "accuracy", "precision", "recall", "share", "positive"
+    return {name: getattr(flags, name) for name in names} | {"costs": parse_costs(flags.costs)}
 
 
-def require_groups_and_weights(flags: Namespace, file: OutputsFile) -> None:
+def require_named_columns(flags: Namespace, file: OutputsFile) -> None:
     """A `Reader` lets the test files of `compare` do without them, so the other commands check for themselves."""
-    for role, name in (("groups", vars(flags).get("groups")), ("sample_weight", flags.weights)):
-        if name and role not in file.roles:
-            raise InputError(
-                f"{file.name} has no {name!r} for the {role.replace('sample_weight', 'weights')}; {file.holds}"
-            )
+    for role, flag, what in (
+        ("groups", "groups", "groups"),
+        ("sample_weight", "weights", "weights"),
+        ("by", "by", "segments"),
+    ):
+        if (name := vars(flags).get(flag)) and role not in file.roles:
+            raise InputError(f"{file.name} has no {name!r} for the {what}; {file.holds}")
 
 
 def drift_as_json(name: str, drift: Drift) -> dict[str, Any]:
@@ -63,7 +71,8 @@ def fit(flags: Namespace) -> None:
     options = {name: value for name in method_options() if (value := getattr(flags, name)) is not None}
     check_options(flags.method, options)
     check_output(flags.output, filter(None, [flags.calibration, flags.augmented]))
-    rows = make_reader(flags).calibration_set(flags.calibration, flags.augmented)
+    shares = parse_class_shares(flags.class_shares)
+    rows = make_reader(flags).calibration_set(flags.calibration, flags.augmented, class_shares=shares)
     _logger.info("Fitting %s.", flags.method)
     (calibrator,) = fit_sets([rows], [flags.seed], flags.method, flags.store_features, **options)
     calibrator.save(flags.output)
@@ -71,21 +80,25 @@ def fit(flags: Namespace) -> None:
     _logger.info("Wrote %s.", flags.output)
 
 
-def _label_counts(labels: np.ndarray, ignore_label: Any) -> dict[str, int]:
+def _label_counts(labels: np.ndarray, ignore_label: Any, multilabel: bool = False) -> dict[str, int]:
     """Nothing, if every row has a label."""
     missing = np.count_nonzero(labels == (str(ignore_label) if labels.dtype.kind == "U" else ignore_label))
-    return {"rows": int(labels.size - missing), "unlabelled": int(missing)} if missing else {}
+    return (
+        {"cells" if multilabel else "rows": int(labels.size - missing), "unlabelled": int(missing)} if missing else {}
+    )
 
 
-def _scores(flags: Namespace) -> tuple[dict[str, dict[str, float]], dict[str, int]]:
+def _scores(flags: Namespace) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
     """By method, with the one that was asked for last; and the `_label_counts`."""
     calibrator = load(flags.calibrator) if flags.calibrator else None
     reader = make_reader(flags, calibrator, missing_label=str(flags.ignore_label))
     file = reader.open(flags.outputs)
-    require_groups_and_weights(flags, file)
+    require_named_columns(flags, file)
     if file.is_predictions:
         if calibrator is not None:
             raise InputError(f"{file.name} has only the top class's confidence; a calibrator needs every class's logit")
+        if flags.by:
+            raise InputError(f"{file.name} has only the top class's confidence; --by needs every class's probability")
         counts = _label_counts(file.read("labels")["labels"], flags.ignore_label)
         return {UNCALIBRATED: score_confidences(*read_predictions(file, flags.ignore_label), flags.bins)}, counts
     options: Any = {"ignore_label": flags.ignore_label, "multilabel": reader.multilabel}
@@ -93,15 +106,19 @@ def _scores(flags: Namespace) -> tuple[dict[str, dict[str, float]], dict[str, in
         needs_features = calibrator is not None and calibrator.uses_features
         file.require(*["features"] * needs_features)
         arrays = reader.file_arrays(file, features=needs_features)
-        counts = _label_counts(arrays["labels"], flags.ignore_label)
+        counts = _label_counts(arrays["labels"], flags.ignore_label, reader.multilabel)
         if calibrator is None and "probabilities" in arrays:  # As they are: a softmax could move one across a bin edge.
             return {UNCALIBRATED: evaluate_probabilities(**arrays, bins=flags.bins, **options)}, counts
         outputs = check_calibration_set(**arrays, **options).clean if calibrator is None else reader.labelled(arrays)
         predictions = predict_all({} if calibrator is None else {calibrator.method: calibrator}, outputs)
-    return {
+    scores: dict[str, dict[str, Any]] = {
         name: score_probabilities(one.probabilities, outputs.labels, outputs.weights, flags.bins)
         for name, one in predictions.items()
-    }, counts
+    }
+    if flags.by:
+        last, prediction = predictions.popitem()
+        scores[last]["segments"] = segment_scores(prediction.probabilities, outputs, flags.bins)
+    return scores, counts
 
 
 def evaluate(flags: Namespace) -> None:
@@ -110,10 +127,25 @@ def evaluate(flags: Namespace) -> None:
     if flags.json:
         print(json.dumps(last | counts))
         return
-    rows = [[SCORES[name].title, *(score_cell(name, [one[name]], "%") for one in scores.values())] for name in last]
+    segments = last.pop("segments", None)
+    rows = [
+        [SCORES[name].title, *(score_cell(name, [one[name]] if name in one else [], "%") for one in scores.values())]
+        for name in last
+    ]
     columns = ["Score", *("uncalibrated" if name == UNCALIBRATED else name for name in scores)]
-    guide = "These are of the {rows:,} rows with a label; {unlabelled:,} have none.".format(**counts) if counts else ""
+    unit = "cells" if "cells" in counts else "rows"
+    guide = (
+        f"These are of the {counts[unit]:,} {unit} with a label; {counts['unlabelled']:,} have none." if counts else ""
+    )
     print(as_text(Table("scores", f"{flags.outputs}, {flags.bins} bins", guide, columns, rows, text_columns=1)))
+    if segments:
+        print(
+            "",
+            as_text(segment_table(segments, columns[-1], in_full=False)),
+            "",
+            wrap(segments_verdict(segments)),
+            sep="\n",
+        )
 
 
 def compare(flags: Namespace) -> None:
@@ -122,10 +154,12 @@ def compare(flags: Namespace) -> None:
     def announce(comparison: Comparison) -> None:
         summary = {"verdict": comparison.verdict, "recommended": comparison.recommended, "rows": comparison.rows}
         drift = [drift_as_json(*pair) for pair in comparison.drift.items()]
-        print(json.dumps(summary | {"drift": drift, "ood": comparison.ood}) if flags.json else comparison, flush=True)
+        parts = {"drift": drift, "ood": comparison.ood, "segments": comparison.segments, "classes": comparison.classes}
+        print(json.dumps(summary | parts) if flags.json else comparison, flush=True)
 
-    options = Options(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)})
-    run_comparison(make_reader(flags), flags.calibration, flags.tests, options, announce)
+    given = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)}
+    options, shares = Options(**given | {"costs": parse_costs(flags.costs)}), parse_class_shares(flags.class_shares)
+    run_comparison(make_reader(flags), flags.calibration, flags.tests, options, announce, class_shares=shares)
 
 
 def export(flags: Namespace) -> None:
@@ -146,13 +180,15 @@ def show(flags: Namespace) -> None:
         features = f"{schema.feature_width:,}, {'needed' if calibrator.uses_features else 'optional'}"
         features += f": {listing(schema.feature_names)}" if schema.feature_names else ""
     categories = zip(schema.feature_names or (), schema.categories, strict=True)
-    lacking = "not for multi-label tasks" if schema.multilabel else "no; fit it again"
+    lacking = "no: too many classes" if schema.num_classes > MAX_FLAGGED_CLASSES else "no; fit it again"
+    monitors = "Monitors and decides" if schema.multilabel else "Monitors, adapts and decides"
     facts = {
         "Scores": f"{scores} for {classes}" + (f": {listing(schema.class_names)}" if schema.class_names else ""),
         "Features": features,
         **{f"Categories of {name}": listing(names) for name, names in categories if names is not None},
         "Keeps the predicted class": "yes" if calibrator.keeps_class else "no",
-        "Monitors, adapts and decides": "yes" if internal.can_monitor(calibrator) else lacking,
+        monitors: "yes" if internal.can_monitor(calibrator) else lacking,
+        "Flags": "yes" if internal.can_flag(calibrator) else lacking,
     }
     lines = [*str(calibrator.summary).splitlines(), "", *(f"{name}: {fact}" for name, fact in facts.items())]
     print("\n".join(map(one_line, lines)))

@@ -8,12 +8,13 @@ from typing import Any
 
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator, load
-from adats_jax.cli.commands import drift_as_json, make_reader, require_groups_and_weights
+from adats_jax.cli.commands import drift_as_json, make_reader, require_named_columns
+from adats_jax.cli.values import parse_class_shares
 from adats_jax.errors import InputError, TooFewRows
 from adats_jax.files.atomic import check_output, write_atomically
 from adats_jax.files.opening import describe
 from adats_jax.files.source import naming
-from adats_jax.inputs.labels import class_indices
+from adats_jax.inputs.labels import class_indices, label_matrix
 from adats_jax.monitoring.batch import Batch
 from adats_jax.monitoring.drift import Drift
 from adats_jax.report.drift import drift_page, drift_table, judged_files
@@ -23,25 +24,23 @@ from adats_jax.runtime.console import DRIFTED
 _logger = logging.getLogger(__name__)
 
 
-def _class_shares(text: str | None) -> Any:
-    try:
-        return text if text in (None, "same") else [float(share) for share in str(text).split(",")]
-    except ValueError:
-        raise InputError(f"--class-shares is {text!r}, but must be 'same' or shares such as 0.7,0.3") from None
-
-
 def _read_batch(flags: Namespace, calibrator: Calibrator, path: str, labels: str | None) -> Batch:
     sampler = internal.batch_sampler(calibrator, flags.command)
     reader = make_reader(flags, calibrator, labels=labels, missing_label=str(flags.ignore_label))
     file = reader.open(path)
-    require_groups_and_weights(flags, file)
+    require_named_columns(flags, file)
     reads_features = sampler.with_features and calibrator.feature_width is not None
     file.require(*["features"] * (reads_features and flags.command == "adapt"))
     roles = ["groups", "sample_weight", *["features"] * reads_features, *["labels"] * (labels is not None)]
     with naming(file.name):
         for rows, arrays in reader.stream(file, *roles):
-            form = rows.leading, rows.num_classes, arrays["class_names"], flags.ignore_label, rows.name
-            indices = None if labels is None else class_indices(arrays["labels"], *form)
+            indices, names = None, arrays["class_names"]
+            if labels is not None and rows.multilabel:
+                indices = label_matrix(arrays["labels"], (*rows.leading, rows.num_classes), names, flags.ignore_label)
+            elif labels is not None:
+                indices = class_indices(
+                    arrays["labels"], rows.leading, rows.num_classes, names, flags.ignore_label, rows.name
+                )
             sampler.add(rows, indices, arrays.get("groups"), arrays.get("sample_weight"))
         return sampler.batch()
 
@@ -56,7 +55,7 @@ def _as_json(name: str, found: Drift | TooFewRows) -> dict[str, Any]:
 def monitor(flags: Namespace) -> int:
     if flags.report:
         check_output(flags.report, [flags.calibrator, *flags.outputs])
-    calibrator, shares = load(flags.calibrator), _class_shares(flags.class_shares)
+    calibrator, shares = load(flags.calibrator), parse_class_shares(flags.class_shares)
     series: list[tuple[str, Drift | TooFewRows]] = []
     for path in flags.outputs:
         try:
@@ -80,7 +79,7 @@ def monitor(flags: Namespace) -> int:
 
 def adapt(flags: Namespace) -> None:
     check_output(flags.output, [flags.calibrator, flags.outputs])
-    calibrator, shares = load(flags.calibrator), _class_shares(flags.class_shares)
+    calibrator, shares = load(flags.calibrator), parse_class_shares(flags.class_shares)
     batch = _read_batch(flags, calibrator, flags.outputs, flags.labels)
     adapted = internal.adapt(calibrator, batch, shares)
     adapted.save(flags.output)

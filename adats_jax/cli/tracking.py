@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from adats_jax.calibrators.calibrator import load
-from adats_jax.cli.commands import make_reader
+from adats_jax.cli.commands import make_reader, require_named_columns
 from adats_jax.errors import InputError, check_whole_number
 from adats_jax.files.atomic import check_output, write_atomically
 from adats_jax.files.numbers import inert
@@ -22,13 +22,13 @@ from adats_jax.inputs.ids import Ids, check_ids
 from adats_jax.inputs.labels import class_indices, numbers_from_text
 from adats_jax.inputs.periods import parse_period
 from adats_jax.limits import DEFAULT_COVERAGE, MAX_COUNT
-from adats_jax.report.history import has_drifted, history_page, history_table, history_verdict
+from adats_jax.report.history import has_drifted, history_page, history_table, history_verdict, segment_tables
 from adats_jax.report.rendering import as_text, one_line, wrap
 from adats_jax.runtime.console import DRIFTED
 from adats_jax.tracking.ledger import CURRENT_FILE, STORE_FILE, Labels, Ledger, Observed, reopen, start
 
 _logger = logging.getLogger(__name__)
-_STEP_OF_FLAG = {"coverage": "start", "period": "rows", "propensity": "outcomes", "output": "ask"}
+_STEP_OF_FLAG = {"coverage": "start", "period": "rows", "by": "rows", "propensity": "outcomes", "output": "ask"}
 _PRINTED_PERIODS = 30  # A screenful.
 
 
@@ -66,10 +66,13 @@ def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
     names = {"labels": None, "ids": flags.id, "periods": flags.period if is_column else None}
     reader = make_reader(flags, ledger.frozen.calibrator, **names)
     file = reader.open(flags.rows)
+    require_named_columns(flags, file)
     file.require(*["features"] * ledger.calibrator().uses_features)
-    roles = ["ids", "periods", *["features"] * (ledger.frozen.schema.feature_width is not None)]
+    roles = ["ids", "periods", "by", *["features"] * (ledger.frozen.schema.feature_width is not None)]
     return (
-        Observed(rows, _ids(arrays["ids"], len(rows), rows.first_row), arrays.get("periods", flags.period))
+        Observed(
+            rows, _ids(arrays["ids"], len(rows), rows.first_row), arrays.get("periods", flags.period), arrays.get("by")
+        )
         for rows, arrays in reader.stream(file, *roles)
     )
 
@@ -133,7 +136,10 @@ def track(flags: Namespace) -> int:
     if flags.json:
         print(json.dumps(history, default=str), flush=True)
     else:
-        table = [as_text(history_table(history[-_PRINTED_PERIODS:])), ""] if history and not has_steps else []
+        tables = (
+            [history_table(history[-_PRINTED_PERIODS:]), *segment_tables(history)] if history and not has_steps else []
+        )
+        table = [f"{as_text(one)}\n" for one in tables]
         print(*table, *map(wrap, history_verdict(history, ledger.coverage)), sep="\n", flush=True)
     if flags.report:
         write_atomically(flags.report, history_page(history, ledger.calibrator(), ledger.coverage, flags.folder))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from adats_jax.calibrators.calibrator import Shares
 from adats_jax.comparison.options import FilePath, Options
 from adats_jax.comparison.result import Comparison
 from adats_jax.comparison.running import run_comparison
@@ -32,6 +33,9 @@ def compare(
     predictions: Mapping[str, Values] | None = None,
     ood: Data | None = None,
     figures: FilePath | None = None,
+    by: str | Values | None = None,
+    costs: Values | None = None,
+    class_shares: Shares = None,
 ) -> Comparison:
     """Fit each method, and test whether it beats one temperature, by a paired bootstrap over groups of rows.
 
@@ -60,6 +64,10 @@ def compare(
         ood: outputs on rows of no known class. Adds each method's AUROC and FPR at 95% for telling them from
             the first labelled test set.
         figures: a folder in which to write each figure as PDF and each table as LaTeX.
+        by: segments to score apart, in the first labelled test set or else the calibration rows: the name of a
+            column, or a value for each row.
+        costs: as for `Calibrator.decide`. Adds what each method's decisions cost.
+        class_shares: as for `fit`. They weight the calibration rows, and no test set.
 
     Returns:
         The tables and the verdict; print it.
@@ -69,10 +77,12 @@ def compare(
         >>> compare(rows, methods=["adats"]).recommended
         'adats'
     """
-    given = {"groups": groups, "sample_weight": sample_weight}
+    given = {"groups": groups, "sample_weight": sample_weight, "by": by}
     named = {role: value for role, value in given.items() if isinstance(value, str)}
     listed = features if features is None or isinstance(features, str) else tuple(features)
     reader = Reader(Names(features=listed, **named), check_class_names(class_names), ignore_label, multilabel)
     arrays = {role: value for role, value in given.items() if value is not None and role not in named}
-    options = Options(methods, augmented, report, save, latents, bins, seed, target_accuracy, ood, figures, predictions)
-    return run_comparison(reader, calibration, tests, options, lambda _: None, **arrays)
+    options = Options(
+        methods, augmented, report, save, latents, bins, seed, target_accuracy, ood, figures, predictions, costs
+    )
+    return run_comparison(reader, calibration, tests, options, lambda _: None, class_shares=class_shares, **arrays)

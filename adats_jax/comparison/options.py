@@ -29,6 +29,7 @@ class Options:
     ood: Data | None
     figures: FilePath | None
     predictions: Mapping[str, Values] | None
+    costs: Values | None
 
     def check(self, inputs: Sequence[Data | None]) -> None:
         check_whole_number(self.bins, "bins", 1, MAX_BINS)

@@ -60,13 +60,14 @@ def _given(
 
 def _misplaced(given: Mapping[str, Prediction], outputs: ClassifierOutputs) -> list[str]:
     """A caution for predictions that are nearer to chance than to the classifier, as rows out of order would be."""
-    cautions, labels = [], outputs.labels
+    cautions, known = [], outputs.labels >= 0
+    labels = outputs.labels[known]
     accuracy, chance = (
-        np.mean(outputs.logits.argmax(axis=-1) == labels),
-        np.square(np.bincount(labels.ravel()) / labels.size).sum(),
+        np.mean(outputs.logits.argmax(axis=-1)[known] == labels),
+        np.square(np.bincount(labels) / labels.size).sum(),
     )
     for name, prediction in given.items():
-        theirs = np.mean(prediction.probabilities.argmax(axis=-1) == labels)
+        theirs = np.mean(prediction.probabilities.argmax(axis=-1)[known] == labels)
         if theirs < min((accuracy + chance) / 2, accuracy - _LEAST_LOST_ACCURACY):
             cautions.append(
                 f"The predictions {name!r} have an accuracy of {theirs:.0%}, and the classifier {accuracy:.0%}. "
@@ -82,8 +83,14 @@ def _unknown(reader: Reader, data: Data | None, rows: CalibrationSet) -> Classif
 
 
 def read_tests(
-    reader: Reader, tests: Sequence[Data], rows: CalibrationSet, options: Options, methods: Collection[str]
+    reader: Reader,
+    tests: Sequence[Data],
+    rows: CalibrationSet,
+    options: Options,
+    methods: Collection[str],
+    by: Values | None,
 ) -> Tests:
+    """`by` are the segments of the first labelled set, if they were given as values."""
     found = Tests({}, {}, {}, _unknown(reader, options.ood, rows), [])
     for name, test in zip(_test_names(tests), tests, strict=True):
         with naming(describe(test)):
@@ -93,7 +100,7 @@ def read_tests(
                 sampler.add(reader.rows(arrays), None, arrays.get("groups"), arrays.get("sample_weight"))
                 found.unlabelled[name] = sampler.batch()
                 continue
-            outputs = reader.labelled(arrays)
+            outputs = reader.labelled(arrays if by is None or found.labelled else arrays | {"by": by})
         if not found.labelled:
             found.given.update(_given(reader, arrays, options.predictions or {}, [UNCALIBRATED, *methods]))
             found.cautions.extend(_misplaced(found.given, outputs))
@@ -106,4 +113,6 @@ def read_tests(
             warn(found.cautions[-1])
     if options.predictions and not found.labelled:
         raise InputError("predictions are for the rows of the first labelled test set, and there is none")
+    if by is not None and tests and not found.labelled:
+        raise InputError("by is for the rows of the first labelled test set, and there is none")
     return found

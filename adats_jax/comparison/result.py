@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from adats_jax.monitoring.drift import Drift
+from adats_jax.report.breakdown_tables import class_table, segment_table
 from adats_jax.report.comparison_tables import comparison_tables, detection_table
 from adats_jax.report.drift import drift_table
 from adats_jax.report.rendering import as_text, wrap
@@ -16,11 +17,14 @@ class Comparison:
 
     Attributes:
         verdict: the answer, in a few sentences.
-        recommended: the method to use, of those that keep the predicted class; `none` to leave things be.
+        recommended: the method to use; `none` to leave things be. It keeps the predicted class, unless that would
+            leave a class bias.
         rows: for each set and method, the scores of `evaluate`, their changes from one temperature, and decisions.
         cautions: reasons to doubt the result.
         drift: what `monitor` found in each test set that has no labels.
         ood: for each method, the `auroc` and `fpr_at_95` of telling the rows of `ood` from the test rows.
+        segments: with `by`, the recommended method's scores on each segment of the first set, as from `evaluate`.
+        classes: with more than two classes, those that are worst calibrated, before and with the recommended method.
     """
 
     verdict: str
@@ -29,13 +33,19 @@ class Comparison:
     cautions: tuple[str, ...] = ()
     drift: dict[str, Drift] = dataclasses.field(default_factory=dict)
     ood: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    segments: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    classes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
         parts = [*map(as_text, tables_of(self)), *map(wrap, self.cautions), wrap(f"Verdict: {self.verdict}")]
         return "\n\n".join(parts)
 
 
-def tables_of(comparison: Comparison) -> list[Table]:
+def tables_of(comparison: Comparison, in_full: bool = False) -> list[Table]:
     tables = comparison_tables(comparison.rows)
+    tables += (
+        [segment_table(comparison.segments, f"with {comparison.recommended}", in_full)] if comparison.segments else []
+    )
+    tables += [class_table(comparison.classes)] if comparison.classes else []
     tables += [detection_table(comparison.ood)] if comparison.ood else []
     return tables + ([drift_table(list(comparison.drift.items()))] if comparison.drift else [])

@@ -1,5 +1,6 @@
 """The steps of a comparison: read, fit, predict, score, recommend, and write."""
 
+import dataclasses
 import functools
 import importlib
 import logging
@@ -14,14 +15,26 @@ from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.comparison.options import Options
 from adats_jax.comparison.reading import read_tests
 from adats_jax.comparison.result import Comparison
+from adats_jax.errors import InputError
 from adats_jax.evaluation.bootstrap import paired_bootstrap
+from adats_jax.evaluation.breakdown import segment_scores, worst_classes
 from adats_jax.evaluation.compare import choose_methods, cross_validate, fit_variant
-from adats_jax.evaluation.predictions import at_face_value, changing_methods, default_target, predict_and_decide
+from adats_jax.evaluation.predictions import (
+    UNCALIBRATED,
+    SetPredictions,
+    at_face_value,
+    changing_methods,
+    default_target,
+    predict_and_decide,
+)
 from adats_jax.evaluation.results import comparison_rows
 from adats_jax.evaluation.unknown_rows import detection_rows
 from adats_jax.evaluation.verdict import recommend
 from adats_jax.files.loading import Data, Reader
 from adats_jax.files.opening import describe
+from adats_jax.inputs.costs import check_costs
+from adats_jax.inputs.schema import Schema
+from adats_jax.monitoring.segments import segments_verdict
 from adats_jax.runtime.prefetch import in_background
 
 _NO_FEATURES = "There are no features, so adats worked from the logits alone. With them it usually gains more."
@@ -33,6 +46,31 @@ def _writing() -> Any:
     return importlib.import_module(f"{__package__}.writing")
 
 
+def _checked_costs(costs: Any, schema: Schema) -> Any:
+    if costs is not None and schema.multilabel:
+        raise InputError("compare takes costs only with one label a row; decide and adats apply take both kinds")
+    return None if costs is None else check_costs(costs, schema)
+
+
+def _segments(predicted: SetPredictions, method: str, bins: int) -> dict[Any, dict[str, Any]]:
+    outputs = predicted.outputs
+    return (
+        {} if outputs.segments is None else segment_scores(predicted.predictions[method].probabilities, outputs, bins)
+    )
+
+
+def _classes(predicted: SetPredictions, method: str) -> list[dict[str, Any]]:
+    if predicted.is_binary and not predicted.outputs.multilabel:
+        return []
+    return [
+        {"method": name, **record}
+        for name in dict.fromkeys([UNCALIBRATED, method])
+        for record in worst_classes(
+            predicted.predictions[name].probabilities, predicted.biases[name], predicted.outputs, predicted.row_units
+        )
+    ]
+
+
 def run_comparison(
     reader: Reader,
     calibration: Data,
@@ -41,14 +79,24 @@ def run_comparison(
     announce: Callable[[Comparison], None],
     **overrides: Any,
 ) -> Comparison:
-    """`announce` gets the result before the report is written. `overrides` replace arrays of the calibration set."""
+    """`announce` gets the result before the report is written. `overrides` replace arrays of the calibration set,
+    except that `by` is for the rows that are scored first.
+    """
     options.check([calibration, options.augmented, options.ood, *tests])
     bins, seed = int(options.bins), int(options.seed)
-    rows = reader.calibration_set(calibration, options.augmented, **overrides)
+    by = overrides.pop("by", None)
+    rows = reader.calibration_set(
+        calibration, options.augmented, **overrides, **({} if by is None or tests else {"by": by})
+    )
+    costs = _checked_costs(options.costs, rows.schema)
+    options = dataclasses.replace(options, costs=costs)
     variants, target = choose_methods(options.methods, rows), options.target_accuracy or default_target(rows.clean)
     held_out, unlabelled, given, unknown, cautions = read_tests(
-        reader.knowing(rows.schema), tests, rows, options, variants
+        reader.knowing(rows.schema), tests, rows, options, variants, by
     )
+    if reader.names.by is not None and next(iter(held_out.values()), rows.clean).segments is None:
+        where = next(iter(held_out), describe(calibration))
+        raise InputError(f"{where} has no {reader.names.by!r} for the segments")
     if rows.clean.features is None and options.methods is None:
         cautions.append(_NO_FEATURES)
     common = fit_common(rows, seed) if held_out or unlabelled or options.save is not None else None
@@ -72,15 +120,17 @@ def run_comparison(
     drawing = in_background(lambda: _writing().draw(sets, calibrators, options)) if has_pictures else None
     _logger.info("Scoring.")
     differences = {one.name: paired_bootstrap([one], BASELINE_METHOD, bins, seed) for one in sets}
-    table = [row for one in sets for row in comparison_rows(one, differences[one.name], bins, target, seed)]
-    recommended, sentences = recommend(differences, changing_methods(calibrators, sets[0]), given)
+    table = [row for one in sets for row in comparison_rows(one, differences[one.name], bins, target, seed, costs)]
+    recommended, sentences = recommend(differences, changing_methods(calibrators, sets[0]), given, sets[0])
+    segments, classes = _segments(sets[0], recommended, bins), _classes(sets[0], recommended)
+    sentences += [segments_verdict(segments)] if segments else []
     drift = {name: internal.monitor(fitted_on_all_rows(BASELINE_METHOD), batch) for name, batch in unlabelled.items()}
     sentences += [
         f"{name} has no labels, so it was monitored. {one.finding} {one.advice}" for name, one in drift.items()
     ]
     for_novelty = calibrators[BASELINE_METHOD] if held_out else None
     ood = [] if unknown is None else detection_rows(sets[0], unknown, calibrators, for_novelty)
-    comparison = Comparison(" ".join(sentences), recommended, table, tuple(cautions), drift, ood)
+    comparison = Comparison(" ".join(sentences), recommended, table, tuple(cautions), drift, ood, segments, classes)
     try:
         if options.save is not None:
             fitted_on_all_rows(recommended).save(options.save)

@@ -9,6 +9,7 @@ from adats_jax.comparison.options import Options
 from adats_jax.comparison.result import Comparison, tables_of
 from adats_jax.evaluation.predictions import SetPredictions
 from adats_jax.files.atomic import write_atomically
+from adats_jax.report.binary_plots import thresholds
 from adats_jax.report.comparison_tables import plain_answers
 from adats_jax.report.page import Report, draw_plots, lead_plot, render_page
 from adats_jax.report.rendering import as_latex
@@ -33,13 +34,17 @@ def draw(sets: list[SetPredictions], calibrators: dict[str, Calibrator], options
 
 
 def write(comparison: Comparison, sentences: list[str], drawn: Drawn, options: Options, config: dict[str, Any]) -> None:
-    lead, tables = lead_plot(drawn.first_set, comparison.recommended, options.bins), tables_of(comparison)
+    """The `costs` of `options` are checked."""
+    lead, plots = lead_plot(drawn.first_set, comparison.recommended, options.bins), drawn.plots
+    if drawn.first_set.is_binary:
+        costs: Any = options.costs
+        plots = [thresholds(drawn.first_set.as_single_label(), comparison.recommended, costs), *plots]
     if options.figures is not None:
-        for plot in (lead, *drawn.plots):
+        for plot in (lead, *plots):
             write_atomically(Path(options.figures, f"{plot.name}.pdf"), plot.render("pdf"))
-        for table in tables:
+        for table in (tables := tables_of(comparison)):
             write_atomically(Path(options.figures, f"{table.name}.tex"), as_latex(table).encode())
-        _logger.info("Wrote %d figures and %d tables in %s.", 1 + len(drawn.plots), len(tables), options.figures)
+        _logger.info("Wrote %d figures and %d tables in %s.", 1 + len(plots), len(tables), options.figures)
     if options.report is None:
         return
     plots_are_of = f"Unless they say otherwise, the figures are of {drawn.first_set.name}."
@@ -49,8 +54,8 @@ def write(comparison: Comparison, sentences: list[str], drawn: Drawn, options: O
         title=f"Calibrating {Path(config['calibration']).name}",
         verdict=sentences,
         cautions=comparison.cautions,
-        tables=tables,
-        plots=drawn.plots,
+        tables=tables_of(comparison, in_full=True),
+        plots=plots,
         plots_are_of=plots_are_of,
         summaries={name: str(calibrator.summary) for name, calibrator in drawn.calibrators.items()},
         config=config,

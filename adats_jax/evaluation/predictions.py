@@ -17,8 +17,10 @@ from adats_jax.evaluation.scores import RowScores, score_rows
 from adats_jax.inputs.independence import independent_units
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.limits import DEFAULT_BINS
+from adats_jax.monitoring.bias import Bias
 from adats_jax.numerics.softmax import at_labels, softmax
 from adats_jax.runtime.chunks import map_rows
+from adats_jax.runtime.records import float64
 
 UNCALIBRATED = "none"
 COVERAGE = 0.95  # Of the sets that a comparison shows: the default of `predict_set`.
@@ -58,20 +60,40 @@ class SetPredictions:
     @functools.cached_property
     def units(self) -> np.ndarray:
         """The independent unit of each entry of `row_scores`."""
-        return independent_units(self.outputs).repeat(self.outputs.labels[0].size)
+        return self.row_units.repeat(self.outputs.labels[0].size)[self.outputs.labels.ravel() >= 0]
+
+    @functools.cached_property
+    def row_units(self) -> np.ndarray:
+        return independent_units(self.outputs)
+
+    @functools.cached_property
+    def biases(self) -> dict[str, Bias]:
+        rows = self.outputs.labels, self.outputs.row_weights, self.row_units
+        return {name: Bias.of(one.probabilities, *rows) for name, one in self.predictions.items()}
+
+    @property
+    def is_binary(self) -> bool:
+        """A multi-label set is too, cell by cell."""
+        return self.outputs.logits.shape[-1] == 2
+
+    def actions(self, method: str, costs: np.ndarray) -> np.ndarray:
+        """As from `decide`, with one label a row."""
+        return (self.predictions[method].probabilities @ costs).argmin(axis=1)
+
+    def mean_cost(self, method: str, costs: np.ndarray) -> float:
+        paid = float64(costs[self.outputs.labels, self.actions(method, costs)])
+        return float(np.average(paid, weights=self.outputs.row_weights))
 
     def class_name(self, label: int) -> str:
         return f"class {label}" if self.outputs.class_names is None else self.outputs.class_names[label]
 
     def as_single_label(self) -> "SetPredictions":
-        """For figures: a multi-label set as one binary task, with a row for each row and label."""
+        """For figures: a multi-label set as one binary task, with a row for each known cell."""
         if not self.outputs.multilabel:
             return self
         cells = dataclasses.replace(self.outputs.as_cells(), groups=self.units, class_names=("no", "yes"))
-        each = self.predictions.items()
-        return SetPredictions(
-            self.name, cells, {name: Prediction(one[0].reshape(-1, 2), one[1].ravel()) for name, one in each}
-        )
+        known, each = self.outputs.labels >= 0, self.predictions.items()
+        return SetPredictions(self.name, cells, {name: Prediction(one[0][known], one[1][known]) for name, one in each})
 
 
 def predict_one(calibrator: Calibrator, outputs: ClassifierOutputs) -> Prediction:

@@ -8,6 +8,7 @@ import numpy as np
 from adats_jax.evaluation.bootstrap import Differences, ece_if_calibrated
 from adats_jax.evaluation.predictions import Decisions, SetPredictions
 from adats_jax.evaluation.scores import RowScores, score_probabilities
+from adats_jax.runtime.records import float64
 
 _MIN_ROWS_NEAR_90 = 20  # With fewer, one mistake moves their accuracy by over five points.
 _DECISIONS = ("threshold", "share_kept", "accuracy_kept", "set_size", "coverage")
@@ -27,8 +28,28 @@ def _decision_figures(decisions: Decisions | None, rows: RowScores) -> dict[str,
     return dict(zip(_DECISIONS, figures, strict=True))
 
 
+def _positive_figures(rows: RowScores) -> dict[str, float | None]:
+    if rows.positive is None:
+        return {}
+    rate, mean = (
+        _mean(values, rows.weights) for values in (rows.positive.is_positive, float64(rows.positive.probability))
+    )
+    return {"positive_rate": rate, "mean_probability": mean}
+
+
+def _cost_figures(predicted: SetPredictions, method: str, costs: np.ndarray) -> dict[str, Any]:
+    weights = predicted.outputs.row_weights
+    totals = np.bincount(predicted.actions(method, costs), weights, costs.shape[1])
+    return {"cost": predicted.mean_cost(method, costs), "action_shares": (totals / totals.sum()).tolist()}
+
+
 def comparison_rows(
-    predicted: SetPredictions, differences: Mapping[str, Differences], bins: int, target: float, seed: int
+    predicted: SetPredictions,
+    differences: Mapping[str, Differences],
+    bins: int,
+    target: float,
+    seed: int,
+    costs: np.ndarray | None = None,
 ) -> list[dict[str, Any]]:
     table, outputs = [], predicted.outputs
     for method, prediction in predicted.predictions.items():
@@ -45,6 +66,9 @@ def comparison_rows(
                 "target_accuracy": target,
                 "decided_by": predicted.decided_by.get(method),
                 **_decision_figures(predicted.decisions.get(method), rows),
+                "is_biased": predicted.biases[method].worst is not None,
+                **_positive_figures(rows),
+                **({} if costs is None else _cost_figures(predicted, method, costs)),
             }
         )
     return table

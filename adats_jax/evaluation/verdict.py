@@ -1,10 +1,14 @@
-"""The answer in plain words. It rests on NLL, whose intervals are far tighter than those of ECE, which can veto."""
+"""The answer in plain words. It rests on NLL, whose intervals are far tighter than those of ECE, which can veto.
+
+So can a class bias, which with rare positives neither of those shows plainly.
+"""
 
 from collections.abc import Collection, Mapping
 
-from adats_jax.calibrators.methods import BASELINE_METHOD, DEFAULT_METHOD
+from adats_jax.calibrators.methods import BASELINE_METHOD, DEFAULT_METHOD, FUSED_METHOD
 from adats_jax.evaluation.bootstrap import Difference, Differences
-from adats_jax.evaluation.predictions import UNCALIBRATED
+from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
+from adats_jax.monitoring.bias import Bias
 
 _CLOSE = 0.005  # Of NLL. Another seed moves a method by about this much.
 
@@ -41,13 +45,59 @@ def _against_one_temperature(change: Difference) -> str:
     return "no better than one temperature"
 
 
+def _less_biased(chosen: str, results: Mapping[str, Differences], biases: Mapping[str, Bias]) -> str | None:
+    """The best method that mends the chosen one's bias. Half of it must go, so that noise in the test cannot decide."""
+
+    def size(bias: Bias) -> float:
+        return 0 if bias.worst is None else bias.sizes[bias.worst]
+
+    if (worst := biases[chosen].worst) is None:
+        return None
+    label, half = biases[chosen].classes[worst], size(biases[chosen]) / 2
+    mending = [
+        one for one in results if max([size(biases[one]), *biases[one].sizes[biases[one].classes == label]]) < half
+    ]
+    unbiased = [method for method in mending if biases[method].worst is None]
+    return min(unbiased or mending, key=lambda method: _cost(results[method]), default=None)
+
+
+def _with_bias(
+    chosen: str, results: Mapping[str, Differences], changing: Collection[str], predicted: SetPredictions, name: str
+) -> tuple[str, list[str]]:
+    """The method to use in place of a biased one, and why. If there is none, the sentences only warn."""
+    biases, class_names = predicted.biases, predicted.outputs.class_names
+    if biases[chosen].worst is None:
+        return chosen, []
+    finding = f"{_subject(chosen)} {biases[chosen].finding(class_names)}"
+    if (better := _less_biased(chosen, results, biases)) is None:
+        advice = f"Try {FUSED_METHOD}, which may change the predicted class."
+        if FUSED_METHOD in results:
+            advice = "If the calibration rows have other class shares than these, give class_shares (--class-shares)."
+        return chosen, [f"But on {name} {finding}, and no method here mends that. {advice}"]
+    use = "Leave the classifier as it is" if better == UNCALIBRATED else f"Use {better}"
+    sentences = [f"{use}: on {name} it mends a class bias that {_subject(chosen)} leaves."]
+    sentences[0] += " It may change the predicted class." * (better in changing)
+    if better != BASELINE_METHOD:
+        sentences[0] += f" It is {_against_one_temperature(results[better].nll)}."
+    return better, [*sentences, f"There, {finding}."]
+
+
+def _subject(method: str) -> str:
+    return "the uncalibrated classifier" if method == UNCALIBRATED else method
+
+
 def recommend(
-    results: Mapping[str, Mapping[str, Differences]], changing: Collection[str], given: Collection[str] = ()
+    results: Mapping[str, Mapping[str, Differences]],
+    changing: Collection[str],
+    given: Collection[str] = (),
+    predicted: SetPredictions | None = None,
 ) -> tuple[str, list[str]]:
     """The method to use, and why. The first sentence is the headline.
 
     The first set decides; `changing` are the methods that may change a class. Those that were `given` as
-    predictions have no calibrator, so they are described and never chosen."""
+    predictions have no calibrator, so they are described and never chosen. `predicted` are the first set's,
+    and show which methods are biased.
+    """
     (name, first), *others = results.items()
     candidates = [method for method in first if method not in (UNCALIBRATED, BASELINE_METHOD, *given)]
     keeping = [method for method in candidates if method not in changing]
@@ -64,9 +114,16 @@ def recommend(
     else:
         reason = "the methods that keep the predicted class are no better than one temperature, beyond noise"
         chosen, sentences = BASELINE_METHOD, [f"Use temperature: on {name} {reason}."]
-    if changer is not None and _cost(first[changer]) < _cost(first[chosen]) - _CLOSE:
+    better, about_bias = chosen, list[str]()
+    if predicted is not None:
+        own = {method: change for method, change in first.items() if method not in given}
+        better, about_bias = _with_bias(chosen, own, changing, predicted, name)
+    if better != chosen:
+        chosen, sentences = better, []
+    elif changer is not None and _cost(first[changer]) < _cost(first[chosen]) - _CLOSE:
         saving = f"saves {_by(first[changer].nll)} of one temperature's NLL{_side_effects(first[changer])}"
         sentences[0] += f" If predicted classes may change, use {changer}: it {saving}."
+    sentences += about_bias
     sentences += [
         f"{method} has a lower NLL than one temperature, but an ECE {100 * first[method].ece.value:.1f} points higher."
         for method in candidates
@@ -82,8 +139,7 @@ def recommend(
     for other, differences in others:
         change = differences[chosen].nll
         if chosen != BASELINE_METHOD:
-            subject = "the uncalibrated classifier" if chosen == UNCALIBRATED else chosen
-            sentences.append(f"On {other}, {subject} is {_against_one_temperature(change)}.")
+            sentences.append(f"On {other}, {_subject(chosen)} is {_against_one_temperature(change)}.")
         best = min(keeping, key=lambda method: differences[method].nll.value, default=chosen)
         if differences[best].nll.is_lower and differences[best].nll.high < change.low:
             sentences.append(f"On {other} the best is {best}, {_by(differences[best].nll)} below one temperature.")

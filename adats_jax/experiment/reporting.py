@@ -83,7 +83,7 @@ def _model_verdict(plan: Plan, rows: list[Row]) -> tuple[str, list[str]]:
         runs.append(SetPredictions(test.name, outputs, predict_all(calibrators, outputs)))
         changing |= changing_methods(calibrators, runs[-1])
     differences = paired_bootstrap(runs, BASELINE_METHOD, plan.settings.evaluate.bins, 0)
-    chosen, sentences = recommend({f"the {test.name} test set": differences}, changing)
+    chosen, sentences = recommend({f"the {test.name} test set": differences}, changing, predicted=runs[0])
     if corrupted := _corrupted_rows(plan, rows):
         methods = dict.fromkeys(row["method"] for row in corrupted)
         ece = {name: statistics.fmean(row["ece"] for row in corrupted if row["method"] == name) for name in methods}

@@ -157,6 +157,7 @@ class Cells:
             raise self._error(np.argmax(inverse == texts.index("")), column, "is empty")
         return texts, inverse
 
-    def names(self, column: int) -> np.ndarray:
-        texts, inverse = self._distinct(column, None)
-        return np.array(texts)[inverse]
+    def names(self, column: int, missing: str | None = None) -> np.ndarray:
+        """With `missing` they are Python's strings, so that one long cell does not widen every row."""
+        texts, inverse = self._distinct(column, missing)
+        return np.array(texts, None if missing is None else object)[inverse]

@@ -36,9 +36,10 @@ KNOWN = {
         "label_ids",
         "class",
     ),
-    # A column that happens to be called weight must not change a result, so these five are read only when named.
+    # A column that happens to be called weight must not change a result, so these six are read only when named.
     "groups": (),
     "sample_weight": (),
+    "by": (),
     "ids": (),
     "periods": (),
     "propensity": (),
@@ -63,6 +64,7 @@ class Names:
     ids: str | None = None
     periods: str | None = None
     propensity: str | None = None
+    by: str | None = None
 
     def given(self, role: str) -> Any:
         return getattr(self, role, None)

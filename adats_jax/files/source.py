@@ -10,7 +10,7 @@ from adats_jax.files.roles import Names, find_one
 from adats_jax.inputs.names import listing
 from adats_jax.runtime.progress import with_progress
 
-EXTRA_ROLES = ("labels", "features", "groups", "sample_weight")
+EXTRA_ROLES = ("labels", "features", "groups", "sample_weight", "by")
 TRACKING_ROLES = ("ids", "periods", "propensity")
 Arrays = dict[str, Any]  # By role. The columns that are carried over are under "kept", by name.
 

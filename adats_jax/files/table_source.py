@@ -12,9 +12,10 @@ from adats_jax.files.source import TRACKING_ROLES, Arrays, OutputsFile, kept_col
 from adats_jax.inputs.columns import Columns, join_columns
 from adats_jax.inputs.names import listing, positions
 from adats_jax.inputs.schema import Schema
+from adats_jax.inputs.segments import MISSING_SEGMENT
 from adats_jax.runtime.progress import with_progress
 
-_TEXT_ROLES = ("groups", "ids", "periods")
+_TEXT_ROLES = ("groups", "ids", "periods", "by")
 
 
 def _feature_columns(header: Sequence[str], names: Names, schema: Schema | None) -> list[int]:
@@ -44,6 +45,7 @@ def from_table(name: str, table: Any, names: Names, schema: Schema | None, multi
         "labels",
         "groups",
         "sample_weight",
+        "by",
         *TRACKING_ROLES,
         *(() if suffixes["scores"] else ("predicted", "confidence")),
     )
@@ -56,6 +58,8 @@ def from_table(name: str, table: Any, names: Names, schema: Schema | None, multi
     def convert(cells: Any, role: str) -> Any:
         if role == "features":
             return cells.features(columns[role])
+        if role == "by":
+            return cells.names(columns[role][0], MISSING_SEGMENT)
         if role in _TEXT_ROLES:
             return cells.names(columns[role][0])
         if role == "predicted" or (role == "labels" and not multilabel):

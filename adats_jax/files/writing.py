@@ -20,7 +20,8 @@ from adats_jax.files.numbers import inert
 from adats_jax.inputs.columns import column_numbers, column_text, is_text, is_vector
 
 SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".parquet")
-_PREFIXES = {"probabilities": "prob_", "prediction_set": "in_set_"}  # The results that have a column for each class.
+# For results that have a column for each class. The last two do only in a multi-label task.
+_PREFIXES = {"probabilities": "prob_", "prediction_set": "in_set_", "action": "action_", "flagged": "flagged_"}
 
 
 class Chunk(NamedTuple):
@@ -44,7 +45,8 @@ def _as_table(chunk: Chunk, classes: Sequence[str]) -> Any:
             column = pa.array(np.repeat(column.ravel(), rows // column.size))
         columns.append(column)
     for name, values in chunk.results.items():
-        names += [_PREFIXES[name] + label for label in classes] if name in _PREFIXES else [name]
+        is_by_class = values.shape == chunk.results["probabilities"].shape
+        names += [_PREFIXES[name] + label for label in classes] if is_by_class else [name]
         columns += list(np.ascontiguousarray(values.reshape(rows, -1).T))
     if chunk.kept:
         _without_clashes(names)

@@ -8,6 +8,7 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_numbers
+from adats_jax.inputs.class_shares import restoring_shares
 from adats_jax.inputs.classes import check_class_names, class_order, named_by_frame, settle_names
 from adats_jax.inputs.columns import Columns, feature_matrix, is_frame, learn_categories
 from adats_jax.inputs.groups import check_weights, group_codes, group_ids
@@ -15,17 +16,20 @@ from adats_jax.inputs.labels import class_indices, distinct_labels, label_matrix
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.inputs.rows import UncheckedRows, arrange, arrange_like, as_features, in_class_order, score_columns
 from adats_jax.inputs.schema import Categories, Schema
+from adats_jax.inputs.segments import check_segments
 from adats_jax.limits import IGNORE_LABEL
 from adats_jax.runtime.chunks import chunk_slices
 
 
 class Targets(NamedTuple):
-    """Which rows count, with their labels, groups and weights. The others are ignored or have no weight."""
+    """Which rows count, with their labels, groups, weights and segments. The others are ignored or have no weight."""
 
     kept: np.ndarray | None  # None if every row counts.
     labels: np.ndarray
     groups: np.ndarray | None
     weights: np.ndarray | None
+    segments: np.ndarray | None = None
+    segment_names: tuple[Any, ...] = ()
 
     def source(self, part: slice) -> slice | np.ndarray:
         """Where a slice of the kept rows is among all rows."""
@@ -47,7 +51,7 @@ def read_outputs(rows: UncheckedRows, targets: Targets, class_names: tuple[str, 
     rows.refuse_probabilities_as_logits(targets.source(slice(None)))
     logits = gather(rows.scores, rows.logits)
     features = None if rows.features is None else gather(rows.features, rows.checked_features)
-    return ClassifierOutputs(logits, targets.labels, features, class_names, targets.groups, targets.weights)
+    return ClassifierOutputs(logits, targets.labels, features, class_names, *targets[2:])
 
 
 def learn_schema(
@@ -75,19 +79,28 @@ def learn_schema(
 
 
 def check_targets(
-    rows: UncheckedRows, schema: Schema, labels: Any, ignore_label: Any, groups: Any = None, sample_weight: Any = None
+    rows: UncheckedRows,
+    schema: Schema,
+    labels: Any,
+    ignore_label: Any,
+    groups: Any = None,
+    sample_weight: Any = None,
+    by: Any = None,
+    class_shares: Any = None,
 ) -> Targets:
     if labels is None:
         raise InputError("labels are missing")
     if not len(rows):
         raise InputError(f"{rows.name} have no rows")
     if rows.multilabel:
-        indices = label_matrix(labels, (*rows.leading, rows.num_classes), schema.class_names)
-        is_kept = np.ones(len(rows), bool)
+        indices = label_matrix(labels, (*rows.leading, rows.num_classes), schema.class_names, ignore_label)
+        is_kept = (indices >= 0).any(axis=1)
     else:
         indices = class_indices(labels, rows.leading, rows.num_classes, schema.class_names, ignore_label, rows.name)
         is_kept = indices >= 0
     codes, weights = group_codes(group_ids(groups, rows.leading)), check_weights(sample_weight, rows.leading)
+    weights = restoring_shares(indices, weights, class_shares, schema)
+    segments, segment_names = (None, ()) if by is None else check_segments(by, rows.leading)
     if weights is not None:
         is_kept &= weights > 0
     if not is_kept.any():
@@ -96,8 +109,8 @@ def check_targets(
             + ", or has no weight" * (weights is not None)
         )
     kept = None if is_kept.all() else np.flatnonzero(is_kept)
-    per_row = (array if kept is None or array is None else array[kept] for array in (indices, codes, weights))
-    return Targets(kept, *per_row)  # type: ignore[arg-type]
+    per_row = (array if kept is None or array is None else array[kept] for array in (indices, codes, weights, segments))
+    return Targets(kept, *per_row, segment_names)  # type: ignore[arg-type, call-arg]
 
 
 def _split_copies(array: Any, name: str, like: Any) -> list[Any]:
@@ -128,10 +141,12 @@ def check_calibration_set(
     groups: Any = None,
     sample_weight: Any = None,
     multilabel: bool = False,
+    by: Any = None,
+    class_shares: Any = None,
 ) -> CalibrationSet:
     """Check labelled rows and their perturbed copies, and drop those that are ignored or have no weight."""
     rows, schema = learn_schema(logits, probabilities, features, labels, class_names, ignore_label, multilabel)
-    targets = check_targets(rows, schema, labels, ignore_label, groups, sample_weight)
+    targets = check_targets(rows, schema, labels, ignore_label, groups, sample_weight, by, class_shares)
     if augmented_logits is None and augmented_probabilities is None:
         if augmented_features is not None:
             raise InputError("augmented_features need augmented_logits")

@@ -10,7 +10,7 @@ from adats_jax.inputs.arrays import as_array, as_numbers
 from adats_jax.inputs.names import as_text
 
 
-def _one_a_row(array: np.ndarray, leading: tuple[int, ...], name: str) -> np.ndarray:
+def one_a_row(array: np.ndarray, leading: tuple[int, ...], name: str) -> np.ndarray:
     """`array` has an entry for each row, or for each index of the first axes, such as each sentence."""
     if array.shape in ((math.prod(leading),), (*leading, 1)):
         return array.reshape(-1)
@@ -30,7 +30,7 @@ def group_ids(groups: Any, leading: tuple[int, ...], first_row: int = 0) -> np.n
     missing = np.isin(array, ["", "None", "nan", "<NA>"]) if array.dtype.kind == "U" else array != array
     if missing.any():
         raise InputError(f"groups has no value in row {first_row + np.argmax(missing)}")
-    return _one_a_row(array, leading, "groups")
+    return one_a_row(array, leading, "groups")
 
 
 def group_codes(ids: np.ndarray | None) -> np.ndarray | None:
@@ -40,7 +40,7 @@ def group_codes(ids: np.ndarray | None) -> np.ndarray | None:
 def given_weights(weights: Any, leading: tuple[int, ...], first_row: int = 0) -> np.ndarray | None:
     if weights is None:
         return None
-    array = _one_a_row(as_numbers(weights, "sample_weight"), leading, "sample_weight").astype(np.float64)
+    array = one_a_row(as_numbers(weights, "sample_weight"), leading, "sample_weight").astype(np.float64)
     if (bad := ~np.isfinite(array) | (array < 0)).any():
         row = first_row + np.argmax(bad)
         raise InputError(f"sample_weight must be finite and 0 or more, but row {row} has {array[bad][0]}")
@@ -65,7 +65,7 @@ def check_propensity(propensity: Any, is_labelled: np.ndarray, first_row: int = 
     rows = len(is_labelled)
     if propensity is None or np.isscalar(propensity):
         propensity = np.full(rows, np.nan if propensity is None else propensity)
-    array = _one_a_row(as_numbers(propensity, "propensity"), (rows,), "propensity").astype(np.float64)
+    array = one_a_row(as_numbers(propensity, "propensity"), (rows,), "propensity").astype(np.float64)
     if (bad := is_labelled & ((array <= 0) | (array > 1))).any():
         row = first_row + np.argmax(bad)
         raise InputError(f"a propensity is a chance, above 0 and at most 1, but row {row} has {array[bad][0]}")

@@ -83,8 +83,8 @@ def _copies_by_labels(
     labelled = _group_codes(dense_codes(labels * len(outputs) + inputs), groups)
     repeats = np.bincount(group_inputs)[group_inputs]
     labels_agree = np.bincount(labelled)[labelled] == repeats
-    is_wrong = (outputs.logits.argmax(axis=-1) != outputs.labels).reshape(len(outputs), -1).any(axis=1)
-    has_mistake = np.bincount(groups, is_wrong) > 0
+    is_wrong = (outputs.logits.argmax(axis=-1) != outputs.labels) & (outputs.labels >= 0)
+    has_mistake = np.bincount(groups, is_wrong.reshape(len(outputs), -1).any(axis=1)) > 0
     return labels_agree & (repeats <= repeats[labels_agree & has_mistake].max(initial=1))
 
 
@@ -105,7 +105,7 @@ def independent_units(outputs: ClassifierOutputs) -> np.ndarray:
     if inputs.max() + 1 == len(outputs):
         return groups
     group_inputs = _group_codes(inputs, groups)
-    if outputs.labels.min() < 0:
+    if outputs.labels.max() < 0:
         is_copy = _copies_by_values(outputs, inputs, group_inputs)
     else:
         is_copy = _copies_by_labels(outputs, inputs, groups, group_inputs)

@@ -158,15 +158,34 @@ def optional_class_indices(
     return np.where(is_missing, np.int32(-1), class_indices(filled, leading, num_classes, class_names, *rest))
 
 
-def label_matrix(labels: Any, shape: tuple[int, ...], class_names: tuple[str, ...] | None) -> np.ndarray:
-    """The 0 or 1 of each row and label of a multi-label task."""
+def _spellings(ignore_label: Any) -> list[str]:
+    """NaN stands for any kind of missing value."""
+    text = as_text(ignore_label)
+    return [] if ignore_label is None else list(_NO_LABEL) if text in _NO_LABEL else [text]
+
+
+def label_matrix(
+    labels: Any, shape: tuple[int, ...], class_names: tuple[str, ...] | None, ignore_label: Any
+) -> np.ndarray:
+    """The 0 or 1 of each row and label of a multi-label task, with -1 for a cell that is not known."""
     matrix = as_array(labels, "labels")
     if matrix.shape != shape:
         raise InputError(f"with multilabel=True, labels must be a matrix of 0 and 1 shaped {shape}, not {matrix.shape}")
     if is_frame(labels):
         matrix = matrix[:, class_order(frame_names(labels), class_names, may_rename=True) or slice(None)]
     matrix = matrix.reshape(-1, shape[-1])
-    if (bad := (matrix != 0) & (matrix != 1)).any():
+    if matrix.dtype.kind not in "fiub":  # A frame's None or NA, or text such as "?".
+        texts = np.vectorize(as_text, [str])(matrix)
+        is_one, is_zero, is_unknown = (
+            np.isin(texts, one) for one in (["1", "True"], ["0", "False"], _spellings(ignore_label))
+        )
+    else:
+        is_one, is_zero = matrix == 1, matrix == 0
+        is_unknown = matrix != matrix if "nan" in _spellings(ignore_label) else matrix == ignore_label
+    if (bad := ~(is_one | is_zero | is_unknown)).any():
         row, column = np.argwhere(bad)[0]
-        raise InputError(f"with multilabel=True, labels must be 0 or 1, but row {row} has {matrix[row, column]}")
-    return matrix.astype(np.int32)
+        raise InputError(
+            f"with multilabel=True, labels must be 0 or 1, but row {row} has {matrix[row, column]}; if that marks a "
+            "cell that is not known, give it as ignore_label (--ignore-label)"
+        )
+    return np.where(is_unknown, np.int32(-1), is_one.astype(np.int32))

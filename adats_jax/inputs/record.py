@@ -1,6 +1,7 @@
 """The record that joins experiments and users' files to the calibrators."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from jaxtyping import Float, Int
 
 from adats_jax.inputs.schema import Schema
 
-_PER_ROW = ("logits", "labels", "features", "groups", "weights")
+_PER_ROW = ("logits", "labels", "features", "groups", "weights", "segments")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +17,8 @@ class ClassifierOutputs:
     """Checked rows, on the host. Rows of one group are not independent. A row that has no label has -1.
 
     In a multi-label task each label is a choice between two classes, no and yes: `logits` is then shaped
-    (rows, labels, 2) and `labels` (rows, labels). Whatever works along the last axis serves both kinds of task.
+    (rows, labels, 2) and `labels` (rows, labels), with -1 in a cell that is not known.
+    Whatever works along the last axis serves both kinds of task.
     """
 
     logits: Float[np.ndarray, "rows *labels classes"]
@@ -25,6 +27,8 @@ class ClassifierOutputs:
     class_names: tuple[str, ...] | None = None
     groups: Int[np.ndarray, " rows"] | None = None
     weights: Float[np.ndarray, " rows"] | None = None
+    segments: Int[np.ndarray, " rows"] | None = None  # Indices of `segment_names`.
+    segment_names: tuple[Any, ...] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -46,12 +50,25 @@ class ClassifierOutputs:
         return np.ones(len(self), np.float32) if self.weights is None else self.weights
 
     def as_cells(self) -> "ClassifierOutputs":
-        """A multi-label task as one binary task, with a row for each row and label. Features are dropped."""
+        """A multi-label task as one binary task, with a row for each known cell. Features are dropped."""
         groups, weights = (
             None if one is None else one.repeat(self.labels[0].size) for one in (self.groups, self.weights)
         )
         logits = self.logits.reshape(-1, self.logits.shape[-1])
-        return ClassifierOutputs(logits, self.labels.ravel(), groups=groups, weights=weights)
+        cells = ClassifierOutputs(logits, self.labels.ravel(), groups=groups, weights=weights)
+        return cells if cells.labels.min() >= 0 else cells.take(cells.labels >= 0)
+
+    def with_unknown_cells_masked(self) -> "ClassifierOutputs":
+        """For fitting: each becomes a no whose yes is masked. It then has no loss and no gradient under any model."""
+        if not self.multilabel or not (is_unknown := self.labels < 0).any():
+            return self
+        logits = np.where(is_unknown[..., None], np.array([0, -np.inf], np.float32), self.logits)
+        return dataclasses.replace(self, logits=logits, labels=self.labels.clip(0))
+
+    @property
+    def known_labels(self) -> Int[np.ndarray, "rows *labels"]:
+        """The reverse, for counting: the labels, with -1 in each masked cell."""
+        return np.where(self.logits[..., 1] == -np.inf, -1, self.labels) if self.multilabel else self.labels
 
     def take(self, rows: Any) -> "ClassifierOutputs":
         present = {name: array for name in _PER_ROW if (array := getattr(self, name)) is not None}
@@ -72,7 +89,10 @@ class CalibrationSet:
         return cls(clean, copies, Schema(clean.num_classes, clean.feature_width, clean.class_names))
 
     def take(self, rows: Any) -> "CalibrationSet":
-        return CalibrationSet(self.clean.take(rows), tuple(copy.take(rows) for copy in self.copies), self.schema)
+        return self.map(lambda outputs: outputs.take(rows))
+
+    def map(self, change: Callable[[ClassifierOutputs], ClassifierOutputs]) -> "CalibrationSet":
+        return CalibrationSet(change(self.clean), tuple(map(change, self.copies)), self.schema)
 
     def without_copies(self) -> "CalibrationSet":
         return dataclasses.replace(self, copies=())

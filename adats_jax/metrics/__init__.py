@@ -4,6 +4,7 @@ Each takes an optional boolean `mask` that is False for padded rows, and optiona
 Nothing here checks its input; `adats_jax.evaluate` does.
 """
 
+from adats_jax.metrics.binary import auroc, average_precision, calibration_slope, observed_to_expected, positive_ece
 from adats_jax.metrics.bins import ReliabilityBins
 from adats_jax.metrics.calibration import (
     ada_ece,
@@ -22,15 +23,20 @@ __all__ = [
     "ReliabilityBins",
     "accuracy",
     "ada_ece",
+    "auroc",
     "aurra_confidence",
     "aurra_dempster_shafer",
     "aurra_entropy",
+    "average_precision",
     "brier",
+    "calibration_slope",
     "classwise_ece",
     "contributions",
     "ece",
     "max_calibration_error",
     "nll",
+    "observed_to_expected",
+    "positive_ece",
     "reliability_bins",
     "smooth_ece",
 ]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Real
+from jaxtyping import Array, Float, Real, Shaped
 
 from adats_jax.metrics.sums import (
     Flags,
@@ -103,7 +103,7 @@ def smoothed_error(confidence: PerRow, correct: Flags, weights: Weights) -> Scal
 
 
 def class_gap_sums(
-    probabilities: Probabilities, is_class: Bool[Array, "rows classes"], weights: Weights, bins: int
+    probabilities: Probabilities, is_class: Shaped[Array, "rows classes"], weights: Weights, bins: int
 ) -> Float[Array, "classes bins"]:
     """For each class and bin, the weighted sum of the probability less the outcome. Chunks of rows add up."""
 
@@ -113,5 +113,7 @@ def class_gap_sums(
     return jax.vmap(one_class, in_axes=1)(at_least_float32(probabilities), is_class)
 
 
-def mean_class_error(gap_sums: Float[Array, "classes bins"], total_weight: Scalar) -> Scalar:
-    return ratio(jnp.abs(gap_sums).sum(axis=1).mean(), total_weight)
+def mean_class_error(gap_sums: Float[Array, "classes bins"], total_weight: Array) -> Scalar:
+    """`total_weight` is one for all classes, or one for each. A class with none is left out."""
+    totals = jnp.broadcast_to(total_weight, len(gap_sums))
+    return ratio(ratio(jnp.abs(gap_sums).sum(axis=1), totals).sum(), (totals > 0).sum())

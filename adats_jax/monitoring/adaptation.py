@@ -34,6 +34,7 @@ class Adjustment:
     bias: Float[AnyArray, " classes"] | None = None
     temperature_without_features: Float[AnyArray, ""] | None = None  # If set, it takes the place of the method.
     labelled_kind: Float[AnyArray, ""] | None = None  # If it learnt from labels: what had moved, as an index of KINDS.
+    changes_class: Float[AnyArray, ""] | None = None  # 1 if `temperature_without_features` takes a true bias.
 
     @property
     def changes_nothing(self) -> bool:

@@ -72,20 +72,24 @@ class BatchSampler:
     def add(
         self, rows: UncheckedRows, labels: np.ndarray | None = None, groups: Any = None, weights: Any = None
     ) -> None:
-        """`labels` are class indices, with -1 for a row that has none. A row of weight 0 is left out."""
+        """`labels` are as in `ClassifierOutputs`, with -1 where there is none. A row of weight 0 is left out."""
         rows = rows if self.with_features else dataclasses.replace(rows, features=None)
         rows.refuse_probabilities_as_logits(expects_logits=self._seen > 0)
         ids, weights = group_ids(groups, rows.leading, self._seen), given_weights(weights, rows.leading, self._seen)
         ids = self._seen + np.arange(len(rows)) if ids is None else ids
-        weights, unknown = np.ones(len(rows)) if weights is None else weights, np.full(len(rows), -1)
+        weights = np.ones(len(rows)) if weights is None else weights
+        unknown = np.broadcast_to(np.int32(-1), rows.scores.shape if rows.multilabel else len(rows))
+        is_labelled = (weights > 0) & (
+            False if labels is None else (labels >= 0).any(axis=tuple(range(1, labels.ndim)))
+        )
         parts = list(chunk_slices(len(rows), rows.num_classes + (rows.feature_width or 0)))
         for part in with_progress(parts, "Sampling"):
             logits, rest = rows.logits(part), [rows.checked_features(part), ids[part], weights[part]]
             self._everything.add([logits, unknown[part], *rest], weights[part] > 0)
             if labels is not None:
-                self._labelled.add([logits, labels[part], *rest], (weights[part] > 0) & (labels[part] >= 0))
+                self._labelled.add([logits, labels[part], *rest], is_labelled[part])
         self._seen, self._counted = self._seen + len(rows), self._counted + int(np.count_nonzero(weights))
-        self._with_labels += 0 if labels is None else int(np.count_nonzero((weights > 0) & (labels >= 0)))
+        self._with_labels += int(np.count_nonzero(is_labelled))
         self._has_raw_logits = not rows.are_probabilities
 
     def batch(self) -> Batch:

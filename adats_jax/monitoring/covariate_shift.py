@@ -16,7 +16,7 @@ from adats_jax.runtime.records import AnyArray, float32, namespace, weights_reco
 
 MEASURED_COLUMNS = 62  # With two summaries, 64 measurements: few enough to whiten on a thousand rows.
 _LOWEST_LOG = -20.0  # Below this, a few far-off classes would decide the mean of the log-probabilities.
-_FALSE_ALARMS = 1e-3  # For each test. A daily job then raises about one false alarm a year.
+FALSE_ALARMS = 1e-3  # For each test. A daily job then raises about one false alarm a year.
 # These three were set on the development batches of docs/results.md.
 _MARGIN = 1.3  # On the chi-squared limit: measurements are not Gaussian, and estimated shares add some noise.
 _BROKEN_CORRELATION = 0.18  # Of the calibration rows'. Corrupted images keep more than this.
@@ -43,7 +43,7 @@ def chi_squared_limit(degrees: float) -> float:
     """What the mean of this many squared standard normals exceeds once in a thousand times."""
     from scipy.special import chdtri
 
-    return float(chdtri(degrees, _FALSE_ALARMS) / degrees)
+    return float(chdtri(degrees, FALSE_ALARMS) / degrees)
 
 
 def _centred(values: AnyArray, weights: np.ndarray) -> tuple[AnyArray, float]:
@@ -106,6 +106,13 @@ def fit_residual_test(
     totals, means = np.zeros((len(seen), len(middle))), np.tile(float32(middle), (posterior.shape[1], 1))
     np.add.at(totals, labels, (measurements - middle) * weights[:, None])
     means[seen] += totals / (np.bincount(labels, weights)[:, None] + 1e-3 * weights.mean())
+    return residual_test_about(means, measurements, posterior, weights)
+
+
+def residual_test_about(
+    means: np.ndarray, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray
+) -> ResidualTest:
+    """`means` are what each class adds to the expected measurements."""
     residuals = measurements - posterior @ means
     offset = np.average(residuals, axis=0, weights=weights)
     spreads = np.sqrt(np.average(np.square(residuals - offset), axis=0, weights=weights))
@@ -134,4 +141,4 @@ def constant_column_drift(
     constants = np.asarray(projection.mean)[columns]
     has_moved = np.abs(features[:, columns] - constants) > _CONSTANT_TOLERANCE * np.abs(constants) + 1e-6
     surprise = (weights @ has_moved).max(initial=0) * np.log1p(min(reference_size, SAMPLE_ROWS) / weights.sum())
-    return float(surprise / np.log(features.shape[1] / _FALSE_ALARMS))
+    return float(surprise / np.log(features.shape[1] / FALSE_ALARMS))

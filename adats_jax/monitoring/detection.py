@@ -8,7 +8,7 @@ from jax.tree_util import Partial
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
 from adats_jax.monitoring.label_shift import estimate_shares, reweighted
-from adats_jax.monitoring.reference import Reference
+from adats_jax.monitoring.reference import AnyReference, Reference
 from adats_jax.numerics.projection import project
 from adats_jax.runtime.chunks import map_rows
 
@@ -51,9 +51,31 @@ def _class_drift(reference: Reference, probabilities: np.ndarray, weights: np.nd
     return float(np.mean(difference**2 / variances) / covariate_shift.chi_squared_limit(len(difference) - 1))
 
 
+def feature_drift(
+    reference: AnyReference,
+    sample: ClassifierOutputs,
+    posterior: np.ndarray,
+    reference_variance: float,
+    logit_drift: float,
+) -> tuple[float, bool]:
+    """How far the features have moved, and whether they no longer belong with the logits."""
+    assert sample.groups is not None
+    weights, test = sample.row_weights, reference.feature_test
+    if sample.features is None or reference.projection is None or test is None:
+        return 0.0, False
+    measurements = covariate_shift.feature_measurements(*project(reference.projection, sample.features))
+    residual_drift = test.drift(measurements, posterior, weights, reference_variance)
+    is_broken = test.has_lost_correlation(measurements, posterior, weights, sample.groups)
+    if logit_drift < 1 and residual_drift > _FEATURES_ALONE:
+        is_broken |= test.distance(measurements, posterior, weights) > _FEATURES_ALONE_DISTANCE
+    constant_drift = covariate_shift.constant_column_drift(
+        reference.projection, sample.features, weights, float(reference.effective_size)
+    )
+    return max(residual_drift, constant_drift), is_broken
+
+
 def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: np.ndarray | None) -> Detection:
     """`sample` is that of a `Batch`, preprocessed. Both it and the reference are on the host."""
-    assert sample.groups is not None
     weights, old_shares = sample.row_weights, np.asarray(reference.class_shares, np.float64)
     plain, entropy = map_rows(Partial(covariate_shift.probabilities_and_entropy, reference.temperature), sample.logits)
     corrected = reweighted(plain, np.asarray(reference.class_weights))
@@ -70,26 +92,14 @@ def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: 
         )
     else:
         unexplained = 0.0
-    feature_drift, features_broken = 0.0, False
-    if sample.features is not None and reference.projection is not None and reference.feature_test is not None:
-        of_features = covariate_shift.feature_measurements(*project(reference.projection, sample.features))
-        residual_drift = reference.feature_test.drift(of_features, posterior, weights, reference_variance)
-        features_broken = reference.feature_test.has_lost_correlation(of_features, posterior, weights, sample.groups)
-        if logit_drift < 1 and residual_drift > _FEATURES_ALONE:
-            features_broken |= (
-                reference.feature_test.distance(of_features, posterior, weights) > _FEATURES_ALONE_DISTANCE
-            )
-        constant_drift = covariate_shift.constant_column_drift(
-            reference.projection, sample.features, weights, reference_size
-        )
-        feature_drift = max(residual_drift, constant_drift)
+    of_features, features_broken = feature_drift(reference, sample, posterior, reference_variance, logit_drift)
 
     class_drift = _class_drift(reference, corrected, weights, old_shares)
-    inputs_moved = max(logit_drift, unexplained, 0 if features_broken else feature_drift) > 1
+    inputs_moved = max(logit_drift, unexplained, 0 if features_broken else of_features) > 1
     return Detection(
         kind="inputs" if inputs_moved else "classes" if class_drift > 1 else "none",
         features_broken=features_broken,
-        input_drift=max(logit_drift, unexplained, feature_drift),
+        input_drift=max(logit_drift, unexplained, of_features),
         class_drift=class_drift,
         class_shares=shares,
         shares_are_known=known_shares is not None,

@@ -9,10 +9,12 @@ from adats_jax.monitoring.accuracy import estimate_accuracy
 from adats_jax.monitoring.batch import MIN_ROWS, Batch
 from adats_jax.monitoring.detection import Detection, Kind
 from adats_jax.monitoring.labelled import accuracy_from_labels
-from adats_jax.monitoring.reference import Reference
+from adats_jax.monitoring.reference import AnyReference, Reference
+from adats_jax.runtime.chunks import chunk_slices
 
 _NOVEL_FROM = 0.95  # The usual operating point in out-of-distribution detection.
 
+CHECK_FEATURES = "Check that the features come from the same encoder, in the same order of rows and columns."
 _STALE = "Use adapt again, which starts from the original fit."
 _ALREADY = {
     "adapted": "This calibrator is already adapted to rows like these. Its sets and thresholds promise nothing.",
@@ -35,9 +37,11 @@ class Drift:
     Attributes:
         kind: `none`; `classes` if only the class shares moved; `inputs` if the rows themselves did. It is
             `labels` if nothing moved but the labels that were given contradict the calibrator.
-        accuracy: the estimated accuracy of the classifier's own predictions on these rows.
+        accuracy: the estimated accuracy of the classifier's own predictions on these rows; in a multi-label task,
+            over cells.
         accuracy_interval: a 95% interval. If the inputs moved and there are no labels, it is a rule of thumb.
         class_shares: the share of each class: as given, or else estimated. If the inputs moved, the estimate is poor.
+            In a multi-label task, each label's share of yeses.
         novel_share: the estimated share of novel rows: those whose novelty is over 0.95, net of the usual 5%.
         features_broken: whether the features no longer belong with the logits.
         input_drift: how far the inputs moved; above 1 is more than chance.
@@ -93,8 +97,8 @@ class Drift:
         )
         if not self.has_estimate:
             estimate = (
-                f"Accuracy on these {self.rows:,} rows cannot be estimated without labels, since the classifier is as "
-                "sure as ever of inputs that have moved"
+                f"Accuracy on these {self.rows:,} rows cannot be estimated without labels, since the classifier's "
+                "confidence does not show what the move has cost"
             )
         return (
             f"{self.finding}\n{estimate}; it was {self.calibration_accuracy:.1%}.\n"
@@ -102,16 +106,26 @@ class Drift:
         )
 
 
+def advice_without_drift(weights: np.ndarray) -> str:
+    if (size := round(float(weights.sum()))) < MIN_ROWS:
+        return f"But these rows are worth only {size} independent ones, too few to rule out drift. Give more groups."
+    return "Keep using the calibrator as it is."
+
+
+def novel_share(reference: AnyReference, batch: Batch, features_broken: bool) -> float:
+    novelty = [
+        reference.row_novelty(part.logits, None if features_broken else part.features, batch.has_raw_logits)
+        for part in map(batch.sample.take, chunk_slices(len(batch.sample), 4096))  # Its distances and quantiles.
+    ]
+    novel = float(np.average(np.concatenate(novelty) > _NOVEL_FROM, weights=batch.sample.row_weights))
+    return max(0.0, novel - (1 - _NOVEL_FROM)) / _NOVEL_FROM
+
+
 def _advice(found: Detection) -> str:
     if found.features_broken:
-        return (
-            "Check that the features come from the same encoder, in the same order of rows and columns. Until then, "
-            "use adapt, which stops trusting them."
-        )
-    if found.kind == "none" and (size := round(float(found.weights.sum()))) < MIN_ROWS:
-        return f"But these rows are worth only {size} independent ones, too few to rule out drift. Give more groups."
+        return f"{CHECK_FEATURES} Until then, use adapt, which stops trusting them."
     if found.kind == "none":
-        return "Keep using the calibrator as it is."
+        return advice_without_drift(found.weights)
     void = "Sets and thresholds no longer keep their promise; for that, fit again on new labelled rows."
     if found.kind == "classes":
         return f"Use adapt, which corrects for the new shares. {void}"
@@ -119,9 +133,7 @@ def _advice(found: Detection) -> str:
     return f"Use adapt to bring confidence in line with accuracy; it does better with {better}. {void}"
 
 
-def describe_drift(
-    reference: Reference, found: Detection, novelty: np.ndarray, batch: Batch, judged: Judgement
-) -> Drift:
+def describe_drift(reference: Reference, found: Detection, batch: Batch, judged: Judgement) -> Drift:
     """The rows of `batch` are preprocessed."""
     estimate, advice, fit = estimate_accuracy(reference, found), _advice(found), judged.fit
     accuracy, interval = estimate.value, (0.0, 1.0) if estimate.is_blind else estimate.interval
@@ -135,13 +147,12 @@ def describe_drift(
         kind, advice = "labels", "Fit again on new labelled rows, or let a Tracker follow the labels."
     elif not found.features_broken and (fit == "tracked" or (fit == "adapted" and kind != "none")):
         advice = _ALREADY[fit]
-    novel = float(np.average(novelty > _NOVEL_FROM, weights=found.weights))
     return Drift(
         kind=kind,
         accuracy=accuracy,
         accuracy_interval=interval,
         class_shares=found.class_shares / found.class_shares.sum(),
-        novel_share=max(0.0, novel - (1 - _NOVEL_FROM)) / _NOVEL_FROM,
+        novel_share=novel_share(reference, batch, found.features_broken),
         features_broken=found.features_broken,
         input_drift=found.input_drift,
         class_drift=found.class_drift,

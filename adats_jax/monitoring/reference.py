@@ -1,6 +1,7 @@
 """What a calibrator remembers of its calibration rows, to compare later rows with. It is the same for any method."""
 
 import dataclasses
+from typing import Protocol
 
 import numpy as np
 from jax.tree_util import Partial
@@ -17,13 +18,25 @@ from adats_jax.numerics.softmax import Logits, PerRow
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
-_MAX_ROWS = 16_384  # More than a monitored sample, so that the reference is the less noisy of the two.
+MAX_ROWS = 16_384  # More than a monitored sample, so that the reference is the less noisy of the two.
 _MAX_VALUES = 2**24  # The probabilities of a sample are held whole, in 64 MiB at most.
-_PRIOR_ROWS = 1.0  # Laplace's rule, so that a class with no rows gets a finite weight.
+PRIOR_ROWS = 1.0  # Laplace's rule, so that a class with no rows gets a finite weight.
 
 
 def sample_size(classes: int, most: int) -> int:
     return max(256, min(most, _MAX_VALUES // classes))
+
+
+class AnyReference(Protocol):
+    """What the references of single-label and multi-label tasks both have."""
+
+    @property
+    def effective_size(self) -> AnyArray: ...
+    @property
+    def projection(self) -> Projection | None: ...
+    @property
+    def feature_test(self) -> ResidualTest | None: ...
+    def row_novelty(self, logits: Logits, features: Features | None, are_raw: bool) -> PerRow: ...
 
 
 @weights_record
@@ -80,7 +93,7 @@ def fit_reference(
 ) -> Reference:
     """The groups of `outputs` are its independent units, and `log_odds` those of their confidence at `temperature`."""
     assert outputs.groups is not None
-    rows, classes = rng.permutation(len(outputs))[:_MAX_ROWS], outputs.num_classes
+    rows, classes = rng.permutation(len(outputs))[:MAX_ROWS], outputs.num_classes
     novelty = fit_novelty(
         (log_odds[rows], outputs.logits.max(axis=1)[rows] / temperature),
         projected.components[rows] if projected is not None and store_features else None,
@@ -89,13 +102,13 @@ def fit_reference(
         outputs.row_weights[rows],
     )
 
-    rows = rows[: sample_size(classes, _MAX_ROWS)]
+    rows = rows[: sample_size(classes, MAX_ROWS)]
     labels, weights = outputs.labels[rows], effective_weights(outputs.row_weights[rows], outputs.groups[rows])
     plain, entropies = map_rows(Partial(probabilities_and_entropy, temperature), outputs.logits, rows=rows)
     counts, predicted = np.bincount(labels, weights, classes), plain.argmax(axis=1)
     columns = np.argsort(-counts, kind="stable")[: covariate_shift.MEASURED_COLUMNS]
     of_logits = covariate_shift.logit_measurements(plain, entropies, columns)
-    class_weights = balancing_weights(plain, weights, counts, _PRIOR_ROWS)
+    class_weights = balancing_weights(plain, weights, counts, PRIOR_ROWS)
     corrected = reweighted(plain, class_weights, out=plain)
     shares, accuracy = weights @ corrected / weights.sum() + 1e-12, np.average(predicted == labels, weights=weights)
     threshold = np.quantile(entropies, accuracy, weights=weights, method="inverted_cdf") * (1 + 1e-4)

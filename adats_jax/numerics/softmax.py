@@ -77,6 +77,12 @@ def confidence_log_odds(temperature: Any, logits: Logits) -> PerRow:
     return -xp.log(small.sum(axis=-1) + ((weights - small).sum(axis=-1) - 1) + 1e-20)
 
 
+def is_tied_last(logits: Logits) -> Any:
+    """Whether a class shares its row's lowest logit with another, as the classes that no tree voted for do."""
+    is_last = logits == logits.min(axis=-1, keepdims=True)
+    return is_last & (is_last.astype("float32").sum(axis=-1, keepdims=True) > 1)
+
+
 def at_labels(values: Logits, labels: Any) -> PerRow:
     return namespace(values).take_along_axis(values, labels[..., None], axis=-1)[..., 0]
 

@@ -5,9 +5,11 @@ from typing import Any
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.evaluation.predictions import COVERAGE, UNCALIBRATED
 from adats_jax.evaluation.unknown_rows import KNOWN_KEPT, NOVELTY
-from adats_jax.report.table import Cell, Number, Table, heading, score_cell
+from adats_jax.report.table import Cell, Number, Table, heading, percent_cell, score_cell
 
 _SHOWN = ("accuracy", "nll", "ece")
+_BINARY = ("observed_to_expected", "calibration_slope", "positive_ece", "auroc", "average_precision")
+_MAX_ACTIONS = 8  # More columns would not fit.
 
 
 def _change(row: dict[str, Any], score: str) -> Cell:
@@ -19,23 +21,49 @@ def _change(row: dict[str, Any], score: str) -> Cell:
     )
 
 
-def _percent(value: float | None, digits: int) -> Cell:
-    return None if value is None else Number(100 * value, digits)
-
-
 def _decider(row: dict[str, Any]) -> str:
     return row["method"] if row["decided_by"] == row["method"] else f"{row['method']}, by {row['decided_by']}"
+
+
+def _positive_table(rows: list[dict[str, Any]], index: int) -> Table:
+    body: list[list[Cell]] = [
+        [row["method"], *(score_cell(score, [row[score]] if score in row else []) for score in _BINARY)] for row in rows
+    ]
+    guide = (
+        "Observed / expected is the rate of positives over their mean probability, and the slope is below 1 if the "
+        "probabilities are too extreme; both are best at 1. With rare positives, accuracy and ECE say little."
+    )
+    title = f"The positive class on {rows[0]['dataset']}, at a rate of {100 * rows[0]['positive_rate']:.3g}%"
+    columns = ["Method", *map(heading, _BINARY)]
+    return Table(f"positive_{index}", title, guide, columns, body, 1)
+
+
+def _cost_table(rows: list[dict[str, Any]]) -> Table:
+    actions = range(count if (count := len(rows[0]["action_shares"])) <= _MAX_ACTIONS else 0)
+    body: list[list[Cell]] = [
+        [
+            row["dataset"],
+            row["method"],
+            f"{row['cost']:,.4g}",
+            *(percent_cell(row["action_shares"][one], 1) for one in actions),
+        ]
+        for row in rows
+    ]
+    columns = ["Set", "Method", "Mean cost", *(f"Action {one} %" for one in actions)]
+    guide = "Each row takes the action of least expected cost, as in decide, and pays for its true class."
+    return Table("costs", "Decisions by cost", guide, columns, body, 2)
 
 
 def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
     tables = []
     for index, name in enumerate(dict.fromkeys(row["dataset"] for row in rows)):
         own = [row for row in rows if row["dataset"] == name]
+        tables += [_positive_table(own, index)] if "positive_rate" in own[0] else []
         body: list[list[Cell]] = [
             [
                 row["method"],
                 *(score_cell(score, [row[score]]) for score in _SHOWN),
-                _percent(row["ece_if_calibrated"], 2),
+                percent_cell(row["ece_if_calibrated"], 2),
                 *(_change(row, score) for score in ("nll", "ece")),
             ]
             for row in own
@@ -47,14 +75,15 @@ def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
         )
         columns = ["Method", *map(heading, _SHOWN), "ECE floor %", "NLL change %", "ECE change, points"]
         tables.append(Table(f"scores_{index}", f"Scores on {name} ({own[0]['rows']:,} rows)", guide, columns, body, 1))
+    tables += [_cost_table(rows)] if "cost" in rows[0] else []
     decided = [row for row in rows if row["set_size"] is not None]
     if not decided:
         return tables
     decisions: list[list[Cell]] = [
         [
             *(row["dataset"], _decider(row), row["threshold"] and Number(row["threshold"], 4)),
-            *(_percent(row["share_kept"], 1), _percent(row["accuracy_kept"], 2)),
-            *(Number(row["set_size"], 2), _percent(row["coverage"], 1)),
+            *(percent_cell(row["share_kept"], 1), percent_cell(row["accuracy_kept"], 2)),
+            *(Number(row["set_size"], 2), percent_cell(row["coverage"], 1)),
         ]
         for row in decided
     ]
@@ -71,7 +100,9 @@ def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
 
 
 def detection_table(rows: list[dict[str, Any]]) -> Table:
-    body: list[list[Cell]] = [[row["method"], _percent(row["auroc"], 2), _percent(row["fpr_at_95"], 2)] for row in rows]
+    body: list[list[Cell]] = [
+        [row["method"], percent_cell(row["auroc"], 2), percent_cell(row["fpr_at_95"], 2)] for row in rows
+    ]
     guide = (
         "A method is scored by its confidence. An AUROC of 50% is chance. FPR is the share of unknown rows that pass "
         f"a threshold which {KNOWN_KEPT:.0%} of the known rows pass; lower is better."
@@ -89,11 +120,15 @@ def plain_answers(rows: list[dict[str, Any]], recommended: str, headline: str) -
     for method in dict.fromkeys([UNCALIBRATED, recommended, *also]):
         row, when = by_method[method], "Before" if method == UNCALIBRATED else f"After, with {method}"
         at_90 = row["accuracy_at_90"]
-        own = {
-            "When it says 90%, how often is it right?": "it seldom says so"
-            if at_90 is None
-            else f"{at_90:.0%} of the time"
-        }
+        own = {}
+        if "positive_rate" in row:
+            question = f"Of 10,000 rows, {10_000 * row['positive_rate']:,.0f} are positive. How many does it expect?"
+            own[question] = f"{10_000 * row['mean_probability']:,.0f}"
+        if "cost" in row:
+            own["What does a row cost, if it takes the action that seems cheapest?"] = f"{row['cost']:,.4g} on average"
+        own["When it says 90%, how often is it right?"] = (
+            "it seldom says so" if at_90 is None else f"{at_90:.0%} of the time"
+        )
         if row["set_size"] is not None:
             target, right = row["target_accuracy"], row["accuracy_kept"]
             own[f"How many rows can it answer, if {100 * target:g}% of its answers must be right?"] = (

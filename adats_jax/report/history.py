@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.limits import POOLED_PERIODS
+from adats_jax.monitoring.segments import segments_verdict, worst_first
 from adats_jax.monitoring.selection import WELL_REPRESENTED
 from adats_jax.report.table import Cell, Number, Table
 
@@ -32,6 +34,12 @@ def _mean(history: History, field: str) -> float | None:
     return float(np.average([one[field] for one in known], weights=[one["rows"] for one in known])) if known else None
 
 
+def _newest_with_segments(history: History) -> dict[str, Any] | None:
+    """The newest period that has segments and labels, or else just segments."""
+    having = [one for one in history if "segments" in one]
+    return next(reversed([one for one in having if one["labelled"]] or having), None)
+
+
 def history_verdict(history: History, coverage: float) -> list[str]:
     if not history:
         return ["No rows have been observed yet."]
@@ -55,6 +63,9 @@ def history_verdict(history: History, coverage: float) -> list[str]:
             f"The labels stand for only {represented:.0%} of the rows, so little is known of the rest. Label some "
             "rows from --ask too."
         )
+    if judged := _newest_with_segments(history):
+        about = f"By the labels of up to {POOLED_PERIODS} periods to {judged['period']}, as their rows were served:"
+        verdict.append(f"{about} {segments_verdict(judged['segments'])}")
     return verdict
 
 
@@ -79,6 +90,29 @@ def history_table(history: History, has_ece: bool = False) -> Table:
     return Table("history", "History", guide, columns, rows, text_columns=1)
 
 
+def segment_tables(history: History) -> list[Table]:
+    if (period := _newest_with_segments(history)) is None:
+        return []
+    segments = period["segments"]
+    table = history_table(
+        [
+            segments[name] | {"period": name, "drift": "yes" if segments[name]["is_off"] else "no"}
+            for name in worst_first(segments)
+        ]
+    )
+    guide = f"The worst come first. Off is beyond chance, by the labels of up to {POOLED_PERIODS} periods."
+    return [
+        Table(
+            "segments",
+            f"Segments in period {period['period']}",
+            guide,
+            ["Segment", *table.columns[1:-1], "Off"],
+            table.rows,
+            1,
+        )
+    ]
+
+
 def history_page(history: History, calibrator: Calibrator, coverage: float, folder: str) -> bytes:
     from adats_jax.report.history_plots import history_plots
     from adats_jax.report.page import Report, render_page
@@ -88,7 +122,7 @@ def history_page(history: History, calibrator: Calibrator, coverage: float, fold
         title="Calibration over time",
         verdict=history_verdict(history, coverage),
         cautions=[],
-        tables=[history_table(history[::-1], has_ece=True)] if history else [],
+        tables=[*segment_tables(history), history_table(history[::-1], has_ece=True)] if history else [],
         plots=history_plots(history, names, coverage) if history else [],
         plots_are_of="Each point is a period. The newest ones are estimates that will move as their labels arrive.",
         summaries={calibrator.method: str(calibrator.summary)},

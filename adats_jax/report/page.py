@@ -12,9 +12,9 @@ import numpy as np
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.internal import has_row_temperatures
 from adats_jax.calibrators.methods import BASELINE_METHOD
-from adats_jax.evaluation.curves import curves
+from adats_jax.evaluation.curves import Curves, curves
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
-from adats_jax.report import calibration_plots, reliability, temperature_plots
+from adats_jax.report import binary_plots, calibration_plots, reliability, temperature_plots
 from adats_jax.report.environment import describe_environment
 from adats_jax.report.rendering import compact, display_rows
 from adats_jax.report.style import Plot, styled
@@ -44,6 +44,13 @@ class Report:
     lead: Plot | None = None  # It stands beside the verdict.
 
 
+def _reliability(predicted: SetPredictions, bins: int, name: str, each: dict[str, Curves] | None = None) -> Plot:
+    if predicted.is_binary:
+        return binary_plots.rates_by_method(predicted, bins, name)
+    each = each or {method: curves(predicted, method, bins) for method in predicted.predictions}
+    return reliability.by_method(each, predicted.name, name)
+
+
 def draw_plots(
     sets: list[SetPredictions],
     calibrators: Mapping[str, Calibrator],
@@ -53,18 +60,15 @@ def draw_plots(
 ) -> list[Plot]:
     """`sets` has the clean set first, then harder ones. Figures of per-row temperatures need a method that has them."""
     clean = sets[0]
-    of_clean, *of_others = ({method: curves(one, method, bins) for method in one.predictions} for one in sets)
+    of_clean = {method: curves(clean, method, bins) for method in clean.predictions}
     varying = [name for name, one in calibrators.items() if has_row_temperatures(one)]
     varying = [name for name in varying if np.ptp(clean.predictions[name].temperatures)]
     varying = sorted(varying, key=lambda name: (*_MOST_TELLING_FIRST, name).index(name))[:2]
     with_features = {name: calibrators[name] for name in varying if calibrators[name].uses_features}
     with styled():
         plots = [
-            reliability.by_method(of_clean, clean.name),
-            *(
-                reliability.by_method(own, other.name, f"reliability_{index}")
-                for index, (own, other) in enumerate(zip(of_others, sets[1:], strict=True), 2)
-            ),
+            _reliability(clean, bins, "reliability", of_clean),
+            *(_reliability(other, bins, f"reliability_{index}") for index, other in enumerate(sets[1:], 2)),
             calibration_plots.severity(list(corrupted)) if corrupted else None,
             calibration_plots.rejection(of_clean),
             calibration_plots.contribution_histogram(of_clean),
@@ -79,7 +83,8 @@ def draw_plots(
 
 def lead_plot(predicted: SetPredictions, recommended: str, bins: int) -> Plot:
     after = BASELINE_METHOD if recommended == UNCALIBRATED else recommended
-    return reliability.before_and_after(predicted.as_single_label(), after, bins)
+    draw = binary_plots.rates_before_and_after if predicted.is_binary else reliability.before_and_after
+    return draw(predicted.as_single_label(), after, bins)
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -25,6 +25,7 @@ _METHODS = {
     "adats+augmented": (SKY, "^"),
     "adats+adapted": (INK, "d"),
     "adats-fused": (GREEN, "P"),
+    "auto": ("#004488", "o"),
     "adats-fused+augmented": ("#117733", "*"),
     "temperature+adapted": ("#882255", "p"),
     "vector": ("#332288", "<"),

@@ -38,6 +38,10 @@ class Table:
     text_columns: int
 
 
+def percent_cell(value: float | None, digits: int) -> Cell:
+    return None if value is None else Number(100 * value, digits)
+
+
 def heading(score: str) -> str:
     return SCORES[score].title + " %" * SCORES[score].is_percent
 

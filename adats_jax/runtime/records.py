@@ -53,3 +53,7 @@ def namespace(array: Any) -> Any:
 
 def float32(value: Any) -> np.ndarray:
     return np.asarray(value, np.float32)
+
+
+def float64(value: Any) -> np.ndarray:
+    return np.asarray(value, np.float64)

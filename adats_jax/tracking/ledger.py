@@ -14,9 +14,10 @@ from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.tracking import Frozen, serve
 from adats_jax.errors import InputError, check_whole_number, warn
 from adats_jax.inputs.ids import Ids
-from adats_jax.inputs.names import listing
+from adats_jax.inputs.names import as_text, listing
 from adats_jax.inputs.periods import Period, check_periods
 from adats_jax.inputs.rows import UncheckedRows
+from adats_jax.inputs.segments import check_segments
 from adats_jax.limits import DEFAULT_EXPIRY, MAX_COUNT
 from adats_jax.runtime.chunks import row_slices
 from adats_jax.tracking import observing
@@ -25,7 +26,6 @@ from adats_jax.tracking.period_rows import stored_form
 from adats_jax.tracking.replay import Replay
 from adats_jax.tracking.reviewing import choose_rows
 from adats_jax.tracking.store import Settings, Store
-from adats_jax.tracking.summary import PeriodSummary
 
 STORE_FILE, CURRENT_FILE = "tracker.sqlite", "current.adats"
 _BATCH_VALUES = 2**22  # Of the scores in one stored batch, which is read whole.
@@ -35,6 +35,7 @@ class Observed(NamedTuple):
     rows: UncheckedRows
     ids: Ids
     period: Any  # One for all rows, one for each, or None for today.
+    by: Any = None  # Each row's segment.
 
 
 class Labels(NamedTuple):
@@ -92,7 +93,7 @@ class Ledger:
         # Periods that have only just come stay until the next call, so that their labels can follow.
         for period in itertools.takewhile(set(before).__contains__, kept[: -store.expire_after]):
             if store.finding(period, "summary") is None:
-                store.set_finding(period, "summary", self._replay.summary(period)._asdict())
+                store.set_finding(period, "summary", self._replay.summary(period))
             store.expire(period)
 
     def observe(self, chunks: Iterable[Observed]) -> int:
@@ -100,10 +101,13 @@ class Ledger:
         store, added, too_old, today = self._store, 0, set[Period](), datetime.date.today()
         with store.transaction():
             (serving, calibrator), before, expired = self._calibrator(), store.kept_periods(), store.last_expired()
-            for rows, ids, period in chunks:
+            for rows, ids, period, by in chunks:
                 periods = check_periods(today if period is None else period, len(rows))
                 served = serve(calibrator, rows.flattened(), self.coverage)
                 arrays = stored_form(served, rows.predicted_classes())
+                if by is not None:
+                    codes, names = check_segments(by, rows.leading)
+                    arrays["segments"] = store.segment_codes(list(map(as_text, names)))[codes]
                 is_new = observing.unseen_rows(store, ids, arrays["frozen_logs"])
                 for one, members in periods.items():
                     number, members = store.number(one), members[is_new[members]]
@@ -113,8 +117,7 @@ class Ledger:
                         self._add(number, serving, ids, rows, members, arrays)
                         added += len(members)
             if too_old:
-                names = listing(sorted(map(str, too_old)))
-                warn(f"these periods have expired, so their rows were left out: {names}")
+                warn(f"these periods have expired, so their rows were left out: {listing(sorted(map(str, too_old)))}")
             if store.kept_periods() != before:
                 self._close_periods(before)
                 self.finish(True)
@@ -176,9 +179,9 @@ class Ledger:
             periods, summaries, drifts, sampled = [], [], [], store.periods_in("samples")
             for period, summary, drift in store.findings():
                 periods.append(store.period(period))
-                summaries.append(self._replay.summary(period) if summary is None else PeriodSummary(**summary))
+                summaries.append(self._replay.summary(period) if summary is None else summary)
                 drifts.append(observing.drift_of(store, self.frozen, period) if period in sampled else drift)
-        return period_records(periods, summaries, drifts)
+        return period_records(periods, summaries, drifts, self.frozen.schema)
 
 
 def _check_expiry(expire_after: int | None) -> int | None:

@@ -1,5 +1,6 @@
 """A period's rows as the store holds them."""
 
+import operator
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from adats_jax.calibrators.tracking import Served
 from adats_jax.numerics.softmax import at_labels
 from adats_jax.tracking import sampling
-from adats_jax.tracking.store import Arrays, Batch, Store
+from adats_jax.tracking.store import Arrays, Batch, Store, segments_of
 
 _SMALLEST_PROBABILITY = 1e-30  # As in `metrics.nll`.
 
@@ -52,7 +53,10 @@ class PeriodRows(NamedTuple):
     set_probability: np.ndarray
     set_size: np.ndarray
     labels: np.ndarray
-    class_totals: np.ndarray  # The served probabilities, summed over each batch.
+    segments: np.ndarray
+    # These two have an entry for each segment of each batch: the segment, and the sum of its served probabilities.
+    totalled_segments: np.ndarray
+    class_totals: np.ndarray
     # The rest are for the labelled rows alone.
     probabilities: np.ndarray  # As served.
     propensity: np.ndarray
@@ -72,12 +76,23 @@ class PeriodRows(NamedTuple):
     def review_priority(self) -> np.ndarray:
         return self.uniform / sampling.review_sizes(self.served_confidence)
 
+    def of_segment(self, segment: int) -> "PeriodRows":
+        members, first_total = self.segments == segment, self._fields.index("totalled_segments")
+        parts = (
+            (self[:first_total], members),
+            (self[first_total : first_total + 2], self.totalled_segments == segment),
+            (self[first_total + 2 :], members[self.is_labelled]),
+        )
+        return PeriodRows(
+            *(field for fields, kept in parts for field in jax.tree.map(operator.itemgetter(kept), fields))
+        )
+
 
 def _batch_rows(batch: Batch) -> PeriodRows:
     arrays, count, labelled = batch.arrays, len(batch.labels), np.flatnonzero(batch.labels >= 0)
     predicted, labels = arrays["predicted"], batch.labels[labelled]
     frozen_logs, served_logs = arrays["frozen_logs"], arrays["served_logs"]
-    probabilities = np.exp(served_logs, dtype=np.float32)
+    probabilities, segments = np.exp(served_logs, dtype=np.float32), segments_of(arrays)
     return PeriodRows(
         batch=np.full(count, batch.number),
         position=np.arange(count),
@@ -88,7 +103,11 @@ def _batch_rows(batch: Batch) -> PeriodRows:
         set_probability=arrays["set_probability"],
         set_size=arrays["set_size"],
         labels=batch.labels,
-        class_totals=probabilities.sum(axis=0, keepdims=True, dtype=np.float64),
+        segments=segments,
+        totalled_segments=np.unique(segments),
+        class_totals=np.stack(
+            [probabilities[segments == one].sum(axis=0, dtype=np.float64) for one in np.unique(segments)]
+        ),
         probabilities=probabilities[labelled],
         propensity=batch.propensity[labelled],
         covered=np.asarray(at_labels(np.unpackbits(arrays["sets"][labelled], axis=1), labels)),

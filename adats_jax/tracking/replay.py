@@ -22,7 +22,7 @@ from adats_jax.tracking.label_weights import LabelWeights, learning_weights, wei
 from adats_jax.tracking.learner import Feedback, Learner, Learnt, served_log_likelihoods
 from adats_jax.tracking.period_rows import PeriodRows, read_period
 from adats_jax.tracking.store import Arrays, Store
-from adats_jax.tracking.summary import PeriodSummary, summarise
+from adats_jax.tracking.summary import stored_summary, whole_period
 
 _RECENT_ROWS, _MIN_RECENT_ROWS, _MAX_RECENT_VALUES = 1024, 64, 2**16  # They place a set's threshold to about a point.
 _MIN_LABELS_TO_CERTIFY, _LABELS_TO_CERTIFY = 200, 2000  # With no mistake, they certify accuracies of 98.5% and 99.8%.
@@ -68,9 +68,10 @@ class Replay:
         thresholds = {name: serving[name] for name in ("set_thresholds", "accept_thresholds")}
         return dataclasses.replace(self._untouched, mixture=mixture, **thresholds)
 
-    def summary(self, period: int) -> PeriodSummary:
+    def summary(self, period: int) -> dict[str, Any]:
         rows = read_period(self._store, period)
-        return summarise(rows, weigh_labels(rows, self._store.finding(period, "cutoff") or 0))
+        weights = weigh_labels(rows, self._store.finding(period, "cutoff") or 0)
+        return stored_summary(rows, weights, self._store.segment_names())
 
     def _examples(self, rows: PeriodRows, weights: np.ndarray) -> tuple[Examples, np.ndarray, np.ndarray, np.ndarray]:
         """The rows that have a weight, and the first three fields of their `Feedback`."""
@@ -92,8 +93,9 @@ class Replay:
     def _learn_period(self, period: int, learnt: Learnt) -> Learnt:
         store, rows = self._store, read_period(self._store, period)
         weights = weigh_labels(rows, store.finding(period, "cutoff") or 0)
-        summary, stands_for = summarise(rows, weights), weights.sample.stands_for
-        store.set_finding(period, "summary", summary._asdict())
+        stored = stored_summary(rows, weights, store.segment_names())
+        summary, stands_for = whole_period(stored), weights.sample.stands_for
+        store.set_finding(period, "summary", stored)
         recent = np.flatnonzero(stands_for)
         recent = recent[:: len(recent) // _LABELS_TO_CERTIFY + 1]
         answers = {"confidence": rows.served.confidence, "correct": rows.served.correct, "weights": stands_for}

@@ -6,7 +6,7 @@ import json
 import sqlite3
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +17,14 @@ import safetensors.numpy
 from adats_jax.errors import InputError, RunError, check_version
 from adats_jax.inputs.ids import Ids
 from adats_jax.inputs.periods import Period
+from adats_jax.inputs.segments import refuse_many_segments
 
-VERSION = 1
+VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"AdaT")
 _WAIT_SECONDS = 3600  # For another job to finish. The lock of a job that was killed dies with it.
+_SEGMENTS_TABLE = "segments (segment INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE)"  # Version 1 lacks it.
 _TABLES = (
+    _SEGMENTS_TABLE,
     """settings (calibrator BLOB NOT NULL, coverage REAL NOT NULL, expire_after INTEGER NOT NULL,
         has_dates INTEGER)""",
     "servings (serving INTEGER PRIMARY KEY, account TEXT NOT NULL, arrays BLOB NOT NULL)",
@@ -46,6 +49,11 @@ def pack(arrays: Arrays) -> bytes:
 
 
 unpack = safetensors.numpy.load
+
+
+def segments_of(batch: Arrays) -> np.ndarray:
+    """-1 for rows that were observed without one."""
+    return batch.get("segments", np.full(len(batch["predicted"]), -1, np.int32))
 
 
 class Settings(NamedTuple):
@@ -192,6 +200,23 @@ class Store:
         query = "SELECT key, batch, position FROM json_each(?) CROSS JOIN rows ON rows.id = value"
         return np.array(self._run(query, json.dumps(ids)), np.int64).reshape(-1, 3)
 
+    def segment_names(self) -> list[str]:
+        """A segment's code is its place in this list."""
+        is_older = self._value("PRAGMA user_version") == 1
+        return [] if is_older else self._column("SELECT name FROM segments ORDER BY segment")
+
+    def segment_codes(self, names: Sequence[str]) -> np.ndarray:
+        """New names are added. A store of version 1 becomes one of version 2 here, and not before."""
+        if self._value("PRAGMA user_version") == 1:
+            self._run(f"CREATE TABLE {_SEGMENTS_TABLE}")
+            self._run(f"PRAGMA user_version = {VERSION}")
+        codes = {name: code for code, name in enumerate(self.segment_names())}
+        for name in names:
+            if name not in codes:
+                self._run("INSERT INTO segments VALUES (?, ?)", codes.setdefault(name, len(codes)), name)
+        refuse_many_segments(len(codes))
+        return np.array([codes[name] for name in names], np.int32)
+
     def add_rows(self, period: int, serving: int, ids: Ids, arrays: Arrays) -> None:
         self._run("INSERT INTO periods (period) VALUES (?) ON CONFLICT DO UPDATE SET summary = NULL", period)
         alike = "period = ? AND serving = ? AND ids_are_numbers = ?"
@@ -202,6 +227,8 @@ class Store:
         number, earlier = None, []
         if found:
             number, earlier, before = found[0][0], json.loads(found[0][1]), unpack(found[0][2])
+            if "segments" in before.keys() | arrays.keys():
+                before, arrays = (one | {"segments": segments_of(one)} for one in (before, arrays))
             arrays = {name: np.concatenate([before[name], array]) for name, array in arrays.items()}
         texts = earlier + ids.texts
         number = self._value(

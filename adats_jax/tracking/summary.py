@@ -1,12 +1,15 @@
 """What is kept of a period for good: its counts, and what its own labels say."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from adats_jax.limits import DEFAULT_BINS
 from adats_jax.metrics.bins import equal_width_bins
+from adats_jax.monitoring.segments import segment_outcomes
+from adats_jax.monitoring.selection import LabelSample
+from adats_jax.numerics.tally import Tally, tally
 from adats_jax.runtime.chunks import padded
 from adats_jax.runtime.compilation import default_settings
 from adats_jax.tracking.label_weights import LabelWeights
@@ -44,9 +47,9 @@ def _weighted_ece(answers: Answers, weights: np.ndarray) -> float:
         return float(_ece(*padded((answers.confidence, answers.correct, weights.astype(np.float32)))))
 
 
-def summarise(rows: PeriodRows, weights: LabelWeights) -> PeriodSummary:
+def summarise(rows: PeriodRows, sample: LabelSample) -> PeriodSummary:
     """An estimate is what the probabilities say of all rows, plus the labelled rows' mean residual from that."""
-    count, sample, labelled = len(rows.labels), weights.sample, rows.is_labelled
+    count, labelled = len(rows.labels), rows.is_labelled
     shares = rows.class_totals.sum(axis=0) / count
     summary = PeriodSummary(
         rows=count,
@@ -75,3 +78,36 @@ def summarise(rows: PeriodRows, weights: LabelWeights) -> PeriodSummary:
         ece_before=_weighted_ece(rows.frozen, sample.stands_for),
         ece_after=_weighted_ece(rows.served, sample.stands_for),
     )
+
+
+def tested_columns(classes: int) -> slice:
+    """Of `segment_outcomes`: with many classes only the confidence, since their tallies are stored for good."""
+    return slice(None if classes == 2 else -1, None)
+
+
+def _segment_tally(rows: PeriodRows, weights: np.ndarray) -> Tally | None:
+    if not len(weights):
+        return None
+    _, said, outcomes = segment_outcomes(rows.probabilities, rows.labels[rows.is_labelled])
+    columns = tested_columns(rows.probabilities.shape[1])
+    return tally(said[:, columns], outcomes[:, columns], weights, np.arange(len(weights)))
+
+
+def stored_summary(rows: PeriodRows, weights: LabelWeights, segment_names: list[str]) -> dict[str, Any]:
+    """The period's summary as JSON, with `segments` if its rows have any: each one's `summary` and `tally`."""
+    stored = summarise(rows, weights.sample)._asdict()
+    for code in np.unique(rows.segments[rows.segments >= 0]).tolist():
+        own, is_own = rows.of_segment(code), rows.segments[rows.is_labelled] == code
+        sample, totals = (
+            LabelSample(weights.sample.stands_for[is_own], len(own.labels)),
+            _segment_tally(own, weights.likelihood[is_own]),
+        )
+        stored.setdefault("segments", {})[segment_names[code]] = {
+            "summary": summarise(own, sample)._asdict(),
+            "tally": totals and np.concatenate(totals).tolist(),
+        }
+    return stored
+
+
+def whole_period(stored: dict[str, Any]) -> PeriodSummary:
+    return PeriodSummary(**{name: value for name, value in stored.items() if name != "segments"})

@@ -90,6 +90,7 @@ class Tracker:
         probabilities: Values | None = None,
         ids: Values,
         period: int | str | datetime.date | Values | None = None,
+        by: Values | None = None,
     ) -> None:
         """Record rows that the current `calibrator` has just served. A row that was observed before is passed over.
 
@@ -99,6 +100,7 @@ class Tracker:
             probabilities: in place of `logits`.
             ids: a whole number or a text for each row, which no other row has in any period.
             period: a whole number or a date, for all rows or for each. By default, today.
+            by: each row's segment, such as its region. `history` then has `segments`, by their names as text.
 
         Examples:
             >>> tracker = Tracker(calibrator)
@@ -108,7 +110,7 @@ class Tracker:
         """
         rows = arrange_like(self._ledger.frozen.schema, logits, probabilities, features)
         checked = check_ids(ids, len(rows))
-        self._ledger.observe([ledger.Observed(rows, checked, period)] if len(rows) else [])
+        self._ledger.observe([ledger.Observed(rows, checked, period, by)] if len(rows) else [])
 
     def label(
         self,

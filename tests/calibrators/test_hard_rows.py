@@ -188,7 +188,7 @@ def test_one_calibrator_serves_every_label(method, ratio, tmp_path):
     )
     np.testing.assert_allclose(served, calibrated, atol=2e-5)
     with pytest.raises(adats_jax.InputError, match="multi-label"):
-        calibrator.monitor(new.logits)
+        calibrator.adapt(new.logits)
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from adats_jax.calibrators.flags import Flags
 from adats_jax.calibrators.methods import METHODS
 from adats_jax.calibrators.prediction import answer
 from adats_jax.calibrators.preprocessing import Preprocessing
@@ -27,9 +28,10 @@ from adats_jax.calibrators.tracked import Tracked
 from adats_jax.errors import InputError, check_version
 from adats_jax.inputs.schema import Schema
 from adats_jax.monitoring.adaptation import Adjustment
+from adats_jax.monitoring.multilabel import LabelReference
 from adats_jax.monitoring.reference import Reference
 
-VERSION = 3
+VERSION = 4
 MAX_BYTES = 2**31  # Far above what any method writes. A file is read whole, so a larger one is refused first.
 _HEADER_KEY = "adats"
 # The scaler's arrays have no prefix, and those of each other part have a + and its name.
@@ -39,9 +41,11 @@ _PARTS = {
     "thresholds": Thresholds,
     "adjustment": Adjustment,
     "tracked": Tracked,
+    "flags": Flags,
+    "label_reference": LabelReference,
 }
 _LEGACY_MODULES = {"cross-fitted": "vae", "adaptive": "rescaled", "fused": "rescaled"}  # By kind of scaler.
-# Patterns in the paths of version 2, and what version 3 has in their place.
+# Patterns in the paths of version 2, and what later versions have in their place.
 _RENAMED_SINCE_2 = {
     r"^\+preparation/": "+preprocessing/",
     r"^\+decisions/": "+thresholds/",

@@ -17,7 +17,7 @@ from adats_jax.calibrators.prediction import answer
 from adats_jax.files.atomic import write_atomically
 
 _OPSET, _IR_VERSION = 18, 8  # The oldest in which every reduction takes its axes as an input.
-_OUTPUT_ORDER = ("probabilities", "temperature", "novelty", "prediction_set", "accepted")
+_OUTPUT_ORDER = ("probabilities", "temperature", "novelty", "prediction_set", "accepted", "action", "flagged")
 
 
 def export(predictor: Predictor, path: str | os.PathLike[str]) -> None:

@@ -82,6 +82,7 @@ def _baseline(description: str, module: str, function: str) -> Method:
 
 
 DEFAULT_METHOD = "adats"
+FUSED_METHOD = "adats-fused"
 BASELINE_METHOD = "temperature"
 AUGMENTED_SUFFIX = "+augmented"
 ADAPTED_SUFFIX = "+adapted"
@@ -126,8 +127,17 @@ METHODS = {
         takes_features=True,
         may_change_class=True,
         takes_augmented=True,
-        revision=3,
+        revision=4,
         takes_multilabel=True,
+    ),
+    "auto": Method(
+        "adats, or adats-fused if keeping the class leaves the probabilities biased",
+        f"{__name__}.adaptive.crossfit",
+        "fit_auto",
+        takes_features=True,
+        takes_augmented=True,
+        takes_multilabel=True,
+        only_if_named=True,
     ),
     "vector": _baseline("baseline: vector scaling, or Platt's for two classes", "linear", "fit_vector"),
     "dirichlet": _baseline("baseline: Dirichlet calibration", "linear", "fit_dirichlet"),

@@ -126,7 +126,13 @@ def _fit(fit: Callable[..., Any], task: Task) -> Fitted:
     if has_weights and not takes_weights:
         notes.append(f"{task.summary.method} takes no sample_weight, so its fit ignores the weights.")
         warn(notes[0])
-    held_out = fold_results(task, lambda rows: _fit_rows(fit, task, task.sample.clean.take(rows), takes_weights))
+    # A function that gets no weights must see rare classes at their own rate.
+    is_usable = takes_weights | (
+        np.random.default_rng(task.seed).random(len(task.sample.clean)) < task.sampling_factors
+    )
+    held_out = fold_results(
+        task, lambda rows: _fit_rows(fit, task, task.sample.clean.take(rows[is_usable[rows]]), takes_weights)
+    )
     # All rows come last, so that a function that reuses one estimator is not left with a fold's fit.
     return with_fold_results(task, task.fitted(_fit_rows(fit, task, task.rows.clean, takes_weights), *notes), held_out)
 

@@ -51,7 +51,7 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
     with safetensors.safe_open(path, "numpy") as file:
         header = json.loads(file.metadata()["adats"])
     cases = {
-        "newer than this release": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"version": 4})}),
+        "newer than this release": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"version": 5})}),
         "damaged": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"feature_width": 5})}),
         "not a calibrator": safetensors.numpy.save(weights),
         "truncated or damaged": content[:-10],

@@ -1,4 +1,4 @@
-"""Fitting `adats` and `adats-fused`, which are kept only if they beat one temperature out of fold.
+"""Fitting `adats` and `adats-fused`, which are kept only if they beat one temperature out of fold, and `auto`.
 
 docs/methods.md has the formulas, in the order of the steps here.
 """
@@ -10,6 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from adats_jax.calibrators.folds import MIN_BLOCKS, fold_blocks
+from adats_jax.calibrators.methods import DEFAULT_METHOD, FUSED_METHOD
 from adats_jax.calibrators.methods.adaptive.model import (
     StackedPosterior,
     StackedTemperature,
@@ -83,7 +84,8 @@ class _CrossValidation:
         function = Partial(
             _tempered_results if self.keeps_class else _fused_results, self.task.temperature, self.stacking.pooling
         )
-        return OutOfFold(rows, *map_rows(function, outputs.logits, outputs.labels[rows], correction, rows=rows))
+        results = OutOfFold(rows, *map_rows(function, outputs.logits, outputs.labels[rows], correction, rows=rows))
+        return results._replace(sampling_factors=self.stacking.sampling_factors)
 
     def gain(self, baseline_nll: np.ndarray, nll: np.ndarray) -> _Gain:
         weights = self.stacking.weights
@@ -157,7 +159,7 @@ def _fit(task: Task, kind: type[StackedTemperature]) -> Fitted:
     stacking, stack = _stacked(task, blocks)
     notes = [] if task.projection is not None else ["No features were given, so it works from the logits alone."]
     if len(stacking.rows) < len(task.rows.clean):
-        notes.append(f"Its stack was fitted on a random {len(stacking.rows):,} of the rows.")
+        notes.append(f"Its stack was fitted on a sample of {len(stacking.rows):,} of the rows.")
     if is_memorised.any():
         notes.append(f"The gain counts nothing for the {is_memorised.mean():.0%} of rows that have a common input.")
 
@@ -178,7 +180,9 @@ def _fit(task: Task, kind: type[StackedTemperature]) -> Fitted:
     gain, low, high = float32([gain, gain - reach, gain + reach]).tolist()  # As they would come back from `jit`.
     findings = {"gain": gain, "gain_interval": (low, high)}
     errors_needed = min(_MOST_ERRORS, 1 + _EXTRA_ERRORS_TIMES_SIZE / effective_size(stacking.weights, stacking.units))
-    if not tested.value > errors_needed * tested.error + 1e-5:
+    is_clear = tested.value > errors_needed * tested.error + 1e-5
+    # A class bias is evidence enough that one temperature will not do.
+    if not (is_clear or (kind is StackedPosterior and tested.value > 0 and task.bias().worst is not None)):
         return task.fall_back(
             *notes, "The folds showed no gain beyond noise, so it fell back to one temperature.", **findings
         )
@@ -191,8 +195,7 @@ def _fit(task: Task, kind: type[StackedTemperature]) -> Fitted:
         stacking.neighbourhood,
         perturbation,
     )
-    is_changed = (held_out.predicted != baseline.predicted).reshape(len(stacking.rows), -1)
-    changed = 0 if scaler.keeps_class else round(is_changed.any(axis=1).mean() * len(task.rows.clean))
+    changed = 0 if scaler.keeps_class else task.changed_rows(held_out)
     return task.fitted(scaler, *notes, held_out=held_out, changed=changed, **findings)
 
 
@@ -202,3 +205,20 @@ def fit_adats(tasks: list[Task]) -> list[Fitted]:
 
 def fit_fused(tasks: list[Task]) -> list[Fitted]:
     return [_fit(task, StackedPosterior) for task in tasks]
+
+
+def _fit_auto(task: Task) -> Fitted:
+    kept = _fit(task.named(DEFAULT_METHOD), StackedTemperature)
+    if (bias := task.bias(kept.held_out)).worst is None:
+        fitted, why = kept, f"auto chose {DEFAULT_METHOD}: the folds showed no class bias."
+    else:
+        fitted = _fit(task.named(FUSED_METHOD), StackedPosterior)
+        why = (
+            f"auto chose {FUSED_METHOD}, which may change the predicted class: out of fold, {DEFAULT_METHOD} "
+            f"{bias.finding(task.rows.schema.class_names)}."
+        )
+    return fitted._replace(summary=dataclasses.replace(fitted.summary, notes=(*fitted.summary.notes, why)))
+
+
+def fit_auto(tasks: list[Task]) -> list[Fitted]:
+    return list(map(_fit_auto, tasks))

@@ -12,6 +12,7 @@ from adats_jax.calibrators.methods.adaptive.model import for_stack, tempered_log
 from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood, fit_neighbourhood, landmark_count
 from adats_jax.calibrators.methods.adaptive.pooling import Pooling, fit_pooling
 from adats_jax.calibrators.methods.adaptive.stack import Predictors, logit_predictors
+from adats_jax.calibrators.sampling import sample_rows
 from adats_jax.calibrators.task import Task
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.projection import Projected, project
@@ -37,6 +38,7 @@ class StackingSet:
     rows: np.ndarray  # Indices into the task's sample, in random order. The other arrays follow that order.
     labels: np.ndarray  # (rows, tasks), as columns of `logs`.
     weights: np.ndarray
+    sampling_factors: np.ndarray  # They are part of the weights.
     units: np.ndarray
     blocks: np.ndarray
     folds: np.ndarray
@@ -65,7 +67,8 @@ def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
     classes = clean.logits.shape[-1] if pooling is None else len(pooling.kept) + 1
     labels = labels if pooling is None else np.asarray(pooling.column_of_class, int)[labels]
     count = max(_MIN_ROWS, _MAX_VALUES // (labels.shape[1] * classes * (1 + len(copies))))
-    rows = row_rng.permutation(len(clean))[: count if task.projection is None else min(count, _MAX_ROWS_WITH_FEATURES)]
+    count = count if task.projection is None else min(count, _MAX_ROWS_WITH_FEATURES)
+    rows, factors = sample_rows(clean.labels, clean.num_classes, count, row_rng)
     # The Gaussians are cheap, so they get twice the folds and see nine tenths of the rows.
     fine_folds, weights = assign_folds(blocks, labels, 2 * FOLDS, fold_rng), effective_weights(clean.row_weights)
     pooled_logs = Partial(_pooled_logs, task.temperature, pooling)
@@ -73,7 +76,8 @@ def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
     stacking = StackingSet(
         rows=rows,
         labels=labels[rows],
-        weights=weights[rows],
+        weights=weights[rows] * factors,
+        sampling_factors=factors,
         units=clean.groups[rows],
         blocks=blocks[rows],
         folds=fine_folds[rows] % FOLDS,
@@ -86,13 +90,15 @@ def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
     projected = [task.projected.take(rows)]
     projected += [project(task.projection, copy.features[rows]) for copy in copies if copy.features is not None]
     components = [one.components for one in projected]
-    gaussians, by_fold = fit_gaussians(task.projected.components, labels, weights, fine_folds, classes)
+    known = clean.known_labels if clean.multilabel else labels  # A cell of -1 belongs to no class.
+    gaussians, by_fold = fit_gaussians(task.projected.components, known, weights, fine_folds, classes)
     neighbourhood, of_neighbours = None, list[Predictors]({} for _ in components)
     if task.store_features:
-        hot = one_hot(stacking.labels, classes)
+        hot = one_hot(known[rows], classes)
+        probabilities = flushed_exp(logs[0]) * (known[rows] >= 0)[..., None]
         count = landmark_count(task.projection.basis.size, hot.shape[1])
         neighbourhood, of_neighbours = fit_neighbourhood(
-            components, hot, flushed_exp(logs[0]), stacking.weights, stacking.blocks, count
+            components, hot, probabilities, stacking.weights, stacking.blocks, count
         )
     inputs = []
     for (own_logs, of_logits, _), points, nearby in zip(stacking.inputs, projected, of_neighbours, strict=True):

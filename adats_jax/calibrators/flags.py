@@ -1,0 +1,104 @@
+"""The thresholds behind `flag`: Learn then Test for a precision, and exact binomial bounds for a recall or a budget."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from adats_jax.calibrators.out_of_fold import AllClasses
+from adats_jax.calibrators.thresholds import CONFIDENCE_LEVEL, ROUNDING, sizes_when_kept
+from adats_jax.numerics.effective_size import effective_size
+from adats_jax.runtime.records import AnyArray, float32, float64, weights_record
+
+TARGETS = ("precision", "recall", "share")
+# Precision has three sequences of tests, which share the allowed error. Recall and share need only one, at the same
+# level: its 1.83 standard errors are what it takes to be right 9 times in 10 on a new batch as large as the first.
+_LEVEL = (1 - CONFIDENCE_LEVEL) / 3
+# Two sequences start where this many rows are flagged for each positive one. The third starts where it is strongest.
+_STARTS = (0.25, 0.75)
+_MAX_VALUES, _MIN_CANDIDATES, _MAX_CANDIDATES = 2**14, 32, 1024  # A table takes 64 KiB, up to 512 classes.
+_RARE_SHARE, _RARE_REACH = 0.1, 3.0  # A rarer class needs no fine steps past these log-odds of the share flagged.
+
+
+@weights_record
+class Flags:
+    """For each class: falling thresholds on its probability, and the bounds that each is certified for."""
+
+    threshold: Float[AnyArray, "classes candidates"]
+    precision: Float[AnyArray, "classes candidates"]
+    recall: Float[AnyArray, "classes candidates"]
+    share: Float[AnyArray, "classes candidates"]
+
+    @jax.jit
+    def for_precision(self, target: float) -> Array:
+        """Infinite, which flags nothing, for a class with no certified threshold."""
+        return jnp.where(self.precision >= target, self.threshold, jnp.inf).min(axis=-1)
+
+    @jax.jit
+    def for_recall(self, target: float) -> Array:
+        """0, which flags every row, for a class with no certified threshold."""
+        return jnp.where(self.recall >= target, self.threshold, 0).max(axis=-1)
+
+    @jax.jit
+    def for_share(self, target: float) -> Array:
+        return jnp.where(self.share <= target, self.threshold, jnp.inf).min(axis=-1)
+
+    def best(self, name: str, label: int) -> float:
+        """The hardest target that a class can meet, short of flagging every row for a recall."""
+        bounds, is_proper = np.asarray(getattr(self, name))[label], np.asarray(self.threshold)[label] > 0
+        return float(bounds.min() if name == "share" else bounds.max(where=is_proper | (name != "recall"), initial=0))
+
+
+def _lower_bound(rate: np.ndarray, size: np.ndarray | float) -> np.ndarray:
+    """Clopper and Pearson's."""
+    from scipy.special import betaincinv
+
+    hits = size * np.clip(rate, 1e-9, 1)
+    return betaincinv(hits, size - hits + 1, _LEVEL)
+
+
+def _candidates(score: np.ndarray, count: int) -> np.ndarray:
+    """Each threshold's last flagged row: evenly spaced in the log-odds of the share flagged, and never in a tie."""
+    ends = np.flatnonzero(np.append(score[1:] < score[:-1] * (1 - 20 * ROUNDING), True))
+    if len(ends) <= count:
+        return ends
+    reach = np.log(len(score))
+    log_odds = np.linspace(-reach, _RARE_REACH if score.mean() < _RARE_SHARE else reach, count - 1)
+    return np.unique([*ends[np.searchsorted(ends, (len(score) - 1) / (1 + np.exp(-log_odds)) - 1)], ends[-1]])
+
+
+def _class_table(
+    score: np.ndarray, is_class: np.ndarray, weights: np.ndarray, units: np.ndarray, count: int
+) -> np.ndarray:
+    """One class's row of each field of `Flags`."""
+    if not len(score):
+        return np.repeat([[0], [0], [0], [1]], count, axis=1)
+    order = np.argsort(-score)
+    score, is_class, weights, units = score[order], is_class[order], float64(weights[order]), units[order]
+    ends = _candidates(score, count)
+    flagged, hits, expected = (np.cumsum(weights * values)[ends] for values in (1, is_class, score))
+    sizes = sizes_when_kept(is_class, weights, units, ends)
+
+    bounds, precision = _lower_bound(hits / flagged, sizes), np.zeros(len(ends))
+    strongest = np.argmax(_lower_bound(expected / flagged, sizes))
+    for start in (strongest, *np.searchsorted(flagged, np.multiply(_STARTS, hits[-1]))):
+        precision[start:] = np.maximum(precision[start:], np.minimum.accumulate(bounds[start:]))
+    recall = _lower_bound(hits / hits[-1], effective_size(weights * is_class, units)) if hits[-1] else 0 * hits
+    share = 1 - _lower_bound(1 - flagged / flagged[-1], effective_size(weights, units))
+    # Halfway to the next score, so that a tie stays on its side when the final model moves it a little.
+    threshold = np.append((score[ends[:-1]] + score[ends[:-1] + 1]) / 2, 0)
+    return np.pad([threshold, precision, recall, share], ((0, 0), (0, count - len(ends))), "edge")
+
+
+def fit_flags(rows: AllClasses, inputs: np.ndarray) -> Flags:
+    """`inputs` has a code for each row, shared by equal rows."""
+    is_multilabel, classes = rows.labels.ndim == 2, rows.probabilities.shape[1]
+    count, repeats = int(np.clip(_MAX_VALUES // classes, _MIN_CANDIDATES, _MAX_CANDIDATES)), np.bincount(inputs)[inputs]
+    tables = []
+    for label in range(classes):
+        score = rows.probabilities[:, label, 1] if is_multilabel else rows.probabilities[:, label]
+        outcome = rows.labels[:, label] if is_multilabel else rows.labels == label
+        # Equal rows from different folds differ a little, but the final model flags all of them or none.
+        score, known = np.bincount(inputs, score)[inputs] / repeats, outcome >= 0
+        tables.append(_class_table(score[known], outcome[known] > 0, rows.weights[known], rows.units[known], count))
+    return Flags(*float32(np.stack(tables, axis=1)))

@@ -1,0 +1,24 @@
+"""A bounded sample of the calibration rows that keeps the rows of rare classes."""
+
+import numpy as np
+
+from adats_jax.runtime.records import float32
+
+_RARE_PART = 0.25  # Of the sample. With three common rows for each rare one, more of them add little (Ury).
+
+
+def sample_rows(labels: np.ndarray, classes: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """At most `size` rows in random order, and the factors on their weights that restore the class shares.
+
+    A plain sample of 16,384 rows would hold 16 positives at a rate of 0.1%, however many there were.
+    """
+    order = rng.permutation(len(labels))
+    if len(labels) <= size or labels.ndim > 1:
+        return order[:size], np.ones(len(order[:size]), np.float32)
+    is_rare = (np.bincount(labels) < _RARE_PART * len(labels) / classes)[labels[order]]
+    rare = min(int(is_rare.sum()), int(_RARE_PART * size))
+    is_taken = np.where(is_rare, np.cumsum(is_rare) <= rare, np.cumsum(~is_rare) <= size - rare)
+    factor = is_rare.sum() / max(1, rare) * (size - rare) / (~is_rare).sum()
+    # The common rows that were taken all come early in `order`, so the sample is shuffled again.
+    shuffled = rng.permutation(size) if rare else np.arange(size)
+    return order[is_taken][shuffled], float32(np.where(is_rare[is_taken], factor, 1))[shuffled]

@@ -1,0 +1,142 @@
+"""From what a user asks for, such as a coverage or a precision, to the thresholds that `answer` reads."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from adats_jax.calibrators.flags import TARGETS
+from adats_jax.calibrators.prediction import THRESHOLDED, Model
+from adats_jax.calibrators.state import State
+from adats_jax.calibrators.thresholds import CONFIDENCE_LEVEL
+from adats_jax.errors import InputError, warn
+from adats_jax.inputs.arrays import is_traced
+from adats_jax.inputs.costs import check_costs, positive_class
+from adats_jax.inputs.names import listing
+
+_IF_UNMET = {"precision": "nothing", "recall": "every row", "share": "nothing"}
+
+
+class Targets(NamedTuple):
+    """The options of `export_onnx` and `adats apply`."""
+
+    novelty: bool = False
+    coverage: Any = None
+    per_class: bool = False
+    accuracy: Any = None
+    costs: Any = None
+    precision: Any = None
+    recall: Any = None
+    share: Any = None
+    positive: Any = None
+
+    @property
+    def answers(self) -> list[str]:
+        """Those that the options ask for."""
+        asked = {
+            "prediction_set": self.coverage is not None,
+            "accepted": self.accuracy is not None,
+            "novelty": self.novelty,
+            "action": self.costs is not None,
+            "flagged": any(getattr(self, name) is not None for name in (*TARGETS, "positive")),
+        }
+        return [name for name, is_asked in asked.items() if is_asked]
+
+
+def _check_target(state: State, name: str, target: Any) -> None:
+    if not is_traced(target) and not (isinstance(target, numbers.Real | jax.Array) and 0 < float(target) < 1):
+        raise InputError(f"{name} is {target!r}, but must be a fraction such as {0.01 if name == 'share' else 0.95}")
+    if state.adjustment is not None and state.tracked is None:
+        warn(f"this calibrator was adapted to drift, which voids the promise of {name}; fit it again on new labels")
+
+
+def _set_threshold(state: State, coverage: Any, per_class: bool) -> Any:
+    thresholds = state.require_thresholds("a target coverage")
+    _check_target(state, "coverage", coverage)
+    if state.tracked is not None and per_class:
+        warn("a tracker keeps no promise for each class, so these are the thresholds of the fit, which drift voids")
+    elif state.tracked is not None:
+        held = state.tracked.coverage
+        if not is_traced(coverage, held) and abs(float(coverage) - float(held)) > 1e-6:
+            warn(f"this calibrator's tracker holds a coverage of {float(held):.6g}; that of {coverage} is no promise")
+        with jax.ensure_compile_time_eval():
+            return state.tracked.for_coverage(coverage)
+    with jax.ensure_compile_time_eval():
+        threshold = thresholds.for_coverage(coverage, state.schema.num_classes, bool(per_class))
+    if not is_traced(threshold) and (unbounded := int(np.sum(np.asarray(threshold) == 0))):
+        which = f"{unbounded} of the classes, so these are" if per_class else "that, so every class is"
+        warn(
+            f"a coverage of {coverage} needs more independent calibration rows than there were for {which} in every set"
+        )
+    return threshold
+
+
+def _accept_threshold(state: State, accuracy: Any) -> Any:
+    _, thresholds = state.require_reference("a target accuracy")
+    _check_target(state, "accuracy", accuracy)
+    with jax.ensure_compile_time_eval():
+        threshold = (state.tracked or thresholds).for_accuracy(accuracy)
+    if not is_traced(threshold) and np.isinf(np.asarray(threshold)):
+        source, most = "calibration rows", float(np.asarray(thresholds.accuracy).max())
+        if state.tracked is not None:
+            source, most = "tracker's labels", state.tracked.highest_accuracy
+        warn(
+            f"no threshold reaches an accuracy of {accuracy} with {CONFIDENCE_LEVEL:.0%} confidence, so nothing is "
+            f"accepted. The most that the {source} can promise is {most:.4f}; lower the target, or add independent rows"
+        )
+    return threshold
+
+
+def _warn_if_unmet(state: State, name: str, target: Any, thresholds: np.ndarray, label: int) -> None:
+    assert state.flags is not None
+    schema, is_unmet = state.schema, np.isinf(thresholds) | ((thresholds == 0) & (name == "recall"))
+    start = f"the calibration rows cannot promise a {name} of {target} with {CONFIDENCE_LEVEL:.0%} confidence"
+    if schema.multilabel and is_unmet.any():
+        names = [schema.class_names[one] if schema.class_names else str(one) for one in np.flatnonzero(is_unmet)]
+        warn(f"{start} for {len(names)} of the labels, so {_IF_UNMET[name]} is flagged for these: {listing(names)}")
+    elif not schema.multilabel and is_unmet[label]:
+        warn(
+            f"{start}, so {_IF_UNMET[name]} is flagged. The best that they can promise is "
+            f"{state.flags.best(name, label):.4g}; ease the target, or add independent rows"
+            + " of that class"
+            * (name != "share")
+        )
+
+
+def _with_flags(state: State, model: Model, targets: Targets) -> Model:
+    given = {name: target for name in TARGETS if (target := getattr(targets, name)) is not None}
+    if len(given) != 1:
+        raise InputError("to flag rows, give exactly one of precision, recall and share")
+    ((name, target),), flags = given.items(), state.require_flags()
+    label = positive_class(targets.positive, state.schema)
+    _check_target(state, name, target)
+    if state.tracked is not None:
+        warn(f"a tracker keeps no promise of {name}, so this is the threshold of the fit, which drift voids")
+    with jax.ensure_compile_time_eval():
+        thresholds = getattr(flags, f"for_{name}")(target)
+    if not is_traced(thresholds):
+        _warn_if_unmet(state, name, target, thresholds := np.asarray(thresholds), label)
+    if state.schema.multilabel:
+        return model._replace(flag_threshold=thresholds)
+    is_positive = (np.arange(state.schema.num_classes) == label).astype(np.float32)
+    return model._replace(flag_threshold=thresholds[label], flag_class=is_positive)
+
+
+def model_for(state: State, wanted: tuple[str, ...], targets: Targets) -> Model:
+    """With all that the `wanted` answers need."""
+    model, fitted = state.model, state.thresholds if state.tracked is None else None
+    if "novelty" in wanted:
+        model = model._replace(reference=state.require_any_reference("novelty"))
+    if "prediction_set" in wanted:
+        threshold = _set_threshold(state, targets.coverage, targets.per_class)
+        model = model._replace(set_threshold=threshold, tie_order=None if fitted is None else fitted.tie_order)
+    if "accepted" in wanted:
+        model = model._replace(accept_threshold=_accept_threshold(state, targets.accuracy))
+    if "action" in wanted:
+        model = model._replace(costs=check_costs(targets.costs, state.schema))
+    if "flagged" in wanted:
+        model = _with_flags(state, model, targets)
+    if fitted is not None and not THRESHOLDED.isdisjoint(wanted):
+        model = model._replace(threshold_temperature=fitted.temperature)
+    return model

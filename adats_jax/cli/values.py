@@ -1,0 +1,39 @@
+"""Flags whose values are lists or tables."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from adats_jax.errors import InputError
+
+_MAX_COSTS_BYTES = 2**24  # Room for a table of 1,000 classes and actions.
+
+
+def parse_class_shares(text: str | None) -> Any:
+    try:
+        return text if text in (None, "same") else [float(share) for share in str(text).split(",")]
+    except ValueError:
+        raise InputError(f"--class-shares is {text!r}, but must be 'same' or shares such as 0.7,0.3") from None
+
+
+def parse_costs(text: str | None) -> Any:
+    """Rows such as 0,1;20,0, or JSON, or a file of JSON."""
+    if text is None:
+        return None
+    try:
+        if not text.lower().endswith(".json"):
+            return (
+                json.loads(text)
+                if "[" in text
+                else [list(map(float, row.split(","))) for row in text.strip(" ;").split(";")]
+            )
+        if Path(text).stat().st_size > _MAX_COSTS_BYTES:
+            raise InputError(f"{text} is past the limit of {_MAX_COSTS_BYTES // 2**20} MiB for costs")
+        return json.loads(Path(text).read_bytes())
+    except InputError:
+        raise
+    except (ValueError, RecursionError):
+        raise InputError(
+            f"--costs is {text[:80]!r}, but must have a row for each true class and a cost for each action, as "
+            "'0,1;20,0' or '[[0, 1], [20, 0]]' does, or name a .json file that holds the latter"
+        ) from None

@@ -1,0 +1,68 @@
+"""`evaluate`: from a user's probabilities and labels to their scores."""
+
+from typing import Any
+
+import numpy as np
+
+from adats_jax.evaluation.breakdown import segment_scores
+from adats_jax.evaluation.scores import score_rows, total_scores
+from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.checks import check_targets, learn_schema
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL
+from adats_jax.runtime.records import float32
+
+
+def evaluate(
+    probabilities: Values,
+    labels: Values,
+    bins: int = DEFAULT_BINS,
+    *,
+    class_names: Values | None = None,
+    ignore_label: int | str | None = IGNORE_LABEL,
+    sample_weight: Values | None = None,
+    multilabel: bool = False,
+    by: Values | None = None,
+    groups: Values | None = None,
+) -> dict[str, Any]:
+    """Score probabilities against labels. `adats_jax.metrics` has each score's formula and reference.
+
+    Args:
+        probabilities: `(..., classes)`, or one column with the probability of class 1.
+        labels: class indices, one-hot rows, or names when the classes have names.
+        bins: the number of bins in each calibration error.
+        class_names: the classes, in column order. A DataFrame's columns are matched with them.
+        ignore_label: rows with this label are left out.
+        sample_weight: how much each row counts.
+        multilabel: each column is a yes or no of its own, and `labels` is a matrix of 0 and 1, with `ignore_label`
+            in any cell that is not known. Scores are then over the known cells.
+        by: each row's segment, such as its region. There may be 1,000.
+        groups: an id shared by rows that are not independent, for the intervals and tests of `by`.
+
+    Returns:
+        `accuracy`, `nll`, `brier`, `ece`, `ada_ece`, `smooth_ece`, `max_calibration_error`, `classwise_ece`,
+        `aurra_confidence` and `aurra_entropy`, as fractions and not percentages. Binary and multi-label tasks add
+        `observed_to_expected`, `calibration_slope`, `positive_ece`, `auroc` and `average_precision`, less any that
+        the rows leave undefined. With `by`, `segments` has such a dictionary for each segment, with a 95%
+        `_interval` for each score, its `rows`, and whether it `is_off` beyond chance.
+
+    Examples:
+        >>> scores = evaluate([[0.9, 0.1], [0.7, 0.3]], [0, 1])
+        >>> scores["accuracy"], round(scores["ece"], 3), scores["auroc"]
+        (0.5, 0.4, 1.0)
+        >>> evaluate([0.2, 0.6, 0.1], [0, 0, 0], by=["north", "north", "south"])["segments"]["north"]["accuracy"]
+        0.5
+    """
+    rows, schema = learn_schema(None, probabilities, None, labels, class_names, ignore_label, multilabel)
+    targets = check_targets(rows, schema, labels, ignore_label, groups, sample_weight, by)
+
+    def read(part: slice) -> np.ndarray:
+        return rows.probabilities(targets.source(part))
+
+    scored, classwise_ece = score_rows(read, targets.labels, targets.weights, bins)
+    scores: dict[str, Any] = total_scores(scored, int(bins), classwise_ece)
+    if by is not None:
+        whole = read(slice(None))  # They also stand in for the logits, by which copied rows are found.
+        outputs = ClassifierOutputs(float32(whole), targets.labels, None, schema.class_names, *targets[2:])
+        scores["segments"] = segment_scores(whole, outputs, int(bins))
+    return scores

@@ -1,0 +1,92 @@
+"""A 95% interval for every score of one set of rows. docs/methods.md has the method, under "Segments"."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import stdtrit
+
+from adats_jax.evaluation.scores import SCORES, RowScores, class_columns, score_chunk
+from adats_jax.inputs.independence import dense_codes
+from adats_jax.metrics.bins import class_gap_sums, mean_class_error
+from adats_jax.numerics.effective_size import effective_size, errors_for_95_percent
+from adats_jax.runtime.chunks import pad_rows
+from adats_jax.runtime.compilation import default_settings
+from adats_jax.runtime.records import float32
+
+_DRAWS = 32  # They give a standard error to 13%, which widens an interval by 4%.
+_LENGTHS = (256, 1024, 4096, 16_384)  # Each is compiled once. Of more rows, a sample gives the standard errors.
+_MAX_VALUES = 2**19  # Of the probabilities in that sample.
+_ADDED_MISTAKES = 2  # As in Agresti and Coull's interval. Without them, rows with no mistake would seem certain.
+
+
+@functools.partial(jax.jit, static_argnames="bins")
+def _draws(
+    probabilities: jax.Array, labels: jax.Array, weights: jax.Array, factors: jax.Array, signs: jax.Array, bins: int
+) -> dict[str, jax.Array]:
+    """Each score with the rows' weights times `factors`; for a calibration error, what noise alone would give."""
+    rows: RowScores = jax.tree.map(jnp.ravel, score_chunk(probabilities, labels, weights, bins)[0])
+    said, outcomes, known = class_columns(probabilities, labels)
+    cells = labels.size // len(labels)
+
+    def reweighted(factor: jax.Array) -> dict[str, Any]:
+        own = rows._replace(weights=rows.weights * factor.repeat(cells))
+        return {name: score.of_rows(own, bins) for name, score in SCORES.items() if not score.is_error}
+
+    def noise(sign: jax.Array) -> dict[str, Any]:
+        flips, positive = sign.repeat(cells), rows.positive
+        own = rows._replace(correct=rows.confidence + flips * (rows.correct - rows.confidence))
+        if positive is not None:
+            flipped = positive.probability + flips * (positive.is_positive - positive.probability)
+            own = own._replace(positive=positive._replace(is_positive=flipped))
+        gap_sums = class_gap_sums(said, said + sign[:, None] * (outcomes - said), weights, bins)
+        errors = {name: score.of_rows(own, bins) for name, score in SCORES.items() if score.is_error}
+        return errors | {"classwise_ece": mean_class_error(gap_sums, (weights[:, None] * known).sum(axis=0))}
+
+    return jax.vmap(reweighted)(factors) | jax.vmap(noise)(signs)
+
+
+def _wrong_labels(probabilities: np.ndarray) -> np.ndarray:
+    """Each row's second choice. In a multi-label task only its first cell is known."""
+    labels = np.argsort(-probabilities, axis=-1, kind="stable")[..., 1]
+    return labels if labels.ndim == 1 else np.where(np.arange(labels.shape[1]) == 0, labels, -1)
+
+
+def score_intervals(
+    scores: dict[str, float],
+    probabilities: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    units: np.ndarray,
+    bins: int,
+) -> dict[str, tuple[float, float]]:
+    """`scores` are those of these rows."""
+    rng, units = np.random.default_rng(0), dense_codes(units)
+    most = max(length for length in _LENGTHS if length * probabilities[0].size <= _MAX_VALUES or length == _LENGTHS[0])
+    rows = np.argsort(rng.permutation(units.max() + 1)[units], kind="stable")[: most - _ADDED_MISTAKES]
+    own_units, size = dense_codes(units[rows]), effective_size(weights[rows], units[rows])
+    added, count = rng.choice(rows, _ADDED_MISTAKES), own_units.max() + 1
+    own_units = np.r_[own_units, count + np.arange(_ADDED_MISTAKES)]
+    arrays = (
+        float32(probabilities[np.r_[rows, added]]),
+        np.r_[labels[rows], _wrong_labels(probabilities[added])].astype(np.int32),
+        float32(np.r_[weights[rows], np.full(_ADDED_MISTAKES, weights[rows].sum() / size)]),
+        float32(rng.exponential(size=(count + _ADDED_MISTAKES, _DRAWS))[own_units]),
+        float32(rng.choice([-1, 1], (count + _ADDED_MISTAKES, _DRAWS))[own_units]),
+    )
+    length = next(length for length in _LENGTHS if length >= len(own_units))
+    *padded, factors, signs = (pad_rows(array, length) for array in arrays)
+    with default_settings():
+        draws = jax.device_get(_draws(*padded, factors.T, signs.T, bins))
+
+    errors = errors_for_95_percent(weights[rows], units[rows]) * stdtrit(_DRAWS - 1, 0.975) / 1.96
+    intervals, shrinkage = {}, np.sqrt(min(1, size / effective_size(weights, units)))
+    for name, value in scores.items():
+        # A calibration error is a norm of gaps, so it is no further from the true one than the norm of their noise.
+        reach = shrinkage * (errors * draws[name].std(ddof=1) + SCORES[name].is_error * draws[name].mean())
+        low, high = SCORES[name].limits
+        if np.isfinite(reach):
+            intervals[name] = max(low, value - float(reach)), min(high, value + float(reach))
+    return intervals

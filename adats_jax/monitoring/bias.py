@@ -1,0 +1,71 @@
+"""Class bias: a class whose mean probability is not its share of the rows, as after training on resampled rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from adats_jax.inputs.names import listing
+from adats_jax.numerics.tally import Tally, errors_by_chance, tally
+
+MAX_CLASSES = 1024  # Of more, only the commonest are tested: the rest have too few rows to show anything.
+FALSE_ALARMS = 0.01
+# A gap counts if it is this share of the rarer side's rate, or of an outcome's standard deviation: 1.5 points at a
+# rate of 50%. Mending a smaller one saves under about 0.5% of NLL.
+_SHARE_OF_RATE, _SHARE_OF_DEVIATION = 0.2, 0.03
+
+
+def class_outcomes(probabilities: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The classes worth testing, and for each row their probabilities and outcomes, as `tally` takes them.
+
+    `probabilities` are shaped like the logits of `ClassifierOutputs`. Of two classes, the second says it all.
+    """
+    if is_multilabel := labels.ndim == 2:
+        probabilities = probabilities[..., 1]
+    classes = np.arange(probabilities.shape[1])[int(probabilities.shape[1] == 2 and not is_multilabel) :]
+    if len(classes) > MAX_CLASSES:
+        counts = (labels > 0).sum(axis=0) if is_multilabel else np.bincount(labels, minlength=len(classes))
+        classes = np.sort(np.argsort(-np.maximum(counts, probabilities.sum(axis=0)))[:MAX_CLASSES])
+    return classes, probabilities[:, classes], labels[:, classes] if is_multilabel else labels[:, None] == classes
+
+
+def gap_sizes(rates: np.ndarray, mean_probabilities: np.ndarray) -> np.ndarray:
+    """Each gap, as a multiple of the least that counts."""
+    middle = (rates + mean_probabilities) / 2
+    rarer = np.minimum(middle, 1 - middle).clip(1e-12)
+    least = np.minimum(_SHARE_OF_RATE * rarer, _SHARE_OF_DEVIATION * np.sqrt(rarer * (1 - rarer)))
+    return np.abs(rates - mean_probabilities) / least
+
+
+def class_phrase(label: int, class_names: tuple[str, ...] | None) -> str:
+    return f"class {label if class_names is None else listing([class_names[label]])}"
+
+
+class Bias(NamedTuple):
+    """How each of `classes` did, on rows that a method was not fitted on."""
+
+    classes: np.ndarray
+    totals: Tally
+
+    @classmethod
+    def of(cls, probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray, units: np.ndarray) -> "Bias":
+        classes, said, outcomes = class_outcomes(probabilities, labels)
+        return cls(classes, tally(said, outcomes, weights, units))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return gap_sizes(self.totals.rate[0], self.totals.mean_probability[0])
+
+    @property
+    def worst(self) -> int | None:
+        """The place in `classes` of the largest gap that counts and is beyond chance. None means unbiased."""
+        is_real = np.abs(self.totals.standard_errors()[0]) > errors_by_chance(FALSE_ALARMS, len(self.classes))
+        sizes = self.sizes * is_real
+        return int(sizes.argmax()) if sizes.max() > 1 else None
+
+    def finding(self, class_names: tuple[str, ...] | None) -> str:
+        """What follows the method's name in a sentence."""
+        place = self.worst
+        assert place is not None
+        label, mean, rate = self.classes[place], self.totals.mean_probability[0, place], self.totals.rate[0, place]
+        name = class_phrase(label, class_names)
+        return f"gives {name} a mean probability of {mean:.3g}, but its share of the rows is {rate:.3g}"

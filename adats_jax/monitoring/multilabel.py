@@ -1,0 +1,220 @@
+"""`monitor` for a multi-label task. Each label is a binary task, and the tests of drift are shared.
+
+A row's expected measurements are a linear function of its labels, where a single-label task has a mean for each class.
+`weights` are those of the rows, and add up to their effective size.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.monitoring import covariate_shift
+from adats_jax.monitoring.batch import Batch
+from adats_jax.monitoring.covariate_shift import ResidualTest, residual_test_about
+from adats_jax.monitoring.detection import feature_drift
+from adats_jax.monitoring.drift import CHECK_FEATURES, Drift, advice_without_drift, novel_share
+from adats_jax.monitoring.label_shift import balancing_weights, estimate_shares, reweighted
+from adats_jax.monitoring.novelty import COMPONENTS, Novelty, fit_novelty
+from adats_jax.monitoring.reference import MAX_ROWS, PRIOR_ROWS, sample_size
+from adats_jax.numerics.effective_size import effective_weights, errors_for_95_percent, standard_error
+from adats_jax.numerics.projection import Features, Projected, Projection
+from adats_jax.numerics.softmax import Logits, PerRow, centre, scale, softmax
+from adats_jax.numerics.tally import errors_by_chance, tally
+from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+
+_FARTHEST = 20.0  # In log-odds. Beyond this, a few far-off cells would decide a mean.
+_REFIT = "Sets and flags no longer keep their promise; fit again on new labelled rows."
+
+
+def _log_odds(logits: Logits, temperature: AnyArray) -> AnyArray:
+    xp, tempered = namespace(logits), scale(centre(logits), temperature)
+    return xp.maximum(tempered[..., 1], -_FARTHEST) - xp.maximum(tempered[..., 0], -_FARTHEST)
+
+
+def _pairs(log_odds: np.ndarray) -> np.ndarray:
+    return np.asarray(softmax(np.stack([np.zeros_like(log_odds), log_odds], axis=-1)))
+
+
+@weights_record
+class LabelReference:
+    """Corrected probabilities are each label's under its temperature, with a `bias` that fits its count."""
+
+    temperature: Float[AnyArray, " classes"]
+    bias: Float[AnyArray, " classes"]
+    shares: Float[AnyArray, " classes"]  # The mean of the corrected probabilities.
+    variances: Float[AnyArray, " classes"]
+    known_sizes: Float[AnyArray, " classes"]  # The effective number of each label's known cells.
+    effective_size: Float[AnyArray, ""]
+    accuracy: Float[AnyArray, ""]  # Over cells.
+    accuracy_offset: Float[AnyArray, ""]
+    accuracy_error: Float[AnyArray, ""]  # The standard error of that offset.
+    columns: Float[AnyArray, " _"]  # The labels whose log-odds `logit_test` reads.
+    logit_test: ResidualTest
+    novelty: Novelty
+    projection: Projection | None = None
+    feature_test: ResidualTest | None = None
+
+    def row_novelty(self, logits: Logits, features: Features | None, are_raw: bool) -> PerRow:
+        """The largest log-odds take the place of the largest logit."""
+        components = None if features is None or self.projection is None else self.projection(features)[0]
+        return self.novelty(_log_odds(logits, self.temperature), components, float32(1), True)
+
+
+def _residual_test(
+    measurements: np.ndarray, posterior: np.ndarray, filled: np.ndarray, weights: np.ndarray
+) -> ResidualTest:
+    """`filled` are the labels, with the posterior where they are not known."""
+    centred = (filled - np.average(filled, axis=0, weights=weights)) * np.sqrt(weights)[:, None]
+    precision = centred.T @ centred + PRIOR_ROWS * np.eye(filled.shape[1])
+    effects = np.linalg.solve(precision, centred.T @ (measurements * np.sqrt(weights)[:, None]))
+    return residual_test_about(float32(effects), measurements, posterior, weights)
+
+
+def _chance_right(log_odds: np.ndarray, posterior: np.ndarray) -> np.ndarray:
+    """Of the classifier's own yes or no."""
+    return np.where(log_odds > 0, posterior, 1 - posterior)
+
+
+def _surplus_accuracy(rows: ClassifierOutputs, log_odds: np.ndarray, posterior: np.ndarray) -> tuple[float, float]:
+    """How much more often the known cells are right than their posterior says, and the standard error of that."""
+    assert rows.groups is not None
+    at, _ = known = np.nonzero(rows.labels >= 0)
+    residuals = ((log_odds > 0) == rows.labels)[known] - _chance_right(log_odds, posterior)[known]
+    weights = rows.row_weights[at]
+    # One cell more that may be wrong keeps the interval open when all agree.
+    return float(np.average(residuals, weights=weights)), float(
+        np.hypot(standard_error(residuals, weights, rows.groups[at]), 1 / len(at))
+    )
+
+
+def fit_label_reference(
+    outputs: ClassifierOutputs,
+    temperature: np.ndarray,
+    projection: Projection | None,
+    projected: Projected | None,
+    rng: np.random.Generator,
+    store_features: bool,
+) -> LabelReference:
+    """The groups of `outputs` are its independent units. Its unknown cells have their own logits, and the label -1."""
+    chosen = rng.permutation(len(outputs))[: sample_size(2 * outputs.num_classes, MAX_ROWS)]
+    rows = outputs.take(chosen)
+    assert rows.groups is not None
+    log_odds, weights = (
+        np.asarray(_log_odds(rows.logits, temperature)),
+        effective_weights(rows.row_weights, rows.groups),
+    )
+    bias, known = np.zeros(rows.num_classes, np.float32), rows.labels >= 0
+    for label, own in enumerate(weights * known.T):
+        counts = np.bincount(rows.labels[:, label].clip(0), own, 2)
+        bias[label] = np.diff(np.log(balancing_weights(_pairs(log_odds[:, label]), own, counts, PRIOR_ROWS)))[0]
+    posterior = _pairs(log_odds + bias)[..., 1]
+    shares, filled = np.average(posterior, axis=0, weights=weights), np.where(known, rows.labels, posterior)
+    columns, (offset, error) = (
+        np.argsort(-shares)[: covariate_shift.MEASURED_COLUMNS],
+        _surplus_accuracy(rows, log_odds, posterior),
+    )
+    components = projected.components[chosen] if projected is not None and store_features else None
+    is_embedding = projection is not None and projection.is_embedding
+    reference = LabelReference(
+        temperature=temperature,
+        bias=bias,
+        shares=float32(shares.clip(1e-9, 1 - 1e-6)),
+        variances=float32(np.average(np.square(posterior - shares), axis=0, weights=weights)),
+        known_sizes=float32(weights @ known),
+        effective_size=float32(weights.sum()),
+        accuracy=float32(np.average((log_odds > 0) == rows.labels, weights=weights[:, None] * known)),
+        accuracy_offset=float32(offset),
+        accuracy_error=float32(error),
+        columns=float32(columns),
+        logit_test=_residual_test(log_odds[:, columns], posterior, filled, weights),
+        novelty=fit_novelty((log_odds.max(axis=1),) * 2, components, is_embedding, rows.groups, rows.row_weights),
+    )
+    if projection is None or projected is None:
+        return reference
+    of_features = covariate_shift.feature_measurements(*projected.take(chosen))
+    return dataclasses.replace(
+        reference,
+        projection=dataclasses.replace(projection, basis=np.ascontiguousarray(projection.basis[:, :COMPONENTS])),
+        feature_test=_residual_test(of_features, posterior, filled, weights),
+    )
+
+
+def _label_drift(reference: LabelReference, corrected: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each label's squared change of mean probability, as a multiple of what the worst label reaches by chance."""
+    size, reference_size = weights.sum(), float(reference.effective_size)
+    means = np.average(corrected, axis=0, weights=weights)
+    spreads = np.average(np.square(corrected - means), axis=0, weights=weights)
+    # The pooled variance and half a row, since a rare label's mean is far from Gaussian.
+    pooled = (size * spreads + reference_size * reference.variances) / (size + reference_size)
+    variances = (pooled + 0.5 / min(size, reference_size)) * (1 / size + 1 / reference_size)
+    limit = errors_by_chance(covariate_shift.FALSE_ALARMS, len(means))
+    return np.square(means - reference.shares) / variances / limit**2
+
+
+def _labels_contradict(reference: LabelReference, rows: ClassifierOutputs, corrected: np.ndarray) -> bool:
+    """Whether some label has more or fewer yeses than chance allows, here and in calibration."""
+    assert rows.groups is not None
+    totals = tally(corrected, rows.labels, rows.row_weights, rows.groups)
+    errors = totals.standard_errors()[0] / np.sqrt(1 + totals.weight[0] / np.maximum(reference.known_sizes, 1))
+    return bool(np.abs(errors).max() > errors_by_chance(covariate_shift.FALSE_ALARMS, len(errors)))
+
+
+def monitor_labels(reference: LabelReference, batch: Batch) -> Drift:
+    """The rows of `batch` are preprocessed. Both it and the reference are on the host."""
+    sample, weights = batch.sample, batch.sample.row_weights
+    assert sample.groups is not None
+    log_odds = np.asarray(_log_odds(sample.logits, reference.temperature))
+    corrected, old_shares = _pairs(log_odds + reference.bias), np.column_stack([1 - reference.shares, reference.shares])
+    shares = np.array([estimate_shares(corrected[:, label], weights, old) for label, old in enumerate(old_shares)])
+    posterior = np.column_stack(
+        [reweighted(corrected[:, label], ratio)[:, 1] for label, ratio in enumerate(shares / old_shares)]
+    )
+
+    reference_size = float(reference.effective_size)
+    variance = float((shares**2 / (old_shares + 1 / reference_size)).sum(axis=1).mean()) / reference_size
+    logit_drift = reference.logit_test.drift(
+        log_odds[:, np.asarray(reference.columns, int)], posterior, weights, variance
+    )
+    of_features, is_broken = feature_drift(reference, sample, posterior, variance, logit_drift)
+    class_drift, input_drift = (
+        float(_label_drift(reference, corrected[..., 1], weights).max()),
+        max(logit_drift, of_features),
+    )
+    kind: Any = "inputs" if input_drift > 1 or is_broken else "classes" if class_drift > 1 else "none"
+
+    chances = _chance_right(log_odds, posterior if kind == "classes" else corrected[..., 1])
+    accuracy = float(np.average(chances.mean(axis=1), weights=weights))
+    if (labelled := batch.labelled) is None:
+        accuracy += float(reference.accuracy_offset)
+        # Rows vary as they did in calibration. Estimated shares add about as much again.
+        error = (
+            float(reference.accuracy_error) * np.sqrt(1 + reference_size / weights.sum()) * (1 + (kind == "classes"))
+        )
+        reach = 1.96 * error
+    else:
+        assert labelled.groups is not None
+        own = np.asarray(_log_odds(labelled.logits, reference.temperature))
+        own_corrected = _pairs(own + reference.bias)[..., 1]
+        surplus, error = _surplus_accuracy(labelled, own, own_corrected)
+        accuracy = float(np.average(_chance_right(log_odds, corrected[..., 1]).mean(axis=1), weights=weights)) + surplus
+        reach = errors_for_95_percent(labelled.row_weights, labelled.groups) * error
+        kind = "labels" if kind == "none" and _labels_contradict(reference, labelled, own_corrected) else kind
+    has_estimate = labelled is not None or kind != "inputs"
+    return Drift(
+        kind=kind,
+        accuracy=float(np.clip(accuracy, 0, 1)),
+        accuracy_interval=(max(0.0, accuracy - reach), min(1.0, accuracy + reach)) if has_estimate else (0.0, 1.0),
+        class_shares=shares[:, 1],
+        novel_share=novel_share(reference, batch, is_broken),
+        features_broken=is_broken,
+        input_drift=input_drift,
+        class_drift=class_drift,
+        calibration_accuracy=float(reference.accuracy),
+        rows=batch.rows,
+        advice=CHECK_FEATURES if is_broken else advice_without_drift(weights) if kind == "none" else _REFIT,
+        labelled=batch.labelled_rows,
+        has_estimate=has_estimate,
+    )

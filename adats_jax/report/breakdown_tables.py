@@ -1,0 +1,60 @@
+"""The tables of segments, and of the classes that are worst calibrated."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from adats_jax.evaluation.scores import SCORES
+from adats_jax.inputs.names import as_text
+from adats_jax.monitoring.segments import worst_first
+from adats_jax.report.table import Cell, Table, heading, percent_cell, score_cell
+
+_MAIN_SCORES = ("accuracy", "nll", "ece")
+_MAIN_BINARY_SCORES = ("observed_to_expected", "nll", "auroc")
+_PRINTED_SEGMENTS, _NAME_LENGTH = 20, 28  # They keep the table to a screen.
+
+
+def _with_interval(score: str, record: Mapping[str, Any]) -> Cell:
+    if score not in record:
+        return None
+    value, *ends = (score_cell(score, [one]) for one in (record[score], *record.get(f"{score}_interval", ())))
+    return f"{value} [{ends[0]}, {ends[1]}]" if ends else value
+
+
+def segment_table(segments: Mapping[Any, Mapping[str, Any]], subject: str, in_full: bool) -> Table:
+    """Unless it is `in_full`, it has the main scores of the worst segments."""
+    present = [score for score in SCORES if any(score in record for record in segments.values())]
+    main = _MAIN_BINARY_SCORES if "positive_ece" in present else _MAIN_SCORES
+    scores = [*main, *(score for score in present if in_full and score not in main)]
+    names = worst_first(segments)[: None if in_full else _PRINTED_SEGMENTS]
+    body: list[list[Cell]] = [
+        [
+            as_text(name)[: None if in_full else _NAME_LENGTH],
+            *("yes" if segments[name]["is_off"] else "no", f"{segments[name]['rows']:,}"),
+            *(_with_interval(score, segments[name]) for score in scores),
+        ]
+        for name in names
+    ]
+    guide = "The worst come first. Intervals are 95% for each segment alone; Off allows for how many were looked at."
+    if not in_full:
+        guide += (
+            f" These are {len(names)} of {len(segments):,}." * (len(names) < len(segments)) + " --json has every score."
+        )
+    return Table("segments", f"Segments, {subject}", guide, ["Segment", "Off", "Rows", *map(heading, scores)], body, 1)
+
+
+def class_table(classes: Sequence[Mapping[str, Any]]) -> Table:
+    body: list[list[Cell]] = [
+        [
+            *(one["method"], str(one["class"]), "yes" if one["is_off"] else "no"),
+            *(percent_cell(one[name], 2) for name in ("share", "mean_probability")),
+            f"{one['predicted_rows']:,}",
+            *(percent_cell(one[name], 1) for name in ("confidence", "accuracy")),
+        ]
+        for one in classes
+    ]
+    columns = ["Method", "Class", "Off", "Share %", "Mean probability %", "Predicted", "Confidence %", "Right %"]
+    guide = (
+        "A class's mean probability should be its share of the rows, and the rows that it is predicted for should be "
+        "right as often as their confidence says. Off is beyond chance, allowing for the number of classes."
+    )
+    return Table("classes", "The classes that are worst calibrated", guide, columns, body, 2)
