@@ -15,7 +15,7 @@ from adats_jax.calibrators.methods import BASELINE_METHOD, DEFAULT_METHOD, METHO
 from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold, one_temperature_results
 from adats_jax.calibrators.preprocessing import Preprocessing, label_gaps, preprocess
 from adats_jax.calibrators.sampling import sample_rows
-from adats_jax.calibrators.scaling import OneTemperature
+from adats_jax.calibrators.scaling import LogitMap, OneTemperature
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary, SummaryLeaves
 from adats_jax.calibrators.task import Fitted, Task
@@ -119,12 +119,12 @@ def _as_calibrator(common: CommonFit, fitted: Fitted) -> Calibrator:
     results, temperature, are_own = _results_to_decide_by(task, fitted)
     every_class, thresholds, flags = AllClasses.of(results, clean, temperature), None, None
     if clean.num_classes <= MAX_FLAGGED_CLASSES:
-        flags = fit_flags(every_class, input_codes(clean)[every_class.rows])
+        may_have_steps = are_own and isinstance(scaler, LogitMap) and not scaler.uses_features
+        final = scaler_results(scaler, clean.take(every_class.rows)).probabilities if may_have_steps else None
+        flags = fit_flags(every_class, input_codes(clean)[every_class.rows], final)
     if not clean.multilabel:
-        has_ties = common.preprocessing.floor is not None and (scaler.keeps_class or isinstance(scaler, OneTemperature))
-        thresholds = fit_thresholds(
-            results, clean, None if are_own else temperature, has_ties and clean.num_classes > 2
-        )
+        has_ties = common.preprocessing.floor is not None and clean.num_classes > 2
+        thresholds = fit_thresholds(results, clean, None if are_own else temperature, has_ties)
     elif flags is not None:
         thresholds = fit_label_thresholds(every_class)
     if scaler.keeps_class and common.has_mistakes and (bias := every_class.bias()).worst is not None:

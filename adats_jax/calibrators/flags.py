@@ -68,7 +68,12 @@ def _candidates(score: np.ndarray, count: int) -> np.ndarray:
 
 
 def _class_table(
-    score: np.ndarray, is_class: np.ndarray, weights: np.ndarray, units: np.ndarray, count: int
+    score: np.ndarray,
+    final_score: np.ndarray | None,
+    is_class: np.ndarray,
+    weights: np.ndarray,
+    units: np.ndarray,
+    count: int,
 ) -> np.ndarray:
     """One class's row of each field of `Flags`."""
     if not len(score):
@@ -84,14 +89,23 @@ def _class_table(
     for start in (strongest, *np.searchsorted(flagged, np.multiply(_STARTS, hits[-1]))):
         precision[start:] = np.maximum(precision[start:], np.minimum.accumulate(bounds[start:]))
     recall = _lower_bound(hits / hits[-1], effective_size(weights * is_class, units)) if hits[-1] else 0 * hits
-    share = 1 - _lower_bound(1 - flagged / flagged[-1], effective_size(weights, units))
     # Halfway to the next score, so that a tie stays on its side when the final model moves it a little.
-    threshold = np.append((score[ends[:-1]] + score[ends[:-1] + 1]) / 2, 0)
+    threshold, shares = np.append((score[ends[:-1]] + score[ends[:-1] + 1]) / 2, 0), flagged / flagged[-1]
+    most_flagged = shares
+    if final_score is not None:
+        rising = np.argsort(final_score[order])
+        below = np.append(0, np.cumsum(weights[rising]))[np.searchsorted(final_score[order][rising], threshold)]
+        most_flagged = np.maximum(shares, 1 - below / flagged[-1])
+    share = 1 - _lower_bound(1 - most_flagged, sizes / shares)
     return np.pad([threshold, precision, recall, share], ((0, 0), (0, count - len(ends))), "edge")
 
 
-def fit_flags(rows: AllClasses, inputs: np.ndarray) -> Flags:
-    """`inputs` has a code for each row, shared by equal rows."""
+def fit_flags(rows: AllClasses, inputs: np.ndarray, final: np.ndarray | None = None) -> Flags:
+    """`inputs` has a code for each row, shared by equal rows.
+
+    `final` are the final model's probabilities, for one that has steps. A step can tie rows that the folds kept apart,
+    and all of them would then count against a budget.
+    """
     is_multilabel, classes = rows.labels.ndim == 2, rows.probabilities.shape[1]
     count, repeats = int(np.clip(_MAX_VALUES // classes, _MIN_CANDIDATES, _MAX_CANDIDATES)), np.bincount(inputs)[inputs]
     tables = []
@@ -100,5 +114,8 @@ def fit_flags(rows: AllClasses, inputs: np.ndarray) -> Flags:
         outcome = rows.labels[:, label] if is_multilabel else rows.labels == label
         # Equal rows from different folds differ a little, but the final model flags all of them or none.
         score, known = np.bincount(inputs, score)[inputs] / repeats, outcome >= 0
-        tables.append(_class_table(score[known], outcome[known] > 0, rows.weights[known], rows.units[known], count))
+        final_score = None if final is None else final[:, label]
+        tables.append(
+            _class_table(score[known], final_score, outcome[known] > 0, rows.weights[known], rows.units[known], count)
+        )
     return Flags(*float32(np.stack(tables, axis=1)))

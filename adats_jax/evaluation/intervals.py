@@ -16,10 +16,10 @@ from adats_jax.runtime.chunks import pad_rows
 from adats_jax.runtime.compilation import default_settings
 from adats_jax.runtime.records import float32
 
-_DRAWS = 32  # They give a standard error to 13%, which widens an interval by 4%.
+_DRAWS = 64  # They give a standard error to 9%, which widens an interval by 2%.
 _LENGTHS = (256, 1024, 4096, 16_384)  # Each is compiled once. Of more rows, a sample gives the standard errors.
 _MAX_VALUES = 2**19  # Of the probabilities in that sample.
-_ADDED_MISTAKES = 2  # As in Agresti and Coull's interval. Without them, rows with no mistake would seem certain.
+_ADDED_ROWS = 3
 
 
 @functools.partial(jax.jit, static_argnames="bins")
@@ -48,10 +48,18 @@ def _draws(
     return jax.vmap(reweighted)(factors) | jax.vmap(noise)(signs)
 
 
-def _wrong_labels(probabilities: np.ndarray) -> np.ndarray:
-    """Each row's second choice. In a multi-label task only its first cell is known."""
-    labels = np.argsort(-probabilities, axis=-1, kind="stable")[..., 1]
-    return labels if labels.ndim == 1 else np.where(np.arange(labels.shape[1]) == 0, labels, -1)
+def _added_rows(probabilities: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Rows that count only in the resamples, and their labels. Without them, rows with no mistake would seem certain.
+
+    Two are mistakes, as in Agresti and Coull's interval. The third is a hit for the last class where that is likeliest,
+    which is what moves the average precision most. In a multi-label task each has one known cell.
+    """
+    cells = probabilities if probabilities.ndim == 2 else probabilities[:, 0]
+    rows = np.append(rng.choice(len(cells), _ADDED_ROWS - 1), cells[:, -1].argmax())
+    labels = np.append(np.argsort(-cells[rows[:-1]], axis=1, kind="stable")[:, 1], cells.shape[1] - 1)
+    if probabilities.ndim == 3:
+        labels = np.where(np.arange(probabilities.shape[1]) == 0, labels[:, None], -1)
+    return probabilities[rows], labels
 
 
 def score_intervals(
@@ -65,16 +73,16 @@ def score_intervals(
     """`scores` are those of these rows."""
     rng, units = np.random.default_rng(0), dense_codes(units)
     most = max(length for length in _LENGTHS if length * probabilities[0].size <= _MAX_VALUES or length == _LENGTHS[0])
-    rows = np.argsort(rng.permutation(units.max() + 1)[units], kind="stable")[: most - _ADDED_MISTAKES]
+    rows = np.argsort(rng.permutation(units.max() + 1)[units], kind="stable")[: most - _ADDED_ROWS]
     own_units, size = dense_codes(units[rows]), effective_size(weights[rows], units[rows])
-    added, count = rng.choice(rows, _ADDED_MISTAKES), own_units.max() + 1
-    own_units = np.r_[own_units, count + np.arange(_ADDED_MISTAKES)]
+    (added, added_labels), count = _added_rows(probabilities[rows], rng), own_units.max() + 1
+    own_units = np.r_[own_units, count + np.arange(_ADDED_ROWS)]
     arrays = (
-        float32(probabilities[np.r_[rows, added]]),
-        np.r_[labels[rows], _wrong_labels(probabilities[added])].astype(np.int32),
-        float32(np.r_[weights[rows], np.full(_ADDED_MISTAKES, weights[rows].sum() / size)]),
-        float32(rng.exponential(size=(count + _ADDED_MISTAKES, _DRAWS))[own_units]),
-        float32(rng.choice([-1, 1], (count + _ADDED_MISTAKES, _DRAWS))[own_units]),
+        float32(np.r_[probabilities[rows], added]),
+        np.r_[labels[rows], added_labels].astype(np.int32),
+        float32(np.r_[weights[rows], np.full(_ADDED_ROWS, weights[rows].sum() / size)]),
+        float32(rng.exponential(size=(count + _ADDED_ROWS, _DRAWS))[own_units]),
+        float32(rng.choice([-1, 1], (count + _ADDED_ROWS, _DRAWS))[own_units]),
     )
     length = next(length for length in _LENGTHS if length >= len(own_units))
     *padded, factors, signs = (pad_rows(array, length) for array in arrays)

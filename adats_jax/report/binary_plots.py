@@ -91,7 +91,7 @@ def rates_by_method(predicted: SetPredictions, bins: int, name: str) -> Plot:
     figure, axes = style.panels(len(curves), 3, 3.0)
     for panel, (method, own) in zip(axes, curves.items(), strict=True):
         draw_rates(panel, own, style.colour(method), None, rate_limits(curves.values()))
-        panel.set_title(f"{style.short(method)}: observed / expected {own.observed_to_expected:.2f}")
+        panel.set_title(f"{style.short(method)}\nobserved / expected {own.observed_to_expected:.2f}")
     figure.supxlabel(f"probability of {_positive_name(predicted)}", fontsize=9)
     figure.supylabel("observed rate", fontsize=9)
     return Plot(name, f"Probability against observed rate on {predicted.name}", _HOW_TO_READ, figure)

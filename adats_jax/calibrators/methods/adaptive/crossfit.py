@@ -52,15 +52,16 @@ def _tempered_results(
     temperature: AnyArray, pooling: Pooling | None, logits: Logits, labels: AnyArray, correction: Logits
 ) -> tuple:
     logs = tempered_logs(temperature, logits)
-    factor = nearest_factor(logs, from_stack(pooling, correction, logs), stop_early=True)
-    return row_results(scale(logs, 1 / factor), labels)
+    correction = from_stack(pooling, correction, logs)
+    results = row_results(scale(logs, 1 / nearest_factor(logs, correction, stop_early=True)), labels)
+    return results, None if pooling is not None else (logs + correction).argmax(axis=-1) != logs.argmax(axis=-1)
 
 
 def _fused_results(
     temperature: AnyArray, pooling: Pooling | None, logits: Logits, labels: AnyArray, correction: Logits
 ) -> tuple:
     logs = tempered_logs(temperature, logits)
-    return row_results(logs + from_stack(pooling, correction, logs), labels)
+    return row_results(logs + from_stack(pooling, correction, logs), labels), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +85,8 @@ class _CrossValidation:
         function = Partial(
             _tempered_results if self.keeps_class else _fused_results, self.task.temperature, self.stacking.pooling
         )
-        results = OutOfFold(rows, *map_rows(function, outputs.logits, outputs.labels[rows], correction, rows=rows))
-        return results._replace(sampling_factors=self.stacking.sampling_factors)
+        results, is_held = map_rows(function, outputs.logits, outputs.labels[rows], correction, rows=rows)
+        return OutOfFold(rows, *results)._replace(sampling_factors=self.stacking.sampling_factors, is_held=is_held)
 
     def gain(self, baseline_nll: np.ndarray, nll: np.ndarray) -> _Gain:
         weights = self.stacking.weights
