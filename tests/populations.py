@@ -52,6 +52,12 @@ def copies(rng, rows):
 KINDS = {kind.__name__: kind for kind in (rare_classes, two_classes, ties, groups, weights, copies)}
 
 
+def down_sampled(rng, rows, shift=3.5):
+    """2.1% of the rows are positive, and the scores are too high, as after training on down-sampled negatives."""
+    truth = rng.normal(-4.6, 1.3, rows)
+    return {"logits": np.float32(truth + shift), "labels": (rng.random(rows) < expit(truth)).astype(int)}
+
+
 def few_inputs(rng, rows):
     """Four yes/no features. The classifier is linear, and misses that the first two interact."""
     features = rng.integers(2, size=(rows, 4))

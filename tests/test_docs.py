@@ -4,6 +4,7 @@ import doctest
 import inspect
 import re
 
+import numpy as np
 import pytest
 
 import adats_jax
@@ -55,3 +56,7 @@ def test_the_guide_runs_from_top_to_bottom(tmp_path, monkeypatch):
     )
     assert adapted == frozen and "its probabilities stay" in str(names["adapted"].summary)
     assert tracked < 0.9 * frozen
+    later, costs = names["later"], names["costs"]
+    as_it_came = (np.c_[1 - later["probability"], later["probability"]] @ costs).argmin(axis=1)
+    assert names["paid"] < 0.5 * costs[later["label"].astype(int), as_it_came].mean()
+    assert names["scores"]["segments"]["phone"]["is_off"] and names["caught"][later["label"]].mean() > 0.8

@@ -8,6 +8,7 @@ from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
+from sklearn.model_selection import TunedThresholdClassifierCV
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -74,3 +75,12 @@ def test_tables_with_gaps_and_sparse_text():
     texts = [f"{NAMES[label]} word{row} other{row}" for row, label in enumerate(TRAIN.logits.argmax(axis=1))]
     model = AdaTSClassifier(make_pipeline(TfidfVectorizer(), MultinomialNB()), cv=2).fit(texts, TRAIN.labels)
     assert model.calibrators_[0].feature_width == 128 and model.predict(["cat"]).tolist() == [1]
+
+
+@pytest.mark.parametrize("wrap", [FrozenEstimator, lambda tuned: make_pipeline(FunctionTransformer(), tuned)])
+def test_a_tuned_threshold_keeps_its_operating_point(wrap):
+    rare = (TRAIN.labels == 0) & (np.arange(1000) % 3 == 0)
+    tuned = TunedThresholdClassifierCV(LogisticRegression(), cv=2, thresholds=10).fit(TRAIN.features, rare)
+    model = AdaTSClassifier(wrap(tuned), "temperature", cv=2).fit(TRAIN.features, rare)
+    np.testing.assert_array_equal(model.predict(TEST.features), tuned.predict(TEST.features))
+    assert model.predict(TEST.features).sum() > 3 * model.predict_proba(TEST.features).argmax(axis=1).sum()

@@ -116,8 +116,8 @@ def open_outputs(
             file = from_table(name, open_frame(data), names, schema, multilabel)
         else:
             file = _open(name, Path(data), names, schema, multilabel)
-    # Rows that come after the calibration rows need not have groups or weights.
-    for role in KNOWN.keys() - ({"groups", "sample_weight"} if schema else set()):
+    # Rows that come after the calibration rows need not have groups or weights. Only scored rows need segments.
+    for role in KNOWN.keys() - {"by"} - ({"groups", "sample_weight"} if schema else set()):
         if names.given(role) is not None and role not in file.roles:
             raise InputError(f"{name} has no {names.given(role)!r} for the {role}; {file.holds}")
     return file

@@ -78,12 +78,18 @@ def _chance_right(log_odds: np.ndarray, posterior: np.ndarray) -> np.ndarray:
     return np.where(log_odds > 0, posterior, 1 - posterior)
 
 
+def _cell_weights(rows: ClassifierOutputs) -> np.ndarray:
+    """Each label counts alike, however few of its cells are known."""
+    weights = rows.row_weights[:, None] * (rows.labels >= 0)
+    return weights / weights.sum(axis=0).clip(1e-30)
+
+
 def _surplus_accuracy(rows: ClassifierOutputs, log_odds: np.ndarray, posterior: np.ndarray) -> tuple[float, float]:
     """How much more often the known cells are right than their posterior says, and the standard error of that."""
     assert rows.groups is not None
     at, _ = known = np.nonzero(rows.labels >= 0)
     residuals = ((log_odds > 0) == rows.labels)[known] - _chance_right(log_odds, posterior)[known]
-    weights = rows.row_weights[at]
+    weights = _cell_weights(rows)[known]
     # One cell more that may be wrong keeps the interval open when all agree.
     return float(np.average(residuals, weights=weights)), float(
         np.hypot(standard_error(residuals, weights, rows.groups[at]), 1 / len(at))
@@ -125,7 +131,7 @@ def fit_label_reference(
         variances=float32(np.average(np.square(posterior - shares), axis=0, weights=weights)),
         known_sizes=float32(weights @ known),
         effective_size=float32(weights.sum()),
-        accuracy=float32(np.average((log_odds > 0) == rows.labels, weights=weights[:, None] * known)),
+        accuracy=float32(np.average((log_odds > 0) == rows.labels, weights=_cell_weights(rows))),
         accuracy_offset=float32(offset),
         accuracy_error=float32(error),
         columns=float32(columns),

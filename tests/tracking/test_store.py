@@ -144,6 +144,11 @@ def test_a_store_of_version_one_still_opens(tmp_path):
     assert tracker.to_label(5).tolist() == expected["asked"]
     tracker.label(expected["asked"], [0] * 5)
     assert tracker.history()[-1]["labelled"] == 5
+    before, ids = tracker.history(), [f"new {row}" for row in range(len(rows[0]))]
+    tracker.observe(*rows, ids=ids, period=before[-1]["period"], by=np.arange(len(ids)) % 2)  # This migrates it.
+    *earlier, last = Tracker.open(folder).history()
+    assert [one["rows"] for one in earlier] == [one["rows"] for one in before[:-1]] and last["labelled"] == 5
+    assert last["rows"] - before[-1]["rows"] == sum(last["segments"][name]["rows"] for name in "01") == len(ids)
 
 
 @pytest.mark.processes
