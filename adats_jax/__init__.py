@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from adats_jax.calibrators.methods import register_method
     from adats_jax.comparison import compare
     from adats_jax.evaluation.evaluate import evaluate
+    from adats_jax.inputs.top_logprobs import from_top_logprobs
     from adats_jax.monitoring.drift import Drift
     from adats_jax.report.user_axes import plot_reliability
     from adats_jax.tracking.tracker import Tracker
@@ -31,6 +32,7 @@ __all__ = [
     "evaluate",
     "fit",
     "fit_seeds",
+    "from_top_logprobs",
     "load",
     "metrics",
     "plot_reliability",
@@ -46,6 +48,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "fit": "calibrators.fitting",
     "fit_seeds": "calibrators.fitting",
+    "from_top_logprobs": "inputs.top_logprobs",
     "load": "calibrators.calibrator",
     "plot_reliability": "report.user_axes",
     "register_method": "calibrators.methods",

@@ -55,3 +55,59 @@ def test_a_hugging_face_classifier(task):
     np.testing.assert_allclose(
         model.classifier(torch.tensor(outputs["features"][kept])).detach(), outputs["logits"][kept], atol=1e-6
     )
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("family", ["GPT2", "Qwen2"])
+def test_a_decoder_gives_the_features_of_the_token_that_it_pools(family, side):
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config = getattr(transformers, f"{family}Config")(vocab_size=20, num_labels=3, pad_token_id=0, **sizes)
+    model, batches = getattr(transformers, f"{family}ForSequenceClassification")(config), []
+    for length in (5, 7):
+        is_token = torch.arange(length) < torch.tensor([[2], [length], [3]])
+        is_token = is_token.flip(1) if side == "left" else is_token
+        batches.append({"input_ids": torch.randint(1, 20, (3, length)) * is_token, "attention_mask": is_token})
+    for layer in (None, "score"):
+        outputs = collect(model, batches, layer)
+        assert outputs["features"].shape == (6, 8)
+        np.testing.assert_allclose(
+            model.score(torch.tensor(outputs["features"])).detach(), outputs["logits"], atol=1e-6
+        )
+    with pytest.raises(adats_jax.InputError, match="another shape in each batch"):
+        collect(model, batches, "transformer.ln_f" if family == "GPT2" else "model.norm")
+
+
+def test_other_heads_give_their_pooled_input_or_are_refused():
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    images, pool = torch.randn(6, 3, 5, 5), [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    # The linear layer, as in a squeeze-and-excitation block, is the last one but is not the head.
+    body, head = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Linear(3, 3)), nn.Conv2d(8, 4, 1)
+    maps = body(images).detach()
+    for tail in ([pool[0], head, pool[1]], [head, *pool], [head, nn.ReLU(inplace=True), *pool]):
+        features = collect(nn.Sequential(body, *tail), [images])["features"]
+        np.testing.assert_allclose(features, maps.mean((2, 3)), atol=1e-6)
+    for after in (nn.LogSoftmax(1), nn.Softmax(1), nn.Tanh()):
+        assert collect(nn.Sequential(body, *pool, nn.Linear(8, 4), after), [images])["features"].shape == (6, 8)
+    segmented = collect(nn.Sequential(body, head), [(images, torch.randint(4, (6, 1, 3, 3)))])
+    np.testing.assert_allclose(segmented["features"], maps, atol=1e-6)
+    assert adats_jax.fit(**segmented, class_axis=1, method="temperature").feature_width == 8
+    with pytest.raises(adats_jax.InputError, match="features are not known"):
+        collect(nn.Sequential(body, head, nn.AdaptiveMaxPool2d(1), nn.Flatten()), [images])
+
+
+def test_a_compiled_model_that_has_run():
+    import torch
+    from torch import nn
+
+    model, rows = nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Linear(8, 3)).eval(), torch.randn(4, 5)
+    compiled = torch.compile(model, backend="eager")
+    with torch.no_grad():
+        compiled(rows)
+    for layer in (None, "2"):
+        np.testing.assert_allclose(collect(compiled, [rows], layer)["features"], model[:2](rows).detach(), atol=1e-6)

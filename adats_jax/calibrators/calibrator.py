@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 import os
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary
 from adats_jax.calibrators.targets import Targets
 from adats_jax.errors import warn
-from adats_jax.files.atomic import write_atomically
 from adats_jax.inputs.arrays import Values, is_traced
 from adats_jax.inputs.labels import label_matrix, optional_class_indices
 from adats_jax.inputs.rows import UncheckedRows, arrange_like
@@ -95,12 +94,16 @@ class Calibrator:
         """A pickle holds the `.adats` bytes and names a function of the top package, so it outlives any move."""
         return importlib.import_module("adats_jax").calibrator_from_bytes, (adats.to_bytes(self._state),)
 
-    def _rows(self, logits: Any, probabilities: Any, features: Any) -> UncheckedRows:
-        return arrange_like(self._state.schema, logits, probabilities, features)
+    def _rows(self, logits: Any, probabilities: Any, features: Any, class_axis: int | None) -> UncheckedRows:
+        return arrange_like(self._state.schema, logits, probabilities, features, class_axis=class_axis)
+
+    def _answer(self, name: str, rows: UncheckedRows, key: jax.Array | None = None, **targets: Any) -> Any:
+        return rows.restored(make_predictor(self._state, name, **targets)(rows, key)[name])
 
     def _indices(self, labels: Any, rows: UncheckedRows, ignore_label: Any) -> np.ndarray | None:
         if labels is None:
             return None
+        labels = rows.aligned(labels, "labels")
         if self.multilabel:
             return label_matrix(labels, (*rows.leading, self.num_classes), self.class_names, ignore_label)
         return optional_class_indices(labels, rows.leading, self.num_classes, self.class_names, ignore_label, rows.name)
@@ -111,6 +114,7 @@ class Calibrator:
         features: Values | None = None,
         *,
         probabilities: Values | None = None,
+        class_axis: int | None = None,
         key: jax.Array | None = None,
     ) -> np.ndarray | jax.Array:
         """Calibrated probabilities: softmax(logits / T), plus a correction for `adats-fused`.
@@ -119,6 +123,8 @@ class Calibrator:
             logits: `(..., classes)`, or one column for a binary task. A DataFrame's columns are matched by name.
             features: `(..., width)`, if `uses_features`. A DataFrame's columns are matched by name.
             probabilities: in place of `logits`.
+            class_axis: the axis of the classes; the result has them there too. By default it is that of the fit if
+                its length is right, and else the last.
             key: a PRNG key, with which `adats-paper` samples its latent as the authors' release does.
 
         Returns:
@@ -129,8 +135,7 @@ class Calibrator:
             >>> calibrated.shape, bool((calibrated.argmax(axis=1) == logits.argmax(axis=1)).all())
             ((1000, 4), True)
         """
-        predictor = make_predictor(self._state, "probabilities")
-        return predictor(self._rows(logits, probabilities, features), key)["probabilities"]
+        return self._answer("probabilities", self._rows(logits, probabilities, features, class_axis), key)
 
     def temperature(
         self,
@@ -138,6 +143,7 @@ class Calibrator:
         features: Values | None = None,
         *,
         probabilities: Values | None = None,
+        class_axis: int | None = None,
         key: jax.Array | None = None,
     ) -> np.ndarray | jax.Array:
         """The temperature T of each row. Above 1, the classifier was overconfident there.
@@ -146,6 +152,7 @@ class Calibrator:
             logits: as for `predict_proba`.
             features: as for `predict_proba`.
             probabilities: in place of `logits`.
+            class_axis: as for `predict_proba`.
             key: as for `predict_proba`.
 
         Returns:
@@ -155,8 +162,7 @@ class Calibrator:
             >>> calibrator.temperature(logits, features=features).shape
             (1000,)
         """
-        predictor = make_predictor(self._state, "temperature")
-        return predictor(self._rows(logits, probabilities, features), key)["temperature"]
+        return self._answer("temperature", self._rows(logits, probabilities, features, class_axis), key)
 
     def predict_set(
         self,
@@ -164,6 +170,7 @@ class Calibrator:
         features: Values | None = None,
         *,
         probabilities: Values | None = None,
+        class_axis: int | None = None,
         coverage: float = 0.95,
         per_class: bool = False,
     ) -> np.ndarray | jax.Array:
@@ -179,6 +186,7 @@ class Calibrator:
             logits: as for `predict_proba`.
             features: as for `predict_proba`.
             probabilities: in place of `logits`.
+            class_axis: as for `predict_proba`.
             coverage: the share of sets that should hold the true class.
             per_class: keep that promise within each true class. It needs 1 / (1 - coverage) rows of each.
 
@@ -190,8 +198,12 @@ class Calibrator:
             >>> round(float(sets[range(1000), labels].mean()), 1)
             0.9
         """
-        predictor = make_predictor(self._state, "prediction_set", coverage=coverage, per_class=per_class)
-        return predictor(self._rows(logits, probabilities, features))["prediction_set"]
+        return self._answer(
+            "prediction_set",
+            self._rows(logits, probabilities, features, class_axis),
+            coverage=coverage,
+            per_class=per_class,
+        )
 
     def threshold(self, accuracy: float = 0.99) -> float:
         """A confidence above which rows reach `accuracy`, for at least 9 calibration sets in 10.
@@ -223,6 +235,7 @@ class Calibrator:
         features: Values | None = None,
         *,
         probabilities: Values | None = None,
+        class_axis: int | None = None,
         accuracy: float = 0.99,
     ) -> np.ndarray | jax.Array:
         """Which rows are sure enough to answer: those whose confidence reaches `threshold(accuracy)`.
@@ -231,6 +244,7 @@ class Calibrator:
             logits: as for `predict_proba`.
             features: as for `predict_proba`.
             probabilities: in place of `logits`.
+            class_axis: as for `predict_proba`.
             accuracy: the share of accepted rows that should be right.
 
         Returns:
@@ -241,8 +255,7 @@ class Calibrator:
             >>> bool((logits.argmax(axis=1) == labels)[answered].mean() > 0.9)
             True
         """
-        predictor = make_predictor(self._state, "accepted", accuracy=accuracy)
-        return predictor(self._rows(logits, probabilities, features))["accepted"]
+        return self._answer("accepted", self._rows(logits, probabilities, features, class_axis), accuracy=accuracy)
 
     def decide(
         self,
@@ -250,6 +263,7 @@ class Calibrator:
         features: Values | None = None,
         *,
         probabilities: Values | None = None,
+        class_axis: int | None = None,
         costs: Values,
     ) -> np.ndarray | jax.Array:
         """The action of least expected cost for each row. It is only as good as the probabilities.
@@ -258,6 +272,7 @@ class Calibrator:
             logits: as for `predict_proba`.
             features: as for `predict_proba`.
             probabilities: in place of `logits`.
+            class_axis: as for `predict_proba`.
             costs: `costs[true class][action]`, for any number of actions, such as pass, block and review. A gain is a
                 negative cost. A multi-label task takes the rows no and yes, for all labels or for each.
 
@@ -270,7 +285,7 @@ class Calibrator:
             >>> bool((reviewed == (calibrator.predict_proba(logits, features).max(axis=1) < 0.8)).all())
             True
         """
-        return make_predictor(self._state, "action", costs=costs)(self._rows(logits, probabilities, features))["action"]
+        return self._answer("action", self._rows(logits, probabilities, features, class_axis), costs=costs)
 
     def flag(
         self,
@@ -278,6 +293,7 @@ class Calibrator:
         features: Values | None = None,
         *,
         probabilities: Values | None = None,
+        class_axis: int | None = None,
         precision: float | None = None,
         recall: float | None = None,
         share: float | None = None,
@@ -293,6 +309,7 @@ class Calibrator:
             logits: as for `predict_proba`.
             features: as for `predict_proba`.
             probabilities: in place of `logits`.
+            class_axis: as for `predict_proba`.
             precision: at least this share of the flagged rows should be of the class.
             recall: or, at least this share of the class's rows should be flagged.
             share: or, at most this share of all rows should be flagged.
@@ -306,8 +323,8 @@ class Calibrator:
             >>> bool(flagged[labels == 2].mean() > 0.9)
             True
         """
-        targets = {"precision": precision, "recall": recall, "share": share, "positive": positive}
-        return make_predictor(self._state, "flagged", **targets)(self._rows(logits, probabilities, features))["flagged"]
+        targets: Any = {"precision": precision, "recall": recall, "share": share, "positive": positive}
+        return self._answer("flagged", self._rows(logits, probabilities, features, class_axis), **targets)
 
     def novelty(
         self,
@@ -315,6 +332,7 @@ class Calibrator:
         features: Values | None = None,
         *,
         probabilities: Values | None = None,
+        class_axis: int | None = None,
     ) -> np.ndarray | jax.Array:
         """The share of calibration rows that are more typical than each row.
 
@@ -324,6 +342,7 @@ class Calibrator:
             logits: as for `predict_proba`.
             features: optional, and much the stronger with them.
             probabilities: in place of `logits`.
+            class_axis: as for `predict_proba`.
 
         Returns:
             float32, shaped `(...)`: uniform on rows like the calibration rows, and near 1 for those of no known class.
@@ -332,7 +351,7 @@ class Calibrator:
             >>> round(float(calibrator.novelty(logits, features=features).mean()), 1)
             0.5
         """
-        return make_predictor(self._state, "novelty")(self._rows(logits, probabilities, features))["novelty"]
+        return self._answer("novelty", self._rows(logits, probabilities, features, class_axis))
 
     def monitor(
         self,
@@ -340,6 +359,7 @@ class Calibrator:
         features: Values | None = None,
         *,
         probabilities: Values | None = None,
+        class_axis: int | None = None,
         class_shares: Shares = None,
         labels: Values | None = None,
         ignore_label: int | str | None = IGNORE_LABEL,
@@ -352,6 +372,7 @@ class Calibrator:
             logits: at least 50 rows; a thousand is a good number.
             features: optional. With them it sees more, and checks the features too.
             probabilities: in place of `logits`.
+            class_axis: as for `predict_proba`.
             class_shares: None if unknown, `"same"` as in calibration, or one share for each class.
             labels: optional, and may be mostly `ignore_label`. The estimate of accuracy then rests on them. They may
                 be of rows chosen by their scores, but not by their outcomes; for those, use a `Tracker`.
@@ -369,7 +390,10 @@ class Calibrator:
             >>> calibrator.monitor(logits[labels < 2], features=features[labels < 2]).kind
             'classes'
         """
-        sampler, rows = drift.batch_sampler(self._state, "monitor"), self._rows(logits, probabilities, features)
+        sampler, rows = (
+            drift.batch_sampler(self._state, "monitor"),
+            self._rows(logits, probabilities, features, class_axis),
+        )
         sampler.add(rows, self._indices(labels, rows, ignore_label), groups, sample_weight)
         return drift.monitor(self._state, sampler.batch(), class_shares)
 
@@ -379,6 +403,7 @@ class Calibrator:
         features: Values | None = None,
         *,
         probabilities: Values | None = None,
+        class_axis: int | None = None,
         class_shares: Shares = None,
         labels: Values | None = None,
         ignore_label: int | str | None = IGNORE_LABEL,
@@ -394,6 +419,7 @@ class Calibrator:
             logits: at least 50 rows; a thousand is a good number.
             features: needed if the method uses them, and ignored otherwise.
             probabilities: in place of `logits`.
+            class_axis: as for `predict_proba`.
             class_shares: as for `monitor`. Wrong shares do harm, so give them only if you know them.
             labels: as for `monitor`. The more there are, the more they count.
             ignore_label: as for `monitor`.
@@ -408,20 +434,23 @@ class Calibrator:
             >>> "other class shares" in adapted.summary.adaptation
             True
         """
-        sampler, rows = drift.batch_sampler(self._state, "adapt"), self._rows(logits, probabilities, features)
+        sampler, rows = (
+            drift.batch_sampler(self._state, "adapt"),
+            self._rows(logits, probabilities, features, class_axis),
+        )
         sampler.add(rows, self._indices(labels, rows, ignore_label), groups, sample_weight)
         return Calibrator(drift.adapt(self._state, sampler.batch(), class_shares).on_device())
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write one `.adats` file, atomically. Every later release opens it.
 
         Args:
-            path: where to write it.
+            path: where to write it; or a binary file object, which is left open.
 
         Examples:
             >>> calibrator.save("model.adats")
         """
-        write_atomically(path, adats.to_bytes(self._state))
+        adats.write(self._state, path)
 
     def export_onnx(
         self,
@@ -460,11 +489,11 @@ class Calibrator:
         export(make_predictor(self._state, "probabilities", "temperature", **targets._asdict()), path)
 
 
-def load(path: str | os.PathLike[str]) -> Calibrator:
+def load(path: str | os.PathLike[str] | IO[bytes]) -> Calibrator:
     """Open a file that `Calibrator.save` wrote in this or any earlier release.
 
     Args:
-        path: an `.adats` file.
+        path: an `.adats` file; or a binary file object, which is read from its position to its end.
 
     Returns:
         The calibrator.

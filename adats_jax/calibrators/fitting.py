@@ -13,7 +13,7 @@ from adats_jax.calibrators.cross_fitting import cross_fitted, scaler_results, ta
 from adats_jax.calibrators.flags import fit_flags
 from adats_jax.calibrators.methods import BASELINE_METHOD, DEFAULT_METHOD, METHODS, check_options, find_method
 from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold, one_temperature_results
-from adats_jax.calibrators.preprocessing import Preprocessing, label_gaps, preprocess
+from adats_jax.calibrators.preprocessing import Preprocessing, find_filler, label_gaps, mask_filler, preprocess
 from adats_jax.calibrators.sampling import sample_rows
 from adats_jax.calibrators.scaling import LogitMap, OneTemperature
 from adats_jax.calibrators.state import State
@@ -64,6 +64,8 @@ def _sample(rows: CalibrationSet, rng: np.random.Generator) -> tuple[Calibration
 def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> CommonFit:
     """Sanity checks, preprocessing, one temperature, the projection of the features, and the reference."""
     refuse_if_forked()
+    if (filler := None if rows.schema.from_probabilities else find_filler(rows.clean)) is not None:
+        rows = mask_filler(rows, filler)
     seed, gaps = check_whole_number(seed, "seed", 0, MAX_SEED), label_gaps(rows.clean)
     sanity_checks.refuse_huge_scores(rows.clean, gaps)
     impossible = sum(int(np.isinf(one).sum()) for one in (gaps, *map(label_gaps, rows.copies)))
@@ -72,7 +74,7 @@ def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> 
     as_given, factors = _sample(rows, sample_rng)
     rows, sample = (one.map(ClassifierOutputs.with_unknown_cells_masked) for one in (rows, as_given))
     has_mistakes = bool(gaps.any())
-    notes = sanity_checks.label_notes(rows, impossible, has_mistakes)
+    notes = sanity_checks.label_notes(rows, impossible, has_mistakes, filler)
     for note in notes:
         warn(note)
     temperature = best_temperature(rows.clean) if has_mistakes else float32(np.ones(gaps.shape[1:]))
@@ -96,7 +98,7 @@ def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> 
     notes += sanity_checks.independence_notes(clean)
     summary = Summary("", len(rows.clean), float(np.median(temperature)), notes=tuple(notes))
     task = Task(rows, seed, summary, temperature, sample, factors, baseline, projection, projected, store_features)
-    return CommonFit(task, preprocessing, has_mistakes, reference, of_labels)
+    return CommonFit(task, dataclasses.replace(preprocessing, filler=filler), has_mistakes, reference, of_labels)
 
 
 def _results_to_decide_by(task: Task, fitted: Fitted) -> tuple[OutOfFold, np.ndarray, bool]:
@@ -233,6 +235,7 @@ def fit(
     sample_weight: Values | None = None,
     class_shares: Shares = None,
     multilabel: bool = False,
+    class_axis: int | None = None,
     store_features: bool = True,
     **options: float,
 ) -> Calibrator:
@@ -264,6 +267,8 @@ def fit(
             to match.
         multilabel: each column is a yes or no of its own, and `labels` is a matrix of 0 and 1, with `ignore_label`
             in any cell that is not known.
+        class_axis: the axis of the classes, if it is not the last: 1 for `(batch, classes, height, width)`. Features
+            have their width there, and labels may have an axis of length 1 there.
         store_features: False keeps the features of single calibration rows out of the calibrator. `novelty` then
             reads only the logits, and `adats` and `adats-fused` do without neighbours, which bring most of their gain.
             Class means remain, so a class of one row still shows that row.
@@ -298,6 +303,7 @@ def fit(
         sample_weight=sample_weight,
         multilabel=multilabel,
         class_shares=class_shares,
+        class_axis=class_axis,
     )
     return fit_sets([rows], [seed], method, store_features, **options)[0]
 

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Float
 
 from adats_jax.calibrators.best_temperature import best_temperature
@@ -12,13 +13,15 @@ from adats_jax.inputs.schema import Schema
 from adats_jax.limits import MASKED_GAP
 from adats_jax.numerics.effective_size import effective_size
 from adats_jax.numerics.projection import Features
-from adats_jax.numerics.softmax import MASKED, Logits, at_labels, centre, flushed_exp, log_softmax, scale
+from adats_jax.numerics.softmax import MASKED, Logits, at_labels, centre, flushed_exp, largest, log_softmax, scale
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
 
 _SEARCH_VALUES = 2**19  # The search fits 15 temperatures, so it uses a sample of this many probabilities.
 _BELOW_THE_SMALLEST = float(np.log(20))  # The default floor is a twentieth of the smallest probability seen.
 _NATS_TO_MOVE = 2.0  # The default gives way to a floor that gains this much: a likelihood-ratio test at 5%.
+_HIGHEST_FILLER = -99.0  # People fill with -99, -100, -1000 or -9999. No softmax in float32 can tell them from -inf.
+_FILLED_ROWS, _NEAR_THE_FILLER = 0.01, 0.75
 _MISSING = -1  # Categories count from 0.
 
 
@@ -57,16 +60,39 @@ class Encoding:
         return xp.concatenate([numbers, (codes == self.codes).astype("float32")], axis=1)
 
 
+def without_filler(filler: AnyArray, logits: Logits) -> Logits:
+    """Half precision moves a filler a little, so whatever is near it counts. A row's largest logit always stays."""
+    is_filler = (logits < _NEAR_THE_FILLER * filler) & (logits < largest(logits))
+    return namespace(logits).where(is_filler, MASKED, logits)
+
+
+def find_filler(outputs: ClassifierOutputs) -> np.ndarray | None:
+    """A very low logit that many rows have exactly, with nothing else half as low."""
+    if outputs.multilabel or outputs.num_classes == 2:  # There it may be a score that was clipped.
+        return None
+    logits = outputs.logits[:: max(1, outputs.logits.size // _SEARCH_VALUES)]
+    finite = logits[logits > -MASKED_GAP]
+    if (lowest := finite.min(initial=0)) > _HIGHEST_FILLER or np.mean((logits == lowest).any(axis=1)) < _FILLED_ROWS:
+        return None
+    return float32(lowest) if (finite[finite != lowest] > lowest / 2).all() and (finite == lowest).sum() > 2 else None
+
+
 @weights_record
 class Preprocessing:
     floor: Floor | None = None
     encoding: Encoding | None = None
+    filler: Float[AnyArray, ""] | None = None  # A logit such as -9999 that stands for -inf.
 
     def __call__(self, logits: Logits, features: Any) -> tuple[Logits, Any]:
+        logits = logits if self.filler is None else without_filler(self.filler, logits)
         return (
             logits if self.floor is None else self.floor(logits),
             features if self.encoding is None or features is None else self.encoding(features),
         )
+
+
+def mask_filler(rows: CalibrationSet, filler: np.ndarray) -> CalibrationSet:
+    return rows.map(lambda one: dataclasses.replace(one, logits=map_rows(Partial(without_filler, filler), one.logits)))
 
 
 def label_gaps(outputs: ClassifierOutputs) -> np.ndarray:

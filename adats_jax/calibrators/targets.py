@@ -1,6 +1,7 @@
 """From what a user asks for, such as a coverage or a precision, to the thresholds that `answer` reads."""
 
 import numbers
+import weakref
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,9 @@ from adats_jax.inputs.costs import check_costs, positive_class
 from adats_jax.inputs.names import listing
 
 _IF_UNMET = {"precision": "nothing", "recall": "every row", "share": "nothing"}
+_PLAIN_TYPES = frozenset((type(None), bool, int, float, str, np.float64, np.float32))
+_MAX_KEPT = 64  # Look-ups for one calibrator. A service asks for a few targets, and a sweep for each only once.
+_looked_up: "weakref.WeakKeyDictionary[State, dict[Any, tuple[Model, list[str]]]]" = weakref.WeakKeyDictionary()
 
 
 class Targets(NamedTuple):
@@ -44,59 +48,69 @@ class Targets(NamedTuple):
         return [name for name, is_asked in asked.items() if is_asked]
 
 
-def _check_target(state: State, name: str, target: Any) -> None:
+def _check_target(state: State, cautions: list[str], name: str, target: Any) -> None:
     if not is_traced(target) and not (isinstance(target, numbers.Real | jax.Array) and 0 < float(target) < 1):
         raise InputError(f"{name} is {target!r}, but must be a fraction such as {0.01 if name == 'share' else 0.95}")
     if state.adjustment is not None and state.tracked is None:
-        warn(f"this calibrator was adapted to drift, which voids the promise of {name}; fit it again on new labels")
+        cautions.append(
+            f"this calibrator was adapted to drift, which voids the promise of {name}; fit it again on new labels"
+        )
 
 
-def _set_threshold(state: State, coverage: Any, per_class: bool) -> Any:
+def _set_threshold(state: State, cautions: list[str], coverage: Any, per_class: bool) -> Any:
     thresholds = state.require_thresholds("a target coverage")
-    _check_target(state, "coverage", coverage)
+    _check_target(state, cautions, "coverage", coverage)
     if state.tracked is not None and per_class:
-        warn("a tracker keeps no promise for each class, so these are the thresholds of the fit, which drift voids")
+        cautions.append(
+            "a tracker keeps no promise for each class, so these are the thresholds of the fit, which drift voids"
+        )
     elif state.tracked is not None:
         held = state.tracked.coverage
         if not is_traced(coverage, held) and abs(float(coverage) - float(held)) > 1e-6:
-            warn(f"this calibrator's tracker holds a coverage of {float(held):.6g}; that of {coverage} is no promise")
+            cautions.append(
+                f"this calibrator's tracker holds a coverage of {float(held):.6g}; that of {coverage} is no promise"
+            )
         with jax.ensure_compile_time_eval():
             return state.tracked.for_coverage(coverage)
     with jax.ensure_compile_time_eval():
         threshold = thresholds.for_coverage(coverage, state.schema.num_classes, bool(per_class))
     if not is_traced(threshold) and (unbounded := int(np.sum(np.asarray(threshold) == 0))):
         which = f"{unbounded} of the classes, so these are" if per_class else "that, so every class is"
-        warn(
+        cautions.append(
             f"a coverage of {coverage} needs more independent calibration rows than there were for {which} in every set"
         )
     return threshold
 
 
-def _accept_threshold(state: State, accuracy: Any) -> Any:
+def _accept_threshold(state: State, cautions: list[str], accuracy: Any) -> Any:
     _, thresholds = state.require_reference("a target accuracy")
-    _check_target(state, "accuracy", accuracy)
+    _check_target(state, cautions, "accuracy", accuracy)
     with jax.ensure_compile_time_eval():
         threshold = (state.tracked or thresholds).for_accuracy(accuracy)
     if not is_traced(threshold) and np.isinf(np.asarray(threshold)):
         source, most = "calibration rows", float(np.asarray(thresholds.accuracy).max())
         if state.tracked is not None:
             source, most = "tracker's labels", state.tracked.highest_accuracy
-        warn(
+        cautions.append(
             f"no threshold reaches an accuracy of {accuracy} with {CONFIDENCE_LEVEL:.0%} confidence, so nothing is "
             f"accepted. The most that the {source} can promise is {most:.4f}; lower the target, or add independent rows"
         )
     return threshold
 
 
-def _warn_if_unmet(state: State, name: str, target: Any, thresholds: np.ndarray, label: int) -> None:
+def _note_if_unmet(
+    state: State, cautions: list[str], name: str, target: Any, thresholds: np.ndarray, label: int
+) -> None:
     assert state.flags is not None
     schema, is_unmet = state.schema, np.isinf(thresholds) | ((thresholds == 0) & (name == "recall"))
     start = f"the calibration rows cannot promise a {name} of {target} with {CONFIDENCE_LEVEL:.0%} confidence"
     if schema.multilabel and is_unmet.any():
         names = [schema.class_names[one] if schema.class_names else str(one) for one in np.flatnonzero(is_unmet)]
-        warn(f"{start} for {len(names)} of the labels, so {_IF_UNMET[name]} is flagged for these: {listing(names)}")
+        cautions.append(
+            f"{start} for {len(names)} of the labels, so {_IF_UNMET[name]} is flagged for these: {listing(names)}"
+        )
     elif not schema.multilabel and is_unmet[label]:
-        warn(
+        cautions.append(
             f"{start}, so {_IF_UNMET[name]} is flagged. The best that they can promise is "
             f"{state.flags.best(name, label):.4g}; ease the target, or add independent rows"
             + " of that class"
@@ -104,39 +118,55 @@ def _warn_if_unmet(state: State, name: str, target: Any, thresholds: np.ndarray,
         )
 
 
-def _with_flags(state: State, model: Model, targets: Targets) -> Model:
+def _with_flags(state: State, cautions: list[str], model: Model, targets: Targets) -> Model:
     given = {name: target for name in TARGETS if (target := getattr(targets, name)) is not None}
     if len(given) != 1:
         raise InputError("to flag rows, give exactly one of precision, recall and share")
     ((name, target),), flags = given.items(), state.require_flags()
     label = positive_class(targets.positive, state.schema)
-    _check_target(state, name, target)
+    _check_target(state, cautions, name, target)
     if state.tracked is not None:
-        warn(f"a tracker keeps no promise of {name}, so this is the threshold of the fit, which drift voids")
+        cautions.append(f"a tracker keeps no promise of {name}, so this is the threshold of the fit, which drift voids")
     with jax.ensure_compile_time_eval():
         thresholds = getattr(flags, f"for_{name}")(target)
     if not is_traced(thresholds):
-        _warn_if_unmet(state, name, target, thresholds := np.asarray(thresholds), label)
+        _note_if_unmet(state, cautions, name, target, thresholds := np.asarray(thresholds), label)
     if state.schema.multilabel:
         return model._replace(flag_threshold=thresholds)
     is_positive = (np.arange(state.schema.num_classes) == label).astype(np.float32)
     return model._replace(flag_threshold=thresholds[label], flag_class=is_positive)
 
 
-def model_for(state: State, wanted: tuple[str, ...], targets: Targets) -> Model:
-    """With all that the `wanted` answers need."""
+def _look_up(state: State, cautions: list[str], wanted: tuple[str, ...], targets: Targets) -> Model:
     model, fitted = state.model, state.thresholds if state.tracked is None else None
     if "novelty" in wanted:
         model = model._replace(reference=state.require_any_reference("novelty"))
     if "prediction_set" in wanted:
-        threshold = _set_threshold(state, targets.coverage, targets.per_class)
+        threshold = _set_threshold(state, cautions, targets.coverage, targets.per_class)
         model = model._replace(set_threshold=threshold, tie_order=None if fitted is None else fitted.tie_order)
     if "accepted" in wanted:
-        model = model._replace(accept_threshold=_accept_threshold(state, targets.accuracy))
+        model = model._replace(accept_threshold=_accept_threshold(state, cautions, targets.accuracy))
     if "action" in wanted:
         model = model._replace(costs=check_costs(targets.costs, state.schema))
     if "flagged" in wanted:
-        model = _with_flags(state, model, targets)
+        model = _with_flags(state, cautions, model, targets)
     if fitted is not None and not THRESHOLDED.isdisjoint(wanted):
         model = model._replace(threshold_temperature=fitted.temperature)
+    return model
+
+
+def model_for(state: State, wanted: tuple[str, ...], targets: Targets) -> Model:
+    """With all that the `wanted` answers need. A look-up takes half as long as predicting a row, so it is kept."""
+    kinds, cautions = tuple(map(type, targets)), list[str]()
+    if is_traced(state.summary.counts) or not _PLAIN_TYPES.issuperset(kinds):
+        model = _look_up(state, cautions, wanted, targets)
+    else:
+        kept, key = _looked_up.setdefault(state, {}), (wanted, targets, kinds)
+        if (found := kept.get(key)) is None:
+            found = _look_up(state, cautions, wanted, targets), cautions
+            if len(kept) < _MAX_KEPT and not is_traced(*jax.tree.leaves(found[0])):
+                kept[key] = found
+        model, cautions = found
+    for caution in cautions:
+        warn(caution)
     return model

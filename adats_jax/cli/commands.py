@@ -23,6 +23,7 @@ from adats_jax.files.atomic import check_output
 from adats_jax.files.loading import Reader, read_predictions
 from adats_jax.files.roles import Names
 from adats_jax.files.source import OutputsFile, naming
+from adats_jax.inputs.arrays import is_text_array
 from adats_jax.inputs.checks import check_calibration_set
 from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.names import listing
@@ -38,7 +39,7 @@ _logger = logging.getLogger(__name__)
 
 def make_reader(flags: Namespace, calibrator: Calibrator | None = None, **names: Any) -> Reader:
     given = vars(flags)
-    roles = {role: given.get(role) for role in ("logits", "probabilities", "labels", "features", "groups", "by")}
+    roles: Any = {role: given.get(role) for role in ("logits", "probabilities", "labels", "features", "groups", "by")}
     all_names = Names(**(roles | {"sample_weight": given.get("weights")} | names))
     reader = Reader(all_names, check_class_names(flags.class_names), flags.ignore_label, given.get("multilabel", False))
     if calibrator is None:
@@ -82,7 +83,7 @@ def fit(flags: Namespace) -> None:
 
 def _label_counts(labels: np.ndarray, ignore_label: Any, multilabel: bool = False) -> dict[str, int]:
     """Nothing, if every row has a label."""
-    missing = np.count_nonzero(labels == (str(ignore_label) if labels.dtype.kind == "U" else ignore_label))
+    missing = np.count_nonzero(labels == (str(ignore_label) if is_text_array(labels) else ignore_label))
     return (
         {"cells" if multilabel else "rows": int(labels.size - missing), "unlabelled": int(missing)} if missing else {}
     )
@@ -185,6 +186,10 @@ def show(flags: Namespace) -> None:
     facts = {
         "Scores": f"{scores} for {classes}" + (f": {listing(schema.class_names)}" if schema.class_names else ""),
         "Features": features,
+        **{
+            f"{role.capitalize()} were read from": listing([name] if isinstance(name, str) else name)
+            for role, name in schema.source_names
+        },
         **{f"Categories of {name}": listing(names) for name, names in categories if names is not None},
         "Keeps the predicted class": "yes" if calibrator.keeps_class else "no",
         monitors: "yes" if internal.can_monitor(calibrator) else lacking,

@@ -17,6 +17,7 @@ from adats_jax.files.opening import describe, open_outputs
 from adats_jax.files.roles import Names
 from adats_jax.files.source import naming
 from adats_jax.files.writing import write_table
+from adats_jax.inputs.arrays import is_text_array
 from adats_jax.inputs.groups import check_propensity
 from adats_jax.inputs.ids import Ids, check_ids
 from adats_jax.inputs.labels import class_indices, numbers_from_text
@@ -79,12 +80,18 @@ def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
 
 def _outcomes(flags: Namespace, ledger: Ledger, path: str, propensity: str | None = None) -> Iterator[Labels]:
     classes, names = ledger.frozen.schema.num_classes, make_reader(flags, ledger.frozen.calibrator).class_names
-    roles = Names(labels=flags.labels, missing_label=str(flags.ignore_label), ids=flags.id, propensity=propensity)
+    roles = Names(
+        labels=flags.labels,
+        missing_label=str(flags.ignore_label),
+        ids=flags.id,
+        propensity=propensity,
+        remembered=ledger.frozen.schema.source_names,
+    )
     file, done = open_outputs(path, roles), 0
     file.require("labels")
     for arrays in file.chunks("ids", "labels", "propensity"):
         labels, count = arrays["labels"], len(arrays["ids"])
-        labels = numbers_from_text(labels, names) if labels.dtype.kind == "U" else labels
+        labels = numbers_from_text(labels, names) if is_text_array(labels) else labels
         indices = class_indices(labels, (count,), classes, names, flags.ignore_label, "the calibrator's scores")
         yield Labels(
             _ids(arrays["ids"], count, done), indices, check_propensity(arrays.get("propensity"), indices >= 0, done)

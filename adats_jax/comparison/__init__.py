@@ -1,6 +1,7 @@
 """`compare`: it reads the files, has `evaluation/` fit and score each method, and writes the report."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from adats_jax.calibrators.calibrator import Shares
 from adats_jax.comparison.options import FilePath, Options
@@ -78,7 +79,7 @@ def compare(
         'adats'
     """
     given = {"groups": groups, "sample_weight": sample_weight, "by": by}
-    named = {role: value for role, value in given.items() if isinstance(value, str)}
+    named: Any = {role: value for role, value in given.items() if isinstance(value, str)}
     listed = features if features is None or isinstance(features, str) else tuple(features)
     reader = Reader(Names(features=listed, **named), check_class_names(class_names), ignore_label, multilabel)
     arrays = {role: value for role, value in given.items() if value is not None and role not in named}

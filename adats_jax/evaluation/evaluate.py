@@ -24,6 +24,7 @@ def evaluate(
     multilabel: bool = False,
     by: Values | None = None,
     groups: Values | None = None,
+    class_axis: int | None = None,
 ) -> dict[str, Any]:
     """Score probabilities against labels. `adats_jax.metrics` has each score's formula and reference.
 
@@ -38,6 +39,7 @@ def evaluate(
             in any cell that is not known. Scores are then over the known cells.
         by: each row's segment, such as its region. There may be 1,000.
         groups: an id shared by rows that are not independent, for the intervals and tests of `by`.
+        class_axis: the axis of the classes, if it is not the last, as for `fit`.
 
     Returns:
         `accuracy`, `nll`, `brier`, `ece`, `ada_ece`, `smooth_ece`, `max_calibration_error`, `classwise_ece`,
@@ -53,7 +55,7 @@ def evaluate(
         >>> evaluate([0.2, 0.6, 0.1], [0, 0, 0], by=["north", "north", "south"])["segments"]["north"]["accuracy"]
         0.5
     """
-    rows, schema = learn_schema(None, probabilities, None, labels, class_names, ignore_label, multilabel)
+    rows, schema = learn_schema(None, probabilities, None, labels, class_names, ignore_label, multilabel, class_axis)
     targets = check_targets(rows, schema, labels, ignore_label, groups, sample_weight, by)
 
     def read(part: slice) -> np.ndarray:

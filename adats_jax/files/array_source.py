@@ -15,6 +15,7 @@ _CHUNK_VALUES = 2**22  # 16 MiB of float32 at a time.
 
 
 def from_arrays(name: str, arrays: dict[str, stored.StoredArray], names: Names, class_names: Any) -> OutputsFile:
+    names = names.recalling(list(arrays))
     found = {
         role: find_one(list(arrays), role, names)
         for role in (*names.score_roles, *EXTRA_ROLES, *TRACKING_ROLES, "class_names")

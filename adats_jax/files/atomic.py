@@ -69,6 +69,8 @@ def check_output(path: str | os.PathLike[str], inputs: Iterable[str | os.PathLik
         raise InputError(f"the output {path} is a folder or a device; give the name of a file")
     for source in map(Path, inputs):
         parts = list(source.iterdir()) if source.is_dir() else [source]
+        if target.suffix.lower() == ".parquet" and source.resolve() in target.parents and not any(source.glob("*.npy")):
+            raise InputError(f"the output {path} would become a part of the input {source}; write it elsewhere")
         if target.exists() and any(part.exists() and target.samefile(part) for part in parts):
             raise InputError(f"the output {path} would overwrite the input {source}; choose another name")
     folder = next(parent for parent in target.parents if parent.exists())

@@ -49,11 +49,13 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except FileNotFoundError:
         return None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{folder / MANIFEST} is damaged: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         return None
     check_version(manifest.get("version"), VERSION, folder)
+    if not isinstance(names := manifest.get("class_names"), list) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{folder / MANIFEST} is damaged: it has no list of class names")
     return manifest
 
 

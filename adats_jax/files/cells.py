@@ -12,7 +12,18 @@ import pyarrow.compute as pc
 
 from adats_jax.errors import InputError
 from adats_jax.files.numbers import decimal_mark, looks_numeric, parse_number
-from adats_jax.inputs.columns import Columns, assemble, column_numbers, column_text, is_text, is_vector
+from adats_jax.inputs.arrays import text_array
+from adats_jax.inputs.columns import (
+    Columns,
+    as_strings,
+    assemble,
+    column_numbers,
+    column_text,
+    describe_type,
+    is_structured,
+    is_text,
+    is_vector,
+)
 
 _MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?"))
 _TRUTH = {"true": 1.0, "false": 0.0}
@@ -41,8 +52,9 @@ class Cells:
     habits: Habits
     is_typed: bool = True  # CSV has no types, so each of its cells is text.
     may_quote_numbers: bool = False  # As JSON often does.
+    first_row: int = 0
 
-    def _error(self, row: Any, column: int, problem: object) -> InputError:
+    def error(self, row: Any, column: int, problem: object) -> InputError:
         return InputError(f"{self.locate(int(row))}: the cell in column {self.header[column]} {problem}")
 
     def _cast(self, columns: Sequence[int]) -> np.ndarray | None:
@@ -92,7 +104,7 @@ class Cells:
                 if np.shape(values[-1]) != np.shape(values[0]):
                     raise ValueError(f"has {np.size(values[-1])} values, but the first has {np.size(values[0])}")
             except ValueError as error:
-                raise self._error(row, column, error) from error
+                raise self.error(row, column, error) from error
         return np.array(values, np.float64).reshape(len(values), -1)
 
     def numbers(self, columns: Sequence[int]) -> np.ndarray:
@@ -101,7 +113,7 @@ class Cells:
         values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
         if (missing := np.isnan(values)).any():
             row, place = np.argwhere(missing)[0]
-            raise self._error(row, columns[min(place, len(columns) - 1)], "is empty, or NaN")
+            raise self.error(row, columns[min(place, len(columns) - 1)], "is empty, or NaN")
         return values
 
     def optional_numbers(self, column: int) -> np.ndarray:
@@ -142,22 +154,25 @@ class Cells:
             with contextlib.suppress(ValueError):
                 value = parse_number(cell, decimal_mark([cell]) or ".")
                 spellings[index] = str(int(value)) if value.is_integer() and abs(value) < 2**53 else cell
-        return np.array(spellings)[inverse]
+        return text_array(spellings)[inverse]
 
     def _distinct(self, column: int, missing: str | None) -> tuple[list[str], np.ndarray]:
         """The different texts, and which each row has. One may be empty only if `missing` says what that means."""
         cells = self.columns[column]
+        if is_structured(cells):
+            raise InputError(
+                f"the column {self.header[column]} holds {describe_type(cells)}, but must have one value a row"
+            )
         cells = pc.if_else(pc.is_nan(cells), None, cells) if pa.types.is_floating(cells.type) else cells
-        encoded = cells.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
+        encoded = as_strings(cells).combine_chunks().dictionary_encode()
         texts, inverse = (
             [text.strip().strip('"') or missing or "" for text in encoded.dictionary.to_pylist()],
             encoded.indices.to_numpy(),
         )
         if "" in texts:
-            raise self._error(np.argmax(inverse == texts.index("")), column, "is empty")
+            raise self.error(np.argmax(inverse == texts.index("")), column, "is empty")
         return texts, inverse
 
     def names(self, column: int, missing: str | None = None) -> np.ndarray:
-        """With `missing` they are Python's strings, so that one long cell does not widen every row."""
         texts, inverse = self._distinct(column, missing)
-        return np.array(texts, None if missing is None else object)[inverse]
+        return text_array(texts)[inverse]

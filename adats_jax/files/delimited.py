@@ -17,6 +17,7 @@ from adats_jax.errors import InputError
 from adats_jax.files.cells import Cells, Habits
 from adats_jax.files.numbers import looks_numeric
 from adats_jax.files.roles import Names, find_columns, find_one
+from adats_jax.files.stored import refuse_many_columns
 from adats_jax.files.text import MAX_LINE_CHARACTERS, blocks, open_text, read_line
 from adats_jax.inputs.names import plain
 from adats_jax.runtime.prefetch import prefetched
@@ -48,15 +49,18 @@ def _header_names(cells: list[str]) -> list[str]:
 
 def _number_columns(header: Sequence[str], names: Names) -> list[int]:
     """The columns that must hold numbers, if this row is a header."""
-    for role in names.score_roles:
+    for role in (names := names.recalling(header)).score_roles:
         if columns := find_columns(header, role, names)[0]:
             return columns
     confidence = find_one(header, "confidence", names)
     return [] if confidence is None else [confidence]
 
 
-def _find_header(sample: list[str], names: Names) -> tuple[str, Line]:
-    """The first row that names the ids, or scores with numbers below, else the widest. Titles may come before it."""
+def _find_header(sample: list[str], names: Names) -> tuple[bool, str, Line]:
+    """The first row that names the ids, or scores with numbers below, else the widest. Titles may come before it.
+
+    The first result is whether it is more than the widest.
+    """
     candidates = []
     for delimiter in _DELIMITERS:
         with contextlib.suppress(csv.Error):
@@ -67,7 +71,7 @@ def _find_header(sample: list[str], names: Names) -> tuple[str, Line]:
                     with contextlib.suppress(InputError):
                         columns = _number_columns(header, names)
                         cells = [below.cells[column] for column in columns if column < len(below.cells)]
-                        found = any(looks_numeric(cell) or cell.startswith("[") for cell in cells)
+                        found = any(looks_numeric(cell) or cell.startswith(("[", "{")) for cell in cells)
                 found |= names.ids is not None and plain(names.ids) in map(plain, header)  # Outcomes have no scores.
                 words = sum(any(map(str.isalpha, name)) and not looks_numeric(name) for name in header)
                 candidates.append(((found, words, -line.number, len(header)), delimiter, line))
@@ -77,7 +81,8 @@ def _find_header(sample: list[str], names: Names) -> tuple[str, Line]:
             break
     if not candidates:
         raise InputError("the file is empty")
-    return max(candidates, key=lambda candidate: candidate[0])[1:]
+    (found, *_), delimiter, line = max(candidates, key=lambda candidate: candidate[0])
+    return bool(found), delimiter, line
 
 
 class Delimited:
@@ -87,10 +92,19 @@ class Delimited:
             sample = [read_line(text) for _ in range(_SAMPLE_LINES)]
         if "\0" in sample[0][:64]:
             raise InputError("the file is in no format that adats reads; save the arrays with numpy.savez")
-        self._delimiter, line = _find_header(sample, names)
+        refuse_many_columns(1 + max(line.count(delimiter) for line in sample for delimiter in _DELIMITERS))
+        is_sure, self._delimiter, line = _find_header(sample, names)
+        self.hint = (
+            ""
+            if is_sure or not sample[-1]
+            else f". A header must be within the limit of the first {_SAMPLE_LINES - 1} lines"
+        )
         self._header_line, self.header = line.number, _header_names(line.cells)
         # A delimiter at the end of the header adds no column that rows must have.
         self._width = max((index + 1 for index, name in enumerate(self.header) if name), default=1)
+
+    def declared_bytes(self, names: list[str]) -> int:
+        return 0
 
     def _is_data(self, line: Line) -> bool:
         cells, width = line.cells, self._width
@@ -155,6 +169,7 @@ class Delimited:
             return *numbered, self._parse_if_regular(numbered[1], columns, numbers)
 
         empty_rows: list[int] = []
+        first_row = 0
         with open_text(self._path) as text:
             for _ in range(self._header_line):
                 read_line(text)
@@ -171,4 +186,6 @@ class Delimited:
                     raise InputError(f"line {empty_rows[0]} has only empty cells; fill it in or delete it")
                 if len(table):
                     locate = functools.partial(self._locate, block, first_line)
-                    yield Cells(dict(zip(columns, table.columns, strict=True)), self.header, locate, habits, False)
+                    by_place = dict(zip(columns, table.columns, strict=True))
+                    yield Cells(by_place, self.header, locate, habits, is_typed=False, first_row=first_row)
+                    first_row += len(table)

@@ -12,7 +12,7 @@ from adats_jax.errors import InputError, TooFewRows
 from adats_jax.files.opening import describe, open_outputs
 from adats_jax.files.roles import Names, find_one
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming
-from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.arrays import Values, is_text_array, text_array
 from adats_jax.inputs.checks import Targets, check_calibration_set, check_targets, read_outputs
 from adats_jax.inputs.classes import class_order, is_first_class, settle_names
 from adats_jax.inputs.columns import is_frame
@@ -46,11 +46,11 @@ class Reader:
     multilabel: bool = False
     schema: Schema | None = None
 
-    def open(self, data: Data) -> OutputsFile:
+    def open(self, data: Data, may_lack_labels: bool = False) -> OutputsFile:
         if not isinstance(data, str | os.PathLike) and not is_frame(data):
             kind = type(data).__name__
             raise InputError(f"give a path, a DataFrame, or a mapping with logits, labels and features, not {kind}")
-        return open_outputs(data, self.names, self.schema, self.multilabel)
+        return open_outputs(data, self.names, self.schema, self.multilabel, self.class_names, may_lack_labels)
 
     def knowing(self, schema: Schema) -> "Reader":
         known = schema.class_names
@@ -67,7 +67,7 @@ class Reader:
         arrays, role, names = dict(arrays), file.score_role, self.class_names
         found, labels = file.class_names or file.score_columns, arrays.get("labels")
         if file.labels_are_indices and labels is not None:  # Its classes may be named by other numbers.
-            labels = np.array(file.class_names)[labels]
+            labels = text_array(file.class_names)[labels]
         if found is not None and len(found) == 1 and not self.multilabel:
             if is_first_class(found[0], names) and arrays[role].shape[1] == 1:
                 other = 1 - arrays[role] if role == "probabilities" else np.zeros_like(arrays[role])
@@ -85,7 +85,7 @@ class Reader:
         if labels is not None and file.label_columns is not None and (names or found):
             labels = labels[:, class_order(file.label_columns, names or found) or slice(None)]
         if labels is not None:
-            arrays["labels"] = numbers_from_text(labels, names) if labels.dtype.kind == "U" else labels
+            arrays["labels"] = numbers_from_text(labels, names) if is_text_array(labels) else labels
         return arrays, names
 
     def _follow_columns(self, labels: Any, order: list[int], names: tuple[str, ...], file: OutputsFile) -> Any:
@@ -112,7 +112,7 @@ class Reader:
             if "logits" in arrays:
                 arrays.pop("probabilities", None)
             return arrays | {"class_names": self.class_names}
-        return self.file_arrays(self.open(data), labelled, features)
+        return self.file_arrays(self.open(data, not labelled), labelled, features)
 
     def file_arrays(self, file: OutputsFile, labelled: bool = True, features: bool = True) -> Arrays:
         file.require(file.score_role, *["labels"] * labelled)
@@ -125,7 +125,7 @@ class Reader:
         with naming(describe(data)):
             arrays = self.arrays(data) | overrides
             options = {"ignore_label": self.ignore_label, "multilabel": self.multilabel}
-            rows = check_calibration_set(**arrays, **options)
+            rows = self._remembering(check_calibration_set(**arrays, **options))
         if augmented is None:
             return rows
         reader = dataclasses.replace(self, names=dataclasses.replace(self.names, labels=None)).knowing(rows.schema)
@@ -137,7 +137,13 @@ class Reader:
             extra = {
                 f"augmented_{role}": copies[role] for role in ("logits", "probabilities", "features") if role in copies
             }
-            return check_calibration_set(**arrays, **extra, **options)
+            return self._remembering(check_calibration_set(**arrays, **extra, **options))
+
+    def _remembering(self, rows: CalibrationSet) -> CalibrationSet:
+        """A table's features are in the schema already, each by its own name."""
+        flags = self.names if rows.schema.feature_names is None else dataclasses.replace(self.names, features=None)
+        names = tuple((dict(rows.schema.source_names) | dict(flags.to_remember)).items())
+        return dataclasses.replace(rows, schema=dataclasses.replace(rows.schema, source_names=names))
 
     def rows(self, arrays: Arrays) -> UncheckedRows:
         assert self.schema is not None
@@ -158,7 +164,7 @@ class Reader:
             if isinstance(data, Mapping):
                 arrays = self.arrays(data)
             else:
-                (file := self.open(data)).require(file.score_role)
+                (file := self.open(data, may_lack_labels=True)).require(file.score_role)
                 arrays, _ = self._in_class_order(file.read(file.score_role, "features"), file)
             if not len(rows := self.rows(arrays)):
                 raise TooFewRows("there are no rows")
@@ -187,7 +193,7 @@ class Reader:
 
 def _folded_labels(labels: np.ndarray) -> np.ndarray:
     distinct, inverse = np.unique(labels, return_inverse=True)
-    return np.array([folded(text) for text in distinct])[inverse]
+    return text_array([folded(text) for text in distinct.tolist()])[inverse]
 
 
 def read_predictions(file: OutputsFile, ignore_label: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 _CELLS_TO_SEARCH = 2**18  # Bounds the search for a number whose decimal mark leaves no doubt.
+_MAX_CHARACTERS = 400  # The largest float64 has 309 digits.
 _SIGNS = str.maketrans({"−": "-", "–": "-", "\u00a0": " ", "\u202f": " ", "’": "'"})
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.I)
 _LOOKS_NUMERIC = re.compile(r"[+-]?[\d.,' ]*\d[.,]?(e[+-]?\d+)? ?%?|[+-]?inf(inity)?", re.I)
@@ -17,7 +18,7 @@ def _tidy(cell: str) -> str:
 
 
 def looks_numeric(cell: str) -> bool:
-    return _LOOKS_NUMERIC.fullmatch(_tidy(cell)) is not None
+    return len(text := _tidy(cell)) <= _MAX_CHARACTERS and _LOOKS_NUMERIC.fullmatch(text) is not None
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:

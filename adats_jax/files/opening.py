@@ -3,10 +3,13 @@
 import atexit
 import contextlib
 import dataclasses
+import functools
+import importlib
 import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,7 @@ from adats_jax.files.cache import read_manifest
 from adats_jax.files.roles import KNOWN, Names
 from adats_jax.files.source import OutputsFile, naming
 from adats_jax.files.table_source import from_table
-from adats_jax.files.text import open_text
+from adats_jax.files.text import open_text, refuse_if_it_expands
 from adats_jax.inputs.columns import is_frame
 from adats_jax.inputs.schema import Schema
 
@@ -51,28 +54,40 @@ def _spool(path: Path) -> Path:
     return Path(folder, "input")
 
 
+def _parquet() -> Any:
+    """Only these files need Arrow's Parquet library, which takes a while to import."""
+    return importlib.import_module(f"{__package__}.parquet")
+
+
 def _open_table(path: Path, start: bytes, names: Names) -> Any:
-    from adats_jax.files import typed
     from adats_jax.files.delimited import Delimited
+    from adats_jax.files.json_lines import open_json_lines
+    from adats_jax.files.typed import open_feather
 
     if start.startswith(b"PAR1"):
-        return typed.open_parquet(path)
+        return _parquet().open_parquet(path)
     if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
-        return typed.open_feather(path, is_stream=not start.startswith(b"A"))
+        return open_feather(path, is_stream=not start.startswith(b"A"))
+    refuse_if_it_expands(path)
     with open_text(path) as text:
         opening = "".join(text.read(256).replace("\ufeff", "").split())
     if opening.startswith(("[{", "[[")):
         raise InputError("this is a JSON array; save it as JSON Lines, with one object on each line")
-    return typed.open_json_lines(path) if opening.startswith(('{"', "{}")) else Delimited(path, names)
+    return open_json_lines(path) if opening.startswith(('{"', "{}")) else Delimited(path, names)
 
 
-def _open(name: str, path: Path, names: Names, schema: Schema | None, multilabel: bool) -> OutputsFile:
+def _open(name: str, path: Path, names: Names, as_outputs: Callable[[Any], OutputsFile]) -> OutputsFile:
+    """`as_outputs` takes a table."""
     if str(path) == STANDARD_INPUT or path.is_fifo():
         path = _spool(path)
     if path.is_dir():
         manifest = read_manifest(path)
         class_names = None if manifest is None else tuple(manifest["class_names"])
-        file = from_arrays(name, stored.open_npy_folder(path), names, class_names)
+        if not (arrays := stored.open_npy_folder(path)) and (parts := _parquet().find_parts(path)):
+            return as_outputs(_parquet().open_parts(path, parts))
+        if not arrays:
+            raise InputError("the folder holds neither .npy files nor Parquet parts")
+        file = from_arrays(name, arrays, names, class_names)
         return dataclasses.replace(file, labels_are_indices=manifest is not None)
     if path.exists() and not path.is_file():
         raise InputError("this is a device; give a file, or - for standard input")
@@ -95,7 +110,7 @@ def _open(name: str, path: Path, names: Names, schema: Schema | None, multilabel
         return from_arrays(name, stored.open_npz(path), names, None)
     if suffix == ".safetensors":
         raise InputError("the file is truncated, or is not a safetensors file")
-    return from_table(name, _open_table(path, start, names), names, schema, multilabel)
+    return as_outputs(_open_table(path, start, names))
 
 
 def describe(data: Any) -> str:
@@ -105,19 +120,34 @@ def describe(data: Any) -> str:
 
 
 def open_outputs(
-    data: Any, names: Names | None = None, schema: Schema | None = None, multilabel: bool = False
+    data: Any,
+    names: Names | None = None,
+    schema: Schema | None = None,
+    multilabel: bool = False,
+    class_names: tuple[str, ...] | None = None,
+    may_lack_labels: bool = False,
 ) -> OutputsFile:
-    """A path or a DataFrame. The kind of file is told from its first bytes, and nothing but headers is read yet."""
+    """A path or a DataFrame. The kind of file is told from its first bytes, and no more than its start is read yet."""
     names, name = names or Names(), describe(data)
+    if schema is not None:
+        names = dataclasses.replace(names, remembered=schema.source_names)
+    as_outputs = functools.partial(
+        from_table, name, names=names, schema=schema, multilabel=multilabel, class_names=class_names
+    )
     with naming(name):
         if is_frame(data):
             from adats_jax.files.typed import open_frame
 
-            file = from_table(name, open_frame(data), names, schema, multilabel)
+            file = as_outputs(open_frame(data))
         else:
-            file = _open(name, Path(data), names, schema, multilabel)
+            file = _open(name, Path(data), names, as_outputs)
     # Rows that come after the calibration rows need not have groups or weights. Only scored rows need segments.
-    for role in KNOWN.keys() - {"by"} - ({"groups", "sample_weight"} if schema else set()):
-        if names.given(role) is not None and role not in file.roles:
+    optional = {"by", *["labels"] * may_lack_labels, *["groups", "sample_weight"] * (schema is not None)}
+    for role in KNOWN.keys() - optional:
+        is_score = role in (
+            "logits",
+            "probabilities",
+        )  # Top log-probabilities become logits, whichever flag names them.
+        if names.given(role) is not None and (file.score_role if is_score else role) not in file.roles:
             raise InputError(f"{name} has no {names.given(role)!r} for the {role}; {file.holds}")
     return file

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.names import is_whole, listing, plain
+from adats_jax.inputs.names import is_whole, listing, plain, repeated
+from adats_jax.inputs.schema import SourceNames
 
 KNOWN = {
     "logits": ("logits", "logit"),
@@ -47,6 +48,14 @@ KNOWN = {
     "predicted": ("pred_label", "predicted_label", "prediction", "pred", "y_pred"),
     "confidence": ("confidence", "conf"),
 }
+# These are looked for only if no name above is found, so that a table with both kinds is not ambiguous.
+_LESS_USUAL = {
+    "probabilities": tuple(
+        f"{start}_{end}"
+        for start in ("y_pred", "pred", "predict", "predicted")
+        for end in ("probabilities", "probability", "probas", "proba", "probs", "prob")
+    )
+}
 _NUMBERED_ONLY = {"probabilities": ("p",), "features": ("f",)}
 
 
@@ -65,6 +74,22 @@ class Names:
     periods: str | None = None
     propensity: str | None = None
     by: str | None = None
+    remembered: SourceNames = ()  # Those that a calibrator was fitted with.
+
+    @property
+    def to_remember(self) -> SourceNames:
+        return tuple(
+            (role, name) for role in ("logits", "probabilities", "labels", "features") if (name := self.given(role))
+        )
+
+    def recalling(self, available: Sequence[str]) -> "Names":
+        """With each remembered name that is among these columns or arrays, unless a flag has replaced it."""
+        recalled: dict[str, Any] = {}
+        for role, name in self.remembered:
+            is_given = self.logits or self.probabilities if role in ("logits", "probabilities") else self.given(role)
+            if not is_given and find_columns(available, role, Names(**{role: name}))[0]:  # type: ignore[arg-type]
+                recalled[role] = name
+        return dataclasses.replace(self, **recalled)
 
     def given(self, role: str) -> Any:
         return getattr(self, role, None)
@@ -81,6 +106,8 @@ def find_one(available: Sequence[str], role: str, names: Names) -> int | None:
         return available.index(given)
     wanted = KNOWN[role] if given is None else (plain(str(given)),)
     found = [index for index, name in enumerate(available) if plain(name) in wanted]
+    if not found and given is None and role in _LESS_USUAL:
+        found = [index for index, name in enumerate(available) if plain(name) in _LESS_USUAL[role]]
     if len(found) > 1:
         both = " and ".join(available[index] for index in found)
         raise InputError(
@@ -103,10 +130,24 @@ def _suffix(name: str, prefix: str) -> str | None:
     return None if match is None else next((group.strip() for group in match.groups() if group), "")
 
 
-def _natural(text: str) -> list[tuple[int, str]]:
+def natural_order(text: str) -> list[tuple[int, str]]:
     if is_whole(text):
         return [(int(text), "")]
-    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.findall(r"\d+|\D+", text.casefold())]
+    return [
+        (int(part), "") if part.isdecimal() else (-1, part) for part in re.findall(r"\d{1,100}|\D+", text.casefold())
+    ]
+
+
+def _with_prefix(
+    header: Sequence[str], prefixes: Sequence[str], if_numbered: Sequence[str] = ()
+) -> list[tuple[int, str]]:
+    found, initials = [], {plain(prefix)[:1] for prefix in (*prefixes, *if_numbered)}
+    for index, name in enumerate(header):
+        if name[:1].casefold()[:1] in initials or "" in initials:  # A quick look first, for tables that are very wide.
+            suffixes = [_suffix(name, prefix) for prefix in prefixes]
+            suffixes += [suffix for prefix in if_numbered if (suffix := _suffix(name, prefix)) and suffix.isdecimal()]
+            found += [(index, suffix) for suffix in suffixes if suffix is not None][:1]
+    return found
 
 
 def _match(header: Sequence[str], role: str, given: str | None) -> list[tuple[int, str]]:
@@ -114,13 +155,12 @@ def _match(header: Sequence[str], role: str, given: str | None) -> list[tuple[in
         before, after = len(given.split("*")[0]), len(given.split("*")[-1])
         matches = (index for index, name in enumerate(header) if fnmatch.fnmatchcase(name.casefold(), given.casefold()))
         return [(index, header[index][before : len(header[index]) - after]) for index in matches]
-    found = []
-    for index, name in enumerate(header):
-        suffixes = [_suffix(name, prefix) for prefix in (KNOWN[role] if given is None else (given,))]
-        short = (_suffix(name, prefix) for prefix in (_NUMBERED_ONLY.get(role, ()) if given is None else ()))
-        suffixes += [suffix for suffix in short if suffix and suffix.isdecimal()]
-        found += [(index, suffix) for suffix in suffixes if suffix is not None][:1]
-    return found
+    if given is not None:
+        found = _with_prefix(header, [given])
+        return [(index, suffix) for index, suffix in found if not suffix] or found  # risk is not also risk_band.
+    return _with_prefix(header, KNOWN[role], _NUMBERED_ONLY.get(role, ())) or _with_prefix(
+        header, _LESS_USUAL.get(role, ())
+    )
 
 
 def find_columns(header: Sequence[str], role: str, names: Names) -> tuple[list[int], tuple[str, ...]]:
@@ -128,7 +168,10 @@ def find_columns(header: Sequence[str], role: str, names: Names) -> tuple[list[i
     given = names.given(role)
     if isinstance(given, tuple) or "," in (given or ""):
         wanted = given if isinstance(given, tuple) else map(str.strip, given.split(","))
-        listed = [find_one(header, "labels", Names(labels=str(name))) for name in wanted]
+        exact = {} if repeated(header) else {name: index for index, name in enumerate(header)}
+        listed = [
+            exact[name] if name in exact else find_one(header, "labels", Names(labels=str(name))) for name in wanted
+        ]
         columns = [index for index in listed if index is not None]
         if len(columns) < len(listed):
             return [], ()
@@ -137,9 +180,9 @@ def find_columns(header: Sequence[str], role: str, names: Names) -> tuple[list[i
         return columns, tuple(map(str, range(len(columns)))) if is_numbered else chosen
     found = [(index, str(int(suffix)) if is_whole(suffix) else suffix) for index, suffix in _match(header, role, given)]
     suffixes = [suffix for _, suffix in found]
-    if len({tuple(_natural(suffix)) for suffix in suffixes}) < len(found) or ("" in suffixes and len(found) > 1):
+    if len({tuple(natural_order(suffix)) for suffix in suffixes}) < len(found) or ("" in suffixes and len(found) > 1):
         described = listing([header[index] for index, _ in found])
         raise InputError(f"the {role} columns ({described}) repeat or overlap; choose with --{role}")
     if role == "features" or all(map(is_whole, suffixes)):
-        found.sort(key=lambda pair: _natural(pair[1]))
+        found.sort(key=lambda pair: natural_order(pair[1]))
     return [index for index, _ in found], tuple(suffix for _, suffix in found)

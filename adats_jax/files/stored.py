@@ -33,6 +33,11 @@ _SAFETENSORS_TYPES: dict[str, Any] = {
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RuntimeError, tokenize.TokenError)
 
 
+def refuse_many_columns(count: int, what: str = "the table") -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(f"{what} has {count:,} columns, past the limit of {MAX_COLUMNS:,}")
+
+
 @contextlib.contextmanager
 def _reporting_damage(where: object) -> Iterator[None]:
     try:
@@ -68,8 +73,8 @@ class StoredArray:
             raise InputError(
                 f"{self.where} is {self.nbytes / 2**30:,.1f} GiB, past the limit of {limit // 2**30:,} GiB"
             )
-        if len(self.shape) > 1 and self.shape[-1] > MAX_COLUMNS:
-            raise InputError(f"{self.where} has {self.shape[-1]:,} columns, past the limit of {MAX_COLUMNS:,}")
+        if len(self.shape) > 1:
+            refuse_many_columns(self.shape[-1], self.where)
         if min(self.shape, default=0) < 0 or self.available < self.nbytes:
             left = max(0, self.available)
             raise InputError(f"{self.where} is truncated: its shape needs {self.nbytes:,} bytes, and it has {left:,}")

@@ -13,6 +13,7 @@ from adats_jax.inputs.columns import Columns, join_columns
 from adats_jax.inputs.names import listing, positions
 from adats_jax.inputs.schema import Schema
 from adats_jax.inputs.segments import MISSING_SEGMENT
+from adats_jax.limits import IGNORE_LABEL
 from adats_jax.runtime.progress import with_progress
 
 _TEXT_ROLES = ("groups", "ids", "periods", "by")
@@ -30,12 +31,25 @@ def _feature_columns(header: Sequence[str], names: Names, schema: Schema | None)
     return sorted({*own, *usual}) if places is None and own else own or usual
 
 
-def from_table(name: str, table: Any, names: Names, schema: Schema | None, multilabel: bool) -> OutputsFile:
-    from adats_jax.files.cells import Habits
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"the numbers take at least {size / 2**30:,.1f} GiB, past the limit of {limit // 2**30:,} GiB")
 
-    header, suffixes = table.header, dict[str, tuple[str, ...]]()
+
+def from_table(
+    name: str, table: Any, names: Names, schema: Schema | None, multilabel: bool, class_names: tuple[str, ...] | None
+) -> OutputsFile:
+    from adats_jax.files.cells import Habits
+    from adats_jax.files.named_scores import find_named_scores, settle_classes
+
+    stored.refuse_many_columns(len(table.header))
+    header, suffixes, names = list(table.header), dict[str, tuple[str, ...]](), names.recalling(table.header)
     columns: dict[str, list[int]] = {}
-    for role in names.score_roles:
+    if (named := find_named_scores(table, names)) is not None:
+        columns[named.role], suffixes["scores"] = named.columns, ("",)
+        for index in named.columns:  # A pipeline's column `labels` holds the classes, and is no label.
+            header[index] = f"({header[index]} of each class)"
+    for role in names.score_roles if named is None else ():
         columns[role], suffixes["scores"] = find_columns(header, role, names)
         if columns[role]:
             break
@@ -55,7 +69,12 @@ def from_table(name: str, table: Any, names: Names, schema: Schema | None, multi
     for place in set(columns["features"]) & set(columns["labels"]):
         raise InputError(f"the column {header[place]} is the label, so it cannot also be a feature")
 
+    def check_declared_size(roles: Collection[str], limit: int) -> None:
+        _check_size(table.declared_bytes([table.header[place] for role in roles for place in columns[role]]), limit)
+
     def convert(cells: Any, role: str) -> Any:
+        if named is not None and role == named.role:
+            return named.read(cells, classes or ())
         if role == "features":
             return cells.features(columns[role])
         if role == "by":
@@ -69,11 +88,12 @@ def from_table(name: str, table: Any, names: Names, schema: Schema | None, multi
         return cells.numbers(columns[role])
 
     def chunks(roles: Collection[str], keep: Sequence[str], aligned: bool) -> Iterator[Arrays]:
-        kept, habits = kept_columns(header, keep), Habits(missing_label=names.missing_label)
+        check_declared_size(roles, stored.MAX_STORED_BYTES)
+        kept, habits = kept_columns(table.header, keep), Habits(missing_label=names.missing_label)
         if schema is not None and schema.feature_names is not None:
             habits.is_category |= zip(schema.feature_names, (one is not None for one in schema.categories), strict=True)
         used = dict.fromkeys([*(place for role in roles for place in columns[role]), *kept.values()])
-        numeric = (role for role in roles if role not in ("labels", "predicted", *_TEXT_ROLES))
+        numeric = (role for role in roles if role not in ("labels", "predicted", *_TEXT_ROLES, named and named.role))
         numbers = {place for role in numeric for place in columns[role] if not habits.is_category.get(header[place])}
         numbers -= {*kept.values(), *(place for role in _TEXT_ROLES for place in columns[role])}
         for cells in table.pieces(list(used), numbers, habits, aligned):
@@ -81,22 +101,31 @@ def from_table(name: str, table: Any, names: Names, schema: Schema | None, multi
             yield {role: convert(cells, role) for role in roles} | {"kept": carried}
 
     def read(roles: Collection[str]) -> Arrays:
+        check_declared_size(roles, stored.MAX_LOADED_BYTES)
         pieces, size = [], 0
         for piece in with_progress(chunks(roles, (), False), f"Reading {name}"):
             pieces.append(piece)
             size += sum(piece[role].nbytes for role in roles)
-            if size > stored.MAX_LOADED_BYTES:
-                raise InputError(f"the numbers are past the limit of {stored.MAX_LOADED_BYTES // 2**30} GiB")
+            _check_size(size, stored.MAX_LOADED_BYTES)
         if not pieces:
             raise InputError("there are no rows below the header")
         return {role: _join([piece[role] for piece in pieces], role) for role in roles}
 
+    def distinct_labels() -> set[str]:
+        found = np.unique(read(["labels"])["labels"]).tolist() if columns["labels"] and not multilabel else []
+        return set(map(str, found)) - {str(names.missing_label), str(IGNORE_LABEL)}
+
+    if class_names is None and schema is not None:  # A calibrator without names has the classes 0, 1, ...
+        class_names = schema.class_names or tuple(map(str, range(schema.num_classes)))
+    classes = None if named is None else settle_classes(named, class_names, distinct_labels)
     # One column with a bare name, such as logits, is a vector or a binary task's class 1.
     scores, labels = (
         None if suffixes.get(key, ("",)) in ((), ("",)) else suffixes[key] for key in ("scores", "labels")
     )
     roles = frozenset(role for role, places in columns.items() if places)
-    return OutputsFile(name, roles, f"its columns are: {listing(header)}", chunks, read, None, scores, labels)
+    return OutputsFile(
+        name, roles, f"its columns are: {listing(table.header)}{table.hint}", chunks, read, classes, scores, labels
+    )
 
 
 def _join(pieces: list[Any], role: str) -> Any:

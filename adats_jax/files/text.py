@@ -16,6 +16,8 @@ from adats_jax.errors import InputError
 
 MAX_TEXT_BYTES = 2**36  # Four characters for each byte of numbers that can be loaded.
 MAX_LINE_CHARACTERS = 2**24  # 16 characters for each column of the widest array.
+# Tables of numbers shrink 2 to 50 times, and one line over and over up to 1,000 times. Small files may do either.
+_MAX_EXPANSION, _FREE_BYTES = 200, 2**22
 _BLOCK_CHARACTERS = 2**23  # Large enough that Arrow's work outweighs Python's for each block.
 
 
@@ -27,6 +29,19 @@ def _as_windows_text(error: Any) -> tuple[str, int]:
 codecs.register_error("adats-cp1252", _as_windows_text)
 
 
+def refuse_if_it_expands(path: Path) -> None:
+    """Unpacking is far quicker than parsing, so a pass of its own finds a small file that would take hours."""
+    with open_text(path) as text:
+        stream, size = text.buffer, 0
+        while isinstance(stream, gzip.GzipFile) and (more := len(stream.read(2**20))):
+            size += more
+            if size > min(MAX_TEXT_BYTES, _FREE_BYTES + _MAX_EXPANSION * stream.fileobj.tell()):  # type: ignore[union-attr]
+                raise InputError(
+                    f"the file unpacks past the limit of {_MAX_EXPANSION} times its size, or of "
+                    f"{MAX_TEXT_BYTES // 2**30} GiB; if that is meant, unpack it first"
+                )
+
+
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     if path.stat().st_size > MAX_TEXT_BYTES:
@@ -36,7 +51,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
         try:
             with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "adats-cp1252") as text:
                 yield text
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
             raise InputError(f"the file is truncated or damaged ({error})") from error
 
 

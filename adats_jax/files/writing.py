@@ -2,9 +2,9 @@
 
 import contextlib
 import csv
-import io
 import shutil
 import tempfile
+import types
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,7 +18,9 @@ from adats_jax.files.atomic import atomic_file
 from adats_jax.files.cache import write_npy_header
 from adats_jax.files.numbers import inert
 from adats_jax.inputs.columns import column_numbers, column_text, is_text, is_vector
+from adats_jax.inputs.names import repeated
 
+_MAX_PADDING, _FREE_CHARACTERS = 20, 2**24  # Up to 64 MiB, text in an .npz may be padded by any amount.
 SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".parquet")
 # For results that have a column for each class. The last two do only in a multi-label task.
 _PREFIXES = {"probabilities": "prob_", "prediction_set": "in_set_", "action": "action_", "flagged": "flagged_"}
@@ -30,7 +32,7 @@ class Chunk(NamedTuple):
 
 
 def _without_clashes(names: Sequence[str]) -> None:
-    for name in (name for name in set(names) if names.count(name) > 1):
+    if (name := repeated(names)) is not None:
         raise InputError(f"{name} cannot be kept, because the output has its own {name}")
 
 
@@ -62,11 +64,12 @@ def _cells(column: Any) -> list[Any]:
 
 def _write_delimited(file: IO[bytes], tables: Iterable[Any], delimiter: str) -> None:
     for index, table in enumerate(tables):
-        text = io.StringIO()
-        writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+        lines: list[str] = []
+        # The writer quotes a carriage return only if its lines end in one, so that is cut off afterwards.
+        writer = csv.writer(types.SimpleNamespace(write=lines.append), delimiter=delimiter, lineterminator="\r\n")
         writer.writerows([map(inert, table.column_names)] * (index == 0))
         writer.writerows(zip(*map(_cells, table.columns), strict=True))
-        file.write(text.getvalue().encode())
+        file.write("".join(f"{line[:-2]}\n" for line in lines).encode())
 
 
 def _write_parquet(file: IO[bytes], tables: Iterable[Any]) -> None:
@@ -90,25 +93,38 @@ def _as_array(column: Any, name: str) -> np.ndarray:
     if is_vector(column):
         return column_numbers(column, name)
     array = column.to_numpy(zero_copy_only=False)
-    return column_text(column).astype(str) if is_text(column) or array.dtype == object else array
+    return column_text(column) if is_text(column) or array.dtype == object else array
 
 
 class _Spool:
     """A .npy header needs the number of rows and the longest text, which a table reveals only at its end."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._pieces = file, list[tuple[tuple[int, ...], np.dtype]]()
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file, self._name, self._pieces = file, name, list[tuple[tuple[int, ...], np.dtype]]()
+        self._texts = self._characters = self._longest = 0
+
+    def _at_one_width(self, texts: np.ndarray) -> np.ndarray:
+        lengths = list(map(len, texts.tolist()))
+        self._texts, self._characters = self._texts + len(lengths), self._characters + sum(lengths)
+        self._longest = max(self._longest, *lengths)
+        if self._texts * self._longest > max(_FREE_CHARACTERS, _MAX_PADDING * self._characters):
+            raise InputError(
+                f"{self._name} has a cell of {self._longest:,} characters, and an .npz pads every cell to that, past "
+                f"the limit of {_MAX_PADDING} times the text's size; write a .parquet or .csv file"
+            )
+        return texts.astype(str)
 
     def add(self, array: np.ndarray) -> None:
+        array = self._at_one_width(array) if array.dtype == object else array
         self._file.write(array.tobytes())
         self._pieces.append((array.shape, array.dtype))
 
     def copy_to(self, target: IO[bytes]) -> None:
-        shapes, types = zip(*self._pieces, strict=True)
-        common = np.result_type(*set(types))
+        shapes, kinds = zip(*self._pieces, strict=True)
+        common = np.result_type(*set(kinds))
         write_npy_header(target, (sum(shape[0] for shape in shapes), *shapes[0][1:]), common)
         self._file.seek(0)
-        if set(types) == {common}:
+        if set(kinds) == {common}:
             shutil.copyfileobj(self._file, target)
             return
         for shape, dtype in self._pieces:
@@ -124,7 +140,7 @@ def _write_arrays(file: IO[bytes], chunks: Iterable[Chunk], scratch: Path, is_ar
             _without_clashes([*results, *kept])
             for name, column in (results | kept).items():
                 if name not in spools:
-                    spools[name] = _Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch)))
+                    spools[name] = _Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch)), name)
                 spools[name].add(_as_array(column, name))
         if not is_archive:
             spools["probabilities"].copy_to(file)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from adats_jax.errors import InputError
+from adats_jax.inputs.names import as_text
 
 
 class SparseMatrix(Protocol):
@@ -19,6 +20,21 @@ Values = ArrayLike | SparseMatrix
 
 def is_traced(*values: Any) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def text_array(values: Any) -> np.ndarray:
+    """NumPy's usual strings all have the width of the longest, so one long cell would take gigabytes."""
+    return np.array(values, np.dtypes.StringDType())
+
+
+def is_text_array(array: np.ndarray) -> bool:
+    return array.dtype.kind in "UT"
+
+
+def _from_list(items: Any) -> np.ndarray:
+    if isinstance(items, list | tuple) and any(issubclass(kind, str) for kind in set(map(type, items))):
+        return text_array(list(map(as_text, items)))
+    return np.asarray(items)
 
 
 def _unwrap(value: Any) -> Any:
@@ -41,9 +57,9 @@ def as_array(value: Any, name: str) -> np.ndarray:
     if type(value) is np.ndarray and value.dtype != object:
         return value
     try:
-        array = np.asarray(_unwrap(value))
+        array = _from_list(_unwrap(value))
         if array.dtype == object and array.ndim:  # Nullable columns, or a column of vectors.
-            array = np.asarray(_unwrap(array.tolist()))
+            array = _from_list(_unwrap(array.tolist()))
     except ValueError as error:
         raise InputError(f"{name} have rows of different lengths; pad or concatenate them first") from error
     if array.ndim == 0:
@@ -70,4 +86,6 @@ def as_numbers(value: Any, name: str) -> Any:
         str(column) for column in getattr(value, "columns", ()) if np.asarray(value[column]).dtype.kind not in "fiub"
     ]
     where = f", in the column {columns[0]}" if columns else ""
-    raise InputError(f"{name} must be real numbers, but their type is {array.dtype}{where}")
+    raise InputError(
+        f"{name} must be real numbers, but their type is {'text' if is_text_array(array) else array.dtype}{where}"
+    )

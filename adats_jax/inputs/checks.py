@@ -13,6 +13,7 @@ from adats_jax.inputs.classes import check_class_names, class_order, named_by_fr
 from adats_jax.inputs.columns import Columns, feature_matrix, is_frame, learn_categories
 from adats_jax.inputs.groups import check_weights, group_codes, group_ids
 from adats_jax.inputs.labels import class_indices, distinct_labels, label_matrix
+from adats_jax.inputs.names import is_whole
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.inputs.rows import UncheckedRows, arrange, arrange_like, as_features, in_class_order, score_columns
 from adats_jax.inputs.schema import Categories, Schema
@@ -55,15 +56,23 @@ def read_outputs(rows: UncheckedRows, targets: Targets, class_names: tuple[str, 
 
 
 def learn_schema(
-    logits: Any, probabilities: Any, features: Any, labels: Any, class_names: Any, ignore_label: Any, multilabel: bool
+    logits: Any,
+    probabilities: Any,
+    features: Any,
+    labels: Any,
+    class_names: Any,
+    ignore_label: Any,
+    multilabel: bool,
+    class_axis: int | None = None,
 ) -> tuple[UncheckedRows, Schema]:
     features, names, categories = as_features(features), None, tuple[Categories, ...]()
     if isinstance(features, Columns):
         names, categories = features.names, learn_categories(features)
         features = feature_matrix(features, Schema(0, feature_names=names, categories=categories))
-    rows = arrange(logits, probabilities, features, multilabel=multilabel)
+    rows = arrange(logits, probabilities, features, multilabel=multilabel, class_axis=class_axis)
     class_names = check_class_names(class_names, rows.num_classes)
-    found, score_names = score_columns(probabilities if logits is None else logits), None
+    scores, score_names = probabilities if logits is None else logits, None
+    found = None if rows.class_axis is not None else score_columns(scores)
     if found is not None and len(found) == rows.num_classes:
         if class_names is None:
             seen = distinct_labels(labels, len(rows), ignore_label)
@@ -74,8 +83,13 @@ def learn_schema(
         *(rows.num_classes, rows.feature_width, class_names, names, categories, score_names),
         from_probabilities=rows.are_probabilities,
         multilabel=multilabel,
+        class_axis=None if rows.class_axis is None else int(class_axis or 0),
     )
-    return dataclasses.replace(in_class_order(rows, found, schema), feature_names=names), schema
+    rows = dataclasses.replace(in_class_order(rows, found, schema), feature_names=names)
+    if found and not isinstance(scores, np.ndarray) and not any(map(is_whole, found)) and not rows.is_of_class_zero:
+        # So that the command finds a DataFrame's columns in later files.
+        schema = dataclasses.replace(schema, source_names=((rows.name, score_names or found[0]),))
+    return rows, schema
 
 
 def check_targets(
@@ -92,6 +106,8 @@ def check_targets(
         raise InputError("labels are missing")
     if not len(rows):
         raise InputError(f"{rows.name} have no rows")
+    given = {"labels": labels, "groups": groups, "sample_weight": sample_weight, "by": by}
+    labels, groups, sample_weight, by = (rows.aligned(values, name) for name, values in given.items())
     if rows.multilabel:
         indices = label_matrix(labels, (*rows.leading, rows.num_classes), schema.class_names, ignore_label)
         is_kept = (indices >= 0).any(axis=1)
@@ -143,9 +159,12 @@ def check_calibration_set(
     multilabel: bool = False,
     by: Any = None,
     class_shares: Any = None,
+    class_axis: int | None = None,
 ) -> CalibrationSet:
     """Check labelled rows and their perturbed copies, and drop those that are ignored or have no weight."""
-    rows, schema = learn_schema(logits, probabilities, features, labels, class_names, ignore_label, multilabel)
+    rows, schema = learn_schema(
+        logits, probabilities, features, labels, class_names, ignore_label, multilabel, class_axis
+    )
     targets = check_targets(rows, schema, labels, ignore_label, groups, sample_weight, by, class_shares)
     if augmented_logits is None and augmented_probabilities is None:
         if augmented_features is not None:

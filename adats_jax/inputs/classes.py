@@ -6,9 +6,18 @@ from typing import Any
 
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import as_array
-from adats_jax.inputs.names import as_text, counting_order, is_whole, listing, mismatch, positions, without_prefix
+from adats_jax.inputs.names import (
+    as_text,
+    counting_order,
+    is_whole,
+    listing,
+    mismatch,
+    positions,
+    repeated,
+    without_prefix,
+)
 
-_SCORE_PREFIX = re.compile(r"(y_)?(prob|logit|score|softmax|p_)", re.I)
+_SCORE_PREFIX = re.compile(r"(y_)?(pred(ict|icted)?_)?(prob|logit|score|softmax|p_)", re.I)
 
 
 def check_class_names(class_names: Any, num_classes: int | None = None) -> tuple[str, ...] | None:
@@ -19,8 +28,7 @@ def check_class_names(class_names: Any, num_classes: int | None = None) -> tuple
     if num_classes not in (None, len(names)):
         raise InputError(f"there are {len(names)} class names for {num_classes} classes")
     if len(set(names)) != len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
-        raise InputError(f"the class name {repeated!r} is given twice")
+        raise InputError(f"the class name {repeated(names)!r} is given twice")
     return names
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adats_jax.errors import InputError, warn
-from adats_jax.inputs.names import as_text, counting_order, listing, mismatch, positions
+from adats_jax.inputs.arrays import text_array
+from adats_jax.inputs.names import as_text, counting_order, listing, mismatch, positions, repeated
 from adats_jax.inputs.schema import Categories, Schema
 
 MAX_CATEGORIES = 1000  # Each becomes a column of its own, so this bounds the memory of a row.
@@ -45,7 +46,7 @@ def is_frame(value: Any) -> bool:
 def frame_names(frame: Any) -> tuple[str, ...]:
     names = tuple(map(as_text, frame.column_names if hasattr(frame, "column_names") else frame.columns))
     if len(set(names)) < len(names):
-        raise InputError(f"two columns are named {next(name for name in names if names.count(name) > 1)!r}")
+        raise InputError(f"two columns are named {repeated(names)!r}")
     return names
 
 
@@ -56,6 +57,8 @@ def as_arrow(frame: Any) -> Any:
         return frame.to_arrow() if hasattr(frame, "to_arrow") else frame
     arrays = []
     for name, (_, column) in zip(frame_names(frame), frame.items(), strict=True):
+        if hasattr(column, "cat") and hasattr(column.cat.categories, "closed"):  # From pandas.cut; named as in CSV.
+            column = column.cat.rename_categories(list(map(str, column.cat.categories)))
         try:
             arrays.append(pa.array(column.sparse.to_dense() if hasattr(column, "sparse") else column, from_pandas=True))
         except (pa.ArrowException, OverflowError) as error:
@@ -64,15 +67,36 @@ def as_arrow(frame: Any) -> Any:
 
 
 def is_vector(column: Any) -> bool:
-    return hasattr(column.type, "value_field")
+    return hasattr(column.type, "value_field") and not hasattr(column.type, "key_field")
 
 
 def is_text(column: Any) -> bool:
-    return "string" in str(column.type) and not is_vector(column) or hasattr(column.type, "index_type")
+    return str(column.type) in ("string", "large_string", "string_view") or hasattr(column.type, "index_type")
+
+
+def is_structured(column: Any) -> bool:
+    """Whether its cells are lists, records or JSON."""
+    return column.type.num_fields > 0 or str(column.type) == "extension<arrow.json>"
+
+
+def describe_type(column: Any) -> str:
+    return str(column.type).replace("extension<arrow.json>", "JSON objects")[:80]
+
+
+def as_strings(column: Any) -> Any:
+    """As an Arrow column, with "" for a missing value."""
+    import pyarrow as pa
+
+    try:
+        return column.cast("large_string").fill_null("")
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # Such as intervals, or bytes that are not UTF-8.
+        return pa.chunked_array(
+            [["" if cell is None else as_text(cell) for cell in column.to_pylist()]], "large_string"
+        )
 
 
 def column_text(column: Any) -> np.ndarray:
-    return column.cast("large_string").fill_null("").to_numpy(zero_copy_only=False)
+    return as_strings(column).to_numpy(zero_copy_only=False)
 
 
 def column_numbers(column: Any, name: str) -> np.ndarray:
@@ -89,7 +113,9 @@ def column_numbers(column: Any, name: str) -> np.ndarray:
         column, shape = pc.list_flatten(column), (len(column), lengths[0])
     kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null
     if not any(is_kind(column.type) for is_kind in kinds):
-        raise InputError(f"the column {name} holds {column.type}, which cannot be used; convert it or leave it out")
+        raise InputError(
+            f"the column {name} holds {describe_type(column)}, which cannot be used; convert it or leave it out"
+        )
     is_narrow = pa.types.is_floating(column.type) and column.type.bit_width < 64
     return column.cast("float32" if is_narrow else "float64", safe=False).to_numpy(zero_copy_only=False).reshape(shape)
 
@@ -178,7 +204,7 @@ def feature_matrix(columns: Columns, schema: Schema) -> np.ndarray:
         categories = schema.categories[target] if schema.categories else None
         if categories is not None:
             if text is None:  # Categories such as 10 and 20 may have lost their type.
-                text = np.array(["" if np.isnan(value) else as_text(value) for value in matrix[:, target].tolist()])
+                text = text_array(["" if np.isnan(value) else as_text(value) for value in matrix[:, target].tolist()])
             matrix[:, target] = _codes(text, categories, name)
         elif text is not None:
             matrix[:, target] = _text_as_numbers(text, name)
@@ -190,7 +216,9 @@ def untyped_columns(array: np.ndarray, names: tuple[str, ...]) -> Columns:
     if array.shape[1:] != (len(names),):
         raise InputError(f"features have shape {array.shape}, but the calibrator has the columns {listing(names)}")
     text = {
-        index: np.array(["" if as_text(cell) in ("None", "nan", "<NA>") else as_text(cell) for cell in column.tolist()])
+        index: text_array(
+            ["" if as_text(cell) in ("None", "nan", "<NA>") else as_text(cell) for cell in column.tolist()]
+        )
         for index, column in enumerate(array.T)
     }
     return Columns(names, np.full(array.shape, np.nan, np.float32), text)

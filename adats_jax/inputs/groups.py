@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.arrays import as_array, as_numbers
+from adats_jax.inputs.arrays import as_array, as_numbers, is_text_array, text_array
 from adats_jax.inputs.names import as_text
 
 
@@ -26,8 +26,8 @@ def group_ids(groups: Any, leading: tuple[int, ...], first_row: int = 0) -> np.n
         return np.repeat(first_row + np.arange(sizes[0]), math.prod(sizes[1:])) if len(sizes) > 1 else None
     array = as_array(groups, "groups")
     if array.dtype == object:
-        array = np.array([as_text(value) for value in array.ravel().tolist()]).reshape(array.shape)
-    missing = np.isin(array, ["", "None", "nan", "<NA>"]) if array.dtype.kind == "U" else array != array
+        array = text_array([as_text(value) for value in array.ravel().tolist()]).reshape(array.shape)
+    missing = np.isin(array, ["", "None", "nan", "<NA>"]) if is_text_array(array) else array != array
     if missing.any():
         raise InputError(f"groups has no value in row {first_row + np.argmax(missing)}")
     return one_a_row(array, leading, "groups")

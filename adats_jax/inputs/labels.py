@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.arrays import as_array
+from adats_jax.inputs.arrays import as_array, text_array
 from adats_jax.inputs.classes import class_order
 from adats_jax.inputs.columns import frame_names, is_frame
 from adats_jax.inputs.names import as_text, is_whole, listing, positions, without_prefix
@@ -42,9 +42,10 @@ def _flatten(labels: np.ndarray, leading: tuple[int, ...], num_classes: int, sco
     if labels.shape != (*leading, num_classes):
         shape, hint = (*leading, num_classes), "give one label a row"
         for axis in range(len(leading)):
-            if labels.shape == shape[:axis] + shape[axis + 1 :]:
+            if labels.shape in (shape[:axis] + shape[axis + 1 :], (*shape[:axis], 1, *shape[axis + 1 :])):
                 hint = (
-                    f"the class axis seems to be axis {axis}, but must be last: use moveaxis({scores_name}, {axis}, -1)"
+                    f"the class axis seems to be axis {axis}: give class_axis={axis}, "
+                    f"or use moveaxis({scores_name}, {axis}, -1)"
                 )
         raise InputError(f"labels have shape {labels.shape}, but {scores_name} have {leading} rows; {hint}")
     hot = labels.reshape(-1, num_classes)
@@ -53,14 +54,14 @@ def _flatten(labels: np.ndarray, leading: tuple[int, ...], num_classes: int, sco
         raise InputError(
             f"labels have one column per class, but row {np.argmin(valid)} is not one-hot; soft labels are not "
             f"supported, and several labels a row need multilabel=True (for a binary task with extra axes, pass "
-            f"{scores_name}[..., None])"
+            f"{scores_name}[..., None]; if the channels come first, give class_axis)"
         )
     return (hot == 1).argmax(axis=1)
 
 
 def _look_up(labels: np.ndarray, names: Sequence[str] | None, ignore_label: Any) -> np.ndarray:
     """Indices of labels that are names, with -1 for the ignored one."""
-    comparable = np.array([as_text(label) for label in labels.tolist()]) if labels.dtype == object else labels
+    comparable = text_array([as_text(label) for label in labels.tolist()]) if labels.dtype == object else labels
     distinct, first_row, inverse = np.unique(comparable, return_index=True, return_inverse=True)
     known = {name: index for index, name in enumerate(names or ())}
     if set(map(str.casefold, known)) == set(_TRUTH):
@@ -72,12 +73,12 @@ def _look_up(labels: np.ndarray, names: Sequence[str] | None, ignore_label: Any)
             continue
         if names is None:
             raise InputError(
-                f"row {row} has the label {text!r}, which is not a class index; for labels that are names, give "
+                f"row {row} has the label {text[:40]!r}, which is not a class index; for labels that are names, give "
                 "the classes in column order as class_names= (--class-names on the command line)"
             )
         match = positions(names, [text]) or positions(names, [_TRUTH.get(text.casefold(), text)])
         if match is None:
-            raise InputError(f"row {row} has the label {text!r}, which is not among the classes: {listing(names)}")
+            raise InputError(f"row {row} has the label {text[:40]!r}, which is not among the classes: {listing(names)}")
         known[text] = match[0]
     return np.array([known[text] for text in texts], np.int32)[inverse]
 
@@ -95,12 +96,11 @@ def _are_names(labels: np.ndarray, names: Sequence[str] | None, ignore_label: An
 
 def numbers_from_text(labels: np.ndarray, names: Sequence[str] | None) -> np.ndarray:
     """A file's labels are text. Unless they name classes, they are numbers or truth values."""
-    distinct = np.unique(labels)
-    if not any(positions(names or (), [text]) for text in distinct.tolist()):
-        with contextlib.suppress(ValueError):
-            return np.array([_TRUTH.get(text.casefold(), text) for text in distinct], np.float64)[
-                np.searchsorted(distinct, labels)
-            ]
+    distinct, inverse = np.unique(labels, return_inverse=True)
+    with contextlib.suppress(ValueError):
+        values = np.array([float(_TRUTH.get(text.casefold(), text)) for text in distinct.tolist()])
+        if not any(positions(names or (), [text]) for text in distinct.tolist()):
+            return values[inverse].reshape(labels.shape)
     return labels
 
 
@@ -148,10 +148,10 @@ def optional_class_indices(
 ) -> np.ndarray:
     """`class_indices`, where None, NaN or an empty text is a row without a label too."""
     array = as_array(labels, "labels")
-    if array.size != math.prod(leading) or array.dtype.kind not in "fOU":
+    if array.size != math.prod(leading) or array.dtype.kind not in "fOUT":
         return class_indices(labels, leading, num_classes, class_names, *rest)
     flat = array.ravel()
-    is_missing = np.isin(flat.astype(str), list(_NO_LABEL - set(class_names or ())))
+    is_missing = np.isin(text_array(flat), list(_NO_LABEL - set(class_names or ())))
     if is_missing.all():
         return np.full(len(flat), -1, np.int32)
     filled = np.where(is_missing, flat[np.argmin(is_missing)], flat)  # Rows keep their numbers, for any message.
@@ -175,7 +175,7 @@ def label_matrix(
         matrix = matrix[:, class_order(frame_names(labels), class_names, may_rename=True) or slice(None)]
     matrix = matrix.reshape(-1, shape[-1])
     if matrix.dtype.kind not in "fiub":  # A frame's None or NA, or text such as "?".
-        texts = np.vectorize(as_text, [str])(matrix)
+        texts = text_array(list(map(as_text, matrix.ravel().tolist()))).reshape(matrix.shape)
         is_one, is_zero, is_unknown = (
             np.isin(texts, one) for one in (["1", "True"], ["0", "False"], _spellings(ignore_label))
         )

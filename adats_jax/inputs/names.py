@@ -1,5 +1,6 @@
 """Names of classes and columns: their spellings, and matching one list of them with another."""
 
+import collections
 import os
 import re
 import unicodedata
@@ -32,7 +33,13 @@ def listing(names: Sequence[str]) -> str:
 
 
 def is_whole(name: str) -> bool:
-    return re.fullmatch(r"[+-]?\d+", name) is not None
+    """Python refuses to convert thousands of digits, so more than a hundred are text."""
+    return re.fullmatch(r"[+-]?\d{1,100}", name) is not None
+
+
+def repeated(names: Sequence[str]) -> str | None:
+    """The first name that occurs twice."""
+    return next((name for name, count in collections.Counter(names).items() if count > 1), None)
 
 
 def _tidied(name: str) -> str:
@@ -44,7 +51,7 @@ def _tidied(name: str) -> str:
 def without_prefix(names: Sequence[str]) -> tuple[str, ...]:
     """prob_cat and prob_dog become cat and dog; p0 and p1 become 0 and 1."""
     prefix = os.path.commonprefix(list(names))
-    before_number = re.sub(r"(?:(?<![^\W_])-)?\d*$", "", prefix)
+    before_number = re.sub(r"(?<![^\W_])-$", "", prefix.rstrip("0123456789"))
     if all(is_whole(name[len(before_number) :]) for name in names):
         return tuple(str(int(name[len(before_number) :])) for name in names)
     cut = max(prefix.rfind(separator) for separator in "_ .:") + 1

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.arrays import as_array
+from adats_jax.inputs.arrays import as_array, text_array
 from adats_jax.inputs.names import as_text
 
 Period = int | datetime.date
@@ -33,10 +33,10 @@ def check_periods(period: Any, rows: int) -> dict[Period, np.ndarray]:
     array = np.array([period]) if np.ndim(period) == 0 else as_array(period, "period").reshape(-1)
     if np.ndim(period) and len(array) != rows:
         raise InputError(f"there are {len(array):,} periods for {rows:,} rows; give one for all rows, or one a row")
-    values, inverse = np.unique(array.astype(str) if array.dtype == object else array, return_inverse=True)
+    values, inverse = np.unique(text_array(array) if array.dtype == object else array, return_inverse=True)
     parsed = [parse_period(value) for value in values]
     if None in parsed:
-        found = as_text(values[parsed.index(None)])
+        found = as_text(values[parsed.index(None)])[:40]
         raise InputError(f"the period {found!r} is neither a whole number nor a date such as 2026-03-01")
     if len(set(map(type, parsed))) > 1:
         raise InputError("the periods mix dates and numbers; use one kind")

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from adats_jax.errors import InputError, warn
+from adats_jax.errors import InputError, check_whole_number, warn
 from adats_jax.inputs.arrays import as_array, as_numbers, is_traced
 from adats_jax.inputs.classes import class_order, is_first_class, warn_if_unmatched
 from adats_jax.inputs.columns import Columns, feature_matrix, frame_columns, frame_names, is_frame, untyped_columns
 from adats_jax.inputs.schema import Schema
 from adats_jax.runtime.chunks import chunk_slices
+from adats_jax.runtime.records import namespace
 
 _SUM_TOLERANCE = 0.02  # Room for half precision.
 _ROWS_TO_TELL = 10  # A few logits can look like probabilities by chance.
@@ -52,6 +53,7 @@ class UncheckedRows:
     multilabel: bool = False
     is_of_class_zero: bool = False  # For a single column, which is usually that of class 1.
     feature_names: tuple[str, ...] | None = None  # Only a table's features have names, and may have missing values.
+    class_axis: int | None = None  # Where the classes came, if not last.
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -72,6 +74,19 @@ class UncheckedRows:
     def is_paired(self) -> bool:
         """Whether each score is of one class out of two."""
         return self.multilabel or self.scores.shape[1] == 1
+
+    def aligned(self, values: Any, name: str) -> Any:
+        """Labels, weights and the like, with their axis of classes, or of length 1, moved as that of the scores was."""
+        if self.class_axis is None or values is None or isinstance(values, str):
+            return values
+        array = as_array(values, name)
+        return np.moveaxis(array, self.class_axis, -1) if array.ndim == len(self.leading) + 1 else array
+
+    def restored(self, answer: Any) -> Any:
+        """An answer that has an entry for each class gets that axis back where the scores had it."""
+        if self.class_axis is None or answer.ndim == len(self.leading):
+            return answer
+        return namespace(answer).moveaxis(answer, -1, self.class_axis)
 
     def paired(self, no: Any, yes: Any) -> Any:
         sides = (yes, no) if self.is_of_class_zero else (no, yes)
@@ -98,7 +113,11 @@ class UncheckedRows:
         self._refuse(outside, part, f"{self.name} lie outside 0 to 1 (are they logits, or percentages?)")
         if self.is_paired:
             return self.paired(np.maximum(1 - values, 0), values)
-        self._refuse(~_sum_to_one(values), part, f"{self.name} do not sum to 1 (is a class missing?)")
+        self._refuse(
+            ~_sum_to_one(values),
+            part,
+            f"{self.name} do not sum to 1 (is a class missing? For just the top few, see from_top_logprobs)",
+        )
         return values
 
     def logits(self, part: Any) -> np.ndarray:
@@ -165,6 +184,17 @@ class UncheckedRows:
             warn(message)
 
 
+def _class_axis(shape: tuple[int, ...], given: int | None, usual: int | None, classes: int | None) -> int | None:
+    """Counted from 0, or None for the last."""
+    if given is not None:
+        axis = check_whole_number(given, f"class_axis, for scores of shape {shape},", -len(shape), len(shape) - 1)
+    elif usual is not None and -len(shape) <= usual < len(shape) and shape[usual] in (classes, classes == 2):
+        axis = usual
+    else:
+        return None
+    return None if axis % len(shape) == len(shape) - 1 else axis % len(shape)
+
+
 def arrange(
     logits: Any,
     probabilities: Any,
@@ -173,13 +203,22 @@ def arrange(
     num_classes: int | None = None,
     prefix: str = "",
     multilabel: bool = False,
+    class_axis: int | None = None,
+    usual_axis: int | None = None,
 ) -> UncheckedRows:
-    """Check shapes and flatten the leading axes. With `num_classes`, a lone row may come as a vector."""
+    """Check shapes and flatten the leading axes. With `num_classes`, a lone row may come as a vector.
+
+    Without a `class_axis`, the classes are on the `usual_axis` if that has the length for them, and else on the last.
+    """
     if (logits is None) == (probabilities is None):
         raise InputError(f"give either {prefix}logits or {prefix}probabilities=, and not both")
     name = prefix + ("probabilities" if logits is None else "logits")
     scores = as_numbers(probabilities if logits is None else logits, name)
     features = None if features is None else as_numbers(features, f"{prefix}features")
+    if (class_axis := _class_axis(scores.shape, class_axis, usual_axis, num_classes)) is not None:
+        if features is not None and features.ndim == scores.ndim:
+            features = namespace(features).moveaxis(features, class_axis, -1)
+        scores = namespace(scores).moveaxis(scores, class_axis, -1)
     if scores.ndim <= 1:
         lone_row = len(scores.shape) == 1 and len(scores) == num_classes
         if num_classes == 2 and not multilabel:  # Two numbers are two rows, unless one row of features comes too.
@@ -196,11 +235,19 @@ def arrange(
             raise InputError(
                 f"{prefix}features have shape {features.shape}, but {name} have shape {scores.shape}; "
                 "they must describe the same rows"
+                + ", and if the channels come first, give class_axis"
+                * (scores.ndim > 2)
             )
         if features.shape[1] == 0:
             raise InputError(f"{prefix}features have no columns; leave them out to calibrate from the logits alone")
     return UncheckedRows(
-        scores.reshape(rows, columns), features, logits is None, leading, prefix, multilabel=multilabel
+        scores.reshape(rows, columns),
+        features,
+        logits is None,
+        leading,
+        prefix,
+        multilabel=multilabel,
+        class_axis=class_axis,
     )
 
 
@@ -227,7 +274,9 @@ def as_features(features: Any) -> Any:
     return frame_columns(features) if is_frame(features) else features
 
 
-def arrange_like(schema: Schema, logits: Any, probabilities: Any, features: Any, prefix: str = "") -> UncheckedRows:
+def arrange_like(
+    schema: Schema, logits: Any, probabilities: Any, features: Any, prefix: str = "", class_axis: int | None = None
+) -> UncheckedRows:
     """`arrange` for rows that must be like those of a fit. Whatever has names is matched by them."""
     features = as_features(features)
     if any(schema.categories) and not (features is None or isinstance(features, Columns) or is_traced(features)):
@@ -235,9 +284,9 @@ def arrange_like(schema: Schema, logits: Any, probabilities: Any, features: Any,
     is_table = isinstance(features, Columns)
     matrix = feature_matrix(features, schema) if is_table else features
     options: Any = {"num_classes": schema.num_classes, "prefix": prefix, "multilabel": schema.multilabel}
-    rows = arrange(logits, probabilities, matrix, **options)
+    rows = arrange(logits, probabilities, matrix, class_axis=class_axis, usual_axis=schema.class_axis, **options)
     if rows.num_classes != schema.num_classes:
-        hint = "; the class axis must be last" if schema.num_classes in rows.leading[1:] else ""
+        hint = "; if the class axis is not last, give class_axis" if schema.num_classes in rows.leading[1:] else ""
         raise InputError(
             f"the rows have {rows.num_classes} classes, but the calibrator was fitted on {schema.num_classes}{hint}"
         )
@@ -245,7 +294,7 @@ def arrange_like(schema: Schema, logits: Any, probabilities: Any, features: Any,
         raise InputError(
             f"features are {rows.feature_width} wide, but the calibrator was fitted on {schema.feature_width}"
         )
-    found = score_columns(probabilities if logits is None else logits)
+    found = None if rows.class_axis is not None else score_columns(probabilities if logits is None else logits)
     if found is not None and len(found) > 1:
         warn_if_unmatched(found, schema.score_names, schema.class_names)
     rows = in_class_order(rows, found, schema)

@@ -3,6 +3,9 @@
 import dataclasses
 
 Categories = tuple[str, ...] | None
+SourceNames = tuple[
+    tuple[str, str | tuple[str, ...]], ...
+]  # Roles, such as "probabilities", and their columns or arrays.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Schema:
     score_names: tuple[str, ...] | None = None  # The columns of a DataFrame of scores, in class order.
     from_probabilities: bool = False
     multilabel: bool = False
+    source_names: SourceNames = ()
+    class_axis: int | None = None  # If it was not the last.
 
     @property
     def logits_shape(self) -> tuple[int, ...]:
@@ -38,5 +43,12 @@ class Schema:
             is_text = isinstance(names, tuple) and all(isinstance(name, str) for name in names)
             if names is not None and not (is_text and len(names) == len(set(names)) == count):
                 raise ValueError(f"its {what} names are not {count} different names")
+        for role, name in self.source_names:
+            if role not in ("logits", "probabilities", "labels", "features") or not all(
+                isinstance(one, str) for one in name
+            ):
+                raise ValueError("the names of its columns are not text")
+        if not isinstance(self.class_axis, int | None):
+            raise ValueError("its class axis is not a whole number")
         if len(self.categories) != len(self.feature_names or ()):
             raise ValueError("its categories do not match its features")

@@ -11,7 +11,7 @@ from adats_jax.inputs.names import as_text
 from adats_jax.limits import MAX_SEGMENTS
 
 MISSING_SEGMENT = "(missing)"
-_NO_VALUE = frozenset(("", "nan", "<NA>", "NaT"))
+_NO_VALUE = frozenset(("", "None", "nan", "<NA>", "NaT"))
 
 
 def refuse_many_segments(count: int) -> None:
@@ -25,16 +25,14 @@ def check_segments(by: Any, leading: tuple[int, ...]) -> tuple[np.ndarray, tuple
     """A code for each row, and the segments' names in order. Numbers and truth values stay so; all else is text."""
     if isinstance(by, str):
         raise InputError(f"by is the text {by!r}, but here it must be each row's segment, such as frame[{by!r}]")
-    # NumPy would widen every text to the longest.
-    is_of_texts = isinstance(by, np.ndarray) and by.dtype == object and by.size and isinstance(by.flat[0], str)
-    values = one_a_row(by if is_of_texts else as_array(by, "by"), leading, "by")
+    values = one_a_row(as_array(by, "by"), leading, "by")
     if values.dtype.kind in "fiub":
         distinct, codes = np.unique(values, return_inverse=True)
         refuse_many_segments(len(distinct))
         return codes, tuple(MISSING_SEGMENT if name != name else name for name in distinct.tolist())
     if values.dtype.kind == "M":
         values = np.datetime_as_string(values, "auto")
-    texts = ["" if value is None else as_text(value) for value in values.tolist()]
+    texts = list(map(as_text, values.tolist()))
     texts = [MISSING_SEGMENT if text in _NO_VALUE else text for text in texts]
     refuse_many_segments(len(names := set(texts)))
     index = {name: code for code, name in enumerate(sorted(names))}

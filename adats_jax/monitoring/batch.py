@@ -75,6 +75,7 @@ class BatchSampler:
         """`labels` are as in `ClassifierOutputs`, with -1 where there is none. A row of weight 0 is left out."""
         rows = rows if self.with_features else dataclasses.replace(rows, features=None)
         rows.refuse_probabilities_as_logits(expects_logits=self._seen > 0)
+        groups, weights = rows.aligned(groups, "groups"), rows.aligned(weights, "sample_weight")
         ids, weights = group_ids(groups, rows.leading, self._seen), given_weights(weights, rows.leading, self._seen)
         ids = self._seen + np.arange(len(rows)) if ids is None else ids
         weights = np.ones(len(rows)) if weights is None else weights

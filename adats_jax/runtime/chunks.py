@@ -15,6 +15,8 @@ from adats_jax.runtime.sharding import by_rows, local_mesh
 # Rows in a chunk of predictions. Each size is compiled once, so there are few. Size 1 is only for rows too wide for
 # two: products with a single row sum in another order, and round differently.
 _SERVING_SIZES = (2, 8, 128, 1024)
+# How many chunks of a size take about as long as one of the next. A small chunk's time is mostly that of the call.
+_MOST_CHUNKS = {1: 1, 2: 2, 8: 3, 128: 6, 1024: 1}
 _MAX_SERVING_VALUES = 2**23  # 32 MiB of float32.
 _BULK_CHUNK_VALUES = 2**19  # 2 MiB. Larger chunks were no faster on a CPU, and XLA holds several copies of one.
 _HOST_CHUNK_VALUES = 2**18  # 1 MiB, so that NumPy's temporary arrays stay in the cache.
@@ -50,7 +52,7 @@ def chunk_slices(rows: int, width: int) -> Iterator[slice]:
 
 def serving_size(rows: int, width: int) -> int:
     sizes = [size for size in _SERVING_SIZES if size * width <= _MAX_SERVING_VALUES] or [1]
-    return next((size for size in sizes if rows <= 2 * size), sizes[-1])
+    return next((size for size in sizes if rows <= _MOST_CHUNKS[size] * size), sizes[-1])
 
 
 def bulk_size(rows: int, width: int) -> int:

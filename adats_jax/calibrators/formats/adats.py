@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import importlib
+import io
 import json
 import os
 import re
 import typing
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import jax
 import numpy as np
@@ -26,6 +27,7 @@ from adats_jax.calibrators.summary import Summary, SummaryLeaves
 from adats_jax.calibrators.thresholds import Thresholds
 from adats_jax.calibrators.tracked import Tracked
 from adats_jax.errors import InputError, check_version
+from adats_jax.files.atomic import write_atomically
 from adats_jax.inputs.schema import Schema
 from adats_jax.monitoring.adaptation import Adjustment
 from adats_jax.monitoring.multilabel import LabelReference
@@ -198,7 +200,31 @@ def from_bytes(content: bytes, where: object) -> State:
         raise InputError(f"{where} is truncated or damaged ({error})") from error
 
 
-def read(path: str | os.PathLike[str]) -> State:
-    if Path(path).stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is past the limit of {MAX_BYTES // 2**30} GiB for a calibrator")
-    return from_bytes(Path(path).read_bytes(), path)
+def _binary(file: Any, method: str) -> Any:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        raise InputError(f"give a path, or a file that was opened in binary mode, and not {type(file).__name__}")
+    return file
+
+
+def write(state: State, target: str | os.PathLike[str] | IO[bytes]) -> None:
+    content = to_bytes(state)
+    if isinstance(target, str | os.PathLike):
+        write_atomically(target, content)
+        return
+    while content:  # An unbuffered file may take only part.
+        written = _binary(target, "write").write(content)
+        content = b"" if written is None else content[written:]
+
+
+def read(source: str | os.PathLike[str] | IO[bytes]) -> State:
+    if isinstance(source, str | os.PathLike):
+        where, size = source, Path(source).stat().st_size
+        pieces = [Path(source).read_bytes()] if size <= MAX_BYTES else []
+    else:
+        where, size, pieces = "the file", 0, []
+        while size <= MAX_BYTES and (piece := _binary(source, "read").read(2**24)):
+            pieces.append(piece)
+            size += len(piece)
+    if size > MAX_BYTES:
+        raise InputError(f"{where} is past the limit of {MAX_BYTES // 2**30} GiB for a calibrator")
+    return from_bytes(b"".join(pieces), where)

@@ -1,6 +1,9 @@
 """Collecting a PyTorch classifier's outputs. PyTorch is imported only when `collect` is called."""
 
-from collections.abc import Iterable, Mapping
+import collections
+import contextlib
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 __all__ = ["collect"]
+_LAST_CALLS = 16  # The head is looked for among these. Other heads may run after it, and each input takes memory.
 _LABEL_KEYS = ("labels", "label")
 
 
@@ -32,15 +36,47 @@ def _split(batch: Any) -> tuple[list[Any], dict[str, Any], Any]:
 def _watched_layers(model: Any, layer: Any) -> list[Any]:
     import torch
 
+    model = getattr(model, "_orig_mod", model)  # The model inside one from `torch.compile`.
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InputError("a TorchScript model does not show its layers' inputs; give the model that it was made from")
     if layer is None:
-        layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-        if not layers:
+        if not (layers := [module for module in model.modules() if _may_be_head(module)]):
             raise InputError("the model has no linear layer; name the layer whose input is the features, as layer=")
         return layers
-    if isinstance(layer, str) and layer not in dict(model.named_modules()):
+    if isinstance(layer, str) and (layer := layer.removeprefix("_orig_mod.")) not in dict(model.named_modules()):
         last = ", ".join([name for name, _ in model.named_modules()][-8:])
         raise InputError(f"the model has no layer {layer!r}; its last layers are {last}")
     return [model.get_submodule(layer) if isinstance(layer, str) else layer]
+
+
+def _may_be_head(module: Any) -> bool:
+    import torch
+
+    return isinstance(module, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d)
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Code that `torch.compile` has already made would skip the hooks."""
+    import torch
+
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+def _features(calls: Sequence[tuple[Any, Any]], logits: Any, is_named: bool) -> tuple[Any, Any]:
+    """The head, and its features. `calls` are the last layers to run, with their inputs."""
+    from adats_jax.torch.head import used_features
+
+    for layer, given in reversed(calls):
+        if _may_be_head(layer) and (features := used_features(layer, given, logits)) is not None:
+            return layer, features
+    if not is_named:
+        raise InputError(
+            "no linear or convolutional layer gives the model's logits from its input, so the features are not known; "
+            "name the layer whose input they are, as layer="
+        )
+    if not calls or len(calls[-1][1]) != len(logits):
+        raise InputError("the layer did not get one input for each row of the batch; choose another as layer=")
+    return calls[-1]
 
 
 def _joined(parts: list[np.ndarray], filler: int) -> np.ndarray:
@@ -61,10 +97,13 @@ def collect(
         model: it returns logits, an object or mapping that has `logits`, or a tuple that starts with them.
         batches: each is `(inputs, labels)`, a mapping of the model's arguments with `labels`, or inputs alone.
             Tensors are moved to the model's device.
-        layer: the module, or its name, whose input is the features; by default the last linear layer to run.
+        layer: the module, or its name, whose input is the features. By default it is the head: the linear or
+            convolutional layer that gives the logits again from that input, or from the token or the mean that the
+            model pools. If there is none, it refuses.
 
     Returns:
-        `logits`, `features` and, if the batches have them, `labels`: ready for `adats_jax.fit(**outputs)`.
+        `logits`, `features` and, if the batches have them, `labels`: ready for `adats_jax.fit(**outputs)`. For a
+        map of logits with the channels first, add `class_axis=1`.
 
     Examples:
         >>> import torch
@@ -75,27 +114,30 @@ def collect(
     """
     import torch
 
-    device, seen = next((weight.device for weight in model.parameters()), "cpu"), {}
+    device = next((weight.device for weight in model.parameters()), "cpu")
+    calls, watched = collections.deque[tuple[Any, Any]](maxlen=_LAST_CALLS), _watched_layers(model, layer)
 
     def moved(value: Any) -> Any:
         return value.to(device) if isinstance(value, torch.Tensor) else value
 
-    def remember(_: Any, arguments: tuple, named: dict[str, Any]) -> None:
-        seen["features"] = (*arguments, *named.values())[0].clone()  # A later layer may work in place.
+    def remember(module: Any, arguments: tuple, named: dict[str, Any]) -> None:
+        if module in watched and isinstance(given := next(iter((*arguments, *named.values())), None), torch.Tensor):
+            calls.append((module, given.clone()))  # A later layer may work in place.
 
     modes = {module: module.training for module in model.modules()}
-    hooks = [one.register_forward_pre_hook(remember, with_kwargs=True) for one in _watched_layers(model, layer)]
+    hooks = [one.register_forward_pre_hook(remember, with_kwargs=True) for one in watched]
     parts: dict[str, list[np.ndarray]] = {"logits": [], "features": [], "labels": []}
     try:
         model.eval()
         for batch in with_progress(batches, "Collecting outputs"):
             arguments, named, labels = _split(batch)
-            with torch.no_grad():
+            calls.clear()
+            with torch.no_grad(), _uncompiled():
                 output = model(*map(moved, arguments), **{key: moved(value) for key, value in named.items()})
-            logits = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
-            logits, features = logits[0] if isinstance(logits, list | tuple) else logits, seen.pop("features", None)
-            if features is None or len(features) != len(logits):
-                raise InputError("the layer did not get one input for each row of the batch; choose another as layer=")
+                logits = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
+                logits = logits[0] if isinstance(logits, list | tuple) else logits
+                head, features = _features(calls, logits, layer is not None)
+            watched = [head]
             for name, value in {"logits": logits, "features": features, "labels": labels}.items():
                 parts[name] += [] if value is None else [as_array(value, name).copy()]
     finally:
@@ -106,6 +148,10 @@ def collect(
     if not parts["logits"] or len(parts["labels"]) not in (0, len(parts["logits"])):
         raise InputError("there must be at least one batch, and all or none must have labels")
     is_ragged = len({part.shape[1:] for part in parts["logits"]}) > 1
+    if not is_ragged and len({part.shape[1:] for part in parts["features"]}) > 1:
+        raise InputError(
+            "the layer's input has another shape in each batch, as a row of tokens does; choose a later layer"
+        )
     fillers = {"logits": 0, "features": 0, "labels": IGNORE_LABEL}
     return {
         name: _joined(each, fillers[name]) if is_ragged else np.concatenate(each)

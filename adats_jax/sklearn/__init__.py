@@ -1,23 +1,19 @@
 """`AdaTSClassifier`: calibration as a scikit-learn estimator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.decomposition import TruncatedSVD
 from sklearn.frozen import FrozenEstimator
-from sklearn.model_selection import (
-    BaseCrossValidator,
-    FixedThresholdClassifier,
-    StratifiedGroupKFold,
-    TunedThresholdClassifierCV,
-    check_cv,
-)
+from sklearn.model_selection import BaseCrossValidator, StratifiedGroupKFold, check_cv
 from sklearn.pipeline import Pipeline
 from sklearn.svm import LinearSVC
 from sklearn.utils import Tags, _safe_indexing, get_tags, indexable  # noqa: PLC2701  scikit-learn documents it.
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object, process_routing
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_parameter
@@ -27,76 +23,57 @@ from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.methods import DEFAULT_METHOD, find_method
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.columns import Columns, is_frame
 from adats_jax.inputs.groups import check_weights
 from adats_jax.runtime.gpu_memory import allocate_as_needed
+from adats_jax.sklearn.outputs import as_table, class_scores, logit_scale, scaled, usable_columns
+from adats_jax.sklearn.wrappers import has_own_threshold, last_steps_input, transforms_with_labels
 
 allocate_as_needed()
 
 __all__ = ["AdaTSClassifier"]
-_BLIND_TO_LABELS = tuple(
-    f"sklearn.{package}"
-    for package in ("compose", "decomposition", "feature_extraction", "impute", "pipeline", "preprocessing")
-)
 # Wider sparse features are reduced, to as many components as the neighbours use.
 _WIDEST_SPARSE, _SPARSE_COMPONENTS = 1024, 128
 
 
-def _unwrapped(estimator: Any) -> Any:
-    """The estimator inside a `FrozenEstimator` or a fitted search."""
-    estimator = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
-    return getattr(estimator, "best_estimator_", estimator)
-
-
-def _last_steps_input(estimator: Any, X: Any) -> Any:
-    while isinstance(estimator := _unwrapped(estimator), Pipeline):
-        for _, step in estimator.steps[:-1]:
-            X = step.transform(X) if hasattr(step, "transform") else X
-        estimator = estimator.steps[-1][1]
-    return X
-
-
-def _has_own_threshold(estimator: Any) -> bool:
-    """Whether it predicts by a threshold that was chosen, and not by the likeliest class."""
-    while (inner := _unwrapped(estimator)) is not estimator or isinstance(inner, Pipeline):
-        estimator = inner.steps[-1][1] if isinstance(inner, Pipeline) else inner
-    return isinstance(estimator, FixedThresholdClassifier | TunedThresholdClassifierCV)
-
-
-def _transforms_with_labels(estimator: Any) -> bool:
-    """Whether a step such as SelectKBest or TargetEncoder could carry a row's label into its features."""
-    if not isinstance(estimator := _unwrapped(estimator), Pipeline):
-        return False
-    steps = [step for _, step in estimator.steps[:-1] if hasattr(step, "fit")]
-    nested = [part for step in steps for part in getattr(step, "get_params", dict)().values() if hasattr(part, "fit")]
-    # Tags do not tell: SelectKBest's say that it needs no labels. So only the kinds that are known not to are trusted.
-    is_blind = (
-        type(part).__module__.startswith(_BLIND_TO_LABELS) and not get_tags(part).target_tags.required
-        for part in steps + nested
-    )
-    return not all(is_blind) or _transforms_with_labels(estimator.steps[-1][1])
-
-
-def _fitted(estimator: Any, X: Any, y: Any, weights: Any, parameters: dict[str, Any], rows: Any = None) -> Any:
-    last, key = estimator, "sample_weight"
-    if isinstance(estimator, Pipeline):
-        last, key = estimator.steps[-1][1], f"{estimator.steps[-1][0]}__sample_weight"
+def _unrouted_parameters(estimator: Any, weights: Any, groups: Any) -> dict[str, Any]:
+    """Without metadata routing, the classifier gets weights if it takes them, and groups if it splits by them."""
+    last, prefix, parameters = estimator, "", {}
+    while isinstance(last, Pipeline):
+        last, prefix = last.steps[-1][1], f"{prefix}{last.steps[-1][0]}__"
     if weights is not None and has_fit_parameter(last, "sample_weight"):
-        parameters = parameters | {key: weights}
-    elif weights is not None and rows is None:
+        parameters[f"{prefix}sample_weight"] = weights
+    elif weights is not None:
         warn(f"{type(last).__name__} takes no sample_weight, so only the calibration is weighted")
-    if rows is not None:
-        per_row = {
-            name: _safe_indexing(value, rows) for name, value in parameters.items() if np.shape(value)[:1] == y.shape
-        }
-        X, y, parameters = _safe_indexing(X, rows), y[rows], parameters | per_row
-    return clone(estimator).fit(X, y, **parameters)
+    splits_by_groups = get_routing_for_object(getattr(last, "cv", None)).consumes("split", ["groups"])
+    if groups is not None and (splits_by_groups or has_fit_parameter(last, "groups")):
+        parameters[f"{prefix}groups"] = groups
+    return parameters
+
+
+def _is_per_row(value: Any, rows: int) -> bool:
+    is_list = isinstance(value, list | tuple) or (hasattr(value, "__len__") and not isinstance(value, str | Mapping))
+    return value.shape[:1] == (rows,) if hasattr(value, "shape") else is_list and len(value) == rows
+
+
+def _take(estimator: Any, X: Any, rows: np.ndarray, trained_on: np.ndarray) -> Any:
+    """Of a matrix of kernels, a fold's classifier sees only the columns of its own training rows."""
+    X = _safe_indexing(X, rows)
+    return _safe_indexing(X, trained_on, axis=1) if get_tags(estimator).input_tags.pairwise else X
+
+
+def _fit_fold(estimator: Any, X: Any, y: np.ndarray, parameters: Mapping[str, Any], rows: np.ndarray) -> Any:
+    own = {name: _safe_indexing(one, rows) if _is_per_row(one, len(y)) else one for name, one in parameters.items()}
+    return clone(estimator).fit(_take(estimator, X, rows, rows), y[rows], **own)
 
 
 class _Member(NamedTuple):
+    """Pickles name this class, and older ones lack the fields that have defaults."""
+
     estimator: Any
     reducer: TruncatedSVD | None
     calibrator: Calibrator
+    columns: tuple[int, ...] | None = None
+    scale: float = 1.0
 
 
 class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
@@ -139,50 +116,55 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         self.n_jobs, self.random_state = n_jobs, random_state
 
     def _base(self) -> Any:
-        return LinearSVC(random_state=0) if self.estimator is None else self.estimator
+        if self.estimator is not None:
+            return self.estimator
+        default = LinearSVC(random_state=0)
+        return default.set_fit_request(sample_weight=True) if get_config()["enable_metadata_routing"] else default
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Where the arguments of `fit` go when scikit-learn's metadata routing is on.
+
+        Returns:
+            The routes to the calibration itself, to the classifier's `fit` and to `cv`.
+
+        Examples:
+            >>> AdaTSClassifier().get_metadata_routing().consumes("fit", ["colour"])
+            set()
+        """
+        router = MetadataRouter(type(self).__name__).add_self_request(self)
+        router.add(estimator=self._base(), method_mapping=MethodMapping().add(caller="fit", callee="fit"))
+        return router.add(splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split"))
+
+    def _routed(self, weights: Any, groups: Any, given: dict[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """The arguments of the classifier's `fit`, and those of `split`."""
+        if not get_config()["enable_metadata_routing"]:
+            return _unrouted_parameters(self._base(), weights, groups) | given, {"groups": groups}
+        own = {name: value for name, value in {"sample_weight": weights, "groups": groups}.items() if value is not None}
+        routes = process_routing(self, "fit", **own, **given)
+        return routes.estimator.fit, {"groups": groups, **routes.splitter.split}
 
     def __sklearn_tags__(self) -> Tags:
         tags, inner = super().__sklearn_tags__(), get_tags(self._base()).input_tags
         tags.input_tags.sparse, tags.input_tags.allow_nan = inner.sparse, inner.allow_nan
+        tags.input_tags.pairwise = inner.pairwise
         return tags
-
-    def _scores(self, estimator: Any, X: Any) -> dict[str, np.ndarray]:
-        """With a column for every class, even one that a fold's classifier never saw."""
-        is_pairwise = "ovo" in getattr(estimator, "get_params", dict)().values() and len(estimator.classes_) > 2
-        as_logits = hasattr(estimator, "decision_function") and not is_pairwise
-        own = np.asarray(estimator.decision_function(X) if as_logits else estimator.predict_proba(X), np.float64)
-        own = np.column_stack([np.zeros_like(own), own]) if own.ndim == 1 else own
-        scores = np.full((len(own), len(self.classes_)), -np.inf if as_logits else 0.0)
-        scores[:, [self.classes_.tolist().index(name) for name in np.asarray(estimator.classes_).tolist()]] = own
-        return {"logits" if as_logits else "probabilities": scores}
 
     def _features(self, estimator: Any, X: Any) -> Any:
         if self.features is False:
             return None
-        return _last_steps_input(estimator, X) if self.features is None else self.features(X)
-
-    def _table(self, features: Any, reducer: TruncatedSVD | None) -> Any:
-        """As a table, features may have missing values. Raw text is no feature."""
-        if features is None or is_frame(features):
-            return features
-        if sparse.issparse(features):
-            features = features.toarray() if reducer is None else reducer.transform(features)
-        try:
-            matrix = np.asarray(features, np.float32).reshape(len(np.asarray(features)), -1)
-        except (TypeError, ValueError):
-            return None
-        return Columns(tuple(f"x{index}" for index in range(matrix.shape[1])), matrix, {})
+        return last_steps_input(estimator, X) if self.features is None else self.features(X)
 
     def _calibrate(self, estimator: Any, scores: dict[str, Any], X: Any, per_row: dict[str, Any], rows: Any) -> _Member:
         features, reducer = self._features(estimator, _safe_indexing(X, rows)), None
         if sparse.issparse(features) and features.shape[1] > _WIDEST_SPARSE:
             reducer = TruncatedSVD(min(_SPARSE_COMPONENTS, len(rows) - 1), random_state=0).fit(features)
-        arguments = scores | {name: values[rows] for name, values in per_row.items() if values is not None}
-        seed = self.random_state or 0
+        columns, scale = usable_columns(features), logit_scale(scores)
+        arguments: Any = scaled(scores, scale) | {
+            name: values[rows] for name, values in per_row.items() if values is not None
+        }
+        table, seed = as_table(features, reducer, columns), self.random_state or 0
         return _Member(
-            estimator,
-            reducer,
-            fitting.fit(**arguments, features=self._table(features, reducer), method=self.method, seed=seed),
+            estimator, reducer, fitting.fit(**arguments, features=table, method=self.method, seed=seed), columns, scale
         )
 
     def fit(
@@ -199,7 +181,8 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             X: whatever the classifier takes.
             y: the labels.
             sample_weight: for the calibration, and for the classifier if it takes them.
-            groups: an id shared by rows that are not independent. They stay in one fold.
+            groups: an id shared by rows that are not independent. They stay in one fold, and an inner search that
+                splits by groups gets them too.
             **fit_params: for the classifier's `fit`.
 
         Returns:
@@ -218,7 +201,9 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         weights = None if sample_weight is None else np.asarray(sample_weight)
         check_weights(weights, labels.shape)
         is_frozen, everything = isinstance(base, FrozenEstimator), np.arange(len(labels))
-        final = base if is_frozen else _fitted(base, X, labels, weights, fit_params)
+        groups = None if groups is None else np.asarray(groups)
+        for_fit, for_split = ({}, {}) if is_frozen else self._routed(weights, groups, fit_params)
+        final = base if is_frozen else clone(base).fit(X, labels, **for_fit)
         self.classes_ = np.asarray(final.classes_)
         if len(self.classes_) < 2:
             raise InputError("calibration needs at least two classes, and there is one class")
@@ -226,18 +211,19 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         for unknown in set(labels.tolist()) - index.keys():
             raise InputError(f"y has the label {unknown!r}, which the frozen classifier does not know")
         per_row = {"labels": np.array([index[name] for name in labels.tolist()]), "sample_weight": weights}
-        per_row["groups"] = None if groups is None else np.asarray(groups)
+        per_row["groups"] = groups
         if is_frozen:
-            self._members = [self._calibrate(final, self._scores(final, X), X, per_row, everything)]
+            self._members = [self._calibrate(final, class_scores(final, X, self.classes_), X, per_row, everything)]
         else:
             by_groups = groups is not None and (self.cv is None or isinstance(self.cv, int))
             splitter = StratifiedGroupKFold(self.cv or 5) if by_groups else check_cv(self.cv, labels, classifier=True)
-            trains, tests = zip(*splitter.split(X, labels, groups), strict=True)
-            fits = Parallel(self.n_jobs)(
-                delayed(_fitted)(base, X, labels, weights, fit_params, rows) for rows in trains
-            )
-            scores = [self._scores(fit, _safe_indexing(X, rows)) for fit, rows in zip(fits, tests, strict=True)]
-            if self.features is None and _transforms_with_labels(final):
+            trains, tests = zip(*splitter.split(X, labels, **for_split), strict=True)
+            fits = Parallel(self.n_jobs)(delayed(_fit_fold)(base, X, labels, for_fit, rows) for rows in trains)
+            scores = [
+                class_scores(fit, _take(base, X, *rows), self.classes_)
+                for fit, *rows in zip(fits, tests, trains, strict=True)
+            ]
+            if self.features is None and transforms_with_labels(final):
                 each = zip(fits, scores, tests, strict=True)
                 self._members = [self._calibrate(fit, own, X, per_row, rows) for fit, own, rows in each]
             else:
@@ -248,7 +234,7 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
                 if groups is None and len(np.unique(rows)) < len(rows):  # A row that is tested twice is one group.
                     per_row["groups"] = everything
                 self._members = [self._calibrate(final, joined, X, per_row, rows)]
-        self._thresholded = final if _has_own_threshold(final) else None
+        self._thresholded = final if has_own_threshold(final) else None
         self.estimators_ = [member.estimator for member in self._members]
         self.calibrators_ = [member.calibrator for member in self._members]
         for name in ("n_features_in_", "feature_names_in_"):
@@ -272,9 +258,10 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         """
         check_is_fitted(self)
         total: Any = 0
-        for estimator, reducer, calibrator in self._members:
-            scores: Any = self._scores(estimator, X)
-            features = self._table(self._features(estimator, X), reducer) if calibrator.uses_features else None
+        for estimator, reducer, calibrator, columns, scale in self._members:
+            scores: Any = scaled(class_scores(estimator, X, self.classes_), scale)
+            features = self._features(estimator, X) if calibrator.uses_features else None
+            features = as_table(features, reducer, columns, calibrator.feature_names)
             total += np.asarray(calibrator.predict_proba(**scores, features=features), np.float64)
         return total / total.sum(axis=1, keepdims=True)
 

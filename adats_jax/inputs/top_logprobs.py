@@ -1,0 +1,132 @@
+"""The top few log-probabilities that a language model's API gives, as a logit for each option."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from adats_jax.errors import InputError
+from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.classes import check_class_names
+from adats_jax.inputs.names import as_text, folded, listing
+
+_AROUND_A_TOKEN = " \t\r\nĠ▁"  # The last two are how tokenisers write a leading space.
+_PUNCTUATION = "()[].:*\"'"
+_NOT_LISTED = -9999.0  # What OpenAI's API gives in place of a very small log-probability.
+_SUM_TOLERANCE = 0.05  # Room for log-probabilities in half precision.
+_LARGEST = 1e38  # Of float32. JSON may hold a whole number that no float does.
+_ROUNDING = 1e-6  # A smaller leftover is lost in the rounding of the listed ones.
+
+
+class NamedColumns(np.ndarray):
+    """An array whose `columns` name its classes, as a DataFrame's do. Only a choice of rows keeps the names."""
+
+    columns: tuple[str, ...]
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = super().__getitem__(index)
+        if hasattr(self, "columns") and not isinstance(index, tuple) and np.ndim(chosen) == 2:
+            chosen.columns = self.columns
+        return chosen
+
+
+def named_values(row: Any, name_key: str, value_key: str) -> Iterator[tuple[str, float]]:
+    """From a mapping, or from a list of pairs or records, such as {"token": "A", "logprob": -0.1}."""
+    if isinstance(row, str | bytes) or not isinstance(row, Iterable):
+        raise InputError(f"must be a dictionary, or a list of records with a {name_key} and a {value_key}")
+    for entry in row.items() if isinstance(row, Mapping) else row:
+        if isinstance(entry, list | tuple) and len(entry) == 2:
+            name, value = entry
+        else:
+            fields = entry if isinstance(entry, Mapping) else getattr(entry, "__dict__", {})
+            if not fields.keys() >= {name_key, value_key}:
+                raise InputError(f"has an entry with no {name_key} and {value_key}")
+            name, value = fields[name_key], fields[value_key]
+        if value is None:  # Parquet gives every row the keys of all rows.
+            continue
+        if not isinstance(value, int | float | np.number) or isinstance(value, bool) or value != value:
+            raise InputError(f"has {value!r:.40} for {name!r:.40}, which is not a number")
+        yield as_text(name), float(max(-_LARGEST, min(_LARGEST, value)))  # type: ignore[type-var]
+
+
+class _Spellings:
+    """Finds a token's option by ever looser spellings. One that two options would share is not used."""
+
+    def __init__(self, options: Sequence[str]) -> None:
+        indices = ({self._spellings(option)[level]: at for at, option in enumerate(options)} for level in range(4))
+        self._indices = [index if len(index) == len(options) else {} for index in indices]
+        self._found: dict[str, int | None] = {}
+
+    @staticmethod
+    def _spellings(token: str) -> tuple[str, ...]:
+        bare = token.strip(_AROUND_A_TOKEN)
+        unmarked = bare.lstrip(_PUNCTUATION.replace(".", "")).rstrip(_PUNCTUATION)  # .5 is not 5.
+        return token, bare, folded(bare), folded(unmarked)
+
+    def option_of(self, token: str) -> int | None:
+        if token not in self._found:
+            pairs = zip(self._indices, self._spellings(token), strict=True)
+            self._found[token] = next((index[spelling] for index, spelling in pairs if spelling in index), None)
+        return self._found[token]
+
+
+def _row_logits(row: Any, spellings: _Spellings, count: int) -> tuple[np.ndarray, bool]:
+    """Also whether it lists any option."""
+    listed = [(token, value) for token, value in named_values(row, "token", "logprob") if value > _NOT_LISTED]
+    if not listed:
+        raise InputError("lists no token")
+    total, logits = sum(math.exp(min(value, 1)) for _, value in listed), np.full(count, -np.inf)
+    if total > 1 + _SUM_TOLERANCE:
+        raise InputError("has values whose exponentials add up to over 1; give log-probabilities")
+    for token, value in listed:
+        if (option := spellings.option_of(token)) is not None:
+            logits[option] = np.logaddexp(logits[option], value)
+    is_missing = np.isinf(logits)
+    even_share = math.log(max(1 - total, _ROUNDING) / max(1, is_missing.sum()))
+    logits[is_missing] = min(even_share, *(value for _, value in listed))
+    return logits, not is_missing.all()
+
+
+def option_logits(rows: Iterable[Any], options: Sequence[str], first_row: int = 0) -> np.ndarray:
+    spellings, logits, has_an_option = _Spellings(options), [], False
+    for number, row in enumerate(rows, first_row):
+        try:
+            own, lists_one = _row_logits(row, spellings, len(options))
+        except InputError as error:
+            raise InputError(f"row {number} of the top log-probabilities {error}") from None
+        logits.append(own)
+        has_an_option |= lists_one
+    if len(logits) > 1 and not has_an_option and not first_row:
+        raise InputError(f"no row lists any of the options {listing(options)}; each must be a single token")
+    return np.array(logits, np.float32).reshape(-1, len(options))
+
+
+def from_top_logprobs(rows: Iterable[object], options: Values) -> dict[str, np.ndarray]:
+    """Turn what a language model's API gives for the answer's token into logits.
+
+    Spellings of one option, such as `"A"`, `" A"`, `"a"` and `"A)"`, add up. The mass that the listed tokens leave is
+    spread evenly over the options that are missing, but none gets more than the least likely listed token.
+
+    Args:
+        rows: for each row, a dictionary from a token to its log-probability, or a list of records with `token` and
+            `logprob`. Tokens that are no option only use up mass.
+        options: the answers, each of which the model writes as one token.
+
+    Returns:
+        `logits`, shaped `(rows, options)`: ready for `fit(**rows, labels=labels)` and for prediction. They carry the
+        options' names, so labels may be those names.
+
+    Examples:
+        >>> rows = from_top_logprobs([{"A": -0.7, " A": -1.6, "The": -2.3}], options=["A", "B", "C"])
+        >>> np.exp(rows["logits"]).round(1).tolist() == np.float32([[0.7, 0.1, 0.1]]).tolist()
+        True
+    """
+    names = None if isinstance(options, str) else check_class_names(options)
+    if names is None or len(names) < 2:
+        raise InputError('options must be a list of two or more answers, such as ["A", "B"]')
+    if isinstance(rows, Mapping):
+        raise InputError("rows must be a list with a dictionary for each row; put a single row in a list")
+    logits = option_logits(rows, names).view(NamedColumns)
+    logits.columns = names
+    return {"logits": logits}

@@ -1,0 +1,99 @@
+"""A classifier's scores and features, in a form that a calibrator takes whatever the classifier was given."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from adats_jax.errors import InputError
+from adats_jax.inputs.columns import Columns, frame_columns, frame_names, is_frame, learn_categories, untyped_columns
+from adats_jax.sklearn.wrappers import is_one_against_one
+
+_LARGEST_SCORE = 1e4  # Far above any logit, and far below the gap that `fit` takes for a mask.
+
+
+def _one_against_the_rest(margins: np.ndarray, classes: int) -> np.ndarray:
+    """Each class's wins, plus under a third of a win for its margins, as `decision_function_shape="ovr"` gives."""
+    first, second = np.eye(classes)[np.transpose(list(itertools.combinations(range(classes), 2)))]
+    wins, totals = (margins >= 0) @ first + (margins < 0) @ second, margins @ (first - second)
+    return wins + totals / (3 * (np.abs(totals) + 1))
+
+
+def class_scores(estimator: Any, X: Any, classes: np.ndarray) -> dict[str, np.ndarray]:
+    """With a column for each of the `classes`, even one that a fold's classifier never saw."""
+    as_logits, known = hasattr(estimator, "decision_function"), np.asarray(estimator.classes_).tolist()
+    own = np.asarray(estimator.decision_function(X) if as_logits else estimator.predict_proba(X), np.float64)
+    if as_logits and len(known) > 2 and is_one_against_one(estimator):
+        own = _one_against_the_rest(own, len(known))
+    if own.size == len(own) and len(known) == 2:
+        own = np.column_stack([np.zeros(len(own)) if as_logits else 1 - own, own])
+    if not as_logits:  # RadiusNeighborsClassifier gives an outlier no probability at all.
+        own = np.where(own.any(axis=1, keepdims=True), own, 1 / len(known))
+    scores = np.full((len(own), len(classes)), -np.inf if as_logits else 0.0)
+    scores[:, [classes.tolist().index(name) for name in known]] = own
+    return {"logits" if as_logits else "probabilities": scores}
+
+
+def logit_scale(scores: dict[str, np.ndarray]) -> float:
+    """A factor for margins that are huge, as a linear model's are on unscaled columns. It changes no probability."""
+    sizes = np.abs(scores.get("logits", np.zeros(0)))
+    return min(1.0, _LARGEST_SCORE / float(sizes[np.isfinite(sizes)].max(initial=1)))
+
+
+def scaled(scores: dict[str, np.ndarray], scale: float) -> dict[str, np.ndarray]:
+    return {"logits": np.minimum(scores["logits"] * scale, 100 * _LARGEST_SCORE)} if "logits" in scores else scores
+
+
+def _take_columns(frame: Any, places: Sequence[int]) -> Any:
+    return (
+        frame.iloc[:, list(places)]
+        if hasattr(frame, "iloc")
+        else frame.select([frame_names(frame)[at] for at in places])
+    )
+
+
+def usable_columns(features: Any) -> tuple[int, ...] | None:
+    """Of a DataFrame: all but those such as ids, free text and dates, which only the classifier can read."""
+
+    def is_usable(places: Sequence[int]) -> bool:
+        with contextlib.suppress(InputError):
+            if isinstance(columns := frame_columns(_take_columns(features, places)), Columns):
+                learn_categories(columns)
+            return True
+        return False
+
+    if not is_frame(features) or is_usable(range(features.shape[1])):
+        return None
+    return tuple(place for place in range(features.shape[1]) if is_usable([place]))
+
+
+def as_table(features: Any, reducer: Any, places: tuple[int, ...] | None, names: tuple[str, ...] | None = None) -> Any:
+    """As a table, features may have missing values, and infinities count as those. Raw text is no feature.
+
+    `names` are those of the fit. scikit-learn takes an array where it had a DataFrame, and the reverse, by position.
+    """
+    if features is None or places == ():
+        return None
+    if sparse.issparse(features):
+        features = features.toarray() if reducer is None else reducer.transform(features)
+    with np.errstate(over="ignore"):
+        if is_frame(features):
+            table = frame_columns(features if places is None else _take_columns(features, places))
+        elif (table := _array_columns(np.asarray(features), places, may_hold_text=names is not None)) is None:
+            return None
+    if not isinstance(table, Columns):
+        return table
+    is_by_position = names is not None and len(names) == len(table.names) and set(names) != set(table.names)
+    numbers = np.where(np.isinf(table.numbers), np.nan, table.numbers)
+    return Columns(names if names and is_by_position else table.names, numbers, table.text)
+
+
+def _array_columns(array: np.ndarray, places: tuple[int, ...] | None, may_hold_text: bool) -> Any:
+    array = array.reshape(len(array), -1)[:, slice(None) if places is None else list(places)]
+    names = tuple(f"x{index}" for index in range(array.shape[1]))
+    with contextlib.suppress(TypeError, ValueError):
+        return Columns(names, array.astype(np.float32), {})
+    return untyped_columns(array, names) if may_hold_text else None

@@ -1,0 +1,70 @@
+"""Looking inside pipelines, searches and other wrappers of a fitted classifier."""
+
+from typing import Any
+
+from sklearn.ensemble import BaggingClassifier, StackingClassifier
+from sklearn.feature_selection import RFE
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
+from sklearn.pipeline import Pipeline
+from sklearn.semi_supervised import SelfTrainingClassifier
+from sklearn.utils import get_tags
+
+_BLIND_TO_LABELS = tuple(
+    f"sklearn.{package}"
+    for package in ("compose", "decomposition", "feature_extraction", "impute", "pipeline", "preprocessing")
+)
+
+
+def _unwrapped(estimator: Any) -> Any:
+    """The estimator inside a `FrozenEstimator` or a fitted search."""
+    estimator = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
+    return getattr(estimator, "best_estimator_", estimator)
+
+
+def _last_step(estimator: Any) -> Any:
+    while (inner := _unwrapped(estimator)) is not estimator or isinstance(inner, Pipeline):
+        estimator = inner.steps[-1][1] if isinstance(inner, Pipeline) else inner
+    return estimator
+
+
+def last_steps_input(estimator: Any, X: Any) -> Any:
+    """None if that is a matrix of kernels, whose columns are the training rows."""
+    if get_tags(_last_step(estimator)).input_tags.pairwise:
+        return None
+    while isinstance(estimator := _unwrapped(estimator), Pipeline):
+        for _, step in estimator.steps[:-1]:
+            X = step.transform(X) if hasattr(step, "transform") else X
+        estimator = estimator.steps[-1][1]
+    return X
+
+
+def has_own_threshold(estimator: Any) -> bool:
+    """Whether it predicts by a threshold that was chosen, and not by the likeliest class."""
+    return isinstance(_last_step(estimator), FixedThresholdClassifier | TunedThresholdClassifierCV)
+
+
+def is_one_against_one(estimator: Any) -> bool:
+    """Whether its `decision_function` has a column for each pair of classes. With three, the shape cannot tell."""
+    last = _last_step(estimator)
+    if isinstance(last, StackingClassifier):
+        return is_one_against_one(last.final_estimator_)
+    if isinstance(last, BaggingClassifier):
+        return is_one_against_one(last.estimators_[0])
+    if isinstance(last, RFE | SelfTrainingClassifier):
+        return is_one_against_one(last.estimator_)
+    return getattr(last, "decision_function_shape", None) == "ovo"
+
+
+def transforms_with_labels(estimator: Any) -> bool:
+    """Whether a step such as SelectKBest or TargetEncoder could carry a row's label into its features."""
+    if not isinstance(estimator := _unwrapped(estimator), Pipeline):
+        return False
+    steps = [step for _, step in estimator.steps[:-1] if hasattr(step, "fit")]
+    nested = [part for step in steps for part in getattr(step, "get_params", dict)().values() if hasattr(part, "fit")]
+    # Tags do not tell: SelectKBest's say that it needs no labels. So only the kinds that are known not to are trusted.
+    is_blind = (
+        type(part).__module__.startswith(_BLIND_TO_LABELS) and not get_tags(part).target_tags.required
+        for part in steps + nested
+    )
+    return not all(is_blind) or transforms_with_labels(estimator.steps[-1][1])

@@ -1,0 +1,57 @@
+"""The features that a classifier's head really used: those that give its logits when put through it again."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_ROUNDINGS = 4  # Pooling before the head, and not after it, moves a logit by a few of its last digits.
+
+
+def _are_close(first: Any, second: Any, tolerance: float) -> Any:
+    return (first - second).abs().nan_to_num(0) <= tolerance * (1 + second.abs().nan_to_num(posinf=0).max())
+
+
+def _explains(output: Any, logits: Any, tolerance: float) -> bool:
+    """Whether the logits are the head's output, perhaps after a mask, a softmax, or a rising function such as tanh."""
+    if output.squeeze().shape != logits.squeeze().shape:
+        return False
+    output = output.reshape(logits.shape).float()
+    is_open = logits > -1e4  # Models mask a class with that or less.
+    forms = [
+        output,
+        *(form(output, axis) for form in (torch.log_softmax, torch.softmax) for axis in (1, -1) if output.ndim > 1),
+    ]
+    if any(_are_close(form[is_open], logits[is_open], tolerance).all() for form in forms):
+        return True
+    rising = logits[is_open][output[is_open].argsort()]
+    return bool((rising.diff() >= 0).all() and rising[0] < rising[-1])
+
+
+def _candidates(head: Any, given: Any, output: Any, logits: Any) -> Iterator[tuple[Any, Any]]:
+    """Ways in which a model pools a head's output over tokens or pixels: the features, and the output from them."""
+    if not isinstance(head, torch.nn.Linear):
+        pixels = tuple(range(2, given.ndim))
+        if set(getattr(head, "kernel_size", (0,))) == {1}:
+            yield given.mean(pixels), head.forward(given.mean(pixels, keepdim=True))
+            yield given.mean(pixels), output.relu().mean(pixels)  # As in SqueezeNet.
+    elif given.ndim == 3 and logits.ndim <= 2 and output.shape[0] * output.shape[2] == logits.numel():
+        # A decoder scores every token, and keeps the last that is not padding.
+        tokens = (output - logits.reshape(len(output), 1, -1)).abs().amax(dim=2).argmin(dim=1)
+        for pooled in (given[torch.arange(len(given)), tokens], given.mean(1)):
+            yield pooled, head.forward(pooled)
+
+
+def used_features(head: Any, given: Any, logits: Any) -> Any:
+    """From what the `head` was `given`. None if no form of that explains the logits."""
+    output = head.forward(given)  # Calling the module itself would run its hooks.
+    tolerance, logits = max(1e-4, _ROUNDINGS * torch.finfo(output.dtype).eps), logits.float()
+    if len(given) == len(logits) and _explains(output, logits, tolerance):
+        return given if logits.ndim > 2 else given.reshape(len(given), -1)
+    for features, pooled in _candidates(head, given, output, logits):
+        if (
+            pooled.numel() == logits.numel()
+            and _are_close(pooled.reshape(logits.shape).float(), logits, tolerance).all()
+        ):
+            return features
+    return None
