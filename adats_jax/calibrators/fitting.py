@@ -11,7 +11,14 @@ from adats_jax.calibrators.best_temperature import best_temperature
 from adats_jax.calibrators.calibrator import Calibrator, Shares
 from adats_jax.calibrators.cross_fitting import cross_fitted, scaler_results, task_of_rows, with_changes
 from adats_jax.calibrators.flags import fit_flags
-from adats_jax.calibrators.methods import BASELINE_METHOD, DEFAULT_METHOD, METHODS, check_options, find_method
+from adats_jax.calibrators.methods import (
+    BASELINE_METHOD,
+    DEFAULT_METHOD,
+    FUSED_METHOD,
+    METHODS,
+    check_options,
+    find_method,
+)
 from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold, one_temperature_results
 from adats_jax.calibrators.preprocessing import Preprocessing, find_filler, label_gaps, mask_filler, preprocess
 from adats_jax.calibrators.sampling import sample_rows
@@ -33,9 +40,6 @@ from adats_jax.runtime.compilation import default_settings
 from adats_jax.runtime.forking import refuse_if_forked
 from adats_jax.runtime.records import float32
 
-_USE_AUTO = (
-    "A method that keeps the predicted class cannot mend that; adats-fused can, and auto chooses it when needed."
-)
 _SAMPLE_ROWS = 65_536  # Enough to place a 95% coverage within 0.1 points, and it bounds the size of a calibrator.
 _STREAMS = (1, 2, 3)  # They differ from the one that a method gets by seeding its generator with the bare seed.
 
@@ -115,7 +119,15 @@ def _results_to_decide_by(task: Task, fitted: Fitted) -> tuple[OutOfFold, np.nda
     )
 
 
-def _as_calibrator(common: CommonFit, fitted: Fitted) -> Calibrator:
+def _bias_note(fitted: Fitted, finding: str, are_own: bool) -> str:
+    subject = fitted.summary.method if are_own and not isinstance(fitted.scaler, OneTemperature) else "one temperature"
+    advice = 'No method that keeps the predicted class can mend that; use method="auto" (--method auto).'
+    if not fitted.scaler.keeps_class:
+        advice = "It takes more labelled rows to mend that."
+    return f"These probabilities are biased: {subject} {finding}. {advice}"
+
+
+def _as_calibrator(common: CommonFit, fitted: Fitted, warns_of_bias: bool = False) -> Calibrator:
     """Add the thresholds of sets, `accept` and `flag` to what a method fitted, and a note if it is biased."""
     task, (scaler, summary, _), clean = common.task, fitted, common.task.sample.clean
     results, temperature, are_own = _results_to_decide_by(task, fitted)
@@ -129,10 +141,12 @@ def _as_calibrator(common: CommonFit, fitted: Fitted) -> Calibrator:
         thresholds = fit_thresholds(results, clean, None if are_own else temperature, has_ties)
     elif flags is not None:
         thresholds = fit_label_thresholds(every_class)
-    if scaler.keeps_class and common.has_mistakes and (bias := every_class.bias()).worst is not None:
-        subject = "It" if are_own and not isinstance(scaler, OneTemperature) else "One temperature"
-        note = f"{subject} {bias.finding(clean.class_names)}. {_USE_AUTO}"
+    has_no_bias_term = scaler.keeps_class or isinstance(scaler, OneTemperature)
+    if has_no_bias_term and common.has_mistakes and (bias := every_class.bias()).worst is not None:
+        note = _bias_note(fitted, bias.finding(clean.class_names), are_own)
         summary = dataclasses.replace(summary, notes=(*summary.notes, note))
+        if warns_of_bias:
+            warn(note)
     parts: Any = {"reference": common.reference, "label_reference": common.label_reference}
     state = State(
         scaler,
@@ -173,7 +187,9 @@ def _with_held_out(task: Task, fitted: Fitted, method: str, options: dict[str, A
     return cross_fitted(task, fitted, lambda rows: entry.load()([task_of_rows(task, rows)], **options)[0].scaler)
 
 
-def fit_method(commons: Sequence[CommonFit], method: str, augmented: bool = True, **options: Any) -> list[Calibrator]:
+def fit_method(
+    commons: Sequence[CommonFit], method: str, augmented: bool, warns_of_bias: bool, /, **options: Any
+) -> list[Calibrator]:
     """A calibrator for each of `commons`. The method gets all their tasks at once, so that it may `vmap` over them."""
     _check_method(method, [common.task.rows for common in commons])
     tasks = [_task_for(common, method, augmented) for common in commons]
@@ -183,7 +199,9 @@ def fit_method(commons: Sequence[CommonFit], method: str, augmented: bool = True
         learnt = iter(find_method(method).load()(with_mistakes, **options))
         return [
             _as_calibrator(
-                common, _with_held_out(task, next(learnt), method, options) if common.has_mistakes else task.fall_back()
+                common,
+                _with_held_out(task, next(learnt), method, options) if common.has_mistakes else task.fall_back(),
+                warns_of_bias,
             )
             for task, common in zip(tasks, commons, strict=True)
         ]
@@ -207,15 +225,7 @@ def fit_sets(
         warn(f"{method} ignores augmented rows; {able} use them")
         sets = [rows.without_copies() for rows in sets]
     commons = [fit_common(rows, seed, store_features) for rows, seed in zip(sets, seeds, strict=True)]
-    calibrators = fit_method(commons, method, **options)
-    biases = [note for one in calibrators for note in one.summary.notes if note.endswith(_USE_AUTO)]
-    if method == DEFAULT_METHOD and biases:
-        finding = biases[0].removesuffix(_USE_AUTO)
-        warn(
-            f"{method} keeps the predicted class, which leaves these probabilities biased. {finding}"
-            'Use method="auto" (--method auto).'
-        )
-    return calibrators
+    return fit_method(commons, method, True, method in (DEFAULT_METHOD, FUSED_METHOD, "auto"), **options)
 
 
 def fit(

@@ -11,13 +11,14 @@ from adats_jax.numerics.effective_size import effective_size
 from adats_jax.runtime.records import AnyArray, float32, float64, weights_record
 
 TARGETS = ("precision", "recall", "share")
-# Precision has three sequences of tests, which share the allowed error. Recall and share need only one, at the same
-# level: its 1.83 standard errors are what it takes to be right 9 times in 10 on a new batch as large as the first.
-_LEVEL = (1 - CONFIDENCE_LEVEL) / 3
+_PRECISION_LEVEL = (1 - CONFIDENCE_LEVEL) / 3  # Its three sequences of tests share the allowed error.
+# Recall and share need one test. At this level, a new batch as large as the first meets them 92 times in 100.
+_LEVEL = 0.025
 # Two sequences start where this many rows are flagged for each positive one. The third starts where it is strongest.
 _STARTS = (0.25, 0.75)
 _MAX_VALUES, _MIN_CANDIDATES, _MAX_CANDIDATES = 2**14, 32, 1024  # A table takes 64 KiB, up to 512 classes.
-_RARE_SHARE, _RARE_REACH = 0.1, 3.0  # A rarer class needs no fine steps past these log-odds of the share flagged.
+# For a class under this share, candidates stop where 95% of the rows are flagged (log-odds of 3): nobody flags more.
+_RARE_SHARE, _RARE_REACH = 0.1, 3.0
 
 
 @weights_record
@@ -49,12 +50,12 @@ class Flags:
         return float(bounds.min() if name == "share" else bounds.max(where=is_proper | (name != "recall"), initial=0))
 
 
-def _lower_bound(rate: np.ndarray, size: np.ndarray | float) -> np.ndarray:
+def _lower_bound(rate: np.ndarray, size: np.ndarray | float, level: float = _LEVEL) -> np.ndarray:
     """Clopper and Pearson's."""
     from scipy.special import betaincinv
 
     hits = size * np.clip(rate, 1e-9, 1)
-    return betaincinv(hits, size - hits + 1, _LEVEL)
+    return betaincinv(hits, size - hits + 1, level)
 
 
 def _candidates(score: np.ndarray, count: int) -> np.ndarray:
@@ -84,8 +85,8 @@ def _class_table(
     flagged, hits, expected = (np.cumsum(weights * values)[ends] for values in (1, is_class, score))
     sizes = sizes_when_kept(is_class, weights, units, ends)
 
-    bounds, precision = _lower_bound(hits / flagged, sizes), np.zeros(len(ends))
-    strongest = np.argmax(_lower_bound(expected / flagged, sizes))
+    bounds, precision = _lower_bound(hits / flagged, sizes, _PRECISION_LEVEL), np.zeros(len(ends))
+    strongest = np.argmax(_lower_bound(expected / flagged, sizes, _PRECISION_LEVEL))
     for start in (strongest, *np.searchsorted(flagged, np.multiply(_STARTS, hits[-1]))):
         precision[start:] = np.maximum(precision[start:], np.minimum.accumulate(bounds[start:]))
     recall = _lower_bound(hits / hits[-1], effective_size(weights * is_class, units)) if hits[-1] else 0 * hits

@@ -52,7 +52,7 @@ class OutOfFold(NamedTuple):
 
 
 def row_results(logits: Logits, labels: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray | None]:
-    """The second to fifth fields of `OutOfFold`, from calibrated logits."""
+    """From calibrated logits: the label's log-probability, the confidence's log-odds, the class, and probabilities."""
     logs = log_softmax(logits)
     probabilities = flushed_exp(logs) if logits.shape[1] <= MAX_FLAGGED_CLASSES else None
     return at_labels(logs, labels), confidence_log_odds(np.float32(1), logits), logits.argmax(axis=-1), probabilities

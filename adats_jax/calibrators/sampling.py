@@ -4,7 +4,8 @@ import numpy as np
 
 from adats_jax.runtime.records import float32
 
-_RARE_PART = 0.25  # Of the sample. With three common rows for each rare one, more of them add little (Ury).
+# Of the sample. Three common rows for each rare one give 75% of the precision that any number of them would.
+_RARE_PART = 0.25
 
 
 def sample_rows(labels: np.ndarray, classes: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """From what a user asks for, such as a coverage or a precision, to the thresholds that `answer` reads."""
 
+import decimal
 import numbers
 import weakref
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from adats_jax.calibrators.state import State
 from adats_jax.calibrators.thresholds import CONFIDENCE_LEVEL
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import is_traced
-from adats_jax.inputs.costs import check_costs, positive_class
+from adats_jax.inputs.costs import COMMON_POSITIVES, check_costs, positive_class
 from adats_jax.inputs.names import listing
 
 _IF_UNMET = {"precision": "nothing", "recall": "every row", "share": "nothing"}
@@ -49,12 +50,19 @@ class Targets(NamedTuple):
 
 
 def _check_target(state: State, cautions: list[str], name: str, target: Any) -> None:
-    if not is_traced(target) and not (isinstance(target, numbers.Real | jax.Array) and 0 < float(target) < 1):
+    is_number = isinstance(target, numbers.Real) or (isinstance(target, jax.Array) and not target.ndim)
+    if not is_number or not (is_traced(target) or 0 < float(target) < 1):
         raise InputError(f"{name} is {target!r}, but must be a fraction such as {0.01 if name == 'share' else 0.95}")
     if state.adjustment is not None and state.tracked is None:
         cautions.append(
             f"this calibrator was adapted to drift, which voids the promise of {name}; fit it again on new labels"
         )
+
+
+def _reachable(bound: float, is_ceiling: bool = False) -> str:
+    """Rounded so that it is met when it is given back as the target."""
+    rounding = decimal.ROUND_CEILING if is_ceiling else decimal.ROUND_FLOOR
+    return f"{decimal.Context(4, rounding).create_decimal(bound):f}"
 
 
 def _set_threshold(state: State, cautions: list[str], coverage: Any, per_class: bool) -> Any:
@@ -93,7 +101,8 @@ def _accept_threshold(state: State, cautions: list[str], accuracy: Any) -> Any:
             source, most = "tracker's labels", state.tracked.highest_accuracy
         cautions.append(
             f"no threshold reaches an accuracy of {accuracy} with {CONFIDENCE_LEVEL:.0%} confidence, so nothing is "
-            f"accepted. The most that the {source} can promise is {most:.4f}; lower the target, or add independent rows"
+            f"accepted. The most that the {source} can promise is {_reachable(most)}; lower the target, or add "
+            "independent rows"
         )
     return threshold
 
@@ -112,9 +121,20 @@ def _note_if_unmet(
     elif not schema.multilabel and is_unmet[label]:
         cautions.append(
             f"{start}, so {_IF_UNMET[name]} is flagged. The best that they can promise is "
-            f"{state.flags.best(name, label):.4g}; ease the target, or add independent rows"
-            + " of that class"
-            * (name != "share")
+            f"{_reachable(state.flags.best(name, label), is_ceiling=name == 'share')}; ease the target, or add "
+            f"independent rows{' of that class' * (name != 'share')}"
+        )
+
+
+def _note_if_common(state: State, cautions: list[str]) -> None:
+    """Classes in alphabetical order, such as fraud and ok, can put the common one second."""
+    names, reference = state.schema.class_names, state.reference
+    if not names or reference is None or is_traced(reference.class_shares):
+        return
+    if (share := float(np.asarray(reference.class_shares)[1])) > COMMON_POSITIVES:
+        cautions.append(
+            f"this flags the second class, {names[1]!r}, which is {share:.0%} of the calibration rows; say which "
+            "class to flag with positive= (--positive)"
         )
 
 
@@ -125,6 +145,8 @@ def _with_flags(state: State, cautions: list[str], model: Model, targets: Target
     ((name, target),), flags = given.items(), state.require_flags()
     label = positive_class(targets.positive, state.schema)
     _check_target(state, cautions, name, target)
+    if targets.positive is None:
+        _note_if_common(state, cautions)
     if state.tracked is not None:
         cautions.append(f"a tracker keeps no promise of {name}, so this is the threshold of the fit, which drift voids")
     with jax.ensure_compile_time_eval():

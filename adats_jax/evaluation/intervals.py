@@ -19,7 +19,7 @@ from adats_jax.runtime.records import float32
 _DRAWS = 64  # They give a standard error to 9%, which widens an interval by 2%.
 _LENGTHS = (256, 1024, 4096, 16_384)  # Each is compiled once. Of more rows, a sample gives the standard errors.
 _MAX_VALUES = 2**19  # Of the probabilities in that sample.
-_ADDED_ROWS = 3
+_ADDED_ROWS = 4
 
 
 @functools.partial(jax.jit, static_argnames="bins")
@@ -49,14 +49,14 @@ def _draws(
 
 
 def _added_rows(probabilities: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Rows that count only in the resamples, and their labels. Without them, rows with no mistake would seem certain.
+    """Rows that count only in the resamples, and their labels. Without them, rows that all agree would seem certain.
 
-    Two are mistakes, as in Agresti and Coull's interval. The third is a hit for the last class where that is likeliest,
-    which is what moves the average precision most. In a multi-label task each has one known cell.
+    Two are mistakes and one is right, as in Agresti and Coull's interval. The fourth is a hit for the last class where
+    that is likeliest, which moves the average precision most. In a multi-label task each has one known cell.
     """
     cells = probabilities if probabilities.ndim == 2 else probabilities[:, 0]
     rows = np.append(rng.choice(len(cells), _ADDED_ROWS - 1), cells[:, -1].argmax())
-    labels = np.append(np.argsort(-cells[rows[:-1]], axis=1, kind="stable")[:, 1], cells.shape[1] - 1)
+    labels = np.append(np.argsort(-cells[rows[:-1]], axis=1, kind="stable")[range(3), (1, 1, 0)], cells.shape[1] - 1)
     if probabilities.ndim == 3:
         labels = np.where(np.arange(probabilities.shape[1]) == 0, labels[:, None], -1)
     return probabilities[rows], labels

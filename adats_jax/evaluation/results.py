@@ -28,13 +28,13 @@ def _decision_figures(decisions: Decisions | None, rows: RowScores) -> dict[str,
     return dict(zip(_DECISIONS, figures, strict=True))
 
 
-def _positive_figures(rows: RowScores) -> dict[str, float | None]:
+def _positive_figures(rows: RowScores, class_names: tuple[str, ...] | None) -> dict[str, Any]:
     if rows.positive is None:
         return {}
     rate, mean = (
         _mean(values, rows.weights) for values in (rows.positive.is_positive, float64(rows.positive.probability))
     )
-    return {"positive_rate": rate, "mean_probability": mean}
+    return {"positive_class": class_names[1] if class_names else 1, "positive_rate": rate, "mean_probability": mean}
 
 
 def _cost_figures(predicted: SetPredictions, method: str, costs: np.ndarray) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def comparison_rows(
                 "decided_by": predicted.decided_by.get(method),
                 **_decision_figures(predicted.decisions.get(method), rows),
                 "is_biased": predicted.biases[method].worst is not None,
-                **_positive_figures(rows),
+                **_positive_figures(rows, predicted.outputs.class_names),
                 **({} if costs is None else _cost_figures(predicted, method, costs)),
             }
         )

@@ -48,15 +48,15 @@ def _against_one_temperature(change: Difference) -> str:
 def _less_biased(chosen: str, results: Mapping[str, Differences], biases: Mapping[str, Bias]) -> str | None:
     """The best method that mends the chosen one's bias. Half of it must go, so that noise in the test cannot decide."""
 
-    def size(bias: Bias) -> float:
-        return 0 if bias.worst is None else bias.sizes[bias.worst]
-
     if (worst := biases[chosen].worst) is None:
         return None
-    label, half = biases[chosen].classes[worst], size(biases[chosen]) / 2
-    mending = [
-        one for one in results if max([size(biases[one]), *biases[one].sizes[biases[one].classes == label]]) < half
-    ]
+    label, half = biases[chosen].classes[worst], biases[chosen].gaps[worst] / 2
+
+    def mends(bias: Bias) -> bool:
+        others = [] if bias.worst is None else [bias.gaps[bias.worst]]
+        return max([0, *bias.gaps[bias.classes == label], *others]) < half
+
+    mending = [method for method in results if mends(biases[method])]
     unbiased = [method for method in mending if biases[method].worst is None]
     return min(unbiased or mending, key=lambda method: _cost(results[method]), default=None)
 
@@ -73,7 +73,7 @@ def _with_bias(
         advice = f"Try {FUSED_METHOD}, which may change the predicted class."
         if FUSED_METHOD in results:
             advice = "If the calibration rows have other class shares than these, give class_shares (--class-shares)."
-        return chosen, [f"But on {name} {finding}, and no method here mends that. {advice}"]
+        return chosen, [f"On {name}, though, {finding}. No method here mends that. {advice}"]
     use = "Leave the classifier as it is" if better == UNCALIBRATED else f"Use {better}"
     sentences = [f"{use}: on {name} it mends a class bias that {_subject(chosen)} leaves."]
     sentences[0] += " It may change the predicted class." * (better in changing)

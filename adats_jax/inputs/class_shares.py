@@ -7,8 +7,8 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_numbers
+from adats_jax.inputs.classes import keyed_order
 from adats_jax.inputs.groups import relative_weights
-from adats_jax.inputs.names import as_text, mismatch, positions
 from adats_jax.inputs.schema import Schema
 
 _SUM_TOLERANCE = 0.02  # Room for shares that were rounded to whole percents.
@@ -23,11 +23,8 @@ def check_class_shares(class_shares: Any, same: np.ndarray, class_names: tuple[s
         return None if class_shares is None else same
     names = class_names or tuple(map(str, range(len(same))))
     if isinstance(class_shares, Mapping) or hasattr(class_shares, "iloc"):  # As from value_counts(), in any order.
-        found, values = zip(*((as_text(name), share) for name, share in class_shares.items()), strict=True)
-        order = positions(found, names) or positions(found, list(map(str, range(len(names)))))
-        if order is None or len(found) != len(names):
-            raise mismatch("classes of class_shares", found, names)
-        class_shares = np.array(values)[order]
+        order = keyed_order(class_shares.keys(), class_names, len(names), "classes of class_shares")
+        class_shares = np.array([share for _, share in class_shares.items()])[order]
     shares = as_numbers(class_shares, "class_shares").astype(np.float64)
     if shares.shape != (len(names),) or not (shares.min() >= 0 and abs(shares.sum() - 1) < _SUM_TOLERANCE):
         raise InputError(f"class_shares must be {len(names)} shares of 0 or more, one for each class, that sum to 1")

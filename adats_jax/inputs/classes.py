@@ -1,7 +1,7 @@
 """Which class each column of scores stands for, when the columns have names."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from adats_jax.errors import InputError, warn
@@ -69,6 +69,16 @@ def class_order(found: tuple[str, ...], *known: tuple[str, ...] | None, may_rena
         if not may_rename or any(positions(ours, [name]) for ours in spellings for name in wanted):
             raise mismatch("classes", found, wanted)
     return None if order is None or order == sorted(order) else order
+
+
+def keyed_order(keys: Iterable[Any], class_names: Sequence[str] | None, num_classes: int, what: str) -> list[int]:
+    """Where each class is among the keys of a mapping or an index, which name the classes as labels would."""
+    found, counted = list(map(as_text, keys)), list(map(str, range(num_classes)))
+    spellings = [class_names or counted, counted, *([("False", "True"), ("no", "yes")] if class_names is None else [])]
+    orders = (positions(found, names) for names in spellings if len(names) == len(found) == num_classes)
+    if (order := next(filter(None, orders), None)) is None:
+        raise mismatch(what, found, class_names or counted)
+    return order
 
 
 def warn_if_unmatched(found: tuple[str, ...], *known: tuple[str, ...] | None) -> None:

@@ -6,27 +6,27 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_numbers, is_traced
+from adats_jax.inputs.classes import keyed_order
 from adats_jax.inputs.columns import is_frame
 from adats_jax.inputs.labels import class_indices
-from adats_jax.inputs.names import as_text, listing, mismatch, positions
+from adats_jax.inputs.names import listing
 from adats_jax.inputs.schema import Schema
 
+COMMON_POSITIVES = 0.75  # Past this share, the second of two named classes is seldom the one that was meant.
 _LARGEST_COST = 1e30  # float32 holds a sum of these.
 
 
 def _in_class_order(frame: Any, schema: Schema) -> Any:
     """A pandas index that names the classes is followed."""
-    found = [as_text(name) for name in getattr(frame, "index", ())]
-    counted = [str(index) for index in range(len(found))]
-    order = positions(found, schema.class_names or counted) if len(found) == schema.num_classes else None
-    if order is None and found != counted and schema.class_names is not None:
-        raise mismatch("rows of costs", found, schema.class_names)
-    return frame if order is None else frame.iloc[order]
+    classes = (None, 2) if schema.multilabel else (schema.class_names, schema.num_classes)
+    if not hasattr(frame, "iloc") or len(frame) != classes[1]:
+        return frame
+    return frame.iloc[keyed_order(frame.index, *classes, "rows of costs")]
 
 
 def check_costs(costs: Any, schema: Schema) -> Any:
     """As float32: (classes, actions), or in a multi-label task (labels, 2, actions)."""
-    if is_frame(costs) and not schema.multilabel:
+    if is_frame(costs):
         costs = _in_class_order(costs, schema)
     table, rows = (
         as_numbers(costs, "costs"),
@@ -43,7 +43,7 @@ def check_costs(costs: Any, schema: Schema) -> Any:
         )
     if not is_traced(table) and not (np.abs(table.astype(np.float64)) <= _LARGEST_COST).all():
         raise InputError("costs must be finite; to rule an action out for a class, give it a large cost")
-    table = table.astype("float32")
+    table = table.astype("float32").clip(-_LARGEST_COST, _LARGEST_COST)  # Under `jit`, infinities were not refused.
     return table + np.zeros((schema.num_classes, 1, 1), np.float32) if schema.multilabel else table
 
 

@@ -1,5 +1,6 @@
 """The segments that a user gives as `by`, such as each row's region."""
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -26,14 +27,20 @@ def check_segments(by: Any, leading: tuple[int, ...]) -> tuple[np.ndarray, tuple
     if isinstance(by, str):
         raise InputError(f"by is the text {by!r}, but here it must be each row's segment, such as frame[{by!r}]")
     values = one_a_row(as_array(by, "by"), leading, "by")
+    if values.dtype.kind == "f" and hasattr(by, "to_list") and not str(by.dtype).lower().startswith("float"):
+        values = one_a_row(np.array(by.to_list(), object), leading, "by")  # Integers with nulls, which floats round.
     if values.dtype.kind in "fiub":
         distinct, codes = np.unique(values, return_inverse=True)
         refuse_many_segments(len(distinct))
-        return codes, tuple(MISSING_SEGMENT if name != name else name for name in distinct.tolist())
+        names = distinct.astype(str).astype(float) if values.dtype.kind == "f" else distinct  # float32's 0.1 stays so.
+        return codes, tuple(MISSING_SEGMENT if name != name else name for name in names.tolist())
     if values.dtype.kind == "M":
         values = np.datetime_as_string(values, "auto")
-    texts = list(map(as_text, values.tolist()))
-    texts = [MISSING_SEGMENT if text in _NO_VALUE else text for text in texts]
-    refuse_many_segments(len(names := set(texts)))
-    index = {name: code for code, name in enumerate(sorted(names))}
-    return np.array([index[text] for text in texts], np.intp), tuple(index)
+    texts = [MISSING_SEGMENT if text in _NO_VALUE else text for text in map(as_text, values.tolist())]
+    refuse_many_segments(len(given := dict(zip(texts, values.tolist(), strict=True))))
+    missing = [MISSING_SEGMENT] * (MISSING_SEGMENT in given)
+    given.pop(MISSING_SEGMENT, None)
+    are_numbers = all(isinstance(value, numbers.Real) for value in given.values())
+    ordered = [*sorted(given.values()), *missing] if are_numbers else sorted([*given, *missing])
+    index = {as_text(name): code for code, name in enumerate(ordered)}
+    return np.array([index[text] for text in texts], np.intp), tuple(ordered)

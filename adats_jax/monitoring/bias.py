@@ -69,6 +69,10 @@ class Bias(NamedTuple):
         return cls(classes, tally(said, outcomes, weights, units), of_held)
 
     @property
+    def gaps(self) -> np.ndarray:
+        return np.abs(self.totals.rate[0] - self.totals.mean_probability[0])
+
+    @property
     def sizes(self) -> np.ndarray:
         return gap_sizes(self.totals.rate[0], self.totals.mean_probability[0])
 
@@ -99,6 +103,6 @@ class Bias(NamedTuple):
         if totals is self.totals:
             return f"gives {name} a mean probability of {mean:.3g}, but its share of the rows is {rate:.3g}"
         return (
-            f"gives {name} a mean probability of {mean:.3g} in {totals.rows[0, place]:,.0f} rows whose class it would "
-            f"rather change, but its share of those is {rate:.3g}"
+            f"gives {name} a mean probability of {mean:.3g} in {totals.rows[0, place]:,.0f} rows where only "
+            f"another predicted class would fit, but its share of those is {rate:.3g}"
         )

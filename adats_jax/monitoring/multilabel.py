@@ -19,6 +19,7 @@ from adats_jax.monitoring.drift import CHECK_FEATURES, Drift, advice_without_dri
 from adats_jax.monitoring.label_shift import balancing_weights, estimate_shares, reweighted
 from adats_jax.monitoring.novelty import COMPONENTS, Novelty, fit_novelty
 from adats_jax.monitoring.reference import MAX_ROWS, PRIOR_ROWS, sample_size
+from adats_jax.monitoring.selection import CONTRADICTING_ERRORS
 from adats_jax.numerics.effective_size import effective_weights, errors_for_95_percent, standard_error
 from adats_jax.numerics.projection import Features, Projected, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, centre, scale, softmax
@@ -160,9 +161,15 @@ def _label_drift(reference: LabelReference, corrected: np.ndarray, weights: np.n
     return np.square(means - reference.shares) / variances / limit**2
 
 
-def _labels_contradict(reference: LabelReference, rows: ClassifierOutputs, corrected: np.ndarray) -> bool:
-    """Whether some label has more or fewer yeses than chance allows, here and in calibration."""
+def _labels_contradict(
+    reference: LabelReference, rows: ClassifierOutputs, log_odds: np.ndarray, corrected: np.ndarray
+) -> bool:
+    """Whether the cells are right more or less often, or a label has more or fewer yeses, than chance allows."""
     assert rows.groups is not None
+    surplus, error = _surplus_accuracy(rows, log_odds, corrected)
+    error = float(np.hypot(error, reference.accuracy_error))
+    if abs(surplus - float(reference.accuracy_offset)) > CONTRADICTING_ERRORS * error:
+        return True
     totals = tally(corrected, rows.labels, rows.row_weights, rows.groups)
     errors = totals.standard_errors()[0] / np.sqrt(1 + totals.weight[0] / np.maximum(reference.known_sizes, 1))
     return bool(np.abs(errors).max() > errors_by_chance(covariate_shift.FALSE_ALARMS, len(errors)))
@@ -207,7 +214,7 @@ def monitor_labels(reference: LabelReference, batch: Batch) -> Drift:
         surplus, error = _surplus_accuracy(labelled, own, own_corrected)
         accuracy = float(np.average(_chance_right(log_odds, corrected[..., 1]).mean(axis=1), weights=weights)) + surplus
         reach = errors_for_95_percent(labelled.row_weights, labelled.groups) * error
-        kind = "labels" if kind == "none" and _labels_contradict(reference, labelled, own_corrected) else kind
+        kind = "labels" if kind == "none" and _labels_contradict(reference, labelled, own, own_corrected) else kind
     has_estimate = labelled is not None or kind != "inputs"
     return Drift(
         kind=kind,

@@ -23,6 +23,14 @@ def segment_outcomes(probabilities: np.ndarray, labels: np.ndarray) -> tuple[np.
     return np.append(classes, CONFIDENCE), np.column_stack([said, confidence]), np.column_stack([outcomes, correct])
 
 
+def _is_shared(totals: Tally) -> np.ndarray:
+    """For each segment and test: whether the other rows are clearly off the same way, by half as much in log-odds."""
+    rest = Tally(*(values.sum(axis=0) - values for values in totals))
+    own, others = ((one.observed - one.expected) / one.variance.clip(1e-12) for one in (totals, rest))
+    is_clear = np.sign(own) * rest.standard_errors() > errors_by_chance(_FALSE_ALARMS, 1)
+    return is_clear & (np.abs(others) > np.abs(own) / 2)
+
+
 def judge_segments(classes: np.ndarray, totals: Tally, class_names: tuple[str, ...] | None) -> list[dict[str, Any]]:
     """For each segment: its worst test as a multiple of what chance allows, and a `finding` if that is over 1."""
     looked_at, is_class = int((totals.rows > 0).any(axis=1).sum()), classes != CONFIDENCE
@@ -31,7 +39,9 @@ def judge_segments(classes: np.ndarray, totals: Tally, class_names: tuple[str, .
     )
     sizes = np.abs(totals.standard_errors()) / np.where(is_class, of_classes, of_confidence)
     judged = []
-    for own, rates, means in zip(sizes, totals.rate, totals.mean_probability, strict=True):
+    for own, rates, means, is_shared in zip(
+        sizes, totals.rate, totals.mean_probability, _is_shared(totals), strict=True
+    ):
         # With rare positives both tests find the same thing, and the class's rate is the plainer way to say it.
         place = int(np.argmax(own * is_class if (own * is_class).max() > 1 else own))
         finding = (
@@ -41,7 +51,14 @@ def judge_segments(classes: np.ndarray, totals: Tally, class_names: tuple[str, .
             else f"it is right {rates[place]:.1%} of the time, against a mean confidence of {means[place]:.1%}"
         )
         is_off = bool(own.max() > 1)
-        judged.append({"miscalibration": float(own.max()), "is_off": is_off, "finding": finding if is_off else None})
+        judged.append(
+            {
+                "miscalibration": float(own.max()),
+                "is_off": is_off,
+                "finding": finding if is_off else None,
+                "is_like_the_rest": bool(is_off and is_shared[place]),
+            }
+        )
     return judged
 
 
@@ -57,7 +74,7 @@ def segments_verdict(segments: Mapping[Any, Mapping[str, Any]]) -> str:
         return f"Of {count}, none is off beyond chance."
     named = " ".join(f"In {listing([as_text(name)])}, {segments[name]['finding']}." for name in off[:_NAMED])
     more = f" Also off: {listing([as_text(name) for name in off[_NAMED:]])}." if off[_NAMED:] else ""
-    return (
-        f"Of {count}, {len(off):,} {'is' if len(off) == 1 else 'are'} off beyond chance. {named}{more} Passing that "
-        "column as a feature, with the method auto, can mend this."
-    )
+    advice = "Passing that column as a feature, with the method auto, can mend this."
+    if all(segments[name]["is_like_the_rest"] for name in off):
+        advice = "The other rows are off in the same way, so first calibrate them all, with the method auto."
+    return f"Of {count}, {len(off):,} {'is' if len(off) == 1 else 'are'} off beyond chance. {named}{more} {advice}"

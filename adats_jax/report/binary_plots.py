@@ -107,8 +107,9 @@ def _draw_given_costs(axes: Axes, predicted: SetPredictions, method: str, costs:
     # Far from the best threshold the cost can be hundreds of times as high, which would flatten the rest.
     constant = (np.array([1 - curve.rate, curve.rate]) @ costs).min()
     axes.axhline(constant, color=style.GREY, linestyle=":", label="the best single action for all rows")
-    if (span := abs(constant - (lowest := min(decided, curve.cost(costs[:, actions]).min())))) > 0:
-        axes.set_ylim(min(lowest, constant) - 0.3 * span, max(decided, constant) + 1.5 * span)
+    shown = constant, decided, curve.cost(costs[:, actions]).min()
+    if (span := max(shown) - min(shown)) > 0:
+        axes.set_ylim(min(shown) - 0.3 * span, max(shown) + 1.5 * span)
     axes.set_ylabel("mean cost of a row")
     return f"The cost is of action {actions[0]} below the threshold, and {actions[1]} from it up. decide uses them all."
 

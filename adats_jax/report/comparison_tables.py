@@ -5,6 +5,7 @@ from typing import Any
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.evaluation.predictions import COVERAGE, UNCALIBRATED
 from adats_jax.evaluation.unknown_rows import KNOWN_KEPT, NOVELTY
+from adats_jax.inputs.costs import COMMON_POSITIVES
 from adats_jax.report.table import Cell, Number, Table, heading, percent_cell, score_cell
 
 _SHOWN = ("accuracy", "nll", "ece")
@@ -33,7 +34,10 @@ def _positive_table(rows: list[dict[str, Any]], index: int) -> Table:
         "Observed / expected is the rate of positives over their mean probability, and the slope is below 1 if the "
         "probabilities are too extreme; both are best at 1. With rare positives, accuracy and ECE say little."
     )
-    title = f"The positive class on {rows[0]['dataset']}, at a rate of {100 * rows[0]['positive_rate']:.3g}%"
+    name, rate = rows[0]["positive_class"], rows[0]["positive_rate"]
+    if rate > COMMON_POSITIVES and isinstance(name, str):
+        guide += " These scores are of the common class. For the other's, name it last in class_names (--class-names)."
+    title = f"The positive class, {name}, on {rows[0]['dataset']}, at a rate of {100 * rate:.3g}%"
     columns = ["Method", *map(heading, _BINARY)]
     return Table(f"positive_{index}", title, guide, columns, body, 1)
 

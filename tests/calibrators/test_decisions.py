@@ -24,6 +24,11 @@ def binary():
     return adats_jax.fit(**BINARY, method="temperature", class_names=["ok", "fraud"])
 
 
+@functools.cache
+def one_label():
+    return adats_jax.fit(BINARY["logits"][:, None], BINARY["labels"][:, None], method="temperature", multilabel=True)
+
+
 def test_decide_cuts_where_the_expected_costs_cross():
     said = binary().predict_proba(BINARY["logits"])[:, 1]
     np.testing.assert_array_equal(binary().decide(BINARY["logits"], costs=[[0, 1], [20, 0]]), said > 1 / 21)
@@ -33,11 +38,41 @@ def test_decide_cuts_where_the_expected_costs_cross():
     np.testing.assert_array_equal(binary().decide(BINARY["logits"], costs=named), said > 1 / 21)
 
 
+@pytest.mark.parametrize("index", [[True, False], [1, 0], ["yes", "no"]])
+def test_an_index_of_costs_or_shares_is_read_as_labels_are(index):
+    unnamed, costs = adats_jax.fit(**BINARY, method="temperature"), pd.DataFrame([[20, 0], [0, 1]], index)
+    for calibrator, logits in ((unnamed, BINARY["logits"]), (one_label(), BINARY["logits"][:, None])):
+        expected = calibrator.decide(logits, costs=[[0, 1], [20, 0]])
+        np.testing.assert_array_equal(calibrator.decide(logits, costs=costs), expected)
+        with pytest.raises(adats_jax.InputError, match="rows of costs are fraud, ok, but 0, 1"):
+            calibrator.decide(logits, costs=costs.set_axis(["fraud", "ok"]))
+    shares = adats_jax.fit(**BINARY, method="temperature", class_shares=pd.Series([0.1, 0.9], index))
+    assert shares.summary == adats_jax.fit(**BINARY, method="temperature", class_shares=[0.9, 0.1]).summary
+
+
+def test_under_jit_an_infinite_cost_rules_an_action_out_and_a_target_is_one_number():
+    decide = jax.jit(lambda costs: binary().decide(np.array([-200.0, 0, 200]), costs=costs))
+    assert decide(np.array([[0, np.inf], [1, 0]])).tolist() == [0, 0, 1]
+    for flag in (binary().flag, jax.jit(binary().flag)):
+        with pytest.raises(adats_jax.InputError, match="must be a fraction"):
+            flag(BINARY["logits"], recall=jax.numpy.array([0.8, 0.7]))
+
+
+@pytest.mark.filterwarnings("error::adats_jax.CalibrationWarning")
+def test_flagging_the_common_class_by_default_gives_a_warning():
+    (rows,) = draws(down_sampled, 2000, 1)
+    names = {"class_names": ["fraud", "ok"], "method": "temperature"}
+    calibrator = adats_jax.fit(-rows["logits"], 1 - rows["labels"], **names)
+    with pytest.warns(adats_jax.CalibrationWarning, match="the second class, 'ok', which is 98%"):
+        calibrator.flag(rows["logits"], recall=0.8)
+    assert calibrator.flag(-rows["logits"], recall=0.8, positive="fraud")[rows["labels"] == 1].mean() > 0.8
+
+
 def test_recall_and_share_stop_at_the_rank_of_an_exact_binomial_test():
     order = np.argsort(-BINARY["logits"])
     hits, kept = np.cumsum(BINARY["labels"][order]), np.arange(1, 501)
-    for_recall = kept[stats.binom.sf(hits - 1, hits[-1], 0.9) <= 0.1 / 3].min()
-    for_share = kept[stats.binom.cdf(kept, 500, 0.2) <= 0.1 / 3].max()
+    for_recall = kept[stats.binom.sf(hits - 1, hits[-1], 0.9) <= 0.025].min()
+    for_share = kept[stats.binom.cdf(kept, 500, 0.2) <= 0.025].max()
     assert binary().flag(BINARY["logits"], recall=0.9).sum() == for_recall
     assert binary().flag(BINARY["logits"], share=0.2).sum() == for_share
 
@@ -57,7 +92,7 @@ def test_flag_says_when_the_rows_cannot_support_a_target(target, flagged):
     with pytest.warns(adats_jax.CalibrationWarning, match="cannot promise.*The best that they can promise") as caught:
         assert (binary().flag(BINARY["logits"], **target) == flagged).all()
     (name,), best = target, float(str(caught[0].message).split("promise is ")[1].split(";")[0])
-    assert 0 < binary().flag(BINARY["logits"], **{name: best + (1e-4 if name == "share" else -1e-4)}).mean() < 1
+    assert 0 < binary().flag(BINARY["logits"], **{name: best}).mean() < 1
 
 
 @pytest.mark.parametrize(

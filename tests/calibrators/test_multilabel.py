@@ -118,3 +118,8 @@ def test_the_promises_hold_over_many_draws_with_groups_and_weights(repeats):
     assert kinds["none"] >= 190 and np.mean(held) >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 100)
     assert (np.mean(np.array(recalls) >= 0.8, axis=0) >= 0.9).all() and np.mean(recalls, axis=0)[0] < 0.9
     assert (np.mean(coverage, axis=0) > [0.893, 0.88]).all() and (np.mean(coverage, axis=0) < [0.93, 0.97]).all()
+
+
+def test_labels_that_are_as_common_as_ever_but_of_other_rows_contradict_monitor():
+    assert fit("temperature").monitor(**NEW, labels=TRUTH).kind == "none"
+    assert fit("temperature").monitor(**NEW, labels=TRUTH[::-1]).kind == "labels"

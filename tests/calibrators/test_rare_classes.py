@@ -57,6 +57,19 @@ def test_the_default_warns_of_its_bias_and_auto_mends_it():
     assert log_loss(NEW["labels"], auto.predict_proba(NEW["logits"])) < 1.005 * log_loss(NEW["labels"], platt)
 
 
+def test_auto_mends_a_bias_from_a_handful_of_positives_or_says_that_it_cannot(tmp_path):
+    rng = np.random.default_rng(0)
+    truth = rng.normal(-5, 0.6, 1000)
+    logits, labels = truth + 3.7, rng.random(1000) < expit(truth)
+    adats_jax.fit(logits, labels, method="auto").save(tmp_path / "auto.adats")
+    auto = adats_jax.load(tmp_path / "auto.adats")
+    assert auto.method == "adats-fused" and "Under 25 mistakes" in str(auto.summary)
+    assert auto.predict_proba(logits)[:, 1].mean() == pytest.approx(labels.mean(), rel=0.15)
+    assert auto.adapt(logits, class_shares=[0.95, 0.05]).predict_proba(logits)[:, 1].mean() > 0.04
+    with pytest.warns(adats_jax.CalibrationWarning, match="biased.*more labelled rows"):
+        adats_jax.fit(logits[:, None], labels[:, None], method="auto", multilabel=True)
+
+
 def test_auto_is_the_default_when_that_is_unbiased():
     auto, new = adats_jax.fit(*outputs(), method="auto"), outputs(1)
     assert auto.method == "adats" and auto.keeps_class and "no class bias" in str(auto.summary)
@@ -68,7 +81,7 @@ def test_a_bias_that_sits_in_a_few_rows_is_found():
     rng = np.random.default_rng(0)
     truth = rng.normal(0, 1.5, 12_000)
     summary = adats_jax.fit(truth + 0.55, rng.random(12_000) < expit(truth), method="auto").summary
-    assert summary.method == "adats-fused" and "whose class it would rather change" in str(summary)
+    assert summary.method == "adats-fused" and "where only another predicted class would fit" in str(summary)
 
 
 def test_the_verdict_passes_over_a_biased_method(tmp_path):
@@ -76,7 +89,14 @@ def test_the_verdict_passes_over_a_biased_method(tmp_path):
     assert comparison.recommended == "adats-fused" and "mends a class bias that adats leaves" in comparison.verdict
     assert [row["is_biased"] for row in comparison.rows] == [True, True, True, False]
     assert mean(adats_jax.load(tmp_path / "best.adats")) == pytest.approx(0.021, abs=0.002)
-    assert "no method here mends that. Try adats-fused" in adats_jax.compare(ROWS, NEW, methods=["adats"]).verdict
+    assert "No method here mends that. Try adats-fused" in adats_jax.compare(ROWS, NEW, methods=["adats"]).verdict
+
+
+def test_the_verdict_takes_the_less_biased_method_when_neither_fits():
+    kept = (NEW["labels"] == 0) | (np.arange(20_000) % 12 == 0)
+    scarce = {name: values[kept] for name, values in NEW.items()}
+    comparison = adats_jax.compare(ROWS, scarce, methods=["adats", "adats-fused"])
+    assert all(row["is_biased"] for row in comparison.rows) and comparison.recommended == "adats-fused"
 
 
 def test_few_positives_raise_no_doubt_but_shuffled_ones_do():

@@ -1,11 +1,12 @@
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from scipy import stats
 from scipy.special import expit, softmax
 
 import adats_jax
-from adats_jax.monitoring.segments import judge_segments, segment_outcomes
+from adats_jax.monitoring.segments import judge_segments, segment_outcomes, segments_verdict
 from adats_jax.numerics.tally import tally
 
 
@@ -114,3 +115,29 @@ def test_a_comparison_names_the_class_that_is_worst_calibrated():
     assert before[0]["share"] == pytest.approx(np.mean(rows(1)["labels"] == 3)) and "worst calibrated" in str(
         comparison
     )
+
+
+def test_a_segment_of_mistakes_alone_has_an_open_interval():
+    low, high = adats_jax.evaluate(np.full(4, 0.1), np.ones(4), by=np.zeros(4))["segments"][0]["accuracy_interval"]
+    assert low == 0 and high > 0.2
+
+
+def test_the_column_is_not_blamed_when_all_rows_are_off():
+    said, labels, *_ = calibrated(np.random.default_rng(0), 3000, "binary")
+    by = np.arange(3000) % 3
+    everywhere, in_one = (np.where(is_off, said[:, 1] / 2, said[:, 1]) for is_off in (by >= 0, by == 0))
+    verdicts = [segments_verdict(adats_jax.evaluate(one, labels, by=by)["segments"]) for one in (everywhere, in_one)]
+    assert "3 are off" in verdicts[0] and "first calibrate them all" in verdicts[0] and "as a feature" in verdicts[1]
+
+
+@pytest.mark.parametrize(
+    ("by", "names"),
+    [
+        (pd.Series([10, 2, None, 2], dtype="Int64"), [2, 10, "(missing)"]),
+        (pd.Series([True, False, None, True], dtype="boolean"), [False, True, "(missing)"]),
+        (pl.Series([2**60, 2**60 + 1, None, 2**60]), [2**60, 2**60 + 1, "(missing)"]),
+        (np.float32([0.1, 0.1, 0.5, 0.5]), [0.1, 0.5]),
+    ],
+)
+def test_segments_keep_their_values_when_some_are_missing(by, names):
+    assert repr(list(adats_jax.evaluate(np.full(4, 0.4), [0, 1, 0, 1], by=by)["segments"])) == repr(names)

@@ -4,7 +4,7 @@ docs/methods.md has the formulas, in the order of the steps here.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.tree_util import Partial
@@ -22,9 +22,11 @@ from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation, fi
 from adats_jax.calibrators.methods.adaptive.pooling import MAX_COLUMNS, Pooling
 from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, Predictors, fit_stack
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet, build_stacking_set
+from adats_jax.calibrators.methods.baselines.linear import fit_vector
 from adats_jax.calibrators.out_of_fold import OutOfFold, one_temperature_results, row_results
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.errors import InputError
+from adats_jax.limits import MAX_FLAGGED_CLASSES
 from adats_jax.numerics.effective_size import effective_size, errors_for_95_percent, standard_error
 from adats_jax.numerics.softmax import Logits, scale
 from adats_jax.runtime.chunks import map_rows
@@ -149,6 +151,17 @@ def _stacked(task: Task, blocks: np.ndarray) -> tuple[StackingSet, CrossFittedSt
     return task.cache[key]
 
 
+def _fall_back(task: Task, kind: type[StackedTemperature], reason: str, *notes: str, **findings: Any) -> Fitted:
+    """To one temperature; or for `adats-fused`, if that is biased, to a slope and a bias for each class."""
+    clean = task.sample.clean
+    may_rescale = kind is StackedPosterior and not clean.multilabel and clean.num_classes <= MAX_FLAGGED_CLASSES
+    if not may_rescale or task.bias().worst is None:
+        return task.fall_back(*notes, f"{reason}, so it fell back to one temperature.", **findings)
+    (fitted,) = fit_vector([task])
+    note = f"{reason}, and one temperature is biased, so it fell back to the method vector."
+    return fitted._replace(summary=dataclasses.replace(fitted.summary, notes=(*fitted.summary.notes, *notes, note)))
+
+
 def _fit(task: Task, kind: type[StackedTemperature]) -> Fitted:
     clean = task.sample.clean
     assert clean.groups is not None
@@ -156,7 +169,7 @@ def _fit(task: Task, kind: type[StackedTemperature]) -> Fitted:
         raise InputError(f"{task.summary.method} takes up to {MAX_COLUMNS:,} labels; use the method temperature")
     blocks, is_memorised = fold_blocks(clean, clean.groups)
     if reason := _why_too_few(task, blocks):
-        return task.fall_back(f"{reason}, so it fell back to one temperature.")
+        return _fall_back(task, kind, reason)
     stacking, stack = _stacked(task, blocks)
     notes = [] if task.projection is not None else ["No features were given, so it works from the logits alone."]
     if len(stacking.rows) < len(task.rows.clean):
@@ -184,9 +197,7 @@ def _fit(task: Task, kind: type[StackedTemperature]) -> Fitted:
     is_clear = tested.value > errors_needed * tested.error + 1e-5
     # A class bias is evidence enough that one temperature will not do.
     if not (is_clear or (kind is StackedPosterior and tested.value > 0 and task.bias().worst is not None)):
-        return task.fall_back(
-            *notes, "The folds showed no gain beyond noise, so it fell back to one temperature.", **findings
-        )
+        return _fall_back(task, kind, "The folds showed no gain beyond noise", *notes, **findings)
     scaler = kind(
         task.temperature,
         stack.whole,
