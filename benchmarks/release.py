@@ -7,6 +7,7 @@ Without --data it makes up 5,000 rows of 2,048 features and 100 classes.
 """
 
 import argparse
+import functools
 import importlib
 import json
 import os
@@ -18,7 +19,15 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measuring import made_up_logits, made_up_outputs, peak_gibibytes, print_table
+from benchmarks.measuring import (
+    inputs,
+    made_up_logits,
+    made_up_outputs,
+    median_seconds,
+    peak_gibibytes,
+    print_table,
+    take,
+)
 
 _ROOT = Path(__file__).parent.parent
 _WIDE = 4000, 50_257  # Rows of GPT-2's vocabulary.
@@ -29,6 +38,15 @@ _JOBS = {
     "fit": "`adats fit`",
     "compare": "`adats compare --report`",
 }
+_CALLS = {
+    "`predict_proba`, 1 row, ms": ("predict_proba", 1, {}),
+    "`predict_set`, 1 row, ms": ("predict_set", 1, {"coverage": 0.95}),
+    "`accept`, 1 row, ms": ("accept", 1, {"accuracy": 0.9}),
+    "`predict_proba`, 129 rows, ms": ("predict_proba", 129, {}),
+    "`predict_proba`, 257 rows, ms": ("predict_proba", 257, {}),
+}
+_TURNS = 50
+_ONNX_ROWS = 10_000, 20_000  # Both take more memory than the fit, so the rise in the peak is theirs.
 
 
 def run_job(job: str, calibration: str, test: str) -> None:
@@ -48,11 +66,34 @@ def run_job(job: str, calibration: str, test: str) -> None:
     print(json.dumps([end - imported, end - start, peak_gibibytes()]))
 
 
+def run_serving(_: str, calibration: str, test: str) -> None:
+    """In the new process: print the milliseconds of each of `_CALLS`, and the ONNX model's KB for a row of a batch."""
+    import onnxruntime
+
+    import adats_jax
+
+    calibrator, rows = adats_jax.fit(**np.load(calibration)), inputs(dict(np.load(test)))
+    calls = [
+        functools.partial(getattr(calibrator, name), **take(rows, slice(count)), **options)
+        for name, count, options in _CALLS.values()
+    ]
+    # The calls take turns, so that a drift in the machine's speed meets them all.
+    times = np.median([[median_seconds(call, 5) for call in calls] for _ in range(_TURNS)], axis=0)
+    calibrator.export_onnx("model.onnx")
+    session, peaks = onnxruntime.InferenceSession("model.onnx"), []
+    batch = {name: np.resize(np.float32(one), (_ONNX_ROWS[-1], one.shape[1])) for name, one in rows.items()}
+    for count in _ONNX_ROWS:
+        session.run(None, take(batch, slice(count)))
+        peaks.append(peak_gibibytes())
+    print(json.dumps([*1000 * times, np.diff(peaks)[0] * 2**30 / 1000 / np.diff(_ONNX_ROWS)[0]]))
+
+
 def measure(source: Path, job: str, files: list[str]) -> list[float]:
     """`source` holds the package to measure."""
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{_ROOT}", "XDG_CACHE_HOME": folder}
-        code = "import sys; from benchmarks.release import run_job; run_job(*sys.argv[1:])"
+        function = "run_serving" if job == "serving" else "run_job"
+        code = f"import sys; from benchmarks import release; release.{function}(*sys.argv[1:])"
         command = [sys.executable, "-c", code, job, *files]
         done = subprocess.run(command, env=environment, cwd=folder, check=True, capture_output=True, text=True)
     return json.loads(done.stdout.splitlines()[-1])
@@ -64,7 +105,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path)
     parser.add_argument("--test", type=Path, help="the test rows of `compare`; by default the same, a little changed")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--jobs", default=",".join(_JOBS))
+    parser.add_argument("--jobs", default=",".join([*_JOBS, "serving"]))
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -80,11 +121,20 @@ def main() -> None:
         rows = []
         for job in flags.jobs.split(","):
             runs = [[measure(source, job, files) for source in (folder, _ROOT)] for _ in range(flags.repeats)]
+            if job == "serving":
+                names = [*_CALLS, "ONNX, KB for each row of a batch"]
+                cells = (
+                    [name, *(f"{one:.3g}" for one in pair)]
+                    for name, *pair in zip(names, *np.median(runs, axis=0), strict=True)
+                )
+                print_table("Serving", ["call", flags.commit, "now"], list(cells))
+                continue
             *times, (peak_before, peak) = np.median(runs, axis=0).T
             speeds = (f"{before:.1f} to {after:.1f} ({before / after:.2f})" for before, after in times)
             rows.append([_JOBS[job], *speeds, f"{peak_before:.2f} to {peak:.2f}"])
     header = ["job", "seconds (times as fast)", "with the import of JAX", "peak GiB"]
-    print_table(f"Beside {flags.commit}", header, rows)
+    if rows:
+        print_table(f"Beside {flags.commit}", header, rows)
 
 
 if __name__ == "__main__":

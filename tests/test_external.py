@@ -1,5 +1,6 @@
 """Checks against other people's software. `.ci/run` installs it and runs these with `-m external`."""
 
+import runpy
 import subprocess
 import sys
 
@@ -38,6 +39,12 @@ def test_the_hugging_face_example_serves_without_jax(tmp_path):
         [sys.executable, ROOT / "examples/hugging_face.py", tmp_path], capture_output=True, text=True
     )
     assert result.returncode == 0 and "positive" in result.stdout, result.stderr
+
+
+def test_the_language_model_example_answers_most_questions_and_hands_over_the_rest(tmp_path):
+    counts = runpy.run_path(str(ROOT / "examples/multiple_choice.py"))["main"](tmp_path / "answers.jsonl")
+    assert 50 < counts["answered"] < 100 and counts["right"] / counts["answered"] > 0.9 > counts["alone"]
+    assert Reader().outputs(tmp_path / "answers.jsonl").logits.shape == (320, 4)
 
 
 @pytest.mark.parametrize("temperature", [1, 2.5, 6])

@@ -68,12 +68,12 @@ def _is_like_chance(outputs: ClassifierOutputs) -> bool:
 def label_notes(rows: CalibrationSet, impossible: int, has_mistakes: bool, filler: np.ndarray | None) -> list[str]:
     """`impossible` counts the labels whose logit is -inf."""
     notes = []
+    if filler is not None:
+        notes.append(f"Many logits are exactly {filler:g}, which is taken as a filler and read as -inf.")
     if impossible and not rows.schema.from_probabilities:
         notes.append(f"{impossible:,} labels have a logit of -inf, so -inf is given a floor and masks no class.")
-    if filler is not None:
-        notes.insert(0, f"Many logits are exactly {filler:g}, which is taken as a filler and read as -inf.")
     if notes:
-        notes[-1] += " If only the top few log-probabilities are known, from_top_logprobs does better."
+        notes = [" ".join([*notes, "If only the top few log-probabilities are known, from_top_logprobs does better."])]
     if not has_mistakes:
         notes.append(
             "Every calibration row is correct, so there are no mistakes to learn from and the temperature stays 1. "

@@ -105,7 +105,7 @@ def find_named_scores(table: Any, names: Names) -> NamedScores | None:
     )
     if not (has_names or lists):
         return None
-    has_tokens = isinstance(scores, list) and isinstance(scores[0], dict) and "token" in scores[0]
+    has_tokens = isinstance(scores, list) and any(isinstance(one, dict) and "token" in one for one in scores)
     if has_names and (has_tokens or "logprob" in header[columns[0]].replace("_", "")):
         return NamedScores("logits", columns, True, ())
     lists = [] if has_names else lists

@@ -144,10 +144,8 @@ def open_outputs(
     # Rows that come after the calibration rows need not have groups or weights. Only scored rows need segments.
     optional = {"by", *["labels"] * may_lack_labels, *["groups", "sample_weight"] * (schema is not None)}
     for role in KNOWN.keys() - optional:
-        is_score = role in (
-            "logits",
-            "probabilities",
-        )  # Top log-probabilities become logits, whichever flag names them.
+        # Top log-probabilities become logits, whichever flag names them.
+        is_score = role in ("logits", "probabilities")
         if names.given(role) is not None and (file.score_role if is_score else role) not in file.roles:
             raise InputError(f"{name} has no {names.given(role)!r} for the {role}; {file.holds}")
     return file

@@ -20,8 +20,10 @@ def reporting_damage(kind: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+        if getattr(error, "errno", None):
             raise
+        if isinstance(error, MemoryError):
+            raise InputError(f"the file needs more memory than there is, or is damaged ({error})") from error
         raise InputError(f"the file is not valid {kind}, or is truncated ({str(error)[:200]})") from error
 
 

@@ -3,9 +3,8 @@
 import dataclasses
 
 Categories = tuple[str, ...] | None
-SourceNames = tuple[
-    tuple[str, str | tuple[str, ...]], ...
-]  # Roles, such as "probabilities", and their columns or arrays.
+# Roles, such as "probabilities", and their columns or arrays.
+SourceNames = tuple[tuple[str, str | tuple[str, ...]], ...]
 
 
 @dataclasses.dataclass(frozen=True)
