@@ -14,7 +14,7 @@ from sklearn.ensemble import BaggingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, RidgeClassifierCV, SGDClassifier
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV, GroupKFold
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
@@ -151,6 +151,9 @@ def test_arguments_of_fit_reach_the_classifier_with_routing_on_and_off():
         with sklearn.config_context(enable_metadata_routing=routing):
             search = GridSearchCV(LogisticRegression(), {"C": [1.0]}, cv=GroupKFold(2))  # It fails without groups.
             assert AdaTSClassifier(search, cv=GroupKFold(2)).fit(X, Y, groups=groups).score(X, Y) > 0.8
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = AdaTSClassifier(LogisticRegression(), "temperature", GroupKFold(2))
+        assert cross_val_score(model, X, Y, cv=GroupKFold(2), params={"groups": groups}).min() > 0.8
 
 
 class OnItsOwnColumns(LogisticRegression):

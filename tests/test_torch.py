@@ -111,3 +111,31 @@ def test_a_compiled_model_that_has_run():
         compiled(rows)
     for layer in (None, "2"):
         np.testing.assert_allclose(collect(compiled, [rows], layer)["features"], model[:2](rows).detach(), atol=1e-6)
+
+
+def test_an_offset_an_enlarged_map_and_multiple_choice():
+    import torch
+    from torch import nn
+
+    class Around(nn.Module):
+        def __init__(self, head, after):
+            super().__init__()
+            self.head, self.after = head, after
+
+        def forward(self, rows):
+            return self.after(self.head, rows)
+
+    torch.manual_seed(0)
+    rows, prior = torch.randn(9, 5), torch.tensor([0, -1.0, -2])
+    with_prior = Around(nn.Linear(5, 3), lambda head, rows: head(rows) + prior)
+    np.testing.assert_array_equal(collect(with_prior, rows.split(8))["features"], rows)
+    choices = Around(nn.Linear(5, 1), lambda head, rows: head(rows.flatten(0, 1)).view(-1, 3))
+    np.testing.assert_array_equal(collect(choices, [rows.view(3, 3, 5)])["features"], rows.view(3, 15))
+    enlarge = nn.Upsample(scale_factor=2, mode="bilinear")
+    segmenter = Around(nn.Conv2d(3, 2, 1), lambda head, images: {"out": enlarge(head(images))})
+    batches = [(torch.randn(1, 3, size, size), torch.rand(1, 2 * size, 2 * size) > 0.5) for size in (4, 6)]
+    outputs = collect(segmenter, batches)
+    np.testing.assert_allclose(outputs["features"][1:], enlarge(batches[1][0]), atol=1e-6)
+    assert adats_jax.fit(**outputs, class_axis=1, method="temperature").summary.rows == 8 * 8 + 12 * 12
+    with pytest.raises(adats_jax.InputError, match="returns scores, and none"):
+        collect(Around(nn.Linear(5, 3), lambda head, rows: {"scores": head(rows)}), [rows])

@@ -68,9 +68,10 @@ def _sample(rows: CalibrationSet, rng: np.random.Generator) -> tuple[Calibration
 def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> CommonFit:
     """Sanity checks, preprocessing, one temperature, the projection of the features, and the reference."""
     refuse_if_forked()
-    if (filler := None if rows.schema.from_probabilities else find_filler(rows.clean)) is not None:
-        rows = mask_filler(rows, filler)
     seed, gaps = check_whole_number(seed, "seed", 0, MAX_SEED), label_gaps(rows.clean)
+    if (filler := None if rows.schema.from_probabilities else find_filler(rows.clean, gaps)) is not None:
+        rows = mask_filler(rows, filler)
+        gaps = label_gaps(rows.clean)
     sanity_checks.refuse_huge_scores(rows.clean, gaps)
     impossible = sum(int(np.isinf(one).sum()) for one in (gaps, *map(label_gaps, rows.copies)))
     preprocessing, rows = preprocess(rows, impossible > 0)
@@ -79,6 +80,7 @@ def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> 
     rows, sample = (one.map(ClassifierOutputs.with_unknown_cells_masked) for one in (rows, as_given))
     has_mistakes = bool(gaps.any())
     notes = sanity_checks.label_notes(rows, impossible, has_mistakes, filler)
+    notes += [] if rows.schema.from_probabilities else sanity_checks.outlier_notes(rows.clean, gaps)
     for note in notes:
         warn(note)
     temperature = best_temperature(rows.clean) if has_mistakes else float32(np.ones(gaps.shape[1:]))
@@ -188,7 +190,7 @@ def _with_held_out(task: Task, fitted: Fitted, method: str, options: dict[str, A
 
 
 def fit_method(
-    commons: Sequence[CommonFit], method: str, augmented: bool, warns_of_bias: bool, /, **options: Any
+    commons: Sequence[CommonFit], method: str, augmented: bool = True, warns_of_bias: bool = False, **options: Any
 ) -> list[Calibrator]:
     """A calibrator for each of `commons`. The method gets all their tasks at once, so that it may `vmap` over them."""
     _check_method(method, [common.task.rows for common in commons])
@@ -225,7 +227,7 @@ def fit_sets(
         warn(f"{method} ignores augmented rows; {able} use them")
         sets = [rows.without_copies() for rows in sets]
     commons = [fit_common(rows, seed, store_features) for rows, seed in zip(sets, seeds, strict=True)]
-    return fit_method(commons, method, True, method in (DEFAULT_METHOD, FUSED_METHOD, "auto"), **options)
+    return fit_method(commons, method, warns_of_bias=method in (DEFAULT_METHOD, FUSED_METHOD, "auto"), **options)
 
 
 def fit(

@@ -21,6 +21,7 @@ _SEARCH_VALUES = 2**19  # The search fits 15 temperatures, so it uses a sample o
 _BELOW_THE_SMALLEST = float(np.log(20))  # The default floor is a twentieth of the smallest probability seen.
 _NATS_TO_MOVE = 2.0  # The default gives way to a floor that gains this much: a likelihood-ratio test at 5%.
 _HIGHEST_FILLER = -99.0  # People fill with -99, -100, -1000 or -9999. No softmax in float32 can tell them from -inf.
+_HIGHEST_ROUND_FILLER = -999.0  # In half precision, real logits above this may be whole numbers too.
 _FILLED_ROWS, _NEAR_THE_FILLER = 0.01, 0.75
 _MISSING = -1  # Categories count from 0.
 
@@ -66,15 +67,19 @@ def without_filler(filler: AnyArray, logits: Logits) -> Logits:
     return namespace(logits).where(is_filler, MASKED, logits)
 
 
-def find_filler(outputs: ClassifierOutputs) -> np.ndarray | None:
-    """A very low logit that many rows have exactly, with nothing else half as low."""
-    if outputs.multilabel or outputs.num_classes == 2:  # There it may be a score that was clipped.
+def find_filler(outputs: ClassifierOutputs, gaps: np.ndarray) -> np.ndarray | None:
+    """A very low logit with nothing else half as low, which is a round number or is in many rows. See `label_gaps`."""
+    if outputs.multilabel:
         return None
-    logits = outputs.logits[:: max(1, outputs.logits.size // _SEARCH_VALUES)]
+    # One label that lands on a filler is enough to ruin a fit, so the sample holds the worst row.
+    sample = outputs.logits[:: max(1, outputs.logits.size // _SEARCH_VALUES)]
+    logits = np.vstack([sample, outputs.logits[np.where(np.isfinite(gaps), gaps, 0).argmax()]])
     finite = logits[logits > -MASKED_GAP]
-    if (lowest := finite.min(initial=0)) > _HIGHEST_FILLER or np.mean((logits == lowest).any(axis=1)) < _FILLED_ROWS:
+    if (lowest := finite.min(initial=0)) > _HIGHEST_FILLER or (finite[finite != lowest] <= lowest / 2).any():
         return None
-    return float32(lowest) if (finite[finite != lowest] > lowest / 2).all() and (finite == lowest).sum() > 2 else None
+    # The score of a binary task may have been clipped at such a value, so there only a round one counts.
+    is_common = outputs.num_classes > 2 and (sample == lowest).any(axis=1).sum() >= max(3, _FILLED_ROWS * len(sample))
+    return float32(lowest) if is_common or (lowest <= _HIGHEST_ROUND_FILLER and lowest % 1 == 0) else None
 
 
 @weights_record

@@ -14,6 +14,7 @@ from adats_jax.numerics.softmax import centre, log_softmax
 _FEW_EFFECTIVE_ROWS = 100  # Below this, 99% sets hold every class, and `accept` can promise little.
 _USEFUL_AUROC = 0.75  # Between what textbooks call poor and good. Rows that cannot rule this out raise no doubt.
 _RANKED_ROWS, _RANKED_CLASSES = 2**17, 64  # Enough for a hundred positives at a rate of 0.1%, and quick to sort.
+_OUTLYING_GAP = 100  # Times the usual margin between logits. One such row weighs as much as hundreds of mistakes.
 
 
 def _evenly_spaced(outputs: ClassifierOutputs, rows: int) -> ClassifierOutputs:
@@ -65,11 +66,23 @@ def _is_like_chance(outputs: ClassifierOutputs) -> bool:
     return auroc < min(0.5 + 3 * error, _USEFUL_AUROC - 2 * error)
 
 
+def outlier_notes(outputs: ClassifierOutputs, gaps: np.ndarray) -> list[str]:
+    """`gaps` are how far each label's logit is below its row's largest."""
+    worst = gaps.max(where=np.isfinite(gaps), initial=0)
+    margins = top_two_margins(_evenly_spaced(outputs, 2048).logits)
+    if worst < _OUTLYING_GAP * max(1, np.quantile(margins.clip(max=MASKED_GAP), 0.9)):
+        return []
+    return [
+        f"One label's logit is {worst:.4g} below its row's largest, far beyond the usual logits, so a few such rows "
+        "decide the temperature. If that stands for a missing value, give -inf, or leave the row out."
+    ]
+
+
 def label_notes(rows: CalibrationSet, impossible: int, has_mistakes: bool, filler: np.ndarray | None) -> list[str]:
     """`impossible` counts the labels whose logit is -inf."""
     notes = []
     if filler is not None:
-        notes.append(f"Many logits are exactly {filler:g}, which is taken as a filler and read as -inf.")
+        notes.append(f"Some logits are exactly {filler:g}, which is taken as a filler and read as -inf.")
     if impossible and not rows.schema.from_probabilities:
         notes.append(f"{impossible:,} labels have a logit of -inf, so -inf is given a floor and masks no class.")
     if notes:

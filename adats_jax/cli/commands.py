@@ -185,6 +185,7 @@ def show(flags: Namespace) -> None:
     monitors = "Monitors and decides" if schema.multilabel else "Monitors, adapts and decides"
     facts = {
         "Scores": f"{scores} for {classes}" + (f": {listing(schema.class_names)}" if schema.class_names else ""),
+        **({} if schema.class_axis is None else {"Class axis": str(schema.class_axis)}),
         "Features": features,
         **{
             f"{role.capitalize()} were read from": listing([name] if isinstance(name, str) else name)

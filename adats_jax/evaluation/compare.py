@@ -40,7 +40,7 @@ def fit_variant(common: CommonFit, variant: str, bins: int) -> Calibrator:
     _logger.info("Fitting %s.", variant)
     name = variant.removesuffix(AUGMENTED_SUFFIX)
     options: Any = {"bins": bins} if "bins" in find_method(name).options else {}
-    return fit_method([common], name, name != variant, False, **options)[0]
+    return fit_method([common], name, augmented=name != variant, **options)[0]
 
 
 def cross_validate(

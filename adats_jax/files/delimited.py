@@ -59,7 +59,7 @@ def _number_columns(header: Sequence[str], names: Names) -> list[int]:
 def _find_header(sample: list[str], names: Names) -> tuple[bool, str, Line]:
     """The first row that names the ids, or scores with numbers below, else the widest. Titles may come before it.
 
-    The first result is whether it is more than the widest.
+    The first result is False if it is only the widest.
     """
     candidates = []
     for delimiter in _DELIMITERS:
@@ -94,11 +94,11 @@ class Delimited:
             raise InputError("the file is in no format that adats reads; save the arrays with numpy.savez")
         refuse_many_columns(1 + max(line.count(delimiter) for line in sample for delimiter in _DELIMITERS))
         is_sure, self._delimiter, line = _find_header(sample, names)
-        self.hint = (
-            ""
-            if is_sure or not sample[-1]
-            else f". A header must be within the limit of the first {_SAMPLE_LINES - 1} lines"
-        )
+        if not is_sure and any(text.lstrip().startswith('{"') and text.rstrip().endswith("}") for text in sample):
+            raise InputError("this seems to be JSON Lines, with something else on its first line; delete that")
+        self.hint = ""
+        if not is_sure and sample[-1] and not any(map(looks_numeric, sample[-1].split(self._delimiter))):
+            self.hint = f". A header must be within the limit of the first {_SAMPLE_LINES - 1} lines"
         self._header_line, self.header = line.number, _header_names(line.cells)
         # A delimiter at the end of the header adds no column that rows must have.
         self._width = max((index + 1 for index, name in enumerate(self.header) if name), default=1)
@@ -157,6 +157,23 @@ class Delimited:
                 return table
         return None
 
+    def _refuse_stray_quotes(self, block: str, first_line: int, numbers: Collection[int]) -> None:
+        """In a file that was written without quoting, a cell that starts with a quote would swallow the next rows."""
+
+        def is_a_row(text: str) -> bool:
+            cells = text.split(self._delimiter)
+            return len(cells) == len(self.header) and any(looks_numeric(cells[column]) for column in numbers)
+
+        texts, start = block.split("\n"), 0
+        with contextlib.suppress(csv.Error):
+            for end, _ in _lines(io.StringIO(block), self._delimiter):
+                if end - start > 1 and all(map(is_a_row, texts[start:end])):
+                    raise InputError(
+                        f"a quote in line {first_line + start} joins it with the next {end - start - 1:,} rows; save "
+                        "the file with quoting, as pandas does"
+                    )
+                start = end
+
     def _locate(self, block: str, first_line: int, row: int) -> str:
         return f"line {self._data_lines(block, first_line, [])[row].number}"
 
@@ -175,6 +192,8 @@ class Delimited:
                 read_line(text)
             for first_line, block, table in prefetched(parse, blocks(text, self._header_line + 1, True), _THREADS):
                 last_line = first_line
+                if numbers and '"' in block and (table is None or len(table) <= block.count("\n", 0, -1)):
+                    self._refuse_stray_quotes(block, first_line, numbers)
                 if table is None:
                     lines, tidied = self._data_lines(block, first_line, empty_rows), io.StringIO()
                     if not lines:

@@ -1,7 +1,5 @@
 """Scores whose classes are named in each row, in any order: from a pipeline, or from a language model's API."""
 
-import ast
-import json
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,13 +8,14 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.files.cells import Cells, Habits
-from adats_jax.files.roles import Names, find_columns, natural_order
-from adats_jax.inputs.names import as_text, listing, mismatch, plain, positions
+from adats_jax.files.literals import parse_literal
+from adats_jax.files.roles import KNOWN, Names, find_columns, natural_order
+from adats_jax.inputs.names import as_text, counting_order, is_whole, listing, mismatch, plain, positions
 from adats_jax.inputs.top_logprobs import named_values, option_logits
+from adats_jax.limits import IGNORE_LABEL
 
 _TOP_LOGPROBS = ("top_logprobs", "logprobs")
 _SCORES, _CLASS_LISTS = ("scores",), ("labels", "classes", "class_names")
-_MAX_LITERAL = 2**20  # Of a cell in Python's notation, whose parser takes some hundred bytes for each character.
 _MAX_OPTIONS = 1000  # More different labels are free text.
 _logger = logging.getLogger(__name__)
 
@@ -44,30 +43,23 @@ class NamedScores(NamedTuple):
             scores[row] = [values[place] for place in order]
         return scores
 
-
-def _parsed(text: Any) -> Any:
-    """A cell of JSON, or of a list or dictionary as pandas writes it in CSV. Any other is left as it is."""
-    if isinstance(text, str) and text.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval)[: 1 + (len(text) < _MAX_LITERAL)]:
-            try:
-                # NumPy leaves out the commas, and Python would then join the texts.
-                return parse(text if parse is json.loads else text.replace("' '", "', '").replace("'\n '", "', '"))
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-        if text.startswith("[") and "'" not in text and '"' not in text:
-            return [_parsed_number(item) for item in text.strip("[] ").split()]
-    return text
+    def checked_labels(self, labels: np.ndarray, missing: str) -> np.ndarray:
+        """The classes were only sorted, so a label that counts them could mean any."""
+        if self.is_top_few or counting_order(self.first_classes) is not None:
+            return labels
+        seen = set(map(as_text, np.unique(labels).tolist())) - {missing, str(IGNORE_LABEL)}
+        if labels.ndim > 1 or any(is_whole(one) and positions(self.first_classes, [one]) is None for one in seen):
+            raise InputError(
+                f"the labels are numbers, and the rows name their classes ({listing(self.first_classes)}); give those "
+                "in the order that the labels count them, as --class-names"
+            )
+        return labels
 
 
-def _parsed_number(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text
-
-
-def _objects(cells: Cells, column: int) -> list[Any]:
-    return list(map(_parsed, cells.columns[column].to_pylist()))
+def _objects(cells: Cells, column: int, rows: int | None = None) -> list[Any]:
+    """A pipeline that was given one text at a time puts its records in one more list."""
+    parsed = map(parse_literal, cells.columns[column][:rows].to_pylist())
+    return [one[0] if isinstance(one, list) and len(one) == 1 and isinstance(one[0], list) else one for one in parsed]
 
 
 def _pairs(scores: Any, classes: Any) -> tuple[tuple[str, ...], tuple[float, ...]]:
@@ -76,15 +68,15 @@ def _pairs(scores: Any, classes: Any) -> tuple[tuple[str, ...], tuple[float, ...
             raise InputError("must have one score for each class in that row's list")
         scores = list(zip(classes, scores, strict=True))
     pairs = list(named_values(scores, "label", "score"))
-    return tuple(name for name, _ in pairs), tuple(value for _, value in pairs)
+    return tuple(name.strip() for name, _ in pairs), tuple(value for _, value in pairs)
 
 
-def _is_list_of_classes(cell: Any, scores: Any) -> bool:
-    """Whether it is as long as the scores, and is not the 0 and 1 of labels."""
+def _is_list_of_classes(cell: Any, scores: Any, may_be_one_hot: bool) -> bool:
+    """Whether it has names, or a different number for each score."""
     if not (isinstance(cell, list) and isinstance(scores, list) and cell):
         return False
     return any(isinstance(one, str) for one in cell) or (
-        len(cell) == len(scores) > 2 and len(set(map(as_text, cell))) == len(cell)
+        len(cell) == len(scores) > 1 + may_be_one_hot and len(set(map(as_text, cell))) == len(cell)
     )
 
 
@@ -98,8 +90,12 @@ def find_named_scores(table: Any, names: Names) -> NamedScores | None:
     lists = [header.index(name) for name in _CLASS_LISTS if name in header and [header.index(name)] != columns]
     if len(columns) != 1 or (first := next(table.pieces([*columns, *lists], (), Habits(), False), None)) is None:
         return None
-    scores, *classes = (_parsed(first.columns[column][0].as_py()) for column in (*columns, *lists))
-    lists = [column for column, cell in zip(lists, classes, strict=True) if _is_list_of_classes(cell, scores)][:1]
+    scores, *classes = (_objects(first, column, 1)[0] for column in (*columns, *lists))
+    has_labels = names.labels not in (None, "labels") or any(name in header for name in KNOWN["labels"][1:])
+    may_be_one_hot = not (has_labels and header[columns[0]] in _SCORES)
+    lists = [at for at, cell in zip(lists, classes, strict=True) if _is_list_of_classes(cell, scores, may_be_one_hot)][
+        :1
+    ]
     has_names = isinstance(scores, dict) or (
         isinstance(scores, list) and any(isinstance(one, dict | tuple) for one in scores)
     )
@@ -110,7 +106,7 @@ def find_named_scores(table: Any, names: Names) -> NamedScores | None:
         return NamedScores("logits", columns, True, ())
     lists = [] if has_names else lists
     try:
-        own = _pairs(scores, _parsed(first.columns[lists[0]][0].as_py()) if lists else None)[0]
+        own = _pairs(scores, _objects(first, lists[0], 1)[0] if lists else None)[0]
     except InputError as error:
         raise first.error(0, columns[0], error) from None
     return NamedScores(role, [*columns, *lists], False, tuple(sorted(own, key=natural_order)))

@@ -52,9 +52,9 @@ def open_parquet(path: Path) -> Typed:
 
 
 def _is_part(path: Path) -> bool:
-    """Hive and Athena write parts with no suffix."""
-    if path.suffix or not path.is_file():
-        return path.suffix.lower() in (".parquet", ".pq") and path.is_file()
+    """Hive and Athena write parts with no suffix, and some people end theirs in .gzip."""
+    if not path.is_file() or path.suffix.lower() in (".parquet", ".pq"):
+        return path.is_file()
     with path.open("rb") as file:
         return file.read(4) == b"PAR1"
 
@@ -87,8 +87,9 @@ def _partition_values(folder: Path, parts: list[Path]) -> dict[str, Any]:
 
 
 def open_parts(folder: Path, parts: list[Path]) -> Typed:
-    for kind in (kind for pattern, kind in _TABLE_FORMATS.items() if any(folder.glob(pattern))):
-        raise InputError(f"this is {kind} table, whose folder may hold stale parts; write it out as plain Parquet")
+    for pattern, kind in _TABLE_FORMATS.items():
+        if any(folder.glob(pattern)):
+            raise InputError(f"this is {kind} table, whose folder may hold stale parts; write it out as plain Parquet")
     with reporting_damage("Parquet"):
         partitions = _partition_values(folder, parts)
 

@@ -100,6 +100,10 @@ class Names:
         return ("logits",) if self.logits else ("probabilities",) if self.probabilities else ("logits", "probabilities")
 
 
+def is_less_usual(name: str) -> bool:
+    return plain(name) in _LESS_USUAL["probabilities"]
+
+
 def find_one(available: Sequence[str], role: str, names: Names) -> int | None:
     given = names.given(role)
     if given is not None and available.count(given) == 1:

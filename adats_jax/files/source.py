@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from adats_jax.errors import InputError
+from adats_jax.errors import InputError, warn
 from adats_jax.files.roles import Names, find_one
 from adats_jax.inputs.names import listing
 from adats_jax.runtime.progress import with_progress
@@ -38,6 +38,7 @@ class OutputsFile:
     score_columns: tuple[str, ...] | None = None  # In a table, what follows the prefix in each column's name.
     label_columns: tuple[str, ...] | None = None  # The same, for a multi-label task.
     labels_are_indices: bool = False
+    cautions: dict[str, str] = dataclasses.field(default_factory=dict)  # By role, for when that is read.
 
     @property
     def score_role(self) -> str:
@@ -62,15 +63,20 @@ class OutputsFile:
                     f"{self.name} has no {wanted} under a usual name; {self.holds}. Name them with {flags}"
                 )
 
+    def _to_read(self, roles: Sequence[str]) -> list[str]:
+        for caution in filter(None, map(self.cautions.get, roles)):
+            warn(f"{self.name} {caution}")
+        return [role for role in roles if role in self.roles]
+
     def chunks(self, *roles: str, keep: Sequence[str] = (), aligned: bool = False) -> Iterator[Arrays]:
         """Pieces of bounded size, without the roles that the file lacks. `aligned` refuses to skip an empty row."""
         with naming(self.name):
-            pieces = self._chunks([role for role in roles if role in self.roles], keep, aligned)
+            pieces = self._chunks(self._to_read(roles), keep, aligned)
             yield from with_progress(pieces, f"Reading {self.name}")
 
     def read(self, *roles: str) -> Arrays:
         with naming(self.name):
-            return self._read([role for role in roles if role in self.roles])
+            return self._read(self._to_read(roles))
 
 
 def kept_columns(available: Sequence[str], keep: Sequence[str]) -> dict[str, int]:

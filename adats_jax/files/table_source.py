@@ -1,5 +1,6 @@
 """A table, as a source of classifier outputs: which columns play which role."""
 
+import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.files import stored
-from adats_jax.files.roles import Names, find_columns, find_one
+from adats_jax.files.roles import Names, find_columns, find_one, is_less_usual
 from adats_jax.files.source import TRACKING_ROLES, Arrays, OutputsFile, kept_columns
 from adats_jax.inputs.columns import Columns, join_columns
 from adats_jax.inputs.names import listing, positions
@@ -29,6 +30,40 @@ def _feature_columns(header: Sequence[str], names: Names, schema: Schema | None)
     places = positions([header[index] for index in named], list(known))
     own = [index for index in named if header[index] in known] if places is None else [named[at] for at in places]
     return sorted({*own, *usual}) if places is None and own else own or usual
+
+
+def _is_confidence(table: Any, column: int, names: Names) -> bool:
+    """Whether a lone column of probabilities is that of each row's predicted class, and not that of class 1."""
+    from adats_jax.files.cells import Habits
+
+    with contextlib.suppress(InputError, StopIteration):
+        if (predicted := find_one(table.header, "predicted", names)) is None:
+            return False
+        if is_less_usual(table.header[column]) and find_one(table.header, "confidence", names) is not None:
+            return True
+        first = next(table.pieces([column, predicted], (), Habits(), False))
+        values, classes = first.numbers([column]), first.labels(predicted)
+        if values.shape[1] > 1 or classes.ndim > 1:
+            return False
+        # A threshold on the probability of class 1 would put the predicted classes in at most two runs.
+        in_order = classes[np.argsort(values[:, 0], kind="stable")]
+        is_mixed = np.count_nonzero(in_order[1:] != in_order[:-1]) > 1
+        return bool(is_mixed and (values.min() >= 0.5 or 2 < len(np.unique(classes)) < len(classes) / 2))
+    return False
+
+
+def _stand_ins(header: Sequence[str], columns: dict[str, list[int]], names: Names) -> dict[str, str]:
+    """A caution for each role whose remembered columns are missing, so that those with a usual name are read."""
+    cautions = {}
+    for remembered, name in names.remembered:
+        roles = ("logits", "probabilities") if remembered in ("logits", "probabilities") else (remembered,)
+        for role in roles if not any(map(names.given, roles)) else ():
+            missing, found = [name] if isinstance(name, str) else name, [header[at] for at in columns.get(role, ())]
+            if found and not set(found) <= set(missing):
+                cautions[role] = (
+                    f"lacks the calibrator's {listing(missing)}, so the {role} are read from {listing(found)}"
+                )
+    return cautions
 
 
 def _check_size(size: int, limit: int) -> None:
@@ -53,6 +88,10 @@ def from_table(
         columns[role], suffixes["scores"] = find_columns(header, role, names)
         if columns[role]:
             break
+    is_lone = named is None and suffixes["scores"] == ("",) and names.probabilities is None
+    if is_lone and "probabilities" in columns and _is_confidence(table, columns["probabilities"][0], names):
+        lone, confidence = columns.pop("probabilities"), find_one(header, "confidence", names)
+        columns["confidence"], suffixes["scores"] = lone if confidence is None else [confidence], ()
     if multilabel:
         columns["labels"], suffixes["labels"] = find_columns(header, "labels", names)
     singles = (
@@ -81,6 +120,8 @@ def from_table(
             return cells.names(columns[role][0], MISSING_SEGMENT)
         if role in _TEXT_ROLES:
             return cells.names(columns[role][0])
+        if role == "labels" and named is not None and class_names is None and not multilabel:
+            return named.checked_labels(cells.labels(columns[role][0]), str(names.missing_label))
         if role == "predicted" or (role == "labels" and not multilabel):
             return cells.labels(columns[role][0])
         if role == "propensity":
@@ -123,9 +164,8 @@ def from_table(
         None if suffixes.get(key, ("",)) in ((), ("",)) else suffixes[key] for key in ("scores", "labels")
     )
     roles = frozenset(role for role, places in columns.items() if places)
-    return OutputsFile(
-        name, roles, f"its columns are: {listing(table.header)}{table.hint}", chunks, read, classes, scores, labels
-    )
+    holds, cautions = f"its columns are: {listing(table.header)}{table.hint}", _stand_ins(table.header, columns, names)
+    return OutputsFile(name, roles, holds, chunks, read, classes, scores, labels, cautions=cautions)
 
 
 def _join(pieces: list[Any], role: str) -> Any:

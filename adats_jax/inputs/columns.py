@@ -151,12 +151,17 @@ def _category_key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
+def usual_spellings(texts: list[str]) -> dict[str, str]:
+    """For each text, the commonest spelling of its category."""
+    counts = collections.Counter(texts)
+    by_key = {_category_key(spelling): spelling for spelling, _ in reversed(counts.most_common())}
+    return {text: by_key[_category_key(text)] for text in counts}
+
+
 def learn_categories(columns: Columns) -> tuple[Categories, ...]:
     categories: list[Categories] = [None] * len(columns.names)
     for index, text in columns.text.items():
-        rarest_first = reversed(collections.Counter(text.tolist()).most_common())
-        spellings = {_category_key(spelling): spelling for spelling, _ in rarest_first}
-        categories[index] = found = tuple(sorted(spelling for key, spelling in spellings.items() if key))
+        categories[index] = found = tuple(sorted(filter(_category_key, set(usual_spellings(text.tolist()).values()))))
         if len(found) > MAX_CATEGORIES or (len(text) >= _ROWS_TO_SPOT_AN_ID and 2 * len(found) > len(text)):
             raise InputError(
                 f"the feature {columns.names[index]} has {len(found):,} different values in {len(text):,} rows, so it "

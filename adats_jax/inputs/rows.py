@@ -186,9 +186,10 @@ class UncheckedRows:
 
 def _class_axis(shape: tuple[int, ...], given: int | None, usual: int | None, classes: int | None) -> int | None:
     """Counted from 0, or None for the last."""
+    lengths = (1, 2) if classes == 2 else (classes,)  # A binary task may have one column.
     if given is not None:
         axis = check_whole_number(given, f"class_axis, for scores of shape {shape},", -len(shape), len(shape) - 1)
-    elif usual is not None and -len(shape) <= usual < len(shape) and shape[usual] in (classes, classes == 2):
+    elif usual is not None and -len(shape) <= usual < len(shape) and shape[usual] in lengths:
         axis = usual
     else:
         return None
@@ -232,11 +233,10 @@ def arrange(
         if features.shape[: len(leading)] == leading:
             features = features.reshape(rows, math.prod(features.shape[len(leading) :]))
         elif features.ndim != 2 or len(features) != rows:
+            hint = ", and if the channels come first, give class_axis" if scores.ndim > 2 and class_axis is None else ""
             raise InputError(
                 f"{prefix}features have shape {features.shape}, but {name} have shape {scores.shape}; "
-                "they must describe the same rows"
-                + ", and if the channels come first, give class_axis"
-                * (scores.ndim > 2)
+                f"they must describe the same rows{hint}"
             )
         if features.shape[1] == 0:
             raise InputError(f"{prefix}features have no columns; leave them out to calibrate from the logits alone")

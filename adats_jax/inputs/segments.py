@@ -7,6 +7,7 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_array
+from adats_jax.inputs.columns import usual_spellings
 from adats_jax.inputs.groups import one_a_row
 from adats_jax.inputs.names import as_text
 from adats_jax.limits import MAX_SEGMENTS
@@ -37,6 +38,9 @@ def check_segments(by: Any, leading: tuple[int, ...]) -> tuple[np.ndarray, tuple
     if values.dtype.kind == "M":
         values = np.datetime_as_string(values, "auto")
     texts = [MISSING_SEGMENT if text in _NO_VALUE else text for text in map(as_text, values.tolist())]
+    if not any(isinstance(value, numbers.Real) and value == value for value in values.tolist()):
+        usual = usual_spellings(texts)
+        texts = [usual[text] for text in texts]
     refuse_many_segments(len(given := dict(zip(texts, values.tolist(), strict=True))))
     missing = [MISSING_SEGMENT] * (MISSING_SEGMENT in given)
     given.pop(MISSING_SEGMENT, None)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from adats_jax.errors import InputError
+from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.names import as_text, folded, listing
@@ -16,19 +16,44 @@ _PUNCTUATION = "()[].:*\"'"
 _NOT_LISTED = -9999.0  # What OpenAI's API gives in place of a very small log-probability.
 _SUM_TOLERANCE = 0.05  # Room for log-probabilities in half precision.
 _LARGEST = 1e38  # Of float32. JSON may hold a whole number that no float does.
+_LEAST_ANSWER = 0.01  # With less of the mass, the model has refused, or begun a sentence.
+_ROWS_AN_OPTION = 20  # Fewer rows may miss an option by chance.
 _ROUNDING = 1e-6  # A smaller leftover is lost in the rounding of the listed ones.
 
 
 class NamedColumns(np.ndarray):
-    """An array whose `columns` name its classes, as a DataFrame's do. Only a choice of rows keeps the names."""
+    """An array whose `columns` name its classes, as a DataFrame's do. Copies and choices of rows keep the names."""
 
     columns: tuple[str, ...]
 
+    def _naming(self, array: Any) -> Any:
+        return with_columns(array, self.columns) if hasattr(self, "columns") else array
+
     def __getitem__(self, index: Any) -> Any:
-        chosen = super().__getitem__(index)
-        if hasattr(self, "columns") and not isinstance(index, tuple) and np.ndim(chosen) == 2:
-            chosen.columns = self.columns
-        return chosen
+        chosen, rest = super().__getitem__(index), index[1:] if isinstance(index, tuple) else ()
+        are_rows = all(one is Ellipsis or (isinstance(one, slice) and one == slice(None)) for one in rest)
+        return (
+            self._naming(chosen) if are_rows and self.ndim == 2 and np.shape(chosen)[-1:] == self.shape[1:] else chosen
+        )
+
+    def copy(self, order: Any = "C") -> Any:
+        return self._naming(super().copy(order))
+
+    def __deepcopy__(self, _: Any = None) -> Any:
+        return self.copy()
+
+    __copy__ = __deepcopy__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = np.asarray(self)
+        return (with_columns, (plain, self.columns)) if hasattr(self, "columns") else plain.__reduce_ex__(protocol)
+
+
+def with_columns(array: np.ndarray, columns: tuple[str, ...]) -> NamedColumns:
+    """Pickles name this function."""
+    named = array.view(NamedColumns)
+    named.columns = columns
+    return named
 
 
 def named_values(row: Any, name_key: str, value_key: str) -> Iterator[tuple[str, float]]:
@@ -71,8 +96,8 @@ class _Spellings:
         return self._found[token]
 
 
-def _row_logits(row: Any, spellings: _Spellings, count: int) -> tuple[np.ndarray, bool]:
-    """Also whether it lists any option."""
+def _row_logits(row: Any, spellings: _Spellings, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Also which options it lists."""
     listed = [(token, value) for token, value in named_values(row, "token", "logprob") if value > _NOT_LISTED]
     if not listed:
         raise InputError("lists no token")
@@ -85,20 +110,30 @@ def _row_logits(row: Any, spellings: _Spellings, count: int) -> tuple[np.ndarray
     is_missing = np.isinf(logits)
     even_share = math.log(max(1 - total, _ROUNDING) / max(1, is_missing.sum()))
     logits[is_missing] = min(even_share, *(value for _, value in listed))
-    return logits, not is_missing.all()
+    return logits, ~is_missing
 
 
 def option_logits(rows: Iterable[Any], options: Sequence[str], first_row: int = 0) -> np.ndarray:
-    spellings, logits, has_an_option = _Spellings(options), [], False
+    spellings, logits, is_listed, unanswered = _Spellings(options), [], np.zeros(len(options), bool), []
     for number, row in enumerate(rows, first_row):
         try:
-            own, lists_one = _row_logits(row, spellings, len(options))
+            own, listed = _row_logits(row, spellings, len(options))
         except InputError as error:
             raise InputError(f"row {number} of the top log-probabilities {error}") from None
         logits.append(own)
-        has_an_option |= lists_one
-    if len(logits) > 1 and not has_an_option and not first_row:
+        is_listed |= listed
+        unanswered += [number] * bool(np.exp(own[listed]).sum() < _LEAST_ANSWER)
+    if len(logits) > 1 and not is_listed.any() and not first_row:
         raise InputError(f"no row lists any of the options {listing(options)}; each must be a single token")
+    if len(logits) >= _ROWS_AN_OPTION * len(options) and not is_listed.all():
+        warn(
+            f"no row lists {listing([options[at] for at in np.flatnonzero(~is_listed).tolist()])}; is each a single token?"
+        )
+    if unanswered:
+        warn(
+            f"the options have under {_LEAST_ANSWER:.0%} of the mass in {len(unanswered):,} rows, first in row "
+            f"{unanswered[0]}. The model gave no answer there, but only the options' ratios are read"
+        )
     return np.array(logits, np.float32).reshape(-1, len(options))
 
 
@@ -127,6 +162,4 @@ def from_top_logprobs(rows: Iterable[object], options: Values) -> dict[str, np.n
         raise InputError('options must be a list of two or more answers, such as ["A", "B"]')
     if isinstance(rows, Mapping):
         raise InputError("rows must be a list with a dictionary for each row; put a single row in a list")
-    logits = option_logits(rows, names).view(NamedColumns)
-    logits.columns = names
-    return {"logits": logits}
+    return {"logits": with_columns(option_logits(rows, names), names)}

@@ -102,6 +102,8 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         (1000, 4)
     """
 
+    __metadata_request__fit = {"groups": True}  # As a group splitter does, it takes them without being asked to.
+
     def __init__(
         self,
         estimator: BaseEstimator | None = None,

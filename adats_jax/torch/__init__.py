@@ -10,6 +10,7 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_array
+from adats_jax.inputs.names import listing
 from adats_jax.limits import IGNORE_LABEL
 from adats_jax.runtime.progress import with_progress
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = ["collect"]
 _LAST_CALLS = 16  # The head is looked for among these. Other heads may run after it, and each input takes memory.
 _LABEL_KEYS = ("labels", "label")
+_OUTPUT_KEYS = ("logits", "out")  # The second is that of torchvision's segmentation models.
 
 
 def _split(batch: Any) -> tuple[list[Any], dict[str, Any], Any]:
@@ -31,6 +33,15 @@ def _split(batch: Any) -> tuple[list[Any], dict[str, Any], Any]:
     return (
         ([], dict(inputs[0]), labels) if len(inputs) == 1 and isinstance(inputs[0], Mapping) else (inputs, {}, labels)
     )
+
+
+def _logits(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        if not output.keys() & _OUTPUT_KEYS:
+            raise InputError(f"the model returns {listing(list(map(str, output)))}, and none of these is logits")
+        output = next(output[key] for key in _OUTPUT_KEYS if key in output)
+    logits = getattr(output, "logits", output)
+    return logits[0] if isinstance(logits, list | tuple) else logits
 
 
 def _watched_layers(model: Any, layer: Any) -> list[Any]:
@@ -62,14 +73,14 @@ def _uncompiled() -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
-def _features(calls: Sequence[tuple[Any, Any]], logits: Any, is_named: bool) -> tuple[Any, Any]:
+def _features(calls: Sequence[tuple[Any, Any]], logits: Any, is_trusted: bool) -> tuple[Any, Any]:
     """The head, and its features. `calls` are the last layers to run, with their inputs."""
     from adats_jax.torch.head import used_features
 
     for layer, given in reversed(calls):
         if _may_be_head(layer) and (features := used_features(layer, given, logits)) is not None:
             return layer, features
-    if not is_named:
+    if not is_trusted:
         raise InputError(
             "no linear or convolutional layer gives the model's logits from its input, so the features are not known; "
             "name the layer whose input they are, as layer="
@@ -83,6 +94,7 @@ def _joined(parts: list[np.ndarray], filler: int) -> np.ndarray:
     """Batches of token outputs may be padded to different lengths."""
     shape = np.max([part.shape for part in parts], axis=0)
     widths = ([(0, 0), *((0, int(more)) for more in (shape - part.shape)[1:])] for part in parts)
+    parts = [part.astype(np.int64) if part.dtype.kind in "bu" else part for part in parts]  # For a filler of -100.
     return np.concatenate(
         [np.pad(part, width, constant_values=filler) for part, width in zip(parts, widths, strict=True)]
     )
@@ -134,9 +146,10 @@ def collect(
             calls.clear()
             with torch.no_grad(), _uncompiled():
                 output = model(*map(moved, arguments), **{key: moved(value) for key, value in named.items()})
-                logits = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
-                logits = logits[0] if isinstance(logits, list | tuple) else logits
-                head, features = _features(calls, logits, layer is not None)
+                logits = _logits(output)
+                # One row cannot show that an offset is constant, so it trusts the head of the batches before it.
+                is_trusted = layer is not None or (len(logits) == 1 and bool(parts["logits"]))
+                head, features = _features(calls, logits, is_trusted)
             watched = [head]
             for name, value in {"logits": logits, "features": features, "labels": labels}.items():
                 parts[name] += [] if value is None else [as_array(value, name).copy()]

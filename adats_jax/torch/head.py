@@ -13,7 +13,7 @@ def _are_close(first: Any, second: Any, tolerance: float) -> Any:
 
 
 def _explains(output: Any, logits: Any, tolerance: float) -> bool:
-    """Whether the logits are the head's output, perhaps after a mask, a softmax, or a rising function such as tanh."""
+    """Whether the logits are the head's output, perhaps after a mask, a softmax, an offset or a rising function."""
     if output.squeeze().shape != logits.squeeze().shape:
         return False
     output = output.reshape(logits.shape).float()
@@ -24,17 +24,27 @@ def _explains(output: Any, logits: Any, tolerance: float) -> bool:
     ]
     if any(_are_close(form[is_open], logits[is_open], tolerance).all() for form in forms):
         return True
+    if (logits != logits[0]).any() and _are_close(output - output[0] + logits[0], logits, tolerance).all():
+        return True
     rising = logits[is_open][output[is_open].argsort()]
     return bool((rising.diff() >= 0).all() and rising[0] < rising[-1])
 
 
 def _candidates(head: Any, given: Any, output: Any, logits: Any) -> Iterator[tuple[Any, Any]]:
-    """Ways in which a model pools a head's output over tokens or pixels: the features, and the output from them."""
+    """Ways in which a model pools or reshapes a head's output: the features, and the output from them."""
     if not isinstance(head, torch.nn.Linear):
         pixels = tuple(range(2, given.ndim))
-        if set(getattr(head, "kernel_size", (0,))) == {1}:
-            yield given.mean(pixels), head.forward(given.mean(pixels, keepdim=True))
-            yield given.mean(pixels), output.relu().mean(pixels)  # As in SqueezeNet.
+        if set(head.kernel_size) != {1}:
+            return
+        yield given.mean(pixels), head.forward(given.mean(pixels, keepdim=True))
+        yield given.mean(pixels), output.relu().mean(pixels)  # As in SqueezeNet.
+        if logits.ndim == given.ndim and logits.shape[:2] == output.shape[:2]:  # A map that is enlarged afterwards.
+            linear = ("linear", "bilinear", "trilinear")[len(pixels) - 1]
+            for mode, corners in ((linear, False), (linear, True), ("nearest", None)):
+                enlarged = torch.nn.functional.interpolate(given, logits.shape[2:], mode=mode, align_corners=corners)
+                yield enlarged, head.forward(enlarged)
+    elif given.ndim == logits.ndim == 2 and len(given) == logits.numel():  # Multiple choice scores each option alone.
+        yield given.reshape(len(logits), -1), output
     elif given.ndim == 3 and logits.ndim <= 2 and output.shape[0] * output.shape[2] == logits.numel():
         # A decoder scores every token, and keeps the last that is not padding.
         tokens = (output - logits.reshape(len(output), 1, -1)).abs().amax(dim=2).argmin(dim=1)

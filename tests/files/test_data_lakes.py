@@ -2,6 +2,7 @@
 
 import io
 import json
+import tempfile
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -36,7 +37,9 @@ def test_a_folder_as_spark_writes_it_is_one_table_in_the_order_of_its_parts(tmp_
     for part in range(12):
         (folder := tmp_path / "lake" / f"day=2026-03-0{1 + part // 6}").mkdir(parents=True, exist_ok=True)
         rows = TABLE[20 * part : 20 * part + 20]
-        rows[rows.columns[:: (-1) ** part]].to_parquet(folder / f"part-{part}.snappy.parquet")
+        rows[rows.columns[:: (-1) ** part]].to_parquet(
+            folder / f"part-{part}.{'parquet.gzip' if part % 2 else 'parquet'}"
+        )
         (folder / f".part-{part}.snappy.parquet.crc").write_bytes(b"crc")
     TABLE[:0].to_parquet(folder / "part-99.parquet")
     (tmp_path / "lake/_SUCCESS").touch()
@@ -76,7 +79,9 @@ def test_a_calibrator_remembers_its_columns_and_a_flag_overrules_them(adats):
         assert adats("apply", "m.adats", *flags, "-o", "out.csv")[0] == 0
         np.testing.assert_allclose(pd.read_csv("out.csv")["prob_1"], wanted, atol=1e-5)
     assert json.loads(adats("monitor", "m.adats", "a.csv", "--json")[1])[0]["kind"] == "none"
-    assert adats("evaluate", "a.csv", "--calibrator", "m.adats")[0] == 0
+    assert "lacks" not in adats("evaluate", "a.csv", "--calibrator", "m.adats")[2]
+    cautions = " ".join(adats("evaluate", "usual.csv", "--calibrator", "m.adats")[2].split())
+    assert "risk, so the probabilities are read from prob" in cautions and "outcome, so the labels" in cautions
     assert "Probabilities were read from: risk" in adats("show", "m.adats")[1]
 
 
@@ -129,7 +134,31 @@ def test_a_calibrator_goes_through_a_file_object_and_an_orbax_checkpoint(tmp_pat
         restored = adats_jax.load(io.BytesIO(checkpointer.restore(tmp_path / "step")["calibrator"]))
     expected = fitted("adats").predict_proba(logits, features)
     np.testing.assert_array_equal(restored.predict_proba(logits, features), expected)
-    with pytest.raises(adats_jax.InputError, match="binary"):
-        fitted("adats").save(io.StringIO())
+    with tempfile.NamedTemporaryFile("w") as text, pytest.raises(adats_jax.InputError, match="binary"):
+        fitted("adats").save(text)
     with pytest.raises(adats_jax.InputError, match="not a calibrator"):
         adats_jax.load(buffer)
+
+
+@pytest.mark.parametrize("names", [["predicted_probability"], ["prob"], ["confidence", "pred_prob"]])
+def test_the_probability_of_the_predicted_class_is_not_taken_for_that_of_class_one(names, adats):
+    predicted, confidence = 1 * (TRUTH > 0), expit(2 * np.abs(TRUTH))
+    pd.DataFrame({"label": TABLE["label"], "pred_label": predicted, **dict.fromkeys(names, confidence)}).to_csv("a.csv")
+    scores = json.loads(adats("evaluate", "a.csv", "--json")[1])
+    assert scores["accuracy"] == pytest.approx(np.mean(predicted == TABLE["label"]))
+    assert_is_the_table(TABLE.rename(columns={"prob": names[-1]}).assign(pred_label=1 * (TRUTH > -0.5)))
+
+
+def test_a_stray_quote_does_not_swallow_rows(tmp_path):
+    texts = ["fine"] * 100 + ['"Great film'] + ["fine"] * 9 + ['truly great"'] + ['"Good" enough'] * 129
+    lines = [f"{text}\t{row.prob}\t{row.label}\n" for text, row in zip(texts, TABLE.itertuples(), strict=True)]
+    (tmp_path / "raw.tsv").write_text("text\tprob\tlabel\n" + "".join(lines))
+    with pytest.raises(adats_jax.InputError, match="a quote in line 102 joins it with the next 10 rows"):
+        Reader().outputs("raw.tsv")
+    TABLE.assign(text=[f"{text}\nmore\tand\tmore" for text in texts]).to_csv("quoted.tsv", sep="\t", index=False)
+    assert_is_the_table("quoted.tsv")
+
+
+def test_a_segment_may_be_spelt_loosely():
+    towns = ["Köln"] * 100 + ["ko\u0308ln", "KÖLN."] + ["Oslo"] * 138
+    assert Reader(Names(by="town")).outputs(TABLE.assign(town=towns)).segment_names == ("Köln", "Oslo")

@@ -1,12 +1,15 @@
 """Scores whose classes are named in each row: from a language model's API, or from a zero-shot pipeline."""
 
+import copy
 import json
+import pickle
 import types
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import log_softmax, softmax
+from sklearn.model_selection import train_test_split
 
 import adats_jax
 from adats_jax.files.loading import Reader
@@ -130,3 +133,51 @@ def test_a_row_with_other_classes_is_named(tmp_path):
     rows[7]["labels"][rows[7]["labels"].index("art")] = "music"
     with pytest.raises(adats_jax.InputError, match=r"row 7: .*missing: art; not known: music"):
         Reader().outputs(write_lines(tmp_path / "a.jsonl", rows))
+
+
+@pytest.mark.parametrize("classes", [1, 4])
+def test_one_filler_does_not_ruin_a_fit_and_another_outlier_gives_a_warning(classes):
+    logits, labels = (LOGITS, LABELS) if classes > 1 else (LOGITS[:, :1] - LOGITS[:, 1:].max(1)[:, None], LABELS == 0)
+    clean, row = adats_jax.fit(logits, labels, method="temperature").summary.temperature, np.argmax(LABELS == 0)
+    logits = logits.copy()
+    logits[row, 0] = -9999
+    with pytest.warns(adats_jax.CalibrationWarning, match="filler"):
+        assert adats_jax.fit(logits, labels, method="temperature").summary.temperature < 1.2 * clean
+    logits[row, 0] = -5000.5
+    with pytest.warns(adats_jax.CalibrationWarning, match="a few such rows decide the temperature"):
+        adats_jax.fit(logits, labels, method="temperature")
+
+
+def test_the_names_follow_copies_and_choices_of_rows_only():
+    logits = adats_jax.from_top_logprobs(top_few(LOGITS, NAMES, 4), NAMES[::-1])["logits"]
+    calibrator = adats_jax.fit(LOGITS, LABELS, method="temperature", class_names=NAMES)
+    same = logits.copy(), copy.deepcopy(logits), pickle.loads(pickle.dumps(logits)), logits[:9, :]
+    for rows in (*same, train_test_split(logits, shuffle=False)[0], logits[0], logits[:, ::-1]):
+        np.testing.assert_allclose(
+            calibrator.predict_proba(rows).ravel()[:4], calibrator.predict_proba(LOGITS[0]), atol=1e-5
+        )
+
+
+def test_a_refusal_and_an_option_that_is_never_listed_give_warnings():
+    with pytest.warns(adats_jax.CalibrationWarning, match="under 1% of the mass in 1 rows, first in row 1"):
+        adats_jax.from_top_logprobs([{"A": -0.1}, {"Sorry": -0.001, "A": -12}], ["A", "B"])
+    with pytest.warns(adats_jax.CalibrationWarning, match="no row lists unsure"):
+        adats_jax.from_top_logprobs([{"yes": -0.5, "no": -2, "uns": -2}] * 60, ["yes", "no", "unsure"])
+
+
+def test_labels_that_are_numbers_need_the_order_of_the_classes(tmp_path):
+    rows = [
+        {"scores": [row["scores"]], "label": 3 - int(at)}
+        for row, at in zip(pipeline_rows("records"), LABELS, strict=True)
+    ]
+    with pytest.raises(adats_jax.InputError, match="in the order that the labels count them"):
+        Reader().outputs(path := write_lines(tmp_path / "a.jsonl", rows))
+    read = Reader(class_names=tuple(NAMES[::-1])).outputs(path)
+    np.testing.assert_allclose(
+        softmax(read.logits, axis=1)[range(400), read.labels], SAID[range(400), LABELS], atol=1e-5
+    )
+    rows = [
+        {"labels": [1, 0], "scores": [0.9, 0.1], "target": 1},
+        {"labels": [0, 1], "scores": [0.8, 0.2], "target": 0},
+    ]
+    assert Reader().outputs(write_lines(path, rows)).logits.argmax(axis=1).tolist() == [1, 0]

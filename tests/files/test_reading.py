@@ -111,6 +111,7 @@ UNUSABLE = {
     "cut.parquet": (ORDINARY["plain.parquet"][:-40], "Parquet, or is truncated"),
     "cut.jsonl": (ORDINARY["plain.jsonl"][:-40], "JSON Lines, or is truncated"),
     "hole.parquet": (saved(FRAME.replace(LOGITS[4, 1], np.nan).to_parquet), "row 4: .* logit_1 is empty"),
+    "fenced.jsonl": ("```json\n" + ORDINARY["plain.jsonl"], "JSON Lines, with something else on its first line"),
     "array.json": (FRAME.to_json(orient="records"), "JSON array"),
     "data.h5": (b"\x89HDF\r\n\x1a\n" + bytes(50), "HDF5"),
     "doubt.csv": ("label,prob_1,prob_2,prob_3\n1,.8,.1,.1\n2,.1,.8,.1\n", "could count the columns from 0"),

@@ -201,7 +201,7 @@ def from_bytes(content: bytes, where: object) -> State:
 
 
 def _binary(file: Any, method: str) -> Any:
-    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+    if isinstance(file, io.TextIOBase) or getattr(file, "encoding", None) or not hasattr(file, method):
         raise InputError(f"give a path, or a file that was opened in binary mode, and not {type(file).__name__}")
     return file
 
