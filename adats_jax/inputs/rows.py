@@ -223,7 +223,8 @@ def arrange(
     if scores.ndim <= 1:
         lone_row = len(scores.shape) == 1 and len(scores) == num_classes
         if num_classes == 2 and not multilabel:  # Two numbers are two rows, unless one row of features comes too.
-            lone_row = lone_row and features is not None and features.ndim == 1
+            is_named = hasattr(logits, "columns")
+            lone_row = lone_row and (is_named or (features is not None and features.ndim == 1))
         scores = scores if lone_row else scores[..., None]
     leading, columns = scores.shape[:-1], scores.shape[-1]
     if columns == 0:
@@ -254,6 +255,8 @@ def arrange(
 def score_columns(scores: Any) -> tuple[str, ...] | None:
     """The names of a DataFrame's columns. A Series is a DataFrame of one column."""
     name = getattr(scores, "name", None) if hasattr(scores, "to_frame") else None
+    if isinstance(scores, np.ndarray):  # That of `from_top_logprobs` has names, even as a lone row.
+        return getattr(scores, "columns", None)
     return frame_names(scores) if is_frame(scores) else (name,) if isinstance(name, str) and name else None
 
 

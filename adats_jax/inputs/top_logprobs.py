@@ -126,9 +126,8 @@ def option_logits(rows: Iterable[Any], options: Sequence[str], first_row: int = 
     if len(logits) > 1 and not is_listed.any() and not first_row:
         raise InputError(f"no row lists any of the options {listing(options)}; each must be a single token")
     if len(logits) >= _ROWS_AN_OPTION * len(options) and not is_listed.all():
-        warn(
-            f"no row lists {listing([options[at] for at in np.flatnonzero(~is_listed).tolist()])}; is each a single token?"
-        )
+        unlisted = [option for at, option in enumerate(options) if not is_listed[at]]
+        warn(f"no row lists {listing(unlisted)}; is each a single token?")
     if unanswered:
         warn(
             f"the options have under {_LEAST_ANSWER:.0%} of the mass in {len(unanswered):,} rows, first in row "

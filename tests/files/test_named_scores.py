@@ -156,6 +156,8 @@ def test_the_names_follow_copies_and_choices_of_rows_only():
         np.testing.assert_allclose(
             calibrator.predict_proba(rows).ravel()[:4], calibrator.predict_proba(LOGITS[0]), atol=1e-5
         )
+    of_two = adats_jax.from_top_logprobs([{"A": -0.1, "B": -3}], ["A", "B"])["logits"][0]
+    assert adats_jax.fit([[2.0, 0]] * 4, [0, 0, 0, 1], method="temperature").predict_proba(of_two).shape == (2,)
 
 
 def test_a_refusal_and_an_option_that_is_never_listed_give_warnings():

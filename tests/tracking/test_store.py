@@ -186,3 +186,16 @@ main(sys.argv[1:])"""
     assert [(one["rows"], one["labelled"]) for one in tracker.history()] == [(200, 200)] * 3
     served = adats_jax.load(tmp_path / "tracked/current.adats").predict_proba(LOGITS, FEATURES)
     np.testing.assert_allclose(served, state(clean)[1], atol=1e-3)
+
+
+def test_a_store_of_version_two_still_opens(tmp_path):
+    """This folder stands for what users have stored. It must never be written again."""
+    folder = shutil.copytree(ROOT / "tests/fixtures/tracker-2", tmp_path / "tracker")
+    tracker, expected = Tracker.open(folder), json.loads((folder / "expected.json").read_text())
+    said = tracker.calibrator.predict_proba(expected["logits"])
+    np.testing.assert_allclose(said, expected["probabilities"], atol=1e-5)
+    for record, stored in zip(tracker.history(), expected["segments"], strict=True):
+        for name, own in stored.items():
+            assert {key: record["segments"][name][key] for key in own} == pytest.approx(own, abs=1e-4)
+    tracker.label([238], [0])
+    assert tracker.history()[-1]["segments"]["north"]["labelled"] == 41

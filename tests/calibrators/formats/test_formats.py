@@ -158,3 +158,16 @@ def test_onnx_gives_novelty_and_decisions_of_an_adapted_calibrator(variant, tmp_
     np.testing.assert_allclose(novelty, calibrator.novelty(**rows), atol=1e-3)
     np.testing.assert_array_equal(sets, calibrator.predict_set(**rows, coverage=0.9, per_class=True))
     np.testing.assert_array_equal(accepted, calibrator.accept(**rows, accuracy=0.8))
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("calibrators-4/*.adats")), ids=lambda path: path.stem)
+def test_files_of_format_four_still_open(path):
+    """These files stand for what users have stored. They must never be written again."""
+    calibrator = adats_jax.load(path)
+    with np.load(path.parent / "expected.npz") as file:
+        rows = {key.split()[1]: file[key] for key in file if key.split()[0] == path.stem}
+    probabilities, sets, flags, novelty = map(rows.pop, ("calibrated", "sets", "flags", "novelty"))
+    np.testing.assert_allclose(calibrator.predict_proba(**rows), probabilities, atol=2e-5)
+    np.testing.assert_array_equal(calibrator.predict_set(**rows, coverage=0.9), sets)
+    np.testing.assert_array_equal(calibrator.flag(**rows, share=0.3, positive=1), flags)
+    np.testing.assert_allclose(calibrator.novelty(**rows), novelty, atol=3e-3)
