@@ -198,12 +198,8 @@ class Calibrator:
             >>> round(float(sets[range(1000), labels].mean()), 1)
             0.9
         """
-        return self._answer(
-            "prediction_set",
-            self._rows(logits, probabilities, features, class_axis),
-            coverage=coverage,
-            per_class=per_class,
-        )
+        rows = self._rows(logits, probabilities, features, class_axis)
+        return self._answer("prediction_set", rows, coverage=coverage, per_class=per_class)
 
     def threshold(self, accuracy: float = 0.99) -> float:
         """A confidence above which rows reach `accuracy`, for at least 9 calibration sets in 10.
@@ -390,10 +386,8 @@ class Calibrator:
             >>> calibrator.monitor(logits[labels < 2], features=features[labels < 2]).kind
             'classes'
         """
-        sampler, rows = (
-            drift.batch_sampler(self._state, "monitor"),
-            self._rows(logits, probabilities, features, class_axis),
-        )
+        sampler = drift.batch_sampler(self._state, "monitor")
+        rows = self._rows(logits, probabilities, features, class_axis)
         sampler.add(rows, self._indices(labels, rows, ignore_label), groups, sample_weight)
         return drift.monitor(self._state, sampler.batch(), class_shares)
 
@@ -434,10 +428,8 @@ class Calibrator:
             >>> "other class shares" in adapted.summary.adaptation
             True
         """
-        sampler, rows = (
-            drift.batch_sampler(self._state, "adapt"),
-            self._rows(logits, probabilities, features, class_axis),
-        )
+        sampler = drift.batch_sampler(self._state, "adapt")
+        rows = self._rows(logits, probabilities, features, class_axis)
         sampler.add(rows, self._indices(labels, rows, ignore_label), groups, sample_weight)
         return Calibrator(drift.adapt(self._state, sampler.batch(), class_shares).on_device())
 

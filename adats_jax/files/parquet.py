@@ -26,7 +26,8 @@ def _open(path: Path) -> Any:
 
 def _batches(file: Any, names: list[str]) -> Iterator[Any]:
     if file.metadata.num_rows:
-        first = next(file.iter_batches(1, columns=names))
+        if (first := next(file.iter_batches(1, columns=names), None)) is None:
+            raise InputError("the file is not valid Parquet: it lacks the rows that its footer declares")
         yield from file.iter_batches(max(1, _PIECE_BYTES // max(8, first.nbytes)), columns=names)
 
 

@@ -83,10 +83,8 @@ def _segment_records(periods: Sequence[dict[str, Any]], schema: Schema) -> list[
 def period_records(
     periods: Sequence[Period], stored: Sequence[dict[str, Any]], drifts: Sequence[dict[str, Any] | None], schema: Schema
 ) -> list[dict[str, Any]]:
-    summaries, segments = (
-        list(map(whole_period, stored)),
-        _segment_records([one.get("segments", {}) for one in stored], schema),
-    )
+    summaries = list(map(whole_period, stored))
+    segments = _segment_records([one.get("segments", {}) for one in stored], schema)
     return [
         {
             "period": period,
