@@ -2,7 +2,7 @@
 
 python -m benchmarks.files
 
-Each command runs in a new process, whose data may not pass 2 GB. The times include starting Python.
+Each command runs in a new process, whose data may not pass 2 GB. A figure is a median, and includes starting Python.
 """
 
 import gzip
@@ -24,6 +24,7 @@ import pyarrow.parquet
 from benchmarks.measuring import print_table
 
 _CAP_BYTES = 2 * 10**9
+_REPEATS = 5
 _ROWS = b"label,logit\n0,-1\n1,2\n"
 
 
@@ -91,7 +92,7 @@ PAST_A_LIMIT: dict[str, tuple[Callable[[Path], Path], str]] = {
 }
 
 
-def _measure(folder: Path, *arguments: object) -> list[str]:
+def _measure(folder: Path, *arguments: object) -> tuple[float, ...]:
     start = time.perf_counter()
     child = subprocess.Popen(
         [sys.executable, "-m", "adats_jax.cli", *map(str, arguments)],
@@ -101,8 +102,7 @@ def _measure(folder: Path, *arguments: object) -> list[str]:
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (_CAP_BYTES, _CAP_BYTES)),
     )
     _, status, usage = os.wait4(child.pid, 0)
-    seconds, mebibytes = time.perf_counter() - start, usage.ru_maxrss / 1024
-    return [str(os.waitstatus_to_exitcode(status)), f"{seconds:.1f}", f"{mebibytes:.0f}"]
+    return os.waitstatus_to_exitcode(status), time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
 def main() -> None:
@@ -110,6 +110,7 @@ def main() -> None:
         folder, fit = Path(name), ("fit", "--method", "temperature", "-o", "model.adats")
         long, apply = long_cell(folder), ("apply", "model.adats")
         commands = {
+            "none: only starting, and importing JAX": ("evaluate", "absent.csv"),
             "one long cell, not used": (*fit, long),
             "the same, as `--groups`": (*fit, long, "--groups", "note"),
             "the same, as a label": ("evaluate", long, "--labels", "town", "--class-names", "Oslo,Rome"),
@@ -118,7 +119,9 @@ def main() -> None:
             "a new key in each of 8,000 rows": (*fit, new_keys(folder)),
             **{name: ("evaluate", write(folder)) for name, (write, _) in PAST_A_LIMIT.items()},
         }
-        rows = [[name, *_measure(folder, *command)] for name, command in commands.items()]
+        runs = [[_measure(folder, *command) for command in commands.values()] for _ in range(_REPEATS)]
+    medians = zip(commands, np.median(runs, axis=0), strict=True)
+    rows = [[name, f"{status:.0f}", f"{seconds:.1f}", f"{peak:.0f}"] for name, (status, seconds, peak) in medians]
     print_table("Awkward files", ["file", "exit status", "seconds", "peak MiB"], rows)
 
 

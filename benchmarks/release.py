@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import (
+    in_new_process,
     inputs,
     made_up_logits,
     made_up_outputs,
@@ -46,7 +47,7 @@ _CALLS = {
     "`predict_proba`, 257 rows, ms": ("predict_proba", 257, {}),
 }
 _TURNS = 50
-_ONNX_ROWS = 10_000, 20_000  # Both take more memory than the fit, so the rise in the peak is theirs.
+_ONNX_ROWS = 4000
 
 
 def run_job(job: str, calibration: str, test: str) -> None:
@@ -68,8 +69,6 @@ def run_job(job: str, calibration: str, test: str) -> None:
 
 def run_serving(_: str, calibration: str, test: str) -> None:
     """In the new process: print the milliseconds of each of `_CALLS`, and the ONNX model's KB for a row of a batch."""
-    import onnxruntime
-
     import adats_jax
 
     calibrator, rows = adats_jax.fit(**np.load(calibration)), inputs(dict(np.load(test)))
@@ -77,15 +76,24 @@ def run_serving(_: str, calibration: str, test: str) -> None:
         functools.partial(getattr(calibrator, name), **take(rows, slice(count)), **options)
         for name, count, options in _CALLS.values()
     ]
-    # The calls take turns, so that a drift in the machine's speed meets them all.
-    times = np.median([[median_seconds(call, 5) for call in calls] for _ in range(_TURNS)], axis=0)
+    # The calls take turns in random order, so that a drift in the machine's speed meets them all alike.
+    times, rng = np.zeros((_TURNS, len(calls))), np.random.default_rng(0)
+    for turn in times:
+        for at in rng.permutation(len(calls)):
+            turn[at] = median_seconds(calls[at], 5)
     calibrator.export_onnx("model.onnx")
-    session, peaks = onnxruntime.InferenceSession("model.onnx"), []
-    batch = {name: np.resize(np.float32(one), (_ONNX_ROWS[-1], one.shape[1])) for name, one in rows.items()}
-    for count in _ONNX_ROWS:
-        session.run(None, take(batch, slice(count)))
-        peaks.append(peak_gibibytes())
-    print(json.dumps([*1000 * times, np.diff(peaks)[0] * 2**30 / 1000 / np.diff(_ONNX_ROWS)[0]]))
+    print(json.dumps([*1000 * np.median(times, axis=0), in_new_process(onnx_kilobytes, take(rows, slice(_ONNX_ROWS)))]))
+
+
+def onnx_kilobytes(rows: dict[str, np.ndarray]) -> float:
+    """How much each row of a batch adds to the peak memory."""
+    import onnxruntime
+
+    session, rows = onnxruntime.InferenceSession("model.onnx"), {name: one.astype("f4") for name, one in rows.items()}
+    session.run(None, take(rows, slice(1)))
+    before = peak_gibibytes()
+    count = len(session.run(None, rows)[0])
+    return (peak_gibibytes() - before) * 2**30 / 1000 / count
 
 
 def measure(source: Path, job: str, files: list[str]) -> list[float]:

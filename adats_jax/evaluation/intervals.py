@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import stdtrit
 
 from adats_jax.evaluation.scores import SCORES, RowScores, class_columns, score_chunk
 from adats_jax.inputs.independence import dense_codes
@@ -71,6 +70,8 @@ def score_intervals(
     bins: int,
 ) -> dict[str, tuple[float, float]]:
     """`scores` are those of these rows."""
+    from scipy.special import stdtrit
+
     rng, units = np.random.default_rng(0), dense_codes(units)
     most = max(length for length in _LENGTHS if length * probabilities[0].size <= _MAX_VALUES or length == _LENGTHS[0])
     rows = np.argsort(rng.permutation(units.max() + 1)[units], kind="stable")[: most - _ADDED_ROWS]
