@@ -105,6 +105,7 @@ def test_repeated_rows_do_not_earn_a_recommendation():
     assert adats_jax.compare(rows, methods=QUICK).recommended == "temperature"
 
 
+@pytest.mark.slow
 def test_bins_reach_the_grid_search_and_the_slow_method_is_left_out(tmp_path):
     comparison = adats_jax.compare(CLEAN._asdict(), TEST._asdict(), bins=200, save=tmp_path / "best.adats")
     fine = adats_jax.fit(*CLEAN, method="temperature-ece", bins=200)

@@ -123,7 +123,7 @@ def _results_to_decide_by(task: Task, fitted: Fitted) -> tuple[OutOfFold, np.nda
 
 def _bias_note(fitted: Fitted, finding: str, are_own: bool) -> str:
     subject = fitted.summary.method if are_own and not isinstance(fitted.scaler, OneTemperature) else "One temperature"
-    advice = 'No method that keeps the predicted class can mend that; use method="auto" (--method auto).'
+    advice = 'Keeping the predicted class cannot mend that; adats-fused can, so use method="auto" (--method auto).'
     if not fitted.scaler.keeps_class:
         advice = "It takes more labelled rows to mend that."
     return f"{subject} leaves the probabilities biased: it {finding}. {advice}"

@@ -120,6 +120,7 @@ def test_an_older_file_decides_and_asks_for_a_refit_to_flag():
 
 
 @pytest.mark.parametrize("method", ["adats-fused", "adats-paper"])
+@pytest.mark.slow
 def test_jit_and_onnx_decide_and_flag_alike(method, tmp_path):
     calibrator = fitted(method)
     expected = calibrator.decide(*ROWS, costs=REVIEW), calibrator.flag(*ROWS, recall=0.8, positive=2)

@@ -58,6 +58,7 @@ def test_unknown_cells_are_left_out_of_scores_whatever_marks_them():
         adats_jax.evaluate(said, with_holes(LABELS, np.nan), multilabel=True)
 
 
+@pytest.mark.slow
 def test_sets_flags_and_actions_are_for_each_label_here_and_in_onnx(tmp_path):
     fit("adats-fused").save(tmp_path / "model.adats")
     calibrator, costs = adats_jax.load(tmp_path / "model.adats"), [[[0, 1], [miss, 0]] for miss in (1, 3, 9)]

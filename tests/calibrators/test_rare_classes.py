@@ -36,6 +36,7 @@ def resampled():
     return {name: values[kept] for name, values in rows.items()}
 
 
+@pytest.mark.slow
 def test_the_scores_and_the_plot_show_what_ece_hides():
     said = fit("temperature").predict_proba(NEW["logits"])
     scores = adats_jax.evaluate(said, NEW["labels"])
@@ -84,6 +85,7 @@ def test_a_bias_that_sits_in_a_few_rows_is_found():
     assert summary.method == "adats-fused" and "where only another predicted class would fit" in str(summary)
 
 
+@pytest.mark.slow
 def test_the_verdict_passes_over_a_biased_method(tmp_path):
     comparison = adats_jax.compare(ROWS, NEW, methods=["adats", "adats-fused"], save=tmp_path / "best.adats")
     assert comparison.recommended == "adats-fused" and "mends a class bias that adats leaves" in comparison.verdict
@@ -92,6 +94,7 @@ def test_the_verdict_passes_over_a_biased_method(tmp_path):
     assert "No method here mends that. Try adats-fused" in adats_jax.compare(ROWS, NEW, methods=["adats"]).verdict
 
 
+@pytest.mark.slow
 def test_the_verdict_takes_the_less_biased_method_when_neither_fits():
     kept = (NEW["labels"] == 0) | (np.arange(20_000) % 12 == 0)
     scarce = {name: values[kept] for name, values in NEW.items()}

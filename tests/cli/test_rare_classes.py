@@ -66,6 +66,7 @@ def test_the_report_names_a_bad_segment_and_its_column_as_a_feature_mends_it(ada
     assert "Of 4 segments, none is off" in adats("evaluate", "new.csv", "--calibrator", "m.adats", "--by", "region")[1]
 
 
+@pytest.mark.slow
 def test_a_trackers_history_has_segments(adats):
     adats("fit", "seen.csv", "-o", "m.adats", "--method", "auto")
     new = table(1).assign(day=np.arange(6000) // 2000)
@@ -78,6 +79,7 @@ def test_a_trackers_history_has_segments(adats):
     assert f"In {BAD}, class 1 has a rate" in " ".join(adats("track", "t")[1].split())
 
 
+@pytest.mark.slow
 def test_a_multilabel_table_gets_a_column_for_each_label_and_is_monitored(adats):
     seen = table(0, 1000)
     wide = pd.DataFrame(

@@ -56,6 +56,7 @@ def test_the_test_of_a_count_is_near_the_exact_binomial_one(rate, count):
     assert totals.standard_errors().item() == pytest.approx(expected, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_segment_has_the_scores_of_its_rows_and_says_what_is_off():
     rng = np.random.default_rng(0)
     said, labels, weights, _ = calibrated(rng, 900, "weights")
@@ -117,11 +118,13 @@ def test_a_comparison_names_the_class_that_is_worst_calibrated():
     )
 
 
+@pytest.mark.slow
 def test_a_segment_of_mistakes_alone_has_an_open_interval():
     low, high = adats_jax.evaluate(np.full(4, 0.1), np.ones(4), by=np.zeros(4))["segments"][0]["accuracy_interval"]
     assert low == 0 and high > 0.2
 
 
+@pytest.mark.slow
 def test_the_column_is_not_blamed_when_all_rows_are_off():
     said, labels, *_ = calibrated(np.random.default_rng(0), 3000, "binary")
     by = np.arange(3000) % 3
@@ -139,5 +142,6 @@ def test_the_column_is_not_blamed_when_all_rows_are_off():
         (np.float32([0.1, 0.1, 0.5, 0.5]), [0.1, 0.5]),
     ],
 )
+@pytest.mark.slow
 def test_segments_keep_their_values_when_some_are_missing(by, names):
     assert repr(list(adats_jax.evaluate(np.full(4, 0.4), [0, 1, 0, 1], by=by)["segments"])) == repr(names)

@@ -76,6 +76,7 @@ def test_a_filler_counts_as_minus_infinity_and_points_to_the_better_way(tmp_path
 
 
 @needs_shared
+@pytest.mark.slow
 def test_the_top_five_of_a_hundred_classes_calibrate_nearly_as_all_do():
     seen, new = (np.load(SHARED / "outputs/cifar100-convnet" / f"{name}.npz") for name in ("calibration", "test"))
     rows, later = (

@@ -66,6 +66,7 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
 @pytest.mark.parametrize(
     "path", sorted(FIXTURES.glob("calibrators-[23]/*.adats")), ids=lambda path: path.parent.name + path.stem
 )
+@pytest.mark.slow
 def test_files_of_formats_two_and_three_still_open(path):
     """These files stand for what users have stored. They must never be written again."""
     calibrator, name = adats_jax.load(path), path.stem

@@ -74,6 +74,7 @@ def test_the_matching_temperature_is_the_nearest_in_kl():
         assert factor == pytest.approx(best.x, rel=2e-3, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_neighbours_find_what_class_gaussians_cannot():
     def chessboard(seed):
         rng = np.random.default_rng(seed)

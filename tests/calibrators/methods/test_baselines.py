@@ -15,6 +15,7 @@ every_baseline = pytest.mark.parametrize("method", BASELINES)
 
 
 @every_baseline
+@pytest.mark.slow
 def test_a_baseline_is_a_calibrator_like_any_other(method, tmp_path):
     calibrator, logits = fitted(method), TEST.logits.copy()
     logits[::3, 1] = -np.inf
