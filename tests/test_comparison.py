@@ -151,6 +151,5 @@ def test_frames_serve_as_files_with_their_own_columns_groups_and_weights():
 def test_a_multilabel_task_is_compared_and_drawn(tmp_path):
     sets = (multilabel(seed)._asdict() for seed in (0, 1))
     comparison = adats_jax.compare(*sets, multilabel=True, report=tmp_path / "report.html")
-    assert (
-        row(comparison, "adats-fused")["nll_change"] < -0.1 and "Reliability" in (tmp_path / "report.html").read_text()
-    )
+    assert row(comparison, "adats-fused")["nll_change"] < -0.1
+    assert "Probability against observed rate" in (tmp_path / "report.html").read_text()

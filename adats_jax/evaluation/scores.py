@@ -79,9 +79,8 @@ SCORES = {
     "max_calibration_error": Score(
         "Maximum calibration error", lambda rows, bins: equal_width_bins(*rows.top, bins).max_error(), is_error=True
     ),
-    "classwise_ece": Score(
-        "Class-wise ECE", digits=3, is_error=True
-    ),  # It needs every class, so it is summed by chunks.
+    # It needs every class, so it is summed chunk by chunk.
+    "classwise_ece": Score("Class-wise ECE", digits=3, is_error=True),
     "aurra_confidence": Score("AURRA confidence", lambda rows, _: rows.aurra(rows.confidence)),
     "aurra_dempster_shafer": Score("AURRA Dempster-Shafer", lambda rows, _: rows.aurra(rows.log_evidence)),
     "aurra_entropy": Score("AURRA entropy", lambda rows, _: rows.aurra(rows.negative_entropy)),

@@ -71,9 +71,10 @@ def test_masked_rows_count_for_nothing_under_jit_and_vmap(name):
 def test_sharded_and_weighted_rows_give_the_unsharded_result(name):
     metric, weights = getattr(metrics, name), np.float32(np.arange(600) % 3)
     by_rows = jax.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.P("rows"))
-    probabilities, labels, sharded_weights = jax.device_put((PROBABILITIES, LABELS, weights), by_rows)
+    rows = (PROBABILITIES[:, 1], np.int32(LABELS == 1)) if "binary" in metric.__module__ else (PROBABILITIES, LABELS)
+    probabilities, labels, sharded_weights = jax.device_put((*rows, weights), by_rows)
     found = jax.jit(metric)(probabilities, labels, weights=sharded_weights)
-    expected = jax.jit(metric)(PROBABILITIES, LABELS, weights=weights)
+    expected = jax.jit(metric)(*rows, weights=weights)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)
 
 
