@@ -122,6 +122,8 @@ def calibrate(size: Size, folder: Path, on_cpu: bool) -> dict[str, Any]:
     import jax
     from scipy.special import softmax
 
+    from adats_jax.metrics import binary
+
     (calibration, test), results = _split(size), dict[str, Any]()
     for method, entry in METHODS.items():
         path, times = folder / f"{method}.adats", []
@@ -135,10 +137,11 @@ def calibrate(size: Size, folder: Path, on_cpu: bool) -> dict[str, Any]:
         nll = adats.evaluate(short.predict_proba(test["logits"], test["features"]), test["labels"])["nll"]
         results[method] = adats.load(path).predict_proba(test["logits"], test["features"]), nll, times
     probabilities = softmax(test["logits"], axis=1)
-    for name in adats.metrics.__all__:
-        if name.islower():
-            scores = test["logits"] if "dempster" in name else probabilities
-            results[name] = np.hstack(jax.tree.leaves(jax.jit(getattr(adats.metrics, name))(scores, test["labels"])))
+    for name in filter(str.islower, adats.metrics.__all__):
+        scores, labels = test["logits"] if "dempster" in name else probabilities, test["labels"]
+        if hasattr(binary, name):  # The first class against the rest.
+            scores, labels = scores[:, 0], (labels == 0).astype(int)
+        results[name] = np.hstack(jax.tree.leaves(jax.jit(getattr(adats.metrics, name))(scores, labels)))
     return results
 
 
