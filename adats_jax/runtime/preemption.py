@@ -2,9 +2,12 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+
+_RESEND_SECONDS = 0.1  # Long enough for the main thread to leave the hook, where the stop would be lost again.
 
 
 class Preempted(BaseException):
@@ -27,8 +30,29 @@ def _stop(number: int, frame: Any) -> None:
     raise Preempted
 
 
-def stop_at_once(on_interrupt: bool = True) -> contextlib.AbstractContextManager[None]:
-    return _handling(_stop, on_interrupt)
+@contextlib.contextmanager
+def _resending_lost_stops() -> Iterator[None]:
+    """Python drops an exception raised in a finaliser, or in a garbage collection callback such as JAX's."""
+    report = sys.unraisablehook
+
+    def resend(lost: "sys.UnraisableHookArgs") -> None:
+        if lost.exc_type not in (Preempted, KeyboardInterrupt):
+            report(lost)
+            return
+        number = signal.SIGTERM if lost.exc_type is Preempted else signal.SIGINT
+        threading.Timer(_RESEND_SECONDS, signal.raise_signal, [number]).start()
+
+    sys.unraisablehook = resend
+    try:
+        yield
+    finally:
+        sys.unraisablehook = report
+
+
+@contextlib.contextmanager
+def stop_at_once(on_interrupt: bool = True) -> Iterator[None]:
+    with _resending_lost_stops(), _handling(_stop, on_interrupt):
+        yield
 
 
 @contextlib.contextmanager
