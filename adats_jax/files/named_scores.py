@@ -10,6 +10,7 @@ from adats_jax.errors import InputError
 from adats_jax.files.cells import Cells, Habits
 from adats_jax.files.literals import parse_literal
 from adats_jax.files.roles import KNOWN, Names, find_columns, natural_order
+from adats_jax.inputs.labels import distinct_labels
 from adats_jax.inputs.names import as_text, counting_order, is_whole, listing, mismatch, plain, positions
 from adats_jax.inputs.top_logprobs import named_values, option_logits
 from adats_jax.limits import IGNORE_LABEL
@@ -47,7 +48,7 @@ class NamedScores(NamedTuple):
         """The classes were only sorted, so a label that counts them could mean any."""
         if self.is_top_few or counting_order(self.first_classes) is not None:
             return labels
-        seen = set(map(as_text, np.unique(labels).tolist())) - {missing, str(IGNORE_LABEL)}
+        seen = distinct_labels(labels, labels.size, IGNORE_LABEL) - {missing}
         if labels.ndim > 1 or any(is_whole(one) and positions(self.first_classes, [one]) is None for one in seen):
             raise InputError(
                 f"the labels are numbers, and the rows name their classes ({listing(self.first_classes)}); give those "

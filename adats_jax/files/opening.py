@@ -22,7 +22,7 @@ from adats_jax.files.source import OutputsFile, naming
 from adats_jax.files.table_source import from_table
 from adats_jax.files.text import open_text, refuse_if_it_expands
 from adats_jax.inputs.columns import is_frame
-from adats_jax.inputs.schema import Schema
+from adats_jax.inputs.schema import SCORE_ROLES, Schema
 
 STANDARD_INPUT = "-"
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")
@@ -145,7 +145,7 @@ def open_outputs(
     optional = {"by", *["labels"] * may_lack_labels, *["groups", "sample_weight"] * (schema is not None)}
     for role in KNOWN.keys() - optional:
         # Top log-probabilities become logits, whichever flag names them.
-        is_score = role in ("logits", "probabilities")
+        is_score = role in SCORE_ROLES
         if names.given(role) is not None and (file.score_role if is_score else role) not in file.roles:
             raise InputError(f"{name} has no {names.given(role)!r} for the {role}; {file.holds}")
     return file

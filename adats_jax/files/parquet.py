@@ -54,8 +54,10 @@ def open_parquet(path: Path) -> Typed:
 
 def _is_part(path: Path) -> bool:
     """Hive and Athena write parts with no suffix, and some people end theirs in .gzip."""
-    if not path.is_file() or path.suffix.lower() in (".parquet", ".pq"):
-        return path.is_file()
+    if not path.is_file():
+        return False
+    if path.suffix.lower() in (".parquet", ".pq"):
+        return True
     with path.open("rb") as file:
         return file.read(4) == b"PAR1"
 

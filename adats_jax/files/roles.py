@@ -9,7 +9,7 @@ from typing import Any
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.names import is_whole, listing, plain, repeated
-from adats_jax.inputs.schema import SourceNames
+from adats_jax.inputs.schema import REMEMBERED_ROLES, SCORE_ROLES, SourceNames
 
 KNOWN = {
     "logits": ("logits", "logit"),
@@ -78,15 +78,13 @@ class Names:
 
     @property
     def to_remember(self) -> SourceNames:
-        return tuple(
-            (role, name) for role in ("logits", "probabilities", "labels", "features") if (name := self.given(role))
-        )
+        return tuple((role, name) for role in REMEMBERED_ROLES if (name := self.given(role)))
 
     def recalling(self, available: Sequence[str]) -> "Names":
         """With each remembered name that is among these columns or arrays, unless a flag has replaced it."""
         recalled: dict[str, Any] = {}
         for role, name in self.remembered:
-            is_given = self.logits or self.probabilities if role in ("logits", "probabilities") else self.given(role)
+            is_given = any(map(self.given, interchangeable(role)))
             if not is_given and find_columns(available, role, Names(**{role: name}))[0]:  # type: ignore[arg-type]
                 recalled[role] = name
         return dataclasses.replace(self, **recalled)
@@ -97,7 +95,12 @@ class Names:
     @property
     def score_roles(self) -> tuple[str, ...]:
         """Logits are preferred, because probabilities have lost digits."""
-        return ("logits",) if self.logits else ("probabilities",) if self.probabilities else ("logits", "probabilities")
+        return ("logits",) if self.logits else ("probabilities",) if self.probabilities else SCORE_ROLES
+
+
+def interchangeable(role: str) -> tuple[str, ...]:
+    """The role, and any that may take its place."""
+    return SCORE_ROLES if role in SCORE_ROLES else (role,)
 
 
 def is_less_usual(name: str) -> bool:

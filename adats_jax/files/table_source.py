@@ -8,7 +8,7 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.files import stored
-from adats_jax.files.roles import Names, find_columns, find_one, is_less_usual
+from adats_jax.files.roles import Names, find_columns, find_one, interchangeable, is_less_usual
 from adats_jax.files.source import TRACKING_ROLES, Arrays, OutputsFile, kept_columns
 from adats_jax.inputs.columns import Columns, join_columns
 from adats_jax.inputs.names import listing, positions
@@ -56,7 +56,7 @@ def _stand_ins(header: Sequence[str], columns: dict[str, list[int]], names: Name
     """A caution for each role whose remembered columns are missing, so that those with a usual name are read."""
     cautions = {}
     for remembered, name in names.remembered:
-        roles = ("logits", "probabilities") if remembered in ("logits", "probabilities") else (remembered,)
+        roles = interchangeable(remembered)
         for role in roles if not any(map(names.given, roles)) else ():
             missing, found = [name] if isinstance(name, str) else name, [header[at] for at in columns.get(role, ())]
             if found and not set(found) <= set(missing):
@@ -108,9 +108,6 @@ def from_table(
     for place in set(columns["features"]) & set(columns["labels"]):
         raise InputError(f"the column {header[place]} is the label, so it cannot also be a feature")
 
-    def check_declared_size(roles: Collection[str], limit: int) -> None:
-        _check_size(table.declared_bytes([table.header[place] for role in roles for place in columns[role]]), limit)
-
     def convert(cells: Any, role: str) -> Any:
         if named is not None and role == named.role:
             return named.read(cells, classes or ())
@@ -128,8 +125,10 @@ def from_table(
             return cells.optional_numbers(columns[role][0])
         return cells.numbers(columns[role])
 
-    def chunks(roles: Collection[str], keep: Sequence[str], aligned: bool) -> Iterator[Arrays]:
-        check_declared_size(roles, stored.MAX_STORED_BYTES)
+    def chunks(
+        roles: Collection[str], keep: Sequence[str], aligned: bool, limit: int = stored.MAX_STORED_BYTES
+    ) -> Iterator[Arrays]:
+        _check_size(table.declared_bytes([table.header[place] for role in roles for place in columns[role]]), limit)
         kept, habits = kept_columns(table.header, keep), Habits(missing_label=names.missing_label)
         if schema is not None and schema.feature_names is not None:
             habits.is_category |= zip(schema.feature_names, (one is not None for one in schema.categories), strict=True)
@@ -142,9 +141,8 @@ def from_table(
             yield {role: convert(cells, role) for role in roles} | {"kept": carried}
 
     def read(roles: Collection[str]) -> Arrays:
-        check_declared_size(roles, stored.MAX_LOADED_BYTES)
         pieces, size = [], 0
-        for piece in with_progress(chunks(roles, (), False), f"Reading {name}"):
+        for piece in with_progress(chunks(roles, (), False, stored.MAX_LOADED_BYTES), f"Reading {name}"):
             pieces.append(piece)
             size += sum(piece[role].nbytes for role in roles)
             _check_size(size, stored.MAX_LOADED_BYTES)

@@ -27,6 +27,10 @@ def text_array(values: Any) -> np.ndarray:
     return np.array(values, np.dtypes.StringDType())
 
 
+def cells_as_text(array: np.ndarray) -> np.ndarray:
+    return text_array(list(map(as_text, array.ravel().tolist()))).reshape(array.shape)
+
+
 def is_text_array(array: np.ndarray) -> bool:
     return array.dtype.kind in "UT"
 

@@ -27,8 +27,8 @@ def check_class_names(class_names: Any, num_classes: int | None = None) -> tuple
     names = tuple(as_text(name.item() if hasattr(name, "item") else name) for name in listed)
     if num_classes not in (None, len(names)):
         raise InputError(f"there are {len(names)} class names for {num_classes} classes")
-    if len(set(names)) != len(names):
-        raise InputError(f"the class name {repeated(names)!r} is given twice")
+    if (name := repeated(names)) is not None:
+        raise InputError(f"the class name {name!r} is given twice")
     return names
 
 

@@ -45,8 +45,8 @@ def is_frame(value: Any) -> bool:
 
 def frame_names(frame: Any) -> tuple[str, ...]:
     names = tuple(map(as_text, frame.column_names if hasattr(frame, "column_names") else frame.columns))
-    if len(set(names)) < len(names):
-        raise InputError(f"two columns are named {repeated(names)!r}")
+    if (name := repeated(names)) is not None:
+        raise InputError(f"two columns are named {name!r}")
     return names
 
 

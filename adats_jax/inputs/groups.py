@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.arrays import as_array, as_numbers, is_text_array, text_array
-from adats_jax.inputs.names import as_text
+from adats_jax.inputs.arrays import as_array, as_numbers, cells_as_text, is_text_array
 
 
 def one_a_row(array: np.ndarray, leading: tuple[int, ...], name: str) -> np.ndarray:
@@ -26,7 +25,7 @@ def group_ids(groups: Any, leading: tuple[int, ...], first_row: int = 0) -> np.n
         return np.repeat(first_row + np.arange(sizes[0]), math.prod(sizes[1:])) if len(sizes) > 1 else None
     array = as_array(groups, "groups")
     if array.dtype == object:
-        array = text_array([as_text(value) for value in array.ravel().tolist()]).reshape(array.shape)
+        array = cells_as_text(array)
     missing = np.isin(array, ["", "None", "nan", "<NA>"]) if is_text_array(array) else array != array
     if missing.any():
         raise InputError(f"groups has no value in row {first_row + np.argmax(missing)}")

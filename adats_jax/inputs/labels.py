@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.arrays import as_array, text_array
+from adats_jax.inputs.arrays import as_array, cells_as_text, text_array
 from adats_jax.inputs.classes import class_order
 from adats_jax.inputs.columns import frame_names, is_frame
 from adats_jax.inputs.names import as_text, is_whole, listing, positions, without_prefix
@@ -61,7 +61,7 @@ def _flatten(labels: np.ndarray, leading: tuple[int, ...], num_classes: int, sco
 
 def _look_up(labels: np.ndarray, names: Sequence[str] | None, ignore_label: Any) -> np.ndarray:
     """Indices of labels that are names, with -1 for the ignored one."""
-    comparable = text_array([as_text(label) for label in labels.tolist()]) if labels.dtype == object else labels
+    comparable = cells_as_text(labels) if labels.dtype == object else labels
     distinct, first_row, inverse = np.unique(comparable, return_index=True, return_inverse=True)
     known = {name: index for index, name in enumerate(names or ())}
     if set(map(str.casefold, known)) == set(_TRUTH):
@@ -175,7 +175,7 @@ def label_matrix(
         matrix = matrix[:, class_order(frame_names(labels), class_names, may_rename=True) or slice(None)]
     matrix = matrix.reshape(-1, shape[-1])
     if matrix.dtype.kind not in "fiub":  # A frame's None or NA, or text such as "?".
-        texts = text_array(list(map(as_text, matrix.ravel().tolist()))).reshape(matrix.shape)
+        texts = cells_as_text(matrix)
         is_one, is_zero, is_unknown = (
             np.isin(texts, one) for one in (["1", "True"], ["0", "False"], _spellings(ignore_label))
         )

@@ -3,6 +3,8 @@
 import dataclasses
 
 Categories = tuple[str, ...] | None
+SCORE_ROLES = ("logits", "probabilities")
+REMEMBERED_ROLES = (*SCORE_ROLES, "labels", "features")
 # Roles, such as "probabilities", and their columns or arrays.
 SourceNames = tuple[tuple[str, str | tuple[str, ...]], ...]
 
@@ -43,9 +45,7 @@ class Schema:
             if names is not None and not (is_text and len(names) == len(set(names)) == count):
                 raise ValueError(f"its {what} names are not {count} different names")
         for role, name in self.source_names:
-            if role not in ("logits", "probabilities", "labels", "features") or not all(
-                isinstance(one, str) for one in name
-            ):
+            if role not in REMEMBERED_ROLES or not all(isinstance(one, str) for one in name):
                 raise ValueError("the names of its columns are not text")
         if not isinstance(self.class_axis, int | None):
             raise ValueError("its class axis is not a whole number")

@@ -37,11 +37,12 @@ def check_segments(by: Any, leading: tuple[int, ...]) -> tuple[np.ndarray, tuple
         return codes, tuple(MISSING_SEGMENT if name != name else name for name in names.tolist())
     if values.dtype.kind == "M":
         values = np.datetime_as_string(values, "auto")
-    texts = [MISSING_SEGMENT if text in _NO_VALUE else text for text in map(as_text, values.tolist())]
-    if not any(isinstance(value, numbers.Real) and value == value for value in values.tolist()):
+    cells = values.tolist()
+    texts = [MISSING_SEGMENT if text in _NO_VALUE else text for text in map(as_text, cells)]
+    if not any(isinstance(value, numbers.Real) and value == value for value in cells):
         usual = usual_spellings(texts)
         texts = [usual[text] for text in texts]
-    refuse_many_segments(len(given := dict(zip(texts, values.tolist(), strict=True))))
+    refuse_many_segments(len(given := dict(zip(texts, cells, strict=True))))
     missing = [MISSING_SEGMENT] * (MISSING_SEGMENT in given)
     given.pop(MISSING_SEGMENT, None)
     are_numbers = all(isinstance(value, numbers.Real) for value in given.values())

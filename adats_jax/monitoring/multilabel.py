@@ -162,11 +162,10 @@ def _label_drift(reference: LabelReference, corrected: np.ndarray, weights: np.n
 
 
 def _labels_contradict(
-    reference: LabelReference, rows: ClassifierOutputs, log_odds: np.ndarray, corrected: np.ndarray
+    reference: LabelReference, rows: ClassifierOutputs, corrected: np.ndarray, surplus: float, error: float
 ) -> bool:
     """Whether the cells are right more or less often, or a label has more or fewer yeses, than chance allows."""
     assert rows.groups is not None
-    surplus, error = _surplus_accuracy(rows, log_odds, corrected)
     error = float(np.hypot(error, reference.accuracy_error))
     if abs(surplus - float(reference.accuracy_offset)) > CONTRADICTING_ERRORS * error:
         return True
@@ -214,7 +213,8 @@ def monitor_labels(reference: LabelReference, batch: Batch) -> Drift:
         surplus, error = _surplus_accuracy(labelled, own, own_corrected)
         accuracy = float(np.average(_chance_right(log_odds, corrected[..., 1]).mean(axis=1), weights=weights)) + surplus
         reach = errors_for_95_percent(labelled.row_weights, labelled.groups) * error
-        kind = "labels" if kind == "none" and _labels_contradict(reference, labelled, own, own_corrected) else kind
+        if kind == "none" and _labels_contradict(reference, labelled, own_corrected, surplus, error):
+            kind = "labels"
     has_estimate = labelled is not None or kind != "inputs"
     return Drift(
         kind=kind,

@@ -51,7 +51,7 @@ def _unrouted_parameters(estimator: Any, weights: Any, groups: Any) -> dict[str,
 
 
 def _is_per_row(value: Any, rows: int) -> bool:
-    is_list = isinstance(value, list | tuple) or (hasattr(value, "__len__") and not isinstance(value, str | Mapping))
+    is_list = hasattr(value, "__len__") and not isinstance(value, str | Mapping)
     return value.shape[:1] == (rows,) if hasattr(value, "shape") else is_list and len(value) == rows
 
 
