@@ -11,3 +11,4 @@ POOLED_PERIODS = 14  # A tracker judges a segment by the labels of two weeks of 
 MAX_SEGMENTS = 1000  # Each is resampled for its intervals, and a column with more values is seldom a category.
 MAX_FLAGGED_CLASSES = 1024  # Each class has a table of thresholds for `flag`, from its own pass over the rows.
 MAX_COUNT = 2**31  # Of periods to keep, and of rows to ask for.
+MIN_ROWS_IN_A_MEAN = 5  # Distinct rows. By default a calibrator or a report shows nothing of fewer.

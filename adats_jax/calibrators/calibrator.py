@@ -17,6 +17,7 @@ from adats_jax.calibrators.summary import Summary
 from adats_jax.calibrators.targets import Targets
 from adats_jax.errors import warn
 from adats_jax.inputs.arrays import Values, is_traced
+from adats_jax.inputs.costs import Costs
 from adats_jax.inputs.labels import label_matrix, optional_class_indices
 from adats_jax.inputs.rows import UncheckedRows, arrange_like
 from adats_jax.limits import IGNORE_LABEL
@@ -47,7 +48,7 @@ class Calibrator:
 
     @property
     def method(self) -> str:
-        """The method that was asked for, or that `auto` chose, even if it fell back to one temperature."""
+        """The method that was asked for, or that `auto` chose."""
         return self._state.summary.method
 
     @property
@@ -64,6 +65,14 @@ class Calibrator:
     def class_names(self) -> tuple[str, ...] | None:
         """The classes in the order of the output's columns, if they have names."""
         return self._state.schema.class_names
+
+    @property
+    def positive(self) -> int | str | None:
+        """The class that `flag` looks for by default: its name, or else its column. None if there is no such class."""
+        schema = self._state.schema
+        if schema.multilabel or (schema.positive is None and schema.num_classes > 2):
+            return None
+        return schema.positive_column if schema.class_names is None else schema.class_names[schema.positive_column]
 
     @property
     def feature_names(self) -> tuple[str, ...] | None:
@@ -260,7 +269,7 @@ class Calibrator:
         *,
         probabilities: Values | None = None,
         class_axis: int | None = None,
-        costs: Values,
+        costs: Costs,
     ) -> np.ndarray | jax.Array:
         """The action of least expected cost for each row. It is only as good as the probabilities.
 
@@ -309,7 +318,7 @@ class Calibrator:
             precision: at least this share of the flagged rows should be of the class.
             recall: or, at least this share of the class's rows should be flagged.
             share: or, at most this share of all rows should be flagged.
-            positive: the class, as its label. With two classes it is the second by default.
+            positive: the class, as its label. By default it is the calibrator's `positive`.
 
         Returns:
             Booleans, shaped `(...)`; in a multi-label task `(..., labels)`, with the target met for each label.
@@ -452,7 +461,7 @@ class Calibrator:
         coverage: float | None = None,
         per_class: bool = False,
         accuracy: float | None = None,
-        costs: Values | None = None,
+        costs: Costs | None = None,
         precision: float | None = None,
         recall: float | None = None,
         share: float | None = None,

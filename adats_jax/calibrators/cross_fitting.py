@@ -63,7 +63,7 @@ def deal_folds(task: Task) -> np.ndarray | None:
     blocks = fold_blocks(clean, clean.groups).codes
     if blocks.max() + 1 < MIN_BLOCKS:
         return None
-    return assign_folds(blocks, clean.labels, FOLDS, np.random.default_rng(task.seed))
+    return assign_folds(clean, blocks, FOLDS, np.random.default_rng(task.seed))
 
 
 def with_changes(task: Task, fitted: Fitted, results: OutOfFold) -> Fitted:

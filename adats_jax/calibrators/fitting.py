@@ -12,9 +12,9 @@ from adats_jax.calibrators.calibrator import Calibrator, Shares
 from adats_jax.calibrators.cross_fitting import cross_fitted, scaler_results, task_of_rows, with_changes
 from adats_jax.calibrators.flags import fit_flags
 from adats_jax.calibrators.methods import (
+    ADATS_METHOD,
     BASELINE_METHOD,
     DEFAULT_METHOD,
-    FUSED_METHOD,
     METHODS,
     check_options,
     find_method,
@@ -32,7 +32,7 @@ from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.checks import check_calibration_set
 from adats_jax.inputs.independence import dense_codes, independent_units, input_codes
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
-from adats_jax.limits import IGNORE_LABEL, MAX_FLAGGED_CLASSES, MAX_SEED
+from adats_jax.limits import IGNORE_LABEL, MAX_FLAGGED_CLASSES, MAX_SEED, MIN_ROWS_IN_A_MEAN
 from adats_jax.monitoring.multilabel import LabelReference, fit_label_reference
 from adats_jax.monitoring.reference import Reference, fit_reference
 from adats_jax.numerics.projection import fit_projection, project
@@ -65,14 +65,20 @@ def _sample(rows: CalibrationSet, rng: np.random.Generator) -> tuple[Calibration
     return dataclasses.replace(rows, clean=dataclasses.replace(rows.clean, groups=units, weights=weights)), factors
 
 
-def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> CommonFit:
+def _count_distinct(sample: ClassifierOutputs) -> int:
+    """Rows are distinct if they differ, or if they are equal only by chance."""
+    assert sample.groups is not None
+    return int(max(input_codes(sample).max(), sample.groups.max())) + 1
+
+
+def fit_common(rows: CalibrationSet, seed: int, store_features: bool = False) -> CommonFit:
     """Sanity checks, preprocessing, one temperature, the projection of the features, and the reference."""
     refuse_if_forked()
     seed, gaps = check_whole_number(seed, "seed", 0, MAX_SEED), label_gaps(rows.clean)
+    sanity_checks.refuse_huge_scores(rows.clean, gaps)  # First, or one such score might be taken for a filler.
     if (filler := None if rows.schema.from_probabilities else find_filler(rows.clean, gaps)) is not None:
         rows = mask_filler(rows, filler)
         gaps = label_gaps(rows.clean)
-    sanity_checks.refuse_huge_scores(rows.clean, gaps)
     impossible = sum(int(np.isinf(one).sum()) for one in (gaps, *map(label_gaps, rows.copies)))
     preprocessing, rows = preprocess(rows, impossible > 0)
     sample_rng, projection_rng, reference_rng = (np.random.default_rng([seed, stream]) for stream in _STREAMS)
@@ -87,23 +93,30 @@ def fit_common(rows: CalibrationSet, seed: int, store_features: bool = True) -> 
 
     clean, projection, projected, reference, of_labels = sample.clean, None, None, None, None
     baseline = one_temperature_results(clean, temperature)
-    if clean.features is not None:
+    rows_in_a_mean = 1 if store_features else MIN_ROWS_IN_A_MEAN
+    if clean.features is not None and _count_distinct(clean) >= rows_in_a_mean:
         projection = fit_projection(clean.features, projection_rng)
         projected = project(projection, clean.features)
     if not clean.multilabel:
         # One binary logit z comes as [0, z], whose largest entry is 0 however sure of class 0 the row is.
         is_one_logit = clean.num_classes == 2 and not np.ptp(clean.logits, axis=0).all()
-        options = {"has_raw_logits": preprocessing.floor is None and not is_one_logit, "store_features": store_features}
         reference = fit_reference(
-            clean, temperature, baseline.log_odds, projection, projected, reference_rng, **options
+            clean,
+            temperature,
+            baseline.log_odds,
+            projection,
+            projected,
+            reference_rng,
+            has_raw_logits=preprocessing.floor is None and not is_one_logit,
+            rows_in_a_mean=rows_in_a_mean,
         )
     elif clean.num_classes <= MAX_FLAGGED_CLASSES:
         of_labels = fit_label_reference(
-            as_given.clean, temperature, projection, projected, reference_rng, store_features
+            as_given.clean, temperature, projection, projected, reference_rng, rows_in_a_mean
         )
     notes += sanity_checks.independence_notes(clean)
     summary = Summary("", len(rows.clean), float(np.median(temperature)), notes=tuple(notes))
-    task = Task(rows, seed, summary, temperature, sample, factors, baseline, projection, projected, store_features)
+    task = Task(rows, seed, summary, temperature, sample, factors, baseline, projection, projected, rows_in_a_mean)
     return CommonFit(task, dataclasses.replace(preprocessing, filler=filler), has_mistakes, reference, of_labels)
 
 
@@ -123,28 +136,28 @@ def _results_to_decide_by(task: Task, fitted: Fitted) -> tuple[OutOfFold, np.nda
 
 def _bias_note(fitted: Fitted, finding: str, are_own: bool) -> str:
     subject = fitted.summary.method if are_own and not isinstance(fitted.scaler, OneTemperature) else "One temperature"
-    advice = 'Keeping the predicted class cannot mend that; adats-fused can, so use method="auto" (--method auto).'
-    if not fitted.scaler.keeps_class:
-        advice = "It takes more labelled rows to mend that."
-    return f"{subject} leaves the probabilities biased: it {finding}. {advice}"
+    return (
+        f"{subject} leaves the probabilities biased: it {finding}. Keeping the predicted class cannot mend that; "
+        f"the default method, {DEFAULT_METHOD}, can."
+    )
 
 
-def _as_calibrator(common: CommonFit, fitted: Fitted, warns_of_bias: bool = False) -> Calibrator:
-    """Add the thresholds of sets, `accept` and `flag` to what a method fitted, and a note if it is biased."""
+def _as_calibrator(common: CommonFit, fitted: Fitted, method: str, warns_of_bias: bool = False) -> Calibrator:
+    """Add the thresholds of sets, `accept` and `flag` to what the `method` fitted, and a note if it is biased."""
     task, (scaler, summary, _), clean = common.task, fitted, common.task.sample.clean
     results, temperature, are_own = _results_to_decide_by(task, fitted)
     every_class, thresholds, flags = AllClasses.of(results, clean, temperature), None, None
     if clean.num_classes <= MAX_FLAGGED_CLASSES:
         may_have_steps = are_own and isinstance(scaler, LogitMap) and not scaler.uses_features
         final = scaler_results(scaler, clean.take(every_class.rows)).probabilities if may_have_steps else None
-        flags = fit_flags(every_class, input_codes(clean)[every_class.rows], final)
+        flags = fit_flags(every_class, input_codes(clean)[every_class.rows], task.rows_in_a_mean, final)
     if not clean.multilabel:
         has_ties = common.preprocessing.floor is not None and clean.num_classes > 2
-        thresholds = fit_thresholds(results, clean, None if are_own else temperature, has_ties)
+        thresholds = fit_thresholds(results, clean, None if are_own else temperature, task.rows_in_a_mean, has_ties)
     elif flags is not None:
-        thresholds = fit_label_thresholds(every_class)
-    has_no_bias_term = scaler.keeps_class or isinstance(scaler, OneTemperature)
-    if has_no_bias_term and common.has_mistakes and (bias := every_class.bias()).worst is not None:
+        thresholds = fit_label_thresholds(every_class, task.rows_in_a_mean)
+    must_keep_class = scaler.keeps_class and method != DEFAULT_METHOD
+    if must_keep_class and common.has_mistakes and (bias := every_class.bias(clean.positive)).worst is not None:
         note = _bias_note(fitted, bias.finding(clean.class_names), are_own)
         summary = dataclasses.replace(summary, notes=(*summary.notes, note))
         if warns_of_bias:
@@ -202,7 +215,8 @@ def fit_method(
         return [
             _as_calibrator(
                 common,
-                _with_held_out(task, next(learnt), method, options) if common.has_mistakes else task.fall_back(),
+                _with_held_out(task, next(learnt), method, options) if common.has_mistakes else task.one_temperature(),
+                method,
                 warns_of_bias,
             )
             for task, common in zip(tasks, commons, strict=True)
@@ -213,11 +227,11 @@ def identity_calibrator(common: CommonFit) -> Calibrator:
     """The calibrator that leaves the classifier as it is."""
     task = _task_for(common, BASELINE_METHOD, False)
     scaler = OneTemperature(np.ones_like(task.temperature))
-    return _as_calibrator(common, task.fitted(scaler, "It is set to a temperature of 1."))
+    return _as_calibrator(common, task.fitted(scaler, "It is set to a temperature of 1."), BASELINE_METHOD)
 
 
 def fit_sets(
-    sets: Sequence[CalibrationSet], seeds: Sequence[int], method: str, store_features: bool = True, **options: Any
+    sets: Sequence[CalibrationSet], seeds: Sequence[int], method: str, store_features: bool = False, **options: Any
 ) -> list[Calibrator]:
     """One calibrator for each set and seed."""
     check_options(method, options)
@@ -227,7 +241,7 @@ def fit_sets(
         warn(f"{method} ignores augmented rows; {able} use them")
         sets = [rows.without_copies() for rows in sets]
     commons = [fit_common(rows, seed, store_features) for rows, seed in zip(sets, seeds, strict=True)]
-    return fit_method(commons, method, warns_of_bias=method in (DEFAULT_METHOD, FUSED_METHOD, "auto"), **options)
+    return fit_method(commons, method, warns_of_bias=method == ADATS_METHOD, **options)
 
 
 def fit(
@@ -248,20 +262,23 @@ def fit(
     class_shares: Shares = None,
     multilabel: bool = False,
     class_axis: int | None = None,
-    store_features: bool = True,
+    positive: int | str | None = None,
+    store_features: bool = False,
     **options: float,
 ) -> Calibrator:
     """Fit a calibrator on rows that the classifier was not trained on.
 
-    Calibrated probabilities are softmax(logits / T), with one T for all rows or one for each. `adats-fused` also
-    adds a correction to the logits.
+    Calibrated probabilities are softmax(logits / T), with one T for all rows or one for each. By default, where that
+    would do clearly worse, a correction is added to the logits instead, and the predicted class may change.
+
+    Keep the rows in the order in which they came. The fit then learns what lasts from one stretch of them to another.
 
     Args:
         logits: `(..., classes)`, or one column for a binary task. A DataFrame's columns name the classes.
         labels: class indices, one-hot rows, or names when the classes have names.
         features: `(..., width)`, usually the input of the classifier's last layer. A DataFrame may have categories
             and missing values; later rows are matched to its columns by name.
-        method: `auto`, which is `adats` unless keeping the class leaves the probabilities biased, and then
+        method: `auto`, which is `adats` if keeping the predicted class costs under 0.5% of NLL, and otherwise
             `adats-fused`; either of those; `adats-paper`, `temperature` or `temperature-ece`; a baseline, `vector`,
             `dirichlet`, `isotonic`, `ets` or `pts`; or your own, as from `register_method`.
         seed: the same rows and seed give the same calibrator.
@@ -281,9 +298,10 @@ def fit(
             in any cell that is not known.
         class_axis: the axis of the classes, if it is not the last: 1 for `(batch, classes, height, width)`. Features
             have their width there, and labels may have an axis of length 1 there.
-        store_features: False keeps the features of single calibration rows out of the calibrator. `novelty` then
-            reads only the logits, and `adats` and `adats-fused` do without neighbours, which bring most of their gain.
-            Class means remain, so a class of one row still shows that row.
+        positive: the class that `flag` looks for, as its label. Of two classes it is by default 1, True or yes where
+            they are such, and otherwise the rarer.
+        store_features: True lets the calibrator hold single calibration rows with their labels, which anyone who
+            gets its file can read. That gains a few percent of NLL. By default it holds only means of five or more.
         **options: `epochs`, `learning_rate` and `batch_size` for `adats-paper`; `bins` for `temperature-ece`.
 
     Returns:
@@ -316,6 +334,7 @@ def fit(
         multilabel=multilabel,
         class_shares=class_shares,
         class_axis=class_axis,
+        positive=positive,
     )
     return fit_sets([rows], [seed], method, store_features, **options)[0]
 
@@ -348,7 +367,7 @@ def fit_seeds(
         3
     """
     about_rows = {name: arguments.pop(name) for name in check_calibration_set.__kwdefaults__ or () if name in arguments}
-    store_features = bool(arguments.pop("store_features", True))
+    store_features = bool(arguments.pop("store_features", False))
     check_options(method, arguments)
     rows = check_calibration_set(logits, labels, features, **about_rows)  # type: ignore[arg-type]
     return fit_sets([rows] * len(seeds), seeds, method, store_features, **arguments)

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from adats_jax.calibrators.out_of_fold import AllClasses
-from adats_jax.calibrators.thresholds import CONFIDENCE_LEVEL, ROUNDING, sizes_when_kept
+from adats_jax.calibrators.thresholds import CONFIDENCE_LEVEL, cuts_between, sizes_when_kept
 from adats_jax.numerics.effective_size import effective_size
 from adats_jax.runtime.records import AnyArray, float32, float64, weights_record
 
@@ -58,14 +58,15 @@ def _lower_bound(rate: np.ndarray, size: np.ndarray | float, level: float = _LEV
     return betaincinv(hits, size - hits + 1, level)
 
 
-def _candidates(score: np.ndarray, count: int) -> np.ndarray:
-    """Each threshold's last flagged row: evenly spaced in the log-odds of the share flagged, and never in a tie."""
-    ends = np.flatnonzero(np.append(score[1:] < score[:-1] * (1 - 20 * ROUNDING), True))
+def _candidates(score: np.ndarray, units: np.ndarray, count: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Thresholds, evenly spaced in the log-odds of the share flagged; and the last row that each flags."""
+    thresholds, ends = cuts_between(score, units, size)
     if len(ends) <= count:
-        return ends
+        return thresholds, ends
     reach = np.log(len(score))
     log_odds = np.linspace(-reach, _RARE_REACH if score.mean() < _RARE_SHARE else reach, count - 1)
-    return np.unique([*ends[np.searchsorted(ends, (len(score) - 1) / (1 + np.exp(-log_odds)) - 1)], ends[-1]])
+    chosen = np.unique([*np.searchsorted(ends, (len(score) - 1) / (1 + np.exp(-log_odds)) - 1), len(ends) - 1])
+    return thresholds[chosen], ends[chosen]
 
 
 def _class_table(
@@ -75,13 +76,14 @@ def _class_table(
     weights: np.ndarray,
     units: np.ndarray,
     count: int,
+    size: int,
 ) -> np.ndarray:
     """One class's row of each field of `Flags`."""
     if not len(score):
         return np.repeat([[0], [0], [0], [1]], count, axis=1)
     order = np.argsort(-score)
     score, is_class, weights, units = score[order], is_class[order], float64(weights[order]), units[order]
-    ends = _candidates(score, count)
+    threshold, ends = _candidates(score, units, count, size)
     flagged, hits, expected = (np.cumsum(weights * values)[ends] for values in (1, is_class, score))
     sizes = sizes_when_kept(is_class, weights, units, ends)
 
@@ -90,8 +92,7 @@ def _class_table(
     for start in (strongest, *np.searchsorted(flagged, np.multiply(_STARTS, hits[-1]))):
         precision[start:] = np.maximum(precision[start:], np.minimum.accumulate(bounds[start:]))
     recall = _lower_bound(hits / hits[-1], effective_size(weights * is_class, units)) if hits[-1] else 0 * hits
-    # Halfway to the next score, so that a tie stays on its side when the final model moves it a little.
-    threshold, shares = np.append((score[ends[:-1]] + score[ends[:-1] + 1]) / 2, 0), flagged / flagged[-1]
+    shares = flagged / flagged[-1]
     most_flagged = shares
     if final_score is not None:
         rising = np.argsort(final_score[order])
@@ -101,8 +102,8 @@ def _class_table(
     return np.pad([threshold, precision, recall, share], ((0, 0), (0, count - len(ends))), "edge")
 
 
-def fit_flags(rows: AllClasses, inputs: np.ndarray, final: np.ndarray | None = None) -> Flags:
-    """`inputs` has a code for each row, shared by equal rows.
+def fit_flags(rows: AllClasses, inputs: np.ndarray, size: int, final: np.ndarray | None = None) -> Flags:
+    """`inputs` has a code for each row, shared by equal rows. A threshold is a mean of `size` rows or more.
 
     `final` are the final model's probabilities, for one that has steps. A step can tie rows that the folds kept apart,
     and all of them would then count against a budget.
@@ -117,6 +118,8 @@ def fit_flags(rows: AllClasses, inputs: np.ndarray, final: np.ndarray | None = N
         score, known = np.bincount(inputs, score)[inputs] / repeats, outcome >= 0
         final_score = None if final is None else final[:, label]
         tables.append(
-            _class_table(score[known], final_score, outcome[known] > 0, rows.weights[known], rows.units[known], count)
+            _class_table(
+                score[known], final_score, outcome[known] > 0, rows.weights[known], rows.units[known], count, size
+            )
         )
     return Flags(*float32(np.stack(tables, axis=1)))

@@ -34,7 +34,6 @@ class OutOfFold(NamedTuple):
     predicted: np.ndarray
     probabilities: np.ndarray | None = None  # Of every class, unless they are too many.
     sampling_factors: np.ndarray | None = None  # On the weights, if the rows are a sample that favours rare classes.
-    is_held: np.ndarray | None = None  # Whether a method that keeps the class would rather have changed it.
 
     def weights(self, outputs: ClassifierOutputs) -> np.ndarray:
         return outputs.row_weights[self.rows] * (1 if self.sampling_factors is None else self.sampling_factors)
@@ -74,7 +73,6 @@ class AllClasses(NamedTuple):
     weights: np.ndarray
     units: np.ndarray
     rows: np.ndarray
-    is_held: np.ndarray | None
 
     @classmethod
     def of(cls, results: OutOfFold, outputs: ClassifierOutputs, temperature: np.ndarray) -> "AllClasses":
@@ -87,11 +85,8 @@ class AllClasses(NamedTuple):
             probabilities = map_rows(Partial(tempered_softmax, temperature), outputs.logits, rows=rows)
         else:
             probabilities = results.probabilities[chosen]
-        weights, is_held = (
-            results.weights(outputs)[chosen],
-            None if results.is_held is None else results.is_held[chosen],
-        )
-        return cls(probabilities, outputs.known_labels[rows], weights, outputs.groups[rows], rows, is_held)
+        weights = results.weights(outputs)[chosen]
+        return cls(probabilities, outputs.known_labels[rows], weights, outputs.groups[rows], rows)
 
-    def bias(self) -> Bias:
-        return Bias.of(self.probabilities, self.labels, self.weights, self.units, self.is_held)
+    def bias(self, positive: int) -> Bias:
+        return Bias.of(self.probabilities, self.labels, self.weights, self.units, positive)

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from adats_jax.calibrators.best_temperature import best_temperature
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.inputs.schema import Schema
-from adats_jax.limits import MASKED_GAP
+from adats_jax.limits import MASKED_GAP, MIN_ROWS_IN_A_MEAN
 from adats_jax.numerics.effective_size import effective_size
 from adats_jax.numerics.projection import Features
 from adats_jax.numerics.softmax import MASKED, Logits, at_labels, centre, flushed_exp, largest, log_softmax, scale
@@ -133,11 +133,14 @@ def _fit_floor(outputs: ClassifierOutputs, has_impossible_labels: bool) -> Floor
 
 def _fit_encoding(features: np.ndarray, schema: Schema) -> Encoding:
     missing = np.isnan(features)
-    fill = features.sum(axis=0, where=~missing, dtype=np.float64) / np.maximum(1, (~missing).sum(axis=0))
+    counts = (~missing).sum(axis=0)
+    # The mean of a column that only a few rows fill in would show their values, so it only says who is missing.
+    is_number = np.array([names is None for names in schema.categories]) & (counts >= MIN_ROWS_IN_A_MEAN)
+    fill = is_number * features.sum(axis=0, where=~missing, dtype=np.float64) / np.maximum(1, counts)
     flags = [(column, code) for column, names in enumerate(schema.categories) for code in range(len(names or ()))]
     flags += [(column, _MISSING) for column in np.flatnonzero(missing.any(axis=0)).tolist()]
     sources, codes = float32(flags).reshape(-1, 2).T
-    return Encoding(float32(fill), float32([names is None for names in schema.categories]), sources, codes)
+    return Encoding(float32(fill), float32(is_number), sources, codes)
 
 
 def preprocess(rows: CalibrationSet, has_impossible_labels: bool) -> tuple[Preprocessing, CalibrationSet]:

@@ -21,7 +21,7 @@ class Summary:
         gain: the share of one temperature's NLL that was saved out of fold, for cross-fitted methods.
         gain_interval: a 95% interval for `gain`.
         changed: how many calibration rows had their predicted class changed, out of fold.
-        notes: anything else worth knowing, such as a fall-back to one temperature.
+        notes: anything else worth knowing, such as why `auto` chose as it did.
         elbo: the mean ELBO in each epoch, for `adats-paper`.
         cross_entropy: the mean cross-entropy in each epoch, for `adats-paper`.
         adaptation: what `adapt` found and did, if this calibrator came from it.
@@ -49,7 +49,7 @@ class Summary:
             low, high = self.gain_interval
             lines.append(
                 f"Out-of-fold NLL gain over one temperature: {self.gain:.2%} (95% interval {low:.2%} to {high:.2%}). "
-                "That holds for rows like the calibration rows."
+                "Each stretch of the rows was scored by a fit on the others."
             )
         if self.elbo:
             lines.append(f"Last epoch: ELBO {self.elbo[-1]:.4g}, cross-entropy {self.cross_entropy[-1]:.4g}.")

@@ -14,11 +14,13 @@ from adats_jax.calibrators.state import State
 from adats_jax.calibrators.thresholds import CONFIDENCE_LEVEL
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import is_traced
-from adats_jax.inputs.costs import COMMON_POSITIVES, check_costs, positive_class
+from adats_jax.inputs.costs import check_costs
 from adats_jax.inputs.names import listing
+from adats_jax.inputs.positive import class_to_flag
 
 _IF_UNMET = {"precision": "nothing", "recall": "every row", "share": "nothing"}
 _PLAIN_TYPES = frozenset((type(None), bool, int, float, str, np.float64, np.float32))
+_COMMON_POSITIVES = 0.75  # Past this share, the second of two named classes is seldom the one that was meant.
 _MAX_KEPT = 64  # Look-ups for one calibrator. A service asks for a few targets, and a sweep for each only once.
 _looked_up: "weakref.WeakKeyDictionary[State, dict[Any, tuple[Model, list[str]]]]" = weakref.WeakKeyDictionary()
 
@@ -127,11 +129,11 @@ def _note_if_unmet(
 
 
 def _note_if_common(state: State, cautions: list[str]) -> None:
-    """Classes in alphabetical order, such as fraud and ok, can put the common one second."""
+    """Formats 1 to 4 remember no positive class and flag the second, which of fraud and ok is the common one."""
     names, reference = state.schema.class_names, state.reference
     if not names or reference is None or is_traced(reference.class_shares):
         return
-    if (share := float(np.asarray(reference.class_shares)[1])) > COMMON_POSITIVES:
+    if (share := float(np.asarray(reference.class_shares)[1])) > _COMMON_POSITIVES:
         cautions.append(
             f"this flags the second class, {names[1]!r}, which is {share:.0%} of the calibration rows; say which "
             "class to flag with positive= (--positive)"
@@ -143,9 +145,9 @@ def _with_flags(state: State, cautions: list[str], model: Model, targets: Target
     if len(given) != 1:
         raise InputError("to flag rows, give exactly one of precision, recall and share")
     ((name, target),), flags = given.items(), state.require_flags()
-    label = positive_class(targets.positive, state.schema)
+    label = class_to_flag(targets.positive, state.schema)
     _check_target(state, cautions, name, target)
-    if targets.positive is None:
+    if targets.positive is None and state.schema.positive is None and not state.schema.multilabel:
         _note_if_common(state, cautions)
     if state.tracked is not None:
         cautions.append(f"a tracker keeps no promise of {name}, so this is the threshold of the fit, which drift voids")

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adats_jax.calibrators.methods import METHODS
-from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold
+from adats_jax.calibrators.out_of_fold import OutOfFold
 from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature, Scaler
 from adats_jax.calibrators.summary import Summary
 from adats_jax.inputs.record import CalibrationSet
-from adats_jax.monitoring.bias import Bias
 from adats_jax.numerics.projection import Projected, Projection
 from adats_jax.runtime.records import float64
 
@@ -34,7 +33,7 @@ class Task:
     baseline: OutOfFold  # The results of `temperature` on the sample's clean rows.
     projection: Projection | None
     projected: Projected | None  # Of the sample's clean rows.
-    store_features: bool = True  # Whether the calibrator may keep the features of single rows.
+    rows_in_a_mean: int  # The least that anything stored may rest on. It is 1 if single rows may be stored.
     cache: dict[Any, Any] = dataclasses.field(default_factory=dict)  # Shared by the methods that `compare` fits.
 
     def fitted(self, scaler: Scaler, *notes: str, held_out: OutOfFold | None = None, **findings: Any) -> Fitted:
@@ -42,14 +41,10 @@ class Task:
         summary = dataclasses.replace(self.summary, notes=self.summary.notes + notes, **findings)
         return Fitted(scaler, summary, held_out)
 
-    def fall_back(self, *notes: str, **findings: Any) -> Fitted:
-        """To one temperature. A method that may change the class keeps that freedom, for `adapt` to use."""
+    def one_temperature(self) -> Fitted:
+        """For rows with nothing to learn from. A method that may change the class keeps that freedom, for `adapt`."""
         is_free = self.summary.method in METHODS and METHODS[self.summary.method].may_change_class
-        return self.fitted((FreeTemperature if is_free else OneTemperature)(self.temperature), *notes, **findings)
-
-    def bias(self, held_out: OutOfFold | None = None) -> Bias:
-        """That of a method's results, or else of one temperature."""
-        return AllClasses.of(held_out or self.baseline, self.sample.clean, self.temperature).bias()
+        return self.fitted((FreeTemperature if is_free else OneTemperature)(self.temperature))
 
     def changed_rows(self, results: OutOfFold) -> int:
         """How many of all the calibration rows would get another class."""

@@ -1,6 +1,8 @@
 """The thresholds behind `predict_set` (conformal prediction) and `accept` (Learn then Test).
 
 They are worked out at the fit for every target at once, so that using one is a look-up, which can run under `jit`.
+A threshold is a mean of several rows' scores, and its promise is worked out by counting the rows that reach it.
+`size` is the least number of rows in such a mean.
 """
 
 import functools
@@ -12,29 +14,30 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold
+from adats_jax.inputs.anonymity import run_means
 from adats_jax.inputs.independence import input_codes
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.effective_size import effective_size, running_effective_size
 from adats_jax.numerics.softmax import at_labels, is_tied_last
-from adats_jax.runtime.chunks import map_rows, padded
+from adats_jax.runtime.chunks import map_rows, pad_rows, padded_length
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
 CONFIDENCE_LEVEL = 0.9  # Of the promise of `accept`.
 ROUNDING = 1e-6  # Probabilities this close are tied: the size of a batch can move them by about as much.
-_MAX_ENTRIES = 65_536  # As many as a single-label task can have.
+_MAX_ENTRIES = 65_536  # Past about this many, a multi-label task takes means of more rows.
 _ALWAYS_IN = 2.0  # The score of a label that is the predicted class. It is above any probability.
 
 
 @weights_record
 class Thresholds:
-    """Two tables of candidate thresholds, each with an entry for each out-of-fold row. Padded entries are all 0."""
+    """Two tables of candidate thresholds. Padded entries are all 0."""
 
-    # For sets: the probability of each row's label in falling order, and the coverage of a threshold at that score.
+    # For sets: thresholds on the probability of a class, and the coverage that each promises, or else 0.
     score: Float[AnyArray, " entries"]
     label: Float[AnyArray, " entries"]
     coverage: Float[AnyArray, " entries"]
     class_coverage: Float[AnyArray, " entries"]  # Among the rows with that label.
-    # For `accept`: the confidences in falling order, and the highest target accuracy that each is certified for.
+    # For `accept`: thresholds on the confidence, and the highest target accuracy that each is certified for.
     confidence: Float[AnyArray, " entries"]
     accuracy: Float[AnyArray, " entries"]
     # Set if the method has no out-of-fold probabilities. The tables are then those of this one temperature.
@@ -75,10 +78,29 @@ def sizes_when_kept(correct: np.ndarray, weights: np.ndarray, units: np.ndarray,
     return np.minimum(running_effective_size(weights, units), size_per_weight * np.cumsum(weights))[ends]
 
 
+def _last_reaching(falling: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    return np.searchsorted(-falling, -thresholds, side="right") - 1
+
+
+def cuts_between(falling: np.ndarray, units: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Falling thresholds, down to 0, and the last row that reaches each.
+
+    They lie between the means of runs of rows, so that a tie stays on its side when the final model moves it a little.
+    """
+    means = run_means(falling, units, size)
+    is_apart = means[1:] < means[:-1] * (1 - 4 * ROUNDING)
+    between = np.append(((means[1:] + means[:-1]) / 2)[is_apart], 0)
+    ends, places = np.unique(_last_reaching(falling, between), return_inverse=True)
+    thresholds = np.bincount(places, between) / np.bincount(places)  # Those that keep the same rows become one.
+    return np.append(thresholds[:-1], 0), ends
+
+
 def certified_accuracy(
-    confidence: np.ndarray, correct: np.ndarray, weights: np.ndarray, units: np.ndarray
+    confidence: np.ndarray, correct: np.ndarray, weights: np.ndarray, units: np.ndarray, ends: np.ndarray | None = None
 ) -> np.ndarray:
     """For rows in order of falling confidence, the highest target at which a threshold at each row passes.
+
+    Only thresholds at the `ends` are tried; by default, all that split no tie.
 
     This is Learn then Test with fixed sequences (Angelopoulos et al.). A sequence gives ever lower thresholds an exact
     binomial test, and ends at its first failure. So a threshold passes for any target up to the lowest
@@ -88,7 +110,8 @@ def certified_accuracy(
     """
     from scipy.special import betaincinv
 
-    ends = np.flatnonzero(np.append(np.diff(confidence) < -2 * ROUNDING, True))  # A threshold never splits a tie.
+    if ends is None:
+        ends = np.flatnonzero(np.append(np.diff(confidence) < -2 * ROUNDING, True))
     kept, sizes = np.cumsum(weights)[ends], sizes_when_kept(correct, weights, units, ends)
 
     def lower_bounds(outcomes: np.ndarray) -> np.ndarray:
@@ -101,12 +124,38 @@ def certified_accuracy(
     return certified
 
 
-def _class_coverage(labels: np.ndarray, weights: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """`conformal_coverage` among the entries of each label."""
-    by_class, coverage = np.argsort(labels, kind="stable"), np.zeros(len(labels))
-    for members in np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1):
-        coverage[members] = conformal_coverage(weights[members], units[members])
-    return coverage
+def _set_candidates(falling: np.ndarray, units: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Falling thresholds, and the last row that reaches each. There are none for fewer than `size` rows."""
+    if len(falling) < size:
+        return np.zeros(0), np.zeros(0, int)
+    uncertain = falling < _ALWAYS_IN
+    # A mean leaves some rows below it. So that all can be covered, the last is a power of two under the lowest.
+    lowest = 2.0 ** np.floor(np.log2(max(falling[-1], 1e-38)))
+    thresholds = np.concatenate([[_ALWAYS_IN], run_means(falling[uncertain], units[uncertain], size), [lowest]])
+    ends = _last_reaching(falling, thresholds * (1 - ROUNDING))
+    ends, highest = np.unique(ends, return_index=True)
+    return thresholds[highest][ends >= 0], ends[ends >= 0]
+
+
+def _set_table(
+    falling: np.ndarray, labels: np.ndarray, coverage: np.ndarray, weights: np.ndarray, units: np.ndarray, size: int
+) -> np.ndarray:
+    """The first four fields of `Thresholds`: entries for all rows, whose `coverage` is given, and for each class."""
+    scores, ends = _set_candidates(falling, units, size)
+    parts = [np.stack([scores, 0 * scores, coverage[ends], 0 * scores])]
+    by_class = np.argsort(labels, kind="stable")
+    for own in np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1):
+        scores, ends = _set_candidates(falling[own], units[own], size)
+        if len(scores):
+            class_coverage = conformal_coverage(weights[own], units[own])[ends]
+            parts.append(np.stack([scores, np.full(len(scores), labels[own[0]]), 0 * scores, class_coverage]))
+    return np.hstack(parts)
+
+
+def _padded(columns: list[np.ndarray], rows: int) -> list[np.ndarray]:
+    """To a length that fits on as many rows share, so that a refit needs no compiling."""
+    length = padded_length(max(rows, *map(len, columns)))
+    return [pad_rows(float32(column), length) for column in columns]
 
 
 def _with_ties_broken(results: OutOfFold, outputs: ClassifierOutputs) -> tuple[np.ndarray, np.ndarray]:
@@ -121,7 +170,7 @@ def _with_ties_broken(results: OutOfFold, outputs: ClassifierOutputs) -> tuple[n
 
 
 def fit_thresholds(
-    results: OutOfFold, outputs: ClassifierOutputs, temperature: np.ndarray | None, breaks_ties: bool = False
+    results: OutOfFold, outputs: ClassifierOutputs, temperature: np.ndarray | None, size: int, breaks_ties: bool = False
 ) -> Thresholds:
     """The groups of `outputs` are its independent units."""
     assert outputs.groups is not None
@@ -131,21 +180,23 @@ def fit_thresholds(
     score, tie_order = _with_ties_broken(results, outputs) if breaks_ties else (np.exp(results.log_probability), None)
     score = np.where(correct, _ALWAYS_IN, score)
     by_score = np.argsort(-score)
-    class_coverage = _class_coverage(labels[by_score], weights[by_score], units[by_score])
     coverage = conformal_coverage(weights[by_score], units[by_score])
+    for_sets = _set_table(score[by_score], labels[by_score], coverage, weights[by_score], units[by_score], size)
 
     # Equal rows from different folds differ a little in confidence, but the final model accepts all of them or none.
     inputs = input_codes(outputs)[results.rows]
     confidence = np.bincount(inputs, results.confidence)[inputs] / np.bincount(inputs)[inputs]
     order = np.argsort(-confidence)
-    accuracy = certified_accuracy(confidence[order], correct[order], weights[order], units[order])
+    # `for_accuracy` takes ROUNDING off a threshold, so it is added here.
+    cuts, ends = cuts_between(confidence[order], units[order], size)
+    accuracy = certified_accuracy(confidence[order], correct[order], weights[order], units[order], ends)[ends]
 
-    columns = score[by_score], labels[by_score], coverage, class_coverage, confidence[order], accuracy
-    return Thresholds(*padded([float32(column) for column in columns]), temperature, tie_order)  # type: ignore[call-arg]
+    columns = _padded([*for_sets, cuts + ROUNDING, accuracy], len(labels))
+    return Thresholds(*columns, temperature, tie_order)  # type: ignore[call-arg]
 
 
-def fit_label_thresholds(rows: AllClasses) -> Thresholds:
-    """For a multi-label task, with an entry for each yes (conformal risk control). It has no table for `accept`.
+def fit_label_thresholds(rows: AllClasses, size: int) -> Thresholds:
+    """For a multi-label task, from the score of each yes (conformal risk control). It has no table for `accept`.
 
     Coverage is the lower of two shares: that of all true labels, and the mean of each row's own.
     """
@@ -154,8 +205,8 @@ def fit_label_thresholds(rows: AllClasses) -> Thresholds:
     by_score = np.argsort(-score)
     at, labels, score = at[by_score], labels[by_score], score[by_score]
     weights, units = rows.weights[at].astype(np.float64), rows.units[at]
-    columns = np.zeros((6, len(at)))
+    for_sets = np.zeros((4, 0))
     if len(at):
         coverage = np.minimum(*(conformal_coverage(one, units) for one in (weights, weights / np.bincount(at)[at])))
-        columns[:4] = score, labels, coverage, _class_coverage(labels, weights, units)
-    return Thresholds(*padded(list(float32(columns[:, :: len(at) // _MAX_ENTRIES + 1]))))
+        for_sets = _set_table(score, labels, coverage, weights, units, max(size, 2 * len(at) // _MAX_ENTRIES))
+    return Thresholds(*_padded([*for_sets, np.zeros(0), np.zeros(0)], len(rows.labels)))

@@ -39,7 +39,7 @@ class Frozen:
             state = dataclasses.replace(state, tracked=None, summary=summary)
         self._state, self.calibrator, self.schema = state, Calibrator(state), state.schema
         self.class_shares = np.asarray(self._reference.class_shares)
-        # A fit that fell back to one temperature still has the freedoms of the method that was asked for.
+        # A fit that is only one temperature still has the freedoms of the method that was asked for.
         method = METHODS.get(state.summary.method)
         self._keeps_class = state.scaler.keeps_class and not (method and method.may_change_class)
         may_read = state.scaler.uses_features or bool(method and method.takes_features)

@@ -65,9 +65,17 @@ def _add_segments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--by", metavar="COLUMN", help="score each segment apart, and name those that are off")
 
 
+def _add_positive(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--positive", type=_label, metavar="CLASS", help="the positive class; by default 1, true or yes, or the rarer"
+    )
+
+
 def _add_costs(parser: Any, purpose: str) -> None:
     parser.add_argument(
-        "--costs", metavar="'0,1;20,0'", help=f"{purpose}: a row for each true class, a cost for each action"
+        "--costs",
+        metavar="'0,1;20,0'",
+        help=f"{purpose}: a row for each true class, a cost for each action; or by name, 'ok=0,1;fraud=20,0'",
     )
 
 
@@ -83,7 +91,10 @@ def _add_decisions(parser: argparse.ArgumentParser) -> None:
     target.add_argument("--recall", type=float, metavar="R", help="flag this share of the positive rows")
     target.add_argument("--share", type=float, metavar="S", help="flag at most this share of all rows, as 0.01")
     group.add_argument(
-        "--positive", type=_label, metavar="CLASS", help="the class to flag; of two, the second by default"
+        "--positive",
+        type=_label,
+        metavar="CLASS",
+        help="the class to flag, if not the one that the calibrator remembers",
     )
 
 
@@ -94,6 +105,13 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--augmented", metavar="FILE", help="outputs on perturbed copies of the same rows, for shift")
     parser.add_argument("--class-shares", metavar="S,S,...", help="those of deployment, if these rows were resampled")
     parser.add_argument("--seed", type=int, default=0, help="the same rows and seed give the same result (0)")
+    parser.add_argument(
+        "--store-features",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="gain a few percent by keeping single rows in the calibrator, where anyone can read them (off)",
+    )
+    _add_positive(parser)
 
 
 def _add_scoring(parser: argparse.ArgumentParser) -> None:
@@ -154,12 +172,6 @@ def _parser() -> argparse.ArgumentParser:
     _add_fitting(fit)
     fit.add_argument("-o", "--output", required=True, metavar="MODEL.adats", help="where to save the calibrator")
     fit.add_argument("--method", default=DEFAULT_METHOD, metavar="M", help="one of the methods below (%(default)s)")
-    fit.add_argument(
-        "--no-store-features",
-        dest="store_features",
-        action="store_false",
-        help="keep the features of single calibration rows out of the file",
-    )
     for name, uses in method_options().items():
         described = "; ".join(f"{method}: {option.help} ({option.default})" for method, option in uses.items())
         kind = type(next(iter(uses.values())).default)
@@ -182,6 +194,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--calibrator", metavar="MODEL.adats", help="calibrate before scoring")
     _add_task(evaluate)
     _add_groups(evaluate)
+    _add_positive(evaluate)
     _add_scoring(evaluate)
 
     example = "calibration.npz test.npz --report report.html"

@@ -17,6 +17,7 @@ from adats_jax.cli.values import parse_class_shares, parse_costs
 from adats_jax.errors import InputError
 from adats_jax.evaluation.breakdown import segment_scores
 from adats_jax.evaluation.evaluate import evaluate as evaluate_probabilities
+from adats_jax.evaluation.evaluate import name_of_positive
 from adats_jax.evaluation.predictions import UNCALIBRATED, predict_all
 from adats_jax.evaluation.scores import SCORES, score_confidences, score_probabilities
 from adats_jax.files.atomic import check_output
@@ -27,6 +28,9 @@ from adats_jax.inputs.arrays import is_text_array
 from adats_jax.inputs.checks import check_calibration_set
 from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.names import listing
+from adats_jax.inputs.positive import choose_positive
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.inputs.schema import Schema
 from adats_jax.limits import MAX_FLAGGED_CLASSES
 from adats_jax.monitoring.drift import Drift
 from adats_jax.monitoring.segments import segments_verdict
@@ -73,7 +77,9 @@ def fit(flags: Namespace) -> None:
     check_options(flags.method, options)
     check_output(flags.output, filter(None, [flags.calibration, flags.augmented]))
     shares = parse_class_shares(flags.class_shares)
-    rows = make_reader(flags).calibration_set(flags.calibration, flags.augmented, class_shares=shares)
+    rows = make_reader(flags).calibration_set(
+        flags.calibration, flags.augmented, class_shares=shares, positive=flags.positive
+    )
     _logger.info("Fitting %s.", flags.method)
     (calibrator,) = fit_sets([rows], [flags.seed], flags.method, flags.store_features, **options)
     calibrator.save(flags.output)
@@ -89,6 +95,16 @@ def _label_counts(labels: np.ndarray, ignore_label: Any, multilabel: bool = Fals
     )
 
 
+def _with_positive(outputs: ClassifierOutputs, schema: Schema, positive: Any) -> tuple[ClassifierOutputs, Schema]:
+    """The class that was named, or else the calibrator's. An older file has none, and the usual rule then holds."""
+    schema = dataclasses.replace(schema, class_names=outputs.class_names)
+    if positive is not None or schema.positive is None:
+        schema = dataclasses.replace(
+            schema, positive=choose_positive(positive, schema, outputs.labels, outputs.weights)
+        )
+    return dataclasses.replace(outputs, positive=schema.positive_column), schema
+
+
 def _scores(flags: Namespace) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
     """By method, with the one that was asked for last; and the `_label_counts`."""
     calibrator = load(flags.calibrator) if flags.calibrator else None
@@ -102,7 +118,7 @@ def _scores(flags: Namespace) -> tuple[dict[str, dict[str, Any]], dict[str, int]
             raise InputError(f"{file.name} has only the top class's confidence; --by needs every class's probability")
         counts = _label_counts(file.read("labels")["labels"], flags.ignore_label)
         return {UNCALIBRATED: score_confidences(*read_predictions(file, flags.ignore_label), flags.bins)}, counts
-    options: Any = {"ignore_label": flags.ignore_label, "multilabel": reader.multilabel}
+    options: Any = {"ignore_label": flags.ignore_label, "multilabel": reader.multilabel, "positive": flags.positive}
     with naming(file.name):
         needs_features = calibrator is not None and calibrator.uses_features
         file.require(*["features"] * needs_features)
@@ -110,10 +126,17 @@ def _scores(flags: Namespace) -> tuple[dict[str, dict[str, Any]], dict[str, int]
         counts = _label_counts(arrays["labels"], flags.ignore_label, reader.multilabel)
         if calibrator is None and "probabilities" in arrays:  # As they are: a softmax could move one across a bin edge.
             return {UNCALIBRATED: evaluate_probabilities(**arrays, bins=flags.bins, **options)}, counts
-        outputs = check_calibration_set(**arrays, **options).clean if calibrator is None else reader.labelled(arrays)
+        if calibrator is None:
+            rows = check_calibration_set(**arrays, **options)
+            outputs, schema = rows.clean, rows.schema
+        else:
+            outputs, schema = _with_positive(reader.labelled(arrays), internal.schema_of(calibrator), flags.positive)
         predictions = predict_all({} if calibrator is None else {calibrator.method: calibrator}, outputs)
     scores: dict[str, dict[str, Any]] = {
-        name: score_probabilities(one.probabilities, outputs.labels, outputs.weights, flags.bins)
+        name: score_probabilities(
+            one.probabilities, outputs.labels, outputs.weights, flags.bins, positive=outputs.positive
+        )
+        | name_of_positive(schema)
         for name, one in predictions.items()
     }
     if flags.by:
@@ -129,6 +152,7 @@ def evaluate(flags: Namespace) -> None:
         print(json.dumps(last | counts))
         return
     segments = last.pop("segments", None)
+    positive = last.pop("positive_class", 1)
     rows = [
         [SCORES[name].title, *(score_cell(name, [one[name]] if name in one else [], "%") for one in scores.values())]
         for name in last
@@ -138,6 +162,8 @@ def evaluate(flags: Namespace) -> None:
     guide = (
         f"These are of the {counts[unit]:,} {unit} with a label; {counts['unlabelled']:,} have none." if counts else ""
     )
+    if "positive_ece" in last and not flags.multilabel:
+        guide = f"The positive class is {positive}. {guide}".strip()
     print(as_text(Table("scores", f"{flags.outputs}, {flags.bins} bins", guide, columns, rows, text_columns=1)))
     if segments:
         print(
@@ -156,11 +182,20 @@ def compare(flags: Namespace) -> None:
         summary = {"verdict": comparison.verdict, "recommended": comparison.recommended, "rows": comparison.rows}
         drift = [drift_as_json(*pair) for pair in comparison.drift.items()]
         parts = {"drift": drift, "ood": comparison.ood, "segments": comparison.segments, "classes": comparison.classes}
+        parts["coverage"] = comparison.coverage
         print(json.dumps(summary | parts) if flags.json else comparison, flush=True)
 
     given = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)}
     options, shares = Options(**given | {"costs": parse_costs(flags.costs)}), parse_class_shares(flags.class_shares)
-    run_comparison(make_reader(flags), flags.calibration, flags.tests, options, announce, class_shares=shares)
+    run_comparison(
+        make_reader(flags),
+        flags.calibration,
+        flags.tests,
+        options,
+        announce,
+        class_shares=shares,
+        positive=flags.positive,
+    )
 
 
 def export(flags: Namespace) -> None:
@@ -186,6 +221,7 @@ def show(flags: Namespace) -> None:
     facts = {
         "Scores": f"{scores} for {classes}" + (f": {listing(schema.class_names)}" if schema.class_names else ""),
         **({} if schema.class_axis is None else {"Class axis": str(schema.class_axis)}),
+        **({} if calibrator.positive is None else {"Positive class": str(calibrator.positive)}),
         "Features": features,
         **{
             f"{role.capitalize()} were read from": listing([name] if isinstance(name, str) else name)

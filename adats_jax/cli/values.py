@@ -16,17 +16,24 @@ def parse_class_shares(text: str | None) -> Any:
         raise InputError(f"--class-shares is {text!r}, but must be 'same' or shares such as 0.7,0.3") from None
 
 
+def _cost_rows(text: str) -> Any:
+    rows = [row.rpartition("=") for row in text.strip(" ;").split(";")]
+    names = [name.strip() for name, _, _ in rows]
+    costs = [list(map(float, cells.split(","))) for _, _, cells in rows]
+    if not any(names):
+        return costs
+    if len(set(names) - {""}) < len(names):
+        raise InputError(f"--costs is {text[:80]!r}, but must name each class once, or name none")
+    return dict(zip(names, costs, strict=True))
+
+
 def parse_costs(text: str | None) -> Any:
-    """Rows such as 0,1;20,0, or JSON, or a file of JSON."""
+    """Rows such as 0,1;20,0 or ok=0,1;fraud=20,0, or JSON, or a file of JSON."""
     if text is None:
         return None
     try:
         if not text.lower().endswith(".json"):
-            return (
-                json.loads(text)
-                if "[" in text
-                else [list(map(float, row.split(","))) for row in text.strip(" ;").split(";")]
-            )
+            return json.loads(text) if text.lstrip().startswith(("[", "{")) else _cost_rows(text)
         if Path(text).stat().st_size > _MAX_COSTS_BYTES:
             raise InputError(f"{text} is past the limit of {_MAX_COSTS_BYTES // 2**20} MiB for costs")
         return json.loads(Path(text).read_bytes())
@@ -35,5 +42,5 @@ def parse_costs(text: str | None) -> Any:
     except (ValueError, RecursionError):
         raise InputError(
             f"--costs is {text[:80]!r}, but must have a row for each true class and a cost for each action, as "
-            "'0,1;20,0' or '[[0, 1], [20, 0]]' does, or name a .json file that holds the latter"
+            "'0,1;20,0', 'ok=0,1;fraud=20,0' or '[[0, 1], [20, 0]]' does, or name a .json file that holds the last"
         ) from None

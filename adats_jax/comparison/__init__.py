@@ -11,6 +11,7 @@ from adats_jax.files.loading import Data, Reader
 from adats_jax.files.roles import Names
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.classes import check_class_names
+from adats_jax.inputs.costs import Costs
 from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL
 
 
@@ -35,8 +36,10 @@ def compare(
     ood: Data | None = None,
     figures: FilePath | None = None,
     by: str | Values | None = None,
-    costs: Values | None = None,
+    costs: Costs | None = None,
     class_shares: Shares = None,
+    positive: int | str | None = None,
+    store_features: bool = False,
 ) -> Comparison:
     """Fit each method, and test whether it beats one temperature, by a paired bootstrap over groups of rows.
 
@@ -66,9 +69,11 @@ def compare(
             the first labelled test set.
         figures: a folder in which to write each figure as PDF and each table as LaTeX.
         by: segments to score apart, in the first labelled test set or else the calibration rows: the name of a
-            column, or a value for each row.
+            column, or a value for each row. One of under five rows is left out.
         costs: as for `Calibrator.decide`. Adds what each method's decisions cost.
         class_shares: as for `fit`. They weight the calibration rows, and no test set.
+        positive: as for `fit`. The binary scores and figures are of that class.
+        store_features: as for `fit`.
 
     Returns:
         The tables and the verdict; print it.
@@ -84,6 +89,20 @@ def compare(
     reader = Reader(Names(features=listed, **named), check_class_names(class_names), ignore_label, multilabel)
     arrays = {role: value for role, value in given.items() if value is not None and role not in named}
     options = Options(
-        methods, augmented, report, save, latents, bins, seed, target_accuracy, ood, figures, predictions, costs
+        methods,
+        augmented,
+        report,
+        save,
+        latents,
+        bins,
+        seed,
+        target_accuracy,
+        ood,
+        figures,
+        predictions,
+        costs,
+        store_features,
     )
-    return run_comparison(reader, calibration, tests, options, lambda _: None, class_shares=class_shares, **arrays)
+    return run_comparison(
+        reader, calibration, tests, options, lambda _: None, class_shares=class_shares, positive=positive, **arrays
+    )

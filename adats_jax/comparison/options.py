@@ -9,6 +9,7 @@ from adats_jax.errors import InputError, check_whole_number
 from adats_jax.files.atomic import check_output
 from adats_jax.files.loading import Data
 from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.costs import Costs
 from adats_jax.limits import MAX_BINS, MAX_SEED
 
 FilePath = str | os.PathLike[str]
@@ -29,7 +30,8 @@ class Options:
     ood: Data | None
     figures: FilePath | None
     predictions: Mapping[str, Values] | None
-    costs: Values | None
+    costs: Costs | None
+    store_features: bool
 
     def check(self, inputs: Sequence[Data | None]) -> None:
         check_whole_number(self.bins, "bins", 1, MAX_BINS)

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from adats_jax.monitoring.drift import Drift
-from adats_jax.report.breakdown_tables import class_table, segment_table
+from adats_jax.report.breakdown_tables import class_table, coverage_table, segment_table
 from adats_jax.report.comparison_tables import comparison_tables, detection_table
 from adats_jax.report.drift import drift_table
 from adats_jax.report.rendering import as_text, wrap
@@ -25,6 +25,7 @@ class Comparison:
         ood: for each method, the `auroc` and `fpr_at_95` of telling the rows of `ood` from the test rows.
         segments: with `by`, the recommended method's scores on each segment of the first set, as from `evaluate`.
         classes: with more than two classes, those that are worst calibrated, before and with the recommended method.
+        coverage: for each class, how often the recommended method's 95% sets hold it, with and without `per_class`.
     """
 
     verdict: str
@@ -35,6 +36,7 @@ class Comparison:
     ood: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     segments: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
     classes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    coverage: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
         parts = [*map(as_text, tables_of(self)), *map(wrap, self.cautions), wrap(f"Verdict: {self.verdict}")]
@@ -47,5 +49,6 @@ def tables_of(comparison: Comparison, in_full: bool = False) -> list[Table]:
         [segment_table(comparison.segments, f"with {comparison.recommended}", in_full)] if comparison.segments else []
     )
     tables += [class_table(comparison.classes)] if comparison.classes else []
+    tables += [coverage_table(comparison.coverage, comparison.rows)] if comparison.coverage and in_full else []
     tables += [detection_table(comparison.ood)] if comparison.ood else []
     return tables + ([drift_table(list(comparison.drift.items()))] if comparison.drift else [])

@@ -17,7 +17,7 @@ from adats_jax.comparison.reading import read_tests
 from adats_jax.comparison.result import Comparison
 from adats_jax.errors import InputError
 from adats_jax.evaluation.bootstrap import paired_bootstrap
-from adats_jax.evaluation.breakdown import segment_scores, worst_classes
+from adats_jax.evaluation.breakdown import class_coverage, segment_scores, worst_classes
 from adats_jax.evaluation.compare import choose_methods, cross_validate, fit_variant
 from adats_jax.evaluation.predictions import (
     UNCALIBRATED,
@@ -34,7 +34,7 @@ from adats_jax.files.loading import Data, Reader
 from adats_jax.files.opening import describe
 from adats_jax.inputs.costs import check_costs
 from adats_jax.inputs.schema import Schema
-from adats_jax.monitoring.segments import segments_verdict
+from adats_jax.monitoring.segments import large_enough_to_show, segments_verdict
 from adats_jax.runtime.prefetch import in_background
 
 _NO_FEATURES = "There are no features, so adats worked from the logits alone. With them it usually gains more."
@@ -54,9 +54,17 @@ def _checked_costs(costs: Any, schema: Schema) -> Any:
 
 def _segments(predicted: SetPredictions, method: str, bins: int) -> dict[Any, dict[str, Any]]:
     outputs = predicted.outputs
-    return (
-        {} if outputs.segments is None else segment_scores(predicted.predictions[method].probabilities, outputs, bins)
-    )
+    if outputs.segments is None:
+        return {}
+    return large_enough_to_show(segment_scores(predicted.predictions[method].probabilities, outputs, bins))
+
+
+def _coverage(predicted: SetPredictions, method: str) -> list[dict[str, Any]]:
+    """The uncalibrated classifier has no sets of its own for each class, so one temperature's stand in."""
+    method = BASELINE_METHOD if method == UNCALIBRATED else method
+    if method not in predicted.decisions:
+        return []
+    return [{"method": method, **one} for one in class_coverage(predicted.outputs, predicted.decisions[method])]
 
 
 def _classes(predicted: SetPredictions, method: str) -> list[dict[str, Any]]:
@@ -99,7 +107,9 @@ def run_comparison(
         raise InputError(f"{where} has no {reader.names.by!r} for the segments")
     if rows.clean.features is None and options.methods is None:
         cautions.append(_NO_FEATURES)
-    common = fit_common(rows, seed) if held_out or unlabelled or options.save is not None else None
+    common = (
+        fit_common(rows, seed, options.store_features) if held_out or unlabelled or options.save is not None else None
+    )
 
     @functools.cache
     def fitted_on_all_rows(variant: str) -> Calibrator:
@@ -111,7 +121,9 @@ def run_comparison(
         sets = [predict_and_decide(name, calibrators, test, target) for name, test in held_out.items()]
         sets[0] = at_face_value(sets[0], given, target)
     else:
-        predicted, calibrators = cross_validate(rows, Path(describe(calibration)).name, variants, bins, target, seed)
+        predicted, calibrators = cross_validate(
+            rows, Path(describe(calibration)).name, variants, bins, target, seed, options.store_features
+        )
         sets = [predicted]
     cautions += (calibrators[BASELINE_METHOD] if common is None else fitted_on_all_rows(BASELINE_METHOD)).summary.notes
 
@@ -130,7 +142,10 @@ def run_comparison(
     ]
     for_novelty = calibrators[BASELINE_METHOD] if held_out else None
     ood = [] if unknown is None else detection_rows(sets[0], unknown, calibrators, for_novelty)
-    comparison = Comparison(" ".join(sentences), recommended, table, tuple(cautions), drift, ood, segments, classes)
+    coverage = _coverage(sets[0], recommended)
+    comparison = Comparison(
+        " ".join(sentences), recommended, table, tuple(cautions), drift, ood, segments, classes, coverage
+    )
     try:
         if options.save is not None:
             fitted_on_all_rows(recommended).save(options.save)

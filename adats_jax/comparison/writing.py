@@ -59,7 +59,7 @@ def write(comparison: Comparison, sentences: list[str], drawn: Drawn, options: O
         plots_are_of=plots_are_of,
         summaries={name: str(calibrator.summary) for name, calibrator in drawn.calibrators.items()},
         config=config,
-        answers=plain_answers(comparison.rows, comparison.recommended, sentences[0]),
+        answers=plain_answers(comparison.rows, comparison.recommended, sentences[0], comparison.coverage),
         lead=lead,
     )
     write_atomically(options.report, render_page(page, drawn.images))

@@ -18,7 +18,7 @@ _threshold_curve = jax.jit(threshold_curve)
 
 
 class RateCurve(NamedTuple):
-    """The probability of class 1 against its rate, with an entry for each bin."""
+    """The probability of the positive class against its rate, with an entry for each bin."""
 
     probability: np.ndarray
     rate: np.ndarray
@@ -50,7 +50,7 @@ def rate_curve(rows: RowScores, units: np.ndarray, bins: int) -> RateCurve:
 class Tradeoff(NamedTuple):
     """What flagging the rows from each `threshold` up gives. The thresholds fall."""
 
-    rate: float  # Of class 1.
+    rate: float  # Of the positive class.
     threshold: np.ndarray
     precision: np.ndarray
     recall: np.ndarray
@@ -61,7 +61,7 @@ class Tradeoff(NamedTuple):
         return self.rate * self.recall + (1 - self.rate) * self.false_positive_rate
 
     def cost(self, costs: np.ndarray) -> np.ndarray:
-        """The mean over rows. `costs[true class]` are those of passing a row and of flagging it."""
+        """The mean over rows. `costs` are those of passing and of flagging a negative row, and then a positive one."""
         of_classes = (
             own[0] + flagged * (own[1] - own[0])
             for own, flagged in zip(costs, (self.false_positive_rate, self.recall), strict=True)

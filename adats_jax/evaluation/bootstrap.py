@@ -127,7 +127,7 @@ def paired_bootstrap(runs: Sequence[SetPredictions], baseline: str, bins: int, s
             of_seeds = stdtrit(len(runs) - 1, 0.975) * changes[..., 0].std(axis=0, ddof=1) / np.sqrt(len(runs))
             reach = np.hypot(reach, of_seeds)
         low, high = value - reach[0], value + reach[1]
-        if changes.any():  # A method that fell back to the baseline has the same bias.
+        if changes.any():  # A method that equals the baseline has the same bias.
             low[1] -= np.mean([run.ece_bias for run in own])
             high[1] += np.mean([run.ece_bias for run in resampled[baseline]])
         results[method] = Differences(*map(Difference, value.tolist(), low.tolist(), high.tolist()))

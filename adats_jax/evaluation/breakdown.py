@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from adats_jax.evaluation.intervals import score_intervals
+from adats_jax.evaluation.predictions import Decisions
 from adats_jax.evaluation.scores import score_probabilities
 from adats_jax.inputs.independence import independent_units
 from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.limits import MIN_ROWS_IN_A_MEAN
 from adats_jax.monitoring.bias import Bias
 from adats_jax.monitoring.segments import judge_segments, segment_outcomes
 from adats_jax.numerics.tally import errors_by_chance, tally
@@ -26,7 +28,7 @@ def segment_scores(probabilities: np.ndarray, outputs: ClassifierOutputs, bins: 
         independent_units(outputs),
         outputs.segment_names,
     )
-    classes, said, outcomes = segment_outcomes(probabilities, labels)
+    classes, said, outcomes = segment_outcomes(probabilities, labels, outputs.positive)
     totals = tally(said, outcomes, weights, units, outputs.segments, len(names))
     judged, counts = (
         judge_segments(classes, totals, outputs.class_names),
@@ -36,6 +38,8 @@ def segment_scores(probabilities: np.ndarray, outputs: ClassifierOutputs, bins: 
     for code in with_progress(np.flatnonzero(counts).tolist(), "Scoring the segments"):
         rows = members[code]
         own = probabilities[rows], labels[rows]
+        if outputs.positive == 0 and outputs.num_classes == 2:  # No other score depends on the order of the classes.
+            own = own[0][:, ::-1], 1 - own[1]
         scores = score_probabilities(*own, None if outputs.weights is None else weights[rows], bins)
         intervals = score_intervals(scores, *own, weights[rows], units[rows], bins)
         segments[names[code]] = {
@@ -45,6 +49,25 @@ def segment_scores(probabilities: np.ndarray, outputs: ClassifierOutputs, bins: 
             **judged[code],
         }
     return segments
+
+
+def class_coverage(outputs: ClassifierOutputs, decisions: Decisions) -> list[dict[str, Any]]:
+    """How often the sets hold each class, and how often they would with `per_class`. The least covered come first."""
+    labels, weights = outputs.labels, outputs.row_weights
+    counts = np.bincount(labels)
+    totals = np.bincount(labels, weights).clip(1e-30)
+    coverage = np.bincount(labels, weights * decisions.covered) / totals
+    per_class = np.bincount(labels, weights * decisions.covered_per_class) / totals
+    classes = np.flatnonzero(counts >= MIN_ROWS_IN_A_MEAN)
+    return [
+        {
+            "class": int(label) if outputs.class_names is None else outputs.class_names[label],
+            "rows": int(counts[label]),
+            "coverage": float(coverage[label]),
+            "coverage_per_class": float(per_class[label]),
+        }
+        for label in classes[np.argsort(coverage[classes], kind="stable")]
+    ]
 
 
 def worst_classes(

@@ -44,7 +44,7 @@ def fit_variant(common: CommonFit, variant: str, bins: int) -> Calibrator:
 
 
 def cross_validate(
-    rows: CalibrationSet, name: str, variants: list[str], bins: int, target: float, seed: int
+    rows: CalibrationSet, name: str, variants: list[str], bins: int, target: float, seed: int, store_features: bool
 ) -> tuple[SetPredictions, dict[str, Calibrator]]:
     """Every row's out-of-fold predictions, and the last fold's calibrators."""
     blocks = fold_blocks(rows.clean, independent_units(rows.clean)).codes
@@ -52,11 +52,11 @@ def cross_validate(
         raise InputError(
             f"cross-validation needs at least {MIN_BLOCKS} independent rows or groups, and there are {blocks.max() + 1}"
         )
-    folds, parts = assign_folds(blocks, rows.clean.labels, FOLDS, np.random.default_rng(seed)), []
+    folds, parts = assign_folds(rows.clean, blocks, FOLDS, np.random.default_rng(seed)), []
     for fold in range(FOLDS):
         _logger.info("Fold %d of %d.", fold + 1, FOLDS)
         with warnings.catch_warnings(action="ignore" if fold else None, category=CalibrationWarning):  # Once is enough.
-            common = fit_common(rows.take(folds != fold), seed)
+            common = fit_common(rows.take(folds != fold), seed, store_features)
             calibrators = {variant: fit_variant(common, variant, bins) for variant in variants}
         parts.append(predict_and_decide(name, calibrators, rows.clean.take(folds == fold), target))
     order = np.argsort(np.argsort(folds, kind="stable"))

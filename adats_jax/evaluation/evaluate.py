@@ -7,10 +7,17 @@ import numpy as np
 from adats_jax.evaluation.breakdown import segment_scores
 from adats_jax.evaluation.scores import score_rows, total_scores
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.checks import check_targets, learn_schema
-from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.inputs.checks import as_outputs, check_targets, learn_schema, with_positive
+from adats_jax.inputs.schema import Schema
 from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL
 from adats_jax.runtime.records import float32
+
+
+def name_of_positive(schema: Schema) -> dict[str, int | str]:
+    """The entry that says which class the binary scores are of. Class 1 goes without saying, if it has no name."""
+    if schema.multilabel or schema.num_classes > 2 or (schema.class_names is None and schema.positive_column == 1):
+        return {}
+    return {"positive_class": schema.class_names[schema.positive_column] if schema.class_names else 0}
 
 
 def evaluate(
@@ -25,6 +32,7 @@ def evaluate(
     by: Values | None = None,
     groups: Values | None = None,
     class_axis: int | None = None,
+    positive: int | str | None = None,
 ) -> dict[str, Any]:
     """Score probabilities against labels. `adats_jax.metrics` has each score's formula and reference.
 
@@ -40,13 +48,16 @@ def evaluate(
         by: each row's segment, such as its region. There may be 1,000.
         groups: an id shared by rows that are not independent, for the intervals and tests of `by`.
         class_axis: the axis of the classes, if it is not the last, as for `fit`.
+        positive: the class that the binary scores are of. By default it is 1, True or yes where the classes are such,
+            and otherwise the rarer.
 
     Returns:
         `accuracy`, `nll`, `brier`, `ece`, `ada_ece`, `smooth_ece`, `max_calibration_error`, `classwise_ece`,
         `aurra_confidence` and `aurra_entropy`, as fractions and not percentages. Binary and multi-label tasks add
         `observed_to_expected`, `calibration_slope`, `positive_ece`, `auroc` and `average_precision`, less any that
-        the rows leave undefined. With `by`, `segments` has such a dictionary for each segment, with a 95%
-        `_interval` for each score, its `rows`, and whether it `is_off` beyond chance.
+        the rows leave undefined; `positive_class` says which class those are of, unless it is an unnamed class 1.
+        With `by`, `segments` has such a dictionary for each segment, with a 95% `_interval` for each score,
+        its `rows`, and whether it `is_off` beyond chance.
 
     Examples:
         >>> scores = evaluate([[0.9, 0.1], [0.7, 0.3]], [0, 1])
@@ -57,14 +68,16 @@ def evaluate(
     """
     rows, schema = learn_schema(None, probabilities, None, labels, class_names, ignore_label, multilabel, class_axis)
     targets = check_targets(rows, schema, labels, ignore_label, groups, sample_weight, by)
+    schema = with_positive(schema, positive, targets)
 
     def read(part: slice) -> np.ndarray:
         return rows.probabilities(targets.source(part))
 
-    scored, classwise_ece = score_rows(read, targets.labels, targets.weights, bins)
+    scored, classwise_ece = score_rows(read, targets.labels, targets.weights, bins, schema.positive_column)
     scores: dict[str, Any] = total_scores(scored, int(bins), classwise_ece)
+    scores |= name_of_positive(schema)
     if by is not None:
         whole = read(slice(None))  # They also stand in for the logits, by which copied rows are found.
-        outputs = ClassifierOutputs(float32(whole), targets.labels, None, schema.class_names, *targets[2:])
+        outputs = as_outputs(float32(whole), None, targets, schema)
         scores["segments"] = segment_scores(whole, outputs, int(bins))
     return scores

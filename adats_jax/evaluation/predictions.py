@@ -39,6 +39,8 @@ class Decisions(NamedTuple):
     accepted: np.ndarray
     set_size: np.ndarray
     covered: np.ndarray
+    set_size_per_class: np.ndarray  # These two are of the sets that `per_class=True` gives.
+    covered_per_class: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +55,8 @@ class SetPredictions:
 
     @functools.cached_property
     def row_scores(self) -> dict[str, RowScores]:
-        labels, weights = self.outputs.labels, self.outputs.weights
-        each = self.predictions.items()
-        return {name: score_rows(one.probabilities.__getitem__, labels, weights, DEFAULT_BINS)[0] for name, one in each}
+        rows = self.outputs.labels, self.outputs.weights, DEFAULT_BINS, self.outputs.positive
+        return {name: score_rows(one.probabilities.__getitem__, *rows)[0] for name, one in self.predictions.items()}
 
     @functools.cached_property
     def units(self) -> np.ndarray:
@@ -68,7 +69,7 @@ class SetPredictions:
 
     @functools.cached_property
     def biases(self) -> dict[str, Bias]:
-        rows = self.outputs.labels, self.outputs.row_weights, self.row_units
+        rows = self.outputs.labels, self.outputs.row_weights, self.row_units, self.outputs.positive
         return {name: Bias.of(one.probabilities, *rows) for name, one in self.predictions.items()}
 
     @property
@@ -143,8 +144,17 @@ def _face_value_sets(probabilities: np.ndarray) -> np.ndarray:
     return probabilities >= at_labels(ordered, last)[:, None]
 
 
-def _summarised(labels: np.ndarray, threshold: float, accepted: np.ndarray, sets: np.ndarray) -> Decisions:
-    return Decisions(np.full(len(sets), threshold), accepted, sets.sum(axis=1), sets[np.arange(len(sets)), labels])
+def _summarised(
+    labels: np.ndarray, threshold: float, accepted: np.ndarray, sets: np.ndarray, per_class: np.ndarray
+) -> Decisions:
+    return Decisions(
+        threshold=np.full(len(sets), threshold),
+        accepted=accepted,
+        set_size=sets.sum(axis=1),
+        covered=np.asarray(at_labels(sets, labels)),
+        set_size_per_class=per_class.sum(axis=1),
+        covered_per_class=np.asarray(at_labels(per_class, labels)),
+    )
 
 
 def at_face_value(predicted: SetPredictions, more: Mapping[str, Prediction], target: float) -> SetPredictions:
@@ -153,7 +163,7 @@ def at_face_value(predicted: SetPredictions, more: Mapping[str, Prediction], tar
     for name, (probabilities, _) in () if outputs.multilabel else more.items():
         confidence = probabilities.max(axis=1)
         threshold, sets = face_value_threshold(confidence, target), _face_value_sets(probabilities)
-        decisions[name] = _summarised(outputs.labels, threshold, confidence >= threshold, sets)
+        decisions[name] = _summarised(outputs.labels, threshold, confidence >= threshold, sets, sets)
     decided_by = {name: predicted.decided_by.get(name, name) for name in decisions}
     return SetPredictions(predicted.name, outputs, {**predicted.predictions, **more}, decisions, decided_by)
 
@@ -167,6 +177,12 @@ def predict_with_decisions(
     return predictor.on_checked(outputs), np.asarray(predictor.model.accept_threshold).item()
 
 
+def _sets_per_class(calibrator: Calibrator, outputs: ClassifierOutputs) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
+        predictor = internal.predictor(calibrator, coverage=COVERAGE, per_class=True)
+    return predictor.on_checked(outputs)["prediction_set"]
+
+
 def predict_and_decide(
     name: str, calibrators: Mapping[str, Calibrator], outputs: ClassifierOutputs, target: float
 ) -> SetPredictions:
@@ -178,7 +194,8 @@ def predict_and_decide(
     for method, calibrator in calibrators.items():
         answers, threshold = predict_with_decisions(calibrator, outputs, target)
         predictions[method] = Prediction(answers["probabilities"], answers["temperature"])
-        decisions[method] = _summarised(outputs.labels, threshold, answers["accepted"], answers["prediction_set"])
+        sets = answers["prediction_set"], _sets_per_class(calibrator, outputs)
+        decisions[method] = _summarised(outputs.labels, threshold, answers["accepted"], *sets)
     decided_by = {
         method: method if method == UNCALIBRATED or internal.has_own_decisions(calibrators[method]) else BASELINE_METHOD
         for method in decisions

@@ -11,7 +11,7 @@ from adats_jax.evaluation.scores import RowScores, score_probabilities
 from adats_jax.runtime.records import float64
 
 _MIN_ROWS_NEAR_90 = 20  # With fewer, one mistake moves their accuracy by over five points.
-_DECISIONS = ("threshold", "share_kept", "accuracy_kept", "set_size", "coverage")
+_DECISIONS = ("threshold", "share_kept", "accuracy_kept", "set_size", "coverage", "set_size_per_class")
 
 
 def _mean(values: np.ndarray, weights: np.ndarray) -> float | None:
@@ -23,18 +23,24 @@ def _decision_figures(decisions: Decisions | None, rows: RowScores) -> dict[str,
         return dict.fromkeys(_DECISIONS)
     finite = decisions.threshold[np.isfinite(decisions.threshold)]
     threshold = float(np.median(finite)) if len(finite) else None
-    kept, sizes, coverage = (_mean(values, rows.weights) for values in decisions[1:])
-    figures = threshold, kept, _mean(rows.correct, rows.weights * decisions.accepted), sizes, coverage
+    figures = (
+        threshold,
+        _mean(decisions.accepted, rows.weights),
+        _mean(rows.correct, rows.weights * decisions.accepted),
+        _mean(decisions.set_size, rows.weights),
+        _mean(decisions.covered, rows.weights),
+        _mean(decisions.set_size_per_class, rows.weights),
+    )
     return dict(zip(_DECISIONS, figures, strict=True))
 
 
-def _positive_figures(rows: RowScores, class_names: tuple[str, ...] | None) -> dict[str, Any]:
+def _positive_figures(rows: RowScores, positive_class: int | str) -> dict[str, Any]:
     if rows.positive is None:
         return {}
     rate, mean = (
         _mean(values, rows.weights) for values in (rows.positive.is_positive, float64(rows.positive.probability))
     )
-    return {"positive_class": class_names[1] if class_names else 1, "positive_rate": rate, "mean_probability": mean}
+    return {"positive_class": positive_class, "positive_rate": rate, "mean_probability": mean}
 
 
 def _cost_figures(predicted: SetPredictions, method: str, costs: np.ndarray) -> dict[str, Any]:
@@ -58,7 +64,9 @@ def comparison_rows(
         table.append(
             {
                 **{"dataset": predicted.name, "method": method, "seed": seed, "rows": len(outputs)},
-                **score_probabilities(prediction.probabilities, outputs.labels, outputs.weights, bins),
+                **score_probabilities(
+                    prediction.probabilities, outputs.labels, outputs.weights, bins, positive=outputs.positive
+                ),
                 **{f"{score}_change": change.value for score, change in changes.items()},
                 **{f"{score}_change_interval": change[1:] for score, change in changes.items()},
                 "ece_if_calibrated": ece_if_calibrated(rows, bins, seed),
@@ -67,7 +75,7 @@ def comparison_rows(
                 "decided_by": predicted.decided_by.get(method),
                 **_decision_figures(predicted.decisions.get(method), rows),
                 "is_biased": predicted.biases[method].worst is not None,
-                **_positive_figures(rows, predicted.outputs.class_names),
+                **_positive_figures(rows, "yes" if outputs.multilabel else outputs.positive_label),
                 **({} if costs is None else _cost_figures(predicted, method, costs)),
             }
         )

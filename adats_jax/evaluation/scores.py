@@ -114,9 +114,13 @@ def class_columns(probabilities: jax.Array, labels: jax.Array) -> tuple[jax.Arra
     return probabilities, jax.nn.one_hot(labels, probabilities.shape[-1], dtype=bool), jnp.ones((len(labels), 1), bool)
 
 
-@functools.partial(jax.jit, static_argnames="bins")
+def _positive_rows(probabilities: jax.Array, labels: jax.Array, positive: int) -> PositiveRows:
+    return PositiveRows.of(probabilities, labels) if positive else PositiveRows.of(probabilities[:, ::-1], 1 - labels)
+
+
+@functools.partial(jax.jit, static_argnames=("bins", "positive"))
 def score_chunk(
-    probabilities: jax.Array, labels: jax.Array, weights: jax.Array, bins: int
+    probabilities: jax.Array, labels: jax.Array, weights: jax.Array, bins: int, positive: int = 1
 ) -> tuple[RowScores, jax.Array]:
     """A multi-label chunk is (rows, labels, 2). Each of its cells is scored as a row of a binary task."""
     is_multilabel, classes = labels.ndim == 2, probabilities.shape[-1]
@@ -128,7 +132,7 @@ def score_chunk(
         nll=row_nll(cells, cell_labels),
         brier=row_brier(cells, cell_labels) / (2 if is_multilabel else 1),  # One squared error a cell, and not two.
         negative_entropy=negative_entropy(cells),
-        positive=PositiveRows.of(cells, cell_labels) if classes == 2 else None,
+        positive=_positive_rows(cells, cell_labels, positive) if classes == 2 else None,
     )
     return jax.tree.map(lambda values: values.reshape(labels.shape), scores), gap_sums
 
@@ -146,7 +150,7 @@ def _weights_or_counts(weights: np.ndarray | None, rows: int) -> np.ndarray:
 
 
 def score_rows(
-    read: Callable[[slice], np.ndarray], labels: np.ndarray, weights: np.ndarray | None, bins: int
+    read: Callable[[slice], np.ndarray], labels: np.ndarray, weights: np.ndarray | None, bins: int, positive: int = 1
 ) -> tuple[RowScores, float]:
     """Each row's numbers on the host, and the class-wise ECE. `read` gives the probabilities of a slice of rows."""
     bins, weights = check_whole_number(bins, "bins", 1, MAX_BINS), _weights_or_counts(weights, len(labels))
@@ -157,7 +161,7 @@ def score_rows(
 
     def each_chunk() -> Iterator[tuple[slice, RowScores]]:
         nonlocal gap_sums
-        function = functools.partial(score_chunk, bins=bins)
+        function = functools.partial(score_chunk, bins=bins, positive=positive)
         for part, (scores, sums) in chunk_results(function, chunk, len(labels), bulk_size(len(labels), first.size)):
             gap_sums = gap_sums + np.asarray(sums)
             yield part, scores
@@ -195,9 +199,10 @@ def score_probabilities(
     weights: np.ndarray | None = None,
     bins: int = DEFAULT_BINS,
     scaled_logits: np.ndarray | None = None,
+    positive: int = 1,
 ) -> dict[str, float]:
     """`evaluate` for rows that are already checked. The Dempster-Shafer score needs the logits."""
-    rows, classwise_ece = score_rows(probabilities.__getitem__, labels, weights, bins)
+    rows, classwise_ece = score_rows(probabilities.__getitem__, labels, weights, bins, positive)
     if scaled_logits is not None:
         rows = rows._replace(log_evidence=np.asarray(_log_evidence(scaled_logits)))
     return total_scores(rows, bins, classwise_ece)

@@ -1,11 +1,11 @@
 """The answer in plain words. It rests on NLL, whose intervals are far tighter than those of ECE, which can veto.
 
-So can a class bias, which with rare positives neither of those shows plainly.
+A class bias, which with rare positives neither of those shows plainly, decides among the methods that do no harm.
 """
 
 from collections.abc import Collection, Mapping
 
-from adats_jax.calibrators.methods import BASELINE_METHOD, DEFAULT_METHOD, FUSED_METHOD
+from adats_jax.calibrators.methods import ADATS_METHOD, BASELINE_METHOD, FUSED_METHOD
 from adats_jax.evaluation.bootstrap import Difference, Differences
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
 from adats_jax.monitoring.bias import Bias
@@ -24,10 +24,10 @@ def _cost(change: Differences) -> float:
 
 
 def _best(methods: Collection[str], results: Mapping[str, Differences]) -> str | None:
-    """The default wins a close race: picking the best of several close scores would fit noise."""
+    """`adats` wins a close race: picking the best of several close scores would fit noise."""
     costs = {method: _cost(results[method]) for method in methods if results[method].nll.is_lower}
     close = [method for method, cost in costs.items() if cost < min(0, min(costs.values()) + _CLOSE)]
-    preferred = [method for method in close if method.split("+")[0] == DEFAULT_METHOD]
+    preferred = [method for method in close if method.split("+")[0] == ADATS_METHOD]
     return min(preferred or close, key=costs.__getitem__, default=None)
 
 
@@ -56,7 +56,8 @@ def _less_biased(chosen: str, results: Mapping[str, Differences], biases: Mappin
         others = [] if bias.worst is None else [bias.gaps[bias.worst]]
         return max([0, *bias.gaps[bias.classes == label], *others]) < half
 
-    mending = [method for method in results if mends(biases[method])]
+    # A method can get the class counts right, and yet rank the rows worse than one temperature does.
+    mending = [method for method in results if mends(biases[method]) and results[method].nll.value <= 0]
     unbiased = [method for method in mending if biases[method].worst is None]
     return min(unbiased or mending, key=lambda method: _cost(results[method]), default=None)
 
@@ -73,7 +74,7 @@ def _with_bias(
         advice = f"Try {FUSED_METHOD}, which may change the predicted class."
         if FUSED_METHOD in results:
             advice = "If the calibration rows have other class shares than these, give class_shares (--class-shares)."
-        return chosen, [f"On {name}, though, {finding}. No method here mends that. {advice}"]
+        return chosen, [f"On {name}, though, {finding}. No method here mends that without raising the NLL. {advice}"]
     use = "Leave the classifier as it is" if better == UNCALIBRATED else f"Use {better}"
     sentences = [f"{use}: on {name} it mends a class bias that {_subject(chosen)} leaves."]
     sentences[0] += " It may change the predicted class." * (better in changing)

@@ -164,7 +164,7 @@ def write_experiment_report(
         plots_are_of=f"Of {_model_name(first)}, seed {member.seed}. The severity figure is a mean over seeds.",
         summaries={label: str(calibrator.summary) for label, calibrator in calibrators.items()},
         config=configs if len(plans) > 1 else configs[_model_name(first)],
-        answers=plain_answers(decided, choices[0], explanations[0][0]) if len(plans) == 1 else {},
+        answers=plain_answers(decided, choices[0], explanations[0][0], []) if len(plans) == 1 else {},
         lead=lead,
     )
     remote.write_file(workdir / "report.html", render_page(report, images))

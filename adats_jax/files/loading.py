@@ -155,7 +155,7 @@ class Reader:
         schema = dataclasses.replace(self.schema, class_names=self.class_names or arrays["class_names"])
         rows, extras = self.rows(arrays), map(arrays.get, ("groups", "sample_weight", "by"))
         targets = check_targets(rows, schema, arrays.get("labels"), self.ignore_label, *extras)
-        return read_outputs(rows, targets, schema.class_names)
+        return read_outputs(rows, targets, schema)
 
     def unlabelled(self, data: Data) -> ClassifierOutputs:
         """Rows in the form of the schema. Any labels, groups and weights that they have are not read."""
@@ -168,7 +168,7 @@ class Reader:
                 arrays, _ = self._in_class_order(file.read(file.score_role, "features"), file)
             if not len(rows := self.rows(arrays)):
                 raise TooFewRows("there are no rows")
-            return read_outputs(rows, Targets(None, np.full(len(rows), -1), None, None), self.schema.class_names)
+            return read_outputs(rows, Targets(None, np.full(len(rows), -1), None, None), self.schema)
 
     def outputs(self, data: Data) -> ClassifierOutputs:
         if self.schema is None:

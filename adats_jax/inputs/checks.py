@@ -14,6 +14,8 @@ from adats_jax.inputs.columns import Columns, feature_matrix, is_frame, learn_ca
 from adats_jax.inputs.groups import check_weights, group_codes, group_ids
 from adats_jax.inputs.labels import class_indices, distinct_labels, label_matrix
 from adats_jax.inputs.names import is_whole
+from adats_jax.inputs.positive import choose_positive
+from adats_jax.inputs.rare_categories import merge_rare_categories
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.inputs.rows import UncheckedRows, arrange, arrange_like, as_features, in_class_order, score_columns
 from adats_jax.inputs.schema import Categories, Schema
@@ -37,7 +39,25 @@ class Targets(NamedTuple):
         return part if self.kept is None else self.kept[part]
 
 
-def read_outputs(rows: UncheckedRows, targets: Targets, class_names: tuple[str, ...] | None) -> ClassifierOutputs:
+def as_outputs(logits: np.ndarray, features: np.ndarray | None, targets: Targets, schema: Schema) -> ClassifierOutputs:
+    return ClassifierOutputs(
+        logits,
+        targets.labels,
+        features,
+        schema.class_names,
+        targets.groups,
+        targets.weights,
+        targets.segments,
+        targets.segment_names,
+        schema.positive_column,
+    )
+
+
+def with_positive(schema: Schema, positive: Any, targets: Targets) -> Schema:
+    return dataclasses.replace(schema, positive=choose_positive(positive, schema, targets.labels, targets.weights))
+
+
+def read_outputs(rows: UncheckedRows, targets: Targets, schema: Schema) -> ClassifierOutputs:
     """Check the values a chunk at a time, so that little memory is needed and sound float32 input is not copied."""
 
     def gather(given: np.ndarray, read: Callable[[Any], Any]) -> np.ndarray:
@@ -52,7 +72,7 @@ def read_outputs(rows: UncheckedRows, targets: Targets, class_names: tuple[str, 
     rows.refuse_probabilities_as_logits(targets.source(slice(None)))
     logits = gather(rows.scores, rows.logits)
     features = None if rows.features is None else gather(rows.features, rows.checked_features)
-    return ClassifierOutputs(logits, targets.labels, features, class_names, *targets[2:])
+    return as_outputs(logits, features, targets, schema)
 
 
 def learn_schema(
@@ -160,16 +180,18 @@ def check_calibration_set(
     by: Any = None,
     class_shares: Any = None,
     class_axis: int | None = None,
+    positive: Any = None,
 ) -> CalibrationSet:
     """Check labelled rows and their perturbed copies, and drop those that are ignored or have no weight."""
     rows, schema = learn_schema(
         logits, probabilities, features, labels, class_names, ignore_label, multilabel, class_axis
     )
     targets = check_targets(rows, schema, labels, ignore_label, groups, sample_weight, by, class_shares)
+    schema = with_positive(schema, positive, targets)
     if augmented_logits is None and augmented_probabilities is None:
         if augmented_features is not None:
             raise InputError("augmented_features need augmented_logits")
-        return CalibrationSet(read_outputs(rows, targets, schema.class_names), (), schema)
+        return merge_rare_categories(CalibrationSet(read_outputs(rows, targets, schema), (), schema))
     if augmented_logits is not None and augmented_probabilities is not None:
         raise InputError("give either augmented_logits or augmented_probabilities, and not both")
     if (augmented_features is None) != (features is None):
@@ -189,5 +211,5 @@ def check_calibration_set(
         arranged = arrange_like(schema, own_logits, own_probabilities, copy_features, "augmented_")
         if len(arranged) != len(rows):
             raise InputError(f"{name} have {len(arranged):,} rows, but must match the {len(rows):,} clean rows")
-        copies.append(read_outputs(arranged, targets, schema.class_names))
-    return CalibrationSet(read_outputs(rows, targets, schema.class_names), tuple(copies), schema)
+        copies.append(read_outputs(arranged, targets, schema))
+    return merge_rare_categories(CalibrationSet(read_outputs(rows, targets, schema), tuple(copies), schema))

@@ -14,6 +14,7 @@ from adats_jax.inputs.names import as_text, counting_order, listing, mismatch, p
 from adats_jax.inputs.schema import Categories, Schema
 
 MAX_CATEGORIES = 1000  # Each becomes a column of its own, so this bounds the memory of a row.
+OTHER_CATEGORY = "(any other value)"  # It stands for all the values that were rare in calibration, or absent.
 _ROWS_TO_SPOT_AN_ID = 50  # In fewer rows, a true category can look like an id.
 
 
@@ -173,8 +174,9 @@ def learn_categories(columns: Columns) -> tuple[Categories, ...]:
 def _codes(text: np.ndarray, categories: tuple[str, ...], name: str) -> np.ndarray:
     known = {"": np.nan} | {_category_key(category): code for code, category in enumerate(categories)}
     keys = {value: _category_key(value) for value in set(text.tolist())}
-    codes = {value: known.get(key, np.nan) for value, key in keys.items()}
-    if unknown := sorted(value for value, key in keys.items() if key not in known):
+    codes = {value: known.get(key, known.get(OTHER_CATEGORY, np.nan)) for value, key in keys.items()}
+    unknown = sorted(value for value, key in keys.items() if key not in known)
+    if unknown and OTHER_CATEGORY not in known:
         warn(f"the feature {name} has categories that calibration did not, which count as missing: {listing(unknown)}")
     return np.array([codes[value] for value in text.tolist()], np.float32)
 

@@ -1,18 +1,18 @@
-"""The `costs` of `decide`, and the class that `flag` is for."""
+"""The `costs` of `decide`."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.arrays import as_numbers, is_traced
+from adats_jax.inputs.arrays import Values, as_numbers, is_traced
 from adats_jax.inputs.classes import keyed_order
 from adats_jax.inputs.columns import is_frame
-from adats_jax.inputs.labels import class_indices
-from adats_jax.inputs.names import listing
 from adats_jax.inputs.schema import Schema
 
-COMMON_POSITIVES = 0.75  # Past this share, the second of two named classes is seldom the one that was meant.
+Costs = Values | Mapping[Any, Values]
 _LARGEST_COST = 1e30  # float32 holds a sum of these.
 
 
@@ -24,10 +24,23 @@ def _in_class_order(frame: Any, schema: Schema) -> Any:
     return frame.iloc[keyed_order(frame.index, *classes, "rows of costs")]
 
 
+def _from_mapping(costs: Mapping[Any, Any], schema: Schema) -> Any:
+    """The keys name the classes. In a multi-label task they are no and yes, or the labels if each has a table."""
+    rows = [as_numbers(row, "costs") for row in costs.values()]
+    if len({row.shape for row in rows}) > 1:
+        raise InputError("every class needs a cost for each action, but the rows of costs differ in length")
+    is_no_and_yes = schema.multilabel and all(row.ndim == 1 for row in rows)
+    classes = (None, 2) if is_no_and_yes else (schema.class_names, schema.num_classes)
+    ordered = [rows[place] for place in keyed_order(costs, *classes, "rows of costs")]
+    return (jnp if is_traced(*rows) else np).stack(ordered)
+
+
 def check_costs(costs: Any, schema: Schema) -> Any:
     """As float32: (classes, actions), or in a multi-label task (labels, 2, actions)."""
     if is_frame(costs):
         costs = _in_class_order(costs, schema)
+    elif isinstance(costs, Mapping):
+        costs = _from_mapping(costs, schema)
     table, rows = (
         as_numbers(costs, "costs"),
         [(2,), (schema.num_classes, 2)] if schema.multilabel else [(schema.num_classes,)],
@@ -45,20 +58,3 @@ def check_costs(costs: Any, schema: Schema) -> Any:
         raise InputError("costs must be finite; to rule an action out for a class, give it a large cost")
     table = table.astype("float32").clip(-_LARGEST_COST, _LARGEST_COST)  # Under `jit`, infinities were not refused.
     return table + np.zeros((schema.num_classes, 1, 1), np.float32) if schema.multilabel else table
-
-
-def positive_class(positive: Any, schema: Schema) -> int:
-    """The column of the class to flag, which is given as a label would be."""
-    if schema.multilabel:
-        if positive not in (None, 1):
-            raise InputError("a multi-label calibrator flags each label, so it takes no positive")
-        return 1
-    if positive is None:
-        if schema.num_classes > 2:
-            raise InputError(f"there are {schema.num_classes} classes; say which to flag with positive= (--positive)")
-        return 1
-    try:
-        return int(class_indices([positive], (1,), schema.num_classes, schema.class_names, None, "scores")[0])
-    except InputError as error:
-        classes = listing(schema.class_names) if schema.class_names else f"0 to {schema.num_classes - 1}"
-        raise InputError(f"positive is {positive!r}, but the classes are {classes}") from error

@@ -29,6 +29,7 @@ class ClassifierOutputs:
     weights: Float[np.ndarray, " rows"] | None = None
     segments: Int[np.ndarray, " rows"] | None = None  # Indices of `segment_names`.
     segment_names: tuple[Any, ...] = ()
+    positive: int = 1  # Of two classes, the one that binary scores are of.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -40,6 +41,10 @@ class ClassifierOutputs:
     @property
     def multilabel(self) -> bool:
         return self.logits.ndim == 3
+
+    @property
+    def positive_label(self) -> int | str:
+        return self.positive if self.class_names is None else self.class_names[self.positive]
 
     @property
     def feature_width(self) -> int | None:

@@ -23,6 +23,11 @@ class Schema:
     multilabel: bool = False
     source_names: SourceNames = ()
     class_axis: int | None = None  # If it was not the last.
+    positive: int | None = None  # The column of the positive class. Formats 1 to 4 have none.
+
+    @property
+    def positive_column(self) -> int:
+        return 1 if self.positive is None else self.positive
 
     @property
     def logits_shape(self) -> tuple[int, ...]:
@@ -49,5 +54,7 @@ class Schema:
                 raise ValueError("the names of its columns are not text")
         if not isinstance(self.class_axis, int | None):
             raise ValueError("its class axis is not a whole number")
+        if self.positive is not None and not (type(self.positive) is int and 0 <= self.positive < self.num_classes):
+            raise ValueError("its positive class is not one of its classes")
         if len(self.categories) != len(self.feature_names or ()):
             raise ValueError("its categories do not match its features")

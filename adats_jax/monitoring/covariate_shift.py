@@ -101,11 +101,14 @@ class ResidualTest:
 def fit_residual_test(
     measurements: np.ndarray, posterior: np.ndarray, labels: np.ndarray, weights: np.ndarray
 ) -> ResidualTest:
+    """A class with no rows gets the mean of all. A label of -1 is of no class."""
     middle = np.average(measurements, axis=0, weights=weights)
-    seen, labels = np.unique(labels, return_inverse=True)
-    totals, means = np.zeros((len(seen), len(middle))), np.tile(float32(middle), (posterior.shape[1], 1))
-    np.add.at(totals, labels, (measurements - middle) * weights[:, None])
-    means[seen] += totals / (np.bincount(labels, weights)[:, None] + 1e-3 * weights.mean())
+    means = np.tile(float32(middle), (posterior.shape[1], 1))
+    known = labels >= 0
+    seen, places = np.unique(labels[known], return_inverse=True)
+    totals = np.zeros((len(seen), len(middle)))
+    np.add.at(totals, places, ((measurements - middle) * weights[:, None])[known])
+    means[seen] += totals / (np.bincount(places, weights[known])[:, None] + 1e-3 * weights.mean())
     return residual_test_about(means, measurements, posterior, weights)
 
 

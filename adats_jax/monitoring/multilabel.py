@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from adats_jax.inputs.anonymity import without_rare_classes
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
 from adats_jax.monitoring.batch import Batch
@@ -17,7 +18,7 @@ from adats_jax.monitoring.covariate_shift import ResidualTest, residual_test_abo
 from adats_jax.monitoring.detection import feature_drift
 from adats_jax.monitoring.drift import CHECK_FEATURES, Drift, advice_without_drift, novel_share
 from adats_jax.monitoring.label_shift import balancing_weights, estimate_shares, reweighted
-from adats_jax.monitoring.novelty import COMPONENTS, Novelty, fit_novelty
+from adats_jax.monitoring.novelty import Novelty, fit_novelty
 from adats_jax.monitoring.reference import MAX_ROWS, PRIOR_ROWS, sample_size
 from adats_jax.monitoring.selection import CONTRADICTING_ERRORS
 from adats_jax.numerics.effective_size import effective_weights, errors_for_95_percent, standard_error
@@ -103,7 +104,7 @@ def fit_label_reference(
     projection: Projection | None,
     projected: Projected | None,
     rng: np.random.Generator,
-    store_features: bool,
+    rows_in_a_mean: int,
 ) -> LabelReference:
     """The groups of `outputs` are its independent units. Its unknown cells have their own logits, and the label -1."""
     chosen = rng.permutation(len(outputs))[: sample_size(2 * outputs.num_classes, MAX_ROWS)]
@@ -118,12 +119,14 @@ def fit_label_reference(
         counts = np.bincount(rows.labels[:, label].clip(0), own, 2)
         bias[label] = np.diff(np.log(balancing_weights(_pairs(log_odds[:, label]), own, counts, PRIOR_ROWS)))[0]
     posterior = _pairs(log_odds + bias)[..., 1]
-    shares, filled = np.average(posterior, axis=0, weights=weights), np.where(known, rows.labels, posterior)
+    shares = np.average(posterior, axis=0, weights=weights)
+    shown = without_rare_classes(rows.labels, rows.groups, 2, rows_in_a_mean)
+    filled = np.where(shown >= 0, shown, posterior)
     columns, (offset, error) = (
         np.argsort(-shares)[: covariate_shift.MEASURED_COLUMNS],
         _surplus_accuracy(rows, log_odds, posterior),
     )
-    components = projected.components[chosen] if projected is not None and store_features else None
+    components = None if projected is None else projected.components[chosen]
     is_embedding = projection is not None and projection.is_embedding
     reference = LabelReference(
         temperature=temperature,
@@ -137,14 +140,16 @@ def fit_label_reference(
         accuracy_error=float32(error),
         columns=float32(columns),
         logit_test=_residual_test(log_odds[:, columns], posterior, filled, weights),
-        novelty=fit_novelty((log_odds.max(axis=1),) * 2, components, is_embedding, rows.groups, rows.row_weights),
+        novelty=fit_novelty(
+            (log_odds.max(axis=1),) * 2, components, is_embedding, rows.groups, rows.row_weights, rows_in_a_mean
+        ),
     )
     if projection is None or projected is None:
         return reference
     of_features = covariate_shift.feature_measurements(*projected.take(chosen))
     return dataclasses.replace(
         reference,
-        projection=dataclasses.replace(projection, basis=np.ascontiguousarray(projection.basis[:, :COMPONENTS])),
+        projection=projection,
         feature_test=_residual_test(of_features, posterior, filled, weights),
     )
 

@@ -1,6 +1,6 @@
 """Novelty: the share of calibration rows that are more typical than a row.
 
-A row is typical if its largest logit is large, and if its features are near those of a calibration row.
+A row is typical if its largest logit is large, and if its features are near those of the calibration rows.
 """
 
 import dataclasses
@@ -8,14 +8,15 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float
 
+from adats_jax.inputs.anonymity import choose_centres, quantiles_of_means
+from adats_jax.inputs.independence import dense_codes
 from adats_jax.numerics.landmarks import OUT_OF_REACH, Landmarks, as_landmarks
 from adats_jax.numerics.projection import Components
 from adats_jax.numerics.softmax import Logits, PerRow, confidence_log_odds
 from adats_jax.runtime.chunks import chunk_slices
 from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
 
-# Together these keep the landmarks to 2 MB, and a row's distances to half a million multiplications.
-COMPONENTS, _LANDMARKS = 160, 3072
+_LANDMARKS = 3072  # They take 1.5 MB, and a row's distances 400,000 multiplications.
 _QUANTILES = 1024  # Novelty comes in steps of about 0.001.
 _TIE = 1e-4  # Scores this close are tied: float32 rounding moves one by less.
 
@@ -61,27 +62,65 @@ def _inverse_spread(values: np.ndarray) -> float:
     return 1 / max(high - low, 1e-3)
 
 
+def _about(points: np.ndarray, is_embedding: bool) -> Novelty:
+    """Enough of one to measure nearness with."""
+    return Novelty(float32(0), float32(0), as_landmarks(points), float32(is_embedding))
+
+
+def _nearness_to_rows(components: np.ndarray, is_embedding: bool, units: np.ndarray) -> tuple[Novelty, np.ndarray]:
+    """With single rows as the landmarks; and each row's nearness to those of other units."""
+    novelty = _about(components[:_LANDMARKS], is_embedding)
+    assert novelty.landmarks is not None
+    nearness = np.zeros(len(units))
+    for part in chunk_slices(len(units), _LANDMARKS):
+        distances = novelty.landmarks.distances_to_others(components[part], units[part], units[:_LANDMARKS])
+        nearness[part] = novelty.nearness(components[part], distances)
+    nearness[nearness < -0.5 * OUT_OF_REACH**0.5] = 0  # Every landmark is of the row's own unit.
+    return novelty, nearness
+
+
+def _nearness_to_means(
+    components: np.ndarray, is_embedding: bool, units: np.ndarray, size: int
+) -> tuple[Novelty, np.ndarray] | None:
+    """With means of half the units as the landmarks; and each row's nearness to the means of the other half.
+
+    A row is nearer to a mean that it is part of than a new row would be. None if the rows are too few.
+    """
+    halves = dense_codes(units) % 2
+    centres = [choose_centres(components[halves == half], _LANDMARKS, size) for half in (0, 1)]
+    if not all(map(len, centres)):
+        return None
+    of_halves = [_about(points, is_embedding) for points in centres]
+    nearness = np.zeros(len(units))
+    for half, novelty in enumerate(of_halves):
+        assert novelty.landmarks is not None
+        others = np.flatnonzero(halves != half)
+        for part in chunk_slices(len(others), len(centres[half])):
+            points = components[others[part]]
+            nearness[others[part]] = novelty.nearness(points, novelty.landmarks.squared_distances(points))
+    return of_halves[0], nearness
+
+
 def fit_novelty(
     scores: tuple[np.ndarray, np.ndarray],
     components: np.ndarray | None,
     is_embedding: bool,
     units: np.ndarray,
     weights: np.ndarray,
+    size: int,
 ) -> Novelty:
-    """The rows are in random order, and `scores` are their two logit scores."""
-    nearness, novelty = np.zeros(len(units)), Novelty(float32(0), float32(0))
-    if components is not None:
-        landmarks = as_landmarks(components[:_LANDMARKS, :COMPONENTS])
-        novelty = dataclasses.replace(novelty, landmarks=landmarks, is_embedding=float32(is_embedding))
-        for part in chunk_slices(len(units), _LANDMARKS):
-            distances = landmarks.distances_to_others(components[part], units[part], units[:_LANDMARKS])
-            nearness[part] = novelty.nearness(components[part], distances)
-        nearness[nearness < -0.5 * OUT_OF_REACH**0.5] = 0  # Every landmark is of the row's own unit.
+    """The rows are in random order, and `scores` are their two logit scores. A stored mean has `size` rows or more."""
+    found: tuple[Novelty, np.ndarray] | None = None
+    if components is not None and size == 1:
+        found = _nearness_to_rows(components, is_embedding, units)
+    elif components is not None:
+        found = _nearness_to_means(components, is_embedding, units, size)
+    novelty, nearness = found or (Novelty(float32(0), float32(0)), np.zeros(len(units)))
     scales = float32([[_inverse_spread(score), _inverse_spread(nearness)] for score in scores])
     levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
     quantiles = [
         [
-            np.quantile(typicality, levels, weights=weights, method="inverted_cdf")
+            quantiles_of_means(typicality, weights, units, levels, size)
             for typicality in (score * score_scale, score * score_scale + nearness * nearness_scale)
         ]
         for score, (score_scale, nearness_scale) in zip(scores, scales, strict=True)

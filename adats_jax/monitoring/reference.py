@@ -7,11 +7,12 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Float
 
+from adats_jax.inputs.anonymity import quantiles_of_means, without_rare_classes
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
 from adats_jax.monitoring.covariate_shift import ResidualTest, fit_residual_test, probabilities_and_entropy
 from adats_jax.monitoring.label_shift import balancing_weights, reweighted
-from adats_jax.monitoring.novelty import COMPONENTS, Novelty, fit_novelty
+from adats_jax.monitoring.novelty import Novelty, fit_novelty
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.projection import Features, Projected, Projection
 from adats_jax.numerics.softmax import Logits, PerRow
@@ -89,17 +90,18 @@ def fit_reference(
     rng: np.random.Generator,
     *,
     has_raw_logits: bool,
-    store_features: bool,
+    rows_in_a_mean: int,
 ) -> Reference:
     """The groups of `outputs` are its independent units, and `log_odds` those of their confidence at `temperature`."""
     assert outputs.groups is not None
     rows, classes = rng.permutation(len(outputs))[:MAX_ROWS], outputs.num_classes
     novelty = fit_novelty(
         (log_odds[rows], outputs.logits.max(axis=1)[rows] / temperature),
-        projected.components[rows] if projected is not None and store_features else None,
+        None if projected is None else projected.components[rows],
         projection is not None and projection.is_embedding,
         outputs.groups[rows],
         outputs.row_weights[rows],
+        rows_in_a_mean,
     )
 
     rows = rows[: sample_size(classes, MAX_ROWS)]
@@ -111,7 +113,9 @@ def fit_reference(
     class_weights = balancing_weights(plain, weights, counts, PRIOR_ROWS)
     corrected = reweighted(plain, class_weights, out=plain)
     shares, accuracy = weights @ corrected / weights.sum() + 1e-12, np.average(predicted == labels, weights=weights)
-    threshold = np.quantile(entropies, accuracy, weights=weights, method="inverted_cdf") * (1 + 1e-4)
+    units = outputs.groups[rows]
+    threshold = quantiles_of_means(entropies, weights, units, np.array([accuracy]), rows_in_a_mean)[0] * (1 + 1e-4)
+    shown = without_rare_classes(labels, units, classes, rows_in_a_mean)
     reference = Reference(
         temperature=temperature,
         class_weights=float32(class_weights),
@@ -123,7 +127,7 @@ def fit_reference(
         entropy_threshold=float32(threshold),
         share_below_threshold=float32(np.average(entropies <= threshold, weights=weights)),
         columns=float32(columns),
-        logit_test=fit_residual_test(of_logits, corrected, labels, weights),
+        logit_test=fit_residual_test(of_logits, corrected, shown, weights),
         novelty=novelty,
         has_raw_logits=float32(1) if has_raw_logits else None,
     )
@@ -132,6 +136,6 @@ def fit_reference(
     of_features = covariate_shift.feature_measurements(*projected.take(rows))
     return dataclasses.replace(
         reference,
-        projection=dataclasses.replace(projection, basis=np.ascontiguousarray(projection.basis[:, :COMPONENTS])),
-        feature_test=fit_residual_test(of_features, corrected, labels, weights),
+        projection=projection,
+        feature_test=fit_residual_test(of_features, corrected, shown, weights),
     )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.inputs.names import as_text, listing
+from adats_jax.limits import MIN_ROWS_IN_A_MEAN
 from adats_jax.monitoring.bias import class_outcomes, class_phrase
 from adats_jax.numerics.tally import Tally, errors_by_chance
 
@@ -14,9 +15,11 @@ _FALSE_ALARMS = 0.05  # For all segments together. The tests of confidence get h
 _NAMED = 5  # More would bury the worst; the table has them all.
 
 
-def segment_outcomes(probabilities: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def segment_outcomes(
+    probabilities: np.ndarray, labels: np.ndarray, positive: int = 1
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """As `class_outcomes`, with a last column for the confidence if there is one label a row."""
-    classes, said, outcomes = class_outcomes(probabilities, labels)
+    classes, said, outcomes = class_outcomes(probabilities, labels, positive)
     if labels.ndim == 2:
         return classes, said, outcomes
     confidence, correct = probabilities.max(axis=1), probabilities.argmax(axis=1) == labels
@@ -62,6 +65,11 @@ def judge_segments(classes: np.ndarray, totals: Tally, class_names: tuple[str, .
     return judged
 
 
+def large_enough_to_show(segments: Mapping[Any, dict[str, Any]]) -> dict[Any, dict[str, Any]]:
+    """For a report, which gets passed around. The name and the scores of a tiny segment may be one person's."""
+    return {name: one for name, one in segments.items() if one["rows"] >= MIN_ROWS_IN_A_MEAN}
+
+
 def worst_first(segments: Mapping[Any, Mapping[str, Any]]) -> list[Any]:
     return sorted(segments, key=lambda name: -segments[name]["miscalibration"])
 
@@ -74,7 +82,7 @@ def segments_verdict(segments: Mapping[Any, Mapping[str, Any]]) -> str:
         return f"Of {count}, none is off beyond chance."
     named = " ".join(f"In {listing([as_text(name)])}, {segments[name]['finding']}." for name in off[:_NAMED])
     more = f" Also off: {listing([as_text(name) for name in off[_NAMED:]])}." if off[_NAMED:] else ""
-    advice = "Passing that column as a feature, with the method auto, can mend this."
+    advice = "Passing that column as a feature can mend this."
     if all(segments[name]["is_like_the_rest"] for name in off):
-        advice = "The other rows are off in the same way, so first calibrate them all, with the method auto."
+        advice = "The other rows are off in the same way, so first calibrate them all, with the default method."
     return f"Of {count}, {len(off):,} {'is' if len(off) == 1 else 'are'} off beyond chance. {named}{more} {advice}"

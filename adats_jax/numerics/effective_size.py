@@ -5,6 +5,8 @@
 
 import numpy as np
 
+from adats_jax.numerics.cells import cell_sums
+
 
 def _unit_weights(weights: np.ndarray, units: np.ndarray | None) -> np.ndarray:
     return weights.astype(np.float64) if units is None else np.bincount(units, weights)
@@ -30,6 +32,17 @@ def running_effective_size(weights: np.ndarray, units: np.ndarray) -> np.ndarray
 def effective_weights(weights: np.ndarray, units: np.ndarray | None = None) -> np.ndarray:
     """The weights, scaled to add up to their effective size, so that they can be set against a prior."""
     return (weights * (effective_size(weights, units) / weights.sum(dtype=np.float64))).astype(np.float32)
+
+
+def design_effect(residuals: np.ndarray, weights: np.ndarray, units: np.ndarray) -> float:
+    """Kish's design effect: how many times more a sum of residuals varies than it would if each row were a unit.
+
+    It is 10 if each row comes ten times, and near 1 for groups whose rows err independently.
+    """
+    if np.bincount(units).max() == 1:
+        return 1.0
+    weighted = weights[:, None] * (residuals - np.average(residuals, axis=0, weights=weights))
+    return max(1.0, float(np.square(cell_sums(weighted, units)).sum() / (np.square(weighted).sum() + 1e-30)))
 
 
 def standard_error(values: np.ndarray, weights: np.ndarray, units: np.ndarray) -> float:

@@ -1,4 +1,4 @@
-"""Calibration rows kept as points, to measure how near a new row is to them."""
+"""Points among the calibration rows, to measure how near a new row is to them."""
 
 import numpy as np
 from jaxtyping import Float

@@ -11,9 +11,9 @@ from adats_jax.runtime.records import AnyArray, float32, namespace, weights_reco
 Features = Float[AnyArray, "rows width"]
 Components = Float[AnyArray, "rows components"]
 
-_MAX_COMPONENTS = 256  # Bounds the cost of a prediction, most of which is this projection.
+_MAX_COMPONENTS = 128  # Bounds the cost of a prediction, most of which is this projection.
 _ROWS_PER_COMPONENT = 8  # With fewer, components fit the calibration rows and miss new ones.
-SAMPLE_ROWS = 8192  # 32 rows for each component.
+SAMPLE_ROWS = 8192  # 64 rows for each component.
 _POWER_ITERATIONS = 2  # Only the subspace matters here, and not the order of its axes.
 _NARROWEST_EMBEDDING = 32  # Networks seldom have a narrower last layer; tables often do.
 _TABLE_LIMIT = 10.0  # In standard deviations. It keeps one wild value from swamping every distance.

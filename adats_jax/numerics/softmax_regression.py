@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from adats_jax.numerics.softmax import at_labels, flushed_exp, log_softmax
+from adats_jax.numerics.softmax import flushed_exp, log_softmax, unmasked
 from adats_jax.runtime.records import float32
 
 LOWEST_LOG = -30.0  # Smaller probabilities are raised to this, so that their products are not slow denormal numbers.
@@ -22,7 +22,7 @@ class SoftmaxRegression(NamedTuple):
 
     offset: np.ndarray
     predictors: np.ndarray  # Stacked on a first axis.
-    labels: np.ndarray
+    targets: np.ndarray  # One-hot labels, which may be smoothed.
     penalties: np.ndarray  # The precision of each parameter's Gaussian prior.
     is_nonnegative: np.ndarray
 
@@ -30,11 +30,11 @@ class SoftmaxRegression(NamedTuple):
         """Also gives the probabilities."""
         slopes, bias = np.split(float32(parameters), [len(self.predictors)])
         logs = log_softmax(self.offset + np.tensordot(slopes, self.predictors, 1) + bias.reshape(self.offset.shape[1:]))
-        nll = -weights.astype(np.float64) @ at_labels(logs, self.labels).sum(axis=1)
+        nll = -weights.astype(np.float64) @ np.einsum("rtc,rtc->r", unmasked(logs), self.targets)
         return float(nll + 0.5 * self.penalties @ parameters**2), np.asarray(flushed_exp(np.maximum(logs, LOWEST_LOG)))
 
     def _gradient(self, parameters: np.ndarray, probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        errors = (probabilities - (self.labels[..., None] == np.arange(self.offset.shape[-1]))) * weights[:, None, None]
+        errors = (probabilities - self.targets) * weights[:, None, None]
         of_slopes = self.predictors.reshape(len(self.predictors), -1) @ errors.ravel()
         return np.concatenate([of_slopes, errors.sum(axis=0).ravel()]) + self.penalties * parameters
 

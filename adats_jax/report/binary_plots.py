@@ -68,7 +68,7 @@ def _curves(predicted: SetPredictions, methods: Iterable[str], bins: int) -> dic
 
 
 def _positive_name(predicted: SetPredictions) -> str:
-    return style.short(predicted.class_name(1))
+    return style.short(predicted.class_name(predicted.outputs.positive))
 
 
 def rates_before_and_after(predicted: SetPredictions, method: str, bins: int) -> Plot:
@@ -98,11 +98,13 @@ def rates_by_method(predicted: SetPredictions, bins: int, name: str) -> Plot:
 
 
 def _draw_given_costs(axes: Axes, predicted: SetPredictions, method: str, costs: np.ndarray) -> str:
-    curve, actions = tradeoff(predicted.row_scores[method]), costs.argmin(axis=1)
+    curve = tradeoff(predicted.row_scores[method])
+    decided = predicted.mean_cost(method, costs)
+    costs = costs if predicted.outputs.positive else costs[::-1]  # The negative class's row comes first.
+    actions = costs.argmin(axis=1)
     axes.plot(
         curve.threshold, curve.cost(costs[:, actions]), color=style.INK, drawstyle="steps-post", label="one threshold"
     )
-    decided = predicted.mean_cost(method, costs)
     axes.axhline(decided, color=style.GREEN, linestyle="--", linewidth=1, label="decide")
     # Far from the best threshold the cost can be hundreds of times as high, which would flatten the rest.
     constant = (np.array([1 - curve.rate, curve.rate]) @ costs).min()

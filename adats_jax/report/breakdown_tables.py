@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from adats_jax.evaluation.predictions import COVERAGE
 from adats_jax.evaluation.scores import SCORES
 from adats_jax.inputs.names import as_text
 from adats_jax.monitoring.segments import worst_first
@@ -11,6 +12,7 @@ from adats_jax.report.table import Cell, Table, heading, percent_cell, score_cel
 _MAIN_SCORES = ("accuracy", "nll", "ece")
 _MAIN_BINARY_SCORES = ("observed_to_expected", "nll", "auroc")
 _PRINTED_SEGMENTS, _NAME_LENGTH = 20, 28  # They keep the table to a screen.
+_MAX_COVERED_CLASSES = 100
 
 
 def _with_interval(score: str, record: Mapping[str, Any]) -> Cell:
@@ -40,6 +42,27 @@ def segment_table(segments: Mapping[Any, Mapping[str, Any]], subject: str, in_fu
             f" These are {len(names)} of {len(segments):,}." * (len(names) < len(segments)) + " --json has every score."
         )
     return Table("segments", f"Segments, {subject}", guide, ["Segment", "Off", "Rows", *map(heading, scores)], body, 1)
+
+
+def coverage_table(classes: Sequence[Mapping[str, Any]], rows: Sequence[Mapping[str, Any]]) -> Table:
+    """`rows` are those of the comparison, whose first set the `classes` are of."""
+    own = next(row for row in rows if row["method"] == classes[0]["method"])
+    body: list[list[Cell]] = [
+        [
+            str(one["class"]),
+            f"{one['rows']:,}",
+            percent_cell(one["coverage"], 1),
+            percent_cell(one["coverage_per_class"], 1),
+        ]
+        for one in classes[:_MAX_COVERED_CLASSES]
+    ]
+    guide = (
+        f"Sets promise {COVERAGE:.0%} over all rows, which a rare class can miss by far; the least covered come first. "
+        "With per_class=True (--per-class) they promise it for each class, and hold "
+        f"{own['set_size_per_class']:.2f} classes on average in place of {own['set_size']:.2f}."
+    )
+    columns = ["True class", "Rows", "Coverage %", "With per_class %"]
+    return Table("coverage", f"Each class's coverage, with {own['method']}", guide, columns, body, 1)
 
 
 def class_table(classes: Sequence[Mapping[str, Any]]) -> Table:

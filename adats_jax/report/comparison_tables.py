@@ -5,7 +5,6 @@ from typing import Any
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.evaluation.predictions import COVERAGE, UNCALIBRATED
 from adats_jax.evaluation.unknown_rows import KNOWN_KEPT, NOVELTY
-from adats_jax.inputs.costs import COMMON_POSITIVES
 from adats_jax.report.table import Cell, Number, Table, heading, percent_cell, score_cell
 
 _SHOWN = ("accuracy", "nll", "ece")
@@ -35,8 +34,7 @@ def _positive_table(rows: list[dict[str, Any]], index: int) -> Table:
         "probabilities are too extreme; both are best at 1. With rare positives, accuracy and ECE say little."
     )
     name, rate = rows[0]["positive_class"], rows[0]["positive_rate"]
-    if rate > COMMON_POSITIVES and isinstance(name, str):
-        guide += " These scores are of the common class. For the other's, name it last in class_names (--class-names)."
+    guide += " To score the other class, name it as positive (--positive)." * (name != "yes" and isinstance(name, str))
     title = f"The positive class, {name}, on {rows[0]['dataset']}, at a rate of {100 * rate:.3g}%"
     columns = ["Method", *map(heading, _BINARY)]
     return Table(f"positive_{index}", title, guide, columns, body, 1)
@@ -116,7 +114,15 @@ def detection_table(rows: list[dict[str, Any]]) -> Table:
     return Table("ood", title, guide, ["Method", "AUROC %", f"FPR{100 * KNOWN_KEPT:.0f} %"], body, 1)
 
 
-def plain_answers(rows: list[dict[str, Any]], recommended: str, headline: str) -> dict[str, dict[str, str]]:
+def _least_covered(method: str, coverage: list[dict[str, Any]]) -> str:
+    if not coverage or coverage[0]["method"] != method:
+        return ""
+    return f", and {coverage[0]['coverage']:.0%} for its worst class, {coverage[0]['class']}"
+
+
+def plain_answers(
+    rows: list[dict[str, Any]], recommended: str, headline: str, coverage: list[dict[str, Any]]
+) -> dict[str, dict[str, str]]:
     """What a non-specialist asks, and the answer before calibration and with the methods that the headline names."""
     answers: dict[str, dict[str, str]] = {}
     by_method = {row["method"]: row for row in rows if row["dataset"] == rows[0]["dataset"]}
@@ -126,7 +132,8 @@ def plain_answers(rows: list[dict[str, Any]], recommended: str, headline: str) -
         at_90 = row["accuracy_at_90"]
         own = {}
         if "positive_rate" in row:
-            question = f"Of 10,000 rows, {10_000 * row['positive_rate']:,.0f} are positive. How many does it expect?"
+            count = f"{10_000 * row['positive_rate']:,.0f}"
+            question = f"Of 10,000 rows, {count} are of class {row['positive_class']}. How many does it expect?"
             own[question] = f"{10_000 * row['mean_probability']:,.0f}"
         if "cost" in row:
             own["What does a row cost, if it takes the action that seems cheapest?"] = f"{row['cost']:,.4g} on average"
@@ -142,6 +149,7 @@ def plain_answers(rows: list[dict[str, Any]], recommended: str, headline: str) -
             )
             own[f"How long is a short list that should hold the true class {COVERAGE:.0%} of the time?"] = (
                 f"{row['set_size']:.2f} classes on average; it did {row['coverage']:.1%} of the time"
+                + _least_covered(method, coverage)
             )
         own["How often is its first choice right?"] = f"{row['accuracy']:.1%} of the time"
         for question, answer in own.items():

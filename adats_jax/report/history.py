@@ -7,7 +7,7 @@ import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.limits import POOLED_PERIODS
-from adats_jax.monitoring.segments import segments_verdict, worst_first
+from adats_jax.monitoring.segments import large_enough_to_show, segments_verdict, worst_first
 from adats_jax.monitoring.selection import WELL_REPRESENTED
 from adats_jax.report.table import Cell, Number, Table
 
@@ -35,8 +35,9 @@ def _mean(history: History, field: str) -> float | None:
 
 
 def _newest_with_segments(history: History) -> dict[str, Any] | None:
-    """The newest period that has segments and labels, or else just segments."""
-    having = [one for one in history if "segments" in one]
+    """The newest period that has segments and labels, or else just segments. Tiny segments are left out."""
+    shown = [one | {"segments": large_enough_to_show(one["segments"])} for one in history if "segments" in one]
+    having = [one for one in shown if one["segments"]]
     return next(reversed([one for one in having if one["labelled"]] or having), None)
 
 

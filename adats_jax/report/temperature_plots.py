@@ -13,20 +13,22 @@ from adats_jax.report.style import Plot
 
 _MAX_CLASSES = 10  # More names would overlap on the map.
 _MAX_EMBEDDED_ROWS = 800  # t-SNE takes a few seconds for this many.
+_TYPICAL_ROWS = 25  # Their mean is drawn, so that the report shows nobody's own row.
 _PAIR_LOOKS = ((style.INK, "-"), (style.INK, "--"), (style.GREY, "-"), (style.GREY, "--"))
 
 
 def softmax_at_temperatures(predicted: SetPredictions) -> Plot:
     confidence = predicted.row_scores[UNCALIBRATED].confidence
-    logits = predicted.outputs.logits[np.argmin(np.abs(confidence - 0.7))]
-    classes = np.argsort(-logits)[:6]
+    rows = np.argsort(np.abs(confidence - 0.7))[:_TYPICAL_ROWS]
+    logits = np.sort(predicted.outputs.logits[rows], axis=1)[:, ::-1].mean(axis=0)
+    classes = np.arange(min(6, len(logits)))
     figure, axes = style.panels(3, 3, 2.0, sharey=True)
     for panel, temperature in zip(axes, (0.1, 1, 10), strict=True):
         panel.barh(range(len(classes)), softmax(logits / temperature)[classes], color=style.GREY)
         panel.set(title=f"T = {temperature}", xlim=(0, 1), xlabel="probability")
-    axes[0].set_yticks(range(len(classes)), [style.short(predicted.class_name(label)) for label in classes])
+    axes[0].set_yticks(range(len(classes)), [f"choice {rank + 1}" for rank in classes])
     axes[0].invert_yaxis()
-    guide = "One row's likeliest classes. A higher temperature spreads the probability and never changes the order."
+    guide = "A typical unsure row. A higher temperature spreads the probability and never changes the order."
     return Plot("softmax", "What a temperature does", guide, figure)
 
 

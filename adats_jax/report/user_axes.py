@@ -9,7 +9,7 @@ from adats_jax.evaluation.binary_curves import rate_curve
 from adats_jax.evaluation.curves import row_curves
 from adats_jax.evaluation.scores import score_rows
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.checks import check_targets, learn_schema
+from adats_jax.inputs.checks import check_targets, learn_schema, with_positive
 from adats_jax.inputs.independence import dense_codes
 from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL
 
@@ -48,8 +48,8 @@ def plot_reliability(
         label: the curve's entry in a legend.
         color: by default, the axes' next colour.
         band: shade where a calibrated bin's accuracy lies 19 times in 20; with `positive`, draw each rate's interval.
-        positive: draw the rate of class 1 against its probability instead, on log-odds axes. It needs two classes,
-            and is the default if one of them has under a tenth of the rows.
+        positive: draw the rate of the positive class, as `evaluate` chooses it, against its probability instead, on
+            log-odds axes. It needs two classes, and is the default if one of them has under a tenth of the rows.
         class_names: as for `evaluate`.
         ignore_label: as for `evaluate`.
         groups: an id shared by rows that are not independent, which widens the band.
@@ -66,10 +66,14 @@ def plot_reliability(
     """
     from adats_jax.report.binary_plots import draw_rates, rate_limits
     from adats_jax.report.reliability import draw_curve
+    from adats_jax.report.style import short
 
     rows, schema = learn_schema(None, probabilities, None, labels, class_names, ignore_label, False)
     targets = check_targets(rows, schema, labels, ignore_label, groups, sample_weight)
-    scored, _ = score_rows(lambda part: rows.probabilities(targets.source(part)), targets.labels, targets.weights, bins)
+    column = with_positive(schema, None, targets).positive_column
+    scored, _ = score_rows(
+        lambda part: rows.probabilities(targets.source(part)), targets.labels, targets.weights, bins, column
+    )
     units = np.arange(len(targets.labels)) if targets.groups is None else dense_codes(targets.groups)
     if positive is None:
         positive = schema.num_classes == 2 and np.bincount(targets.labels, minlength=2).min() < _RARE * len(units)
@@ -85,7 +89,8 @@ def plot_reliability(
         if ax.get_xscale() == "logit":  # An earlier curve stays in view.
             limits = min(limits[0], ax.get_xlim()[0]), max(limits[1], ax.get_xlim()[1])
         draw_rates(ax, curve, color, label, limits, band)
-        ax.set(xlabel=ax.get_xlabel() or "probability", ylabel=ax.get_ylabel() or "observed rate")
+        of_class = "" if schema.class_names is None else f" of {short(schema.class_names[column])}"
+        ax.set(xlabel=ax.get_xlabel() or f"probability{of_class}", ylabel=ax.get_ylabel() or "observed rate")
         return ax
     draw_curve(ax, row_curves(scored, units, int(bins)), color, label, band)
     ax.set(xlabel=ax.get_xlabel() or "confidence", ylabel=ax.get_ylabel() or "accuracy")

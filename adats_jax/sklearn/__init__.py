@@ -23,7 +23,10 @@ from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.methods import DEFAULT_METHOD, find_method
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.groups import check_weights
+from adats_jax.inputs.positive import choose_positive
+from adats_jax.inputs.schema import Schema
 from adats_jax.runtime.gpu_memory import allocate_as_needed
 from adats_jax.sklearn.outputs import as_table, class_scores, logit_scale, scaled, usable_columns
 from adats_jax.sklearn.wrappers import has_own_threshold, last_steps_input, transforms_with_labels
@@ -89,6 +92,8 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         features: by default, the input of the pipeline's last step, or else `X`. Or a function of `X`, or False.
         n_jobs: how many folds to fit at once.
         random_state: the seed of the calibrator.
+        positive: the class that the calibrators' `flag` looks for, as for `adats_jax.fit`.
+        store_features: as for `adats_jax.fit`.
 
     Attributes:
         classes_: the classes, in the order of the columns of `predict_proba`.
@@ -102,6 +107,9 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         (1000, 4)
     """
 
+    # For pickles that were made without these two.
+    positive: int | str | None = None
+    store_features = False
     __metadata_request__fit = {"groups": True}  # As a group splitter does, it takes them without being asked to.
 
     def __init__(
@@ -113,9 +121,13 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         *,
         n_jobs: int | None = None,
         random_state: int | None = 0,
+        positive: int | str | None = None,
+        store_features: bool = False,
     ) -> None:
         self.estimator, self.method, self.cv, self.features = estimator, method, cv, features
         self.n_jobs, self.random_state = n_jobs, random_state
+        self.positive = positive
+        self.store_features = store_features
 
     def _base(self) -> Any:
         if self.estimator is not None:
@@ -164,10 +176,15 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         arguments: Any = scaled(scores, scale) | {
             name: values[rows] for name, values in per_row.items() if values is not None
         }
-        table, seed = as_table(features, reducer, columns), self.random_state or 0
-        return _Member(
-            estimator, reducer, fitting.fit(**arguments, features=table, method=self.method, seed=seed), columns, scale
+        calibrator = fitting.fit(
+            **arguments,
+            features=as_table(features, reducer, columns),
+            method=self.method,
+            seed=self.random_state or 0,
+            positive=self._positive_column,
+            store_features=self.store_features,
         )
+        return _Member(estimator, reducer, calibrator, columns, scale)
 
     def fit(
         self,
@@ -214,6 +231,8 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             raise InputError(f"y has the label {unknown!r}, which the frozen classifier does not know")
         per_row = {"labels": np.array([index[name] for name in labels.tolist()]), "sample_weight": weights}
         per_row["groups"] = groups
+        schema = Schema(len(self.classes_), class_names=check_class_names(self.classes_))
+        self._positive_column = choose_positive(self.positive, schema, per_row["labels"], weights)
         if is_frozen:
             self._members = [self._calibrate(final, class_scores(final, X, self.classes_), X, per_row, everything)]
         else:

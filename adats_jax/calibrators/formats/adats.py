@@ -33,7 +33,7 @@ from adats_jax.monitoring.adaptation import Adjustment
 from adats_jax.monitoring.multilabel import LabelReference
 from adats_jax.monitoring.reference import Reference
 
-VERSION = 4
+VERSION = 5
 MAX_BYTES = 2**31  # Far above what any method writes. A file is read whole, so a larger one is refused first.
 _HEADER_KEY = "adats"
 # The scaler's arrays have no prefix, and those of each other part have a + and its name.
@@ -46,7 +46,13 @@ _PARTS = {
     "flags": Flags,
     "label_reference": LabelReference,
 }
-_LEGACY_MODULES = {"cross-fitted": "vae", "adaptive": "rescaled", "fused": "rescaled"}  # By kind of scaler.
+_LEGACY_MODULES = {  # By kind of scaler.
+    "cross-fitted": "vae",
+    "adaptive": "rescaled",
+    "fused": "rescaled",
+    "stacked-temperature": "ridge",
+    "stacked-posterior": "ridge",
+}
 # Patterns in the paths of version 2, and what later versions have in their place.
 _RENAMED_SINCE_2 = {
     r"^\+preparation/": "+preprocessing/",

@@ -81,7 +81,8 @@ def _baseline(description: str, module: str, function: str) -> Method:
     return Method(description, f"{__name__}.baselines.{module}", function, only_if_named=True)
 
 
-DEFAULT_METHOD = "adats"
+DEFAULT_METHOD = "auto"
+ADATS_METHOD = "adats"
 FUSED_METHOD = "adats-fused"
 BASELINE_METHOD = "temperature"
 AUGMENTED_SUFFIX = "+augmented"
@@ -117,7 +118,7 @@ METHODS = {
         "fit_adats",
         takes_features=True,
         takes_augmented=True,
-        revision=3,
+        revision=4,
         takes_multilabel=True,
     ),
     "adats-fused": Method(
@@ -127,15 +128,16 @@ METHODS = {
         takes_features=True,
         may_change_class=True,
         takes_augmented=True,
-        revision=4,
+        revision=5,
         takes_multilabel=True,
     ),
     "auto": Method(
-        "adats, or adats-fused if keeping the class leaves the probabilities biased",
+        "adats if keeping the class costs next to nothing, and otherwise adats-fused",
         f"{__name__}.adaptive.crossfit",
         "fit_auto",
         takes_features=True,
         takes_augmented=True,
+        revision=2,
         takes_multilabel=True,
         only_if_named=True,
     ),

@@ -1,42 +1,40 @@
-"""Fitting `adats` and `adats-fused`, which are kept only if they beat one temperature out of fold, and `auto`.
+"""Fitting `adats`, `adats-fused` and `auto`. They are one stack, and differ in what they make of its posterior.
 
 docs/methods.md has the formulas, in the order of the steps here.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.tree_util import Partial
 
-from adats_jax.calibrators.folds import MIN_BLOCKS, fold_blocks
-from adats_jax.calibrators.methods import DEFAULT_METHOD, FUSED_METHOD
+from adats_jax.calibrators.folds import fold_blocks
+from adats_jax.calibrators.methods import ADATS_METHOD, FUSED_METHOD
 from adats_jax.calibrators.methods.adaptive.model import (
     StackedPosterior,
     StackedTemperature,
+    for_stack,
     from_stack,
     nearest_factor,
     tempered_logs,
+    with_floor,
 )
 from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation, fit_detector, mixed, with_severity
 from adats_jax.calibrators.methods.adaptive.pooling import MAX_COLUMNS, Pooling
 from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, Predictors, fit_stack
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet, build_stacking_set
-from adats_jax.calibrators.methods.baselines.linear import fit_vector
 from adats_jax.calibrators.out_of_fold import OutOfFold, one_temperature_results, row_results
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.errors import InputError
-from adats_jax.limits import MAX_FLAGGED_CLASSES
-from adats_jax.numerics.effective_size import effective_size, errors_for_95_percent, standard_error
-from adats_jax.numerics.softmax import Logits, scale
+from adats_jax.numerics.effective_size import errors_for_95_percent, standard_error
+from adats_jax.numerics.softmax import Logits, PerRow, flushed_exp, log_softmax, scale, unmasked
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import AnyArray, float32
 
-_MIN_MISTAKES = 25  # Some three for each weight of the stack. With fewer, a lucky fit can do real harm.
-# The gain must be over 1 + 300 / n standard errors, and 3.5 at most. With few rows a handful of mistakes decides the
-# gain, and its standard error is then too small. Chosen on the calibration rows of the sets in docs/results.md.
-_EXTRA_ERRORS_TIMES_SIZE, _MOST_ERRORS = 300, 3.5
-_PRIOR_LOG_ODDS, _BISECTIONS = (-5.0, 3.0), 7  # From a gate that is nearly always shut to one nearly always open.
+_NEGLIGIBLE_COST = 0.005  # Of the NLL. `auto` keeps the predicted class if that costs less; a seed moves NLL as much.
+_PRIOR_LOG_ODDS = (-5.0, 3.0)  # From a gate that is nearly always shut to one nearly always open.
+_BISECTIONS = 7
 # With augmented rows, clean rows may end up as far behind one temperature as they were ahead. These two bounds on that
 # are shares of its NLL, and were set on cifar10-resnet20's corruptions.
 _LEAST_COST = 0.002  # This much is spent even if there was no gain.
@@ -54,16 +52,33 @@ def _tempered_results(
     temperature: AnyArray, pooling: Pooling | None, logits: Logits, labels: AnyArray, correction: Logits
 ) -> tuple:
     logs = tempered_logs(temperature, logits)
-    correction = from_stack(pooling, correction, logs)
-    results = row_results(scale(logs, 1 / nearest_factor(logs, correction, stop_early=True)), labels)
-    return results, None if pooling is not None else (logs + correction).argmax(axis=-1) != logs.argmax(axis=-1)
+    factor = nearest_factor(logs, from_stack(pooling, correction, logs), stop_early=True)
+    return row_results(scale(logs, 1 / factor), labels)
 
 
 def _fused_results(
-    temperature: AnyArray, pooling: Pooling | None, logits: Logits, labels: AnyArray, correction: Logits
+    floor: AnyArray,
+    temperature: AnyArray,
+    pooling: Pooling | None,
+    logits: Logits,
+    labels: AnyArray,
+    correction: Logits,
 ) -> tuple:
     logs = tempered_logs(temperature, logits)
-    return row_results(logs + from_stack(pooling, correction, logs), labels), None
+    correction = with_floor(floor, for_stack(pooling, logs), correction)
+    return row_results(logs + from_stack(pooling, correction, logs), labels)
+
+
+def _divergence_and_entropy(
+    temperature: AnyArray, pooling: Pooling | None, logits: Logits, correction: Logits
+) -> tuple[PerRow, PerRow]:
+    """The KL divergence from the posterior to the nearest tempered softmax, and the posterior's entropy."""
+    logs = tempered_logs(temperature, logits)
+    correction = from_stack(pooling, correction, logs)
+    posterior = log_softmax(logs + correction)
+    nearest = log_softmax(scale(logs, 1 / nearest_factor(logs, correction, stop_early=True)))
+    entropy = -(flushed_exp(posterior) * unmasked(posterior)).sum(axis=-1)
+    return -(flushed_exp(posterior) * unmasked(nearest)).sum(axis=-1) - entropy, entropy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +99,10 @@ class _CrossValidation:
     def results(self, correction: AnyArray, copy: int = 0) -> OutOfFold:
         """Of the method, given each row's out-of-fold correction."""
         outputs, rows = (self.task.sample.clean, *self.task.sample.copies)[copy], self.stacking.rows
-        function = Partial(
-            _tempered_results if self.keeps_class else _fused_results, self.task.temperature, self.stacking.pooling
-        )
-        results, is_held = map_rows(function, outputs.logits, outputs.labels[rows], correction, rows=rows)
-        return OutOfFold(rows, *results)._replace(sampling_factors=self.stacking.sampling_factors, is_held=is_held)
+        function = Partial(_tempered_results) if self.keeps_class else Partial(_fused_results, self.stacking.floor)
+        function = Partial(function, self.stacking.temperature, self.stacking.pooling)
+        results = map_rows(function, outputs.logits, outputs.labels[rows], correction, rows=rows)
+        return OutOfFold(rows, *results)._replace(sampling_factors=self.stacking.sampling_factors)
 
     def gain(self, baseline_nll: np.ndarray, nll: np.ndarray) -> _Gain:
         weights = self.stacking.weights
@@ -103,13 +117,16 @@ def _fit_perturbation(
     """Fit the detector and the second stack. Also returns the results on the clean rows and on each copy."""
     stacking, folds = validation.stacking, validation.stacking.folds
     logs = [one.logs for one in stacking.inputs]
-    projected = [one.projected for one in stacking.inputs if one.projected and validation.task.store_features]
-    detector, log_odds = fit_detector(logs, projected, stacking.weights, stacking.blocks, folds)
+    projected = [one.projected for one in stacking.inputs if one.projected]
+    detector, log_odds = fit_detector(logs, projected, stacking.weights, folds, validation.task.rows_in_a_mean)
     predictors = [with_severity(one.predictors, odds) for one, odds in zip(stacking.inputs, log_odds, strict=True)]
     copies = len(logs) - 1
     joined: Predictors = {name: np.concatenate([one[name] for one in predictors[1:]]) for name in predictors[0]}
-    labels, weights = np.tile(stacking.labels, (copies, 1)), np.tile(stacking.weights / copies, copies)
-    perturbed_stack = fit_stack(np.concatenate(logs[1:]), joined, labels, weights, np.tile(folds, copies))
+    targets = np.tile(stacking.targets, (copies, 1, 1))
+    weights = np.tile(stacking.weights / copies, copies)
+    perturbed_stack = fit_stack(
+        np.concatenate(logs[1:]), joined, targets, weights, np.tile(folds, copies), stacking.prior
+    )
     if_clean, if_perturbed = (
         [one.out_of_fold(own, folds) for own in predictors] for one in (clean_stack, perturbed_stack)
     )
@@ -129,107 +146,97 @@ def _fit_perturbation(
     return Perturbation(detector, perturbed_stack.whole, float32(low)), each
 
 
-def _why_too_few(task: Task, blocks: np.ndarray) -> str | None:
-    clean = task.sample.clean
-    if (groups := blocks.max() + 1) < MIN_BLOCKS <= len(clean):
-        return (
-            f"The rows form only {groups} independent groups, too few to check a gain on. Copies of a row are one "
-            "group, and so are the rows under one index of a leading axis, unless groups= says otherwise"
-        )
-    if np.sum(clean.logits.argmax(axis=-1) != clean.labels) < _MIN_MISTAKES:
-        return f"Under {_MIN_MISTAKES} mistakes are too few to learn from"
-    return None
+class _Stacked(NamedTuple):
+    """What `adats`, `adats-fused` and `auto` have in common."""
+
+    stacking: StackingSet
+    stack: CrossFittedStack
+    correction: np.ndarray  # Of each clean row, out of fold.
+    is_memorised: np.ndarray
 
 
-def _stacked(task: Task, blocks: np.ndarray) -> tuple[StackingSet, CrossFittedStack]:
-    """`adats` and `adats-fused` have these in common, so a comparison of the two works them out once."""
-    key = "stack", len(task.sample.copies)
-    if key not in task.cache:
-        stacking = build_stacking_set(task, blocks)
-        logs, predictors, _ = stacking.inputs[0]
-        task.cache[key] = stacking, fit_stack(logs, predictors, stacking.labels, stacking.weights, stacking.folds)
-    return task.cache[key]
-
-
-def _fall_back(task: Task, kind: type[StackedTemperature], reason: str, *notes: str, **findings: Any) -> Fitted:
-    """To one temperature; or for `adats-fused`, if that is biased, to a slope and a bias for each class."""
-    clean = task.sample.clean
-    may_rescale = kind is StackedPosterior and not clean.multilabel and clean.num_classes <= MAX_FLAGGED_CLASSES
-    if not may_rescale or task.bias().worst is None:
-        return task.fall_back(*notes, f"{reason}, so it fell back to one temperature.", **findings)
-    (fitted,) = fit_vector([task])
-    note = f"{reason}, and one temperature is biased, so it fell back to the method vector."
-    return fitted._replace(summary=dataclasses.replace(fitted.summary, notes=(*fitted.summary.notes, *notes, note)))
-
-
-def _fit(task: Task, kind: type[StackedTemperature]) -> Fitted:
+def _stacked(task: Task) -> _Stacked:
+    """It is cached, so that a comparison of the methods works it out once."""
     clean = task.sample.clean
     assert clean.groups is not None
     if clean.multilabel and clean.num_classes > MAX_COLUMNS:
         raise InputError(f"{task.summary.method} takes up to {MAX_COLUMNS:,} labels; use the method temperature")
-    blocks, is_memorised = fold_blocks(clean, clean.groups)
-    if reason := _why_too_few(task, blocks):
-        return _fall_back(task, kind, reason)
-    stacking, stack = _stacked(task, blocks)
-    notes = [] if task.projection is not None else ["No features were given, so it works from the logits alone."]
-    if len(stacking.rows) < len(task.rows.clean):
-        notes.append(f"Its stack was fitted on a sample of {len(stacking.rows):,} of the rows.")
-    if is_memorised.any():
-        notes.append(f"The gain counts nothing for the {is_memorised.mean():.0%} of rows that have a common input.")
+    key = "stack", len(task.sample.copies)
+    if key not in task.cache:
+        blocks, is_memorised = fold_blocks(clean, clean.groups)
+        stacking = build_stacking_set(task, blocks)
+        logs, predictors, _ = stacking.inputs[0]
+        stack = fit_stack(logs, predictors, stacking.targets, stacking.weights, stacking.folds, stacking.prior)
+        task.cache[key] = _Stacked(stacking, stack, stack.out_of_fold(predictors, stacking.folds), is_memorised)
+    return task.cache[key]
 
-    validation = _CrossValidation(task, stacking, keeps_class=kind is StackedTemperature, is_memorised=is_memorised)
-    baseline, perturbation = validation.baseline(), None
+
+def _fit(task: Task, keeps_class: bool, *notes: str) -> Fitted:
+    stacking, stack, correction, is_memorised = _stacked(task)
+    if task.sample.clean.features is None:
+        notes += ("No features were given, so it works from the logits alone.",)
+    if len(stacking.rows) < len(task.rows.clean):
+        notes += (f"Its stack was fitted on a sample of {len(stacking.rows):,} of the rows.",)
+    if is_memorised.any():
+        notes += (f"The gain counts nothing for the {is_memorised.mean():.0%} of rows that have a common input.",)
+
+    validation = _CrossValidation(task, stacking, keeps_class, is_memorised)
+    baseline = validation.baseline()
     if task.sample.copies:
         perturbation, (held_out, *copies) = _fit_perturbation(validation, stack, baseline)
         before = np.mean([validation.baseline(copy + 1).nll for copy in range(len(copies))], axis=0)
         after = np.mean([copy.nll for copy in copies], axis=0)
-        notes.append(f"On the augmented rows it gains {validation.gain(before, after).value:.2%}.")
-        tested = validation.gain(baseline.nll + before, held_out.nll + after)
+        notes += (f"On the augmented rows it gains {validation.gain(before, after).value:.2%}.",)
     else:
-        held_out = validation.results(stack.out_of_fold(stacking.inputs[0].predictors, stacking.folds))
-        tested = validation.gain(baseline.nll, held_out.nll)
+        perturbation = None
+        held_out = validation.results(correction)
 
     gain, error = validation.gain(baseline.nll, held_out.nll)
     reach = error * errors_for_95_percent(stacking.weights, stacking.units)
     gain, low, high = float32([gain, gain - reach, gain + reach]).tolist()  # As they would come back from `jit`.
-    findings = {"gain": gain, "gain_interval": (low, high)}
-    errors_needed = min(_MOST_ERRORS, 1 + _EXTRA_ERRORS_TIMES_SIZE / effective_size(stacking.weights, stacking.units))
-    is_clear = tested.value > errors_needed * tested.error + 1e-5
-    # A class bias is evidence enough that one temperature will not do.
-    if not (is_clear or (kind is StackedPosterior and tested.value > 0 and task.bias().worst is not None)):
-        return _fall_back(task, kind, "The folds showed no gain beyond noise", *notes, **findings)
-    scaler = kind(
-        task.temperature,
-        stack.whole,
-        stacking.pooling,
-        task.projection,
-        stacking.gaussians,
-        stacking.neighbourhood,
-        perturbation,
+    scaler = (StackedTemperature if keeps_class else StackedPosterior)(
+        temperature=stacking.temperature,
+        stack=stack.whole,
+        pooling=stacking.pooling,
+        projection=task.projection,
+        gaussians=stacking.gaussians,
+        neighbourhood=stacking.neighbourhood,
+        perturbation=perturbation,
+        root_steps=stacking.root_steps,
+        kernel_steps=stacking.kernel_steps,
+        floor=None if keeps_class else stacking.floor,
     )
-    changed = 0 if scaler.keeps_class else task.changed_rows(held_out)
-    return task.fitted(scaler, *notes, held_out=held_out, changed=changed, **findings)
+    changed = 0 if keeps_class else task.changed_rows(held_out)
+    return task.fitted(scaler, *notes, held_out=held_out, changed=changed, gain=gain, gain_interval=(low, high))
 
 
 def fit_adats(tasks: list[Task]) -> list[Fitted]:
-    return [_fit(task, StackedTemperature) for task in tasks]
+    return [_fit(task, keeps_class=True) for task in tasks]
 
 
 def fit_fused(tasks: list[Task]) -> list[Fitted]:
-    return [_fit(task, StackedPosterior) for task in tasks]
+    return [_fit(task, keeps_class=False) for task in tasks]
+
+
+def _cost_of_keeping_class(task: Task) -> float:
+    """The share of its NLL that the stack itself expects to lose by giving only a temperature. It reads no label."""
+    stacking, _, correction, _ = _stacked(task)
+    function = Partial(_divergence_and_entropy, stacking.temperature, stacking.pooling)
+    per_row = map_rows(function, task.sample.clean.logits, correction, rows=stacking.rows)
+    divergence, entropy = (np.sum(stacking.weights @ values, dtype=np.float64) for values in per_row)
+    return max(0.0, float(divergence / max(entropy, 1e-12)))
 
 
 def _fit_auto(task: Task) -> Fitted:
-    kept = _fit(task.named(DEFAULT_METHOD), StackedTemperature)
-    if (bias := task.bias(kept.held_out)).worst is None:
-        fitted, why = kept, f"auto chose {DEFAULT_METHOD}: the folds showed no class bias."
-    else:
-        fitted = _fit(task.named(FUSED_METHOD), StackedPosterior)
-        why = (
-            f"auto chose {FUSED_METHOD}, which may change the predicted class: out of fold, {DEFAULT_METHOD} "
-            f"{bias.finding(task.rows.schema.class_names)}."
-        )
-    return fitted._replace(summary=dataclasses.replace(fitted.summary, notes=(*fitted.summary.notes, why)))
+    cost = _cost_of_keeping_class(task)
+    if cost < _NEGLIGIBLE_COST:
+        why = f"auto chose {ADATS_METHOD}, which keeps the predicted class: that costs only about {cost:.2%} of NLL."
+        return _fit(task.named(ADATS_METHOD), True, why)
+    why = (
+        f"auto chose {FUSED_METHOD}, which may change the predicted class: keeping it would cost about {cost:.1%} of "
+        f"NLL. The method {ADATS_METHOD} always keeps it."
+    )
+    return _fit(task.named(FUSED_METHOD), False, why)
 
 
 def fit_auto(tasks: list[Task]) -> list[Fitted]:

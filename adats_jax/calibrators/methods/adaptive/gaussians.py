@@ -27,7 +27,7 @@ class Gaussians:
         return {"likelihood": overlap - 0.5 * sizes * sizes, "alignment": overlap / (length(whitened) * (sizes + 1e-3))}
 
 
-def one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
+def _one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
     """From (rows, tasks) to (rows, tasks * classes)."""
     return float32(labels[..., None] == np.arange(classes)).reshape(len(labels), -1)
 
@@ -38,7 +38,7 @@ def _sums(components: np.ndarray, labels: np.ndarray, weights: np.ndarray, class
     sums = np.zeros((width + columns, width + 1))
     for part in row_slices(len(labels), _ROWS_AT_ONCE):
         weighted = np.column_stack([components[part] * weights[part, None], weights[part]])
-        sums += np.column_stack([components[part], one_hot(labels[part], classes)]).T @ weighted
+        sums += np.column_stack([components[part], _one_hot(labels[part], classes)]).T @ weighted
     return sums
 
 
@@ -56,8 +56,9 @@ def _from_sums(sums: np.ndarray, tasks: int) -> Gaussians:
 def fit_gaussians(
     components: np.ndarray, labels: np.ndarray, weights: np.ndarray, folds: np.ndarray, classes: int
 ) -> tuple[Gaussians, list[Gaussians]]:
-    """The Gaussians of all rows, and for each fold those of the other folds."""
+    """The Gaussians of all rows, and for each fold those of the other folds. A label of -1 is of no class."""
     each = (folds == fold for fold in range(folds.max() + 1))
+    weights = weights * (labels >= 0).any(axis=1)
     sums = [_sums(components[rows], labels[rows], weights[rows], classes) for rows in each]
     whole, tasks = np.sum(sums, axis=0), labels.shape[1]
     return _from_sums(whole, tasks), [_from_sums(whole - own, tasks) for own in sums]

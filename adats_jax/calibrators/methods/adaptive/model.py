@@ -8,11 +8,12 @@ from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood
 from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation
 from adats_jax.calibrators.methods.adaptive.pooling import Pooling
 from adats_jax.calibrators.methods.adaptive.stack import Stack, logit_predictors
+from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, RootSteps
 from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, weights_record
 from adats_jax.numerics.matching import matching_factor
 from adats_jax.numerics.projection import Projection
-from adats_jax.numerics.softmax import PerRow, centre, log_softmax, scale, softmax
-from adats_jax.runtime.records import AnyArray
+from adats_jax.numerics.softmax import MASKED, PerRow, centre, log_softmax, scale, softmax, unmasked
+from adats_jax.runtime.records import AnyArray, namespace
 
 
 def tempered_logs(temperature: AnyArray, logits: Logits) -> Logits:
@@ -37,8 +38,15 @@ def nearest_factor(logs: Logits, correction: Logits, stop_early: bool = False) -
     return matching_factor(logs, softmax(logs + correction), stop_early)
 
 
+def with_floor(floor: AnyArray, logs: Logits, correction: Logits) -> Logits:
+    """The correction that adds `floor` to the posterior, so that no class is called impossible unless it is masked."""
+    xp = namespace(logs)
+    floored = xp.log(softmax(logs + correction) + floor)
+    return xp.where(logs == MASKED, 0.0, floored - unmasked(logs))
+
+
 @weights_record
-class StackedTemperature(Scaler, kind="stacked-temperature"):
+class StackedTemperature(Scaler, kind="nearest-temperature"):
     """Gives each row the temperature that comes nearest to the posterior."""
 
     temperature: Float[AnyArray, "*labels"]
@@ -48,6 +56,9 @@ class StackedTemperature(Scaler, kind="stacked-temperature"):
     gaussians: Gaussians | None = None
     neighbourhood: Neighbourhood | None = None
     perturbation: Perturbation | None = None
+    root_steps: RootSteps | None = None
+    kernel_steps: KernelSteps | None = None
+    floor: Float[AnyArray, "_ _"] | None = None  # Only a posterior has one.
 
     @property
     def uses_features(self) -> bool:
@@ -60,16 +71,22 @@ class StackedTemperature(Scaler, kind="stacked-temperature"):
 
     def correction(self, tempered: Logits, features: Features) -> Logits:
         logs = for_stack(self.pooling, tempered)
-        predictors, projected = logit_predictors(logs), None
+        predictors = logit_predictors(logs)
+        fitted = {} if self.root_steps is None else self.root_steps.predictors(predictors)
+        projected = None
         if self.projection is not None and self.gaussians is not None:
             projected = self.projection(features)
-            of_features = self.gaussians.predictors(projected[0])
+            fitted |= self.gaussians.predictors(projected[0])
             if self.neighbourhood is not None:
-                of_features |= self.neighbourhood.predictors(projected[0], logs.shape[-1])
-            predictors |= {name: values.reshape(logs.shape) for name, values in of_features.items()}
+                fitted |= self.neighbourhood.predictors(projected[0], logs.shape[-1])
+            if self.kernel_steps is not None:
+                fitted |= self.kernel_steps.predictors(projected[0])
+        predictors |= {name: values.reshape(logs.shape) for name, values in fitted.items()}
         correction = self.stack.correction(predictors)
         if self.perturbation is not None:
             correction = self.perturbation.correction(logs, predictors, correction, projected)
+        if self.floor is not None:
+            correction = with_floor(self.floor, logs, correction)
         return from_stack(self.pooling, correction, tempered)
 
     def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
@@ -78,7 +95,7 @@ class StackedTemperature(Scaler, kind="stacked-temperature"):
 
 
 @weights_record
-class StackedPosterior(StackedTemperature, kind="stacked-posterior"):
+class StackedPosterior(StackedTemperature, kind="posterior"):
     """Gives the posterior itself."""
 
     @property

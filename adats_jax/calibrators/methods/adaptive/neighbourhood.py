@@ -1,88 +1,103 @@
-"""Predictors from the calibration rows near a row: their votes, and a kernel ridge regression of their residuals."""
+"""The votes of the voters near a row. A voter is the mean of a few rows of one class, or if allowed a single row."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.stack import Predictors
-from adats_jax.numerics import kernel_ridge
+from adats_jax.inputs.independence import dense_codes, row_hashes
+from adats_jax.numerics.cells import cell_means, cell_sums, cut_into_cells
+from adats_jax.numerics.kernel import typical_distance
 from adats_jax.numerics.landmarks import Landmarks, as_landmarks
 from adats_jax.numerics.projection import Components
 from adats_jax.numerics.softmax import flushed_exp, largest
 from adats_jax.runtime.chunks import chunk_slices, pad_rows
 from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
 
-COMPONENTS = 128  # Half of the projection's, which halves the cost of a distance.
-_MAX_LANDMARKS = 8192  # Their components take 4 MiB.
-_MULTIPLICATIONS = 1_250_000  # The budget of one prediction, which gives some 40,000 rows a second on two cores.
-# These two were chosen out of fold on the calibration rows of the sets in docs/results.md.
-_VOTE_WIDTH = 0.12  # Of the median squared distance to the tenth neighbour.
-_VOTE_FLOOR = 0.003
-
-
-def _votes(squared_distances: AnyArray, inverse_width: AnyArray, labels: AnyArray, classes: int) -> AnyArray:
-    """log(floor + each class's share of the neighbours), which are weighted by exp(-d^2 / width)."""
-    nearness = squared_distances * -inverse_width
-    nearness = flushed_exp(nearness - largest(nearness))
-    votes = (nearness @ labels).reshape(-1, labels.shape[1] // classes, classes)
-    shares = votes / (votes.sum(axis=-1, keepdims=True) + 1e-30)
-    return namespace(shares).log(shares + _VOTE_FLOOR).reshape(-1, labels.shape[1])
+_MAX_MEANS = 1024  # Past this many, each takes more rows.
+_MAX_ROWS = 8192  # Their components take 4 MiB.
+_MULTIPLICATIONS = 1_000_000  # For the votes of single rows on one row: some 40,000 rows a second on two cores.
+# These two were chosen on the development data of docs/results.md.
+_VOTE_WIDTH = 0.1  # Of the median squared distance to the tenth nearest voter.
+_VOTE_FLOOR = 0.0003
 
 
 @weights_record
 class Neighbourhood:
     landmarks: Landmarks
-    labels: Float[AnyArray, "landmarks columns"]  # One-hot, times the row's weight.
+    labels: Float[AnyArray, "landmarks columns"]  # The weighted count of each class among a voter's rows.
     inverse_vote_width: Float[AnyArray, ""]
-    inverse_kernel_width: Float[AnyArray, ""]
-    coefficients: Float[AnyArray, "_ _"]  # Of the regression of the one-hot label less the probabilities.
+
+    def votes(self, squared_distances: AnyArray, classes: int, floor: float = _VOTE_FLOOR) -> AnyArray:
+        """log(floor + each class's share of the votes), which are weighted by exp(-d^2 / width)."""
+        columns = self.labels.shape[1]
+        nearness = squared_distances * -self.inverse_vote_width
+        votes = (flushed_exp(nearness - largest(nearness)) @ self.labels).reshape(-1, columns // classes, classes)
+        shares = votes / (votes.sum(axis=-1, keepdims=True) + 1e-30)
+        return namespace(shares).log(shares + floor).reshape(-1, columns)
 
     def predictors(self, components: Components, classes: int) -> Predictors:
-        distances = self.landmarks.squared_distances(components)
-        return {
-            "votes": _votes(distances, self.inverse_vote_width, self.labels, classes),
-            "residual_ridge": kernel_ridge.kernel(distances, self.inverse_kernel_width) @ self.coefficients,
-        }
+        return {"votes": self.votes(self.landmarks.squared_distances(components), classes)}
 
 
-def landmark_count(projection_size: int, columns: int) -> int:
-    """As many as the budget allows, after the projection, the class Gaussians and the regression."""
-    left = _MULTIPLICATIONS - projection_size - 2 * kernel_ridge.LANDMARKS * columns
-    return min(_MAX_LANDMARKS, max(2 * kernel_ridge.LANDMARKS, left // (COMPONENTS + columns) // 256 * 256))
+class _Voters(NamedTuple):
+    points: np.ndarray
+    counts: np.ndarray
+
+    def neighbourhood(self, inverse_width: np.ndarray) -> Neighbourhood:
+        landmarks = as_landmarks(self.points)
+        return Neighbourhood(landmarks, pad_rows(self.counts, len(landmarks.squared_lengths)), inverse_width)
+
+
+def _single_rows(components: np.ndarray, counts: np.ndarray) -> _Voters:
+    most = np.clip(_MULTIPLICATIONS // (components.shape[1] + counts.shape[1]), 2 * _MAX_MEANS, _MAX_ROWS)
+    return _Voters(components[:most], counts[:most])
+
+
+def _means(components: np.ndarray, counts: np.ndarray, parts: np.ndarray, size: int) -> _Voters:
+    """Means of at least `size` distinct rows, all from one of the `parts`."""
+    if not len(components):
+        return _Voters(components, counts)
+    copies = dense_codes(row_hashes(np.column_stack([components, float32(parts)])))
+    distinct = np.unique(copies, return_index=True)[1]
+    cells = cut_into_cells(components[distinct], max(size, -(-len(distinct) // _MAX_MEANS)), parts[distinct])
+    is_large = np.bincount(cells) >= size
+    return _Voters(cell_means(components[distinct], cells)[is_large], cell_sums(counts, cells[copies])[is_large])
 
 
 def fit_neighbourhood(
-    sets: Sequence[np.ndarray],
-    hot: np.ndarray,
-    probabilities: AnyArray,
-    weights: np.ndarray,
-    blocks: np.ndarray,
-    count: int,
-) -> tuple[Neighbourhood, list[Predictors]]:
+    sets: Sequence[np.ndarray], hot: np.ndarray, weights: np.ndarray, folds: np.ndarray, size: int
+) -> tuple[Neighbourhood | None, list[Predictors]]:
     """`sets` are the components of the clean rows, in random order, and then of each perturbed copy of them.
 
-    Also returns the predictors of each set, with the labels of each row's own block left out.
+    Also returns the out-of-fold predictors of each set. There are none if the rows are too few to give voters.
     """
-    landmarks, classes = as_landmarks(sets[0][:count, :COMPONENTS]), probabilities.shape[-1]
-    size = len(landmarks.squared_lengths)
-    labels = pad_rows(hot[:count] * weights[:count, None], size)
-    distances = landmarks.distances_to_others(sets[0][:512], blocks[:512], blocks[:count])
-    tenth_neighbour = kernel_ridge.typical_distance(np.partition(distances, 9, axis=1)[:, 9])
-    inverse_vote_width = float32(1 / (_VOTE_WIDTH * tenth_neighbour))
+    _, tasks, classes = hot.shape
+    counts = (hot * weights[:, None, None]).reshape(len(hot), -1)
+    # With several labels a row, few rows would share them all, so a mean then takes rows whatever their labels.
+    parts = hot[:, 0].argmax(axis=-1) if tasks == 1 else np.zeros(len(hot), int)
 
-    def votes(components: np.ndarray) -> np.ndarray:
-        parts = chunk_slices(len(blocks), size)
-        apart = (landmarks.distances_to_others(components[part], blocks[part], blocks[:count]) for part in parts)
-        return np.concatenate([_votes(one, inverse_vote_width, labels, classes) for one in apart])
+    def voters(rows: np.ndarray) -> _Voters:
+        rows = rows & counts.any(axis=1)
+        if size == 1:
+            return _single_rows(sets[0][rows], counts[rows])
+        return _means(sets[0][rows], counts[rows], parts[rows], size)
 
-    inverse_kernel_width = kernel_ridge.fit_inverse_width(distances)
-    centres = as_landmarks(sets[0][: kernel_ridge.LANDMARKS, :COMPONENTS])
-    kernels = [np.asarray(kernel_ridge.kernel(centres.squared_distances(one), inverse_kernel_width)) for one in sets]
-    residuals = hot - np.reshape(probabilities, hot.shape)
-    coefficients, regressions = kernel_ridge.fit_ridge(kernels, residuals, weights, blocks)
-    predictors: list[Predictors] = [
-        {"votes": votes(components), "residual_ridge": regression}
-        for components, regression in zip(sets, regressions, strict=True)
-    ]
-    return Neighbourhood(landmarks, labels, inverse_vote_width, inverse_kernel_width, coefficients), predictors
+    # The means are made afresh for each fold: a row that had helped to shape them would find its own class too near.
+    by_fold = [voters(folds != fold) for fold in range(folds.max() + 1)]
+    if not all(len(one.points) for one in by_fold):
+        return None, [{} for _ in sets]
+    distances = np.sort(as_landmarks(by_fold[0].points).squared_distances(sets[0][folds == 0][:512]), axis=1)
+    tenth_nearest = typical_distance(distances[:, min(10, len(by_fold[0].points)) - 1])
+    inverse_width = float32(1 / (_VOTE_WIDTH * tenth_nearest))
+
+    votes = np.empty((len(sets), *counts.shape), np.float32)
+    for fold, others in enumerate(by_fold):
+        neighbourhood = others.neighbourhood(inverse_width)
+        own = np.flatnonzero(folds == fold)
+        for part in chunk_slices(len(own), len(others.points)):
+            for index, components in enumerate(sets):
+                votes[index, own[part]] = neighbourhood.predictors(components[own[part]], classes)["votes"]
+    return voters(folds >= 0).neighbourhood(inverse_width), [{"votes": one} for one in votes]

@@ -8,15 +8,23 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.calibrators.methods.adaptive.neighbourhood import COMPONENTS
-from adats_jax.calibrators.methods.adaptive.stack import Predictors, Stack, fit_stack
-from adats_jax.numerics import kernel_ridge
+from adats_jax.calibrators.methods.adaptive.stack import Predictors, Prior, Stack, fit_stack
+from adats_jax.inputs.anonymity import choose_centres, distinct_rows
+from adats_jax.numerics.kernel import kernel, kernel_penalty, typical_distance
 from adats_jax.numerics.landmarks import Landmarks, as_landmarks
+from adats_jax.numerics.newton_step import newton_step
 from adats_jax.numerics.projection import Projected
 from adats_jax.numerics.softmax import Logits, flushed_exp, unmasked
+from adats_jax.runtime.chunks import pad_rows
 from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
 
 _MAX_LOG_ODDS = 6.0  # Odds of 400 to 1. They are a predictor too, and must not grow without bound on strange rows.
+_COMPONENTS = 128
+_MAX_CENTRES = 1024
+# These two were chosen on the development data of docs/results.md.
+_RIDGE = 0.2
+_WIDTH = 0.5  # Of the median squared distance from a row to a centre.
+_NO_PRIOR = Prior(np.zeros((1, 2), np.float32), bias_variance=1e3)
 
 
 def _detector_predictors(logs: Logits, of_features: Predictors) -> Predictors:
@@ -28,7 +36,7 @@ def _detector_predictors(logs: Logits, of_features: Predictors) -> Predictors:
 
 
 def _position(components: AnyArray, log_length: AnyArray) -> AnyArray:
-    return namespace(components).concatenate([components[:, :COMPONENTS], log_length], axis=1)
+    return namespace(components).concatenate([components[:, :_COMPONENTS], log_length], axis=1)
 
 
 def _log_odds(scores: Logits) -> AnyArray:
@@ -60,7 +68,7 @@ class Detector:
         if self.landmarks is not None and projected is not None:
             assert self.inverse_spreads is not None and self.inverse_width is not None and self.coefficients is not None
             distances = self.landmarks.squared_distances(_position(*projected) * self.inverse_spreads)
-            regression = kernel_ridge.kernel(distances, self.inverse_width) @ self.coefficients
+            regression = kernel(distances, self.inverse_width) @ self.coefficients
             of_features = {"log_length": projected[1], "regression": regression}
         return _log_odds(self.stack.correction(_detector_predictors(logs, of_features)))
 
@@ -84,35 +92,50 @@ def _interleaved(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return np.stack(arrays, axis=1).reshape(-1, *arrays[0].shape[1:])
 
 
+def _fit_regression(
+    position: np.ndarray, is_perturbed: np.ndarray, weights: np.ndarray, folds: np.ndarray, sets: int, size: int
+) -> tuple[tuple, np.ndarray] | None:
+    """The fields of a `Detector` after its stack, and the regression out of fold. None if there are too few rows."""
+    inverse_spreads = float32(1 / (position.std(axis=0) + 1e-3))
+    points = position * inverse_spreads
+    # A row and its copies are alike, so together they count as one distinct row.
+    distinct = points.reshape(-1, sets, points.shape[1])[distinct_rows(points[::sets])].reshape(-1, points.shape[1])
+    centres = choose_centres(distinct, _MAX_CENTRES, size if size == 1 else size * sets)
+    if not len(centres):
+        return None
+    landmarks = as_landmarks(centres)
+    distances = np.asarray(landmarks.squared_distances(points))[:, : len(centres)]
+    inverse_width = float32(1 / (_WIDTH * typical_distance(distances[:256])))
+    basis = np.asarray(kernel(distances, inverse_width))
+    # For squared error, one Newton step is the whole solution.
+    residuals = float32(weights * (2 * is_perturbed - 1))[:, None]
+    step = newton_step(basis, residuals, weights, _RIDGE * kernel_penalty(centres, inverse_width), folds)
+    coefficients = pad_rows(step.whole, len(landmarks.squared_lengths))
+    return (inverse_spreads, landmarks, inverse_width, coefficients), step.out_of_fold(basis, folds)
+
+
 def fit_detector(
-    logs: Sequence[np.ndarray],
-    projected: Sequence[Projected],
-    weights: np.ndarray,
-    blocks: np.ndarray,
-    folds: np.ndarray,
+    logs: Sequence[np.ndarray], projected: Sequence[Projected], weights: np.ndarray, folds: np.ndarray, size: int
 ) -> tuple[Detector, list[AnyArray]]:
     """The first set is clean, and the others perturbed. `projected` is empty to work from the logits alone.
 
-    Also returns each set's out-of-fold log-odds.
+    `size` is the least number of rows in a stored mean. Also returns each set's out-of-fold log-odds.
     """
     sets = len(logs)
-    is_perturbed, folds = np.arange(sets * len(weights)) % sets > 0, np.repeat(folds, sets)
+    is_perturbed = np.arange(sets * len(weights)) % sets > 0
+    folds = np.repeat(folds, sets)
     balanced = float32(np.repeat(weights, sets) / np.where(is_perturbed, sets - 1, 1))
     parts: tuple = ()
     of_features: Predictors = {}
     if projected:
         components, log_length = map(_interleaved, zip(*projected, strict=True))
         position = np.asarray(_position(components, log_length))
-        inverse_spreads = float32(1 / (position.std(axis=0) + 1e-3))
-        landmarks = as_landmarks(position[: kernel_ridge.LANDMARKS] * inverse_spreads)
-        distances = np.asarray(landmarks.squared_distances(position * inverse_spreads))
-        inverse_width, targets = kernel_ridge.fit_inverse_width(distances), float32(2 * is_perturbed - 1)[:, None]
-        kernels = [np.asarray(kernel_ridge.kernel(distances, inverse_width))]
-        coefficients, (regression,) = kernel_ridge.fit_ridge(kernels, targets, balanced, np.repeat(blocks, sets))
-        parts = inverse_spreads, landmarks, inverse_width, coefficients
-        of_features = {"log_length": log_length, "regression": regression}
+        if found := _fit_regression(position, is_perturbed, balanced, folds, sets, size):
+            parts, regression = found
+            of_features = {"log_length": log_length, "regression": regression}
     even_odds = np.full((len(balanced), 1, 2), np.log(0.5), np.float32)
-    predictors, labels = _detector_predictors(_interleaved(logs), of_features), is_perturbed[:, None].astype(int)
-    stack = fit_stack(even_odds, predictors, labels, balanced, folds, nonnegative=["regression"], bias_penalty=1e-3)
+    predictors = _detector_predictors(_interleaved(logs), of_features)
+    targets = float32(np.column_stack([~is_perturbed, is_perturbed]))[:, None]
+    stack = fit_stack(even_odds, predictors, targets, balanced, folds, _NO_PRIOR, nonnegative=["regression"])
     scores = stack.out_of_fold(predictors, folds)
     return Detector(stack.whole, *parts), [_log_odds(scores[index::sets]) for index in range(sets)]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.numerics.softmax import Logits, flushed_exp, largest
+from adats_jax.numerics.softmax import Logits, largest, softmax
 from adats_jax.numerics.softmax_regression import LOWEST_LOG, SoftmaxRegression
 from adats_jax.runtime.progress import with_progress
 from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
@@ -17,9 +17,19 @@ from adats_jax.runtime.records import AnyArray, float32, namespace, weights_reco
 Predictors = dict[str, AnyArray]
 # Predictors that were fitted on other rows' labels. Leaving a row out tilts them against its own label, and a
 # negative weight could read the label back from that. So their weights are kept at 0 or more.
-FITTED_PREDICTORS = ("likelihood", "alignment", "votes", "residual_ridge")
-_WEIGHT_PENALTY = 1.0  # A standard normal prior on each weight, with its predictor standardised.
-_BIAS_PENALTIES = (0.3, 100.0)  # The prior deviation of a bias is kept between 0.1 and 1.8.
+FITTED_PREDICTORS = (
+    "square_root_step",
+    "eighth_root_step",
+    "likelihood",
+    "alignment",
+    "votes",
+    "wide_step",
+    "narrow_step",
+)
+# The deviations of the priors on the weights of standardised predictors. With few rows they hold the weights near 0,
+# and so the stack near one temperature. They were chosen on the development data of docs/results.md.
+_LOGIT_DEVIATION = 0.3
+_FITTED_DEVIATION = 0.2
 
 
 def logit_predictors(logs: Logits) -> Predictors:
@@ -55,40 +65,47 @@ class CrossFittedStack(NamedTuple):
         return correction
 
 
-def _bias_penalty(probabilities: AnyArray, labels: np.ndarray, weights: np.ndarray) -> float:
-    """Empirical Bayes: one over the variance of the biases that the class counts suggest, beyond chance."""
-    surplus = np.tensordot(weights, (labels[..., None] == np.arange(probabilities.shape[-1])) - probabilities, 1)
-    chance = np.tensordot(weights, probabilities * (1 - probabilities), 1)
-    variance = (surplus**2 - chance).sum() / (np.square(chance).sum() + 1e-9)
-    return float(np.clip(1 / max(variance, 1e-9), *_BIAS_PENALTIES))
+class Prior(NamedTuple):
+    """What a stack assumes before it sees its predictors."""
+
+    bias: np.ndarray  # Where the search starts. Predictors are standardised under the probabilities that it gives.
+    bias_variance: float
+
+
+def standardised(predictors: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Scales them in place to a mean of 0 and a variance of 1 under the probabilities. Also gives their old spreads."""
+    predictors -= np.einsum("prtc,rtc->prt", predictors, probabilities)[..., None]
+    variances = np.einsum("prtc,prtc,rtc->p", predictors, predictors, probabilities) / probabilities[..., 0].size
+    spreads = np.sqrt(variances + 1e-8)
+    predictors /= spreads[:, None, None, None]
+    return predictors, spreads
 
 
 def fit_stack(
     logs: np.ndarray,
     predictors: Predictors,
-    labels: np.ndarray,
+    targets: np.ndarray,
     weights: np.ndarray,
-    folds: np.ndarray,
+    folds: np.ndarray | None,
+    prior: Prior,
     nonnegative: Collection[str] = FITTED_PREDICTORS,
-    bias_penalty: float | None = None,
 ) -> CrossFittedStack:
-    probabilities, values = flushed_exp(logs), np.stack(list(predictors.values()))
-    values -= np.einsum("prtc,rtc->prt", values, probabilities)[..., None]
-    spreads = np.sqrt(np.einsum("prtc,prtc,rtc->p", values, values, probabilities) / labels.size + 1e-8)
-    values /= spreads[:, None, None, None]
-    bias_penalty = bias_penalty or _bias_penalty(probabilities, labels, weights)
-    penalties = np.repeat([_WEIGHT_PENALTY, bias_penalty], [len(values), logs[0].size])
-    is_nonnegative = np.concatenate([[name in nonnegative for name in predictors], np.zeros(logs[0].size, bool)])
-    problem = SoftmaxRegression(logs, values, labels, penalties, is_nonnegative)
+    """With no `folds`, only the stack of all rows is fitted."""
+    values, spreads = standardised(np.stack(list(predictors.values())), softmax(logs + prior.bias))
+    is_fitted = np.array([name in nonnegative for name in predictors])
+    variances = np.where(is_fitted, _FITTED_DEVIATION, _LOGIT_DEVIATION) ** 2
+    penalties = 1 / np.append(variances, np.full(prior.bias.size, prior.bias_variance))
+    is_nonnegative = np.append(is_fitted, np.zeros(prior.bias.size, bool))
+    problem = SoftmaxRegression(logs, values, targets, penalties, is_nonnegative)
 
     def as_stack(parameters: np.ndarray) -> Stack:
         slopes, bias = np.split(parameters, [len(values)])
         named: Predictors = dict(zip(predictors, map(float32, slopes / spreads), strict=True))
         return Stack(named, float32(bias).reshape(logs.shape[1:]))
 
-    best, hessian = problem.solve(np.zeros(len(penalties)), weights)
+    best, hessian = problem.solve(np.concatenate([np.zeros(len(values)), prior.bias.ravel()]), weights)
     by_fold = []
-    for fold in with_progress(range(folds.max() + 1), "Cross-validating"):
+    for fold in () if folds is None else with_progress(range(folds.max() + 1), "Cross-validating"):
         others = weights * (folds != fold)
         by_fold.append(as_stack(problem.solve(best, others, hessian * (others.sum() / weights.sum()))[0]))
     return CrossFittedStack(as_stack(best), by_fold)

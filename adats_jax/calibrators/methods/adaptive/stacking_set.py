@@ -1,4 +1,4 @@
-"""The rows that the stack is fitted on. No predictor of a row has seen a label from that row's block."""
+"""The rows that the stack is fitted on. No predictor of a row has seen a label from that row's fold."""
 
 import dataclasses
 from typing import NamedTuple
@@ -7,22 +7,29 @@ import numpy as np
 from jax.tree_util import Partial
 
 from adats_jax.calibrators.folds import FOLDS, assign_folds
-from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians, fit_gaussians, one_hot
+from adats_jax.calibrators.methods.adaptive import steps
+from adats_jax.calibrators.methods.adaptive.base import fit_base
+from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians, fit_gaussians
 from adats_jax.calibrators.methods.adaptive.model import for_stack, tempered_logs
-from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood, fit_neighbourhood, landmark_count
+from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood, fit_neighbourhood
 from adats_jax.calibrators.methods.adaptive.pooling import Pooling, fit_pooling
-from adats_jax.calibrators.methods.adaptive.stack import Predictors, logit_predictors
+from adats_jax.calibrators.methods.adaptive.stack import Predictors, Prior, fit_stack, logit_predictors
+from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, Residuals, RootSteps
 from adats_jax.calibrators.sampling import sample_rows
 from adats_jax.calibrators.task import Task
-from adats_jax.numerics.effective_size import effective_weights
+from adats_jax.inputs.anonymity import choose_centres, without_rare_classes
+from adats_jax.numerics.effective_size import design_effect, effective_weights
 from adats_jax.numerics.projection import Projected, project
-from adats_jax.numerics.softmax import Logits, flushed_exp
+from adats_jax.numerics.softmax import Logits, flushed_exp, softmax
+from adats_jax.numerics.softmax_regression import LOWEST_LOG
 from adats_jax.runtime.chunks import map_rows
-from adats_jax.runtime.records import AnyArray
+from adats_jax.runtime.records import AnyArray, float32
 
-_MAX_ROWS_WITH_FEATURES = 16_384  # Their kernel matrix takes 64 MiB.
+_MAX_ROWS_WITH_FEATURES = 16_384  # Their kernel matrix takes 32 MiB.
 _MAX_VALUES = 2**22  # In one predictor, over all rows and copies: 16 MiB.
 _MIN_ROWS = 4096  # However many classes there are, the stack gets this many rows if they exist.
+# Shared evenly by the classes. Few rows cannot show that a class is very unlikely, and none that it is impossible.
+_IMAGINARY_ROWS = 0.3
 
 
 class Inputs(NamedTuple):
@@ -32,77 +39,148 @@ class Inputs(NamedTuple):
     predictors: Predictors
     projected: Projected | None = None
 
+    def with_more(self, predictors: Predictors) -> "Inputs":
+        shaped = {name: values.reshape(self.logs.shape) for name, values in predictors.items()}
+        return self._replace(predictors=self.predictors | shaped)
+
 
 @dataclasses.dataclass(frozen=True)
 class StackingSet:
     rows: np.ndarray  # Indices into the task's sample, in random order. The other arrays follow that order.
-    labels: np.ndarray  # (rows, tasks), as columns of `logs`.
-    weights: np.ndarray
+    targets: np.ndarray  # The labels, one-hot and smoothed, shaped like `logs`.
+    weights: np.ndarray  # They add up to the number of independent rows that these are worth.
     sampling_factors: np.ndarray  # They are part of the weights.
     units: np.ndarray
-    blocks: np.ndarray
     folds: np.ndarray
     inputs: list[Inputs]  # The clean rows first, and then each perturbed copy.
+    temperature: np.ndarray  # Behind `logs`. Unlike the task's, it allows for a class bias.
+    prior: Prior
+    floor: np.ndarray  # Each column's share of the imaginary rows, as a probability.
     pooling: Pooling | None
+    root_steps: RootSteps | None = None
     gaussians: Gaussians | None = None
     neighbourhood: Neighbourhood | None = None
+    kernel_steps: KernelSteps | None = None
+
+    def with_more(self, each: list[Predictors], **parts: object) -> "StackingSet":
+        """With the out-of-fold predictors of a part, for each of the `inputs`, and that part as fitted on all rows."""
+        inputs = [one.with_more(more) for one, more in zip(self.inputs, each, strict=True)]
+        return dataclasses.replace(self, inputs=inputs, **parts)  # type: ignore[arg-type]
 
 
 def _pooled_logs(temperature: AnyArray, pooling: Pooling | None, logits: Logits) -> Logits:
     return for_stack(pooling, tempered_logs(temperature, logits))
 
 
-def _out_of_fold_gaussians(by_fold: list[Gaussians], components: np.ndarray, folds: np.ndarray) -> Predictors:
+def _one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
+    return float32(labels[..., None] == np.arange(classes))
+
+
+def _floor(hot: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """An imaginary row weighs as much as the real rows of its class, so that it cannot swamp a class weighted down."""
+    row_weights = (np.tensordot(weights, hot, 1) + 1e-6 * weights.mean()) / (hot.sum(axis=0) + 1e-6)
+    return float32(_IMAGINARY_ROWS / hot.shape[-1] * row_weights / weights.sum())
+
+
+def _smoothed(hot: np.ndarray, floor: np.ndarray, logs: np.ndarray) -> np.ndarray:
+    """A class that the logits all but rule out gets nothing: one far-off logit would decide the temperature."""
+    imaginary = floor * (logs > LOWEST_LOG)
+    return (hot + imaginary) / (1 + imaginary.sum(axis=-1, keepdims=True))
+
+
+def _from_logits(task: Task, labels: np.ndarray, pooling: Pooling | None, folds: np.ndarray) -> StackingSet:
+    """A sample of the rows, the base model, and the predictors that need no fitting."""
+    clean, copies = task.sample.clean, task.sample.copies
+    assert clean.groups is not None
+    classes = clean.logits.shape[-1] if pooling is None else len(pooling.kept) + 1
+    count = max(_MIN_ROWS, _MAX_VALUES // (labels.shape[1] * classes * (1 + len(copies))))
+    count = count if task.projection is None else min(count, _MAX_ROWS_WITH_FEATURES)
+    rows, factors = sample_rows(clean.labels, clean.num_classes, count, np.random.default_rng([task.seed, 0]))
+
+    logs = map_rows(Partial(_pooled_logs, task.temperature, pooling), clean.logits, rows=rows)
+    hot = _one_hot(labels[rows], classes)
+    weights = effective_weights(clean.row_weights)[rows] * factors
+    weights /= design_effect((hot - flushed_exp(logs)).reshape(len(rows), -1), weights, clean.groups[rows])
+    floor = _floor(hot, weights)
+    targets = _smoothed(hot, floor, logs)
+    slope, prior = fit_base(logs, targets, weights)
+
+    temperature = float32(task.temperature / slope)
+    each = [map_rows(Partial(_pooled_logs, temperature, pooling), one.logits, rows=rows) for one in (clean, *copies)]
+    return StackingSet(
+        rows=rows,
+        targets=targets,
+        weights=weights,
+        sampling_factors=factors,
+        units=clean.groups[rows],
+        folds=folds[rows],
+        inputs=[Inputs(one, logit_predictors(one)) for one in each],
+        temperature=temperature,
+        prior=prior,
+        floor=floor,
+        pooling=pooling,
+    )
+
+
+def _first_residuals(stacking: StackingSet, hot: np.ndarray) -> Residuals:
+    """Of a first stack, on the logits alone."""
+    logs, predictors, _ = stacking.inputs[0]
+    first = fit_stack(logs, predictors, stacking.targets, stacking.weights, None, stacking.prior).whole
+    probabilities = np.asarray(softmax(logs + first.correction(predictors)))
+    return Residuals.of(probabilities, hot, stacking.weights, stacking.folds)
+
+
+def _with_projected(stacking: StackingSet, task: Task) -> StackingSet:
+    assert task.projection is not None and task.projected is not None
+    each = [task.projected.take(stacking.rows)]
+    for copy in task.sample.copies:
+        assert copy.features is not None
+        each.append(project(task.projection, copy.features[stacking.rows]))
+    inputs = [one._replace(projected=own) for one, own in zip(stacking.inputs, each, strict=True)]
+    return dataclasses.replace(stacking, inputs=inputs)
+
+
+def _out_of_fold_gaussians(
+    by_fold: list[Gaussians], components: np.ndarray, folds: np.ndarray, is_embedding: bool
+) -> Predictors:
+    """An angle means something among embeddings, which have unit length, but not among a table's rows."""
     parts = [gaussians.predictors(components[folds == fold]) for fold, gaussians in enumerate(by_fold)]
     order = np.argsort(np.argsort(folds, kind="stable"))
-    return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+    names = ("likelihood", "alignment") if is_embedding else ("likelihood",)
+    return {name: np.concatenate([part[name] for part in parts])[order] for name in names}
 
 
 def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
-    clean, copies = task.sample.clean, task.sample.copies
-    assert clean.groups is not None
-    # Separate streams, so that the shape of the features cannot change the folds.
-    fold_rng, row_rng = np.random.default_rng(task.seed).spawn(2)
-    labels, pooling = clean.labels.reshape(len(clean), -1), fit_pooling(clean.labels, clean.logits.shape[-1])
-    classes = clean.logits.shape[-1] if pooling is None else len(pooling.kept) + 1
+    clean = task.sample.clean
+    pooling = fit_pooling(clean.labels, clean.logits.shape[-1])
+    labels = clean.labels.reshape(len(clean), -1)
     labels = labels if pooling is None else np.asarray(pooling.column_of_class, int)[labels]
-    count = max(_MIN_ROWS, _MAX_VALUES // (labels.shape[1] * classes * (1 + len(copies))))
-    count = count if task.projection is None else min(count, _MAX_ROWS_WITH_FEATURES)
-    rows, factors = sample_rows(clean.labels, clean.num_classes, count, row_rng)
-    # The Gaussians are cheap, so they get twice the folds and see nine tenths of the rows.
-    fine_folds, weights = assign_folds(blocks, labels, 2 * FOLDS, fold_rng), effective_weights(clean.row_weights)
-    pooled_logs = Partial(_pooled_logs, task.temperature, pooling)
-    logs = [map_rows(pooled_logs, outputs.logits, rows=rows) for outputs in (clean, *copies)]
-    stacking = StackingSet(
-        rows=rows,
-        labels=labels[rows],
-        weights=weights[rows] * factors,
-        sampling_factors=factors,
-        units=clean.groups[rows],
-        blocks=blocks[rows],
-        folds=fine_folds[rows] % FOLDS,
-        inputs=[Inputs(one, logit_predictors(one)) for one in logs],
-        pooling=pooling,
-    )
+    folds = assign_folds(clean, blocks, FOLDS, np.random.default_rng(task.seed))
+    stacking = _from_logits(task, labels, pooling, folds)
+
+    # The parts below are stored, and have numbers for each class. A label of -1 takes no part in them.
+    _, tasks, classes = stacking.targets.shape
+    known = clean.known_labels if clean.multilabel else labels
+    shown = without_rare_classes(known, blocks, classes, task.rows_in_a_mean)
+    hot = _one_hot(shown[stacking.rows], classes)
+    residuals = _first_residuals(stacking, hot)
+    if tasks * classes <= steps.MAX_ROOT_COLUMNS:
+        root_steps, each = steps.fit_root_steps([one.predictors for one in stacking.inputs], residuals)
+        stacking = stacking.with_more(each, root_steps=root_steps)
     if task.projection is None or task.projected is None:
         return stacking
 
-    projected = [task.projected.take(rows)]
-    projected += [project(task.projection, copy.features[rows]) for copy in copies if copy.features is not None]
-    components = [one.components for one in projected]
-    known = clean.known_labels if clean.multilabel else labels  # A cell of -1 belongs to no class.
-    gaussians, by_fold = fit_gaussians(task.projected.components, known, weights, fine_folds, classes)
-    neighbourhood, of_neighbours = None, list[Predictors]({} for _ in components)
-    if task.store_features:
-        hot = one_hot(known[rows], classes)
-        probabilities = flushed_exp(logs[0]) * (known[rows] >= 0)[..., None]
-        count = landmark_count(task.projection.basis.size, hot.shape[1])
-        neighbourhood, of_neighbours = fit_neighbourhood(
-            components, hot, probabilities, stacking.weights, stacking.blocks, count
-        )
-    inputs = []
-    for (own_logs, of_logits, _), points, nearby in zip(stacking.inputs, projected, of_neighbours, strict=True):
-        of_features = _out_of_fold_gaussians(by_fold, points.components, fine_folds[rows]) | nearby
-        shaped = {name: values.reshape(own_logs.shape) for name, values in of_features.items()}
-        inputs.append(Inputs(own_logs, of_logits | shaped, points))
-    return dataclasses.replace(stacking, inputs=inputs, gaussians=gaussians, neighbourhood=neighbourhood)
+    stacking = _with_projected(stacking, task)
+    sets = [one.projected.components for one in stacking.inputs if one.projected is not None]
+    weights = effective_weights(clean.row_weights)
+    gaussians, by_fold = fit_gaussians(task.projected.components, shown, weights, folds, classes)
+    each = [_out_of_fold_gaussians(by_fold, one, stacking.folds, task.projection.is_embedding) for one in sets]
+    stacking = stacking.with_more(each, gaussians=gaussians)
+
+    neighbourhood, each = fit_neighbourhood(sets, hot, stacking.weights, stacking.folds, task.rows_in_a_mean)
+    stacking = stacking.with_more(each, neighbourhood=neighbourhood)
+
+    if len(centres := choose_centres(sets[0], steps.MAX_CENTRES, task.rows_in_a_mean)):
+        kernel_steps, each = steps.fit_kernel_steps(sets, centres, residuals)
+        stacking = stacking.with_more(each, kernel_steps=kernel_steps)
+    return stacking

@@ -1,6 +1,6 @@
 """Prediction for the `adats` and `adats-fused` calibrators of format 2.
 
-Beside today's parts they have a kernel ridge regression of the labels, and a last factor on each row's logits.
+Beside the parts of format 3 they have a kernel ridge regression of the labels, and a last factor on each row's logits.
 """
 
 import jax
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.model import StackedTemperature, nearest_factor, tempered_logs
-from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood
 from adats_jax.calibrators.methods.adaptive.stack import Predictors
+from adats_jax.calibrators.methods.legacy.ridge import VotesAndRidge
 from adats_jax.calibrators.scaling import Features, Logits, Scaling, weights_record
 from adats_jax.numerics.projection import Components
 from adats_jax.numerics.softmax import FAR, centre, flushed_exp
@@ -17,7 +17,7 @@ from adats_jax.runtime.records import AnyArray
 
 
 @weights_record
-class _TwoRegressions(Neighbourhood):
+class _TwoRegressions(VotesAndRidge):
     """The first half of the coefficients' columns are for the labels, and the second half for the residuals."""
 
     def predictors(self, components: Components, classes: int) -> Predictors:

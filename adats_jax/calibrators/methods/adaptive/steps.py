@@ -1,0 +1,128 @@
+"""Predictors that mend what a first stack still gets wrong: one Newton step of a logistic regression for each class.
+
+The steps are taken on two roots of the probabilities, and on a wide and a narrow kernel over the features.
+A column is a class of a task, so arrays here are (rows, tasks * classes).
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from adats_jax.calibrators.methods.adaptive.stack import Predictors
+from adats_jax.numerics.kernel import kernel, kernel_penalty, typical_distance
+from adats_jax.numerics.landmarks import Landmarks, as_landmarks
+from adats_jax.numerics.newton_step import Step, newton_step
+from adats_jax.numerics.projection import Components
+from adats_jax.runtime.chunks import pad_rows
+from adats_jax.runtime.records import AnyArray, float32, weights_record
+
+MAX_CENTRES = 512  # A solve takes their number cubed, and there is one for each class, kernel and fold.
+MAX_ROOT_COLUMNS = 256  # A step on the roots has a weight for each pair of columns.
+_MAX_SOLVES = 30  # With more classes or labels than this, they share one Hessian.
+_LEAST_CURVATURE = 1e-6
+# The penalties and widths were chosen on the development data of docs/results.md.
+_ROOT_PENALTY = 0.5
+_ROOT_OF_STEP = {"square_root_step": "square_root", "eighth_root_step": "eighth_root"}
+
+
+class _Kernel(NamedTuple):
+    width: float  # As a share of the median squared distance from a row to a centre.
+    penalty: float
+
+
+_KERNELS = {"wide_step": _Kernel(1.0, 0.01), "narrow_step": _Kernel(0.2, 0.02)}
+
+
+class Residuals(NamedTuple):
+    """What the first stack leaves, with q for its probabilities. The rows' weights are in both arrays."""
+
+    gradients: np.ndarray  # The one-hot label less q.
+    curvatures: np.ndarray  # q (1 - q).
+    classes: int
+    folds: np.ndarray
+
+    @classmethod
+    def of(cls, probabilities: np.ndarray, hot: np.ndarray, weights: np.ndarray, folds: np.ndarray) -> "Residuals":
+        """A cell with no label in `hot` counts for nothing, and nor does a class that has no rows there."""
+        counts = weights[:, None, None] * hot.any(axis=-1, keepdims=True)
+        gradients = counts * (hot - probabilities) * hot.any(axis=0)
+        curvatures = counts * np.maximum(probabilities * (1 - probabilities), _LEAST_CURVATURE)
+        return cls(gradients.reshape(len(hot), -1), curvatures.reshape(len(hot), -1), hot.shape[-1], folds)
+
+    def step(self, basis: np.ndarray, penalty: np.ndarray) -> Step:
+        columns = self.gradients.shape[1]
+        solves = columns // 2 if self.classes == 2 else columns  # A yes and its no have the same curvature.
+        steps = [
+            newton_step(basis, self.gradients[:, own], self.curvatures[:, own].mean(axis=1), penalty, self.folds)
+            for own in np.split(np.arange(columns), solves if solves <= _MAX_SOLVES else 1)
+        ]
+        by_fold = zip(*(step.by_fold for step in steps), strict=True)
+        return Step(np.hstack([step.whole for step in steps]), [np.hstack(parts) for parts in by_fold])
+
+
+@weights_record
+class RootSteps:
+    """Each class's step is linear in the roots of all the probabilities, so it learns which classes are confused."""
+
+    weights: dict[str, AnyArray]
+    intercepts: dict[str, AnyArray]
+
+    def predictors(self, of_logits: Predictors) -> Predictors:
+        return {
+            name: of_logits[_ROOT_OF_STEP[name]].reshape(-1, len(weights)) @ weights + self.intercepts[name]
+            for name, weights in self.weights.items()
+        }
+
+
+def fit_root_steps(sets: Sequence[Predictors], residuals: Residuals) -> tuple[RootSteps, list[Predictors]]:
+    """`sets` are the `logit_predictors` of the clean rows, and then of each perturbed copy of them.
+
+    Also returns the out-of-fold predictors of each set.
+    """
+    steps = RootSteps({}, {})
+    out_of_fold: list[Predictors] = [{} for _ in sets]
+    for name, root in _ROOT_OF_STEP.items():
+        roots = [np.reshape(one[root], residuals.gradients.shape) for one in sets]
+        mean = roots[0].mean(axis=0)
+        spread = np.sqrt(roots[0].var(axis=0).sum()) + 1e-3
+        bases = [np.column_stack([(one - mean) / spread, np.ones(len(one), np.float32)]) for one in roots]
+        step = residuals.step(bases[0], _ROOT_PENALTY * np.eye(len(mean) + 1))
+        steps.weights[name] = float32(step.whole[:-1] / spread)
+        steps.intercepts[name] = float32(step.whole[-1] - mean @ steps.weights[name])
+        for predictors, basis in zip(out_of_fold, bases, strict=True):
+            predictors[name] = step.out_of_fold(basis, residuals.folds)
+    return steps, out_of_fold
+
+
+@weights_record
+class KernelSteps:
+    centres: Landmarks
+    inverse_widths: dict[str, AnyArray]
+    coefficients: dict[str, Float[AnyArray, "centres columns"]]
+
+    def predictors(self, components: Components) -> Predictors:
+        distances = self.centres.squared_distances(components)
+        return {
+            name: kernel(distances, inverse_width) @ self.coefficients[name]
+            for name, inverse_width in self.inverse_widths.items()
+        }
+
+
+def fit_kernel_steps(
+    sets: Sequence[np.ndarray], centres: np.ndarray, residuals: Residuals
+) -> tuple[KernelSteps, list[Predictors]]:
+    """As `fit_root_steps`, for the components of each set. The `centres` used no label, so all folds share them."""
+    steps = KernelSteps(as_landmarks(centres), {}, {})
+    distances = [np.asarray(steps.centres.squared_distances(one))[:, : len(centres)] for one in sets]
+    median = typical_distance(distances[0][:512])
+    out_of_fold: list[Predictors] = [{} for _ in sets]
+    for name, (width, penalty) in _KERNELS.items():
+        steps.inverse_widths[name] = inverse_width = float32(1 / (width * median))
+        bases = [np.asarray(kernel(one, inverse_width)) for one in distances]
+        step = residuals.step(bases[0], penalty * kernel_penalty(centres, inverse_width))
+        steps.coefficients[name] = pad_rows(step.whole, len(steps.centres.squared_lengths))
+        for predictors, basis in zip(out_of_fold, bases, strict=True):
+            predictors[name] = step.out_of_fold(basis, residuals.folds)
+    return steps, out_of_fold

@@ -1,0 +1,72 @@
+"""What may be stored of the calibration rows: by default, only means of at least five distinct ones.
+
+`size` is that least number of rows: `MIN_ROWS_IN_A_MEAN`, or 1 with `store_features=True`.
+docs/deployment.md says what this does and does not protect against.
+"""
+
+import numpy as np
+
+from adats_jax.inputs.independence import row_hashes
+from adats_jax.numerics.cells import cell_means, cut_into_cells
+
+
+def distinct_rows(points: np.ndarray) -> np.ndarray:
+    """The first row of each set of equal points, in order. A mean of copies would be the row itself."""
+    return np.sort(np.unique(row_hashes(points), return_index=True)[1])
+
+
+def count_units(codes: np.ndarray, units: np.ndarray, length: int) -> np.ndarray:
+    """For each code under `length`, how many units have a row with it. A negative code counts for none."""
+    pairs = np.unique((units.astype(np.int64) * length + codes)[codes >= 0])
+    return np.bincount(pairs % length, minlength=length)
+
+
+def choose_centres(points: np.ndarray, most: int, size: int) -> np.ndarray:
+    """Up to `most` points that stand for all. They are means, or with a `size` of 1 the first rows themselves."""
+    points = points[distinct_rows(points)]
+    if size == 1:
+        return points[:most]
+    if len(points) < size:
+        return points[:0]
+    return cell_means(points, cut_into_cells(points, max(size, -(-len(points) // most))))
+
+
+def without_rare_classes(labels: np.ndarray, units: np.ndarray, classes: int, size: int) -> np.ndarray:
+    """The labels, with -1 for a class of under `size` units, whose mean would come too near to showing its rows.
+
+    The mean of all rows, less the means of the classes, would still give that of the rows left out. So if those are
+    too few even together, they count as the commonest class instead. Each column of a matrix is a task of its own.
+    """
+    if labels.ndim == 2:
+        return np.column_stack([without_rare_classes(column, units, classes, size) for column in labels.T])
+    counts = count_units(labels, units, classes)
+    is_rare = (labels >= 0) & (counts[labels] < size)
+    must_hide = len(np.unique(units[is_rare])) < size <= counts.max()
+    return np.where(is_rare, counts.argmax() if must_hide else -1, labels)
+
+
+def run_means(ordered: np.ndarray, units: np.ndarray, size: int) -> np.ndarray:
+    """The means of successive runs of `size` sorted values; the last run takes the rest. Copies count once."""
+    first = np.unique(np.column_stack([ordered, units]), axis=0, return_index=True)[1]
+    values = ordered[np.sort(first)].astype(np.float64)
+    if len(values) < size:
+        return values[:0]
+    starts = size * np.arange(len(values) // size)
+    return np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
+
+
+def quantiles_of_means(
+    values: np.ndarray, weights: np.ndarray, units: np.ndarray, levels: np.ndarray, size: int
+) -> np.ndarray:
+    """Weighted quantiles, drawn through the `run_means`, so that none is the value of a single row."""
+    order = np.argsort(values)
+    ordered = values[order].astype(np.float64)
+    means = run_means(ordered, units[order], size)
+    if not len(means):
+        return np.zeros(len(levels))
+    # A mean holds for all the levels of the rows that are equal to it, so that ties stay ties.
+    shares = np.append(0, np.cumsum(weights[order], dtype=np.float64)) / weights.sum(dtype=np.float64)
+    means = np.unique(means.astype(np.float32))
+    rounded = ordered.astype(np.float32)
+    spans = [shares[np.searchsorted(rounded, means, side)] for side in ("left", "right")]  # type: ignore[call-overload]
+    return np.interp(levels, np.column_stack(spans).ravel(), means.repeat(2))

@@ -1,0 +1,47 @@
+"""Points divided into small cells, whose means can stand in for them without showing any one of them."""
+
+import numpy as np
+from scipy import sparse
+
+from adats_jax.runtime.records import float32
+
+_POWER_ITERATIONS = 2  # A cut needs only a wide direction, and not the widest.
+
+
+def cell_sums(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """The sum of the rows of `values` in each cell. `cells` has a code from 0 for each row."""
+    rows = np.arange(len(cells))
+    return sparse.csr_array((np.ones(len(cells), np.float32), (cells, rows))) @ values
+
+
+def cell_means(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    return cell_sums(points, cells) / float32(np.bincount(cells))[:, None]
+
+
+def _along_widest_direction(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Each point's place on the first principal axis of its cell. All cells take their power iterations at once."""
+    centred = points - cell_means(points, cells)[cells]
+    places = np.einsum("rw,rw->r", centred, centred)  # So the first direction leans towards the farthest points.
+    rows = np.arange(len(cells))
+    for _ in range(1 + _POWER_ITERATIONS):
+        directions = sparse.csr_array((places, (cells, rows))) @ centred
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-30
+        places = np.einsum("rw,rw->r", centred, directions[cells])
+    return places
+
+
+def cut_into_cells(points: np.ndarray, size: int, parts: np.ndarray | None = None) -> np.ndarray:
+    """A cell for each point. Cells are cut in two across their widest direction, while both sides keep `size` points.
+
+    No cell spans two of the `parts`. One has under `size` points only if its whole part has.
+    """
+    cells = np.unique(np.zeros(len(points)) if parts is None else parts, return_inverse=True)[1]
+    while (counts := np.bincount(cells)).max() >= 2 * size:
+        order = np.lexsort((_along_widest_direction(points, cells), cells))
+        starts = np.cumsum(counts) - counts
+        ranks = np.argsort(order) - starts[cells]
+        # Each side gets room for a whole number of final cells, so that those end up near `size`.
+        final_cells = np.maximum(counts // size, 1)
+        first_side = counts * (final_cells // 2) // final_cells
+        cells = np.unique(2 * cells + (ranks >= first_side[cells]), return_inverse=True)[1]
+    return cells
