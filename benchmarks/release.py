@@ -60,7 +60,7 @@ def run_job(job: str, calibration: str, test: str) -> None:
     from adats_jax.cli import main as command
 
     if data:
-        adats_jax.fit(**data, method=job if job in _WIDE_METHODS else "adats")  # type: ignore[arg-type]
+        adats_jax.fit(**data, **({"method": job} if job in _WIDE_METHODS else {}))  # type: ignore[arg-type]
     elif command([job, calibration, *(["-o", "model.adats"] if job == "fit" else [test, "--report", "report.html"])]):
         raise SystemExit(f"adats {job} failed")
     end = time.perf_counter()
@@ -68,7 +68,7 @@ def run_job(job: str, calibration: str, test: str) -> None:
 
 
 def run_serving(_: str, calibration: str, test: str) -> None:
-    """In the new process: print the milliseconds of each of `_CALLS`, and the ONNX model's KB for a row of a batch."""
+    """In the new process: print the milliseconds of each of `_CALLS`, and then the figures of `serve_onnx`."""
     import adats_jax
 
     calibrator, rows = adats_jax.fit(**np.load(calibration)), inputs(dict(np.load(test)))
@@ -82,18 +82,19 @@ def run_serving(_: str, calibration: str, test: str) -> None:
         for at in rng.permutation(len(calls)):
             turn[at] = median_seconds(calls[at], 5)
     calibrator.export_onnx("model.onnx")
-    print(json.dumps([*1000 * np.median(times, axis=0), in_new_process(onnx_kilobytes, take(rows, slice(_ONNX_ROWS)))]))
+    print(json.dumps([*1000 * np.median(times, axis=0), *in_new_process(serve_onnx, take(rows, slice(_ONNX_ROWS)))]))
 
 
-def onnx_kilobytes(rows: dict[str, np.ndarray]) -> float:
-    """How much each row of a batch adds to the peak memory."""
+def serve_onnx(rows: dict[str, np.ndarray]) -> tuple[float, float]:
+    """The KB that each row of a batch adds to the peak memory, and the thousands of rows served in a second."""
     import onnxruntime
 
     session, rows = onnxruntime.InferenceSession("model.onnx"), {name: one.astype("f4") for name, one in rows.items()}
     session.run(None, take(rows, slice(1)))
     before = peak_gibibytes()
     count = len(session.run(None, rows)[0])
-    return (peak_gibibytes() - before) * 2**30 / 1000 / count
+    kilobytes = (peak_gibibytes() - before) * 2**30 / 1000 / count
+    return kilobytes, count / 1000 / median_seconds(lambda: session.run(None, rows), _TURNS)
 
 
 def measure(source: Path, job: str, files: list[str]) -> list[float]:
@@ -130,7 +131,7 @@ def main() -> None:
         for job in flags.jobs.split(","):
             runs = [[measure(source, job, files) for source in (folder, _ROOT)] for _ in range(flags.repeats)]
             if job == "serving":
-                names = [*_CALLS, "ONNX, KB for each row of a batch"]
+                names = [*_CALLS, "ONNX, KB for each row of a batch", "ONNX, thousands of rows a second"]
                 cells = (
                     [name, *(f"{one:.3g}" for one in pair)]
                     for name, *pair in zip(names, *np.median(runs, axis=0), strict=True)

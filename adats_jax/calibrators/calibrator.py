@@ -278,7 +278,8 @@ class Calibrator:
             features: as for `predict_proba`.
             probabilities: in place of `logits`.
             class_axis: as for `predict_proba`.
-            costs: `costs[true class][action]`, for any number of actions, such as pass, block and review. A gain is a
+            costs: `costs[true class][action]`, for any number of actions, such as pass, block and review. A mapping
+                from each class to its row is matched by name; a list is in the order of the columns. A gain is a
                 negative cost. A multi-label task takes the rows no and yes, for all labels or for each.
 
         Returns:

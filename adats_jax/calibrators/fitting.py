@@ -278,7 +278,7 @@ def fit(
         labels: class indices, one-hot rows, or names when the classes have names.
         features: `(..., width)`, usually the input of the classifier's last layer. A DataFrame may have categories
             and missing values; later rows are matched to its columns by name.
-        method: `auto`, which is `adats` if keeping the predicted class costs under 0.5% of NLL, and otherwise
+        method: `auto`, which is `adats` if keeping the predicted class costs under 0.2% of NLL, and otherwise
             `adats-fused`; either of those; `adats-paper`, `temperature` or `temperature-ece`; a baseline, `vector`,
             `dirichlet`, `isotonic`, `ets` or `pts`; or your own, as from `register_method`.
         seed: the same rows and seed give the same calibrator.

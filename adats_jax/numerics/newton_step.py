@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from adats_jax.runtime.records import float32
+from adats_jax.runtime.records import float32, float64
 
 
 class Step(NamedTuple):
@@ -42,7 +42,7 @@ def newton_step(
         gradients.append(own.T @ residuals[folds == fold])
         own *= np.sqrt(curvatures[folds == fold, None])
         hessians.append(own.T @ own)
-    hessian = penalty + np.sum(hessians, axis=0, dtype=np.float64)
-    gradient = np.sum(gradients, axis=0, dtype=np.float64)
+    hessian = sum(hessians, float64(penalty))
+    gradient = sum(gradients, np.zeros(gradients[0].shape))
     by_fold = [_solve(hessian - own, gradient - slope) for own, slope in zip(hessians, gradients, strict=True)]
     return Step(_solve(hessian, gradient), by_fold)

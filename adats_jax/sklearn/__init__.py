@@ -229,10 +229,10 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         index = {name: position for position, name in enumerate(self.classes_.tolist())}
         for unknown in set(labels.tolist()) - index.keys():
             raise InputError(f"y has the label {unknown!r}, which the frozen classifier does not know")
-        per_row = {"labels": np.array([index[name] for name in labels.tolist()]), "sample_weight": weights}
-        per_row["groups"] = groups
+        columns = np.array([index[name] for name in labels.tolist()])
+        per_row = {"labels": columns, "sample_weight": weights, "groups": groups}
         schema = Schema(len(self.classes_), class_names=check_class_names(self.classes_))
-        self._positive_column = choose_positive(self.positive, schema, per_row["labels"], weights)
+        self._positive_column = choose_positive(self.positive, schema, columns, weights)
         if is_frozen:
             self._members = [self._calibrate(final, class_scores(final, X, self.classes_), X, per_row, everything)]
         else:

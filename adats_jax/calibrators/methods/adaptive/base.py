@@ -3,7 +3,7 @@
 import numpy as np
 
 from adats_jax.calibrators.methods.adaptive.stack import Prior, standardised
-from adats_jax.numerics.softmax import softmax, unmasked
+from adats_jax.numerics.softmax import unmasked
 from adats_jax.numerics.softmax_regression import SoftmaxRegression
 from adats_jax.runtime.records import float32
 
@@ -19,7 +19,7 @@ def fit_base(logs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tupl
     The two are fitted together because a large bias, as after down-sampled negatives, distorts the best single
     temperature. The variance is by empirical Bayes, with MacKay's update, so a bias can be as large as the rows show.
     """
-    values, spreads = standardised(unmasked(logs)[None], softmax(logs))
+    values, spreads = standardised([unmasked(logs)], logs)
     biases = logs[0].size
     parameters = np.zeros(1 + biases)
     variance = 1.0

@@ -32,7 +32,7 @@ from adats_jax.numerics.softmax import Logits, PerRow, flushed_exp, log_softmax,
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import AnyArray, float32
 
-_NEGLIGIBLE_COST = 0.005  # Of the NLL. `auto` keeps the predicted class if that costs less; a seed moves NLL as much.
+_NEGLIGIBLE_COST = 0.002  # Of the NLL. `auto` keeps the predicted class if that costs less.
 _PRIOR_LOG_ODDS = (-5.0, 3.0)  # From a gate that is nearly always shut to one nearly always open.
 _BISECTIONS = 7
 # With augmented rows, clean rows may end up as far behind one temperature as they were ahead. These two bounds on that

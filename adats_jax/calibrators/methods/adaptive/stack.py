@@ -28,7 +28,7 @@ FITTED_PREDICTORS = (
 )
 # The deviations of the priors on the weights of standardised predictors. With few rows they hold the weights near 0,
 # and so the stack near one temperature. They were chosen on the development data of docs/results.md.
-_LOGIT_DEVIATION = 0.3
+_LOGIT_DEVIATION = 0.25
 _FITTED_DEVIATION = 0.2
 
 
@@ -72,13 +72,15 @@ class Prior(NamedTuple):
     bias_variance: float
 
 
-def standardised(predictors: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Scales them in place to a mean of 0 and a variance of 1 under the probabilities. Also gives their old spreads."""
-    predictors -= np.einsum("prtc,rtc->prt", predictors, probabilities)[..., None]
-    variances = np.einsum("prtc,prtc,rtc->p", predictors, predictors, probabilities) / probabilities[..., 0].size
+def standardised(predictors: Collection[AnyArray], logits: Logits) -> tuple[np.ndarray, np.ndarray]:
+    """Stacked, with a mean of 0 and a variance of 1 under softmax(logits). Also gives their old spreads."""
+    values = np.stack(list(predictors))
+    probabilities = softmax(logits)
+    values -= np.einsum("prtc,rtc->prt", values, probabilities)[..., None]
+    variances = np.einsum("prtc,prtc,rtc->p", values, values, probabilities) / probabilities[..., 0].size
     spreads = np.sqrt(variances + 1e-8)
-    predictors /= spreads[:, None, None, None]
-    return predictors, spreads
+    values /= spreads[:, None, None, None]
+    return values, spreads
 
 
 def fit_stack(
@@ -91,7 +93,7 @@ def fit_stack(
     nonnegative: Collection[str] = FITTED_PREDICTORS,
 ) -> CrossFittedStack:
     """With no `folds`, only the stack of all rows is fitted."""
-    values, spreads = standardised(np.stack(list(predictors.values())), softmax(logs + prior.bias))
+    values, spreads = standardised(predictors.values(), logs + prior.bias)
     is_fitted = np.array([name in nonnegative for name in predictors])
     variances = np.where(is_fitted, _FITTED_DEVIATION, _LOGIT_DEVIATION) ** 2
     penalties = 1 / np.append(variances, np.full(prior.bias.size, prior.bias_variance))

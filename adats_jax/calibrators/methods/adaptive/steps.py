@@ -23,7 +23,7 @@ MAX_ROOT_COLUMNS = 256  # A step on the roots has a weight for each pair of colu
 _MAX_SOLVES = 30  # With more classes or labels than this, they share one Hessian.
 _LEAST_CURVATURE = 1e-6
 # The penalties and widths were chosen on the development data of docs/results.md.
-_ROOT_PENALTY = 0.5
+_ROOT_PENALTY = 0.3
 _ROOT_OF_STEP = {"square_root_step": "square_root", "eighth_root_step": "eighth_root"}
 
 
