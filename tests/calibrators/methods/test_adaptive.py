@@ -5,16 +5,18 @@ import pytest
 from scipy import optimize, spatial, special, stats
 
 import adats_jax
-from adats_jax.calibrators.methods.adaptive import neighbourhood
-from adats_jax.calibrators.methods.adaptive.gaussians import fit_gaussians, one_hot
-from adats_jax.numerics import kernel_ridge
+from adats_jax.calibrators.methods.adaptive import neighbourhood, steps
+from adats_jax.calibrators.methods.adaptive.base import fit_base
+from adats_jax.calibrators.methods.adaptive.gaussians import fit_gaussians
 from adats_jax.numerics.matching import matching_factor
+from adats_jax.numerics.newton_step import newton_step
 from adats_jax.numerics.projection import fit_projection
 from tests.classifiers import fit, nll, outputs
 
 LOGITS, LABELS, POINTS = outputs(rows=120)
-PROBABILITIES, HOT = special.softmax(LOGITS, axis=1), one_hot(LABELS[:, None], 4)
-GROUPS, WEIGHTS = np.r_[np.arange(60), 60 + np.arange(60) // 3], np.float32(1 + np.arange(120) % 3)
+HOT = np.eye(4, dtype="f4")[LABELS]
+FOLDS = np.arange(120) // 24
+WEIGHTS = np.float32(1 + np.arange(120) % 3)
 
 
 def test_the_likelihood_is_that_of_class_gaussians_which_left_the_fold_out():
@@ -33,38 +35,49 @@ def test_the_likelihood_is_that_of_class_gaussians_which_left_the_fold_out():
     np.testing.assert_allclose(predictors["alignment"], cosines, atol=1e-3)
 
 
-def test_each_rows_neighbourhood_is_that_of_a_fit_without_its_group():
+def test_each_rows_votes_are_those_of_the_other_folds():
     copy = POINTS + np.float32(0.1)
-    model, predictors = neighbourhood.fit_neighbourhood([POINTS, copy], HOT, PROBABILITIES, WEIGHTS, GROUPS, 256)
-    targets = HOT - PROBABILITIES
+    model, predictors = neighbourhood.fit_neighbourhood([POINTS, copy], HOT[:, None], WEIGHTS, FOLDS, size=1)
 
     def expected(query, others):
-        distances, among = (
-            spatial.distance.cdist(one, POINTS[others], "sqeuclidean") for one in (query[None], POINTS[others])
-        )
+        distances = spatial.distance.cdist(query[None], POINTS[others], "sqeuclidean")[0]
         votes = special.softmax(-distances * model.inverse_vote_width + np.log(WEIGHTS[others])) @ HOT[others]
-        gram = np.exp(-among * model.inverse_kernel_width) + np.diag(kernel_ridge._RIDGE / WEIGHTS[others])
-        return np.r_[
-            np.log(votes[0] + neighbourhood._VOTE_FLOOR),
-            np.exp(-distances[0] * model.inverse_kernel_width) @ np.linalg.solve(gram, targets[others]),
-        ]
+        return np.log(votes + neighbourhood._VOTE_FLOOR)
 
     for row in (0, 59, 60, 119):
         for points, found in zip((POINTS, copy), predictors, strict=True):
-            np.testing.assert_allclose(
-                np.hstack(list(found.values()))[row], expected(points[row], GROUPS[row] != GROUPS), atol=0.01
-            )
-    np.testing.assert_allclose(
-        np.hstack(list(model.predictors(copy, 4).values()))[0], expected(copy[0], GROUPS >= 0), atol=0.01
-    )
+            np.testing.assert_allclose(found["votes"][row], expected(points[row], FOLDS[row] != FOLDS), atol=0.01)
+    np.testing.assert_allclose(model.predictors(copy, 4)["votes"][0], expected(copy[0], FOLDS >= 0), atol=0.01)
 
 
-def test_a_group_larger_than_the_landmarks_is_left_out_exactly():
-    kernel = np.float32(np.exp(-spatial.distance.cdist(POINTS, POINTS[:8], "sqeuclidean") / 20))
-    groups, weights = np.arange(120) // 40, np.ones(120, "f4")
-    _, (left_out,) = kernel_ridge.fit_ridge([kernel], HOT, weights, groups)
-    coefficients, _ = kernel_ridge.fit_ridge([kernel[:80]], HOT[:80], weights[:80], groups[:80])
-    np.testing.assert_allclose(left_out[80:], kernel[80:] @ coefficients, atol=1e-4)
+def test_means_that_vote_on_a_fold_know_none_of_its_labels():
+    def votes(hot):
+        return neighbourhood.fit_neighbourhood([POINTS], hot[:, None], WEIGHTS, FOLDS, size=5)[1][0]["votes"]
+
+    relabelled = np.where((FOLDS == 0)[:, None], np.roll(HOT, 1, axis=1), HOT)
+    np.testing.assert_array_equal(votes(HOT)[FOLDS == 0], votes(relabelled)[FOLDS == 0])
+    assert np.abs(votes(HOT) - votes(relabelled))[FOLDS == 1].max() > 0.1
+
+
+def test_a_newton_step_solves_the_weighted_ridge_regression_of_the_other_folds():
+    def expected(rows):
+        hessian = POINTS[rows].T @ (WEIGHTS[rows, None] * POINTS[rows]) + 3 * np.eye(12)
+        return np.linalg.solve(hessian, POINTS[rows].T @ HOT[rows])
+
+    step = newton_step(POINTS, HOT, WEIGHTS, 3 * np.eye(12), FOLDS)
+    np.testing.assert_allclose(step.whole, expected(FOLDS >= 0), atol=1e-5)
+    np.testing.assert_allclose(step.out_of_fold(POINTS, FOLDS)[96:], POINTS[96:] @ expected(FOLDS != 4), atol=1e-4)
+
+
+@pytest.mark.parametrize(("bias", "tolerance"), [(0, 0.05), (6, 0.3)])
+def test_the_base_model_shrinks_a_bias_that_is_noise_and_keeps_a_large_one(bias, tolerance):
+    rng = np.random.default_rng(0)
+    truth = rng.normal(0, 2, 2000)
+    targets = np.eye(2, dtype="f4")[(rng.random(2000) < special.expit(truth)) * 1]
+    logs = np.float32(special.log_softmax(np.c_[0 * truth, truth + bias], axis=1))
+    slope, prior = fit_base(logs[:, None], targets[:, None], np.ones(2000, "f4"))
+    assert slope == pytest.approx(1, abs=0.1)
+    assert np.diff(prior.bias[0]) == pytest.approx(-slope * bias, abs=tolerance)
 
 
 def test_the_matching_temperature_is_the_nearest_in_kl():
@@ -86,11 +99,14 @@ def test_neighbours_find_what_class_gaussians_cannot():
     assert nll(fit(*chessboard(0), "adats-fused"), chessboard(1)) < 0.25 * baseline
 
 
-def test_a_calibrator_stops_growing_with_the_rows(monkeypatch):
-    monkeypatch.setattr(neighbourhood, "_MAX_LANDMARKS", 256)
-    monkeypatch.setattr(kernel_ridge, "LANDMARKS", 256)
-    scalers = [adats_jax.fit(*outputs(rows=rows))._state.scaler for rows in (600, 2400)]
-    assert [scaler.neighbourhood.labels.shape for scaler in scalers] == [(256, 4)] * 2
+@pytest.mark.parametrize("store_features", [False, True])
+def test_a_calibrator_stops_growing_with_the_rows(store_features, monkeypatch):
+    monkeypatch.setattr(neighbourhood, "_MAX_MEANS", 100)
+    monkeypatch.setattr(neighbourhood, "_MAX_ROWS", 256)
+    monkeypatch.setattr(steps, "MAX_CENTRES", 100)
+    for rows in (600, 2400):
+        scaler = adats_jax.fit(*outputs(rows=rows), store_features=store_features)._state.scaler
+        assert scaler.neighbourhood.labels.shape == scaler.kernel_steps.coefficients["wide_step"].shape == (256, 4)
 
 
 def test_the_rows_decide_the_components_and_padding_does_not():

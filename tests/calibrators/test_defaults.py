@@ -1,0 +1,114 @@
+"""What `fit` gives with every default kept."""
+
+import numpy as np
+import pytest
+from scipy.special import expit, softmax
+from sklearn.metrics import log_loss, roc_auc_score
+
+import adats_jax
+from tests.classifiers import SHARED, fitted, needs_shared, nll, noise_only, outputs
+from tests.populations import inputs
+
+CLEAN, TEST = outputs(), outputs(1, rows=3000)
+
+
+def test_the_class_is_corrected_where_that_pays_and_the_summary_says_how_often():
+    calibrator = adats_jax.fit(*CLEAN)
+    changed = calibrator.predict_proba(TEST.logits, TEST.features).argmax(axis=1) != TEST.logits.argmax(axis=1)
+    share = calibrator.summary.changed / len(CLEAN.labels)
+    assert calibrator.method == "adats-fused" and share == pytest.approx(changed.mean(), abs=0.05)
+    assert f"({share:.1%})" in str(calibrator.summary)
+    assert nll(calibrator, TEST) == nll(fitted("adats-fused"), TEST)
+
+
+def test_the_class_is_kept_where_that_costs_next_to_nothing():
+    rng = np.random.default_rng(0)
+    margin = rng.normal(0, 2, 5000)
+    calibrator = adats_jax.fit(3 * margin, rng.random(5000) < expit(margin))
+    assert calibrator.method == "adats" and calibrator.keeps_class
+    assert "It changed no predictions" in str(calibrator.summary)
+
+
+@pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
+@pytest.mark.parametrize(("rows", "bound"), [(30, 1.05), (200, 1.02), (1000, 1.005)])
+def test_with_nothing_more_to_learn_it_stays_near_one_temperature(rows, bound):
+    new = noise_only(3000, seed=99)
+    ratios = []
+    for seed in range(6):
+        seen = noise_only(rows, seed)
+        ratios.append(nll(adats_jax.fit(*seen), new) / nll(adats_jax.fit(*seen, method="temperature"), new))
+    assert np.mean(ratios) < bound
+
+
+def passing_fashions(seed):
+    """Each of 20 months has a rate of its own, which no later month repeats. The date is a feature."""
+    rng = np.random.default_rng(seed)
+    month = np.repeat(np.arange(20), 100)
+    margin = rng.normal(0, 1.5, 2000)
+    labels = rng.random(2000) < expit(margin + rng.normal(0, 1.5, 20)[month])
+    return margin, labels, np.eye(20)[month]
+
+
+def test_what_holds_only_for_a_stretch_of_the_rows_is_no_gain():
+    rows = passing_fashions(0)
+    order = np.random.default_rng(0).permutation(2000)
+    assert adats_jax.fit(*rows).summary.gain < 0.03
+    assert adats_jax.fit(*(array[order] for array in rows)).summary.gain > 0.1
+
+
+@pytest.mark.parametrize(
+    "key",
+    [CLEAN.labels, softmax(CLEAN.logits, axis=1).max(axis=1), -CLEAN.logits[:, 2], CLEAN.logits.argmax(axis=1)],
+    ids=["label", "confidence", "one logit", "predicted class"],
+)
+def test_a_sorted_file_is_as_good_as_a_shuffled_one(key):
+    order = np.argsort(key, kind="stable")
+    calibrator = adats_jax.fit(*(array[order] for array in CLEAN))
+    assert nll(calibrator, TEST) == pytest.approx(nll(fitted("auto"), TEST), rel=0.01)
+
+
+def test_huge_scores_are_refused_and_none_is_taken_for_a_filler():
+    rng = np.random.default_rng(0)
+    truth = rng.normal(size=(1500, 3))
+    labels = (truth + rng.gumbel(size=truth.shape)).argmax(axis=1)
+    with pytest.raises(adats_jax.InputError, match="divide them by a constant"):
+        adats_jax.fit(3e10 * truth, labels)
+
+
+def hypothyroid():
+    """A forest, with 200 calibration rows."""
+    table = np.load(SHARED / "tables" / "hypothyroid.npz")
+    rows = {"probabilities": table["forest"], "features": table["features"], "labels": table["labels"]}
+    parts = slice(200), slice(int(table["calibration_rows"]), None)
+    return [{name: values[part] for name, values in rows.items()} for part in parts]
+
+
+def claims():
+    """Insurance fraud, calibrated on one year and tested on the next."""
+    return [dict(np.load(SHARED / "later" / "claims-lgbm" / f"{name}.npz")) for name in ("calibration", "test")]
+
+
+@needs_shared
+def test_few_rows_leave_a_good_forest_no_worse():
+    calibration, test = hypothyroid()
+    calibrated = adats_jax.fit(**calibration).predict_proba(**inputs(test))
+    assert log_loss(test["labels"], calibrated) <= log_loss(test["labels"], np.float64(test["probabilities"]))
+
+
+@needs_shared
+def test_a_year_later_the_ranking_and_the_recall_hold():
+    calibration, test = claims()
+    calibrator = adats_jax.fit(**calibration)
+    assert roc_auc_score(test["labels"], calibrator.predict_proba(**inputs(test))[:, 1]) >= 0.7735  # It was 0.774.
+    assert calibrator.flag(**inputs(test), recall=0.8)[test["labels"] == 1].mean() >= 0.75
+
+
+@needs_shared
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
+@pytest.mark.parametrize("files", [hypothyroid, claims])
+def test_the_verdict_is_not_behind_one_temperature_in_both_nll_and_auroc(files):
+    comparison = adats_jax.compare(*files())
+    rows = {row["method"]: row for row in comparison.rows}
+    chosen, baseline = rows[comparison.recommended], rows["temperature"]
+    assert chosen["nll"] <= baseline["nll"] or chosen["auroc"] >= baseline["auroc"]
