@@ -68,8 +68,8 @@ def _sort_keys(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """What people sort rows by: the confidence, the predicted class, the label's score, or one class's."""
     logs = np.maximum(log_softmax(logits.astype(np.float64)), -1e30)
     keys = [logs.max(axis=-1), logs.argmax(axis=-1), at_labels(logs, labels.clip(0)), logits.max(axis=-1)]
-    each_class = logs.reshape(len(logs), -1)[:, :_SORTED_COLUMNS]
-    return np.column_stack([*keys, each_class])
+    each_class = [scores.reshape(len(logs), -1)[:, :_SORTED_COLUMNS] for scores in (logs, logits)]
+    return np.column_stack([*keys, *each_class])
 
 
 def _is_sorted_by_score(outputs: ClassifierOutputs, rows: np.ndarray, strata: np.ndarray) -> bool:

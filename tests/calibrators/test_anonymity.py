@@ -75,6 +75,7 @@ def test_nor_from_that_of_awkward_rows(case):
     assert rows_read_back(stored_arrays(calibrator), calibrator, features) == 0
 
 
+@pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
 def test_a_class_of_one_row_has_no_mean():
     (logits, labels, features), _ = with_a_class_of_one_row()
     assert not fit(logits, labels, features)._state.scaler.gaussians.means[:, 3].any()
@@ -129,7 +130,7 @@ def test_a_rare_category_and_a_new_one_get_the_same_answer():
     margin, labels, table = customers()
     calibrator = adats_jax.fit(margin, labels, table)
     new = pd.DataFrame({"email": ["person0@example.com", "nobody@example.com"], "town": ["Tinyton", "Newville"]})
-    first, second = calibrator.predict_proba([1.0, 1.0], new)
+    first, second = calibrator.predict_proba([-2.0, -2.0], new)
     np.testing.assert_allclose(first, second, atol=1e-6)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
+from scipy.stats import entropy
 from sklearn.metrics import log_loss, roc_auc_score
 
 import adats_jax
@@ -56,13 +57,20 @@ def test_what_holds_only_for_a_stretch_of_the_rows_is_no_gain():
     assert adats_jax.fit(*(array[order] for array in rows)).summary.gain > 0.1
 
 
-@pytest.mark.parametrize(
-    "key",
-    [CLEAN.labels, softmax(CLEAN.logits, axis=1).max(axis=1), -CLEAN.logits[:, 2], CLEAN.logits.argmax(axis=1)],
-    ids=["label", "confidence", "one logit", "predicted class"],
-)
+SORT_KEYS = {
+    "label": CLEAN.labels,
+    "predicted class": CLEAN.logits.argmax(axis=1),
+    "confidence": softmax(CLEAN.logits, axis=1).max(axis=1),
+    "entropy": entropy(softmax(CLEAN.logits, axis=1), axis=1),
+    "margin": np.diff(np.sort(CLEAN.logits))[:, -1],
+    "one probability": softmax(CLEAN.logits, axis=1)[:, 1],
+    "one logit": -CLEAN.logits[:, 2],
+}
+
+
+@pytest.mark.parametrize("key", SORT_KEYS)
 def test_a_sorted_file_is_as_good_as_a_shuffled_one(key):
-    order = np.argsort(key, kind="stable")
+    order = np.argsort(SORT_KEYS[key], kind="stable")
     calibrator = adats_jax.fit(*(array[order] for array in CLEAN))
     assert nll(calibrator, TEST) == pytest.approx(nll(fitted("auto"), TEST), rel=0.01)
 
@@ -92,7 +100,7 @@ def claims():
 def test_few_rows_leave_a_good_forest_no_worse():
     calibration, test = hypothyroid()
     calibrated = adats_jax.fit(**calibration).predict_proba(**inputs(test))
-    assert log_loss(test["labels"], calibrated) <= log_loss(test["labels"], np.float64(test["probabilities"]))
+    assert log_loss(test["labels"], calibrated[:, 1]) <= log_loss(test["labels"], test["probabilities"][:, 1])
 
 
 @needs_shared

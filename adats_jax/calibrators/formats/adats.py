@@ -46,12 +46,14 @@ _PARTS = {
     "flags": Flags,
     "label_reference": LabelReference,
 }
-_LEGACY_MODULES = {  # By kind of scaler.
-    "cross-fitted": "vae",
-    "adaptive": "rescaled",
-    "fused": "rescaled",
-    "stacked-temperature": "ridge",
-    "stacked-posterior": "ridge",
+# The module of each kind of scaler that an earlier release saved for a method which no longer imports it.
+_LEGACY_MODULES = {
+    "cross-fitted": "legacy.vae",
+    "adaptive": "legacy.rescaled",
+    "fused": "legacy.rescaled",
+    "stacked-temperature": "legacy.ridge",
+    "stacked-posterior": "legacy.ridge",
+    "linear": "baselines.linear",
 }
 # Patterns in the paths of version 2, and what later versions have in their place.
 _RENAMED_SINCE_2 = {
@@ -170,7 +172,7 @@ def _read_header(content: bytes, where: object) -> dict[str, Any]:
 def _scaler_class(kind: str, method: str, where: object) -> type[Scaler]:
     """Importing a method registers its kind of scaler."""
     if kind in _LEGACY_MODULES:
-        importlib.import_module(f"adats_jax.calibrators.methods.legacy.{_LEGACY_MODULES[kind]}")
+        importlib.import_module(f"adats_jax.calibrators.methods.{_LEGACY_MODULES[kind]}")
     elif kind not in Scaler.kinds and method in METHODS:
         METHODS[method].load()
     if kind not in Scaler.kinds:

@@ -75,9 +75,9 @@ def test_the_base_model_shrinks_a_bias_that_is_noise_and_keeps_a_large_one(bias,
     truth = rng.normal(0, 2, 2000)
     targets = np.eye(2, dtype="f4")[(rng.random(2000) < special.expit(truth)) * 1]
     logs = np.float32(special.log_softmax(np.c_[0 * truth, truth + bias], axis=1))
-    slope, prior = fit_base(logs[:, None], targets[:, None], np.ones(2000, "f4"))
-    assert slope == pytest.approx(1, abs=0.1)
-    assert np.diff(prior.bias[0]) == pytest.approx(-slope * bias, abs=tolerance)
+    temperature, prior = fit_base(logs[:, None], np.float32(1), targets[:, None], np.ones(2000, "f4"))
+    assert temperature == pytest.approx(1, abs=0.1)
+    assert np.diff(prior.bias[0]) == pytest.approx(-bias / temperature, abs=tolerance)
 
 
 def test_the_matching_temperature_is_the_nearest_in_kl():

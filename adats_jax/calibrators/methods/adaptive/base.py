@@ -11,15 +11,28 @@ _ROUNDS = 4  # Of fitting the biases and then their variance. More change nothin
 _USUAL_BIAS = 0.15  # One imaginary bias of this size keeps the variance above 0.
 _SLOPE_PENALTY = 1e-2  # Next to none: it only keeps the Hessian invertible.
 _LEAST_SLOPE = 0.05  # Scores that rank the classes backwards must still get a positive temperature.
+# Student's prior on a log-temperature below 0. Its tails are heavy, because scores may come at any scale.
+_SHARPENING_DEVIATION = 0.3
+_SHARPENING_DEGREES = 4
 
 
-def fit_base(logs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[float, Prior]:
-    """Fit softmax(slope * log p + bias). Returns the slope, and the bias with its variance.
+def _shrunk(log_temperature: float, error: float) -> float:
+    """A temperature under 1 rests on mistakes that were not seen, and few rows may lack them by luck."""
+    if log_temperature >= 0:
+        return log_temperature
+    prior_variance = (_SHARPENING_DEGREES * _SHARPENING_DEVIATION**2 + log_temperature**2) / (_SHARPENING_DEGREES + 1)
+    return log_temperature * prior_variance / (prior_variance + error**2)
+
+
+def fit_base(
+    logs: np.ndarray, temperature: np.ndarray, targets: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, Prior]:
+    """Fit softmax(slope * log p + bias), for log p at `temperature`. Returns the new temperature, and the bias.
 
     The two are fitted together because a large bias, as after down-sampled negatives, distorts the best single
-    temperature. The variance is by empirical Bayes, with MacKay's update, so a bias can be as large as the rows show.
+    temperature. The bias's variance is by empirical Bayes, with MacKay's update, so it is as large as the rows show.
     """
-    values, spreads = standardised([unmasked(logs)], logs)
+    values, (spread,) = standardised([unmasked(logs)], logs)
     biases = logs[0].size
     parameters = np.zeros(1 + biases)
     variance = 1.0
@@ -27,8 +40,12 @@ def fit_base(logs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tupl
         penalties = np.repeat([_SLOPE_PENALTY, 1 / variance], [1, biases])
         problem = SoftmaxRegression(logs, values, targets, penalties, np.zeros(1 + biases, bool))
         parameters, hessian = problem.solve(parameters, weights)
-        posterior_variances = np.diag(np.linalg.inv(hessian + np.diag(penalties)))[1:]
-        well_determined = max(0, biases - posterior_variances.sum() / variance)
+        posterior_variances = np.diag(np.linalg.inv(hessian + np.diag(penalties)))
+        well_determined = max(0, biases - posterior_variances[1:].sum() / variance)
         variance = (np.square(parameters[1:]).sum() + _USUAL_BIAS**2) / (well_determined + 1)
-    slope = max(_LEAST_SLOPE, 1 + parameters[0] / spreads[0])
-    return slope, Prior(float32(parameters[1:]).reshape(logs.shape[1:]), variance)
+
+    slope = max(_LEAST_SLOPE, 1 + parameters[0] / spread)
+    relative_error = np.sqrt(posterior_variances[0]) / (spread * slope)
+    typical = np.median(temperature)  # A multi-label task has one for each label.
+    factor = np.exp(_shrunk(np.log(typical / slope), relative_error)) / typical
+    return float32(temperature * factor), Prior(float32(parameters[1:]).reshape(logs.shape[1:]), variance)

@@ -108,7 +108,9 @@ class _CrossValidation:
         weights = self.stacking.weights
         saved = (baseline_nll - nll) / max(np.average(baseline_nll, weights=weights), 1e-12)
         saved[self.is_memorised[self.stacking.rows]] = 0
-        return _Gain(float(np.average(saved, weights=weights)), standard_error(saved, weights, self.stacking.units))
+        # Where the rows drift, the gain varies more from stretch to stretch than their units alone would make it.
+        error = max(standard_error(saved, weights, units) for units in (self.stacking.units, self.stacking.folds))
+        return _Gain(float(np.average(saved, weights=weights)), error)
 
 
 def _fit_perturbation(
@@ -193,7 +195,7 @@ def _fit(task: Task, keeps_class: bool, *notes: str) -> Fitted:
 
     gain, error = validation.gain(baseline.nll, held_out.nll)
     reach = error * errors_for_95_percent(stacking.weights, stacking.units)
-    gain, low, high = float32([gain, gain - reach, gain + reach]).tolist()  # As they would come back from `jit`.
+    gain, low, high = float32([gain, gain - reach, min(1, gain + reach)]).tolist()  # As they would come back from `jit`.
     scaler = (StackedTemperature if keeps_class else StackedPosterior)(
         temperature=stacking.temperature,
         stack=stack.whole,

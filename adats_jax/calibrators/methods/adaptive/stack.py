@@ -28,8 +28,8 @@ FITTED_PREDICTORS = (
 )
 # The deviations of the priors on the weights of standardised predictors. With few rows they hold the weights near 0,
 # and so the stack near one temperature. They were chosen on the development data of docs/results.md.
-_LOGIT_DEVIATION = 0.25
-_FITTED_DEVIATION = 0.2
+_LOGIT_DEVIATION = 0.22
+_FITTED_DEVIATION = 0.15
 
 
 def logit_predictors(logs: Logits) -> Predictors:

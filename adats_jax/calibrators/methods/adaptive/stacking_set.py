@@ -25,11 +25,11 @@ from adats_jax.numerics.softmax_regression import LOWEST_LOG
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import AnyArray, float32
 
-_MAX_ROWS_WITH_FEATURES = 16_384  # Their kernel matrix takes 32 MiB.
+_MAX_ROWS_WITH_FEATURES = 16_384  # Their kernel matrix takes 48 MiB.
 _MAX_VALUES = 2**22  # In one predictor, over all rows and copies: 16 MiB.
 _MIN_ROWS = 4096  # However many classes there are, the stack gets this many rows if they exist.
 # Shared evenly by the classes. Few rows cannot show that a class is very unlikely, and none that it is impossible.
-_IMAGINARY_ROWS = 0.3
+_IMAGINARY_ROWS = 0.7
 
 
 class Inputs(NamedTuple):
@@ -103,9 +103,8 @@ def _from_logits(task: Task, labels: np.ndarray, pooling: Pooling | None, folds:
     weights /= design_effect((hot - flushed_exp(logs)).reshape(len(rows), -1), weights, clean.groups[rows])
     floor = _floor(hot, weights)
     targets = _smoothed(hot, floor, logs)
-    slope, prior = fit_base(logs, targets, weights)
+    temperature, prior = fit_base(logs, task.temperature, targets, weights)
 
-    temperature = float32(task.temperature / slope)
     each = [map_rows(Partial(_pooled_logs, temperature, pooling), one.logits, rows=rows) for one in (clean, *copies)]
     return StackingSet(
         rows=rows,

@@ -18,12 +18,12 @@ from adats_jax.numerics.projection import Components
 from adats_jax.runtime.chunks import pad_rows
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
-MAX_CENTRES = 512  # A solve takes their number cubed, and there is one for each class, kernel and fold.
+MAX_CENTRES = 768  # A solve takes their number cubed, and there is one for each class, kernel and fold.
 MAX_ROOT_COLUMNS = 256  # A step on the roots has a weight for each pair of columns.
 _MAX_SOLVES = 30  # With more classes or labels than this, they share one Hessian.
 _LEAST_CURVATURE = 1e-6
 # The penalties and widths were chosen on the development data of docs/results.md.
-_ROOT_PENALTY = 0.3
+_ROOT_PENALTY = 0.2
 _ROOT_OF_STEP = {"square_root_step": "square_root", "eighth_root_step": "eighth_root"}
 
 
@@ -32,7 +32,7 @@ class _Kernel(NamedTuple):
     penalty: float
 
 
-_KERNELS = {"wide_step": _Kernel(1.0, 0.01), "narrow_step": _Kernel(0.2, 0.02)}
+_KERNELS = {"wide_step": _Kernel(1.0, 0.02), "narrow_step": _Kernel(0.2, 0.02)}
 
 
 class Residuals(NamedTuple):
