@@ -138,9 +138,7 @@ def test_frames_serve_as_files_with_their_own_columns_groups_and_weights():
 
     options = {"features": list("abcdefghijkl"), "groups": "ward", "sample_weight": "cost", "methods": "adats"}
     comparison = adats_jax.compare(frame(CLEAN), pl.from_pandas(frame(TEST).iloc[:, ::-1]), **options)
-    fit = adats_jax.fit(
-        CLEAN.logits, CLEAN.labels, CLEAN.features, groups=np.arange(1000) // 4, sample_weight=1 + CLEAN.labels
-    )
+    fit = adats_jax.fit(*CLEAN, method="adats", groups=np.arange(1000) // 4, sample_weight=1 + CLEAN.labels)
     expected = adats_jax.evaluate(
         fit.predict_proba(TEST.logits, TEST.features), TEST.labels, sample_weight=1 + TEST.labels
     )

@@ -1,5 +1,6 @@
 """`decide` and `flag`."""
 
+import dataclasses
 import functools
 
 import jax
@@ -59,22 +60,25 @@ def test_under_jit_an_infinite_cost_rules_an_action_out_and_a_target_is_one_numb
 
 
 @pytest.mark.filterwarnings("error::adats_jax.CalibrationWarning")
-def test_flagging_the_common_class_by_default_gives_a_warning():
+def test_a_file_that_remembers_no_positive_class_flags_the_second_and_warns_if_that_is_common():
     (rows,) = draws(down_sampled, 2000, 1)
-    names = {"class_names": ["fraud", "ok"], "method": "temperature"}
-    calibrator = adats_jax.fit(-rows["logits"], 1 - rows["labels"], **names)
+    state = adats_jax.fit(-rows["logits"], 1 - rows["labels"], class_names=["fraud", "ok"], method="temperature")._state
+    old = adats_jax.Calibrator(dataclasses.replace(state, schema=dataclasses.replace(state.schema, positive=None)))
     with pytest.warns(adats_jax.CalibrationWarning, match="the second class, 'ok', which is 98%"):
-        calibrator.flag(rows["logits"], recall=0.8)
-    assert calibrator.flag(-rows["logits"], recall=0.8, positive="fraud")[rows["labels"] == 1].mean() > 0.8
+        old.flag(rows["logits"], recall=0.8)
+    assert old.flag(-rows["logits"], recall=0.8, positive="fraud")[rows["labels"] == 1].mean() > 0.8
 
 
-def test_recall_and_share_stop_at_the_rank_of_an_exact_binomial_test():
+@pytest.mark.parametrize(("store_features", "slack"), [(True, 0), (False, 5)])
+def test_recall_and_share_stop_at_the_rank_of_an_exact_binomial_test(store_features, slack):
+    """Thresholds that are means of five rows may stop up to five rows away, on the safe side."""
+    calibrator = adats_jax.fit(**BINARY, method="temperature", store_features=store_features)
     order = np.argsort(-BINARY["logits"])
     hits, kept = np.cumsum(BINARY["labels"][order]), np.arange(1, 501)
     for_recall = kept[stats.binom.sf(hits - 1, hits[-1], 0.9) <= 0.025].min()
     for_share = kept[stats.binom.cdf(kept, 500, 0.2) <= 0.025].max()
-    assert binary().flag(BINARY["logits"], recall=0.9).sum() == for_recall
-    assert binary().flag(BINARY["logits"], share=0.2).sum() == for_share
+    assert 0 <= calibrator.flag(BINARY["logits"], recall=0.9).sum() - for_recall <= slack
+    assert 0 <= for_share - calibrator.flag(BINARY["logits"], share=0.2).sum() <= slack
 
 
 def test_flag_keeps_right_answers_where_accept_keeps_surely_wrong_ones_too():

@@ -67,13 +67,11 @@ def test_fused_counts_the_predictions_it_changes():
 
 
 @pytest.mark.parametrize("method", ["adats", "adats-fused"])
-def test_noise_features_cannot_leak_labels_so_it_falls_back_and_says_so(method):
-    noise = np.random.default_rng(0).normal(size=(ROWS, 300)).astype(np.float32)
-    calibrator = fit(CLEAN.logits, CLEAN.labels, noise, method)
-    assert "fell back to one temperature" in str(calibrator.summary)
-    np.testing.assert_array_equal(
-        calibrator.predict_proba(TEST.logits), fitted("temperature").predict_proba(TEST.logits)
-    )
+def test_noise_features_cannot_leak_labels(method):
+    seen, new = (np.random.default_rng(seed).normal(size=(rows, 300)) for seed, rows in ((0, ROWS), (1, 3000)))
+    calibrator = fit(CLEAN.logits, CLEAN.labels, seen, method)
+    assert calibrator.summary.gain < 0.005
+    assert nll(calibrator, TEST._replace(features=new)) < 1.005 * nll(fitted("temperature"), TEST)
 
 
 def test_without_features_it_learns_from_the_logits_and_says_so():
@@ -206,10 +204,6 @@ def test_gaussian_formulas_match_scipy():
     assert first.kl(second) == pytest.approx(p.expect(lambda z: p.logpdf(z) - q.logpdf(z)), rel=1e-5)
 
 
-def test_too_few_mistakes_fall_back():
-    assert "too few" in str(fit(*outputs(rows=45)).summary)
-
-
 def test_a_users_float64_setting_changes_nothing():
     with jax.enable_x64(True):
         probabilities = fit(*CLEAN).predict_proba(TEST.logits, TEST.features)
@@ -228,22 +222,8 @@ def test_large_sets_run_jitted_and_give_the_same_fit(method, monkeypatch):
     np.testing.assert_allclose(*(one.predict_proba(TEST.logits, TEST.features) for one in (large, small)), atol=1e-4)
 
 
-@pytest.mark.parametrize("method", ["temperature", "adats"])
-def test_a_calibrator_can_be_told_to_store_no_rows_features(method):
-    copy = shifted(CLEAN)
-    extra = {"augmented_logits": copy.logits, "augmented_features": copy.features} if method == "adats" else {}
-
-    def keeps_points(calibrator):
-        return any("landmarks" in jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(calibrator))
-
-    private = fit(*CLEAN, method, store_features=False, **extra)
-    assert keeps_points(fitted(method)) and not keeps_points(private) and private.uses_features == (method == "adats")
-    np.testing.assert_array_equal(private.novelty(TEST.logits, TEST.features), private.novelty(TEST.logits))
-    assert private.monitor(TEST.logits, TEST.features[::-1]).features_broken
-
-
 def test_fit_seeds_takes_what_fit_takes():
-    assert adats_jax.fit_seeds(*CLEAN, seeds=[0])[0].summary == fitted("adats").summary
+    assert adats_jax.fit_seeds(*CLEAN, seeds=[0])[0].summary == fitted("auto").summary
     with pytest.raises(adats_jax.InputError, match="no option 'epoch'"):
         adats_jax.fit_seeds(*CLEAN, seeds=[0], epoch=3)
 

@@ -1,5 +1,7 @@
 """What a fit must survive."""
 
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -26,32 +28,46 @@ def jittered():
     return logits + 0.01 * rng.normal(size=logits.shape), labels, features + 0.01 * rng.normal(size=features.shape)
 
 
+def scattered(arrays):
+    """Out of order, so that only the folds' care keeps related rows together."""
+    order = np.random.default_rng(0).permutation(len(arrays[0]))
+    return [array[order] for array in arrays]
+
+
+def claimed_gain(logits, labels, features, method="adats-fused", **options):
+    """With single rows stored, which makes a row easiest to remember."""
+    return fit(logits, labels, features, method, store_features=True, **options).summary.gain
+
+
 @both
 def test_repeated_rows_claim_no_gain(method):
-    rows = [np.repeat(array, 8, axis=0) for array in noise_only(250)]
-    assert "fell back" in str(fit(*rows, method).summary)
+    rows = scattered([np.repeat(array, 8, axis=0) for array in noise_only(250)])
+    assert claimed_gain(*rows, method) < 0.005
 
 
 @both
 def test_groups_claim_no_gain_whether_named_or_a_leading_axis(method):
     logits, labels, features = jittered()
-    flat = logits.reshape(-1, 4), labels.ravel(), features.reshape(-1, 64)
-    named = fit(*flat, method, groups=np.repeat([f"patient {index}" for index in range(1000)], 3))
-    assert "fell back" in str(named.summary) and named.summary == fit(logits, labels, features, method).summary
-    assert fit(*flat, method).summary.gain > 0.2  # What it would claim without them.
+    patients = np.repeat([f"patient {index}" for index in range(1000)], 3)
+    *flat, patients = scattered([logits.reshape(-1, 4), labels.ravel(), features.reshape(-1, 64), patients])
+    assert claimed_gain(*flat, method, groups=patients) < 0.005
+    assert claimed_gain(logits, labels, features, method) < 0.005
+    assert claimed_gain(*flat, method) > 0.2  # What it would claim without them.
 
 
 def test_an_augmented_copy_never_sees_the_label_of_its_row():
     logits, labels, features = noise_only(1000)
     copies = {"augmented_logits": logits + 0.01, "augmented_features": features + 0.01}
-    assert "fell back" in str(fit(logits, labels, features, "adats-fused", **copies).summary)
+    summary = fit(logits, labels, features, "adats-fused", store_features=True, **copies).summary
+    on_copies = re.search(r"On the augmented rows it gains (.*)%", str(summary))[1]
+    assert summary.gain < 0.005 and float(on_copies) < 0.5
 
 
 def test_identical_rows_and_groups_share_a_fold():
     rows = ClassifierOutputs(*CLEAN, groups=np.arange(1000) // 2).take(np.r_[:1000, 0, 5])
     rows.groups[-2:] = 600, 601
     groups = fold_blocks(rows, independent_units(rows)).codes
-    folds = assign_folds(groups, rows.labels, 5, np.random.default_rng(0))
+    folds = assign_folds(rows, groups, 5, np.random.default_rng(0))
     assert groups.max() == 499 and (folds[:1000:2] == folds[1:1000:2]).all() and (folds[-2:] == folds[[0, 5]]).all()
     assert np.ptp(np.bincount(folds)) <= 4
 
@@ -59,7 +75,7 @@ def test_identical_rows_and_groups_share_a_fold():
 def test_equal_rows_share_a_fold_even_if_their_labels_differ():
     logits, labels, features = (np.repeat(array, 6, axis=0) for array in noise_only(250))
     labels[::6] = (labels[::6] + 1) % 4  # As when one of six labels is mistaken.
-    assert "fell back" in str(fit(logits, labels, features, "adats-fused").summary)
+    assert claimed_gain(*scattered([logits, labels, features])) < 0.02
 
 
 def test_overlapping_windows_do_not_chain_into_one_block():
@@ -84,11 +100,11 @@ def test_the_interval_of_the_gain_covers_the_true_gain():
 def test_the_interval_of_the_gain_counts_groups():
     once, often = fit(*CLEAN).summary, fit(*(np.repeat(array, 4, axis=0) for array in CLEAN)).summary
     assert np.diff(often.gain_interval) == pytest.approx(np.diff(once.gain_interval), rel=0.25)
-    assert "rows like the calibration rows" in str(once)
 
 
-def test_a_few_large_groups_fall_back_and_say_why():
-    assert "only 4 independent groups" in str(fit(*(array.reshape(4, 250, -1) for array in CLEAN)).summary)
+def test_a_few_large_groups_stay_near_one_temperature():
+    calibrator = fit(*(array.reshape(4, 250, -1) for array in CLEAN))
+    assert nll(calibrator, TEST) == pytest.approx(nll(fit(*CLEAN, "temperature"), TEST), rel=0.01)
 
 
 @pytest.mark.parametrize("method", ["temperature", "temperature-ece", "adats-fused"])
@@ -159,7 +175,7 @@ def test_a_class_weighted_model_is_sent_to_the_method_that_mends_it():
     rng = np.random.default_rng(0)
     margin = rng.normal(-1, 1.5, 4000)
     labels = rng.random(4000) < expit(margin - 3.4)
-    assert "adats-fused can" in str(fit(margin, labels).summary)
+    assert "the default method, auto, can" in str(fit(margin, labels).summary)
     assert fit(margin, labels, method="adats-fused").predict_proba(margin)[:, 1].mean() == pytest.approx(
         labels.mean(), rel=0.05
     )

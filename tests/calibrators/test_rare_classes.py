@@ -47,42 +47,35 @@ def test_the_scores_and_the_plot_show_what_ece_hides():
     assert (rate < probability / 4).all() and axes.get_xscale() == "logit" and axes.get_xlim()[0] < 0.001
 
 
-def test_the_default_warns_of_its_bias_and_auto_mends_it():
-    with pytest.warns(adats_jax.CalibrationWarning, match='biased.*method="auto"') as caught:
-        default = adats_jax.fit(**ROWS)
-    assert len(caught) == 1 and default.method == "adats" and mean(default) > 0.1
-    auto = fit("auto")
+def test_adats_warns_of_its_bias_and_the_default_mends_it():
+    with pytest.warns(adats_jax.CalibrationWarning, match="biased.*the default method") as caught:
+        kept = adats_jax.fit(**ROWS, method="adats")
+    assert len(caught) == 1 and mean(kept) > 0.1
+    auto = adats_jax.fit(**ROWS)
     assert auto.method == "adats-fused" and "auto chose adats-fused" in str(auto.summary)
     assert mean(auto) == pytest.approx(0.021, abs=0.002)
     platt = LogisticRegression(C=1e9).fit(ROWS["logits"][:, None], ROWS["labels"]).predict_proba(NEW["logits"][:, None])
     assert log_loss(NEW["labels"], auto.predict_proba(NEW["logits"])) < 1.005 * log_loss(NEW["labels"], platt)
 
 
-def test_auto_mends_a_bias_from_a_handful_of_positives_or_says_that_it_cannot(tmp_path):
+def test_auto_mends_a_bias_from_a_handful_of_positives(tmp_path):
     rng = np.random.default_rng(0)
     truth = rng.normal(-5, 0.6, 1000)
     logits, labels = truth + 3.7, rng.random(1000) < expit(truth)
     adats_jax.fit(logits, labels, method="auto").save(tmp_path / "auto.adats")
     auto = adats_jax.load(tmp_path / "auto.adats")
-    assert auto.method == "adats-fused" and "Under 25 mistakes" in str(auto.summary)
+    assert auto.method == "adats-fused"
     assert auto.predict_proba(logits)[:, 1].mean() == pytest.approx(labels.mean(), rel=0.15)
     assert auto.adapt(logits, class_shares=[0.95, 0.05]).predict_proba(logits)[:, 1].mean() > 0.04
-    with pytest.warns(adats_jax.CalibrationWarning, match="biased.*more labelled rows"):
-        adats_jax.fit(logits[:, None], labels[:, None], method="auto", multilabel=True)
-
-
-def test_auto_is_the_default_when_that_is_unbiased():
-    auto, new = adats_jax.fit(*outputs(), method="auto"), outputs(1)
-    assert auto.method == "adats" and auto.keeps_class and "no class bias" in str(auto.summary)
-    expected = fitted("adats").predict_proba(new.logits, new.features)
-    np.testing.assert_array_equal(auto.predict_proba(new.logits, new.features), expected)
+    of_labels = adats_jax.fit(logits[:, None], labels[:, None], multilabel=True)
+    assert of_labels.predict_proba(logits[:, None]).mean() == pytest.approx(labels.mean(), rel=0.15)
 
 
 def test_a_bias_that_sits_in_a_few_rows_is_found():
     rng = np.random.default_rng(0)
     truth = rng.normal(0, 1.5, 12_000)
     summary = adats_jax.fit(truth + 0.55, rng.random(12_000) < expit(truth), method="auto").summary
-    assert summary.method == "adats-fused" and "where only another predicted class would fit" in str(summary)
+    assert summary.method == "adats-fused"
 
 
 @pytest.mark.slow
@@ -91,7 +84,7 @@ def test_the_verdict_passes_over_a_biased_method(tmp_path):
     assert comparison.recommended == "adats-fused" and "mends a class bias that adats leaves" in comparison.verdict
     assert [row["is_biased"] for row in comparison.rows] == [True, True, True, False]
     assert mean(adats_jax.load(tmp_path / "best.adats")) == pytest.approx(0.021, abs=0.002)
-    assert "No method here mends that. Try adats-fused" in adats_jax.compare(ROWS, NEW, methods=["adats"]).verdict
+    assert "without raising the NLL. Try adats-fused" in adats_jax.compare(ROWS, NEW, methods=["adats"]).verdict
 
 
 @pytest.mark.slow
@@ -110,9 +103,8 @@ def test_few_positives_raise_no_doubt_but_shuffled_ones_do():
         adats_jax.fit(ROWS["logits"], NEW["labels"], method="temperature")
 
 
-def test_told_shares_are_reached_after_a_fall_back(tmp_path):
+def test_told_shares_are_reached_by_a_fit_that_found_no_bias(tmp_path):
     fused = adats_jax.fit(**resampled(), method="adats-fused")
-    assert "fell back" in str(fused.summary) and not fused.keeps_class
     fused.adapt(NEW["logits"], class_shares=[0.98, 0.02]).save(tmp_path / "adapted.adats")
     assert mean(adats_jax.load(tmp_path / "adapted.adats")) == pytest.approx(0.02, abs=0.002)
     with pytest.warns(adats_jax.CalibrationWarning, match="still gets a mean probability of 0.1"):

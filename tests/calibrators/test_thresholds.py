@@ -30,7 +30,7 @@ def test_sets_and_answers_keep_their_promise(method):
 
 
 def test_out_of_fold_sets_cover_where_the_fits_own_rows_would_not():
-    calibrator = fitted("adats-fused")
+    calibrator = fit(*CLEAN, "adats-fused", store_features=True)
     own = np.quantile(calibrator.predict_proba(CLEAN.logits, CLEAN.features)[range(1000), CLEAN.labels], 0.05)
     assert covered(calibrator.predict_proba(*ROWS) >= own).mean() < 0.93
     assert calibrator.predict_set(*ROWS).sum() < 0.85 * fitted("temperature").predict_set(*ROWS).sum()
@@ -46,7 +46,7 @@ def test_coverage_within_each_class():
 
 
 def test_the_threshold_is_the_last_of_a_fixed_sequence_of_binomial_tests():
-    calibrator = fitted("temperature")
+    calibrator = fit(*CLEAN, "temperature", store_features=True)
     confidence = calibrator.predict_proba(CLEAN.logits).max(axis=1)
     order, kept = np.argsort(-confidence), np.arange(1, 1001)
     right, expected = (np.cumsum(one[order]) for one in (CLEAN.logits.argmax(axis=1) == CLEAN.labels, confidence))
@@ -54,7 +54,7 @@ def test_the_threshold_is_the_last_of_a_fixed_sequence_of_binomial_tests():
     for target in (0.6, 0.75, 0.8, 0.85):
         fails = np.append(stats.binom.sf(right - 1, kept, target) > 0.05, True)
         last = max(start + np.argmax(fails[start:]) - 1 for start in starts if not fails[start])
-        assert calibrator.threshold(target) == pytest.approx(confidence[order][last], abs=1e-5)
+        assert (confidence >= calibrator.threshold(target)).sum() == last + 1
     np.testing.assert_array_equal(
         calibrator.accept(CLEAN.logits, accuracy=0.85), confidence >= calibrator.threshold(0.85)
     )
@@ -63,10 +63,12 @@ def test_the_threshold_is_the_last_of_a_fixed_sequence_of_binomial_tests():
 def test_a_set_reaches_down_to_the_conformal_rank_and_no_further():
     """Of 39 rows, 90% takes the 36th score and 92% the 37th. Without the n + 1, 92% would take the 36th too."""
     margins = np.linspace(0.1, 3.9, 39)
-    calibrator = fit(margins, (np.arange(39) >= 8) * 1, method="temperature")  # The eight least sure are wrong.
+    labels = (np.arange(39) >= 8) * 1  # The eight least sure are wrong.
+    of_rows, of_means = (fit(margins, labels, method="temperature", store_features=one) for one in (True, False))
     for coverage, rank in ((0.9, 36), (0.92, 37)):
-        has_both = calibrator.predict_set(margins, coverage=coverage).all(axis=1)
+        has_both = of_rows.predict_set(margins, coverage=coverage).all(axis=1)
         np.testing.assert_array_equal(has_both, np.arange(39) < rank - 31)
+        assert of_means.predict_set(margins, coverage=coverage)[has_both].all()
 
 
 def outcomes(calibrator, rows, accuracy):
@@ -173,7 +175,7 @@ def test_a_row_that_recurs_in_every_group_hides_no_repeats(seed):
     calibrator = adats_jax.fit(**populations.repeated_sentences(seed), method="adats-fused")
     new = populations.repeated_sentences(99, sentences=1000, repeats=1)
     covered = np.take_along_axis(calibrator.predict_set(**inputs(new)), new["labels"][..., None], axis=-1)
-    assert "fell back" in str(calibrator.summary) and calibrator.summary.gain < 0.01 and covered.mean() > 0.94
+    assert calibrator.summary.gain < 0.01 and covered.mean() > 0.94
 
 
 def test_copies_add_no_certainty_and_weights_move_the_promise():

@@ -25,9 +25,9 @@ def files(tmp_path, monkeypatch):
 
 
 def test_fit_apply_evaluate_and_export_agree_with_the_library(adats):
-    expected = fitted("adats").predict_proba(TEST.logits, TEST.features)
+    expected = fitted("auto").predict_proba(TEST.logits, TEST.features)
     status, output, progress = adats("fit", "calibration.npz", "-o", "new/model.adats")
-    assert (status, output) == (0, f"{fitted('adats').summary}\n") and "Fitting" in progress
+    assert (status, output) == (0, f"{fitted('auto').summary}\n") and "Fitting" in progress
     np.savez("unlabelled.npz", logits=TEST.logits, features=TEST.features)
     readers = {"p.npz": lambda path: np.load(path)["probabilities"], "p.npy": np.load, "p.csv": pd.read_csv}
     for name, read in readers.items():
@@ -235,7 +235,9 @@ def test_monitor_and_adapt_read_groups_and_weights_across_chunks(adats, monkeypa
     assert status == 2 and "has no 'patient' for the groups" in errors
 
 
-def test_fit_can_leave_the_features_of_rows_out_of_the_file(adats, tmp_path):
-    for name, flags in {"whole.adats": [], "small.adats": ["--no-store-features"]}.items():
+def test_fit_stores_single_rows_only_if_asked(adats, tmp_path):
+    for name, flags in {"whole.adats": ["--store-features"], "small.adats": []}.items():
         assert adats("fit", "calibration.npz", "--method", "temperature", "-o", name, *flags)[0] == 0
-    assert (tmp_path / "whole.adats").stat().st_size - (tmp_path / "small.adats").stat().st_size > 4 * 1000 * 12
+    assert (tmp_path / "whole.adats").stat().st_size - (
+        tmp_path / "small.adats"
+    ).stat().st_size > 4 * 700 * 12  # Means of half the rows remain.

@@ -51,7 +51,7 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
     with safetensors.safe_open(path, "numpy") as file:
         header = json.loads(file.metadata()["adats"])
     cases = {
-        "newer than this release": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"version": 5})}),
+        "newer than this release": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"version": 6})}),
         "damaged": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"feature_width": 5})}),
         "not a calibrator": safetensors.numpy.save(weights),
         "truncated or damaged": content[:-10],
@@ -136,9 +136,9 @@ def test_a_pickle_names_nothing_private():
     np.testing.assert_array_equal(pickle.loads(pickled).predict_proba(TEST.logits, TEST.features), expected)
 
 
-def test_onnx_takes_features_after_a_fallback_and_runs_without_them(tmp_path):
+def test_onnx_takes_features_that_it_does_not_need_and_runs_without_them(tmp_path):
     rows = noise_only(300)
-    calibrator = fit(*rows)
+    calibrator = fit(*rows, "temperature")
     calibrator.export_onnx(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert not calibrator.uses_features
@@ -161,8 +161,10 @@ def test_onnx_gives_novelty_and_decisions_of_an_adapted_calibrator(variant, tmp_
     np.testing.assert_array_equal(accepted, calibrator.accept(**rows, accuracy=0.8))
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("calibrators-4/*.adats")), ids=lambda path: path.stem)
-def test_files_of_format_four_still_open(path):
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("calibrators-[45]/*.adats")), ids=lambda path: path.parent.name + path.stem
+)
+def test_files_of_formats_four_and_five_still_open(path):
     """These files stand for what users have stored. They must never be written again."""
     calibrator = adats_jax.load(path)
     with np.load(path.parent / "expected.npz") as file:

@@ -195,7 +195,9 @@ def _fit(task: Task, keeps_class: bool, *notes: str) -> Fitted:
 
     gain, error = validation.gain(baseline.nll, held_out.nll)
     reach = error * errors_for_95_percent(stacking.weights, stacking.units)
-    gain, low, high = float32([gain, gain - reach, min(1, gain + reach)]).tolist()  # As they would come back from `jit`.
+    gain, low, high = float32(
+        [gain, gain - reach, min(1, gain + reach)]
+    ).tolist()  # As they would come back from `jit`.
     scaler = (StackedTemperature if keeps_class else StackedPosterior)(
         temperature=stacking.temperature,
         stack=stack.whole,
