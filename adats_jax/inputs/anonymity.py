@@ -47,7 +47,8 @@ def without_rare_classes(labels: np.ndarray, units: np.ndarray, classes: int, si
 
 def run_means(ordered: np.ndarray, units: np.ndarray, size: int) -> np.ndarray:
     """The means of successive runs of `size` sorted values; the last run takes the rest. Copies count once."""
-    first = np.unique(np.column_stack([ordered, units]), axis=0, return_index=True)[1]
+    ranks = np.cumsum(np.diff(ordered, prepend=ordered[:1]) != 0)
+    first = np.unique(ranks * (units.max(initial=0) + 1) + units, return_index=True)[1]
     values = ordered[np.sort(first)].astype(np.float64)
     if len(values) < size:
         return values[:0]

@@ -12,7 +12,7 @@ _JITTER = 1e-2  # Keeps the penalty positive definite when centres nearly coinci
 def kernel(squared_distances: AnyArray, inverse_width: AnyArray) -> AnyArray:
     """exp(-d^2 / width)."""
     xp = namespace(squared_distances)
-    return xp.exp(xp.maximum(squared_distances * -inverse_width, -_FARTHEST))
+    return xp.exp(xp.clip(squared_distances * -inverse_width, -_FARTHEST, 0))
 
 
 def typical_distance(squared_distances: np.ndarray) -> float:

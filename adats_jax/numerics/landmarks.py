@@ -22,9 +22,18 @@ class Landmarks:
     squared_lengths: Float[AnyArray, " landmarks"]
 
     def squared_distances(self, components: Components) -> Float[AnyArray, "rows landmarks"]:
-        used = components[:, : self.points.shape[0]]
-        squared = (used * used).sum(axis=-1, keepdims=True) + self.squared_lengths + (-2 * used) @ self.points
-        return namespace(components).maximum(squared, 0)
+        return namespace(components).maximum(self.rounded_distances(components), 0)
+
+    def rounded_distances(self, components: Components) -> Float[AnyArray, "rows landmarks"]:
+        """Squared distances that rounding may leave just under 0.
+
+        |x|^2 - 2 x.p + |p|^2 is one matrix product, because ONNX would take a pass over the result for each sum.
+        """
+        xp, used = namespace(components), components[:, : self.points.shape[0]]
+        own = (used * used).sum(axis=-1, keepdims=True)
+        rows = xp.concatenate([-2 * used, own, xp.ones_like(own)], axis=1)
+        lengths = self.squared_lengths[None]
+        return rows @ xp.concatenate([self.points, xp.ones_like(lengths), lengths])
 
     def distances_to_others(
         self, components: np.ndarray, groups: np.ndarray, landmark_groups: np.ndarray

@@ -36,6 +36,7 @@ def export(predictor: Predictor, path: str | os.PathLike[str]) -> None:
         traced, shapes = jax.make_jaxpr(outputs, return_shape=True)(*arguments)
         for name, result in zip(sorted(shapes), graph.run(traced, used), strict=True):
             graph.node("Identity", result, output=name)
+    graph.prune(shapes)
     if len(used) < len(widths):  # An input with a default is optional, so callers may give it or not.
         graph.constants.append(numpy_helper.from_array(np.zeros((1, widths["features"]), np.float32), "features"))
     inputs = [

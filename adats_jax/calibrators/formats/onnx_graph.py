@@ -4,7 +4,7 @@ jax2onnx does this in general, but it holds Orbax at an older version than exper
 """
 
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import jax
@@ -78,9 +78,31 @@ class Graph:
         self.nodes[-1].output.append(indices := f"{values}_indices")
         return [values, self.node("Cast", indices, to=onnx.TensorProto.INT32)]
 
+    def _bounded(self, kind: str, source: str, bound: np.ndarray) -> str:
+        """JAX spells `clip` as a maximum and then a minimum. onnxruntime's Clip is three times as fast as those."""
+        last = self.nodes[-1]
+        if kind == "max":
+            return self.node("Clip", source, bound)
+        if last.op_type == "Clip" and last.output[0] == source and len(last.input) == 2:
+            return self.node("Clip", *last.input, bound)
+        return self.node("Clip", source, "", bound)
+
+    def prune(self, outputs: Iterable[str]) -> None:
+        """Drop what the outputs do not need, which onnxruntime would still work out."""
+        needed = set(outputs)
+        for node in reversed(self.nodes):
+            if needed.intersection(node.output):
+                needed.update(node.input)
+        self.nodes = [node for node in self.nodes if needed.intersection(node.output)]
+        self.constants = [constant for constant in self.constants if constant.name in needed]
+
     def _translate(self, equation: Any, inputs: list[_Value]) -> str:
         name, options, result = equation.primitive.name, equation.params, equation.outvars[0].aval
         one = np.ones((), result.dtype)
+        if name in ("max", "min") and result.dtype == np.float32:
+            source, bound = inputs if isinstance(inputs[0], str) else inputs[::-1]
+            if isinstance(source, str) and isinstance(bound, np.ndarray) and not bound.ndim:
+                return self._bounded(name, source, bound)
         if name in _SAME:
             return self.node(_SAME[name], *inputs)
         if name in _REDUCTIONS:

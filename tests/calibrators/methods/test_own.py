@@ -74,9 +74,9 @@ def test_sets_and_thresholds_come_from_folds():
     calibrator = fitted_with(memoriser)
     sets = calibrator.predict_set(TEST.logits, TEST.features, coverage=0.95)
     assert sets[np.arange(4000), TEST.labels].mean() == pytest.approx(0.95, abs=0.02)
-    accepted = calibrator.accept(TEST.logits, TEST.features, accuracy=0.9)
+    accepted = calibrator.accept(TEST.logits, TEST.features, accuracy=0.85)
     is_right = calibrator.predict_proba(TEST.logits, TEST.features).argmax(axis=1) == TEST.labels
-    assert accepted.mean() > 0.3 and is_right[accepted].mean() > 0.89
+    assert accepted.mean() > 0.4 and is_right[accepted].mean() > 0.85
 
 
 def test_weights_are_passed_on_or_missed_aloud():

@@ -9,10 +9,9 @@ from jaxtyping import Float
 from adats_jax.calibrators.methods.adaptive.stack import Predictors
 from adats_jax.inputs.independence import dense_codes, row_hashes
 from adats_jax.numerics.cells import cell_means, cell_sums, cut_into_cells
-from adats_jax.numerics.kernel import typical_distance
+from adats_jax.numerics.kernel import kernel, typical_distance
 from adats_jax.numerics.landmarks import Landmarks, as_landmarks
 from adats_jax.numerics.projection import Components
-from adats_jax.numerics.softmax import flushed_exp, largest
 from adats_jax.runtime.chunks import chunk_slices, pad_rows
 from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
 
@@ -33,13 +32,13 @@ class Neighbourhood:
     def votes(self, squared_distances: AnyArray, classes: int, floor: float = _VOTE_FLOOR) -> AnyArray:
         """log(floor + each class's share of the votes), which are weighted by exp(-d^2 / width)."""
         columns = self.labels.shape[1]
-        nearness = squared_distances * -self.inverse_vote_width
-        votes = (flushed_exp(nearness - largest(nearness)) @ self.labels).reshape(-1, columns // classes, classes)
+        beyond_nearest = squared_distances - squared_distances.min(axis=-1, keepdims=True)
+        votes = (kernel(beyond_nearest, self.inverse_vote_width) @ self.labels).reshape(-1, columns // classes, classes)
         shares = votes / (votes.sum(axis=-1, keepdims=True) + 1e-30)
         return namespace(shares).log(shares + floor).reshape(-1, columns)
 
     def predictors(self, components: Components, classes: int) -> Predictors:
-        return {"votes": self.votes(self.landmarks.squared_distances(components), classes)}
+        return {"votes": self.votes(self.landmarks.rounded_distances(components), classes)}
 
 
 class _Voters(NamedTuple):

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.stack import Predictors
 from adats_jax.numerics.kernel import kernel, kernel_penalty, typical_distance
-from adats_jax.numerics.landmarks import Landmarks, as_landmarks
+from adats_jax.numerics.landmarks import Landmarks, as_landmarks, padded_count
 from adats_jax.numerics.newton_step import Step, newton_step
 from adats_jax.numerics.projection import Components
 from adats_jax.runtime.chunks import pad_rows
@@ -30,9 +30,10 @@ _ROOT_OF_STEP = {"square_root_step": "square_root", "eighth_root_step": "eighth_
 class _Kernel(NamedTuple):
     width: float  # As a share of the median squared distance from a row to a centre.
     penalty: float
+    most_centres: int  # A wide kernel is smooth, so it needs fewer.
 
 
-_KERNELS = {"wide_step": _Kernel(1.0, 0.02), "narrow_step": _Kernel(0.2, 0.02)}
+_KERNELS = {"wide_step": _Kernel(1.0, 0.02, 256), "narrow_step": _Kernel(0.2, 0.02, MAX_CENTRES)}
 
 
 class Residuals(NamedTuple):
@@ -100,13 +101,13 @@ def fit_root_steps(sets: Sequence[Predictors], residuals: Residuals) -> tuple[Ro
 class KernelSteps:
     centres: Landmarks
     inverse_widths: dict[str, AnyArray]
-    coefficients: dict[str, Float[AnyArray, "centres columns"]]
+    coefficients: dict[str, Float[AnyArray, "_ columns"]]  # For the first centres.
 
     def predictors(self, components: Components) -> Predictors:
-        distances = self.centres.squared_distances(components)
+        distances = self.centres.rounded_distances(components)
         return {
-            name: kernel(distances, inverse_width) @ self.coefficients[name]
-            for name, inverse_width in self.inverse_widths.items()
+            name: kernel(distances[:, : len(coefficients)], self.inverse_widths[name]) @ coefficients
+            for name, coefficients in self.coefficients.items()
         }
 
 
@@ -114,15 +115,16 @@ def fit_kernel_steps(
     sets: Sequence[np.ndarray], centres: np.ndarray, residuals: Residuals
 ) -> tuple[KernelSteps, list[Predictors]]:
     """As `fit_root_steps`, for the components of each set. The `centres` used no label, so all folds share them."""
+    centres = centres[np.random.default_rng(0).permutation(len(centres))]  # So that the first are spread over all.
     steps = KernelSteps(as_landmarks(centres), {}, {})
     distances = [np.asarray(steps.centres.squared_distances(one))[:, : len(centres)] for one in sets]
     median = typical_distance(distances[0][:512])
     out_of_fold: list[Predictors] = [{} for _ in sets]
-    for name, (width, penalty) in _KERNELS.items():
+    for name, (width, penalty, most_centres) in _KERNELS.items():
         steps.inverse_widths[name] = inverse_width = float32(1 / (width * median))
-        bases = [np.asarray(kernel(one, inverse_width)) for one in distances]
-        step = residuals.step(bases[0], penalty * kernel_penalty(centres, inverse_width))
-        steps.coefficients[name] = pad_rows(step.whole, len(steps.centres.squared_lengths))
+        bases = [np.asarray(kernel(one[:, :most_centres], inverse_width)) for one in distances]
+        step = residuals.step(bases[0], penalty * kernel_penalty(centres[:most_centres], inverse_width))
+        steps.coefficients[name] = pad_rows(step.whole, padded_count(len(step.whole)))
         for predictors, basis in zip(out_of_fold, bases, strict=True):
             predictors[name] = step.out_of_fold(basis, residuals.folds)
     return steps, out_of_fold
