@@ -18,7 +18,7 @@ import adats_jax as adats
 from adats_jax.evaluation.predictions import COVERAGE
 from benchmarks.measuring import Arrays, inputs, one_temperature, print_table, read_sets, take
 
-_METHODS = ("temperature", "adats", "adats-fused")
+_METHODS = ("temperature", "adats", "auto")
 
 
 class _Given(ClassifierMixin, BaseEstimator):

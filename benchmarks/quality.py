@@ -23,16 +23,18 @@ from adats_jax.calibrators.methods.adaptive import crossfit, stack
 from benchmarks.measuring import Arrays, inputs, one_temperature, print_table, read_sets, take
 
 Sets = dict[str, dict[str, Arrays]]
-_OF_FEATURES = ("likelihood", "alignment", "votes", "residual_ridge")
-_ROOTS = ("square_root", "eighth_root")
+_KERNEL_STEPS = ("wide_step", "narrow_step")
+_OF_FEATURES = ("likelihood", "alignment", "votes", *_KERNEL_STEPS)
+_ROOT_STEPS = ("square_root_step", "eighth_root_step")
+_CURVES = ("square_root", "eighth_root", "times_confidence")
 _LEFT_OUT = {
     "nothing": (),
     **{f"`{name}`": (name,) for name in _OF_FEATURES},
-    "the whole neighbourhood": _OF_FEATURES[2:],
-    "the roots": _ROOTS,
-    "`times_confidence`": ("times_confidence",),
+    "the steps on the roots": _ROOT_STEPS,
+    "the roots and `times_confidence`": _CURVES,
     "all features": _OF_FEATURES,
-    "all features, and the roots": (*_OF_FEATURES, *_ROOTS),
+    "all features, and the steps on the roots": (*_OF_FEATURES, *_ROOT_STEPS),
+    "everything but `log_probability`": (*_OF_FEATURES, *_ROOT_STEPS, *_CURVES),
 }
 
 
@@ -88,12 +90,14 @@ def held_out(sets: Sets, flags: argparse.Namespace) -> None:
         "temperature": 1,
         **({"adats-paper": 1} if flags.paper else {}),
         "adats": flags.seeds,
-        "adats-fused": flags.seeds,
+        "auto": flags.seeds,
     }
     columns = {
         f"`{method}`": {name: against_baseline(ours(method), splits, seeds) for name, splits in sets.items()}
         for method, seeds in methods.items()
     }
+    storing = ours("adats-fused", store_features=True)
+    columns["storing rows"] = {name: against_baseline(storing, splits, flags.seeds) for name, splits in sets.items()}
     for name, splits in sets.items() if flags.peer else ():  # Chosen by NLL on the test rows, which favours it.
         tried = ["temp-scaling", "svs", "sms", *["quadratic-scaling"] * int(splits["test"]["labels"].max() == 1)]
         results = (against_baseline(peer(one), splits, 1) for one in tried)
@@ -128,7 +132,7 @@ def _stack_without(names: Collection[str]) -> Callable[..., Any]:
 
 
 def ablation(sets: Sets, flags: argparse.Namespace) -> None:
-    """Out of fold, on the calibration rows, where the parts were chosen."""
+    """Out of fold, on the calibration rows."""
     rows = []
     for part, names in _LEFT_OUT.items():
         with mock.patch.object(crossfit, "fit_stack", _stack_without(names)):
@@ -146,14 +150,14 @@ def ablation(sets: Sets, flags: argparse.Namespace) -> None:
 def few_rows(sets: Sets, flags: argparse.Namespace) -> None:
     table = []
     for rows in (200, 1000):
-        for method in ("adats", "adats-fused"):
+        for method in ("adats", "auto"):
             ratios = [against_baseline(ours(method), splits, flags.seeds, rows)["test"][0] for splits in sets.values()]
             table.append([rows, f"`{method}`", f"{np.mean(ratios):.4f}", f"{max(ratios):.4f}"])
     print_table("Few calibration rows: NLL ratio to one temperature", ["rows", "method", "mean", "worst set"], table)
 
 
 def multilabel(sets: Sets, flags: argparse.Namespace) -> None:
-    methods = ("temperature", "adats", "adats-fused")
+    methods = ("temperature", "adats", "auto")
     rows = []
     for name, splits in sets.items():
         predictors = (ours(method, multilabel=True)(splits["calibration"], 0) for method in methods)

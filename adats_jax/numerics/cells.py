@@ -5,7 +5,7 @@ from scipy import sparse
 
 from adats_jax.runtime.records import float32
 
-_POWER_ITERATIONS = 2  # A cut needs only a wide direction, and not the widest.
+_POWER_ITERATIONS = 1  # A cut needs only a wide direction, and not the widest.
 
 
 def cell_sums(values: np.ndarray, cells: np.ndarray) -> np.ndarray:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from adats_jax.runtime.records import float32, float64
+
+_IGNORED_CURVATURE = 0.01  # Of the total. A good classifier is sure of most rows, and together they have no more.
 
 
 class Step(NamedTuple):
@@ -22,11 +23,21 @@ class Step(NamedTuple):
         return predictions
 
 
+def _hessian(basis: np.ndarray, curvatures: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The upper triangle of B' C B, over those of the `rows` that matter to it."""
+    rising = rows[np.argsort(curvatures[rows])]
+    totals = np.cumsum(curvatures[rising], dtype=np.float64)
+    curved = rising[totals >= _IGNORED_CURVATURE * totals[-1:]]
+    if not len(curved):
+        return np.zeros((basis.shape[1],) * 2, np.float32, order="F")
+    # NumPy has a BLAS of its own, whose threads would contend with those of SciPy's solves.
+    return linalg.blas.ssyrk(1.0, (basis[curved] * np.sqrt(curvatures[curved, None])).T)
+
+
 def _solve(hessian: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    # The sums were taken in float32, whose rounding must not make the Hessian indefinite.
-    hessian[np.diag_indices_from(hessian)] += 5e-7 * np.trace(hessian)
-    factor = linalg.cho_factor(hessian.T, overwrite_a=True, check_finite=False)
-    return float32(linalg.cho_solve(factor, gradient, check_finite=False))
+    hessian[np.diag_indices_from(hessian)] += 5e-7 * np.trace(hessian)  # Or rounding might make it indefinite.
+    factor = linalg.cho_factor(hessian, overwrite_a=True, check_finite=False)
+    return linalg.cho_solve(factor, gradient, check_finite=False)
 
 
 def newton_step(
@@ -34,15 +45,17 @@ def newton_step(
 ) -> Step:
     """Solves (B' C B + penalty) x = B' r, for the basis B, each column r of `residuals`, and the rows' curvatures C.
 
-    Both `residuals` and `curvatures` include the rows' weights.
+    `curvatures` may have fewer columns, each of which then serves as many successive residuals, with one solve.
+    Both arrays include the rows' weights.
     """
-    hessians, gradients = [], []
-    for fold in range(folds.max() + 1):
-        own = basis[folds == fold]
-        gradients.append(own.T @ residuals[folds == fold])
-        own *= np.sqrt(curvatures[folds == fold, None])
-        hessians.append(own.T @ own)
-    hessian = sum(hessians, float64(penalty))
-    gradient = sum(gradients, np.zeros(gradients[0].shape))
-    by_fold = [_solve(hessian - own, gradient - slope) for own, slope in zip(hessians, gradients, strict=True)]
-    return Step(_solve(hessian, gradient), by_fold)
+    members = [np.flatnonzero(folds == fold) for fold in range(folds.max() + 1)]
+    gradients = np.stack([basis[rows].T @ residuals[rows] for rows in members])
+    parts = []
+    for curvature, own in zip(curvatures.T, np.split(gradients, curvatures.shape[1], axis=-1), strict=True):
+        hessians = [_hessian(basis, curvature, rows) for rows in members]
+        whole = sum(hessians, np.asfortranarray(penalty, np.float32))
+        gradient = own.sum(axis=0)
+        by_fold = [_solve(whole - hessian, gradient - slope) for hessian, slope in zip(hessians, own, strict=True)]
+        parts.append([_solve(whole, gradient), *by_fold])
+    of_all, *of_folds = np.concatenate(parts, axis=-1)
+    return Step(of_all, of_folds)

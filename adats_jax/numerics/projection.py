@@ -100,7 +100,10 @@ def fit_projection(features: np.ndarray, rng: np.random.Generator) -> Projection
         unit = np.where(((sample == low) | (sample == high)).all(axis=0), high - low, spread)
     inverse_scale = float32(np.where(alive, 1 / np.maximum(unit, 1e-30), 0))
     centred *= inverse_scale
-    centred = centred / length(centred) if limit is None else centred.clip(-limit, limit)
+    if limit is None:
+        centred /= np.sqrt(np.einsum("rw,rw->r", centred, centred) + 1e-12)[:, None]
+    else:
+        centred = centred.clip(-limit, limit)
     count = min(_MAX_COMPONENTS, width, max(_ROWS_PER_COMPONENT, rows // _ROWS_PER_COMPONENT))
     if width <= 2 * count:
         basis = _principal_axes(centred)[1][:, :count]

@@ -64,7 +64,7 @@ def test_a_newton_step_solves_the_weighted_ridge_regression_of_the_other_folds()
         hessian = POINTS[rows].T @ (WEIGHTS[rows, None] * POINTS[rows]) + 3 * np.eye(12)
         return np.linalg.solve(hessian, POINTS[rows].T @ HOT[rows])
 
-    step = newton_step(POINTS, HOT, WEIGHTS, 3 * np.eye(12), FOLDS)
+    step = newton_step(POINTS, HOT, WEIGHTS[:, None], 3 * np.eye(12), FOLDS)
     np.testing.assert_allclose(step.whole, expected(FOLDS >= 0), atol=1e-5)
     np.testing.assert_allclose(step.out_of_fold(POINTS, FOLDS)[96:], POINTS[96:] @ expected(FOLDS != 4), atol=1e-4)
 

@@ -109,7 +109,7 @@ def _fit_regression(
     basis = np.asarray(kernel(distances, inverse_width))
     # For squared error, one Newton step is the whole solution.
     residuals = float32(weights * (2 * is_perturbed - 1))[:, None]
-    step = newton_step(basis, residuals, weights, _RIDGE * kernel_penalty(centres, inverse_width), folds)
+    step = newton_step(basis, residuals, weights[:, None], _RIDGE * kernel_penalty(centres, inverse_width), folds)
     coefficients = pad_rows(step.whole, len(landmarks.squared_lengths))
     return (inverse_spreads, landmarks, inverse_width, coefficients), step.out_of_fold(basis, folds)
 

@@ -55,12 +55,8 @@ class Residuals(NamedTuple):
     def step(self, basis: np.ndarray, penalty: np.ndarray) -> Step:
         columns = self.gradients.shape[1]
         solves = columns // 2 if self.classes == 2 else columns  # A yes and its no have the same curvature.
-        steps = [
-            newton_step(basis, self.gradients[:, own], self.curvatures[:, own].mean(axis=1), penalty, self.folds)
-            for own in np.split(np.arange(columns), solves if solves <= _MAX_SOLVES else 1)
-        ]
-        by_fold = zip(*(step.by_fold for step in steps), strict=True)
-        return Step(np.hstack([step.whole for step in steps]), [np.hstack(parts) for parts in by_fold])
+        shared = self.curvatures.reshape(len(basis), solves if solves <= _MAX_SOLVES else 1, -1).mean(axis=-1)
+        return newton_step(basis, self.gradients, shared, penalty, self.folds)
 
 
 @weights_record
