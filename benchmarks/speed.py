@@ -73,8 +73,8 @@ def fitting(data: Arrays) -> None:
     rows = [
         [f"PyTorch (ELBO {terms[0]:.0f}, CE {terms[1]:.2f})", f"{reference:.1f}", f"{paper / reference:.2f}"],
         [f"`adats-paper` (ELBO {summary.elbo[-1]:.0f}, CE {summary.cross_entropy[-1]:.2f})", f"{paper:.1f}", "1"],
-        ["`adats`, new process", f"{cold:.2f}", f"{paper / cold:.1f}"],
-        ["`adats`, second call", f"{warm:.2f}", f"{paper / warm:.1f}"],
+        ["`auto`, new process", f"{cold:.2f}", f"{paper / cold:.1f}"],
+        ["`auto`, second call", f"{warm:.2f}", f"{paper / warm:.1f}"],
     ]
     print_table("Fitting, compilation included", ["fit", "seconds", "speed against `adats-paper`"], rows)
     print(f"\n`adats-paper` ran at {reference / paper:.2f} times PyTorch's speed, and at {rate / 1e9:.0f} GFLOP/s:")
