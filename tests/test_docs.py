@@ -56,7 +56,8 @@ def test_the_guide_runs_from_top_to_bottom(tmp_path, monkeypatch):
     )
     assert adapted == frozen and "its probabilities stay" in str(names["adapted"].summary)
     assert tracked < 0.9 * frozen
-    later, costs = names["later"], names["costs"]
-    as_it_came = (np.c_[1 - later["probability"], later["probability"]] @ costs).argmin(axis=1)
-    assert names["paid"] < 0.5 * costs[later["label"].astype(int), as_it_came].mean()
-    assert names["scores"]["segments"]["phone"]["is_off"] and names["caught"][later["label"]].mean() > 0.8
+    is_fraud = names["later"]["label"].to_numpy() == "fraud"
+    costs = np.array([names["costs"]["ok"], names["costs"]["fraud"]])
+    as_it_came = (names["later"][["prob_ok", "prob_fraud"]].to_numpy() @ costs).argmin(axis=1)
+    assert names["paid"] < 0.5 * costs[is_fraud.astype(int), as_it_came].mean()
+    assert names["scores"]["segments"]["phone"]["is_off"] and names["caught"][is_fraud].mean() > 0.8

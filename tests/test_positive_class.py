@@ -117,6 +117,8 @@ def test_the_command_names_the_class_and_takes_costs_by_name(adats, files, calib
     for costs in ("ok=0,10;fraud=50,0", '{"ok": [0, 10], "fraud": [50, 0]}'):
         assert adats("apply", model, files[1], "-o", decided, "--costs", costs)[0] == 0
         np.testing.assert_array_equal(np.load(decided)["action"], expected)
+    for costs in ("ok=0,10;50,0", '{"ok": [0, 10], "fraud": [50, 0], "ok": [0, 1]}'):
+        assert "each class once" in adats("apply", model, files[1], "-o", decided, "--costs", costs)[2]
 
 
 @pytest.mark.slow

@@ -16,15 +16,17 @@ def parse_class_shares(text: str | None) -> Any:
         raise InputError(f"--class-shares is {text!r}, but must be 'same' or shares such as 0.7,0.3") from None
 
 
+def _by_name(rows: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len({name for name, _ in rows} - {""}) < len(rows):
+        raise InputError("--costs must name each class once, or name none")
+    return dict(rows)
+
+
 def _cost_rows(text: str) -> Any:
     rows = [row.rpartition("=") for row in text.strip(" ;").split(";")]
     names = [name.strip() for name, _, _ in rows]
     costs = [list(map(float, cells.split(","))) for _, _, cells in rows]
-    if not any(names):
-        return costs
-    if len(set(names) - {""}) < len(names):
-        raise InputError(f"--costs is {text[:80]!r}, but must name each class once, or name none")
-    return dict(zip(names, costs, strict=True))
+    return _by_name(list(zip(names, costs, strict=True))) if any(names) else costs
 
 
 def parse_costs(text: str | None) -> Any:
@@ -33,14 +35,15 @@ def parse_costs(text: str | None) -> Any:
         return None
     try:
         if not text.lower().endswith(".json"):
-            return json.loads(text) if text.lstrip().startswith(("[", "{")) else _cost_rows(text)
+            is_json = text.lstrip().startswith(("[", "{"))
+            return json.loads(text, object_pairs_hook=_by_name) if is_json else _cost_rows(text)
         if Path(text).stat().st_size > _MAX_COSTS_BYTES:
             raise InputError(f"{text} is past the limit of {_MAX_COSTS_BYTES // 2**20} MiB for costs")
-        return json.loads(Path(text).read_bytes())
+        return json.loads(Path(text).read_bytes(), object_pairs_hook=_by_name)
     except InputError:
         raise
     except (ValueError, RecursionError):
         raise InputError(
             f"--costs is {text[:80]!r}, but must have a row for each true class and a cost for each action, as "
-            "'0,1;20,0', 'ok=0,1;fraud=20,0' or '[[0, 1], [20, 0]]' does, or name a .json file that holds the last"
+            "'0,1;20,0', 'ok=0,1;fraud=20,0' or '[[0, 1], [20, 0]]' does, or name a .json file that holds them"
         ) from None
