@@ -48,6 +48,7 @@ def files(tmp_path):
         ("no", "yes", "yes"),
         ("False", "True", "True"),
         ("0", "1", "1"),
+        ("negative", "positive", "positive"),
     ],
 )
 @pytest.mark.parametrize("rare_first", [True, False])
@@ -87,6 +88,14 @@ def test_the_scikit_learn_classifier_follows_the_rule():
         assert model.calibrators_[0].positive == column
 
 
+def test_a_tracker_judges_segments_by_fraud(calibrator):
+    tracker = adats_jax.Tracker(calibrator)
+    is_web = np.arange(4000) % 2 == 0
+    tracker.observe(probabilities=NEW_SCORES, ids=np.arange(4000), period=1, by=np.where(is_web, "web", "shop"))
+    tracker.label(np.arange(4000), np.where(is_web & (np.arange(4000) < 800), "fraud", NEW_LABELS))
+    assert "class fraud has a rate of 2" in tracker.history()[-1]["segments"]["web"]["finding"]
+
+
 def test_costs_are_matched_by_name(calibrator):
     by_name = calibrator.decide(probabilities=NEW_SCORES, costs={"ok": [0, 10], "fraud": [50, 0]})
     np.testing.assert_array_equal(by_name, calibrator.predict_proba(probabilities=NEW_SCORES)[:, 0] > 1 / 6)
@@ -99,6 +108,7 @@ def test_costs_are_matched_by_name(calibrator):
         ({"ok": [0, 10]}, "fraud"),
         ({"ok": [0, 10], "theft": [50, 0]}, "theft"),
         ({"ok": [0, 10], "fraud": [50, 0, 5]}, "differ in length"),
+        ({"ok": {"pass": 0}, "fraud": {"pass": 50}}, "actions have no names"),
     ],
 )
 def test_costs_that_do_not_match_the_classes_say_why(calibrator, costs, message):

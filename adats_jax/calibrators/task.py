@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adats_jax.calibrators.methods import METHODS
+from adats_jax.calibrators.methods import ADATS_METHOD, DEFAULT_METHOD, METHODS
 from adats_jax.calibrators.out_of_fold import OutOfFold
 from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature, Scaler
 from adats_jax.calibrators.summary import Summary
@@ -44,7 +44,8 @@ class Task:
     def one_temperature(self) -> Fitted:
         """For rows with nothing to learn from. A method that may change the class keeps that freedom, for `adapt`."""
         is_free = self.summary.method in METHODS and METHODS[self.summary.method].may_change_class
-        return self.fitted((FreeTemperature if is_free else OneTemperature)(self.temperature))
+        task = self.named(ADATS_METHOD) if self.summary.method == DEFAULT_METHOD else self
+        return task.fitted((FreeTemperature if is_free else OneTemperature)(self.temperature))
 
     def changed_rows(self, results: OutOfFold) -> int:
         """How many of all the calibration rows would get another class."""

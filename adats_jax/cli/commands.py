@@ -221,7 +221,7 @@ def show(flags: Namespace) -> None:
     facts = {
         "Scores": f"{scores} for {classes}" + (f": {listing(schema.class_names)}" if schema.class_names else ""),
         **({} if schema.class_axis is None else {"Class axis": str(schema.class_axis)}),
-        **({} if calibrator.positive is None else {"Positive class": str(calibrator.positive)}),
+        **({} if schema.positive is None else {"Positive class": str(calibrator.positive)}),
         "Features": features,
         **{
             f"{role.capitalize()} were read from": listing([name] if isinstance(name, str) else name)

@@ -7,7 +7,10 @@ docs/deployment.md says what this does and does not protect against.
 import numpy as np
 
 from adats_jax.inputs.independence import row_hashes
-from adats_jax.numerics.cells import cell_means, cut_into_cells
+from adats_jax.numerics.cells import cell_sums, cut_into_cells
+from adats_jax.runtime.records import float32
+
+_BLUR = 0.4  # The most by which a row's weight in a stored mean differs from 1.
 
 
 def distinct_rows(points: np.ndarray) -> np.ndarray:
@@ -21,14 +24,32 @@ def count_units(codes: np.ndarray, units: np.ndarray, length: int) -> np.ndarray
     return np.bincount(pairs % length, minlength=length)
 
 
+def blurred_means(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """The mean of each cell, under uneven weights that are not stored.
+
+    A calibrator divides its rows into cells in several ways. With plain means, a cell of six rows less a cell of five
+    of them would be the sixth. The weights are drawn from the cells, which only someone with the rows can know.
+    """
+    weights = float32(np.random.default_rng(cells.tolist()).uniform(1 - _BLUR, 1 + _BLUR, (len(cells), 1)))
+    return cell_sums(weights * points, cells) / cell_sums(weights, cells)
+
+
+def capped_weights(weights: np.ndarray, classes: np.ndarray, size: int) -> np.ndarray:
+    """The `size` heaviest rows of each class get equal weights, so that no one row can be most of its mean."""
+    order = np.lexsort((-weights, classes))
+    _, starts, places, counts = np.unique(classes[order], return_index=True, return_inverse=True, return_counts=True)
+    caps = weights[order][starts + np.minimum(size, counts) - 1]
+    return np.minimum(weights, caps[places][np.argsort(order)])
+
+
 def choose_centres(points: np.ndarray, most: int, size: int) -> np.ndarray:
     """Up to `most` points that stand for all. They are means, or with a `size` of 1 the first rows themselves."""
-    points = points[distinct_rows(points)]
+    points = points[distinct_rows(points)] if len(points) else points
     if size == 1:
         return points[:most]
     if len(points) < size:
         return points[:0]
-    return cell_means(points, cut_into_cells(points, max(size, -(-len(points) // most))))
+    return blurred_means(points, cut_into_cells(points, max(size, -(-len(points) // most))))
 
 
 def without_rare_classes(labels: np.ndarray, units: np.ndarray, classes: int, size: int) -> np.ndarray:

@@ -26,6 +26,8 @@ def _in_class_order(frame: Any, schema: Schema) -> Any:
 
 def _from_mapping(costs: Mapping[Any, Any], schema: Schema) -> Any:
     """The keys name the classes. In a multi-label task they are no and yes, or the labels if each has a table."""
+    if any(isinstance(row, Mapping) for row in costs.values()):
+        raise InputError("each class's costs must be a list, with one for each action in order; actions have no names")
     rows = [as_numbers(row, "costs") for row in costs.values()]
     if len({row.shape for row in rows}) > 1:
         raise InputError("every class needs a cost for each action, but the rows of costs differ in length")

@@ -10,7 +10,17 @@ from adats_jax.inputs.labels import class_indices
 from adats_jax.inputs.names import folded, listing
 from adats_jax.inputs.schema import Schema
 
-_NO_AND_YES = (("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"))
+_NO_AND_YES = (
+    ("0", "1"),
+    ("0.0", "1.0"),
+    ("-1", "1"),
+    ("-1.0", "1.0"),
+    ("false", "true"),
+    ("no", "yes"),
+    ("n", "y"),
+    ("negative", "positive"),
+    ("neg", "pos"),
+)
 
 
 def named_class(positive: Any, schema: Schema) -> int:

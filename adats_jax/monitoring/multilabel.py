@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.inputs.anonymity import without_rare_classes
+from adats_jax.inputs.anonymity import capped_weights, without_rare_classes
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
 from adats_jax.monitoring.batch import Batch
@@ -122,6 +122,7 @@ def fit_label_reference(
     shares = np.average(posterior, axis=0, weights=weights)
     shown = without_rare_classes(rows.labels, rows.groups, 2, rows_in_a_mean)
     filled = np.where(shown >= 0, shown, posterior)
+    capped = capped_weights(weights, shown[:, 0], rows_in_a_mean)
     columns, (offset, error) = (
         np.argsort(-shares)[: covariate_shift.MEASURED_COLUMNS],
         _surplus_accuracy(rows, log_odds, posterior),
@@ -139,7 +140,7 @@ def fit_label_reference(
         accuracy_offset=float32(offset),
         accuracy_error=float32(error),
         columns=float32(columns),
-        logit_test=_residual_test(log_odds[:, columns], posterior, filled, weights),
+        logit_test=_residual_test(log_odds[:, columns], posterior, filled, capped),
         novelty=fit_novelty(
             (log_odds.max(axis=1),) * 2, components, is_embedding, rows.groups, rows.row_weights, rows_in_a_mean
         ),
@@ -150,7 +151,7 @@ def fit_label_reference(
     return dataclasses.replace(
         reference,
         projection=projection,
-        feature_test=_residual_test(of_features, posterior, filled, weights),
+        feature_test=_residual_test(of_features, posterior, filled, capped),
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Float
 
-from adats_jax.inputs.anonymity import quantiles_of_means, without_rare_classes
+from adats_jax.inputs.anonymity import capped_weights, quantiles_of_means, without_rare_classes
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
 from adats_jax.monitoring.covariate_shift import ResidualTest, fit_residual_test, probabilities_and_entropy
@@ -116,6 +116,7 @@ def fit_reference(
     units = outputs.groups[rows]
     threshold = quantiles_of_means(entropies, weights, units, np.array([accuracy]), rows_in_a_mean)[0] * (1 + 1e-4)
     shown = without_rare_classes(labels, units, classes, rows_in_a_mean)
+    capped = capped_weights(weights, shown, rows_in_a_mean)
     reference = Reference(
         temperature=temperature,
         class_weights=float32(class_weights),
@@ -127,7 +128,7 @@ def fit_reference(
         entropy_threshold=float32(threshold),
         share_below_threshold=float32(np.average(entropies <= threshold, weights=weights)),
         columns=float32(columns),
-        logit_test=fit_residual_test(of_logits, corrected, shown, weights),
+        logit_test=fit_residual_test(of_logits, corrected, shown, capped),
         novelty=novelty,
         has_raw_logits=float32(1) if has_raw_logits else None,
     )
@@ -137,5 +138,5 @@ def fit_reference(
     return dataclasses.replace(
         reference,
         projection=projection,
-        feature_test=fit_residual_test(of_features, corrected, shown, weights),
+        feature_test=fit_residual_test(of_features, corrected, shown, capped),
     )

@@ -14,13 +14,13 @@ def cell_sums(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
     return sparse.csr_array((np.ones(len(cells), np.float32), (cells, rows))) @ values
 
 
-def cell_means(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
+def _cell_means(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
     return cell_sums(points, cells) / float32(np.bincount(cells))[:, None]
 
 
 def _along_widest_direction(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """Each point's place on the first principal axis of its cell. All cells take their power iterations at once."""
-    centred = points - cell_means(points, cells)[cells]
+    centred = points - _cell_means(points, cells)[cells]
     places = np.einsum("rw,rw->r", centred, centred)  # So the first direction leans towards the farthest points.
     rows = np.arange(len(cells))
     for _ in range(1 + _POWER_ITERATIONS):

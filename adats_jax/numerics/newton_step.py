@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-
 _IGNORED_CURVATURE = 0.01  # Of the total. A good classifier is sure of most rows, and together they have no more.
 
 

@@ -87,6 +87,11 @@ def at_labels(values: Logits, labels: Any) -> PerRow:
     return namespace(values).take_along_axis(values, labels[..., None], axis=-1)[..., 0]
 
 
+def one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
+    """With a last axis for the classes. A label of -1 gives all zeros."""
+    return (labels[..., None] == np.arange(classes)).astype(np.float32)
+
+
 def moments(centred: Logits, finite: Logits, inverse_temperature: Any) -> tuple[PerRow, PerRow, PerRow]:
     """Under softmax(logits / T): the confidence, and the mean and variance of the logit.
 

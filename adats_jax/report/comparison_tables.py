@@ -34,7 +34,6 @@ def _positive_table(rows: list[dict[str, Any]], index: int) -> Table:
         "probabilities are too extreme; both are best at 1. With rare positives, accuracy and ECE say little."
     )
     name, rate = rows[0]["positive_class"], rows[0]["positive_rate"]
-    guide += " To score the other class, name it as positive (--positive)." * (name != "yes" and isinstance(name, str))
     title = f"The positive class, {name}, on {rows[0]['dataset']}, at a rate of {100 * rate:.3g}%"
     columns = ["Method", *map(heading, _BINARY)]
     return Table(f"positive_{index}", title, guide, columns, body, 1)

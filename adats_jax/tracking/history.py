@@ -56,7 +56,7 @@ def _records(summaries: Sequence[PeriodSummary]) -> list[dict[str, Any]]:
 
 def _judged(recent: Sequence[dict[str, Any]], schema: Schema) -> list[dict[str, Any]]:
     """The segments of the last of the `recent` periods, by their labels in all of those."""
-    classes = np.array([1, CONFIDENCE])[tested_columns(schema.num_classes)]
+    classes = np.array([schema.positive_column, CONFIDENCE])[tested_columns(schema.num_classes)]
     totals = np.zeros((len(recent[-1]), len(Tally._fields), len(classes)))
     for place, name in enumerate(recent[-1]):
         totals[place] += sum(np.array(one[name]["tally"] or 0) for one in recent if name in one)

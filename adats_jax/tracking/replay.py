@@ -58,6 +58,7 @@ def _warn_of_propensities(period: Period, rows: PeriodRows, weights: LabelWeight
 class Replay:
     def __init__(self, store: Store, frozen: Frozen, coverage: float) -> None:
         self._store, self._coverage, self._classes = store, coverage, frozen.schema.num_classes
+        self._positive = frozen.schema.positive_column
         projection = frozen.projection(component_count(self._classes))
         self._learner = Learner(frozen.class_shares, projection, coverage)
         self._untouched = frozen.untouched(self._learner.mixture(self._learner.prior), coverage)
@@ -71,7 +72,7 @@ class Replay:
     def summary(self, period: int) -> dict[str, Any]:
         rows = read_period(self._store, period)
         weights = weigh_labels(rows, self._store.finding(period, "cutoff") or 0)
-        return stored_summary(rows, weights, self._store.segment_names())
+        return stored_summary(rows, weights, self._store.segment_names(), self._positive)
 
     def _examples(self, rows: PeriodRows, weights: np.ndarray) -> tuple[Examples, np.ndarray, np.ndarray, np.ndarray]:
         """The rows that have a weight, and the first three fields of their `Feedback`."""
@@ -93,7 +94,7 @@ class Replay:
     def _learn_period(self, period: int, learnt: Learnt) -> Learnt:
         store, rows = self._store, read_period(self._store, period)
         weights = weigh_labels(rows, store.finding(period, "cutoff") or 0)
-        stored = stored_summary(rows, weights, store.segment_names())
+        stored = stored_summary(rows, weights, store.segment_names(), self._positive)
         summary, stands_for = whole_period(stored), weights.sample.stands_for
         store.set_finding(period, "summary", stored)
         recent = np.flatnonzero(stands_for)

@@ -85,22 +85,22 @@ def tested_columns(classes: int) -> slice:
     return slice(None if classes == 2 else -1, None)
 
 
-def _segment_tally(rows: PeriodRows, weights: np.ndarray) -> Tally | None:
+def _segment_tally(rows: PeriodRows, weights: np.ndarray, positive: int) -> Tally | None:
     if not len(weights):
         return None
-    _, said, outcomes = segment_outcomes(rows.probabilities, rows.labels[rows.is_labelled])
+    _, said, outcomes = segment_outcomes(rows.probabilities, rows.labels[rows.is_labelled], positive)
     columns = tested_columns(rows.probabilities.shape[1])
     return tally(said[:, columns], outcomes[:, columns], weights, np.arange(len(weights)))
 
 
-def stored_summary(rows: PeriodRows, weights: LabelWeights, segment_names: list[str]) -> dict[str, Any]:
+def stored_summary(rows: PeriodRows, weights: LabelWeights, segment_names: list[str], positive: int) -> dict[str, Any]:
     """The period's summary as JSON, with `segments` if its rows have any: each one's `summary` and `tally`."""
     stored = summarise(rows, weights.sample)._asdict()
     for code in np.unique(rows.segments[rows.segments >= 0]).tolist():
         own, is_own = rows.of_segment(code), rows.segments[rows.is_labelled] == code
         sample, totals = (
             LabelSample(weights.sample.stands_for[is_own], len(own.labels)),
-            _segment_tally(own, weights.likelihood[is_own]),
+            _segment_tally(own, weights.likelihood[is_own], positive),
         )
         stored.setdefault("segments", {})[segment_names[code]] = {
             "summary": summarise(own, sample)._asdict(),

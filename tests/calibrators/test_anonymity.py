@@ -13,6 +13,7 @@ from scipy import spatial
 from scipy.special import expit
 
 import adats_jax
+from adats_jax.inputs import anonymity
 from adats_jax.inputs.anonymity import choose_centres, run_means, without_rare_classes
 from adats_jax.numerics.cells import cut_into_cells
 from tests.classifiers import fit, multilabel, outputs, shifted
@@ -37,8 +38,8 @@ def rows_read_back(arrays, calibrator, features):
     is_found = np.zeros(len(features), bool)
     for matrix in (one for array in arrays if array.ndim == 2 for one in (array, array.T)):
         for rows in (features, np.asarray(components)):
-            if matrix.shape[1] == rows.shape[1]:
-                is_found |= spatial.distance.cdist(rows, matrix).min(axis=1) < 1e-3
+            if (width := rows.shape[1]) <= matrix.shape[1]:
+                is_found |= spatial.distance.cdist(rows, matrix[:, :width]).min(axis=1) < 1e-3
     return is_found.sum()
 
 
@@ -67,8 +68,14 @@ def with_several_labels():
     return multilabel(), {"multilabel": True}
 
 
+def with_one_group():
+    return CLEAN, {"groups": np.zeros(1000)}
+
+
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
-@pytest.mark.parametrize("case", [with_copies, with_a_class_of_one_row, with_twelve_rows, with_several_labels])
+@pytest.mark.parametrize(
+    "case", [with_one_group, with_copies, with_a_class_of_one_row, with_twelve_rows, with_several_labels]
+)
 def test_nor_from_that_of_awkward_rows(case):
     (logits, labels, features), options = case()
     calibrator = adats_jax.fit(logits, labels, features, **options)
@@ -80,6 +87,33 @@ def test_a_class_of_one_row_has_no_mean():
     (logits, labels, features), _ = with_a_class_of_one_row()
     assert not fit(logits, labels, features)._state.scaler.gaussians.means[:, 3].any()
     assert fit(logits, labels, features, store_features=True)._state.scaler.gaussians.means[:, 3].any()
+
+
+def test_a_mean_of_six_rows_less_a_mean_of_five_is_no_row(monkeypatch):
+    def rows_found():
+        logits, labels, features = outputs(rows=4500)
+        scaler = adats_jax.fit(logits, labels, features[:, :2])._state.scaler
+        voters, centres = scaler.neighbourhood.landmarks.points.T, scaler.kernel_steps.centres.points.T
+        nearest = spatial.KDTree(voters).query(centres, 3)[1]
+        differences = 6 * centres[:, None] - 5 * voters[nearest]
+        return (spatial.KDTree(scaler.projection(features[:, :2])[0]).query(differences)[0] < 1e-5).sum()
+
+    assert rows_found() == 0
+    monkeypatch.setattr(anonymity, "_BLUR", 0)
+    assert rows_found() > 0
+
+
+def test_a_heavy_row_does_not_become_the_mean_of_its_class():
+    weights = np.ones(1000)
+    weights[7] = 1e6
+    plain, heavy = (fit(*CLEAN, "adats-fused", sample_weight=one)._state for one in (None, weights))
+    for state in (plain, heavy):
+        test, gaussians = state.reference.feature_test, state.scaler.gaussians
+        row = state.scaler.projection(CLEAN.features[7:8])[0][0]
+        of_reference = test.class_means[CLEAN.labels[7]]
+        of_gaussians = np.linalg.solve(gaussians.whitening.T, gaussians.means[:, CLEAN.labels[7]])
+        assert np.linalg.norm(of_gaussians - row) > 1
+        assert min(np.linalg.norm(part - row) for part in (of_reference[1:], of_reference[:-1])) > 1
 
 
 def test_the_detector_of_augmented_rows_holds_none_either():

@@ -41,6 +41,11 @@ def test_with_nothing_more_to_learn_it_stays_near_one_temperature(rows, bound):
     assert np.mean(ratios) < bound
 
 
+def test_with_no_mistakes_it_names_the_method_that_keeps_the_class():
+    with pytest.warns(adats_jax.CalibrationWarning, match="no mistakes"):
+        assert adats_jax.fit(CLEAN.logits, CLEAN.logits.argmax(axis=1)).method == "adats"
+
+
 def passing_fashions(seed):
     """Each of 20 months has a rate of its own, which no later month repeats. The date is a feature."""
     rng = np.random.default_rng(seed)

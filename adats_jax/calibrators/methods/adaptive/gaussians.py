@@ -5,6 +5,7 @@ from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.stack import Predictors
 from adats_jax.numerics.projection import Components, length
+from adats_jax.numerics.softmax import one_hot
 from adats_jax.runtime.chunks import row_slices
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
@@ -27,18 +28,14 @@ class Gaussians:
         return {"likelihood": overlap - 0.5 * sizes * sizes, "alignment": overlap / (length(whitened) * (sizes + 1e-3))}
 
 
-def _one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
-    """From (rows, tasks) to (rows, tasks * classes)."""
-    return float32(labels[..., None] == np.arange(classes)).reshape(len(labels), -1)
-
-
 def _sums(components: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray:
     """Weighted products of (components, one-hot labels) with (components, 1). Sums over folds simply add."""
     width, columns = components.shape[1], labels.shape[1] * classes
     sums = np.zeros((width + columns, width + 1))
     for part in row_slices(len(labels), _ROWS_AT_ONCE):
         weighted = np.column_stack([components[part] * weights[part, None], weights[part]])
-        sums += np.column_stack([components[part], _one_hot(labels[part], classes)]).T @ weighted
+        hot = one_hot(labels[part], classes).reshape(-1, columns)
+        sums += np.column_stack([components[part], hot]).T @ weighted
     return sums
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.stack import Predictors
+from adats_jax.inputs.anonymity import blurred_means
 from adats_jax.inputs.independence import dense_codes, row_hashes
-from adats_jax.numerics.cells import cell_means, cell_sums, cut_into_cells
+from adats_jax.numerics.cells import cell_sums, cut_into_cells
 from adats_jax.numerics.kernel import kernel, typical_distance
 from adats_jax.numerics.landmarks import Landmarks, as_landmarks
 from adats_jax.numerics.projection import Components
@@ -63,7 +64,7 @@ def _means(components: np.ndarray, counts: np.ndarray, parts: np.ndarray, size: 
     distinct = np.unique(copies, return_index=True)[1]
     cells = cut_into_cells(components[distinct], max(size, -(-len(distinct) // _MAX_MEANS)), parts[distinct])
     is_large = np.bincount(cells) >= size
-    return _Voters(cell_means(components[distinct], cells)[is_large], cell_sums(counts, cells[copies])[is_large])
+    return _Voters(blurred_means(components[distinct], cells)[is_large], cell_sums(counts, cells[copies])[is_large])
 
 
 def fit_neighbourhood(

@@ -136,6 +136,6 @@ def fit_detector(
     even_odds = np.full((len(balanced), 1, 2), np.log(0.5), np.float32)
     predictors = _detector_predictors(_interleaved(logs), of_features)
     targets = float32(np.column_stack([~is_perturbed, is_perturbed]))[:, None]
-    stack = fit_stack(even_odds, predictors, targets, balanced, folds, _NO_PRIOR, nonnegative=["regression"])
+    stack = fit_stack(even_odds, predictors, targets, balanced, folds, _NO_PRIOR, fitted=["regression"])
     scores = stack.out_of_fold(predictors, folds)
     return Detector(stack.whole, *parts), [_log_odds(scores[index::sets]) for index in range(sets)]

@@ -90,11 +90,11 @@ def fit_stack(
     weights: np.ndarray,
     folds: np.ndarray | None,
     prior: Prior,
-    nonnegative: Collection[str] = FITTED_PREDICTORS,
+    fitted: Collection[str] = FITTED_PREDICTORS,
 ) -> CrossFittedStack:
-    """With no `folds`, only the stack of all rows is fitted."""
+    """With no `folds`, only the stack of all rows is fitted. `fitted` is as `FITTED_PREDICTORS`."""
     values, spreads = standardised(predictors.values(), logs + prior.bias)
-    is_fitted = np.array([name in nonnegative for name in predictors])
+    is_fitted = np.array([name in fitted for name in predictors])
     variances = np.where(is_fitted, _FITTED_DEVIATION, _LOGIT_DEVIATION) ** 2
     penalties = 1 / np.append(variances, np.full(prior.bias.size, prior.bias_variance))
     is_nonnegative = np.append(is_fitted, np.zeros(prior.bias.size, bool))

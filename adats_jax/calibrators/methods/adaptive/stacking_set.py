@@ -17,10 +17,10 @@ from adats_jax.calibrators.methods.adaptive.stack import Predictors, Prior, fit_
 from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, Residuals, RootSteps
 from adats_jax.calibrators.sampling import sample_rows
 from adats_jax.calibrators.task import Task
-from adats_jax.inputs.anonymity import choose_centres, without_rare_classes
+from adats_jax.inputs.anonymity import capped_weights, choose_centres, without_rare_classes
 from adats_jax.numerics.effective_size import design_effect, effective_weights
 from adats_jax.numerics.projection import Projected, project
-from adats_jax.numerics.softmax import Logits, flushed_exp, softmax
+from adats_jax.numerics.softmax import Logits, flushed_exp, one_hot, softmax
 from adats_jax.numerics.softmax_regression import LOWEST_LOG
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import AnyArray, float32
@@ -28,8 +28,8 @@ from adats_jax.runtime.records import AnyArray, float32
 _MAX_ROWS_WITH_FEATURES = 16_384  # Their kernel matrix takes 48 MiB.
 _MAX_VALUES = 2**22  # In one predictor, over all rows and copies: 16 MiB.
 _MIN_ROWS = 4096  # However many classes there are, the stack gets this many rows if they exist.
-# Shared evenly by the classes. Few rows cannot show that a class is very unlikely, and none that it is impossible.
-_IMAGINARY_ROWS = 0.7
+# Spread over the classes that a row is not of. Few rows cannot show that those are very unlikely, or impossible.
+_IMAGINARY_MISTAKES = 0.35
 
 
 class Inputs(NamedTuple):
@@ -72,14 +72,10 @@ def _pooled_logs(temperature: AnyArray, pooling: Pooling | None, logits: Logits)
     return for_stack(pooling, tempered_logs(temperature, logits))
 
 
-def _one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
-    return float32(labels[..., None] == np.arange(classes))
-
-
 def _floor(hot: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """An imaginary row weighs as much as the real rows of its class, so that it cannot swamp a class weighted down."""
     row_weights = (np.tensordot(weights, hot, 1) + 1e-6 * weights.mean()) / (hot.sum(axis=0) + 1e-6)
-    return float32(_IMAGINARY_ROWS / hot.shape[-1] * row_weights / weights.sum())
+    return float32(_IMAGINARY_MISTAKES / (hot.shape[-1] - 1) * row_weights / weights.sum())
 
 
 def _smoothed(hot: np.ndarray, floor: np.ndarray, logs: np.ndarray) -> np.ndarray:
@@ -98,7 +94,7 @@ def _from_logits(task: Task, labels: np.ndarray, pooling: Pooling | None, folds:
     rows, factors = sample_rows(clean.labels, clean.num_classes, count, np.random.default_rng([task.seed, 0]))
 
     logs = map_rows(Partial(_pooled_logs, task.temperature, pooling), clean.logits, rows=rows)
-    hot = _one_hot(labels[rows], classes)
+    hot = one_hot(labels[rows], classes)
     weights = effective_weights(clean.row_weights)[rows] * factors
     weights /= design_effect((hot - flushed_exp(logs)).reshape(len(rows), -1), weights, clean.groups[rows])
     floor = _floor(hot, weights)
@@ -161,7 +157,7 @@ def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
     _, tasks, classes = stacking.targets.shape
     known = clean.known_labels if clean.multilabel else labels
     shown = without_rare_classes(known, blocks, classes, task.rows_in_a_mean)
-    hot = _one_hot(shown[stacking.rows], classes)
+    hot = one_hot(shown[stacking.rows], classes)
     residuals = _first_residuals(stacking, hot)
     if tasks * classes <= steps.MAX_ROOT_COLUMNS:
         root_steps, each = steps.fit_root_steps([one.predictors for one in stacking.inputs], residuals)
@@ -171,7 +167,7 @@ def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
 
     stacking = _with_projected(stacking, task)
     sets = [one.projected.components for one in stacking.inputs if one.projected is not None]
-    weights = effective_weights(clean.row_weights)
+    weights = capped_weights(effective_weights(clean.row_weights), shown[:, 0], task.rows_in_a_mean)
     gaussians, by_fold = fit_gaussians(task.projected.components, shown, weights, folds, classes)
     each = [_out_of_fold_gaussians(by_fold, one, stacking.folds, task.projection.is_embedding) for one in sets]
     stacking = stacking.with_more(each, gaussians=gaussians)
