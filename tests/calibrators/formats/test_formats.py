@@ -174,3 +174,7 @@ def test_files_of_formats_four_and_five_still_open(path):
     np.testing.assert_array_equal(calibrator.predict_set(**rows, coverage=0.9), sets)
     np.testing.assert_array_equal(calibrator.flag(**rows, share=0.3, positive=1), flags)
     np.testing.assert_allclose(calibrator.novelty(**rows), novelty, atol=3e-3)
+
+
+def test_a_file_of_format_five_keeps_its_positive_class():
+    assert adats_jax.load(FIXTURES / "calibrators-5" / "first-is-positive.adats").positive == "fraud"

@@ -20,7 +20,7 @@ _MAX_MEANS = 1024  # Past this many, each takes more rows.
 _MAX_ROWS = 8192  # Their components take 4 MiB.
 _MULTIPLICATIONS = 1_000_000  # For the votes of single rows on one row: some 40,000 rows a second on two cores.
 # These two were chosen on the development data of docs/results.md.
-_VOTE_WIDTH = 0.09  # Of the median squared distance to the tenth nearest voter.
+_VOTE_WIDTH = 0.08  # Of the median squared distance to the tenth nearest voter.
 _VOTE_FLOOR = 0.0003
 
 

@@ -28,7 +28,7 @@ FITTED_PREDICTORS = (
 )
 # The deviations of the priors on the weights of standardised predictors. With few rows they hold the weights near 0,
 # and so the stack near one temperature. They were chosen on the development data of docs/results.md.
-_LOGIT_DEVIATION = 0.22
+_LOGIT_DEVIATION = 0.23
 _FITTED_DEVIATION = 0.15
 
 

@@ -33,7 +33,7 @@ class _Kernel(NamedTuple):
     most_centres: int  # A wide kernel is smooth, so it needs fewer.
 
 
-_KERNELS = {"wide_step": _Kernel(1.0, 0.02, 256), "narrow_step": _Kernel(0.2, 0.02, MAX_CENTRES)}
+_KERNELS = {"wide_step": _Kernel(1.0, 0.02, 256), "narrow_step": _Kernel(0.25, 0.01, MAX_CENTRES)}
 
 
 class Residuals(NamedTuple):
