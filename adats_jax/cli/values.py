@@ -42,6 +42,8 @@ def parse_costs(text: str | None) -> Any:
         return json.loads(Path(text).read_bytes(), object_pairs_hook=_by_name)
     except InputError:
         raise
+    except json.JSONDecodeError as error:
+        raise InputError(f"--costs is {text[:80]!r}, which is not valid JSON: {error}") from None
     except (ValueError, RecursionError):
         raise InputError(
             f"--costs is {text[:80]!r}, but must have a row for each true class and a cost for each action, as "

@@ -41,7 +41,11 @@ def test_fit_apply_and_export_take_shares_costs_and_targets(adats, tmp_path):
         np.testing.assert_array_equal(pd.read_csv("out.csv")[["action", "flagged"]].T, expected)
     assert adats("export", "m.adats", "-o", "m.onnx", "--costs", "costs.json", "--share", 0.1)[0] == 0
     assert [one.name for one in onnxruntime.InferenceSession("m.onnx").get_outputs()][2:] == ["action", "flagged"]
-    for flags, message in ((["--costs", "0,1;a"], "--costs is"), (["--positive", 1], "exactly one of")):
+    for flags, message in (
+        (["--costs", "0,1;a"], "--costs is"),
+        (["--costs", "[[0, 1], [20, 0],]"], "not valid JSON"),
+        (["--positive", 1], "exactly one of"),
+    ):
         status, _, errors = adats("apply", "m.adats", "new.csv", "-o", "out.csv", *flags)
         assert status == 2 and message in errors
     assert "has no 'town' for the segments" in adats("evaluate", "new.csv", "--by", "town")[2]
