@@ -1,6 +1,6 @@
 """The default method on many tables beside the peers, and on rows that come later than its calibration rows.
 
-python -m benchmarks.defaults [--tables FOLDER ...] [--later FOLDER ...]
+python -m benchmarks.defaults [--tables FOLDER ...] [--later FOLDER ...] [--without PREDICTOR ...]
 
 A folder of --tables has an .npz for each data set, with `labels`, perhaps `features`, the number of
 `calibration_rows`, which come first, and each classifier's probabilities. Its peers.json has each peer's test NLL,
@@ -18,6 +18,7 @@ import numpy as np
 
 import adats_jax as adats
 from benchmarks.measuring import Arrays, inputs, print_table, read_sets, take
+from benchmarks.quality import leaving_out
 
 _FEW_ROWS = 200
 _LOST = 1.05  # A task is lost if our NLL is above this multiple of the peer's.
@@ -99,12 +100,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tables", type=Path, nargs="+", default=[])
     parser.add_argument("--later", type=Path, nargs="+", default=[])
+    parser.add_argument(
+        "--without", nargs="+", default=[], help="predictors to leave out, as docs/methods.md names them"
+    )
     flags = parser.parse_args()
     warnings.simplefilter("ignore", adats.CalibrationWarning)
-    for folder in flags.tables:
-        tables(folder)
-    if flags.later:
-        later(flags.later)
+    with leaving_out(flags.without):
+        for folder in flags.tables:
+            tables(folder)
+        if flags.later:
+            later(flags.later)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ labels are matrices of 0 and 1, and runs only if named.
 import argparse
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -124,18 +125,20 @@ def augmented(sets: Sets, flags: argparse.Namespace) -> None:
         _print(f"With augmented rows, on {split} rows", split, {"`adats`": column})
 
 
-def _stack_without(names: Collection[str]) -> Callable[..., Any]:
+def leaving_out(names: Collection[str]) -> AbstractContextManager[Any]:
+    """Within this, the adaptive methods are fitted without the predictors of these names."""
+
     def fit_stack(logs: Any, predictors: dict[str, Any], *rest: Any) -> Any:
         return stack.fit_stack(logs, {name: one for name, one in predictors.items() if name not in names}, *rest)
 
-    return fit_stack
+    return mock.patch.object(crossfit, "fit_stack", fit_stack)
 
 
 def ablation(sets: Sets, flags: argparse.Namespace) -> None:
     """Out of fold, on the calibration rows."""
     rows = []
     for part, names in _LEFT_OUT.items():
-        with mock.patch.object(crossfit, "fit_stack", _stack_without(names)):
+        with leaving_out(names):
             fits: list[Any] = [adats.fit(**splits["calibration"], method="adats-fused") for splits in sets.values()]  # type: ignore[arg-type]
         ratios = np.array([1 - fit.summary.gain for fit in fits])
         if not names:
