@@ -28,9 +28,10 @@ def _hessian(basis: np.ndarray, curvatures: np.ndarray, rows: np.ndarray) -> np.
     totals = np.cumsum(curvatures[rising], dtype=np.float64)
     curved = rising[totals >= _IGNORED_CURVATURE * totals[-1:]]
     if not len(curved):
-        return np.zeros((basis.shape[1],) * 2, np.float32, order="F")
+        return np.zeros((basis.shape[1],) * 2, basis.dtype, order="F")
     # NumPy has a BLAS of its own, whose threads would contend with those of SciPy's solves.
-    return linalg.blas.ssyrk(1.0, (basis[curved] * np.sqrt(curvatures[curved, None])).T)
+    syrk = linalg.get_blas_funcs("syrk", [basis])
+    return syrk(1.0, (basis[curved] * np.sqrt(curvatures[curved, None])).T)
 
 
 def _solve(hessian: np.ndarray, gradient: np.ndarray) -> np.ndarray:
@@ -45,16 +46,16 @@ def newton_step(
     """Solves (B' C B + penalty) x = B' r, for the basis B, each column r of `residuals`, and the rows' curvatures C.
 
     `curvatures` may have fewer columns, each of which then serves as many successive residuals, with one solve.
-    Both arrays include the rows' weights.
+    Both arrays include the rows' weights. The solves have the precision of `basis`.
     """
     members = [np.flatnonzero(folds == fold) for fold in range(folds.max() + 1)]
     gradients = np.stack([basis[rows].T @ residuals[rows] for rows in members])
     parts = []
     for curvature, own in zip(curvatures.T, np.split(gradients, curvatures.shape[1], axis=-1), strict=True):
         hessians = [_hessian(basis, curvature, rows) for rows in members]
-        whole = sum(hessians, np.asfortranarray(penalty, np.float32))
+        whole = sum(hessians, np.asfortranarray(penalty, basis.dtype))
         gradient = own.sum(axis=0)
         by_fold = [_solve(whole - hessian, gradient - slope) for hessian, slope in zip(hessians, own, strict=True)]
         parts.append([_solve(whole, gradient), *by_fold])
-    of_all, *of_folds = np.concatenate(parts, axis=-1)
+    of_all, *of_folds = np.concatenate(parts, axis=-1, dtype=np.float32)
     return Step(of_all, of_folds)

@@ -31,9 +31,13 @@ class _Kernel(NamedTuple):
     width: float  # As a share of the median squared distance from a row to a centre.
     penalty: float
     most_centres: int  # A wide kernel is smooth, so it needs fewer.
+    precision: type  # Of its solves. A wide kernel's columns are nearly alike, so rounding would show in float32.
 
 
-_KERNELS = {"wide_step": _Kernel(1.0, 0.02, 256), "narrow_step": _Kernel(0.25, 0.01, MAX_CENTRES)}
+_KERNELS = {
+    "wide_step": _Kernel(1.0, 0.02, 256, np.float64),
+    "narrow_step": _Kernel(0.25, 0.01, MAX_CENTRES, np.float32),
+}
 
 
 class Residuals(NamedTuple):
@@ -116,10 +120,11 @@ def fit_kernel_steps(
     distances = [np.asarray(steps.centres.squared_distances(one))[:, : len(centres)] for one in sets]
     median = typical_distance(distances[0][:512])
     out_of_fold: list[Predictors] = [{} for _ in sets]
-    for name, (width, penalty, most_centres) in _KERNELS.items():
+    for name, (width, penalty, most_centres, precision) in _KERNELS.items():
         steps.inverse_widths[name] = inverse_width = float32(1 / (width * median))
         bases = [np.asarray(kernel(one[:, :most_centres], inverse_width)) for one in distances]
-        step = residuals.step(bases[0], penalty * kernel_penalty(centres[:most_centres], inverse_width))
+        roughness = kernel_penalty(centres[:most_centres], inverse_width)
+        step = residuals.step(np.asarray(bases[0], precision), penalty * roughness)
         steps.coefficients[name] = pad_rows(step.whole, padded_count(len(step.whole)))
         for predictors, basis in zip(out_of_fold, bases, strict=True):
             predictors[name] = step.out_of_fold(basis, residuals.folds)
