@@ -127,6 +127,9 @@ def augmented(sets: Sets, flags: argparse.Namespace) -> None:
 
 def leaving_out(names: Collection[str]) -> AbstractContextManager[Any]:
     """Within this, the adaptive methods are fitted without the predictors of these names."""
+    known = (*_OF_FEATURES, *_ROOT_STEPS, *_CURVES)
+    if unknown := sorted(set(names) - set(known)):
+        raise ValueError(f"Cannot leave out {', '.join(unknown)}. The predictors are {', '.join(known)}.")
 
     def fit_stack(logs: Any, predictors: dict[str, Any], *rest: Any) -> Any:
         return stack.fit_stack(logs, {name: one for name, one in predictors.items() if name not in names}, *rest)

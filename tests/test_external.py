@@ -19,7 +19,7 @@ def test_torch_tensors_with_gradients_and_in_bfloat16():
 
     logits, labels, features = map(torch.tensor, outputs())
     calibrator = adats_jax.fit(logits.requires_grad_() * 1, labels, features=list(features.requires_grad_()))
-    assert calibrator.summary == fitted("adats").summary
+    assert calibrator.summary == fitted("auto").summary
     expected = calibrator.predict_proba(logits.bfloat16().float().detach().numpy(), features)
     np.testing.assert_array_equal(calibrator.predict_proba(logits.bfloat16(), features), expected)
 

@@ -34,6 +34,7 @@ class _Kernel(NamedTuple):
     precision: type  # Of its solves. A wide kernel's columns are nearly alike, so rounding would show in float32.
 
 
+# In float64, the narrow kernel would make a fit up to half as long again, and move no probability by 0.0001.
 _KERNELS = {
     "wide_step": _Kernel(1.0, 0.02, 256, np.float64),
     "narrow_step": _Kernel(0.25, 0.01, MAX_CENTRES, np.float32),
