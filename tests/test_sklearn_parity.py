@@ -28,7 +28,7 @@ CODES = np.arange(360) % 3
 X = np.abs(RNG.normal(size=(360, 4)) + 2.5 * np.eye(3, 4)[CODES]).round(1).clip(max=4)
 Y = np.array(["low", "mid", "high"], object)[CODES]
 SEEN, NEW = slice(180), slice(180, None)
-QUICK = {"n_estimators": 5, "max_iter": 30, "cv": 2, "Cs": 2, "radius": 3.0}
+QUICK = {"n_estimators": 5, "max_iter": 30, "cv": 2, "Cs": 2, "radius": 3.0, "random_state": 0}
 
 
 def quick(kind):

@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 from scipy.special import stdtrit
 
 from adats_jax.evaluation.predictions import SetPredictions
 from adats_jax.evaluation.scores import RowScores
 from adats_jax.metrics.bins import equal_width_bins, equal_width_index
-from adats_jax.metrics.sums import ratio, weighted_mean
 from adats_jax.numerics.effective_size import errors_for_95_percent
 from adats_jax.runtime.chunks import padded
 from adats_jax.runtime.compilation import default_settings
-from adats_jax.runtime.records import float32
 
 _RESAMPLES = 1000  # They give a standard error to about 2%.
 _MAX_UNITS = 4096  # More units are merged at random into this many, which leaves the standard errors as they are.
@@ -54,43 +52,28 @@ class _Resampled(NamedTuple):
 _bin_index = jax.jit(equal_width_index, static_argnames="bins")
 
 
-def _merged(rows: RowScores, units: np.ndarray, bins: int) -> tuple[RowScores, np.ndarray]:
-    """One row for each unit and bin, with the weight and means of its rows. It scores the same in any resample."""
-    index = np.asarray(_bin_index(padded(rows.confidence), bins))[: len(units)]
-    keys, cells = np.unique(units.astype(np.int64) * bins + index, return_inverse=True)
-    weights = np.bincount(cells, rows.weights)
-    confidence, correct, nll = (
-        float32(np.bincount(cells, rows.weights * values.astype(np.float64)) / weights)
-        for values in (rows.confidence, rows.correct, rows.nll)
-    )
-    return RowScores(confidence, correct, float32(weights), nll), (keys // bins).astype(np.int32)
-
-
-@functools.partial(jax.jit, static_argnames="bins")
-def _score_draws(rows: RowScores, units: jax.Array, draws: jax.Array, bins: int) -> tuple[jax.Array, jax.Array]:
-    def score(times_drawn: jax.Array) -> tuple[jax.Array, jax.Array]:
-        weights = rows.weights * times_drawn[units]
-        filled = equal_width_bins(rows.confidence, rows.correct, weights, bins)
-        gaps = ratio(filled.count, filled.count.sum()) * (filled.confidence - filled.accuracy)
-        return jnp.stack(
-            [weighted_mean(rows.nll, weights), filled.expected_error(), weighted_mean(rows.correct, weights)]
-        ), gaps
-
-    return jax.lax.map(jax.vmap(score), draws)
-
-
 def _resample(rows: RowScores, units: np.ndarray, draws: np.ndarray, bins: int) -> _Resampled:
+    """`draws` says how often each unit was drawn, and is shaped (units, draws)."""
+
+    def mean_terms(values: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        """The weighted mean of `values` in each draw, split into the `terms` that the rows belong to."""
+        by_unit = sparse.csr_array((weights * values, (terms, units)))
+        return by_unit @ draws / total_weights
+
+    weights = np.asarray(rows.weights, np.float64)
+    total_weights = np.maximum(np.bincount(units, weights) @ draws, 1e-300)  # A draw may hold no labelled unit.
+    confidence, correct = np.asarray(rows.confidence, np.float64), np.asarray(rows.correct, np.float64)
     with default_settings():
-        scores, gaps = (
-            np.concatenate(np.asarray(one, np.float64))
-            for one in _score_draws(*padded(_merged(rows, units, bins)), draws, bins)
-        )
+        bin_of_row = np.asarray(_bin_index(padded(rows.confidence), bins))[: len(units)]
+    gaps = mean_terms(confidence - correct, bin_of_row).T
+    nll, accuracy = (mean_terms(values, np.zeros_like(units))[0] for values in (np.asarray(rows.nll), correct))
+    scores = np.stack([nll, np.abs(gaps).sum(axis=1), accuracy])
     # ECE is the sum of |gap| over bins. Noise e raises a bin's term by E|gap + e| - |gap|, which is largest for a
     # gap of 0. So each true gap is taken to be as near 0 as two standard errors allow.
     noise = gaps[1:] - gaps[0]
     least_gaps = np.maximum(np.abs(gaps[0]) - 2 * noise.std(axis=0), 0)
     raised = (np.abs(least_gaps + noise) + np.abs(least_gaps - noise)).mean(axis=0) / 2 - least_gaps
-    return _Resampled(scores.T, float(raised.sum()))
+    return _Resampled(scores, float(raised.sum()))
 
 
 def _reach(resampled: np.ndarray, errors_wide: float) -> np.ndarray:
@@ -113,8 +96,8 @@ def paired_bootstrap(runs: Sequence[SetPredictions], baseline: str, bins: int, s
     errors_wide = errors_for_95_percent(weights, runs[0].units)
     units = (rng.permutation(runs[0].units.max() + 1) % _MAX_UNITS)[runs[0].units]
     count = units.max() + 1
-    draws = float32(np.vstack([np.ones(count), rng.multinomial(count, np.full(count, 1 / count), _RESAMPLES - 1)]))
-    draws = padded(draws.T).T.reshape(_RESAMPLES // 50, 50, -1)  # Batches of 50 bound the memory.
+    resamples = [np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES - 1)]
+    draws = np.column_stack([np.ones(count), *resamples])
     resampled = {
         name: [_resample(run.row_scores[name], units, draws, bins) for run in runs] for name in runs[0].predictions
     }
