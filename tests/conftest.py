@@ -1,7 +1,7 @@
 import gc
 import os
 import socket
-import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,10 +9,8 @@ import pytest
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The workers already fill the cores.
-# Compiled programs are shared within a test run, and never with the user's own cache.
-if "PYTEST_XDIST_WORKER" not in os.environ:
-    _cache = tempfile.TemporaryDirectory(prefix="adats-tests-")
-    os.environ["XDG_CACHE_HOME"] = _cache.name
+# Compiled programs are shared between test runs, and never with the user's own cache.
+os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parent.parent / ".pytest_cache" / "xdg")
 
 
 def pytest_configure(config):

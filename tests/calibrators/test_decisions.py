@@ -177,7 +177,7 @@ TARGETS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.draws
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
 @pytest.mark.parametrize(
     ("kind", "method"),

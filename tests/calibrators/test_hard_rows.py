@@ -85,7 +85,7 @@ def test_overlapping_windows_do_not_chain_into_one_block():
     assert np.bincount(blocks).max() <= 8 and all(len(set(blocks[windows == row])) == 1 for row in range(964))
 
 
-@pytest.mark.slow
+@pytest.mark.draws
 def test_the_interval_of_the_gain_covers_the_true_gain():
     new, covered = outputs(1, rows=20_000), []
     for seed in range(10, 70):

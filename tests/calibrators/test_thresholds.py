@@ -88,7 +88,7 @@ def outcomes(calibrator, rows, accuracy):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.draws
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_sets_and_answers_keep_their_promise_over_many_draws(kind):
@@ -99,7 +99,7 @@ def test_sets_and_answers_keep_their_promise_over_many_draws(kind):
     assert answered > 0.2 and broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 60)
 
 
-@pytest.mark.slow
+@pytest.mark.draws
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
 @pytest.mark.parametrize("method", ["adats", "adats-fused"])
 def test_a_cross_fitted_method_keeps_them_too(method):

@@ -31,7 +31,7 @@ def true_differences(kind):
     return method["nll"] / base["nll"] - 1, method["ece"] - base["ece"]
 
 
-@pytest.mark.slow
+@pytest.mark.draws
 @pytest.mark.parametrize("kind", KINDS)
 def test_intervals_cover_the_true_difference(kind):
     truth, sets = true_differences(kind), (predictions(kind, rows) for rows in draws(KINDS[kind], 1000, 200))

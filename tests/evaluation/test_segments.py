@@ -87,7 +87,7 @@ def test_segments_that_cannot_be_used_say_why(by, message):
         adats_jax.evaluate(np.full(2000, 0.5), np.arange(2000) % 2, by=by)
 
 
-@pytest.mark.slow
+@pytest.mark.draws
 @pytest.mark.parametrize("kind", ["rare", "ties groups weights"])
 def test_the_intervals_cover_the_scores_of_the_population(kind):
     rng = np.random.default_rng(0)

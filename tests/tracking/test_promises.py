@@ -7,7 +7,7 @@ import pytest
 
 from tests.tracking.streams import frozen, period, serve
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.draws
 
 
 def random_walk(seed, **fixed):
