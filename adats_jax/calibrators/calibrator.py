@@ -180,7 +180,7 @@ class Calibrator:
         *,
         probabilities: Values | None = None,
         class_axis: int | None = None,
-        coverage: float = 0.95,
+        coverage: float | None = None,
         per_class: bool = False,
     ) -> np.ndarray | jax.Array:
         """A short list of classes for each row, which holds the true class in a share `coverage` of rows.
@@ -196,7 +196,7 @@ class Calibrator:
             features: as for `predict_proba`.
             probabilities: in place of `logits`.
             class_axis: as for `predict_proba`.
-            coverage: the share of sets that should hold the true class.
+            coverage: the share of sets that should hold the true class. By default 0.95, or else its tracker's.
             per_class: keep that promise within each true class. It needs 1 / (1 - coverage) rows of each.
 
         Returns:
@@ -317,7 +317,7 @@ class Calibrator:
             probabilities: in place of `logits`.
             class_axis: as for `predict_proba`.
             precision: at least this share of the flagged rows should be of the class.
-            recall: or, at least this share of the class's rows should be flagged.
+            recall: or, at least this share of the class's rows should be flagged. By default, its tracker's.
             share: or, at most this share of all rows should be flagged.
             positive: the class, as its label. By default it is the calibrator's `positive`.
 
@@ -416,8 +416,8 @@ class Calibrator:
     ) -> "Calibrator":
         """A new calibrator for rows like these. It starts from the original fit, and is that fit if nothing moved.
 
-        Moved class shares get a bias for each class. Moved inputs get a temperature that brings the mean confidence
-        down to the estimated accuracy. It keeps the predicted class if its parent does.
+        Moved class shares get a bias for each class. A network's moved inputs get a temperature that brings the
+        mean confidence down to the estimated accuracy; a table's need labels. It keeps the predicted class if its parent does.
 
         Args:
             logits: at least 50 rows; a thousand is a good number.

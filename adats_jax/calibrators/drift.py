@@ -16,19 +16,21 @@ from adats_jax.calibrators.summary import SummaryLeaves
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.class_shares import check_class_shares
 from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.monitoring.accuracy import estimate_accuracy
 from adats_jax.monitoring.adaptation import Adjustment, fit_adjustment
 from adats_jax.monitoring.batch import Batch, BatchSampler
 from adats_jax.monitoring.bias import FALSE_ALARMS, class_phrase, gap_sizes
 from adats_jax.monitoring.detection import KINDS, Detection, detect_drift
 from adats_jax.monitoring.drift import Drift, Judgement, describe_drift
-from adats_jax.monitoring.labelled import labels_contradict
-from adats_jax.monitoring.multilabel import monitor_labels
+from adats_jax.monitoring.labelled import labels_show_harm
+from adats_jax.monitoring.multilabel import detect_in_labels
 from adats_jax.monitoring.reference import Reference
 from adats_jax.numerics.tally import errors_by_chance
 from adats_jax.runtime.records import float32
 
 _WHAT_MOVED = {"none": "no drift in their logits", "classes": "other class shares", "inputs": "moved inputs"}
 _STALE_LOSS = 0.05  # Of expected NLL. Two adaptations to like batches of 1,000 rows differ by less.
+_LEAST_CHANGE = 1e-3  # The share of probability that adapting must move, to be worth advising.
 
 
 def batch_sampler(state: State, action: str) -> BatchSampler:
@@ -94,15 +96,13 @@ def _unreached_shares(adapted: State, batch: Batch, found: Detection) -> str:
     )
 
 
-def _is_stale(state: State, reference: Reference, batch: Batch, found: Detection) -> bool:
-    """Whether adapting afresh would give other probabilities."""
-    assert state.adjustment is not None
-    if batch.labelled is None and state.adjustment.labelled_kind == KINDS.index(found.kind):
-        return False  # It was adapted to such rows with labels, which showed more than these rows can.
+def _afresh(state: State, reference: Reference, batch: Batch, found: Detection) -> tuple[np.ndarray, np.ndarray]:
+    """The sample's probabilities as they are served, and as they would be after `adapt`."""
+    if batch.sample.features is not None and not state.scaler.uses_features:  # Then `adapt` does not see them.
+        unseen = dataclasses.replace(batch.sample, features=None)
+        found = detect_drift(reference, unseen, found.class_shares if found.shares_are_known else None)
     fresh = dataclasses.replace(state, adjustment=_adjustment(state, reference, batch, found))
-    served, due = (_probabilities(one, batch.sample) + 1e-12 for one in (state, fresh))
-    served_nll, due_nll = (-batch.sample.row_weights @ (due * np.log(one)).sum(axis=1) for one in (served, due))
-    return bool(served_nll > (1 + _STALE_LOSS) * due_nll)
+    return _probabilities(state, batch.sample), _probabilities(fresh, batch.sample)
 
 
 def _judge(state: State, reference: Reference, batch: Batch, found: Detection) -> Judgement:
@@ -110,22 +110,45 @@ def _judge(state: State, reference: Reference, batch: Batch, found: Detection) -
     given, adjustment = dataclasses.replace(state, preprocessing=Preprocessing()), state.adjustment
     if batch.sample.features is None and (state.scaler.uses_features or state.model.uses_features):
         given = dataclasses.replace(given, scaler=OneTemperature(reference.temperature), tracked=None)
-    fit: Any = "original" if state.tracked is None else "tracked"
-    if state.tracked is None and adjustment is not None:
-        fit = "stale" if _is_stale(given, reference, batch, found) else "adapted"
-    is_contradicted = batch.labelled is not None and labels_contradict(
-        batch, _probabilities(given, batch.labelled), reference
-    )
-    return Judgement(fit, "inputs" if adjustment is None or adjustment.bias is None else "classes", is_contradicted)
+    fit: Any = "tracked" if state.tracked is not None else "original" if adjustment is None else "adapted"
+    would_adapt = False
+    if fit == "adapted" or (fit == "original" and (found.kind != "none" or found.features_broken)):
+        served, due = _afresh(given, reference, batch, found)
+        weights = batch.sample.row_weights
+        would_adapt = bool(np.average(np.abs(served - due).sum(axis=1) / 2, weights=weights) > _LEAST_CHANGE)
+        served_nll, due_nll = (-weights @ (due * np.log(one + 1e-12)).sum(axis=1) for one in (served, due))
+        # If it was adapted to such rows with labels, those showed more than these rows can.
+        knew_more = batch.labelled is None and adjustment and adjustment.labelled_kind == KINDS.index(found.kind)
+        if fit == "adapted" and not knew_more and served_nll > (1 + _STALE_LOSS) * due_nll:
+            fit = "stale"
+    labelled = batch.labelled
+    is_contradicted = labelled is not None and labels_show_harm(batch, _probabilities(given, labelled), reference)
+    adapted_to: Any = "inputs" if adjustment is None or adjustment.bias is None else "classes"
+    return Judgement(fit, adapted_to, is_contradicted, would_adapt)
+
+
+def _monitor_labels(state: State, batch: Batch) -> Drift:
+    """For a multi-label task, which cannot be adapted or tracked."""
+    reference, batch = jax.device_get(state.label_reference), _preprocessed(state, batch)
+    rows, is_contradicted = batch.labelled, False
+    if rows is not None:
+        probabilities = reference.corrected(rows.logits)
+        if rows.features is not None or not state.scaler.uses_features:
+            yes = _probabilities(dataclasses.replace(state, preprocessing=Preprocessing()), rows)
+            probabilities = np.stack([1 - yes, yes], axis=-1)
+        is_contradicted = labels_show_harm(batch, probabilities, reference)
+    judged = Judgement("original", "none", is_contradicted, would_adapt=False)
+    return describe_drift(reference, *detect_in_labels(reference, batch.sample), batch, judged)
 
 
 def monitor(state: State, batch: Batch, class_shares: Any) -> Drift:
     if state.label_reference is not None:
         if class_shares is not None:
             raise InputError("class_shares are for one label a row, and this calibrator is multi-label")
-        return monitor_labels(jax.device_get(state.label_reference), _preprocessed(state, batch))
+        return _monitor_labels(state, batch)
     reference, batch, found = detect(state, batch, class_shares)
-    return describe_drift(reference, found, batch, _judge(state, reference, batch, found))
+    judged = _judge(state, reference, batch, found)
+    return describe_drift(reference, found, estimate_accuracy(reference, found), batch, judged)
 
 
 def adapt(state: State, batch: Batch, class_shares: Any) -> State:
@@ -138,7 +161,7 @@ def adapt(state: State, batch: Batch, class_shares: Any) -> State:
     if adjustment is not None:
         labels = "no" if batch.labelled is None else f"{len(batch.labelled):,}"
         account = f"Adapted to {batch.rows:,} rows with {_WHAT_MOVED[found.kind]}, using {labels} labels."
-        account += " Its confidence was low enough already, so its probabilities stay." * adjustment.changes_nothing
+        account += " They give no ground to change its probabilities." * adjustment.changes_nothing
         account += " The class shares were given." * found.shares_are_known
         account += " Their features were broken, so it no longer reads features." * found.features_broken
         if shortfall := _unreached_shares(adapted, batch, found):

@@ -6,12 +6,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from adats_jax.calibrators.out_of_fold import AllClasses
-from adats_jax.calibrators.thresholds import CONFIDENCE_LEVEL, cuts_between, sizes_when_kept
+from adats_jax.calibrators.thresholds import cuts_between, learn_then_test, lower_bound, sizes_when_kept
 from adats_jax.numerics.effective_size import effective_size
 from adats_jax.runtime.records import AnyArray, float32, float64, weights_record
 
 TARGETS = ("precision", "recall", "share")
-_PRECISION_LEVEL = (1 - CONFIDENCE_LEVEL) / 3  # Its three sequences of tests share the allowed error.
 # Recall and share need one test. At this level, a new batch as large as the first meets them 92 times in 100.
 _LEVEL = 0.025
 # Two sequences start where this many rows are flagged for each positive one. The third starts where it is strongest.
@@ -50,14 +49,6 @@ class Flags:
         return float(bounds.min() if name == "share" else bounds.max(where=is_proper | (name != "recall"), initial=0))
 
 
-def _lower_bound(rate: np.ndarray, size: np.ndarray | float, level: float = _LEVEL) -> np.ndarray:
-    """Clopper and Pearson's."""
-    from scipy.special import betaincinv
-
-    hits = size * np.clip(rate, 1e-9, 1)
-    return betaincinv(hits, size - hits + 1, level)
-
-
 def _candidates(score: np.ndarray, units: np.ndarray, count: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Thresholds, evenly spaced in the log-odds of the share flagged; and the last row that each flags."""
     thresholds, ends = cuts_between(score, units, size)
@@ -87,18 +78,16 @@ def _class_table(
     flagged, hits, expected = (np.cumsum(weights * values)[ends] for values in (1, is_class, score))
     sizes = sizes_when_kept(is_class, weights, units, ends)
 
-    bounds, precision = _lower_bound(hits / flagged, sizes, _PRECISION_LEVEL), np.zeros(len(ends))
-    strongest = np.argmax(_lower_bound(expected / flagged, sizes, _PRECISION_LEVEL))
-    for start in (strongest, *np.searchsorted(flagged, np.multiply(_STARTS, hits[-1]))):
-        precision[start:] = np.maximum(precision[start:], np.minimum.accumulate(bounds[start:]))
-    recall = _lower_bound(hits / hits[-1], effective_size(weights * is_class, units)) if hits[-1] else 0 * hits
+    starts = np.searchsorted(flagged, np.multiply(_STARTS, hits[-1])).tolist()
+    precision = learn_then_test(hits / flagged, expected / flagged, sizes, starts)
+    recall = lower_bound(hits / hits[-1], effective_size(weights * is_class, units), _LEVEL) if hits[-1] else 0 * hits
     shares = flagged / flagged[-1]
     most_flagged = shares
     if final_score is not None:
         rising = np.argsort(final_score[order])
         below = np.append(0, np.cumsum(weights[rising]))[np.searchsorted(final_score[order][rising], threshold)]
         most_flagged = np.maximum(shares, 1 - below / flagged[-1])
-    share = 1 - _lower_bound(1 - most_flagged, sizes / shares)
+    share = 1 - lower_bound(1 - most_flagged, sizes / shares, _LEVEL)
     return np.pad([threshold, precision, recall, share], ((0, 0), (0, count - len(ends))), "edge")
 
 

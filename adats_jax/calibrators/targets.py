@@ -6,12 +6,14 @@ import weakref
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from adats_jax.calibrators.flags import TARGETS
+from adats_jax.calibrators.flags import TARGETS, Flags
 from adats_jax.calibrators.prediction import THRESHOLDED, Model
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.thresholds import CONFIDENCE_LEVEL
+from adats_jax.calibrators.tracked import in_force
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import is_traced
 from adats_jax.inputs.costs import check_costs
@@ -19,6 +21,8 @@ from adats_jax.inputs.names import listing
 from adats_jax.inputs.positive import class_to_flag
 
 _IF_UNMET = {"precision": "nothing", "recall": "every row", "share": "nothing"}
+_NOT_TRACKED = "this calibrator has no tracked thresholds for each class, so these are the fit's, which drift voids"
+_UNTRACKED_COVERAGE = 0.95
 _PLAIN_TYPES = frozenset((type(None), bool, int, float, str, np.float64, np.float32))
 _COMMON_POSITIVES = 0.75  # Past this share, the second of two named classes is seldom the one that was meant.
 _MAX_KEPT = 64  # Look-ups for one calibrator. A service asks for a few targets, and a sweep for each only once.
@@ -52,7 +56,7 @@ class Targets(NamedTuple):
 
 
 def _check_target(state: State, cautions: list[str], name: str, target: Any) -> None:
-    is_number = isinstance(target, numbers.Real) or (isinstance(target, jax.Array) and not target.ndim)
+    is_number = isinstance(target, numbers.Real) or (isinstance(target, jax.Array | np.ndarray) and not target.ndim)
     if not is_number or not (is_traced(target) or 0 < float(target) < 1):
         raise InputError(f"{name} is {target!r}, but must be a fraction such as {0.01 if name == 'share' else 0.95}")
     if state.adjustment is not None and state.tracked is None:
@@ -67,23 +71,30 @@ def _reachable(bound: float, is_ceiling: bool = False) -> str:
     return f"{decimal.Context(4, rounding).create_decimal(bound):f}"
 
 
-def _set_threshold(state: State, cautions: list[str], coverage: Any, per_class: bool) -> Any:
-    thresholds = state.require_thresholds("a target coverage")
-    _check_target(state, cautions, "coverage", coverage)
-    if state.tracked is not None and per_class:
+def _note_if_not_held(cautions: list[str], name: str, target: Any, held: Any) -> None:
+    if not is_traced(target, held) and abs(float(target) - float(held)) > 1e-6:
         cautions.append(
-            "a tracker keeps no promise for each class, so these are the thresholds of the fit, which drift voids"
+            f"this calibrator's tracker holds a {name} of {float(held):.6g}; one of {target} follows the drift too, "
+            "but is no promise"
         )
-    elif state.tracked is not None:
-        held = state.tracked.coverage
-        if not is_traced(coverage, held) and abs(float(coverage) - float(held)) > 1e-6:
-            cautions.append(
-                f"this calibrator's tracker holds a coverage of {float(held):.6g}; that of {coverage} is no promise"
-            )
-        with jax.ensure_compile_time_eval():
-            return state.tracked.for_coverage(coverage)
+
+
+def _set_threshold(state: State, cautions: list[str], coverage: Any, per_class: bool) -> Any:
+    """Without a `coverage`, it is the tracker's, or else 0.95."""
+    thresholds, tracked = state.require_thresholds("a target coverage"), state.tracked
+    if coverage is None:
+        coverage = _UNTRACKED_COVERAGE if tracked is None else tracked.coverage
+    _check_target(state, cautions, "coverage", coverage)
     with jax.ensure_compile_time_eval():
+        if tracked is not None and not per_class:
+            _note_if_not_held(cautions, "coverage", coverage, tracked.coverage)
+            return in_force(thresholds, tracked.thresholds, "coverage").for_coverage(coverage, 1, False)
         threshold = thresholds.for_coverage(coverage, state.schema.num_classes, bool(per_class))
+        if tracked is not None and tracked.flags is not None:  # Covering one class is recalling it.
+            _note_if_not_held(cautions, "recall", coverage, tracked.recall)
+            return jnp.where(tracked.flags.recall.any(), tracked.flags.for_recall(coverage), threshold)
+    if tracked is not None:
+        cautions.append(_NOT_TRACKED)
     if not is_traced(threshold) and (unbounded := int(np.sum(np.asarray(threshold) == 0))):
         which = f"{unbounded} of the classes, so these are" if per_class else "that, so every class is"
         cautions.append(
@@ -96,11 +107,12 @@ def _accept_threshold(state: State, cautions: list[str], accuracy: Any) -> Any:
     _, thresholds = state.require_reference("a target accuracy")
     _check_target(state, cautions, "accuracy", accuracy)
     with jax.ensure_compile_time_eval():
-        threshold = (state.tracked or thresholds).for_accuracy(accuracy)
-    if not is_traced(threshold) and np.isinf(np.asarray(threshold)):
-        source, most = "calibration rows", float(np.asarray(thresholds.accuracy).max())
         if state.tracked is not None:
-            source, most = "tracker's labels", state.tracked.highest_accuracy
+            thresholds = in_force(thresholds, state.tracked.thresholds, "confidence")
+        threshold = thresholds.for_accuracy(accuracy)
+    if not is_traced(threshold) and np.isinf(np.asarray(threshold)):
+        source = "calibration rows" if state.tracked is None else "tracker's labels"
+        most = float(np.asarray(thresholds.accuracy).max())
         cautions.append(
             f"no threshold reaches an accuracy of {accuracy} with {CONFIDENCE_LEVEL:.0%} confidence, so nothing is "
             f"accepted. The most that the {source} can promise is {_reachable(most)}; lower the target, or add "
@@ -110,11 +122,12 @@ def _accept_threshold(state: State, cautions: list[str], accuracy: Any) -> Any:
 
 
 def _note_if_unmet(
-    state: State, cautions: list[str], name: str, target: Any, thresholds: np.ndarray, label: int
+    state: State, cautions: list[str], flags: Flags, name: str, target: Any, thresholds: np.ndarray, label: int
 ) -> None:
-    assert state.flags is not None
     schema, is_unmet = state.schema, np.isinf(thresholds) | ((thresholds == 0) & (name == "recall"))
     start = f"the calibration rows cannot promise a {name} of {target} with {CONFIDENCE_LEVEL:.0%} confidence"
+    if state.tracked is not None:
+        start = f"the tracker's rows cannot promise a {name} of {target}"
     if schema.multilabel and is_unmet.any():
         names = [schema.class_names[one] if schema.class_names else str(one) for one in np.flatnonzero(is_unmet)]
         cautions.append(
@@ -123,7 +136,7 @@ def _note_if_unmet(
     elif not schema.multilabel and is_unmet[label]:
         cautions.append(
             f"{start}, so {_IF_UNMET[name]} is flagged. The best that they can promise is "
-            f"{_reachable(state.flags.best(name, label), is_ceiling=name == 'share')}; ease the target, or add "
+            f"{_reachable(flags.best(name, label), is_ceiling=name == 'share')}; ease the target, or add "
             f"independent rows{' of that class' * (name != 'share')}"
         )
 
@@ -142,6 +155,8 @@ def _note_if_common(state: State, cautions: list[str]) -> None:
 
 def _with_flags(state: State, cautions: list[str], model: Model, targets: Targets) -> Model:
     given = {name: target for name in TARGETS if (target := getattr(targets, name)) is not None}
+    if not given and state.tracked is not None and state.tracked.recall is not None:
+        given = {"recall": state.tracked.recall}
     if len(given) != 1:
         raise InputError("to flag rows, give exactly one of precision, recall and share")
     ((name, target),), flags = given.items(), state.require_flags()
@@ -149,12 +164,18 @@ def _with_flags(state: State, cautions: list[str], model: Model, targets: Target
     _check_target(state, cautions, name, target)
     if targets.positive is None and state.schema.positive is None and not state.schema.multilabel:
         _note_if_common(state, cautions)
-    if state.tracked is not None:
-        cautions.append(f"a tracker keeps no promise of {name}, so this is the threshold of the fit, which drift voids")
     with jax.ensure_compile_time_eval():
+        if (tracked := state.tracked) is not None and tracked.flags is not None:
+            flags = in_force(flags, tracked.flags, "recall")
+            if name == "recall":
+                _note_if_not_held(cautions, name, target, tracked.recall)
+            elif name == "precision":
+                cautions.append("a tracker's precision is what its probabilities expect, and is no promise")
+        elif tracked is not None:
+            cautions.append(_NOT_TRACKED)
         thresholds = getattr(flags, f"for_{name}")(target)
     if not is_traced(thresholds):
-        _note_if_unmet(state, cautions, name, target, thresholds := np.asarray(thresholds), label)
+        _note_if_unmet(state, cautions, flags, name, target, thresholds := np.asarray(thresholds), label)
     if state.schema.multilabel:
         return model._replace(flag_threshold=thresholds)
     is_positive = (np.arange(state.schema.num_classes) == label).astype(np.float32)

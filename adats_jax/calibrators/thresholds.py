@@ -6,6 +6,7 @@ A threshold is a mean of several rows' scores, and its promise is worked out by 
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ from adats_jax.runtime.records import AnyArray, float32, weights_record
 CONFIDENCE_LEVEL = 0.9  # Of the promise of `accept`.
 ROUNDING = 1e-6  # Probabilities this close are tied: the size of a batch can move them by about as much.
 _MAX_ENTRIES = 65_536  # Past about this many, a multi-label task takes means of more rows.
-_ALWAYS_IN = 2.0  # The score of a label that is the predicted class. It is above any probability.
+ALWAYS_IN = 2.0  # The score of a label that is the predicted class. It is above any probability.
 
 
 @weights_record
@@ -95,43 +96,50 @@ def cuts_between(falling: np.ndarray, units: np.ndarray, size: int) -> tuple[np.
     return np.append(thresholds[:-1], 0), ends
 
 
-def certified_accuracy(
-    confidence: np.ndarray, correct: np.ndarray, weights: np.ndarray, units: np.ndarray, ends: np.ndarray | None = None
-) -> np.ndarray:
-    """For rows in order of falling confidence, the highest target at which a threshold at each row passes.
-
-    Only thresholds at the `ends` are tried; by default, all that split no tie.
-
-    This is Learn then Test with fixed sequences (Angelopoulos et al.). A sequence gives ever lower thresholds an exact
-    binomial test, and ends at its first failure. So a threshold passes for any target up to the lowest
-    Clopper-Pearson bound since the start. There are two sequences, each with half of the allowed error. One starts
-    where the bound would be highest if the confidences were true. The other starts at half of the rows, in case the
-    first meets a few mistakes at once.
-    """
+def lower_bound(rate: np.ndarray, size: np.ndarray | float, level: float) -> np.ndarray:
+    """Clopper and Pearson's, which is too high with a chance of `level` at most."""
     from scipy.special import betaincinv
 
-    if ends is None:
-        ends = np.flatnonzero(np.append(np.diff(confidence) < -2 * ROUNDING, True))
-    kept, sizes = np.cumsum(weights)[ends], sizes_when_kept(correct, weights, units, ends)
+    hits = size * np.clip(rate, 1e-9, 1)
+    return betaincinv(hits, size - hits + 1, level)
 
-    def lower_bounds(outcomes: np.ndarray) -> np.ndarray:
-        hits = sizes * np.clip(np.cumsum(weights * outcomes)[ends] / kept, 1e-9, 1)
-        return betaincinv(hits, sizes - hits + 1, (1 - CONFIDENCE_LEVEL) / 2)
 
-    bounds, certified = lower_bounds(correct), np.zeros(len(confidence))
-    for start in (np.argmax(lower_bounds(confidence)), np.searchsorted(kept, kept[-1] / 2)):
-        certified[ends[start:]] = np.maximum(certified[ends[start:]], np.minimum.accumulate(bounds[start:]))
+def learn_then_test(seen: np.ndarray, said: np.ndarray, sizes: np.ndarray, starts: Sequence[int]) -> np.ndarray:
+    """For ever lower thresholds, whose rows are right at the rates `seen`: the highest target that each passes.
+
+    This is Learn then Test with fixed sequences (Angelopoulos et al.). A sequence gives each threshold an exact
+    binomial test, and ends at its first failure. So a threshold passes for any target up to the lowest bound since
+    the start. The sequences share the allowed error. One starts where the bound would be highest if the rates that
+    the probabilities `said` were true. The others have the given `starts`, in case that meets a few mistakes at once.
+    """
+    level = (1 - CONFIDENCE_LEVEL) / (1 + len(starts))
+    bounds, certified = lower_bound(seen, sizes, level), np.zeros(len(seen))
+    for start in (int(np.argmax(lower_bound(said, sizes, level))), *starts):
+        certified[start:] = np.maximum(certified[start:], np.minimum.accumulate(bounds[start:]))
     return certified
+
+
+def accept_table(
+    confidence: np.ndarray, correct: np.ndarray, weights: np.ndarray, units: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `confidence` and `accuracy` of `Thresholds`. The second sequence of tests starts at half of the rows."""
+    order = np.argsort(-confidence)
+    confidence, correct, weights, units = confidence[order], correct[order], weights[order], units[order]
+    cuts, ends = cuts_between(confidence, units, size)
+    kept, hits, expected = (np.cumsum(weights * values)[ends] for values in (1, correct, confidence))
+    sizes, half = sizes_when_kept(correct, weights, units, ends), int(np.searchsorted(kept, kept[-1] / 2))
+    # `for_accuracy` takes ROUNDING off a threshold, so it is added here.
+    return cuts + ROUNDING, learn_then_test(hits / kept, expected / kept, sizes, [half])
 
 
 def _set_candidates(falling: np.ndarray, units: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Falling thresholds, and the last row that reaches each. There are none for fewer than `size` rows."""
     if len(falling) < size:
         return np.zeros(0), np.zeros(0, int)
-    uncertain = falling < _ALWAYS_IN
+    uncertain = falling < ALWAYS_IN
     # A mean leaves some rows below it. So that all can be covered, the last is a power of two under the lowest.
     lowest = 2.0 ** np.floor(np.log2(max(falling[-1], 1e-38)))
-    thresholds = np.concatenate([[_ALWAYS_IN], run_means(falling[uncertain], units[uncertain], size), [lowest]])
+    thresholds = np.concatenate([[ALWAYS_IN], run_means(falling[uncertain], units[uncertain], size), [lowest]])
     ends = _last_reaching(falling, thresholds * (1 - ROUNDING))
     ends, highest = np.unique(ends, return_index=True)
     return thresholds[highest][ends >= 0], ends[ends >= 0]
@@ -178,7 +186,7 @@ def fit_thresholds(
     weights, correct = results.weights(outputs).astype(np.float64), results.predicted == labels
 
     score, tie_order = _with_ties_broken(results, outputs) if breaks_ties else (np.exp(results.log_probability), None)
-    score = np.where(correct, _ALWAYS_IN, score)
+    score = np.where(correct, ALWAYS_IN, score)
     by_score = np.argsort(-score)
     coverage = conformal_coverage(weights[by_score], units[by_score])
     for_sets = _set_table(score[by_score], labels[by_score], coverage, weights[by_score], units[by_score], size)
@@ -186,12 +194,7 @@ def fit_thresholds(
     # Equal rows from different folds differ a little in confidence, but the final model accepts all of them or none.
     inputs = input_codes(outputs)[results.rows]
     confidence = np.bincount(inputs, results.confidence)[inputs] / np.bincount(inputs)[inputs]
-    order = np.argsort(-confidence)
-    # `for_accuracy` takes ROUNDING off a threshold, so it is added here.
-    cuts, ends = cuts_between(confidence[order], units[order], size)
-    accuracy = certified_accuracy(confidence[order], correct[order], weights[order], units[order], ends)[ends]
-
-    columns = _padded([*for_sets, cuts + ROUNDING, accuracy], len(labels))
+    columns = _padded([*for_sets, *accept_table(confidence, correct, weights, units, size)], len(labels))
     return Thresholds(*columns, temperature, tie_order)  # type: ignore[call-arg]
 
 

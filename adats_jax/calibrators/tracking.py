@@ -6,14 +6,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from adats_jax.calibrators import drift, tracked
+from adats_jax.calibrators import drift
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.inference import make_predictor
 from adats_jax.calibrators.methods import METHODS
 from adats_jax.calibrators.summary import SummaryLeaves
+from adats_jax.calibrators.tracked import Tracked
 from adats_jax.inputs.rows import UncheckedRows
 from adats_jax.monitoring.detection import Detection
-from adats_jax.monitoring.mixture import Mixture
+from adats_jax.monitoring.label_shift import reweighted
 from adats_jax.monitoring.reference import component_deviations
 from adats_jax.numerics.projection import Projection
 from adats_jax.runtime.records import float32
@@ -33,37 +34,40 @@ class Frozen:
 
     def __init__(self, calibrator: Calibrator) -> None:
         state = calibrator._state
-        self._reference, self._thresholds = jax.device_get(state.require_reference("tracking"))
+        self.reference = jax.device_get(state.require_reference("tracking")[0])
+        self.has_flags = state.flags is not None
         if state.tracked is not None:
             summary = SummaryLeaves.of(dataclasses.replace(state.summary.read(), adaptation=""))
             state = dataclasses.replace(state, tracked=None, summary=summary)
         self._state, self.calibrator, self.schema = state, Calibrator(state), state.schema
-        self.class_shares = np.asarray(self._reference.class_shares)
+        self.class_shares = np.asarray(self.reference.class_shares)
         # A fit that is only one temperature still has the freedoms of the method that was asked for.
         method = METHODS.get(state.summary.method)
-        self._keeps_class = state.scaler.keeps_class and not (method and method.may_change_class)
+        self.keeps_class = state.scaler.keeps_class and not (method and method.may_change_class)
         may_read = state.scaler.uses_features or bool(method and method.takes_features)
-        self._projection = self._reference.projection if may_read and not state.distrusts_features else None
+        self._projection = self.reference.projection if may_read and not state.distrusts_features else None
 
     def projection(self, count: int) -> Projection | None:
         """To at most `count` components of the features, each of about unit variance."""
         if self._projection is None or count < 1:
             return None
-        deviations = component_deviations(self._reference)[:count]
+        deviations = component_deviations(self.reference)[:count]
         return dataclasses.replace(self._projection, basis=float32(self._projection.basis[:, :count] / deviations))
 
-    def untouched(self, mixture: Mixture, coverage: float) -> tracked.Tracked:
-        mixture = dataclasses.replace(mixture, keeps_class=float32(1) if self._keeps_class else None)
-        return tracked.as_fitted(mixture, self._thresholds, coverage)
+    def beliefs(self, probabilities: np.ndarray) -> list[np.ndarray]:
+        """For `labels_contradict`, from its own probabilities. Only one that keeps the class can have missed counts."""
+        corrected = reweighted(probabilities, np.asarray(self.reference.class_weights))
+        return [probabilities, corrected] if self.calibrator.keeps_class else [probabilities]
 
-    def extended(self, part: tracked.Tracked, account: str) -> Calibrator:
+    def extended(self, part: Tracked, account: str) -> Calibrator:
         summary = SummaryLeaves.of(dataclasses.replace(self._state.summary.read(), adaptation=account))
         return Calibrator(dataclasses.replace(self._state, tracked=part, summary=summary).on_device())
 
-    def detect(self, logits: np.ndarray, features: np.ndarray | None) -> Detection:
+    def detect(self, logits: np.ndarray, features: np.ndarray | None, groups: np.ndarray) -> Detection:
         """The drift of checked rows since calibration."""
         sampler = drift.batch_sampler(self._state, "monitor")
-        sampler.add(UncheckedRows(logits, features, False, (len(logits),), feature_names=self.schema.feature_names))
+        rows = UncheckedRows(logits, features, False, (len(logits),), feature_names=self.schema.feature_names)
+        sampler.add(rows, groups=groups)
         return drift.detect(self._state, sampler.batch(), None)[2]
 
 

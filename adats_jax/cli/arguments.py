@@ -6,7 +6,7 @@ from typing import Any
 
 from adats_jax import __version__
 from adats_jax.calibrators.methods import DEFAULT_METHOD, METHODS, Option
-from adats_jax.limits import DEFAULT_BINS, DEFAULT_COVERAGE, DEFAULT_EXPIRY, IGNORE_LABEL
+from adats_jax.limits import DEFAULT_BINS, DEFAULT_COVERAGE, DEFAULT_RECALL, IGNORE_LABEL, KEPT_DAYS
 
 _FILES = """\
 A file of outputs is an .npz, a .safetensors, a folder of .npy files, a feature cache, or a table: CSV, TSV,
@@ -124,14 +124,17 @@ def _add_tracking(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="FOLDER", help="where the tracker keeps its store")
     steps = parser.add_argument_group("steps", "They run in this order, and running one again changes nothing.")
     steps.add_argument("--start", metavar="MODEL.adats", help="begin with this calibrator")
+    steps.add_argument("--remove", metavar="DATE|N", help="forget a period that was recorded by mistake")
     steps.add_argument("--rows", metavar="FILE", help="record the outputs that current.adats has served")
     steps.add_argument("--outcomes", metavar="FILE", help="learn from ids and their labels; a label may be empty")
     steps.add_argument("--ask", type=int, metavar="N", help="choose the N rows most worth labelling")
     parser.add_argument("--coverage", type=float, metavar="C", help=f"of the sets, with --start ({DEFAULT_COVERAGE})")
-    parser.add_argument("--expire-after", type=int, metavar="N", help=f"keep the rows of N periods ({DEFAULT_EXPIRY})")
+    parser.add_argument("--recall", type=float, metavar="R", help=f"of the flags, with --start ({DEFAULT_RECALL})")
+    parser.add_argument("--expire-after", type=int, metavar="N", help=f"keep rows for N periods, not {KEPT_DAYS} days")
     parser.add_argument("--id", default="id", metavar="COLUMN", help="a name that no other row ever has (%(default)s)")
     parser.add_argument("--period", metavar="DATE|N|COLUMN", help="when the rows were served (today)")
     parser.add_argument("--by", metavar="COLUMN", help="each row's segment, which the history then reports apart")
+    _add_groups(parser)
     parser.add_argument("--propensity", metavar="COLUMN", help="each outcome's chance of getting its label")
     parser.add_argument("-o", "--output", metavar="FILE", help="for --ask: a .csv, .tsv or .parquet file to fill in")
     parser.add_argument("--json", action="store_true", help="print the history as a list, with an object a period")

@@ -110,7 +110,10 @@ def _open(name: str, path: Path, names: Names, as_outputs: Callable[[Any], Outpu
         return from_arrays(name, stored.open_npz(path), names, None)
     if suffix == ".safetensors":
         raise InputError("the file is truncated, or is not a safetensors file")
-    return as_outputs(_open_table(path, start, names))
+    from adats_jax.files.delimited import Delimited
+
+    table = _open_table(path, start, names)
+    return dataclasses.replace(as_outputs(table), is_delimited=isinstance(table, Delimited))
 
 
 def describe(data: Any) -> str:

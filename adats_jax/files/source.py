@@ -38,6 +38,7 @@ class OutputsFile:
     score_columns: tuple[str, ...] | None = None  # In a table, what follows the prefix in each column's name.
     label_columns: tuple[str, ...] | None = None  # The same, for a multi-label task.
     labels_are_indices: bool = False
+    is_delimited: bool = False
     cautions: dict[str, str] = dataclasses.field(default_factory=dict)  # By role, for when that is read.
 
     @property

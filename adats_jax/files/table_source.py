@@ -115,6 +115,8 @@ def from_table(
             return cells.features(columns[role])
         if role == "by":
             return cells.names(columns[role][0], MISSING_SEGMENT)
+        if role == "ids" and "binary" in str((column := cells.columns[columns[role][0]]).type):
+            return np.array(column.to_pylist(), object)
         if role in _TEXT_ROLES:
             return cells.names(columns[role][0])
         if role == "labels" and named is not None and class_names is None and not multilabel:

@@ -147,7 +147,7 @@ def frame_columns(frame: Any) -> Columns | np.ndarray:
     return assemble(names, parts)
 
 
-def _category_key(text: str) -> str:
+def category_key(text: str) -> str:
     """Oslo, OSLO and "Oslo. " are one category."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
@@ -155,14 +155,14 @@ def _category_key(text: str) -> str:
 def usual_spellings(texts: list[str]) -> dict[str, str]:
     """For each text, the commonest spelling of its category."""
     counts = collections.Counter(texts)
-    by_key = {_category_key(spelling): spelling for spelling, _ in reversed(counts.most_common())}
-    return {text: by_key[_category_key(text)] for text in counts}
+    by_key = {category_key(spelling): spelling for spelling, _ in reversed(counts.most_common())}
+    return {text: by_key[category_key(text)] for text in counts}
 
 
 def learn_categories(columns: Columns) -> tuple[Categories, ...]:
     categories: list[Categories] = [None] * len(columns.names)
     for index, text in columns.text.items():
-        categories[index] = found = tuple(sorted(filter(_category_key, set(usual_spellings(text.tolist()).values()))))
+        categories[index] = found = tuple(sorted(filter(category_key, set(usual_spellings(text.tolist()).values()))))
         if len(found) > MAX_CATEGORIES or (len(text) >= _ROWS_TO_SPOT_AN_ID and 2 * len(found) > len(text)):
             raise InputError(
                 f"the feature {columns.names[index]} has {len(found):,} different values in {len(text):,} rows, so it "
@@ -172,8 +172,8 @@ def learn_categories(columns: Columns) -> tuple[Categories, ...]:
 
 
 def _codes(text: np.ndarray, categories: tuple[str, ...], name: str) -> np.ndarray:
-    known = {"": np.nan} | {_category_key(category): code for code, category in enumerate(categories)}
-    keys = {value: _category_key(value) for value in set(text.tolist())}
+    known = {"": np.nan} | {category_key(category): code for code, category in enumerate(categories)}
+    keys = {value: category_key(value) for value in set(text.tolist())}
     codes = {value: known.get(key, known.get(OTHER_CATEGORY, np.nan)) for value, key in keys.items()}
     unknown = sorted(value for value, key in keys.items() if key not in known)
     if unknown and OTHER_CATEGORY not in known:

@@ -1,5 +1,6 @@
 """The ids by which late labels find their rows."""
 
+import enum
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -7,19 +8,38 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_array
-from adats_jax.inputs.names import as_text
+from adats_jax.inputs.names import HEX_PREFIX, as_text, bytes_as_id
 
 _MISSING = frozenset(("", "None", "nan", "NaT", "<NA>"))
+
+
+class IdKind(enum.IntEnum):
+    """What ids were given as, and so come back as."""
+
+    TEXT = 0
+    NUMBERS = 1
+    BYTES = 2
 
 
 class Ids(NamedTuple):
     """Ids are compared as text, so that 12 from an array, and 12 or 12.0 from a CSV file, are one id."""
 
     texts: list[str]
-    are_numbers: bool
+    kind: IdKind
 
     def take(self, rows: np.ndarray) -> "Ids":
-        return Ids([self.texts[row] for row in rows.tolist()], self.are_numbers)
+        return Ids([self.texts[row] for row in rows.tolist()], self.kind)
+
+    def as_given(self) -> np.ndarray:
+        if self.kind == IdKind.TEXT:
+            return np.array(self.texts)
+        if self.kind == IdKind.BYTES:  # NumPy's own bytes would lose the zeros at their end.
+            raw = [bytes.fromhex(text[2:]) if text.startswith(HEX_PREFIX) else text.encode() for text in self.texts]
+            return np.array(raw, object)
+        numbers = list(map(int, self.texts))
+        low, high = min(numbers, default=0), max(numbers, default=0)
+        fitting = [kind for kind in (np.int64, np.uint64) if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max]
+        return np.array(numbers, fitting[0] if fitting else object)
 
 
 def _without_decimals(text: str) -> str:
@@ -36,8 +56,12 @@ def check_ids(ids: Any, rows: int | None = None, first_row: int = 0) -> Ids:
     array = as_array(ids, "ids").reshape(-1)
     if rows is not None and len(array) != rows:
         raise InputError(f"there are {len(array):,} ids for {rows:,} rows; give one id a row")
-    if array.dtype.kind in "iu":
-        return Ids(list(map(str, array.tolist())), True)
+    # NumPy rounds a list of large and small integers to floats, and cuts the zeros off the end of bytes.
+    cells = np.array(ids, object).ravel().tolist() if array.dtype.kind in "fSO" else []
+    if cells and all(isinstance(cell, bytes) and cell for cell in cells):
+        return Ids(list(map(bytes_as_id, cells)), IdKind.BYTES)
+    if array.dtype.kind in "iu" or (cells and all(isinstance(cell, int | np.integer) for cell in cells)):
+        return Ids(list(map(str, cells or array.tolist())), IdKind.NUMBERS)
     if array.dtype.kind == "f" and (too_large := np.abs(array) >= 2.0 ** (np.finfo(array.dtype).nmant + 1)).any():
         raise InputError(
             f"the id in row {first_row + np.argmax(too_large)} is too large for {array.dtype}, so it has lost digits; "
@@ -48,4 +72,4 @@ def check_ids(ids: Any, rows: int | None = None, first_row: int = 0) -> Ids:
     ]
     if not _MISSING.isdisjoint(texts):
         raise InputError(f"there is no id in row {first_row + [text in _MISSING for text in texts].index(True)}")
-    return Ids(texts, array.dtype.kind == "f" and not (array % 1).any())
+    return Ids(texts, IdKind.NUMBERS if array.dtype.kind == "f" and not (array % 1).any() else IdKind.TEXT)

@@ -9,6 +9,7 @@ from typing import Any
 
 from adats_jax.errors import InputError
 
+HEX_PREFIX = "\\x"  # As PostgreSQL writes bytes.
 _SHOWN_NAMES, _SHOWN_CHARACTERS = 30, 40  # They keep a message to a few lines.
 
 
@@ -16,6 +17,13 @@ def as_text(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def bytes_as_id(raw: bytes) -> str:
+    """Their text if they are plainly text, and otherwise hexadecimal, so that no two ids become one."""
+    text = raw.decode(errors="surrogateescape")
+    is_text = text.isprintable() and text == text.strip() and not text.startswith(HEX_PREFIX)
+    return text if is_text else HEX_PREFIX + raw.hex()
 
 
 def folded(name: str) -> str:

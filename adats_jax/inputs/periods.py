@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from adats_jax.inputs.names import as_text
 
 Period = int | datetime.date
 _MANY_PERIODS = 50  # More, with under two rows each, are times such as the milliseconds that pandas writes in JSON.
+_DAYS_AHEAD = 100  # A period may be named by the day on which it ends, and that may be a quarter's.
+_STRAY_ROWS, _STRAY_SHARE, _STRAY_DAYS = 50, 0.01, 300  # So few rows, so far from all others, have the wrong year.
 
 
 def parse_period(value: Any) -> Period | None:
@@ -48,3 +51,16 @@ def check_periods(period: Any, rows: int) -> dict[Period, np.ndarray]:
     codes = np.broadcast_to(codes[inverse], rows)
     members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     return dict(zip(periods, members, strict=True))
+
+
+def refuse_stray_dates(counts: Mapping[Any, int], first_rows: Mapping[Any, int], known: list[int]) -> None:
+    """`counts` are the new rows of each date, and `known` the ordinals of the dates that were there before."""
+    days = np.unique([*known, *(date.toordinal() for date in counts)])
+    gaps, total = np.diff(days, prepend=-np.inf, append=np.inf), sum(counts.values())
+    for date in sorted(date for date in counts if date.toordinal() not in known):
+        place = np.searchsorted(days, date.toordinal())
+        is_ahead = min((date - datetime.date.today()).days, gaps[place]) > _DAYS_AHEAD
+        is_few = counts[date] < min(_STRAY_ROWS, _STRAY_SHARE * total)
+        if is_ahead or (is_few and gaps[place : place + 2].min() > _STRAY_DAYS):
+            where = "far in the future" if is_ahead else "far from all other rows"
+            raise InputError(f"row {first_rows[date]} is dated {date}, which is {where}; nothing was recorded")

@@ -18,7 +18,6 @@ _LEAST_VISIBLE_LOSS = 0.03  # Set on the development streams of docs/results.md.
 class AccuracyEstimate(NamedTuple):
     value: float
     sampling_error: float  # Half the width of a 95% interval.
-    heuristic_error: float  # What moved inputs add to that.
     interval: tuple[float, float]
     is_blind: bool  # Whether the inputs moved in a way that leaves the estimate no ground.
 
@@ -55,4 +54,4 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
     accuracy, size = float(np.clip(accuracy, 0, 1)), float(weights.sum())
     sampling_error = 1.96 * (accuracy * (1 - accuracy) * (1 / size + found.reference_variance) + 1 / size**2) ** 0.5
     interval = max(0.0, lowest - sampling_error), min(1.0, accuracy + sampling_error + heuristic_error)
-    return AccuracyEstimate(accuracy, sampling_error, heuristic_error, interval, is_blind)
+    return AccuracyEstimate(accuracy, sampling_error, interval, is_blind)

@@ -1,8 +1,7 @@
 """Adapting to drift: a bias for each class and one more temperature, on top of a fitted calibrator."""
 
-import dataclasses
+import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -12,17 +11,18 @@ from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring.accuracy import AccuracyEstimate, estimate_accuracy
 from adats_jax.monitoring.batch import Batch
 from adats_jax.monitoring.detection import KINDS, Detection
-from adats_jax.monitoring.label_shift import balancing_weights, restoring_weights
-from adats_jax.monitoring.labelled import representation
+from adats_jax.monitoring.experts import ANCHOR_WEIGHT, Examples, Family
+from adats_jax.monitoring.label_shift import restoring_weights
+from adats_jax.monitoring.labelled import labels_show_harm, representation
 from adats_jax.monitoring.reference import Reference
+from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.matching import matching_factor
 from adats_jax.numerics.softmax import FAR, Logits, PerRow, at_labels, log_softmax, scale, softmax
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
 _TEMPERATURES, _BISECTIONS = (0.25, 16.0), 12  # The range searched, and enough steps to find T to 0.1%.
-_SIGNIFICANT_ERRORS = 3.0  # Labels this many standard errors from what was expected overrule the unlabelled rows.
-# The prior on a bias learnt from labels, in rows a class. Under label shift a good bias is in place already.
-_PRIOR_ROWS = {"inputs": 3.0, "classes": 30.0, "none": 3.0}
+# Labels choose among priors with these deviations, from next to no change to a large one.
+_SLOPE_DEVIATIONS, _BIAS_DEVIATIONS = (0.03, 0.15, 0.5), (0.001, 0.3, 1.0, 2.5)
 _ABSENT_BIAS = -1e4  # For a class whose share is given as 0. No logit outweighs it, and files hold finite numbers only.
 
 
@@ -68,13 +68,9 @@ def _biased(logs: Logits, bias: np.ndarray | None, keeps_class: bool) -> Logits:
     return logs * matching_factor(logs, softmax(logs + bias))[:, None] if keeps_class else logs + bias
 
 
-def _confidence(logs: Logits, rows: ClassifierOutputs) -> np.ndarray:
-    """The probability of the classifier's own prediction."""
-    return np.asarray(at_labels(softmax(logs), rows.logits.argmax(axis=1)))
-
-
 def _mean_confidence(logs: Logits, rows: ClassifierOutputs) -> float:
-    return float(np.average(_confidence(logs, rows), weights=rows.row_weights))
+    """In the classifier's own predictions."""
+    return float(np.average(at_labels(softmax(logs), rows.logits.argmax(axis=1)), weights=rows.row_weights))
 
 
 def _temperature_for(logs: Logits, rows: ClassifierOutputs, accuracy: float) -> float:
@@ -92,20 +88,11 @@ def _temperature_without_labels(logs: Logits, rows: ClassifierOutputs, estimate:
     return _temperature_for(logs, rows, estimate.value + variance / gap) if gap > variance**0.5 else 1.0
 
 
-def _label_residual(logs: Logits, labelled: ClassifierOutputs) -> tuple[float, float]:
-    """How much more accurate the labelled rows are than their confidence says, and the variance of that."""
-    confidence, weights = _confidence(logs, labelled), labelled.row_weights
-    residual = np.average((labelled.logits.argmax(axis=1) == labelled.labels) - confidence, weights=weights)
-    return float(residual), float((weights @ (confidence * (1 - confidence)) + 1) / weights.sum() ** 2)
-
-
-def _class_counts_differ(logs: Logits, labelled: ClassifierOutputs) -> bool:
-    """Whether some class has more or fewer labels than chance allows. With two classes, accuracy can hide that."""
-    probabilities, weights = np.asarray(softmax(logs), np.float64), labelled.row_weights
-    surplus = np.bincount(labelled.labels, weights, labelled.num_classes) - weights @ probabilities
-    squared_errors = np.square(surplus) / (weights @ (probabilities * (1 - probabilities)) + 1)
-    # The second term allows for the number of classes that are looked at.
-    return bool(squared_errors.max() > _SIGNIFICANT_ERRORS**2 + 2 * np.log(labelled.num_classes))
+def _shows_damage(reference: Reference) -> bool:
+    """Whether moved inputs are likely to be worse ones, as a network's are. A table's rows have mostly just moved."""
+    if reference.projection is not None:
+        return reference.projection.is_embedding
+    return len(reference.class_shares) > 2  # Of two classes, damage looks just like other shares.
 
 
 def _without_absent_classes(bias: np.ndarray | None, found: Detection) -> np.ndarray | None:
@@ -113,21 +100,24 @@ def _without_absent_classes(bias: np.ndarray | None, found: Detection) -> np.nda
     return float32(np.where(is_absent, _ABSENT_BIAS, 0 if bias is None else bias)) if is_absent.any() else bias
 
 
-def _fit_with_anchors(logs: Logits, targets: np.ndarray, weights: np.ndarray, keeps_class: bool) -> tuple[float, Any]:
-    """The temperature and the bias that are likeliest for these soft targets."""
-    from scipy.optimize import minimize_scalar
-
-    def bias_at(temperature: float) -> np.ndarray:
-        probabilities = np.asarray(softmax(logs / temperature))
-        return np.log(balancing_weights(probabilities, weights, weights @ targets, _PRIOR_ROWS["none"]))
-
-    def nll(log_temperature: float) -> float:
-        temperature = np.exp(log_temperature)
-        scaled = logs / temperature + (0 if keeps_class else bias_at(temperature))
-        return float(-weights @ (targets * log_softmax(scaled)).sum(axis=1))
-
-    temperature = float(np.exp(minimize_scalar(nll, bounds=np.log(_TEMPERATURES), options={"xatol": 1e-3}).x))
-    return temperature, None if keeps_class else bias_at(temperature)
+def _learn_from_labels(
+    reference: Reference, batch: Batch, logs_of: Callable[[ClassifierOutputs], np.ndarray], keeps_class: bool
+) -> tuple[float, np.ndarray]:
+    """One more temperature, and the bias before it: the experts' mean, by how well each foresaw the labels."""
+    assert batch.labelled is not None
+    labelled, found = batch.labelled, representation(batch, reference)
+    logs, weights = logs_of(labelled), effective_weights(found.weights[:, 0], labelled.groups)
+    targets = float32(labelled.labels[:, None] == np.arange(labelled.num_classes))
+    if len(left_out := np.flatnonzero(found.is_left_out)):
+        anchors, shares = logs_of(batch.sample.take(left_out)), batch.sample.row_weights[left_out]
+        logs, targets = np.r_[logs, anchors], np.r_[targets, softmax(anchors)]
+        weights = np.r_[weights, ANCHOR_WEIGHT * weights.sum() * shares / shares.sum()]
+    priors = itertools.product(_SLOPE_DEVIATIONS, _BIAS_DEVIATIONS[:1] if keeps_class else _BIAS_DEVIATIONS)
+    family = Family(np.asarray(reference.class_shares), 1, np.array(list(priors)))
+    belief, evidence = family.update(family.prior, Examples(logs, np.ones((len(logs), 1), "f4"), targets, weights))
+    parameters = softmax(evidence) @ belief.means
+    temperature = 1 / np.clip(1 + parameters[0], 1 / _TEMPERATURES[1], 1 / _TEMPERATURES[0])
+    return temperature, temperature * family.coefficients(parameters[None], 1)[0, 0]
 
 
 def fit_adjustment(
@@ -138,52 +128,26 @@ def fit_adjustment(
     keeps_class: bool,
 ) -> Adjustment | None:
     """None if nothing needs to change. `predict` gives the probabilities that are to be adjusted."""
-    kind, sample, labelled = found.kind, batch.sample, batch.labelled
+    kind, sample = found.kind, batch.sample
     fallback = reference.temperature if found.features_broken else None
-    unchanged = None if fallback is None else Adjustment(float32(1), None, fallback)
-    bias, temperature = _label_shift_bias(reference, found) if kind == "classes" else None, 1.0
-    bias = _without_absent_classes(bias, found)
-    if kind != "inputs" and labelled is None:
-        return unchanged if bias is None else Adjustment(float32(1), bias, fallback)
+    bias = _without_absent_classes(_label_shift_bias(reference, found) if kind == "classes" else None, found)
+    temperature = 1.0
 
-    def log_probabilities(rows: ClassifierOutputs) -> np.ndarray:
-        return np.log(np.maximum(predict(rows), np.exp(float32(-FAR))))
+    def logs_of(rows: ClassifierOutputs) -> np.ndarray:
+        """As adjusted so far."""
+        logs = np.log(np.maximum(predict(rows), np.exp(float32(-FAR))))
+        return float32(np.maximum(log_softmax(_biased(logs, bias, keeps_class)), -FAR) / temperature)
 
-    logs, estimate = log_probabilities(sample), estimate_accuracy(reference, found)
     if kind == "inputs" and found.shares_are_known and not keeps_class:
-        bias = float32(np.log(restoring_weights(np.asarray(softmax(logs)), sample.row_weights, found.class_shares)))
-        bias = _without_absent_classes(bias, found)
-    elif kind == "inputs":
-        temperature = _temperature_without_labels(_biased(logs, bias, keeps_class), sample, estimate)
-    if labelled is None:
-        return Adjustment(float32(temperature), bias, fallback)
+        restoring = restoring_weights(predict(sample), sample.row_weights, found.class_shares)
+        bias = _without_absent_classes(float32(np.log(restoring)), found)
+    elif kind == "inputs" and (found.shares_are_known or _shows_damage(reference)):
+        temperature = _temperature_without_labels(logs_of(sample), sample, estimate_accuracy(reference, found))
 
-    represented = representation(batch, reference.temperature)
-    labelled = dataclasses.replace(labelled, weights=represented.weights)
-    labelled_logs = _biased(log_probabilities(labelled), bias, keeps_class) / temperature
-    residual, variance = _label_residual(labelled_logs, labelled)
-    is_significant = abs(residual) > _SIGNIFICANT_ERRORS * np.sqrt(variance + (estimate.sampling_error / 2) ** 2)
-    if kind == "none" and not is_significant and (keeps_class or not _class_counts_differ(labelled_logs, labelled)):
-        return unchanged if bias is None else Adjustment(float32(1), bias, fallback)
-    if represented.share < 1:
-        # What holds for the highest scores need not hold for the rest. Those keep their probabilities as targets.
-        anchors = (_biased(logs, bias, keeps_class) / temperature)[represented.is_left_out]
-        weights = sample.row_weights[represented.is_left_out]
-        weights = weights / weights.sum() * labelled.row_weights.sum() * (1 / represented.share - 1)
-        targets = np.r_[labelled.labels[:, None] == np.arange(labelled.num_classes), softmax(anchors)]
-        more, learnt = _fit_with_anchors(
-            np.r_[labelled_logs, anchors], targets, np.r_[labelled.row_weights, weights], keeps_class
-        )
-        bias = bias if learnt is None else float32(temperature * more * learnt + (0 if bias is None else bias))
-        return Adjustment(float32(temperature * more), bias, fallback, float32(KINDS.index(kind)))
-    # Average the estimates with and without labels, each weighted by its precision.
-    prior_variance = max(((estimate.sampling_error + estimate.heuristic_error) / 2) ** 2, is_significant * residual**2)
-    accuracy = _mean_confidence(_biased(logs, bias, keeps_class) / temperature, sample)
-    accuracy += residual * prior_variance / (prior_variance + variance)
+    if batch.labelled is None or (kind == "none" and not labels_show_harm(batch, predict(batch.labelled), reference)):
+        is_needless = kind != "inputs" and bias is None and fallback is None
+        return None if is_needless else Adjustment(float32(temperature), bias, fallback)
+    more, learnt = _learn_from_labels(reference, batch, logs_of, keeps_class)
     if not keeps_class:
-        weights = labelled.row_weights
-        counts = np.bincount(labelled.labels, weights, labelled.num_classes)
-        learnt = np.log(balancing_weights(np.asarray(softmax(labelled_logs)), weights, counts, _PRIOR_ROWS[kind]))
         bias = float32(temperature * learnt + (0 if bias is None else bias))
-    temperature = _temperature_for(_biased(logs, bias, keeps_class), sample, accuracy)
-    return Adjustment(float32(temperature), bias, fallback, float32(KINDS.index(kind)))
+    return Adjustment(float32(temperature * more), bias, fallback, float32(KINDS.index(kind)))

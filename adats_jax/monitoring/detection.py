@@ -28,13 +28,14 @@ class Detection(NamedTuple):
     input_drift: float
     class_drift: float
     class_shares: np.ndarray
-    shares_are_known: bool
-    has_embedding: bool  # Whether the rows came with features that are a network's, and not a table's.
-    plain: np.ndarray  # One temperature's probabilities.
-    entropy: np.ndarray  # Of those.
-    corrected: np.ndarray  # The probabilities, reweighted by the reference's class weights.
     weights: np.ndarray  # Of the rows. They add up to the effective size.
-    reference_variance: float  # What the reference's own noise adds to the variance of a standardised mean.
+    # The rest are for one label a row.
+    shares_are_known: bool = False
+    has_embedding: bool = False  # Whether the rows came with features that are a network's, and not a table's.
+    plain: np.ndarray = np.zeros(0)  # One temperature's probabilities.
+    entropy: np.ndarray = np.zeros(0)  # Of those.
+    corrected: np.ndarray = np.zeros(0)  # The probabilities, reweighted by the reference's class weights.
+    reference_variance: float = 0.0  # What the reference's own noise adds to the variance of a standardised mean.
 
 
 def _variance_inflation(reference: Reference, shares: np.ndarray) -> float:
@@ -65,7 +66,9 @@ def feature_drift(
         return 0.0, False
     measurements = covariate_shift.feature_measurements(*project(reference.projection, sample.features))
     residual_drift = test.drift(measurements, posterior, weights, reference_variance)
-    is_broken = test.has_lost_correlation(measurements, posterior, weights, sample.groups)
+    # A table's rows may move to where its columns relate otherwise to the logits. Those then move too.
+    can_tell = reference.projection.is_embedding or logit_drift < 1
+    is_broken = can_tell and test.has_lost_correlation(measurements, posterior, weights, sample.groups)
     if logit_drift < 1 and residual_drift > _FEATURES_ALONE:
         is_broken |= test.distance(measurements, posterior, weights) > _FEATURES_ALONE_DISTANCE
     constant_drift = covariate_shift.constant_column_drift(
@@ -101,7 +104,7 @@ def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: 
         features_broken=features_broken,
         input_drift=max(logit_drift, unexplained, of_features),
         class_drift=class_drift,
-        class_shares=shares,
+        class_shares=shares / shares.sum(),
         shares_are_known=known_shares is not None,
         has_embedding=sample.features is not None and bool(reference.projection and reference.projection.is_embedding),
         plain=plain,

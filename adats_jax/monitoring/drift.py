@@ -5,16 +5,16 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from adats_jax.monitoring.accuracy import estimate_accuracy
+from adats_jax.monitoring.accuracy import AccuracyEstimate
 from adats_jax.monitoring.batch import MIN_ROWS, Batch
 from adats_jax.monitoring.detection import Detection, Kind
 from adats_jax.monitoring.labelled import accuracy_from_labels
-from adats_jax.monitoring.reference import AnyReference, Reference
+from adats_jax.monitoring.reference import AnyReference
 from adats_jax.runtime.chunks import chunk_slices
 
 _NOVEL_FROM = 0.95  # The usual operating point in out-of-distribution detection.
 
-CHECK_FEATURES = "Check that the features come from the same encoder, in the same order of rows and columns."
+_CHECK_FEATURES = "Check that the features come from the same encoder, in the same order of rows and columns."
 _STALE = "Use adapt again, which starts from the original fit."
 _ALREADY = {
     "adapted": "This calibrator is already adapted to rows like these. Its sets and thresholds promise nothing.",
@@ -28,6 +28,7 @@ class Judgement(NamedTuple):
     fit: Literal["original", "adapted", "stale", "tracked"]
     adapted_to: Kind  # What a stale calibrator takes to have moved.
     is_contradicted: bool  # By the rows' labels.
+    would_adapt: bool  # Whether `adapt` on these rows would change its probabilities.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +37,8 @@ class Drift:
 
     Attributes:
         kind: `none`; `classes` if only the class shares moved; `inputs` if the rows themselves did. It is
-            `labels` if nothing moved but the labels that were given contradict the calibrator.
+            `labels` if nothing moved, but the labels that were given contradict the calibrator, or show that it is
+            behind the classifier's own probabilities.
         accuracy: the estimated accuracy of the classifier's own predictions on these rows; in a multi-label task,
             over cells.
         accuracy_interval: a 95% interval. If the inputs moved and there are no labels, it is a rule of thumb.
@@ -106,13 +108,7 @@ class Drift:
         )
 
 
-def advice_without_drift(weights: np.ndarray) -> str:
-    if (size := round(float(weights.sum()))) < MIN_ROWS:
-        return f"But these rows are worth only {size} independent ones, too few to rule out drift. Give more groups."
-    return "Keep using the calibrator as it is."
-
-
-def novel_share(reference: AnyReference, batch: Batch, features_broken: bool) -> float:
+def _novel_share(reference: AnyReference, batch: Batch, features_broken: bool) -> float:
     novelty = [
         reference.row_novelty(part.logits, None if features_broken else part.features, batch.has_raw_logits)
         for part in map(batch.sample.take, chunk_slices(len(batch.sample), 4096))  # Its distances and quantiles.
@@ -121,45 +117,53 @@ def novel_share(reference: AnyReference, batch: Batch, features_broken: bool) ->
     return max(0.0, novel - (1 - _NOVEL_FROM)) / _NOVEL_FROM
 
 
-def _advice(found: Detection) -> str:
+def _advice(found: Detection, judged: Judgement) -> str:
+    if judged.fit == "stale":
+        return _STALE
     if found.features_broken:
-        return f"{CHECK_FEATURES} Until then, use adapt, which stops trusting them."
+        return _CHECK_FEATURES + " Until then, use adapt, which stops trusting them." * judged.would_adapt
+    if judged.is_contradicted and (found.kind == "none" or judged.fit != "original"):
+        return "Fit again on new labelled rows, or let a Tracker follow the labels."
+    if judged.fit == "tracked" or (judged.fit == "adapted" and found.kind != "none"):
+        return _ALREADY[judged.fit]
+    if found.kind == "none" and (size := round(float(found.weights.sum()))) < MIN_ROWS:
+        return f"But these rows are worth only {size} independent ones, too few to rule out drift. Give more groups."
     if found.kind == "none":
-        return advice_without_drift(found.weights)
+        return "Keep using the calibrator as it is."
     void = "Sets and thresholds no longer keep their promise; for that, fit again on new labelled rows."
+    if not judged.would_adapt:
+        return f"These rows alone give no ground to change the probabilities; more labels could. {void}"
     if found.kind == "classes":
         return f"Use adapt, which corrects for the new shares. {void}"
     better = "a few labels" if found.shares_are_known else "the class shares, if you know them, or a few labels"
     return f"Use adapt to bring confidence in line with accuracy; it does better with {better}. {void}"
 
 
-def describe_drift(reference: Reference, found: Detection, batch: Batch, judged: Judgement) -> Drift:
+def describe_drift(
+    reference: AnyReference, found: Detection, estimate: AccuracyEstimate, batch: Batch, judged: Judgement
+) -> Drift:
     """The rows of `batch` are preprocessed."""
-    estimate, advice, fit = estimate_accuracy(reference, found), _advice(found), judged.fit
     accuracy, interval = estimate.value, (0.0, 1.0) if estimate.is_blind else estimate.interval
-    kind: Any = "inputs" if found.features_broken else found.kind
     if batch.labelled is not None:
-        accuracy, reach = accuracy_from_labels(batch, reference.temperature)
-        interval = max(0.0, accuracy - reach), min(1.0, accuracy + reach)
-    if fit == "stale":
-        kind, advice = judged.adapted_to if kind == "none" else kind, _STALE
+        accuracy, interval = accuracy_from_labels(batch, reference)
+    kind: Any = "inputs" if found.features_broken else found.kind
+    if kind == "none" and judged.fit == "stale":
+        kind = judged.adapted_to
     elif kind == "none" and judged.is_contradicted:
-        kind, advice = "labels", "Fit again on new labelled rows, or let a Tracker follow the labels."
-    elif not found.features_broken and (fit == "tracked" or (fit == "adapted" and kind != "none")):
-        advice = _ALREADY[fit]
+        kind = "labels"
     return Drift(
         kind=kind,
         accuracy=accuracy,
         accuracy_interval=interval,
-        class_shares=found.class_shares / found.class_shares.sum(),
-        novel_share=novel_share(reference, batch, found.features_broken),
+        class_shares=found.class_shares,
+        novel_share=_novel_share(reference, batch, found.features_broken),
         features_broken=found.features_broken,
         input_drift=found.input_drift,
         class_drift=found.class_drift,
         calibration_accuracy=float(reference.accuracy),
         rows=batch.rows,
-        advice=advice,
+        advice=_advice(found, judged),
         labelled=batch.labelled_rows,
         has_estimate=batch.labelled is not None or not estimate.is_blind,
-        is_stale=fit == "stale",
+        is_stale=judged.fit == "stale",
     )

@@ -1,72 +1,128 @@
-"""A batch's labelled rows as a sample of all its rows, and what they say of its accuracy."""
+"""What labelled rows say of accuracy, and of a calibrator. A multi-label task is a binary task for each label."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.monitoring import rates
 from adats_jax.monitoring.batch import Batch
-from adats_jax.monitoring.reference import Reference
-from adats_jax.monitoring.selection import CONTRADICTING_ERRORS, UNREPRESENTED_ERROR, Scored, label_rates
-from adats_jax.numerics.effective_size import effective_size, effective_weights, errors_for_95_percent, standard_error
-from adats_jax.numerics.softmax import at_labels, tempered_softmax
-from adats_jax.runtime.records import AnyArray
+from adats_jax.monitoring.bias import class_outcomes, gap_sizes
+from adats_jax.monitoring.covariate_shift import FALSE_ALARMS
+from adats_jax.monitoring.reference import AnyReference
+from adats_jax.monitoring.selection import Scored, label_rates
+from adats_jax.numerics.effective_size import effective_weights
+from adats_jax.numerics.softmax import softmax
+from adats_jax.numerics.tally import Tally, errors_by_chance, tally
+
+_LEAST_HARM = 0.01  # Of NLL. The noise of a fit may cost a classifier that was calibrated already about this much.
 
 
 class Representation(NamedTuple):
-    """`weights` make the labelled rows stand for all rows of a like score, and add up to their effective size."""
+    """How a batch's labels stand for its rows. Arrays have a column for each label of a multi-label task, or one."""
 
-    weights: np.ndarray
+    chances: np.ndarray  # Of getting a label, for each labelled row. 0 where its cell has none.
+    weights: np.ndarray  # With these, the labelled rows stand for all rows of a like score.
     is_left_out: np.ndarray  # For each row of the sample: whether no label has a score like its own.
     share: float  # That of the rows which are not left out.
 
 
-def _confidence(rows: ClassifierOutputs, temperature: AnyArray) -> np.ndarray:
-    return np.asarray(at_labels(tempered_softmax(temperature, rows.logits), rows.logits.argmax(axis=1)), np.float64)
+def _at(probabilities: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The probability of one class in each cell, as (rows, cells)."""
+    chosen = np.take_along_axis(probabilities, classes.clip(0)[..., None], axis=-1)
+    return chosen.reshape(len(chosen), -1).astype(np.float64)
 
 
-def representation(batch: Batch, temperature: AnyArray) -> Representation:
+def _scored(logits: np.ndarray, reference: AnyReference) -> tuple[np.ndarray, np.ndarray]:
+    """The classifier's own prediction in each cell, and the chance that it is right."""
+    predicted = logits.argmax(axis=-1)
+    return predicted.reshape(len(logits), -1), _at(reference.corrected(logits), predicted)
+
+
+def representation(batch: Batch, reference: AnyReference) -> Representation:
     assert batch.labelled is not None
     sample, labelled = batch.sample, batch.labelled
-    both = (
-        Scored(one.logits.argmax(axis=1), _confidence(one, temperature), one.row_weights) for one in (sample, labelled)
-    )
-    rates = label_rates(*both)
-    weights = effective_weights(labelled.row_weights / rates.of_labelled, labelled.groups)
-    return Representation(weights, rates.of_rows == 0, float(np.average(rates.of_rows > 0, weights=sample.row_weights)))
+    predicted, confidence = _scored(sample.logits, reference)
+    labelled_predicted, labelled_confidence = _scored(labelled.logits, reference)
+    is_known = labelled.labels.reshape(len(labelled), -1) >= 0
+    chances, weights = np.zeros((2, *is_known.shape))
+    is_left_out = np.ones(predicted.shape, bool)
+    for cell in np.flatnonzero(is_known.any(axis=0)):
+        known = is_known[:, cell]
+        found = label_rates(
+            Scored(predicted[:, cell], confidence[:, cell], sample.row_weights),
+            Scored(labelled_predicted[known, cell], labelled_confidence[known, cell], labelled.row_weights[known]),
+        )
+        is_left_out[:, cell] = found.of_rows == 0
+        chances[known, cell] = found.of_labelled * known.sum() / batch.rows
+        own = labelled.row_weights[known] / found.of_labelled
+        weights[known, cell] = own / own.sum()
+    share = np.average(~is_left_out, axis=0, weights=sample.row_weights).mean()
+    return Representation(chances, weights, is_left_out, float(share))
 
 
-def accuracy_from_labels(batch: Batch, temperature: AnyArray) -> tuple[float, float]:
-    """The mean confidence plus the labelled rows' mean residual, and half the width of its 95% interval."""
+def accuracy_from_labels(batch: Batch, reference: AnyReference) -> tuple[float, tuple[float, float]]:
+    """With a 95% interval."""
     assert batch.labelled is not None and batch.labelled.groups is not None
-    sample, labelled, units, found = (
-        batch.sample,
-        batch.labelled,
-        batch.labelled.groups,
-        representation(batch, temperature),
-    )
-    confidence = _confidence(sample, temperature)
-    residuals = (labelled.logits.argmax(axis=1) == labelled.labels) - _confidence(labelled, temperature)
-    accuracy = np.average(confidence, weights=sample.row_weights) + found.share * np.average(
-        residuals, weights=found.weights
-    )
-    # One row more that may be wrong keeps the interval open when all labels agree.
-    variance = standard_error(residuals, found.weights, units) ** 2 + effective_size(found.weights, units) ** -2
-    # Only the rows that are missing from a sample add error.
-    variance *= 1 - len(labelled) / batch.rows
-    variance += confidence.var() / sample.row_weights.sum() * (1 - len(sample) / batch.rows)
-    errors = np.array([errors_for_95_percent(found.weights, units) * found.share, 1.96 * (1 - found.share)])
-    reach = np.linalg.norm(errors * [np.sqrt(variance), UNREPRESENTED_ERROR]) + 1e-6  # For rounding.
-    return float(np.clip(accuracy, 0, 1)), float(reach)
+    sample, labelled, found = batch.sample, batch.labelled, representation(batch, reference)
+    predicted, confidence = _scored(labelled.logits, reference)
+    correct = predicted == labelled.labels.reshape(predicted.shape)
+    cells = np.nonzero(found.weights)
+    units = batch.labelled.groups[cells[0]]
+    residual = rates.residual(correct[cells], confidence[cells], found.weights[cells], found.chances[cells], units)
+    expected = np.average(_scored(sample.logits, reference)[1].mean(axis=1), weights=sample.row_weights)
+    accuracy = float(np.clip(expected + found.share * residual.mean, 0, 1))
+    noise_of_sample = (1 - len(sample) / batch.rows) / sample.row_weights.sum()
+    return accuracy, rates.interval(accuracy, residual.noise + noise_of_sample, found.share)
 
 
-def labels_contradict(batch: Batch, probabilities: np.ndarray, reference: Reference) -> bool:
-    """Whether the labelled rows are right more or less often than their `probabilities` say, beyond chance."""
-    assert batch.labelled is not None
-    predicted, found = batch.labelled.logits.argmax(axis=1), representation(batch, reference.temperature)
-    confidence, size = at_labels(probabilities, predicted), found.weights.sum()
-    residual = np.average((predicted == batch.labelled.labels) - confidence, weights=found.weights)
-    # The calibrator has an error of its own, from its calibration rows of like scores.
-    variance = np.average(confidence * (1 - confidence), weights=found.weights) + 1 / size
-    variance *= 1 / size + 1 / (float(reference.effective_size) * found.share)
-    return bool(abs(residual) > CONTRADICTING_ERRORS * np.sqrt(variance) + abs(float(reference.accuracy_offset)))
+def _tallies(probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray, units: np.ndarray) -> Tally:
+    """A column for each class's count, and a last one for being right."""
+    of_classes = tally(*class_outcomes(probabilities, labels)[1:], weights, units)
+    known = np.nonzero(labels >= 0)
+    correct = (probabilities.argmax(axis=-1) == labels)[known]
+    confidence = probabilities.max(axis=-1)[known]
+    cells_a_row = len(correct) / len(labels)
+    of_confidence = tally(confidence[:, None], correct[:, None], weights[known[0]] / cells_a_row, units[known[0]])
+    return Tally(*np.concatenate([of_classes, of_confidence], axis=-1))
+
+
+def labels_contradict(
+    beliefs: Sequence[np.ndarray],
+    labels: np.ndarray,
+    weights: np.ndarray,
+    units: np.ndarray,
+    represented: float,
+    reference: AnyReference,
+) -> bool:
+    """Whether a class's count, or accuracy, is off beyond chance in the same direction from all the `beliefs`.
+
+    A calibrator that keeps the class may have missed the counts from the start. So beside its probabilities stand
+    some that fit the counts of the calibration rows.
+    """
+    weights, directions = effective_weights(weights, units), []
+    for probabilities in beliefs:
+        totals = _tallies(probabilities, labels, weights, units)
+        rate, said = totals.rate[0], totals.mean_probability[0]
+        # The fit has an error of its own, from its calibration rows of like scores.
+        errors = totals.standard_errors()[0] / np.sqrt(1 + totals.weight[0] / (reference.labelled_size * represented))
+        is_off = np.abs(errors) > errors_by_chance(FALSE_ALARMS, len(errors))
+        matters = (gap_sizes(rate, said) > 1) & (np.abs(rate - said) > abs(float(reference.accuracy_offset)))
+        directions.append(np.sign(errors) * (is_off & matters))
+    return bool((np.abs(np.sum(directions, axis=0)) == len(beliefs)).any())
+
+
+def labels_show_harm(batch: Batch, probabilities: np.ndarray, reference: AnyReference) -> bool:
+    """Whether the labels contradict a calibrator's `probabilities`, or are likelier under the classifier's own."""
+    assert batch.labelled is not None and batch.labelled.groups is not None
+    rows, units, found = batch.labelled, batch.labelled.groups, representation(batch, reference)
+    weights = effective_weights(found.weights.sum(axis=1), units)
+    is_known = found.weights > 0
+    ours, theirs = (
+        -weights @ (np.log(_at(one, rows.labels) + 1e-6) * is_known).sum(axis=1)
+        for one in (probabilities, np.asarray(softmax(rows.logits)))
+    )
+    # If the calibrator is right, a likelihood ratio against it reaches k at most once in k times (Markov).
+    is_behind = ours - theirs > max(-np.log(FALSE_ALARMS), _LEAST_HARM * theirs)
+    beliefs = probabilities, reference.corrected(rows.logits)
+    return bool(is_behind) or labels_contradict(beliefs, rows.labels, weights, units, found.share, reference)

@@ -1,11 +1,10 @@
-"""`monitor` for a multi-label task. Each label is a binary task, and the tests of drift are shared.
+"""The reference of a multi-label task, and its tests of drift. Each label is a binary task.
 
 A row's expected measurements are a linear function of its labels, where a single-label task has a mean for each class.
 `weights` are those of the rows, and add up to their effective size.
 """
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -13,22 +12,19 @@ from jaxtyping import Float
 from adats_jax.inputs.anonymity import capped_weights, without_rare_classes
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
-from adats_jax.monitoring.batch import Batch
+from adats_jax.monitoring.accuracy import AccuracyEstimate
 from adats_jax.monitoring.covariate_shift import ResidualTest, residual_test_about
-from adats_jax.monitoring.detection import feature_drift
-from adats_jax.monitoring.drift import CHECK_FEATURES, Drift, advice_without_drift, novel_share
+from adats_jax.monitoring.detection import Detection, feature_drift
 from adats_jax.monitoring.label_shift import balancing_weights, estimate_shares, reweighted
 from adats_jax.monitoring.novelty import Novelty, fit_novelty
 from adats_jax.monitoring.reference import MAX_ROWS, PRIOR_ROWS, sample_size
-from adats_jax.monitoring.selection import CONTRADICTING_ERRORS
-from adats_jax.numerics.effective_size import effective_weights, errors_for_95_percent, standard_error
+from adats_jax.numerics.effective_size import effective_weights, standard_error
 from adats_jax.numerics.projection import Features, Projected, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, centre, scale, softmax
-from adats_jax.numerics.tally import errors_by_chance, tally
+from adats_jax.numerics.tally import errors_by_chance
 from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
 
 _FARTHEST = 20.0  # In log-odds. Beyond this, a few far-off cells would decide a mean.
-_REFIT = "Sets and flags no longer keep their promise; fit again on new labelled rows."
 
 
 def _log_odds(logits: Logits, temperature: AnyArray) -> AnyArray:
@@ -58,6 +54,13 @@ class LabelReference:
     novelty: Novelty
     projection: Projection | None = None
     feature_test: ResidualTest | None = None
+
+    @property
+    def labelled_size(self) -> float:
+        return max(1.0, float(np.median(self.known_sizes)))
+
+    def corrected(self, logits: np.ndarray) -> np.ndarray:
+        return _pairs(np.asarray(_log_odds(logits, self.temperature) + self.bias))
 
     def row_novelty(self, logits: Logits, features: Features | None, are_raw: bool) -> PerRow:
         """The largest log-odds take the place of the largest logit."""
@@ -167,23 +170,9 @@ def _label_drift(reference: LabelReference, corrected: np.ndarray, weights: np.n
     return np.square(means - reference.shares) / variances / limit**2
 
 
-def _labels_contradict(
-    reference: LabelReference, rows: ClassifierOutputs, corrected: np.ndarray, surplus: float, error: float
-) -> bool:
-    """Whether the cells are right more or less often, or a label has more or fewer yeses, than chance allows."""
-    assert rows.groups is not None
-    error = float(np.hypot(error, reference.accuracy_error))
-    if abs(surplus - float(reference.accuracy_offset)) > CONTRADICTING_ERRORS * error:
-        return True
-    totals = tally(corrected, rows.labels, rows.row_weights, rows.groups)
-    errors = totals.standard_errors()[0] / np.sqrt(1 + totals.weight[0] / np.maximum(reference.known_sizes, 1))
-    return bool(np.abs(errors).max() > errors_by_chance(covariate_shift.FALSE_ALARMS, len(errors)))
-
-
-def monitor_labels(reference: LabelReference, batch: Batch) -> Drift:
-    """The rows of `batch` are preprocessed. Both it and the reference are on the host."""
-    sample, weights = batch.sample, batch.sample.row_weights
-    assert sample.groups is not None
+def detect_in_labels(reference: LabelReference, sample: ClassifierOutputs) -> tuple[Detection, AccuracyEstimate]:
+    """As `detect_drift` and `estimate_accuracy`."""
+    weights = sample.row_weights
     log_odds = np.asarray(_log_odds(sample.logits, reference.temperature))
     corrected, old_shares = _pairs(log_odds + reference.bias), np.column_stack([1 - reference.shares, reference.shares])
     shares = np.array([estimate_shares(corrected[:, label], weights, old) for label, old in enumerate(old_shares)])
@@ -197,43 +186,21 @@ def monitor_labels(reference: LabelReference, batch: Batch) -> Drift:
         log_odds[:, np.asarray(reference.columns, int)], posterior, weights, variance
     )
     of_features, is_broken = feature_drift(reference, sample, posterior, variance, logit_drift)
-    class_drift, input_drift = (
-        float(_label_drift(reference, corrected[..., 1], weights).max()),
-        max(logit_drift, of_features),
-    )
-    kind: Any = "inputs" if input_drift > 1 or is_broken else "classes" if class_drift > 1 else "none"
-
-    chances = _chance_right(log_odds, posterior if kind == "classes" else corrected[..., 1])
-    accuracy = float(np.average(chances.mean(axis=1), weights=weights))
-    if (labelled := batch.labelled) is None:
-        accuracy += float(reference.accuracy_offset)
-        # Rows vary as they did in calibration. Estimated shares add about as much again.
-        error = (
-            float(reference.accuracy_error) * np.sqrt(1 + reference_size / weights.sum()) * (1 + (kind == "classes"))
-        )
-        reach = 1.96 * error
-    else:
-        assert labelled.groups is not None
-        own = np.asarray(_log_odds(labelled.logits, reference.temperature))
-        own_corrected = _pairs(own + reference.bias)[..., 1]
-        surplus, error = _surplus_accuracy(labelled, own, own_corrected)
-        accuracy = float(np.average(_chance_right(log_odds, corrected[..., 1]).mean(axis=1), weights=weights)) + surplus
-        reach = errors_for_95_percent(labelled.row_weights, labelled.groups) * error
-        if kind == "none" and _labels_contradict(reference, labelled, own_corrected, surplus, error):
-            kind = "labels"
-    has_estimate = labelled is not None or kind != "inputs"
-    return Drift(
-        kind=kind,
-        accuracy=float(np.clip(accuracy, 0, 1)),
-        accuracy_interval=(max(0.0, accuracy - reach), min(1.0, accuracy + reach)) if has_estimate else (0.0, 1.0),
-        class_shares=shares[:, 1],
-        novel_share=novel_share(reference, batch, is_broken),
+    class_drift = float(_label_drift(reference, corrected[..., 1], weights).max())
+    input_drift = max(logit_drift, of_features)
+    found = Detection(
+        kind="inputs" if input_drift > 1 or is_broken else "classes" if class_drift > 1 else "none",
         features_broken=is_broken,
         input_drift=input_drift,
         class_drift=class_drift,
-        calibration_accuracy=float(reference.accuracy),
-        rows=batch.rows,
-        advice=CHECK_FEATURES if is_broken else advice_without_drift(weights) if kind == "none" else _REFIT,
-        labelled=batch.labelled_rows,
-        has_estimate=has_estimate,
+        class_shares=shares[:, 1],
+        weights=weights,
     )
+
+    chances = _chance_right(log_odds, posterior if found.kind == "classes" else corrected[..., 1])
+    accuracy = float(np.clip(np.average(chances.mean(axis=1), weights=weights) + reference.accuracy_offset, 0, 1))
+    # Rows vary as they did in calibration. Estimated shares add about as much again.
+    reach = 1.96 * float(reference.accuracy_error) * (1 + reference_size / float(weights.sum())) ** 0.5
+    reach *= 1 + (found.kind == "classes")
+    interval = max(0.0, accuracy - reach), min(1.0, accuracy + reach)
+    return found, AccuracyEstimate(accuracy, reach, interval, is_blind=found.kind == "inputs")

@@ -15,7 +15,7 @@ from adats_jax.monitoring.label_shift import balancing_weights, reweighted
 from adats_jax.monitoring.novelty import Novelty, fit_novelty
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.projection import Features, Projected, Projection
-from adats_jax.numerics.softmax import Logits, PerRow
+from adats_jax.numerics.softmax import Logits, PerRow, tempered_softmax
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
@@ -34,10 +34,17 @@ class AnyReference(Protocol):
     @property
     def effective_size(self) -> AnyArray: ...
     @property
+    def labelled_size(self) -> float: ...  # The effective number of rows that had a typical label.
+    @property
+    def accuracy(self) -> AnyArray: ...
+    @property
+    def accuracy_offset(self) -> AnyArray: ...
+    @property
     def projection(self) -> Projection | None: ...
     @property
     def feature_test(self) -> ResidualTest | None: ...
     def row_novelty(self, logits: Logits, features: Features | None, are_raw: bool) -> PerRow: ...
+    def corrected(self, logits: np.ndarray) -> np.ndarray: ...
 
 
 @weights_record
@@ -59,6 +66,13 @@ class Reference:
     has_raw_logits: Float[AnyArray, ""] | None = None  # 1 or absent, so that it is known when `jit` traces.
     projection: Projection | None = None
     feature_test: ResidualTest | None = None
+
+    @property
+    def labelled_size(self) -> float:
+        return float(self.effective_size)
+
+    def corrected(self, logits: np.ndarray) -> np.ndarray:
+        return reweighted(np.asarray(tempered_softmax(self.temperature, logits)), np.asarray(self.class_weights))
 
     def row_novelty(self, logits: Logits, features: Features | None, are_raw: bool) -> PerRow:
         components = None if features is None or self.projection is None else self.projection(features)[0]

@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adats_jax.monitoring import rates
+from adats_jax.numerics.effective_size import design_effect, effective_size
+
 _DECILES = 10  # With a few dozen labels, finer strata would be mostly empty.
 _FALSE_ALARMS = 0.01  # Of each test for selection. An alarm costs only some precision.
 _ERRORS_IN_THE_SUM = 3.0  # Standard errors.
-_PRIOR_SQUARES = 0.5  # Two rows of the largest variance, so that a few labels that all agree give no narrow interval.
-# The standard deviation of a rate among rows that no label stands for. A period of the development streams of
-# docs/results.md is about this far from its mean confidence.
-UNREPRESENTED_ERROR = 0.15
-CONTRADICTING_ERRORS = 3.3  # Standard errors: one false alarm in a thousand, as in the other tests of drift.
+_PRIOR_UNITS = 5  # With fewer labelled groups than about this, the rows of a group are taken to agree.
 WELL_REPRESENTED = 0.8  # Of the rows. Labels can miss one decile by chance.
 
 
@@ -59,8 +58,8 @@ def label_rates(rows: Scored, labelled: Scored) -> LabelRates:
     counts, expected = _counts(deciles, rows.weights * by_class + 1e-12, labelled.weights)
     if (np.square(counts - expected) / expected).sum() > chdtri(_DECILES - 1, _FALSE_ALARMS):
         strata = [_DECILES * stratum + decile for stratum, decile in zip(strata, deciles, strict=True)]
-    rates = np.divide(*_counts(strata, rows.weights, labelled.weights))
-    return LabelRates(rates[strata[0]], rates[strata[1]])
+    by_stratum = np.divide(*_counts(strata, rows.weights, labelled.weights))
+    return LabelRates(by_stratum[strata[0]], by_stratum[strata[1]])
 
 
 class LabelSample(NamedTuple):
@@ -68,13 +67,13 @@ class LabelSample(NamedTuple):
 
     stands_for: np.ndarray
     rows: float
+    units: np.ndarray  # A code for each, shared by rows that are not independent.
 
     @property
     def _margin(self) -> float:
         """How far chance may take the sum of `stands_for` from the number of rows."""
-        return float(
-            _ERRORS_IN_THE_SUM * np.sqrt((self.stands_for * (self.stands_for - 1)).clip(0).sum()) + 1e-4 * self.rows
-        )
+        by_unit = np.bincount(self.units, np.sqrt((self.stands_for * (self.stands_for - 1)).clip(0)))
+        return float(_ERRORS_IN_THE_SUM * np.linalg.norm(by_unit) + 1e-4 * self.rows)
 
     @property
     def represented(self) -> float:
@@ -89,7 +88,12 @@ class LabelSample(NamedTuple):
     def mean(self, values: np.ndarray) -> float:
         return float(np.average(values, weights=self.stands_for))
 
-    def variance(self, values: np.ndarray) -> float:
-        """That of `mean` about the mean of the represented rows. It is 0 if all of them have labels."""
-        squares = np.square(values - self.mean(values)) + _PRIOR_SQUARES / len(values)
-        return float((self.stands_for * (self.stands_for - 1)).clip(0) @ squares / self.stands_for.sum() ** 2)
+    def residual(self, outcomes: np.ndarray, said: np.ndarray) -> rates.Residual:
+        return rates.residual(outcomes, said, self.stands_for, 1 / self.stands_for.clip(1), self.units)
+
+    def design_effect(self, residuals: np.ndarray) -> float:
+        """How many of these rows are worth one independent row."""
+        groups = effective_size(self.stands_for, self.units)
+        as_seen = design_effect(residuals, self.stands_for, self.units)
+        if_units_agree = effective_size(self.stands_for) / groups
+        return (groups * as_seen + _PRIOR_UNITS * if_units_agree) / (groups + _PRIOR_UNITS)

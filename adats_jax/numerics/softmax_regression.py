@@ -18,53 +18,84 @@ _STEPS_PER_HESSIAN = 6  # For a solve that was given a Hessian. Most end sooner,
 
 
 class SoftmaxRegression(NamedTuple):
-    """softmax(offset + sum_j w_j predictors_j + bias). The parameters are the w_j, and then the flattened bias."""
+    """softmax(offset + sum_j w_j predictors_j + covariates @ B), under a Gaussian prior.
+
+    The parameters are the w_j, and then B, flattened from (tasks, classes, covariates).
+    """
 
     offset: np.ndarray
     predictors: np.ndarray  # Stacked on a first axis.
+    covariates: np.ndarray  # (rows, covariates). A column of ones gives each class a bias.
     targets: np.ndarray  # One-hot labels, which may be smoothed.
-    penalties: np.ndarray  # The precision of each parameter's Gaussian prior.
+    precision: np.ndarray  # Of the prior, as a matrix.
     is_nonnegative: np.ndarray
+    prior_mean: np.ndarray | float = 0.0
+    own_classes: np.ndarray | slice = slice(None)  # Those that have a part of B. The others' is 0.
 
-    def _loss(self, parameters: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
+    def loss(self, parameters: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
         """Also gives the probabilities."""
-        slopes, bias = np.split(float32(parameters), [len(self.predictors)])
-        logs = log_softmax(self.offset + np.tensordot(slopes, self.predictors, 1) + bias.reshape(self.offset.shape[1:]))
+        slopes, coefficients = np.split(float32(parameters), [len(self.predictors)])
+        logits = self.offset + np.tensordot(slopes, self.predictors, 1)
+        shifts = np.dot(self.covariates, coefficients.reshape(-1, self.covariates.shape[1]).T)
+        logits[..., self.own_classes] += shifts.reshape(*logits.shape[:2], -1)
+        logs, moved = log_softmax(logits), parameters - self.prior_mean
         nll = -weights.astype(np.float64) @ np.einsum("rtc,rtc->r", unmasked(logs), self.targets)
-        return float(nll + 0.5 * self.penalties @ parameters**2), np.asarray(flushed_exp(np.maximum(logs, LOWEST_LOG)))
+        return float(nll + moved @ self.precision @ moved / 2), np.asarray(flushed_exp(np.maximum(logs, LOWEST_LOG)))
+
+    def _along_coefficients(self, by_class: np.ndarray) -> np.ndarray:
+        """From a derivative by each logit, to the derivative by each entry of B."""
+        return (by_class[..., self.own_classes].reshape(len(by_class), -1).T @ self.covariates).ravel()
 
     def _gradient(self, parameters: np.ndarray, probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
         errors = (probabilities - self.targets) * weights[:, None, None]
         of_slopes = self.predictors.reshape(len(self.predictors), -1) @ errors.ravel()
-        return np.concatenate([of_slopes, errors.sum(axis=0).ravel()]) + self.penalties * parameters
+        return np.append(of_slopes, self._along_coefficients(errors)) + self.precision @ (parameters - self.prior_mean)
+
+    def _coefficient_hessian(self, probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """For one task. A class's own block is summed from the others', since p - p^2 would round to below 0."""
+        own, width = probabilities[:, self.own_classes], self.covariates.shape[1]
+        scaled = np.sqrt(weights)[:, None] * self.covariates
+        spread = (own[..., None] * scaled[:, None]).reshape(len(own), -1)
+        overlaps = (spread.T @ spread).astype(np.float64).reshape(own.shape[1], width, own.shape[1], width)
+        pooled = np.delete(probabilities, self.own_classes, axis=1).sum(axis=1, keepdims=True)
+        within = overlaps.sum(axis=2) + (spread.T @ (pooled * scaled)).reshape(-1, width, width)
+        diagonal = np.arange(own.shape[1])
+        overlaps[diagonal, :, diagonal] -= within
+        return -overlaps.reshape(spread.shape[1], -1)
 
     def _hessian(self, probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Of the NLL: the covariance, under the probabilities, of the predictors and the one-hot class."""
-        weighted, count = probabilities * weights[:, None, None], len(self.predictors)
+        """Of the NLL: the covariance, under the probabilities, of the predictors and of each class's covariates."""
+        count = len(self.predictors)
         centred = self.predictors - np.einsum("prtc,rtc->prt", self.predictors, probabilities)[..., None]
-        spread = centred * weighted
+        spread = centred * (probabilities * weights[:, None, None])
         among = spread.reshape(count, -1) @ centred.reshape(count, -1).T
-        across = spread.sum(axis=1).reshape(count, -1)
-        overlaps = weighted.transpose(1, 2, 0) @ probabilities.transpose(1, 0, 2)
-        classes = linalg.block_diag(*(np.diag(overlap.sum(axis=1, dtype="f8")) - overlap for overlap in overlaps))
-        return np.block([[among, across], [across.T, classes]])
+        across = np.stack([self._along_coefficients(one) for one in spread])
+        hessian = linalg.block_diag(
+            among, *(self._coefficient_hessian(task, weights) for task in probabilities.transpose(1, 0, 2))
+        )
+        hessian[:count, count:], hessian[count:, :count] = across, across.T
+        return hessian
 
     def solve(
-        self, start: np.ndarray, weights: np.ndarray, nearby_hessian: np.ndarray | None = None
+        self,
+        start: np.ndarray,
+        weights: np.ndarray,
+        nearby_hessian: np.ndarray | None = None,
+        tolerance: float = _TOLERANCE,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The best parameters for rows with these weights, and the last Hessian. That of a like problem saves time."""
-        parameters, (loss, probabilities) = start, self._loss(start, weights)
+        parameters, (loss, probabilities) = start, self.loss(start, weights)
         hessian = self._hessian(probabilities, weights) if nearby_hessian is None else nearby_hessian
         for step in range(1, _MAX_STEPS + 1):
             gradient, direction = self._gradient(parameters, probabilities, weights), np.zeros_like(start)
             free = ~(self.is_nonnegative & (parameters <= 0) & (gradient > 0))
-            direction[free] = np.linalg.solve((hessian + np.diag(self.penalties))[np.ix_(free, free)], gradient[free])
-            if gradient @ direction < _TOLERANCE:
+            direction[free] = np.linalg.solve((hessian + self.precision)[np.ix_(free, free)], gradient[free])
+            if gradient @ direction < tolerance:
                 break
             for size in 0.5 ** np.arange(12):
                 candidate = parameters - size * direction
                 candidate[self.is_nonnegative & (candidate < 0)] = 0
-                if (result := self._loss(candidate, weights))[0] < loss:
+                if (result := self.loss(candidate, weights))[0] < loss:
                     parameters, (loss, probabilities) = candidate, result
                     break
             else:

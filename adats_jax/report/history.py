@@ -21,12 +21,39 @@ _MOVED = {
 }
 
 
-def has_drifted(history: History) -> bool:
-    """In the last period, or by the newest labels."""
-    labelled = [one for one in history if one["labelled"]][-1:]
-    return any(one["drift"] not in (None, "none") for one in history[-1:]) or any(
-        one["drift"] == "labels" for one in labelled
-    )
+def has_drifted(history: History, last_begun: Any) -> bool:
+    """In the last period that could be tested, or by the newest trusted labels.
+
+    The period that was begun last counts too, so that one with a mistaken later date cannot hide it.
+    """
+    tested = [one for one in history if one["drift"] is not None]
+    newest = tested[-1:] + [one for one in tested if one["period"] == last_begun]
+    labelled = [one for one in history if one["represented"]][-1:]
+    return any(one["drift"] != "none" for one in newest) or any(one["drift"] == "labels" for one in labelled)
+
+
+def _coverage_so_far(history: History, target: float) -> str:
+    """The mean over periods, whose errors are independent, as a sentence."""
+    known = [one for one in history if one["coverage"] is not None]
+    if not known:
+        return ""
+    shares = np.array([one["rows"] for one in known]) / sum(one["rows"] for one in known)
+    covered = shares @ [one["coverage"] for one in known]
+    ends = np.array([one["coverage_interval"] for one in known])
+    reach = np.linalg.norm(shares * np.abs(ends.T - [one["coverage"] for one in known]).max(axis=0))
+    low, high = max(0, covered - reach), min(1, covered + reach)
+    return f" {target * 100:g}% sets covered {covered:.1%} (95% interval {low:.1%} to {high:.1%})."
+
+
+def _waiting(history: History) -> list[str]:
+    held = [one for one in history if one["waiting"]]
+    if not held:
+        return []
+    count = f"{len(held):,} periods are" if len(held) > 1 else "1 period is"
+    return [
+        f"{count} held back, as the labels so far may be no fair sample. Period {held[-1]['period']} waits for "
+        f"{held[-1]['waiting']}. Rows from --ask count at once."
+    ]
 
 
 def _mean(history: History, field: str) -> float | None:
@@ -48,14 +75,14 @@ def history_verdict(history: History, coverage: float) -> list[str]:
     (low, high), labels = last["accuracy_interval"], sum(one["labelled"] for one in history)
     if not scored:
         first = "No usable labels have arrived, so the calibrator is the original fit, and accuracy is only a guess."
-        return [first, f"The last period is {last['period']}. {_MOVED[last['drift']]}"]
-    before, after, covered = (_mean(history, name) for name in ("nll_before", "nll_after", "coverage"))
+        return [first, f"The last period is {last['period']}. {_MOVED[last['drift']]}", *_waiting(history)]
+    before, after = _mean(history, "nll_before"), _mean(history, "nll_after")
     verdict = [
         f"In period {last['period']} the classifier's accuracy was about {last['accuracy']:.1%} (95% interval "
         f"{low:.1%} to {high:.1%}). {_MOVED[last['drift']]}",
-        f"{len(scored):,} of {len(history):,} periods have labels, {labels:,} in all. By those, NLL as served was "
-        f"{after:.3f}, against {before:.3f} for the original fit"
-        + ("." if covered is None else f", and {coverage * 100:g}% sets covered {covered:.1%}."),
+        f"{len(scored):,} of {len(history):,} periods have labels that count, and {labels:,} have come in all. By those, "
+        f"NLL as served was {after:.3f}, against {before:.3f} for the original fit.{_coverage_so_far(history, coverage)}",
+        *_waiting(history),
     ]
     if scored[-1] is not last and scored[-1]["drift"] == "labels":
         verdict.append(f"The newest labels are of period {scored[-1]['period']}. {_MOVED['labels']}")
@@ -74,19 +101,28 @@ def _number(value: float | None, digits: int, factor: float = 1) -> Number | Non
     return None if value is None else Number(factor * value, digits)
 
 
+def _labels(record: dict[str, Any]) -> str:
+    return f"{record['labelled']:,}" + ", held" * bool(record.get("waiting"))
+
+
+def _interval(ends: tuple[float, float] | None) -> str | None:
+    return ends and f"{100 * ends[0]:.1f} to {100 * ends[1]:.1f}"
+
+
 def history_table(history: History, has_ece: bool = False) -> Table:
     rows: list[list[Cell]] = [
         [
-            *(str(one["period"]), f"{one['rows']:,}", f"{one['labelled']:,}", _number(one["accuracy"], 1, 100)),
-            "{:.1f} to {:.1f}".format(*(100 * end for end in one["accuracy_interval"])),
+            *(str(one["period"]), f"{one['rows']:,}", _labels(one), _number(one["accuracy"], 1, 100)),
+            _interval(one["accuracy_interval"]),
             *(_number(one[name], 3) for name in ("nll_before", "nll_after")),
             *(_number(one[name], 1, 100) for name in (*("ece_before", "ece_after") * has_ece, "coverage")),
+            _interval(one["coverage_interval"]),
             one["drift"],
         ]
         for one in history
     ]
     columns = ["Period", "Rows", "Labels", "Accuracy %", "Interval", "NLL before", "after"]
-    columns += [*("ECE % before", "after") * has_ece, "Coverage %", "Moved"]
+    columns += [*("ECE % before", "after") * has_ece, "Coverage %", "Interval", "Moved"]
     guide = "Before is the original fit, and after is what was served. Scores from a few labels are noisy."
     return Table("history", "History", guide, columns, rows, text_columns=1)
 

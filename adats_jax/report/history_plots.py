@@ -22,6 +22,9 @@ class _Timeline:
         """With NaN, which leaves a gap in a line, where a period has no value."""
         return np.array([one[field] for one in self._history], float)
 
+    def ends(self, field: str) -> np.ndarray:
+        return np.array([one[field] or (None, None) for one in self._history], float).T
+
     def panels(self, *labels: str) -> tuple[Any, list[Any]]:
         figure, panels = style.panels(len(labels), 1, 2.8 if len(labels) == 1 else 2.2, sharex=True)
         for axes, label in zip(panels, labels, strict=True):
@@ -34,7 +37,7 @@ class _Timeline:
 
 def _accuracy(time: _Timeline) -> Plot:
     figure, (axes,) = time.panels("%")
-    low, high = 100 * time["accuracy_interval"].T
+    low, high = 100 * time.ends("accuracy_interval")
     axes.bar(time.steps, high - low, 1, low, color=style.GREY, alpha=0.25, linewidth=0, label="95% interval")
     axes.plot(time.steps, 100 * time["accuracy"], "o-", color=style.INK, markersize=3, label="accuracy")
     axes.plot(time.steps, 100 * time["confidence_before"], **_BEFORE, label="mean confidence: original fit")
@@ -60,6 +63,9 @@ def _coverage(time: _Timeline, target: float) -> Plot:
     figure, (covered, size) = time.panels("coverage, %", "classes in a set")
     coverage = 100 * time["coverage"]
     known = np.flatnonzero(~np.isnan(coverage))
+    low, high = 100 * time.ends("coverage_interval")
+    covered.bar(time.steps, high - low, 1, low, color=style.GREY, alpha=0.25, linewidth=0, label="95% interval")
+    covered.use_sticky_edges = False
     covered.plot(time.steps, coverage, "o", color=style.SKY, markersize=3, label="each period")
     covered.plot(
         known, np.cumsum(coverage[known]) / np.arange(1, len(known) + 1), color=style.BLUE, label="mean so far"

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adats_jax.monitoring.selection import UNREPRESENTED_ERROR
+from adats_jax.monitoring.rates import ERRORS_FOR_95_PERCENT, UNREPRESENTED_ERROR
 from adats_jax.numerics.softmax import softmax
 from adats_jax.tracking.summary import PeriodSummary
 
 # From no drift at all to drift that takes a classifier to chance.
 _SIZES, _MEMORIES, _OWN_SHARES = np.geomspace(0.005, 0.4, 10), (0.5, 0.8, 0.93, 0.98, 0.997), (0.01, 0.1, 0.3, 0.7)
-_ERRORS_FOR_95_PERCENT = 1.96
 _OUTLIER_ERRORS = 3.0  # In standard errors. Chance gives that once in 370 periods.
 
 
@@ -51,14 +50,31 @@ def _smooth(observed: np.ndarray, noise: np.ndarray, extra: np.ndarray) -> tuple
 
 
 def _smoothed_residuals(summaries: Sequence[PeriodSummary]) -> tuple[np.ndarray, np.ndarray]:
-    """Smoothing would flatten one bad day. So a period far from what the others predict is let stand on its own."""
-    observed, extra = np.array([(one.residual or 0, one.outcome_variance) for one in summaries]).T
-    noise = np.array([np.inf if one.residual_variance is None else one.residual_variance for one in summaries])
+    observed, before, extra = np.array(
+        [(one.residual or 0, one.confidence_before, one.outcome_variance) for one in summaries]
+    ).T
+    per_spread = np.array([np.inf if one.residual is None else one.noise for one in summaries])
+    # Labels vary most at an accuracy of a half. A first pass takes that, and finds the accuracy for the second.
+    rough = (before + _smooth(observed, per_spread / 4, extra)[0]).clip(0, 1)
+    noise = per_spread * np.minimum(rough * (1 - rough) + per_spread, 1 / 4)
     means, variances = _smooth(observed, noise, extra)
+    # Smoothing would flatten one bad day. So a period far from what the others predict is let stand on its own.
     # Without its own labels, a period's error is its error with them over this.
     left_out = (1 - variances / (noise + 1e-12)).clip(0.1, 1)
     is_outlier = np.square(observed - means) > _OUTLIER_ERRORS**2 * (noise + 1e-12) * left_out
-    return _smooth(observed, noise, extra + is_outlier * np.square((observed - means) / left_out))
+    if is_outlier.any():
+        means, variances = _smooth(observed, noise, extra + is_outlier * np.square((observed - means) / left_out))
+    return means, variances + _lasting_noise(summaries, noise)
+
+
+def _lasting_noise(summaries: Sequence[PeriodSummary], noise: np.ndarray) -> np.ndarray:
+    """If the same groups are labelled period after period, their quirks do not average out."""
+    labelled = np.flatnonzero(np.isfinite(noise))
+    sketches = [set(summaries[step].group_sketch) for step in labelled]
+    returning = [len(now & before) / len(now) for before, now in itertools.pairwise(sketches) if now]
+    if not returning:
+        return np.zeros(len(noise))
+    return np.mean(returning) * np.interp(range(len(noise)), labelled, noise[labelled])
 
 
 def estimate_accuracies(summaries: Sequence[PeriodSummary]) -> list[tuple[float, tuple[float, float]]]:
@@ -74,7 +90,7 @@ def estimate_accuracies(summaries: Sequence[PeriodSummary]) -> list[tuple[float,
     steps, known = np.arange(len(rows)), np.flatnonzero(represented)
     represented = np.interp(steps, known, represented[known]) if len(known) else represented
     estimates = represented * (before + residuals) + (1 - represented) * after
-    reach = _ERRORS_FOR_95_PERCENT * np.hypot(represented * np.sqrt(variances), (1 - represented) * UNREPRESENTED_ERROR)
+    reach = ERRORS_FOR_95_PERCENT * np.hypot(represented * np.sqrt(variances), (1 - represented) * UNREPRESENTED_ERROR)
     least, most = correct / rows, (correct + rows - labelled) / rows
     estimates = estimates.clip(least, most)
     lows, highs = (estimates - reach).clip(least, most), (estimates + reach).clip(least, most)

@@ -1,37 +1,36 @@
 """The records that `Tracker.history` gives."""
 
-import math
+import collections
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from adats_jax.inputs.columns import category_key
 from adats_jax.inputs.periods import Period
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import POOLED_PERIODS
+from adats_jax.monitoring.rates import interval
 from adats_jax.monitoring.segments import CONFIDENCE, judge_segments
-from adats_jax.monitoring.selection import CONTRADICTING_ERRORS, WELL_REPRESENTED
+from adats_jax.monitoring.selection import WELL_REPRESENTED
 from adats_jax.numerics.tally import Tally
 from adats_jax.tracking.accuracy import estimate_accuracies
 from adats_jax.tracking.summary import PeriodSummary, tested_columns, whole_period
 
 _SHOWN = ("confidence_before", "confidence_after", "nll_before", "nll_after", "ece_before", "ece_after")
-_FIT_ERROR = 0.02  # A fit on a thousand rows may miss their accuracy by this much, with no drift.
 
 
-def _coverage(summary: PeriodSummary) -> float | None:
+def _coverage(summary: PeriodSummary) -> dict[str, Any]:
     """Where labels stand for few rows, the estimate is mostly the calibrator's own claim."""
     if summary.coverage is None or summary.represented < WELL_REPRESENTED:
-        return None
-    return min(1.0, max(0.0, summary.coverage))
+        return {"coverage": None, "coverage_interval": None}
+    ends = interval(summary.coverage, summary.coverage_noise, summary.represented)
+    return {"coverage": min(1.0, max(0.0, summary.coverage)), "coverage_interval": ends}
 
 
 def _kind(summary: PeriodSummary, drift: dict[str, Any] | None) -> str | None:
     kind = None if drift is None else drift["kind"]
-    if kind in (None, "none") and summary.residual is not None and summary.residual_variance is not None:
-        error = math.sqrt(summary.residual_variance + summary.outcome_variance / summary.represented)
-        return "labels" if abs(summary.residual) > CONTRADICTING_ERRORS * error + _FIT_ERROR else kind
-    return kind
+    return "labels" if kind in (None, "none") and summary.is_contradicted else kind
 
 
 def _records(summaries: Sequence[PeriodSummary]) -> list[dict[str, Any]]:
@@ -42,13 +41,13 @@ def _records(summaries: Sequence[PeriodSummary]) -> list[dict[str, Any]]:
             "labelled": summary.labelled,
             "represented": summary.represented,
             "accuracy": accuracy,
-            "accuracy_interval": interval,
+            "accuracy_interval": ends,
             **{name: getattr(summary, name) for name in _SHOWN},
-            "coverage": _coverage(summary),
+            **_coverage(summary),
             "set_size": summary.set_size,
             "class_shares": summary.class_shares,
         }
-        for summary, (accuracy, interval) in zip(
+        for summary, (accuracy, ends) in zip(
             summaries, estimate_accuracies(summaries) if summaries else [], strict=True
         )
     ]
@@ -63,38 +62,47 @@ def _judged(recent: Sequence[dict[str, Any]], schema: Schema) -> list[dict[str, 
     return judge_segments(classes, Tally(*totals.transpose(1, 0, 2)), schema.class_names)
 
 
+def _respelled(periods: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each segment under its first spelling. Two that a stored period holds apart stay so there."""
+    first: dict[str, str] = {}
+    respelled: list[dict[str, Any]] = []
+    for segments in periods:
+        respelled.append({})
+        for name, stored in segments.items():
+            usual = first.setdefault(category_key(name), name)
+            respelled[-1][name if usual in segments or usual in respelled[-1] else usual] = stored
+    return respelled
+
+
 def _segment_records(periods: Sequence[dict[str, Any]], schema: Schema) -> list[dict[str, Any]]:
     """From what is stored of each period's segments, by name."""
-    series = {
-        name: iter(_records([PeriodSummary(**one[name]["summary"]) for one in periods if name in one]))
-        for name in {name for one in periods for name in one}
-    }
-    return [
-        {
-            name: next(series[name]) | judged
-            for name, judged in zip(
-                one, _judged(periods[max(0, end - POOLED_PERIODS) : end], schema) if one else [], strict=True
-            )
-        }
-        for end, one in enumerate(periods, 1)
-    ]
+    summaries = collections.defaultdict(list)
+    for segments in periods:
+        for name, stored in segments.items():
+            summaries[name].append(PeriodSummary(**stored["summary"]))
+    series = {name: iter(_records(own)) for name, own in summaries.items()}
+    records = []
+    for end, segments in enumerate(periods, 1):
+        judged = _judged(periods[max(0, end - POOLED_PERIODS) : end], schema) if segments else []
+        records.append({name: next(series[name]) | one for name, one in zip(segments, judged, strict=True)})
+    return records
 
 
-def period_records(
-    periods: Sequence[Period], stored: Sequence[dict[str, Any]], drifts: Sequence[dict[str, Any] | None], schema: Schema
-) -> list[dict[str, Any]]:
-    summaries = list(map(whole_period, stored))
-    segments = _segment_records([one.get("segments", {}) for one in stored], schema)
+def period_records(periods: Sequence[tuple[Period, Any, Any, str | None]], schema: Schema) -> list[dict[str, Any]]:
+    """From each period, its stored summary, its drift and what it waits for."""
+    summaries = [whole_period(stored) for _, stored, _, _ in periods]
+    segments = _segment_records(_respelled([stored.get("segments", {}) for _, stored, _, _ in periods]), schema)
     return [
         {
             "period": period,
             **record,
+            "waiting": waiting,
             "drift": _kind(summary, drift),
             "input_drift": drift and drift["inputs"],
             "class_drift": drift and drift["classes"],
             **({"segments": own} if own else {}),
         }
-        for period, summary, drift, record, own in zip(
-            periods, summaries, drifts, _records(summaries), segments, strict=True
+        for (period, _, drift, waiting), summary, record, own in zip(
+            periods, summaries, _records(summaries), segments, strict=True
         )
     ]

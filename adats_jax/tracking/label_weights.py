@@ -4,15 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adats_jax.monitoring.experts import ANCHOR_WEIGHT
 from adats_jax.monitoring.selection import LabelRates, LabelSample, Scored, label_rates
 from adats_jax.tracking import sampling
 from adats_jax.tracking.period_rows import PeriodRows
 
 # Experts learn from a period's labels thinned to these. More would cost time, and tell little more about its drift.
 _MAX_EXAMPLES, _MIN_EXAMPLES, _MAX_EXAMPLE_VALUES = 2048, 128, 2**19
-# Of all anchors, as a share of the labels'. With less, a rare class's mean probability strayed by half when only the
-# top 2% of scores had labels. With more, little was learnt from such labels on the streams of docs/results.md.
-_ANCHOR_WEIGHT = 0.5
 
 
 class LabelWeights(NamedTuple):
@@ -23,7 +21,8 @@ class LabelWeights(NamedTuple):
 
 def with_propensity(rows: PeriodRows) -> LabelSample:
     """The labels whose chances were given, taken at their word."""
-    return LabelSample(1 / rows.propensity[~np.isnan(rows.propensity)], len(rows.labels))
+    is_given = ~np.isnan(rows.propensity)
+    return LabelSample(1 / rows.propensity[is_given], len(rows.labels), rows.units[is_given])
 
 
 def _are_complaints(rows: PeriodRows) -> np.ndarray:
@@ -40,10 +39,10 @@ def _label_chances(rows: PeriodRows, eligible: np.ndarray, counted: np.ndarray) 
     """For each labelled row, an estimate of the chance that an `eligible` row of a like score has a `counted` label."""
     if not counted.any():
         return np.zeros(len(counted))
-    return (counted.sum() / eligible.sum() * _rates(rows, eligible, counted).of_labelled).clip(max=1)
+    return (counted.sum() / eligible.sum() * rates_by_score(rows, eligible, counted).of_labelled).clip(max=1)
 
 
-def _rates(rows: PeriodRows, eligible: np.ndarray, counted: np.ndarray) -> LabelRates:
+def rates_by_score(rows: PeriodRows, eligible: np.ndarray, counted: np.ndarray) -> LabelRates:
     scored = Scored(rows.predicted, rows.frozen_confidence, eligible * 1.0)
     return label_rates(
         scored, Scored(scored.predicted[rows.is_labelled], scored.confidence[rows.is_labelled], counted * 1.0)
@@ -67,19 +66,32 @@ def _estimated_chances(rows: PeriodRows, cutoff: float) -> np.ndarray:
     return 1 - (1 - asked) * (1 - unasked)
 
 
+def asked_alone(rows: PeriodRows, cutoff: float) -> tuple[PeriodRows, float]:
+    """With only the labels that `to_label` asked for, down to the first that is missing; and their cut-off.
+
+    Those are a fair sample, whichever way the other labels came.
+    """
+    cutoff = rows.review_priority[~rows.is_labelled].min(initial=cutoff)
+    asked = rows.with_labels_of(rows.review_priority < cutoff)
+    return asked._replace(propensity=np.full(len(asked.propensity), np.nan)), cutoff
+
+
 def weigh_labels(rows: PeriodRows, cutoff: float) -> LabelWeights:
     """`cutoff` is that of `to_label` in this period, or 0."""
     count, is_given, is_complaint = len(rows.labels), ~np.isnan(rows.propensity), _are_complaints(rows)
     chance = np.where(is_given, rows.propensity, _estimated_chances(rows, cutoff)).clip(1 / count)
     # Complaints stand only for themselves. They count once other labels stand for all the rows that did not complain.
-    others = LabelSample(1 / chance[~is_complaint], count - int(is_complaint.sum()))
+    others = LabelSample(1 / chance[~is_complaint], count - int(is_complaint.sum()), rows.units[~is_complaint])
     is_used, chance = ~is_complaint | (others.represented == 1), np.where(is_complaint, 1, chance)
-    sample, likelihood, everyone = LabelSample(is_used / chance, count), is_used * 1.0, np.ones(count, bool)
+    sample = LabelSample(is_used / chance, count, rows.units)
+    likelihood, everyone = is_used * 1.0, np.ones(count, bool)
     if (is_given & is_used).any() and np.ptp(chance[is_used]):
         # Stabilised weights: any function of the score may go over the chance, and this one keeps them near 1.
         likelihood *= _label_chances(rows, everyone, is_used) / chance
     left_out = (
-        np.flatnonzero(_rates(rows, everyone, is_used).of_rows == 0) if 0 < sample.represented < 1 else np.arange(0)
+        np.flatnonzero(rates_by_score(rows, everyone, is_used).of_rows == 0)
+        if 0 < sample.represented < 1
+        else np.arange(0)
     )
     return LabelWeights(sample, likelihood, left_out)
 
@@ -97,5 +109,5 @@ def learning_weights(rows: PeriodRows, weights: LabelWeights) -> np.ndarray:
     result[rows.is_labelled] = weights.likelihood * (priorities < cutoff) / sampling.chances(sizes, cutoff)
     if len(anchors := weights.left_out[~rows.is_labelled[weights.left_out]]):
         anchors = anchors[:: len(anchors) // most + 1]
-        result[anchors] = _ANCHOR_WEIGHT * weights.likelihood.sum() / len(anchors)
+        result[anchors] = ANCHOR_WEIGHT * weights.likelihood.sum() / len(anchors)
     return result

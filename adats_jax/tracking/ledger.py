@@ -1,9 +1,8 @@
 """The tracker's work on rows that are already read. Each call is one transaction of the store."""
 
-import datetime
-import itertools
+import contextlib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,31 +10,20 @@ import numpy as np
 
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.tracking import Frozen, serve
+from adats_jax.calibrators.tracking import Frozen
 from adats_jax.errors import InputError, check_whole_number, warn
 from adats_jax.inputs.ids import Ids
-from adats_jax.inputs.names import as_text, listing
-from adats_jax.inputs.periods import Period, check_periods
-from adats_jax.inputs.rows import UncheckedRows
-from adats_jax.inputs.segments import check_segments
-from adats_jax.limits import DEFAULT_EXPIRY, MAX_COUNT
-from adats_jax.runtime.chunks import row_slices
-from adats_jax.tracking import observing
+from adats_jax.inputs.names import listing
+from adats_jax.inputs.periods import check_periods
+from adats_jax.limits import KEPT_DAYS, MAX_COUNT
+from adats_jax.tracking import observing, publishing
 from adats_jax.tracking.history import period_records
-from adats_jax.tracking.period_rows import stored_form
+from adats_jax.tracking.migration import migrate
 from adats_jax.tracking.replay import Replay
 from adats_jax.tracking.reviewing import choose_rows
-from adats_jax.tracking.store import Settings, Store
+from adats_jax.tracking.store import VERSION, Settings, Store
 
-STORE_FILE, CURRENT_FILE = "tracker.sqlite", "current.adats"
-_BATCH_VALUES = 2**22  # Of the scores in one stored batch, which is read whole.
-
-
-class Observed(NamedTuple):
-    rows: UncheckedRows
-    ids: Ids
-    period: Any  # One for all rows, one for each, or None for today.
-    by: Any = None  # Each row's segment.
+STORE_FILE = "tracker.sqlite"
 
 
 class Labels(NamedTuple):
@@ -45,92 +33,96 @@ class Labels(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, store: Store, settings: Settings, folder: Path | None) -> None:
-        self.folder, self.coverage, self._store = folder, settings.coverage, store
-        self.frozen = Frozen(internal.from_bytes(settings.calibrator, f"the calibrator in {store.name}"))
-        self._replay = Replay(store, self.frozen, settings.coverage)
-        self._held: tuple[int, Calibrator] | None = None
+    """With `new` settings, an empty store is started."""
 
-    def _calibrator(self) -> tuple[int, Calibrator]:
-        """The newest, with its number. Another process may have made it."""
-        number = self._store.newest_serving()
-        if self._held is not None and self._held[0] == number:
-            return self._held
-        account, arrays = self._store.serving(number)
-        return number, self.frozen.extended(self._replay.tracked(arrays), account)
+    def __init__(self, folder: Path | None, new: Settings | None = None) -> None:
+        self._folder, self._store = folder, Store(folder and folder / STORE_FILE)
+        self._held: tuple[int, Calibrator] | None = None  # The newest committed calibrator, with its number.
+        self._staged: int | None = None  # The number of the last one whose file this object wrote.
+        with self._store.reading():
+            version = self._store.version()
+            if version == VERSION:
+                self._load()
+                assert folder is not None
+                publishing.promote(folder, self._store.newest_serving())  # A job may have died after its commit.
+        if version is None and new is None:
+            raise _no_tracker(folder)
+        if version != VERSION:
+            with self._writing():
+                self._create_or_migrate(new)
+        # Serving has a connection of its own, so that it does not wait for another thread's write.
+        self._reader = folder and Store(folder / STORE_FILE)
+
+    def _load(self) -> None:
+        self.settings = self._store.settings()
+        self.frozen = Frozen(internal.from_bytes(self.settings.calibrator, f"the calibrator in {self._store.name}"))
+        self._replay = Replay(self._store, self.frozen, self.settings)
+
+    def _create_or_migrate(self, new: Settings | None) -> None:
+        version = self._store.version()  # Another job may have got there first.
+        if version is None and new is not None:
+            self._store.create(new)
+        elif version is not None and version < VERSION:
+            migrate(self._store, version)
+        self._load()
+        if version != VERSION:
+            self._publish()
+
+    def _publish(self) -> None:
+        publishing.publish(self._store, self._replay, self.frozen, self.settings)
+
+    def _newest(self, store: Store) -> tuple[int, Calibrator]:
+        """Another process may have made it."""
+        number, held = store.newest_serving(), self._held
+        if held is not None and held[0] == number:
+            return held
+        return number, publishing.published(store, self._replay, self.frozen, self.settings)
 
     def calibrator(self) -> Calibrator:
-        with self._store.transaction(writes=False):
-            self._held = self._calibrator()  # Only what was committed is held: a failed write's number is used again.
-        return self._held[1]
+        held = self._held
+        if self._reader is not None:
+            with self._reader.reading():
+                held = self._held = self._newest(self._reader)
+        assert held is not None
+        return held[1]
 
-    def finish(self, has_changed: bool) -> None:
-        """The last step of a writing transaction. The file is written under its lock, so an older one never wins."""
-        if has_changed:
-            self._replay.publish()
-        if self.folder is not None:
-            self._calibrator()[1].save(self.folder / CURRENT_FILE)
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A transaction, after which the current file matches the store, even if an earlier job was killed."""
+        folder = self._folder
+        with self._store.writing():
+            yield
+            number, calibrator = newest = self._newest(self._store)
+            if folder is not None and (number != self._staged or not (folder / publishing.CURRENT_FILE).exists()):
+                calibrator.save(publishing.staged_file(folder, number))
+        self._held, self._staged = newest, number  # Only now: a failed write's number is used again.
+        if folder is not None:
+            publishing.promote(folder, number)
 
-    def _add(self, period: int, serving: int, ids: Ids, rows: UncheckedRows, chosen: np.ndarray, arrays: Any) -> None:
-        for part in row_slices(len(chosen), max(1, _BATCH_VALUES // rows.num_classes)):
-            own = {name: values[chosen[part]] for name, values in arrays.items()}
-            self._store.add_rows(period, serving, ids.take(chosen[part]), own)
-        size = observing.sample_size(rows.num_classes + (rows.feature_width or 0))
-        keys = np.random.default_rng(self._store.rows_in(period)).random(len(chosen))
-        lowest = np.argsort(keys)[:size]
-        sample = {"keys": keys[lowest], "logits": rows.logits(chosen[lowest])}
-        if (features := rows.checked_features(chosen[lowest])) is not None:
-            sample["features"] = features
-        observing.add_to_sample(self._store, period, sample, size)
+    def set_expiry(self, expire_after: int | None) -> None:
+        """It takes the writers' lock only if something has to change."""
+        with self._store.reading():
+            is_set = expire_after in (None, self._store.expire_after)
+        if not is_set or (self._folder is not None and not (self._folder / publishing.CURRENT_FILE).exists()):
+            with self._writing():
+                self._store.expire_after = expire_after or self._store.expire_after
 
-    def _close_periods(self, before: list[int]) -> None:
-        """Test the samples of all periods but the newest, and expire the oldest rows."""
-        store = self._store
-        kept = store.kept_periods()
-        for period in set(store.periods_in("samples")) - {kept[-1]}:
-            store.set_finding(period, "drift", observing.drift_of(store, self.frozen, period))
-            store.remove("samples", period)
-        # Periods that have only just come stay until the next call, so that their labels can follow.
-        for period in itertools.takewhile(set(before).__contains__, kept[: -store.expire_after]):
-            if store.finding(period, "summary") is None:
-                store.set_finding(period, "summary", self._replay.summary(period))
-            store.expire(period)
-
-    def observe(self, chunks: Iterable[Observed]) -> int:
+    def observe(self, chunks: Iterable[observing.Observed]) -> int:
         """Gives the number of new rows."""
-        store, added, too_old, today = self._store, 0, set[Period](), datetime.date.today()
-        with store.transaction():
-            (serving, calibrator), before, expired = self._calibrator(), store.kept_periods(), store.last_expired()
-            for rows, ids, period, by in chunks:
-                periods = check_periods(today if period is None else period, len(rows))
-                served = serve(calibrator, rows.flattened(), self.coverage)
-                arrays = stored_form(served, rows.predicted_classes())
-                if by is not None:
-                    codes, names = check_segments(by, rows.leading)
-                    arrays["segments"] = store.segment_codes(list(map(as_text, names)))[codes]
-                is_new = observing.unseen_rows(store, ids, arrays["frozen_logs"])
-                for one, members in periods.items():
-                    number, members = store.number(one), members[is_new[members]]
-                    if len(members) and expired is not None and number <= expired:
-                        too_old.add(one)
-                    elif len(members):
-                        self._add(number, serving, ids, rows, members, arrays)
-                        added += len(members)
-            if too_old:
-                warn(f"these periods have expired, so their rows were left out: {listing(sorted(map(str, too_old)))}")
-            if store.kept_periods() != before:
-                self._close_periods(before)
-                self.finish(True)
-            elif (
-                not added
-            ):  # More rows of a period leave the calibrator as it is. A job that is run again mends the file.
-                self.finish(False)
-        return added
+        store = self._store
+        with self._writing():
+            before = store.kept_periods()
+            count = observing.record(store, *self._newest(store), self.settings.coverage, chunks)
+            if store.kept_periods() != before:  # More rows of a period leave the calibrator as it is.
+                observing.close_periods(store, self.frozen, self._replay.summary, before)
+                self._publish()
+        return count
 
     def _report_unknown(self, unknown: list[str], total: int) -> None:
+        expiry = f"{self._store.expire_after} periods" if self._store.expire_after else f"{KEPT_DAYS} days or more"
         message = (
             f"{len(unknown):,} of {total:,} ids are unknown: {listing(unknown[:5])}{', ...' * (len(unknown) > 5)}. "
-            f"Rows must be observed before their labels, and they expire after {self._store.expire_after} periods"
+            f"Rows must be observed before their labels, and they expire after {expiry}"
         )
         if len(unknown) == total:
             raise InputError(message)
@@ -143,82 +135,108 @@ class Ledger:
             pairs = zip(labels.tolist(), propensity.tolist(), strict=True)
             latest.update((text, pair) for text, pair in zip(ids.texts, pairs, strict=True) if pair[0] >= 0)
         texts, values = list(latest), np.array(list(latest.values())).reshape(-1, 2)
-        with store.transaction():
+        with self._writing():
             found, changed, count = store.find(texts), set[int](), 0
             if len(found) < len(texts):
-                self._report_unknown(
-                    [texts[row] for row in np.setdiff1d(np.arange(len(texts)), found[:, 0])], len(texts)
-                )
+                unknown = np.setdiff1d(np.arange(len(texts)), found[:, 0])
+                self._report_unknown([texts[row] for row in unknown], len(texts))
+            now = max(store.beginnings().values(), default=0)
             for batch in np.unique(found[:, 1]).tolist():
                 rows, _, positions = found[found[:, 1] == batch].T
-                if own := store.set_labels(batch, positions, values[rows, 0].astype(int), values[rows, 1]):
+                if own := store.set_labels(batch, now, positions, values[rows, 0].astype(int), values[rows, 1]):
                     count += own
                     changed.add(store.period_of(batch))
+            for period in sorted(changed):
+                self._replay.examine(period)
             if changed:
                 self._replay.learn(changed)
-            self.finish(bool(changed))
+                self._publish()
         return count
 
-    def unrecorded(self, chunks: Iterable[Labels]) -> int:
-        """How many of these labels are for rows that have none."""
-        count = 0
-        with self._store.transaction(writes=False):
-            for ids, labels, _ in chunks:
-                found = self._store.find(ids.take(np.flatnonzero(labels >= 0)).texts)
-                for batch in np.unique(found[:, 1]).tolist():
-                    count += int((self._store.batch(batch).labels[found[found[:, 1] == batch, 2]] < 0).sum())
+    def remove(self, period: Any) -> int:
+        """Gives the number of rows that the period had."""
+        store, (period,) = self._store, check_periods(period, 1)
+        with self._writing():
+            number = store.number(period)
+            if (is_expired := store.is_expired(number)) is None:
+                warn(f"there is no period {period} to remove")
+                return 0
+            if is_expired:
+                raise InputError(f"period {period} has expired, so what it taught cannot be undone")
+            count = store.rows_in(number)
+            store.remove_rows(number)
+            store.remove(number, "checkpoints", "periods")
+            self._replay.learn({number})
+            self._publish()
         return count
 
-    def to_label(self, count: int) -> np.ndarray:
-        with self._store.transaction():
+    def labels_of(self, ids: list[str]) -> dict[str, int]:
+        """For each of these ids that is known: its label, or -1."""
+        labels: dict[str, int] = {}
+        with self._store.reading():
+            found = self._store.find(ids)
+            for batch in np.unique(found[:, 1]).tolist():
+                rows, _, positions = found[found[:, 1] == batch].T
+                labels.update(zip([ids[row] for row in rows], self._store.batch(batch).labels[positions], strict=True))
+        return labels
+
+    def to_label(self, count: int) -> Ids:
+        with self._writing():
             return choose_rows(self._store, count)
 
     def history(self) -> list[dict[str, Any]]:
-        store = self._store
-        with store.transaction(writes=False):
-            periods, summaries, drifts, sampled = [], [], [], store.periods_in("samples")
+        store, records = self._store, []
+        with store.reading():
+            sampled, waiting = set(store.periods_in("samples")), store.waiting()
             for period, summary, drift in store.findings():
-                periods.append(store.period(period))
-                summaries.append(self._replay.summary(period) if summary is None else summary)
-                drifts.append(observing.drift_of(store, self.frozen, period) if period in sampled else drift)
-        return period_records(periods, summaries, drifts, self.frozen.schema)
+                summary = self._replay.summary(period) if summary is None else summary
+                drift = observing.drift_of(store, self.frozen, period) if period in sampled else drift
+                records.append((store.period(period), summary, drift, waiting.get(period)))
+        return period_records(records, self.frozen.schema)
+
+    def last_begun(self) -> Any:
+        """The period that was recorded last. After a mistyped one, it is not the latest in time."""
+        with self._store.reading():
+            beginnings = self._store.beginnings()
+            return self._store.period(max(beginnings, key=beginnings.__getitem__)) if beginnings else None
+
+
+def _no_tracker(folder: Path | None) -> InputError:
+    return InputError(f"there is no tracker in {folder}; start one with Tracker(path=), or adats track --start")
 
 
 def _check_expiry(expire_after: int | None) -> int | None:
     return None if expire_after is None else check_whole_number(expire_after, "expire_after", 1, MAX_COUNT)
 
 
-def start(calibrator: Calibrator, coverage: float, expire_after: int | None, folder: Path | None) -> Ledger:
-    """Starting again with the same calibrator and coverage opens what is there."""
-    if not isinstance(coverage, numbers.Real) or not 0 < coverage < 1:
-        raise InputError(f"coverage is {coverage!r}, but must be a fraction such as 0.9")
-    coverage, expire_after = float(coverage), _check_expiry(expire_after)
-    content = internal.to_bytes(Frozen(calibrator).calibrator)
+def start(
+    calibrator: Calibrator, coverage: float, recall: float, expire_after: int | None, folder: Path | None
+) -> Ledger:
+    """Starting again with the same calibrator and targets opens what is there."""
+    for name, target in {"coverage": coverage, "recall": recall}.items():
+        if not isinstance(target, numbers.Real) or not 0 < target < 1:
+            raise InputError(f"{name} is {target!r}, but must be a fraction such as 0.9")
+    expire_after = _check_expiry(expire_after)
+    wanted = Settings(internal.to_bytes(Frozen(calibrator).calibrator), float(coverage), float(recall))
     if folder is not None:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file, but a tracker needs a folder")
         folder.mkdir(parents=True, exist_ok=True)
-    store = Store(None if folder is None else folder / STORE_FILE)
-    with store.transaction():
-        if is_new := (settings := store.settings()) is None:
-            settings = Settings(content, coverage, DEFAULT_EXPIRY)
-            store.create(settings)
-        ledger = Ledger(store, settings, folder)
-        if settings.coverage != coverage or internal.to_bytes(ledger.frozen.calibrator) != content:
-            what = "another calibrator" if settings.coverage == coverage else f"a coverage of {settings.coverage}"
-            raise InputError(f"{folder} already holds a tracker with {what}; open that one, or start in a new folder")
-        store.expire_after = expire_after or settings.expire_after
-        ledger.finish(is_new)
+    ledger = Ledger(folder, wanted)
+    # An earlier release wrote the same calibrator as other bytes.
+    held = ledger.settings._replace(calibrator=internal.to_bytes(ledger.frozen.calibrator))
+    if held != wanted:
+        what = f"a coverage of {held.coverage} and a recall of {held.recall}"
+        what = what if held.calibrator == wanted.calibrator else "another calibrator"
+        raise InputError(f"{folder} already holds a tracker with {what}; open that one, or start in a new folder")
+    ledger.set_expiry(expire_after)
     return ledger
 
 
 def reopen(folder: Path, expire_after: int | None) -> Ledger:
-    settings, expire_after = None, _check_expiry(expire_after)
-    if (folder / STORE_FILE).is_file():
-        store = Store(folder / STORE_FILE)
-        with store.transaction(writes=expire_after is not None):
-            if (settings := store.settings()) is not None and expire_after is not None:
-                store.expire_after = expire_after
-    if settings is None:
-        raise InputError(f"there is no tracker in {folder}; start one with Tracker(path=), or adats track --start")
-    return Ledger(store, settings, folder)
+    expire_after = _check_expiry(expire_after)
+    if not (folder / STORE_FILE).is_file():
+        raise _no_tracker(folder)
+    ledger = Ledger(folder)
+    ledger.set_expiry(expire_after)
+    return ledger

@@ -1,56 +1,153 @@
 """Taking in rows as they are served: each once, with a sample of its period for the tests of drift."""
 
-from typing import Any
+import collections
+import datetime
+import hashlib
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from adats_jax.calibrators.tracking import Frozen
-from adats_jax.errors import InputError
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.tracking import Frozen, serve
+from adats_jax.errors import InputError, warn
+from adats_jax.inputs.columns import category_key
+from adats_jax.inputs.groups import group_ids
 from adats_jax.inputs.ids import Ids
+from adats_jax.inputs.names import as_text, listing
+from adats_jax.inputs.periods import Period, check_periods, refuse_stray_dates
+from adats_jax.inputs.rows import UncheckedRows
+from adats_jax.inputs.segments import check_segments, refuse_many_segments
+from adats_jax.limits import KEPT_DAYS, KEPT_PERIODS
 from adats_jax.monitoring.batch import MIN_ROWS
-from adats_jax.tracking.store import Arrays, Store
+from adats_jax.runtime.chunks import row_slices
+from adats_jax.tracking.period_rows import stored_form, unit_codes
+from adats_jax.tracking.store import Arrays, Store, joined, optional
 
-_SAME_ROW = 0.02  # Running a classifier again, or saving its scores as text, moves a probability by less than this.
+# Running a classifier again, or saving its scores as text, moves a probability by less than the first of these. It
+# moves the log of one that is above the last by less than the second.
+_SAME_PROBABILITY, _SAME_LOG, _ROUNDED_AWAY = 0.02, 0.3, 1e-3
 _SAMPLE_ROWS, _SAMPLE_VALUES = 1000, 2**22  # As many rows as `monitor` advises, in 16 MiB at most.
+_BATCH_VALUES = 2**22  # Of the scores in one stored batch, which is read whole.
 
 
-def _refuse_other_rows(ids: Ids, rows: np.ndarray, logs: np.ndarray, earlier_logs: np.ndarray) -> None:
-    gaps = np.abs(np.exp(logs, dtype=np.float32) - np.exp(earlier_logs, dtype=np.float32)).max(axis=1)
-    if (differs := gaps > _SAME_ROW).any():
-        raise InputError(
-            f"the id {ids.texts[rows[np.argmax(differs)]]!r} already belongs to a row with other scores. Each row "
-            "needs an id of its own, in all periods; nothing was recorded"
-        )
+class Observed(NamedTuple):
+    rows: UncheckedRows
+    ids: Ids
+    period: Any  # One for all rows, one for each, or None for today.
+    by: Any = None  # Each row's segment.
+    groups: Any = None
 
 
-def unseen_rows(store: Store, ids: Ids, frozen_logs: np.ndarray) -> np.ndarray:
+def _refuse_other_rows(ids: Ids, rows: np.ndarray, logs: np.ndarray, earlier: np.ndarray, moved: np.ndarray) -> None:
+    """`moved` says which of these rows are now in another period."""
+    now, before = np.exp(logs, dtype=np.float32), np.exp(earlier, dtype=np.float32)
+    log_gaps = np.abs(np.log((now + _ROUNDED_AWAY) / (before + _ROUNDED_AWAY)))
+    differs = ((np.abs(now - before) > _SAME_PROBABILITY) | (log_gaps > _SAME_LOG)).any(axis=1)
+    for is_other, how in ((differs, "with other scores"), (moved, "of another period")):
+        if is_other.any():
+            raise InputError(
+                f"the id {ids.texts[rows[np.argmax(is_other)]]!r} already belongs to a row {how}. Each row needs an "
+                "id of its own, in all periods; nothing was recorded"
+            )
+
+
+def _unseen_rows(store: Store, ids: Ids, logs: np.ndarray, periods: np.ndarray, are_stated: bool) -> np.ndarray:
     """For each row, whether it is new. A row that comes again under its id is passed over, and another is refused."""
-    is_new, found = np.ones(len(frozen_logs), bool), store.find(ids.texts)
+    is_new, found = np.ones(len(logs), bool), store.find(ids.texts)
     for batch in np.unique(found[:, 1]).tolist():
         rows, _, positions = found[found[:, 1] == batch].T
-        _refuse_other_rows(ids, rows, frozen_logs[rows], store.batch(batch).arrays["frozen_logs"][positions])
+        # A job that states no period may be run again on the next day.
+        moved = (periods[rows] != store.period_of(batch)) & are_stated
+        _refuse_other_rows(ids, rows, logs[rows], store.batch(batch).arrays["frozen_logs"][positions], moved)
         is_new[rows] = False
     if len(set(ids.texts)) < len(ids.texts):
         seen: dict[str, int] = {}
         first = np.array([seen.setdefault(text, row) for row, text in enumerate(ids.texts)])
-        repeats = np.flatnonzero(first != np.arange(len(first)))
-        _refuse_other_rows(ids, repeats, frozen_logs[repeats], frozen_logs[first[repeats]])
-        is_new[repeats] = False
+        again = np.flatnonzero(first != np.arange(len(first)))
+        _refuse_other_rows(ids, again, logs[again], logs[first[again]], periods[again] != periods[first[again]])
+        is_new[again] = False
     return is_new
 
 
-def sample_size(values_in_a_row: int) -> int:
-    return max(MIN_ROWS, min(_SAMPLE_ROWS, _SAMPLE_VALUES // values_in_a_row))
+def _hashed(groups: np.ndarray) -> np.ndarray:
+    """A code that is the same in every call, and above 0."""
+    names, places = np.unique(groups, return_inverse=True)
+    digests = (
+        hashlib.blake2b(repr(name if isinstance(name, bytes) else as_text(name)).encode(), digest_size=7)
+        for name in names.tolist()
+    )
+    return np.array([int.from_bytes(one.digest()) for one in digests], np.int64)[places]
 
 
-def add_to_sample(store: Store, period: int, rows: Arrays, size: int) -> None:
-    """The sample is the `size` rows of the period with the lowest random `keys`."""
+def _add_to_sample(store: Store, period: int, rows: UncheckedRows, chosen: np.ndarray, arrays: Arrays) -> None:
+    """The sample is the rows of the period with the lowest random keys."""
+    size = max(MIN_ROWS, min(_SAMPLE_ROWS, _SAMPLE_VALUES // (rows.num_classes + (rows.feature_width or 0))))
+    keys = np.random.default_rng(store.rows_in(period)).random(len(chosen))
+    lowest = np.argsort(keys)[:size]
+    sample = {"keys": keys[lowest], "logits": rows.logits(chosen[lowest])}
+    sample["groups"] = optional(arrays, "groups")[chosen[lowest]]
+    if (features := rows.checked_features(chosen[lowest])) is not None:
+        sample["features"] = features
     if (earlier := store.get("samples", period)) is not None:
-        if len(earlier["keys"]) >= size and rows["keys"].min() > earlier["keys"].max():
+        if len(earlier["keys"]) >= size and keys.min() > earlier["keys"].max():
             return
-        rows = {name: np.concatenate([earlier[name], rows[name]]) for name in rows.keys() & earlier.keys()}
-    chosen = np.argsort(rows["keys"])[:size]
-    store.put("samples", period, {name: values[chosen] for name, values in rows.items()})
+        sample = joined(earlier, sample)
+    lowest = np.argsort(sample["keys"])[:size]
+    store.put("samples", period, {name: values[lowest] for name, values in sample.items()})
+
+
+def _add_batches(
+    store: Store, period: int, serving: int, chunk: Observed, chosen: np.ndarray, arrays: Arrays, names: list[str]
+) -> None:
+    for part in row_slices(len(chosen), max(1, _BATCH_VALUES // chunk.rows.num_classes)):
+        own, used = {name: values[chosen[part]] for name, values in arrays.items()}, np.arange(0)
+        if names:
+            used, own["segments"] = np.unique(own["segments"], return_inverse=True)
+        store.add_rows(period, serving, chunk.ids.take(chosen[part]), own, [names[code] for code in used])
+    if names:
+        refuse_many_segments(len(set(map(category_key, store.segments_in(period)))))
+    _add_to_sample(store, period, chunk.rows, chosen, arrays)
+
+
+def record(store: Store, serving: int, calibrator: Calibrator, coverage: float, chunks: Iterable[Observed]) -> int:
+    """Gives the number of new rows."""
+    expired, today, before = store.last_expired(), datetime.date.today(), store.kept_periods()
+    added, first_rows, too_old = collections.Counter[Period](), dict[Period, int](), set[Period]()
+    for chunk in chunks:
+        rows, names = chunk.rows, []
+        periods = check_periods(today if chunk.period is None else chunk.period, len(rows))
+        arrays = stored_form(serve(calibrator, rows.flattened(), coverage), rows.predicted_classes())
+        if chunk.by is not None:
+            arrays["segments"], segments = check_segments(chunk.by, rows.leading)
+            names = list(map(as_text, segments))
+        if chunk.groups is not None:
+            arrays["groups"] = _hashed(np.asarray(group_ids(chunk.groups, rows.leading, rows.first_row)))
+        numbers = np.zeros(len(rows), np.int64)
+        for period, members in periods.items():
+            numbers[members] = store.number(period)
+        is_new = _unseen_rows(store, chunk.ids, arrays["frozen_logs"], numbers, chunk.period is not None)
+        for period, members in periods.items():
+            number, members = int(numbers[members[0]]), members[is_new[members]]
+            if not len(members):
+                continue
+            first_rows.setdefault(period, rows.first_row + int(members[0]))
+            if expired is None or number > expired:
+                _add_batches(store, number, serving, chunk, members, arrays, names)
+                added[period] += len(members)
+            elif store.is_expired(number):
+                too_old.add(period)
+            else:
+                raise InputError(
+                    f"row {first_rows[period]} is of period {period}, which is before some that have expired; "
+                    "nothing was recorded"
+                )
+    if any(isinstance(period, datetime.date) for period in added):
+        refuse_stray_dates(added, first_rows, before)
+    if too_old:
+        warn(f"these periods have expired, so their rows were left out: {listing(sorted(map(str, too_old)))}")
+    return added.total()
 
 
 def drift_of(store: Store, frozen: Frozen, period: int) -> dict[str, Any] | None:
@@ -58,6 +155,22 @@ def drift_of(store: Store, frozen: Frozen, period: int) -> dict[str, Any] | None
     earlier, sample = store.finding(period, "drift"), store.get("samples", period)
     if sample is None or len(sample["keys"]) < max(MIN_ROWS, earlier["rows"] + 1 if earlier else 0):
         return earlier
-    found = frozen.detect(sample["logits"], sample.get("features"))
+    found = frozen.detect(sample["logits"], sample.get("features"), unit_codes(optional(sample, "groups")))
     kind = "inputs" if found.features_broken else found.kind
     return {"rows": len(sample["keys"]), "kind": kind, "inputs": found.input_drift, "classes": found.class_drift}
+
+
+def close_periods(store: Store, frozen: Frozen, summarise: Callable[[int], Any], before: list[int]) -> None:
+    """Test and summarise all periods but the newest, and expire the oldest rows."""
+    kept = store.kept_periods()
+    for period in set(store.periods_in("samples")) - {kept[-1]}:
+        store.set_finding(period, "drift", drift_of(store, frozen, period))
+        store.set_finding(period, "summary", store.finding(period, "summary") or summarise(period))
+        store.remove(period, "samples")
+    oldest_kept = time.time() - (0 if store.expire_after else datetime.timedelta(KEPT_DAYS).total_seconds())
+    for period in kept[: -(store.expire_after or KEPT_PERIODS)]:
+        # Periods that have only just come stay until the next call, so that their labels can follow.
+        if period not in before or store.finding(period, "recorded") > oldest_kept:
+            break
+        store.set_finding(period, "summary", store.finding(period, "summary") or summarise(period))
+        store.expire(period)

@@ -1,15 +1,17 @@
 """A period's rows as the store holds them."""
 
 import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from adats_jax.calibrators.tracking import Served
+from adats_jax.inputs.columns import category_key
 from adats_jax.numerics.softmax import at_labels
 from adats_jax.tracking import sampling
-from adats_jax.tracking.store import Arrays, Batch, Store, segments_of
+from adats_jax.tracking.store import Arrays, Batch, Store, optional
 
 _SMALLEST_PROBABILITY = 1e-30  # As in `metrics.nll`.
 
@@ -26,6 +28,11 @@ def stored_form(served: Served, predicted: np.ndarray) -> Arrays:
         "set_probability": np.einsum("rc,rc->r", served.probabilities, served.prediction_set),
         "set_size": served.prediction_set.sum(axis=1, dtype=np.int32),
     }
+
+
+def unit_codes(groups: np.ndarray) -> np.ndarray:
+    """From stored groups to codes that start at 0. A row with no group is a unit of its own."""
+    return np.unique(np.where(groups < 0, -1 - np.arange(len(groups)), groups), return_inverse=True)[1]
 
 
 class Answers(NamedTuple):
@@ -45,6 +52,7 @@ class PeriodRows(NamedTuple):
     """A few numbers for each row. Confidences are the probabilities of the classifier's own prediction."""
 
     batch: np.ndarray
+    serving: np.ndarray
     position: np.ndarray
     uniform: np.ndarray
     predicted: np.ndarray
@@ -53,16 +61,19 @@ class PeriodRows(NamedTuple):
     set_probability: np.ndarray
     set_size: np.ndarray
     labels: np.ndarray
+    groups: np.ndarray
     segments: np.ndarray
     # These two have an entry for each segment of each batch: the segment, and the sum of its served probabilities.
     totalled_segments: np.ndarray
     class_totals: np.ndarray
     # The rest are for the labelled rows alone.
     probabilities: np.ndarray  # As served.
+    frozen_logs: np.ndarray
     propensity: np.ndarray
     covered: np.ndarray
     frozen: Answers
     served: Answers
+    segment_names: tuple[str, ...] = ()
 
     @property
     def is_labelled(self) -> np.ndarray:
@@ -73,28 +84,45 @@ class PeriodRows(NamedTuple):
         return (self.labels == self.predicted)[self.is_labelled]
 
     @property
+    def residuals(self) -> np.ndarray:
+        """Of the frozen probabilities, for each labelled row and class."""
+        labels = self.labels[self.is_labelled, None]
+        return (labels == np.arange(self.frozen_logs.shape[1])) - np.exp(self.frozen_logs, dtype=np.float32)
+
+    @property
+    def units(self) -> np.ndarray:
+        """Those of the labelled rows."""
+        return unit_codes(self.groups[self.is_labelled])
+
+    @property
     def review_priority(self) -> np.ndarray:
         return self.uniform / sampling.review_sizes(self.served_confidence)
 
+    def _taking(self, rows: np.ndarray | slice, totals: np.ndarray | slice, labelled: np.ndarray) -> "PeriodRows":
+        first_total = self._fields.index("totalled_segments")
+        parts = (self[:first_total], rows), (self[first_total:][:2], totals), (self[first_total + 2 : -1], labelled)
+        fields = (field for fields, kept in parts for field in jax.tree.map(operator.itemgetter(kept), fields))
+        return PeriodRows(*fields)._replace(segment_names=self.segment_names)
+
     def of_segment(self, segment: int) -> "PeriodRows":
-        members, first_total = self.segments == segment, self._fields.index("totalled_segments")
-        parts = (
-            (self[:first_total], members),
-            (self[first_total : first_total + 2], self.totalled_segments == segment),
-            (self[first_total + 2 :], members[self.is_labelled]),
-        )
-        return PeriodRows(
-            *(field for fields, kept in parts for field in jax.tree.map(operator.itemgetter(kept), fields))
-        )
+        members = self.segments == segment
+        return self._taking(members, self.totalled_segments == segment, members[self.is_labelled])
+
+    def with_labels_of(self, kept: np.ndarray) -> "PeriodRows":
+        """The same rows, as if only those that are `kept` had got their labels."""
+        taken = self._taking(slice(None), slice(None), kept[self.is_labelled])
+        return taken._replace(labels=np.where(kept, self.labels, -1))
 
 
-def _batch_rows(batch: Batch) -> PeriodRows:
+def _batch_rows(batch: Batch, segment_codes: list[int]) -> PeriodRows:
     arrays, count, labelled = batch.arrays, len(batch.labels), np.flatnonzero(batch.labels >= 0)
     predicted, labels = arrays["predicted"], batch.labels[labelled]
     frozen_logs, served_logs = arrays["frozen_logs"], arrays["served_logs"]
-    probabilities, segments = np.exp(served_logs, dtype=np.float32), segments_of(arrays)
+    probabilities = np.exp(served_logs, dtype=np.float32)
+    segments = np.array([*segment_codes, -1])[optional(arrays, "segments")]
     return PeriodRows(
         batch=np.full(count, batch.number),
+        serving=np.full(count, batch.serving),
         position=np.arange(count),
         uniform=sampling.uniforms(batch.number, count),
         predicted=predicted,
@@ -103,12 +131,14 @@ def _batch_rows(batch: Batch) -> PeriodRows:
         set_probability=arrays["set_probability"],
         set_size=arrays["set_size"],
         labels=batch.labels,
+        groups=optional(arrays, "groups"),
         segments=segments,
         totalled_segments=np.unique(segments),
         class_totals=np.stack(
             [probabilities[segments == one].sum(axis=0, dtype=np.float64) for one in np.unique(segments)]
         ),
         probabilities=probabilities[labelled],
+        frozen_logs=frozen_logs[labelled],
         propensity=batch.propensity[labelled],
         covered=np.asarray(at_labels(np.unpackbits(arrays["sets"][labelled], axis=1), labels)),
         frozen=Answers.of(frozen_logs[labelled], labels),
@@ -117,5 +147,16 @@ def _batch_rows(batch: Batch) -> PeriodRows:
 
 
 def read_period(store: Store, period: int) -> PeriodRows:
-    parts = [_batch_rows(store.batch(number)) for number in store.batches_of(period)]
-    return jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+    """A segment has the spelling that it first came with."""
+    parts, codes, names = [], dict[str, int](), dict[int, str]()
+    for batch in map(store.batch, store.batches_of(period)):
+        own = [codes.setdefault(category_key(name), len(codes)) for name in batch.segment_names]
+        names = dict(zip(own[::-1], batch.segment_names[::-1], strict=True)) | names
+        parts.append(_batch_rows(batch, own))
+    rows = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+    return rows._replace(segment_names=tuple(names[code] for code in range(len(names))))
+
+
+def frozen_probabilities(store: Store, period: int) -> Iterator[np.ndarray]:
+    """Those of all the period's rows, a batch at a time."""
+    return (np.exp(store.batch(number).arrays["frozen_logs"], dtype=np.float32) for number in store.batches_of(period))

@@ -2,14 +2,15 @@
 
 import numpy as np
 
+from adats_jax.inputs.ids import IdKind, Ids
 from adats_jax.tracking import sampling
 from adats_jax.tracking.period_rows import read_period
 from adats_jax.tracking.store import Store
 
 
-def choose_rows(store: Store, count: int) -> np.ndarray:
+def choose_rows(store: Store, count: int) -> Ids:
     """The ids of unlabelled rows of the newest period, and of earlier ones if it has too few."""
-    texts, are_numbers = list[str](), True
+    texts, kinds = list[str](), set[IdKind]()
     for period in reversed(store.kept_periods()):
         if len(texts) == count:
             break
@@ -24,5 +25,5 @@ def choose_rows(store: Store, count: int) -> np.ndarray:
             ids[batch].texts[position]
             for batch, position in zip(rows.batch[chosen], rows.position[chosen], strict=True)
         ]
-        are_numbers &= all(one.are_numbers for one in ids.values())
-    return np.array(list(map(int, texts)) if are_numbers else texts, None if texts else int)
+        kinds.update(one.kind for one in ids.values())
+    return Ids(texts, IdKind.TEXT if len(kinds) > 1 else next(iter(kinds), IdKind.NUMBERS))

@@ -14,8 +14,9 @@ from adats_jax.inputs.groups import check_propensity
 from adats_jax.inputs.ids import check_ids
 from adats_jax.inputs.labels import optional_class_indices
 from adats_jax.inputs.rows import arrange_like
-from adats_jax.limits import DEFAULT_COVERAGE, IGNORE_LABEL, MAX_COUNT
+from adats_jax.limits import DEFAULT_COVERAGE, DEFAULT_RECALL, IGNORE_LABEL, MAX_COUNT
 from adats_jax.tracking import ledger
+from adats_jax.tracking.observing import Observed
 
 
 class Tracker:
@@ -28,7 +29,9 @@ class Tracker:
         calibrator: where it starts. It stays frozen, and the tracker learns corrections to it.
         coverage: the coverage that feedback holds for `predict_set`.
         path: a folder for the store and for `current.adats`. Without one, all is in memory.
-        expire_after: rows can get labels until this many newer periods have been observed. By default, 48.
+        recall: the recall that feedback holds for `flag`.
+        expire_after: rows can get labels until this many newer periods have been observed. By default they can for
+            at least 180 days.
 
     Examples:
         >>> tracker = Tracker(calibrator, coverage=0.9)
@@ -45,12 +48,13 @@ class Tracker:
         coverage: float = DEFAULT_COVERAGE,
         path: str | os.PathLike[str] | None = None,
         *,
+        recall: float = DEFAULT_RECALL,
         expire_after: int | None = None,
     ) -> None:
         if not isinstance(calibrator, Calibrator):
             raise InputError(f"a tracker starts from a Calibrator, from fit or load, not {type(calibrator).__name__}")
         folder = None if path is None else Path(path).absolute()
-        self._ledger = ledger.start(calibrator, coverage, expire_after, folder)
+        self._ledger = ledger.start(calibrator, coverage, recall, expire_after, folder)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], *, expire_after: int | None = None) -> "Tracker":
@@ -79,8 +83,13 @@ class Tracker:
 
     @property
     def coverage(self) -> float:
-        """The coverage to ask `predict_set` for."""
-        return self._ledger.coverage
+        """The coverage that it holds, which is its calibrator's default for `predict_set`."""
+        return self._ledger.settings.coverage
+
+    @property
+    def recall(self) -> float:
+        """The recall that it holds for each class, which is its calibrator's default for `flag`."""
+        return self._ledger.settings.recall
 
     def observe(
         self,
@@ -91,6 +100,7 @@ class Tracker:
         ids: Values,
         period: int | str | datetime.date | Values | None = None,
         by: Values | None = None,
+        groups: Values | None = None,
     ) -> None:
         """Record rows that the current `calibrator` has just served. A row that was observed before is passed over.
 
@@ -98,9 +108,10 @@ class Tracker:
             logits: as for `Calibrator.predict_proba`.
             features: as for `Calibrator.predict_proba`.
             probabilities: in place of `logits`.
-            ids: a whole number or a text for each row, which no other row has in any period.
+            ids: a whole number, a text or bytes for each row, which no other row has in any period.
             period: a whole number or a date, for all rows or for each. By default, today.
             by: each row's segment, such as its region. `history` then has `segments`, by their names as text.
+            groups: an id shared by rows that are not independent, such as those of one user.
 
         Examples:
             >>> tracker = Tracker(calibrator)
@@ -110,7 +121,7 @@ class Tracker:
         """
         rows = arrange_like(self._ledger.frozen.schema, logits, probabilities, features)
         checked = check_ids(ids, len(rows))
-        self._ledger.observe([ledger.Observed(rows, checked, period, by)] if len(rows) else [])
+        self._ledger.observe([Observed(rows, checked, period, by, groups)] if len(rows) else [])
 
     def label(
         self,
@@ -159,7 +170,22 @@ class Tracker:
             >>> asked = tracker.to_label(100)
             >>> tracker.label(asked, labels[asked])
         """
-        return self._ledger.to_label(check_whole_number(count, "count", 0, MAX_COUNT))
+        return self._ledger.to_label(check_whole_number(count, "count", 0, MAX_COUNT)).as_given()
+
+    def remove(self, period: int | str | datetime.date) -> None:
+        """Forget a period that was recorded by mistake: its rows, their ids and labels, and all that they taught.
+
+        Args:
+            period: one that has not expired.
+
+        Examples:
+            >>> tracker = Tracker(calibrator)
+            >>> tracker.observe(logits, features, ids=range(1000), period=1)
+            >>> tracker.remove(1)
+            >>> tracker.history()
+            []
+        """
+        self._ledger.remove(period)
 
     def history(self) -> list[dict[str, Any]]:
         """What is known of each period, given all labels so far.

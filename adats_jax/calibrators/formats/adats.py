@@ -24,7 +24,7 @@ from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.scaling import LogitMap, Scaler
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary, SummaryLeaves
-from adats_jax.calibrators.thresholds import Thresholds
+from adats_jax.calibrators.thresholds import ROUNDING, Thresholds
 from adats_jax.calibrators.tracked import Tracked
 from adats_jax.errors import InputError, check_version
 from adats_jax.files.atomic import write_atomically
@@ -76,6 +76,22 @@ def _path_in_version_3(path: str) -> str:
     for pattern, replacement in _RENAMED_SINCE_2.items():
         path = re.sub(pattern, replacement, path)
     return path
+
+
+def _with_tracked_tables(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Versions 3 and 4 hold a tracker's thresholds as one for each target, with 2 for one that cannot be met."""
+    targets, for_sets, to_accept = (
+        arrays.pop(f"+tracked/{name}") for name in ("targets", "set_thresholds", "accept_thresholds")
+    )
+    columns = {
+        "score": for_sets / np.float32(1 - 10 * ROUNDING),
+        "label": 0 * targets,
+        "coverage": targets,
+        "class_coverage": 0 * targets,
+        "confidence": to_accept + np.float32(ROUNDING),
+        "accuracy": targets * (to_accept < 2),
+    }
+    return arrays | {f"+tracked/thresholds/{name}": column for name, column in columns.items()}
 
 
 def _as_tuples(value: Any) -> Any:
@@ -194,6 +210,8 @@ def from_bytes(content: bytes, where: object) -> State:
             raise ValueError("its weights do not match their checksum")
         if header["version"] == 2:
             arrays = {_path_in_version_3(path): array for path, array in arrays.items()}
+        if "+tracked/targets" in arrays:
+            arrays = _with_tracked_tables(arrays)
         str(summary)  # A field of the wrong type fails here, and not later.
         schema = Schema(
             **{field.name: header[field.name] for field in dataclasses.fields(Schema) if field.name in header}

@@ -36,10 +36,10 @@ def fit_base(
     biases = logs[0].size
     parameters = np.zeros(1 + biases)
     variance = 1.0
-    hessian = None
+    hessian, ones = None, np.ones((len(logs), 1), np.float32)
     for _ in range(_ROUNDS):
         penalties = np.repeat([_SLOPE_PENALTY, 1 / variance], [1, biases])
-        problem = SoftmaxRegression(logs, values, targets, penalties, np.zeros(1 + biases, bool))
+        problem = SoftmaxRegression(logs, values, ones, targets, np.diag(penalties), np.zeros(1 + biases, bool))
         parameters, hessian = problem.solve(parameters, weights, hessian)
         posterior_variances = np.diag(np.linalg.inv(hessian + np.diag(penalties)))
         well_determined = max(0, biases - posterior_variances[1:].sum() / variance)

@@ -98,7 +98,8 @@ def fit_stack(
     variances = np.where(is_fitted, _FITTED_DEVIATION, _LOGIT_DEVIATION) ** 2
     penalties = 1 / np.append(variances, np.full(prior.bias.size, prior.bias_variance))
     is_nonnegative = np.append(is_fitted, np.zeros(prior.bias.size, bool))
-    problem = SoftmaxRegression(logs, values, targets, penalties, is_nonnegative)
+    ones = np.ones((len(logs), 1), np.float32)
+    problem = SoftmaxRegression(logs, values, ones, targets, np.diag(penalties), is_nonnegative)
 
     def as_stack(parameters: np.ndarray) -> Stack:
         slopes, bias = np.split(parameters, [len(values)])

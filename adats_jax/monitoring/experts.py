@@ -1,0 +1,83 @@
+"""The one learner from labels, for `adapt` and the tracker: softmax regressions on top of a calibrator's logs.
+
+Each expert has a Gaussian belief about its parameters, which labels update by Newton's method (a Laplace filter).
+The likelihood is conditional on scores and features, so choosing rows by those does not bias it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from adats_jax.numerics.softmax_regression import SoftmaxRegression
+from adats_jax.runtime.records import float32
+
+# Rows unlike any labelled one become anchors, whose targets are the probabilities that they had. Together they have
+# this share of the labels' weight. With less, a rare class's mean probability strayed by half when only the top 2% of
+# scores had labels. With more, little was learnt from such labels on the streams of docs/results.md.
+ANCHOR_WEIGHT = 0.5
+_COMPONENT_DEVIATION = 0.3  # As a share of a bias's.
+_MAX_COMPONENTS = 16
+_MAX_COEFFICIENTS = 160  # For one expert. An update takes time as the square of this.
+_TOLERANCE = 0.002  # In nats. A few labels gain little, and over many periods that adds up.
+
+
+class Belief(NamedTuple):
+    """For each expert of a family: the slope, and then the coefficients of each class in turn."""
+
+    means: np.ndarray
+    covariances: np.ndarray
+
+
+class Examples(NamedTuple):
+    """Rows to learn from."""
+
+    logs: np.ndarray  # The calibrator's floored log-probabilities.
+    covariates: np.ndarray  # A 1 for the bias, and then any components of the features.
+    targets: np.ndarray  # One-hot labels, or for an anchor its probabilities.
+    weights: np.ndarray
+
+
+def component_count(classes: int) -> int:
+    return min(_MAX_COMPONENTS, _MAX_COEFFICIENTS // classes - 1)
+
+
+class Family:
+    """Experts that read the first `width` covariates. Each row of `deviations` is one's prior: on its slope and biases.
+
+    Only the commonest classes have coefficients of their own. The rest are pooled, at 0.
+    """
+
+    def __init__(self, class_shares: np.ndarray, width: int, deviations: np.ndarray) -> None:
+        self._width, self._classes = width, len(class_shares)
+        self._own = np.sort(np.argsort(-class_shares, kind="stable")[: _MAX_COEFFICIENTS // width])
+        of_a_class = np.r_[1, np.full(width - 1, _COMPONENT_DEVIATION)]
+        deviations = np.c_[deviations[:, 0], np.outer(deviations[:, 1], np.tile(of_a_class, len(self._own)))]
+        self.prior = Belief(np.zeros_like(deviations), deviations[:, None] ** 2 * np.eye(deviations.shape[1]))
+
+    def coefficients(self, parameters: np.ndarray, width: int) -> np.ndarray:
+        """As a `Mixture` of `width` covariates holds them."""
+        dense = np.zeros((len(parameters), width, self._classes), np.float32)
+        dense[:, : self._width, self._own] = parameters[:, 1:].reshape(len(dense), -1, self._width).transpose(0, 2, 1)
+        return dense
+
+    def update(self, belief: Belief, rows: Examples) -> tuple[Belief, np.ndarray]:
+        """Each expert's posterior, and the log of the likelihood that it gave these labels beforehand."""
+        logs, weights = float32(rows.logs)[:, None], float32(rows.weights)
+        means, covariances, evidence = [], [], []
+        for mean, precision in zip(belief.means, np.linalg.inv(belief.covariances), strict=True):
+            problem = SoftmaxRegression(
+                offset=logs,
+                predictors=logs[None],
+                covariates=rows.covariates[:, : self._width],
+                targets=rows.targets[:, None],
+                precision=precision,
+                is_nonnegative=np.zeros(len(mean), bool),
+                prior_mean=mean,
+                own_classes=self._own,
+            )
+            mode, hessian = problem.solve(mean, weights, tolerance=_TOLERANCE)
+            covariance = np.linalg.inv(precision + hessian)
+            means.append(mode)
+            covariances.append((covariance + covariance.T) / 2)
+            evidence.append(np.linalg.slogdet(precision @ covariance)[1] / 2 - problem.loss(mode, weights)[0])
+        return Belief(np.array(means), np.array(covariances)), np.array(evidence)

@@ -1,0 +1,72 @@
+"""A tracker's tables of thresholds, of the kinds that a fit has, and always of the same shapes.
+
+Sets and flags come from what the probabilities of recent rows promise, and `accept` from labels.
+"""
+
+import numpy as np
+
+from adats_jax.calibrators.flags import Flags
+from adats_jax.calibrators.thresholds import (
+    ALWAYS_IN,
+    CONFIDENCE_LEVEL,
+    Thresholds,
+    accept_table,
+    cuts_between,
+    lower_bound,
+)
+from adats_jax.limits import MIN_ROWS_IN_A_MEAN
+from adats_jax.runtime.chunks import pad_rows
+from adats_jax.runtime.records import float32
+from adats_jax.tracking.period_rows import unit_codes
+from adats_jax.tracking.store import Arrays
+
+MIN_LABELS_TO_CERTIFY, LABELS_TO_CERTIFY = 200, 2000  # With no mistake, they certify accuracies of 98.5% and 99.8%.
+_ENTRIES = 1024  # Room for the means of twice `LABELS_TO_CERTIFY` rows.
+_FLAG_VALUES, _MIN_CANDIDATES, _MAX_CANDIDATES = 2**14, 32, 256  # For all classes, and for each.
+
+
+def _candidates(falling: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """`count` falling thresholds, and the last score that reaches each. They are densest where the probability is."""
+    thresholds, ends = cuts_between(falling, np.arange(len(falling)), MIN_ROWS_IN_A_MEAN)
+    mass = np.cumsum(falling, dtype=np.float64)[ends] + 1e-30
+    progress = (mass / mass[-1] + (ends + 1) / len(falling)) / 2
+    chosen = np.searchsorted(progress, np.linspace(0, 1, count)).clip(max=len(ends) - 1)
+    return thresholds[chosen], ends[chosen]
+
+
+def _targets_met(promised: np.ndarray, offset: float, held: float) -> np.ndarray:
+    """Feedback scales the misses of every target alike. A small offset adds about itself to the `held` one."""
+    return (1 - (1 - promised) * np.exp(min(offset / (1 - held), 30))).clip(0, 1)
+
+
+def _set_columns(probabilities: np.ndarray, offset: float, coverage: float) -> list[np.ndarray]:
+    ordered = np.sort(probabilities, axis=1)
+    falling = np.sort(ordered[:, :-1], axis=None)[::-1]  # The predicted class is always in.
+    thresholds, ends = _candidates(falling, _ENTRIES - 1)
+    mass = ordered[:, -1].sum(dtype=np.float64) + np.append(0, np.cumsum(falling, dtype=np.float64)[ends])
+    return [np.append(ALWAYS_IN, thresholds), _targets_met(mass / mass[-1], offset, coverage)]
+
+
+def tracked_thresholds(
+    probabilities: np.ndarray | None, offset: float, coverage: float, answers: Arrays | None
+) -> Thresholds:
+    """`answers` are the newest labelled rows, as they were served. What there is no ground for stays 0."""
+    score = promised = confidence = accuracy = nothing = np.zeros(_ENTRIES, np.float32)
+    if probabilities is not None:
+        score, promised = map(float32, _set_columns(probabilities, offset, coverage))
+    if answers is not None and len(answers["correct"]) >= MIN_LABELS_TO_CERTIFY:
+        rows = answers["confidence"], answers["correct"], answers["weights"], unit_codes(answers["groups"])
+        confidence, accuracy = (pad_rows(float32(one), _ENTRIES) for one in accept_table(*rows, MIN_ROWS_IN_A_MEAN))
+    return Thresholds(score, nothing, promised, nothing, confidence, accuracy)
+
+
+def tracked_flags(probabilities: np.ndarray | None, offsets: np.ndarray, recall: float) -> Flags:
+    """`offsets` has one for each class. Without `probabilities`, all is 0."""
+    count = int(np.clip(_FLAG_VALUES // len(offsets), _MIN_CANDIDATES, _MAX_CANDIDATES))
+    table = np.zeros((4, len(offsets), count), np.float32)
+    for label, falling in enumerate([] if probabilities is None else -np.sort(-probabilities.T)):
+        thresholds, ends = _candidates(falling, count)
+        hits, flagged = np.cumsum(falling, dtype=np.float64)[ends] + 1e-30, ends + 1
+        share = 1 - lower_bound(1 - flagged / len(falling), len(falling), 1 - CONFIDENCE_LEVEL)
+        table[:, label] = thresholds, hits / flagged, _targets_met(hits / hits[-1], offsets[label], recall), share
+    return Flags(*table)

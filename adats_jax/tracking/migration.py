@@ -1,0 +1,80 @@
+"""From a store of version 1 or 2 to one of today's. No other code knows of the earlier versions."""
+
+import json
+import time
+from typing import Any
+
+import numpy as np
+
+from adats_jax.limits import DEFAULT_RECALL
+from adats_jax.tracking.store import NEW_IN_VERSION_3, VERSION, Store, optional, pack, unpack
+
+_FORMER_DEFAULT_EXPIRY = 48  # It was stored as if it had been given.
+_FORMER_ERRORS, _FORMER_FIT_ERROR = 3.3, 0.02  # Beyond these, labels were said to contradict the fit.
+
+
+def _summary(old: dict[str, Any]) -> dict[str, Any]:
+    """The rows may be gone, so the labels are taken for a plain random sample."""
+    new = dict(old)
+    if (variance := new.pop("residual_variance")) is not None:
+        error = (variance + old["outcome_variance"] / old["represented"]) ** 0.5
+        new["is_contradicted"] = abs(old["residual"]) > _FORMER_ERRORS * error + _FORMER_FIT_ERROR
+        plain = 1 / old["labelled"] - 1 / old["rows"]
+        new["noise"] = new["coverage_noise"] = max(plain, 4 * variance)
+    for segment in new.get("segments", {}).values():
+        segment["summary"] = _summary(segment["summary"])
+    return new
+
+
+def _migrate_batches(store: Store, names: list[str]) -> None:
+    """Each gets the names of its own segments, which one table held for all."""
+    moment = max(store.beginnings().values(), default=0)
+    for batch in store.column("SELECT batch FROM batches"):
+        arrays = unpack(store.value("SELECT arrays FROM batches WHERE batch = ?", batch))
+        codes = optional(arrays, "segments")
+        used = np.unique(codes[codes >= 0])
+        if len(used):
+            arrays["segments"] = np.where(codes < 0, -1, np.searchsorted(used, codes)).astype(np.int32)
+        own = json.dumps([names[code] for code in used])
+        store.run("UPDATE batches SET arrays = ?, segments = ? WHERE batch = ?", pack(arrays), own, batch)
+        store.count_arrivals(batch, moment)
+
+
+def _migrate_learning(store: Store) -> None:
+    """Flags were not tracked: their offsets are 0, and how they were served is not known."""
+    classes = store.serving(store.newest_serving())["coefficients"].shape[-1]
+    for number in store.column("SELECT serving FROM servings"):
+        arrays = store.serving(number)
+        del arrays["set_thresholds"], arrays["accept_thresholds"]
+        arrays["offsets"] = np.append(arrays.pop("offset"), np.zeros(classes))
+        arrays["flag_thresholds"] = np.full(classes, np.nan, np.float32)
+        store.run("UPDATE servings SET arrays = ? WHERE serving = ?", pack(arrays), number)
+    for period in store.periods_in("checkpoints"):
+        arrays = store.get("checkpoints", period) or {}
+        arrays["offsets"] = np.append(arrays.pop("offset"), np.zeros(classes))
+        store.put("checkpoints", period, arrays)
+    for period in store.periods_in("answers"):
+        arrays = store.get("answers", period) or {}
+        store.put("answers", period, arrays | {"groups": optional(arrays, "groups")})
+
+
+def migrate(store: Store, version: int) -> None:
+    """Call it inside `writing`, and then publish a calibrator."""
+    names = [] if version == 1 else store.column("SELECT name FROM segments ORDER BY segment")
+    for change in (
+        "DROP TABLE IF EXISTS segments",
+        "ALTER TABLE settings ADD COLUMN recall REAL",
+        "ALTER TABLE periods ADD COLUMN recorded TEXT",
+        "ALTER TABLE batches ADD COLUMN segments TEXT",
+        "ALTER TABLE batches RENAME COLUMN ids_are_numbers TO id_kind",
+        *(f"CREATE {part}" for part in NEW_IN_VERSION_3),
+        f"UPDATE settings SET recall = {DEFAULT_RECALL}",
+        f"UPDATE settings SET expire_after = 0 WHERE expire_after = {_FORMER_DEFAULT_EXPIRY}",
+        f"UPDATE periods SET recorded = {time.time()}",
+        f"PRAGMA user_version = {VERSION}",
+    ):
+        store.run(change)
+    for period, summary, _ in store.findings():
+        store.set_finding(period, "summary", summary and _summary(summary))
+    _migrate_batches(store, names)
+    _migrate_learning(store)

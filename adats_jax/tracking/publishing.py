@@ -1,0 +1,96 @@
+"""From what has been learnt to the calibrator that serves the next rows, and its file."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.flags import Flags
+from adats_jax.calibrators.thresholds import Thresholds
+from adats_jax.calibrators.tracked import Tracked
+from adats_jax.calibrators.tracking import Frozen
+from adats_jax.monitoring.mixture import Mixture
+from adats_jax.runtime.records import float32
+from adats_jax.tracking.decisions import LABELS_TO_CERTIFY, tracked_flags, tracked_thresholds
+from adats_jax.tracking.replay import SERVED_FIELDS, Replay
+from adats_jax.tracking.store import Arrays, Settings, Store, joined
+
+CURRENT_FILE = "current.adats"
+_MAX_RECENT_ROWS, _MAX_RECENT_VALUES = 4096, 2**16
+_MIN_RECENT_ROWS = 256  # They place a set's threshold to about a point.
+
+
+def _recent_probabilities(store: Store, mixture: Mixture) -> np.ndarray:
+    """What `mixture` gives for a sample of the newest period's rows, and for earlier ones if those are few."""
+    classes, pieces = mixture.coefficients.shape[-1], []
+    wanted = int(np.clip(_MAX_RECENT_VALUES // classes, _MIN_RECENT_ROWS // 4, _MAX_RECENT_ROWS))
+    for period in reversed(store.kept_periods()):
+        stride = store.rows_in(period) // wanted + 1
+        for arrays in (store.batch(number).arrays for number in store.batches_of(period)):
+            pieces.append([float32(arrays[name][::stride]) for name in ("frozen_logs", "covariates")])
+        if sum(len(logs) for logs, _ in pieces) >= min(_MIN_RECENT_ROWS, wanted / 4):
+            break
+    return mixture.on_host(*map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def _recent_answers(store: Store) -> Arrays | None:
+    answers = None
+    for period in reversed(store.periods_in("answers")):
+        own = store.get("answers", period) or {}
+        answers = own if answers is None else joined(answers, own)
+        if len(answers["correct"]) >= LABELS_TO_CERTIFY:
+            break
+    return answers
+
+
+def publish(store: Store, replay: Replay, frozen: Frozen, settings: Settings) -> None:
+    """Store the calibrator for the period after the newest."""
+    learnt, staleness, recent = replay.learner.prior, 1, None
+    mixture, account = replay.learner.mixture(learnt), "Tracked, with no labels yet."
+    if checkpoints := store.periods_in("checkpoints"):
+        newest = (store.kept_periods() or checkpoints)[-1]
+        learnt = replay.forecast(checkpoints[-1], newest, 1)
+        staleness += store.periods_between(checkpoints[-1], newest)
+        mixture = replay.learner.mixture(learnt)
+        recent = _recent_probabilities(store, mixture) if store.kept_periods() else None
+        account = f"Tracked with late labels; the original fit has {mixture.weights[0]:.0%} of the weight."
+    thresholds = tracked_thresholds(recent, learnt.offsets[0], settings.coverage, _recent_answers(store))
+    tables = {f"thresholds/{name}": column for name, column in vars(thresholds).items() if column is not None}
+    arrays = {name: getattr(mixture, name) for name in SERVED_FIELDS}
+    arrays |= {"staleness": np.array(staleness), "offsets": learnt.offsets}
+    arrays["flag_thresholds"] = np.full(frozen.schema.num_classes, np.nan, np.float32)
+    if frozen.has_flags:
+        flags = tracked_flags(recent, learnt.offsets[1:], settings.recall)
+        tables |= {f"flags/{name}": column for name, column in vars(flags).items()}
+        if recent is not None:
+            arrays["flag_thresholds"] = np.asarray(flags.for_recall(settings.recall))
+    store.add_serving(account, arrays, tables)
+
+
+def published(store: Store, replay: Replay, frozen: Frozen, settings: Settings) -> Calibrator:
+    account, tables = store.newest_thresholds()
+
+    def columns(prefix: str) -> Arrays:
+        return {name.removeprefix(prefix): column for name, column in tables.items() if name.startswith(prefix)}
+
+    mixture = replay.mixture(store.serving(store.newest_serving()))
+    part = Tracked(mixture, Thresholds(**columns("thresholds/")), float32(settings.coverage))
+    if frozen.has_flags:
+        part = dataclasses.replace(part, recall=float32(settings.recall), flags=Flags(**columns("flags/")))
+    return frozen.extended(part, account)
+
+
+def staged_file(folder: Path, serving: int) -> Path:
+    """It is written before the commit, so that a full disk undoes both. After the commit only a rename is left."""
+    return folder / f".staged-{serving}.adats"
+
+
+def promote(folder: Path, serving: int) -> None:
+    """Make a committed serving's file the current one. Earlier ones go first, so that a slow job's never wins."""
+    for path in folder.glob(".staged-*.adats"):
+        if int(path.stem.removeprefix(".staged-")) < serving:
+            path.unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):  # Another job has seen to it.
+        staged_file(folder, serving).replace(folder / CURRENT_FILE)

@@ -1,0 +1,138 @@
+"""Holding a period back while its labels may not stand for it, as when one class is labelled sooner than another.
+
+Taken at their word, such labels look like drift. Two things tell them apart. Earlier periods show how long it takes
+for the mix of classes to settle. And labels that favour a class also favour the rows that score high for it, where
+drift would leave the labelled rows like any others.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from adats_jax.monitoring.bias import class_phrase
+from adats_jax.monitoring.covariate_shift import FALSE_ALARMS
+from adats_jax.monitoring.label_shift import balancing_weights
+from adats_jax.numerics.effective_size import effective_weights
+from adats_jax.numerics.tally import errors_by_chance
+from adats_jax.tracking.label_weights import LabelWeights, rates_by_score
+from adats_jax.tracking.period_rows import PeriodRows, frozen_probabilities
+from adats_jax.tracking.store import Store
+
+_WINDOW = 400  # The newest labelled periods are judged; over a year of days.
+_LEAST_BIAS = 0.1  # In log-odds. Learning a smaller one costs under 0.3% of NLL.
+# The rest are in nats, and were set on the development streams of docs/results.md.
+_STRATA_COST = 10.0  # One for each rate that choosing rows by their scores has to fit.
+_LEAST_SWITCH_COST, _MOST_SWITCH_COST = 1.0, 4.0  # Of labels' turning unfair, or fair. It grows with the record.
+_PERIOD_COST = 0.02  # So that a period with no evidence either way is trusted.
+
+
+class Suspicion(NamedTuple):
+    evidence: float  # The log of how much likelier it is that these rows got labels by their class than otherwise.
+    lacking: int  # The class that is then labelled least.
+    design_effect: float
+
+
+def _choice_evidence(lift: np.ndarray, is_chosen: np.ndarray, weights: np.ndarray) -> float:
+    """The log-likelihood ratio of rows' having `lift` times the usual chance of being chosen, to even chances."""
+    share = is_chosen.mean()
+    passed_over = (1 - share * lift[~is_chosen]).clip(1e-3 * (1 - share)) / max(1 - share, 1e-12)
+    return float(weights @ np.log(lift[is_chosen].clip(1e-12)) + np.log(passed_over).sum())
+
+
+def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights) -> Suspicion:
+    """It looks at the labels that came unasked and with no propensity; or, if there are none, at those with one."""
+    labelled, sample = rows.is_labelled, weights.sample
+    is_open = rows.review_priority >= (store.finding(period, "cutoff") or 0)
+    counted = is_open[labelled] & (sample.stands_for > 0)
+    chances = np.ones(len(counted))
+    if (plain := counted & np.isnan(rows.propensity)).any():
+        counted = plain
+    else:
+        chances = rows.propensity
+    if not counted.any():
+        return Suspicion(0.0, 0, 1.0)
+    is_open[labelled], own = counted, effective_weights(1 / chances[counted])
+    labels, probabilities = rows.labels[is_open & labelled], np.exp(rows.frozen_logs[counted], dtype=np.float32)
+    # The odds that would explain the labels' counts, were they each class's chance of a label.
+    odds = balancing_weights(probabilities, own, np.bincount(labels, own, probabilities.shape[1]), 1.0)
+    lift = np.concatenate([part @ odds for part in frozen_probabilities(store, period)])[is_open]
+    if plain.any():
+        by_class = _choice_evidence(lift / lift.mean(), labelled[is_open], own)
+        by_score = _choice_evidence(rates_by_score(rows, is_open, counted).of_rows[is_open], labelled[is_open], own)
+    else:  # Weighted, they should be like all rows.
+        by_class, by_score = float(own @ np.log(lift[labelled[is_open]] / lift.mean())), 0.0
+    design_effect = sample.design_effect(rows.residuals)
+    return Suspicion((by_class - max(0, by_score - _STRATA_COST)) / design_effect, int(odds.argmin()), design_effect)
+
+
+def _suspect_runs(evidence: np.ndarray) -> np.ndarray:
+    """The likeliest account of which periods' labels are unfair (Viterbi). A few labels tell only in a run."""
+    switch = min(_LEAST_SWITCH_COST + np.log(len(evidence)), _MOST_SWITCH_COST)
+    leads, lead = [], -switch  # That of the best account which ends unfair, over the best which ends fair.
+    for own in evidence - _PERIOD_COST:
+        leads.append(lead + own)
+        lead = np.clip(leads[-1], -switch, switch)
+    is_unfair, needed = [], 0.0
+    for lead in reversed(leads):
+        is_unfair.append(lead > needed)
+        needed = -switch if is_unfair[-1] else switch
+    return np.array(is_unfair[::-1], bool)
+
+
+def _settling_age(arrivals: np.ndarray, ages: np.ndarray, design_effects: np.ndarray) -> tuple[int, int]:
+    """The age from which periods' labels have had their final mix of classes, and the class that comes late.
+
+    `arrivals` has rows of a period's place, its age then, a class and a count. Each period is compared with itself
+    (Mantel and Haenszel), so drift plays no part.
+    """
+    places, when, labels, counts = arrivals.T
+    shape = len(ages), labels.max() + 1
+    first = np.full(len(ages), when.max())
+    np.minimum.at(first, places, when)
+
+    def counts_by(age: int) -> np.ndarray:
+        return np.bincount(places * shape[1] + labels, counts * (when <= age), np.prod(shape)).reshape(shape)
+
+    final = counts_by(when.max())
+    totals = final.sum(axis=1, keepdims=True).clip(1)
+    shares = final / totals
+    for age in reversed(range(when[when > first[places]].max(initial=0))):
+        early = counts_by(age) * (ages > age)[:, None]
+        sizes = early.sum(axis=1, keepdims=True)
+        surplus, information = (early - sizes * shares).sum(axis=0), sizes * shares * (1 - shares)
+        variance = design_effects @ (information * (totals - sizes) / (totals - 1).clip(1)) + 1
+        is_off = np.abs(surplus) > errors_by_chance(FALSE_ALARMS, shape[1] - 1) * np.sqrt(variance)
+        if (is_off & (np.abs(surplus) > _LEAST_BIAS * information.sum(axis=0))).any():
+            return age + 1, int(np.argmin(surplus / np.sqrt(variance)))
+    return 0, 0
+
+
+def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
+    """Decide anew which periods wait. Gives those for which that changed."""
+    found = store.run(f"SELECT * FROM settling ORDER BY period DESC LIMIT {_WINDOW}")[::-1]
+    if not found:
+        return set()
+    periods, evidence, lacking, design_effects, before = zip(*found, strict=True)
+    beginnings = store.beginnings()
+    moments = np.sort(list(beginnings.values()))
+    born = np.searchsorted(moments, [beginnings[period] for period in periods], "right")
+    ages = len(moments) - born  # How many periods have begun since each.
+
+    arrivals = np.array(store.run("SELECT * FROM arrivals WHERE period >= ?", periods[0]))
+    arrivals = arrivals[np.isin(arrivals[:, 0], periods)]
+    arrivals[:, 0] = np.searchsorted(periods, arrivals[:, 0])
+    arrivals[:, 1] = np.searchsorted(moments, arrivals[:, 1], "right") - born[arrivals[:, 0]]
+    settled, late = _settling_age(arrivals, ages, np.array(design_effects))
+
+    changed, is_unfair = set(), _suspect_runs(np.array(evidence))
+    for place, period in enumerate(periods):
+        waiting = None
+        if ages[place] < settled:
+            waiting = f"labels of {class_phrase(late, class_names)}, which come late: at a period's age of {settled}"
+        elif is_unfair[place]:
+            waiting = f"labels of {class_phrase(lacking[place], class_names)}, whose rows seem to have been passed over"
+        if waiting != before[place]:
+            store.run("UPDATE settling SET waiting = ? WHERE period = ?", waiting, period)
+        if (waiting is None) != (before[place] is None):
+            changed.add(period)
+    return changed
