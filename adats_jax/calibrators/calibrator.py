@@ -417,7 +417,8 @@ class Calibrator:
         """A new calibrator for rows like these. It starts from the original fit, and is that fit if nothing moved.
 
         Moved class shares get a bias for each class. A network's moved inputs get a temperature that brings the
-        mean confidence down to the estimated accuracy; a table's need labels. It keeps the predicted class if its parent does.
+        mean confidence down to the estimated accuracy; a table's need labels. It keeps the predicted class if its
+        parent does.
 
         Args:
             logits: at least 50 rows; a thousand is a good number.

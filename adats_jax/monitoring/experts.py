@@ -15,7 +15,6 @@ from adats_jax.runtime.records import float32
 # this share of the labels' weight. With less, a rare class's mean probability strayed by half when only the top 2% of
 # scores had labels. With more, little was learnt from such labels on the streams of docs/results.md.
 ANCHOR_WEIGHT = 0.5
-_COMPONENT_DEVIATION = 0.3  # As a share of a bias's.
 _MAX_COMPONENTS = 16
 _MAX_COEFFICIENTS = 160  # For one expert. An update takes time as the square of this.
 _TOLERANCE = 0.002  # In nats. A few labels gain little, and over many periods that adds up.
@@ -42,16 +41,17 @@ def component_count(classes: int) -> int:
 
 
 class Family:
-    """Experts that read the first `width` covariates. Each row of `deviations` is one's prior: on its slope and biases.
+    """Experts that read the first `width` covariates. Each row of `deviations` is the prior of one of them.
 
-    Only the commonest classes have coefficients of their own. The rest are pooled, at 0.
+    Its entries are for the slope, the biases and the other coefficients. Only the commonest classes have
+    coefficients of their own. The rest are pooled, at 0.
     """
 
     def __init__(self, class_shares: np.ndarray, width: int, deviations: np.ndarray) -> None:
         self._width, self._classes = width, len(class_shares)
         self._own = np.sort(np.argsort(-class_shares, kind="stable")[: _MAX_COEFFICIENTS // width])
-        of_a_class = np.r_[1, np.full(width - 1, _COMPONENT_DEVIATION)]
-        deviations = np.c_[deviations[:, 0], np.outer(deviations[:, 1], np.tile(of_a_class, len(self._own)))]
+        kinds = np.r_[0, np.tile([1] + [2] * (width - 1), len(self._own))]
+        self.is_bias, deviations = kinds == 1, deviations[:, kinds]
         self.prior = Belief(np.zeros_like(deviations), deviations[:, None] ** 2 * np.eye(deviations.shape[1]))
 
     def coefficients(self, parameters: np.ndarray, width: int) -> np.ndarray:
@@ -59,6 +59,12 @@ class Family:
         dense = np.zeros((len(parameters), width, self._classes), np.float32)
         dense[:, : self._width, self._own] = parameters[:, 1:].reshape(len(dense), -1, self._width).transpose(0, 2, 1)
         return dense
+
+    def uncertainty(self, belief: Belief) -> np.ndarray:
+        """For each expert: the variance of the log-odds of two classes, in a typical row."""
+        count = len(self._own)
+        blocks = belief.covariances[:, 1:, 1:].reshape(-1, count, self._width, count, self._width)
+        return 2 * (np.einsum("ecwcw->e", blocks) - np.einsum("ecwdw->e", blocks) / count) / (count - 1)
 
     def update(self, belief: Belief, rows: Examples) -> tuple[Belief, np.ndarray]:
         """Each expert's posterior, and the log of the likelihood that it gave these labels beforehand."""

@@ -3,7 +3,6 @@
 Each period an expert's parameters decay towards 0 and gain noise, as in an Ornstein-Uhlenbeck process.
 """
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +14,22 @@ from adats_jax.numerics.softmax import log_softmax, softmax
 from adats_jax.runtime.records import float32
 
 # These were set on the development streams of docs/results.md.
-_MEMORIES = (0.7, 0.95, 0.995)  # The share of a parameter that lasts from one period to the next.
-_DEVIATIONS = (0.4, 2.5)  # Of a class's bias, in the long run.
-_SLOPE_DEVIATION = 0.3  # As a share of that.
-_FROZEN_WEIGHT = 0.5  # To start with. The experts share the rest.
+_LASTING, _FLEETING = 0.995, 0.7  # The share of a parameter that is left after a period. Only biases may be fleeting.
+# Long-run deviations of the slope, a class's bias, and its coefficient for a component: without features, and with.
+_NARROW = (0.12, 0.4, 0), (0.12, 0.4, 0.12)
+_MIDDLING = (0.3, 1.0, 0), (0.3, 1.0, 0.3)
+_WIDE = (0.75, 2.5, 0), (0.15, 1.0, 1.5)
+# Stores hold the experts in this order.
+_EXPERTS = (
+    (_FLEETING, _NARROW),
+    (_FLEETING, _WIDE),
+    (_FLEETING, _MIDDLING),
+    (_LASTING, _MIDDLING),
+    (_LASTING, _NARROW),
+    (_LASTING, _WIDE),
+)
+_CAUTION = 0.15  # Experts with lasting biases shrink their logits by their uncertainty times this (MacKay has 0.39).
+_FROZEN_WEIGHT = 0.4  # To start with. The experts share the rest.
 _RETURNED_WEIGHT = 0.04  # The share that goes back to the starting weights each period (Herbster and Warmuth).
 _LABELS_A_PERIOD = 15  # A period's labels count as this many at most, since its rows share one state of the drift.
 _OFFSET_STEP = 0.3  # The share of a period's missing coverage that is added to the offset (Gibbs and Candès).
@@ -55,21 +66,23 @@ class Learner:
     ) -> None:
         self._projection, self._keeps_class, self._targets = projection, keeps_class, targets
         self._width = 1 if projection is None else 1 + projection.basis.shape[1]
-        self._memories, deviations = np.array(list(itertools.product(_MEMORIES, _DEVIATIONS))).T
-        deviations = np.outer(deviations, [_SLOPE_DEVIATION, 1])
-        self._families = [Family(class_shares, width, deviations) for width in sorted({1, self._width})]
-        experts = len(self._families) * len(deviations)
+        self._memories, deviations = (np.array(column) for column in zip(*_EXPERTS, strict=True))
+        widths = sorted({1, self._width})
+        self._families = [Family(class_shares, width, deviations[:, kind]) for kind, width in enumerate(widths)]
+        experts = len(widths) * len(_EXPERTS)
         weights = np.r_[_FROZEN_WEIGHT, np.full(experts, (1 - _FROZEN_WEIGHT) / experts)]
         self.prior = Learnt(tuple(family.prior for family in self._families), weights, 0 * targets)
 
     def forecast(self, learnt: Learnt, periods: int) -> Learnt:
-        kept = self._memories[:, None, None] ** periods
-        beliefs = tuple(
-            Belief(kept[:, 0] * belief.means, kept**2 * belief.covariances + (1 - kept**2) * prior.covariances)
-            for belief, prior in zip(learnt.beliefs, self.prior.beliefs, strict=True)
-        )
+        beliefs = []
+        for family, belief in zip(self._families, learnt.beliefs, strict=True):
+            kept = np.where(family.is_bias, self._memories[:, None], _LASTING) ** periods
+            both = kept[:, None] * kept[..., None]
+            beliefs.append(
+                Belief(kept * belief.means, both * belief.covariances + (1 - both) * family.prior.covariances)
+            )
         weights = self.prior.weights + (1 - _RETURNED_WEIGHT) ** periods * (learnt.weights - self.prior.weights)
-        return Learnt(beliefs, weights, learnt.offsets)
+        return Learnt(tuple(beliefs), weights, learnt.offsets)
 
     def update(self, learnt: Learnt, rows: Examples, feedback: Feedback) -> Learnt:
         """`learnt` is the forecast for the period of these rows."""
@@ -87,11 +100,12 @@ class Learner:
 
     def mixture(self, learnt: Learnt) -> Mixture:
         """Before any label, all the weight is the frozen calibrator's."""
-        means = [belief.means for belief in learnt.beliefs]
-        coefficients = [
-            family.coefficients(one, self._width) for family, one in zip(self._families, means, strict=True)
-        ]
+        slopes, coefficients = [], []
+        for family, belief in zip(self._families, learnt.beliefs, strict=True):
+            factors = (1 + _CAUTION * (self._memories == _LASTING) * family.uncertainty(belief)) ** -0.5
+            slopes.append(factors * (1 + belief.means[:, 0]) - 1)
+            coefficients.append(family.coefficients(factors[:, None] * belief.means, self._width))
         weights = np.arange(len(learnt.weights)) == 0 if learnt is self.prior else learnt.weights
-        slopes = np.concatenate([one[:, 0] for one in means])
         keeps_class = float32(1) if self._keeps_class else None
-        return Mixture(float32(weights), float32(slopes), np.concatenate(coefficients), self._projection, keeps_class)
+        arrays = weights, np.concatenate(slopes), np.concatenate(coefficients)
+        return Mixture(*map(float32, arrays), projection=self._projection, keeps_class=keeps_class)

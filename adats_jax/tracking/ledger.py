@@ -66,7 +66,7 @@ class Ledger:
             migrate(self._store, version)
         self._load()
         if version != VERSION:
-            self._publish()
+            publishing.publish(self._store, self._replay, self.frozen, self.settings, keeps_probabilities=True)
 
     def _publish(self) -> None:
         publishing.publish(self._store, self._replay, self.frozen, self.settings)

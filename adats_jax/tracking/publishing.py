@@ -45,8 +45,10 @@ def _recent_answers(store: Store) -> Arrays | None:
     return answers
 
 
-def publish(store: Store, replay: Replay, frozen: Frozen, settings: Settings) -> None:
-    """Store the calibrator for the period after the newest."""
+def publish(
+    store: Store, replay: Replay, frozen: Frozen, settings: Settings, keeps_probabilities: bool = False
+) -> None:
+    """Store the calibrator for the period after the newest. After a migration, only its thresholds are new."""
     learnt, staleness, recent = replay.learner.prior, 1, None
     mixture, account = replay.learner.mixture(learnt), "Tracked, with no labels yet."
     if checkpoints := store.periods_in("checkpoints"):
@@ -54,6 +56,8 @@ def publish(store: Store, replay: Replay, frozen: Frozen, settings: Settings) ->
         learnt = replay.forecast(checkpoints[-1], newest, 1)
         staleness += store.periods_between(checkpoints[-1], newest)
         mixture = replay.learner.mixture(learnt)
+        if keeps_probabilities:
+            mixture = replay.mixture(store.serving(store.newest_serving()))
         recent = _recent_probabilities(store, mixture) if store.kept_periods() else None
         account = f"Tracked with late labels; the original fit has {mixture.weights[0]:.0%} of the weight."
     thresholds = tracked_thresholds(recent, learnt.offsets[0], settings.coverage, _recent_answers(store))
