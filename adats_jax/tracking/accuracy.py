@@ -1,97 +1,114 @@
 """Each period's accuracy, from its own labels and from those of the periods around it.
 
-Accuracy is the frozen mean confidence plus a residual. The residual is a Gaussian process over periods: a part that
-fades with some memory, and a part of each period's own. Its size, memory and own share are not known, so a Kalman
-smoother runs for each of a grid of them, and the results are averaged by their likelihood.
+The log-odds of accuracy are those of the frozen mean confidence, plus a shift. The shift has a lasting part, which
+wanders and now and then jumps, and a part of each period's own, which now and then is large. That is a hidden Markov
+model on a grid of shifts. How restless the parts are is not known, so a few models are averaged by their likelihood.
 """
 
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import expit, logit
 
-from adats_jax.monitoring.rates import ERRORS_FOR_95_PERCENT, UNREPRESENTED_ERROR
+from adats_jax.monitoring.rates import ERRORS_FOR_95_PERCENT, UNREPRESENTED_ERROR, interval
 from adats_jax.numerics.softmax import softmax
 from adats_jax.tracking.summary import PeriodSummary
 
-# From no drift at all to drift that takes a classifier to chance.
-_SIZES, _MEMORIES, _OWN_SHARES = np.geomspace(0.005, 0.4, 10), (0.5, 0.8, 0.93, 0.98, 0.997), (0.01, 0.1, 0.3, 0.7)
-_OUTLIER_ERRORS = 3.0  # In standard errors. Chance gives that once in 370 periods.
+_STEP = 0.125
+_SHIFTS = np.arange(-6, 3, _STEP)
+_MANY_LABELS = 300  # They place a shift more finely than the grid, and need no help from other periods.
+# These were set on the development streams of docs/results.md. Deviations are in log-odds.
+_WANDERING, _JUMP_CHANCES, _OWN_DEVIATIONS = 0.1, (0.01, 0.08), (0.15, 0.4, 0.8)
+_LARGE_DEVIATION, _LARGE_CHANCE = 1.5, 0.06  # The first is that of a jump too.
 
 
-def _smooth(observed: np.ndarray, noise: np.ndarray, extra: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the variance of each period's residual. `extra` is added to the variance of its own part."""
-    size, memory, own_share = np.array(list(itertools.product(_SIZES, _MEMORIES, _OWN_SHARES))).T
-    lasting = size**2 * (1 - own_share)
-    own, observed, noise = size**2 * own_share + extra[:, None], observed[:, None], noise[:, None]
-
-    means, variances, log_likelihood = np.zeros_like(own), np.zeros_like(own), np.zeros_like(size)
-    mean, variance = 0 * size, lasting
-    for step, total_noise in enumerate(own + noise):
-        mean, variance = memory * mean, memory**2 * variance + (1 - memory**2) * lasting
-        total, error = variance + total_noise, observed[step] - mean
-        if np.isfinite(noise[step, 0]):
-            log_likelihood -= 0.5 * (np.log(total) + error**2 / total)
-        means[step], variances[step] = mean, variance = (
-            mean + variance / total * error,
-            variance * (1 - variance / total),
-        )
-    for step in reversed(range(len(own) - 1)):
-        ahead = memory**2 * variances[step] + (1 - memory**2) * lasting
-        gain = memory * variances[step] / ahead
-        means[step] += gain * (means[step + 1] - memory * means[step])
-        variances[step] += gain**2 * (variances[step + 1] - ahead)
-
-    trust = own / (own + noise)  # In a period's own labels, for its own part.
-    means, variances = means + trust * (observed - means), (1 - trust) ** 2 * variances + (1 - trust) * own
-    weights = softmax(log_likelihood)
-    mean = means @ weights
-    return mean, (variances + np.square(means - mean[:, None])) @ weights
+def _spread(deviation: float) -> np.ndarray:
+    """From each shift, the chances of the shifts after a Gaussian step."""
+    chances = np.exp(-np.square(_SHIFTS - _SHIFTS[:, None]) / (2 * deviation**2))
+    return chances / chances.sum(axis=1, keepdims=True)
 
 
-def _smoothed_residuals(summaries: Sequence[PeriodSummary]) -> tuple[np.ndarray, np.ndarray]:
-    observed, before, extra = np.array(
-        [(one.residual or 0, one.confidence_before, one.outcome_variance) for one in summaries]
-    ).T
-    per_spread = np.array([np.inf if one.residual is None else one.noise for one in summaries])
-    # Labels vary most at an accuracy of a half. A first pass takes that, and finds the accuracy for the second.
-    rough = (before + _smooth(observed, per_spread / 4, extra)[0]).clip(0, 1)
-    noise = per_spread * np.minimum(rough * (1 - rough) + per_spread, 1 / 4)
-    means, variances = _smooth(observed, noise, extra)
-    # Smoothing would flatten one bad day. So a period far from what the others predict is let stand on its own.
-    # Without its own labels, a period's error is its error with them over this.
-    left_out = (1 - variances / (noise + 1e-12)).clip(0.1, 1)
-    is_outlier = np.square(observed - means) > _OUTLIER_ERRORS**2 * (noise + 1e-12) * left_out
-    if is_outlier.any():
-        means, variances = _smooth(observed, noise, extra + is_outlier * np.square((observed - means) / left_out))
-    return means, variances + _lasting_noise(summaries, noise)
+_LARGE = _spread(_LARGE_DEVIATION)
+_AFRESH = _LARGE[np.searchsorted(_SHIFTS, 0)]
+_TRANSITIONS = np.array([(1 - jump) * _spread(_WANDERING) + jump * _AFRESH for jump in _JUMP_CHANCES])
 
 
-def _lasting_noise(summaries: Sequence[PeriodSummary], noise: np.ndarray) -> np.ndarray:
+def _own_parts(summary: PeriodSummary) -> np.ndarray:
+    """For each of `_OWN_DEVIATIONS`: from the lasting shift to the period's. Few rows add luck of their own."""
+    luck = summary.outcome_variance / (summary.confidence_before * (1 - summary.confidence_before) + 0.01) ** 2
+    usual = np.array([_spread((deviation**2 + luck) ** 0.5) for deviation in _OWN_DEVIATIONS])
+    return (1 - _LARGE_CHANCE) * usual + _LARGE_CHANCE * _LARGE
+
+
+def _likelihoods(summary: PeriodSummary, rates: np.ndarray) -> np.ndarray:
+    """Binomial, for as many independent labels as the period's are worth."""
+    if summary.residual is None:
+        return np.ones(len(rates))
+    seen = np.clip(summary.confidence_before + summary.residual, 0, 1)
+    return softmax((seen * np.log(rates) + (1 - seen) * np.log1p(-rates)) / max(summary.noise, 1 / _MANY_LABELS))
+
+
+def _posteriors(summaries: Sequence[PeriodSummary], rates: np.ndarray) -> np.ndarray:
+    """The chances of each period's shifts, by forward-backward. A belief is (jump chances, own parts, shifts)."""
+    likelihoods = list(map(_likelihoods, summaries, rates))
+    belief = np.tile(_AFRESH, (len(_TRANSITIONS), len(_OWN_DEVIATIONS), 1))
+    forecasts, log_evidence = [], np.zeros(belief.shape[:2])
+    for summary, likelihood in zip(summaries, likelihoods, strict=True):
+        forecasts.append(belief)
+        belief = belief * (_own_parts(summary) @ likelihood + 1e-30)
+        log_evidence += np.log(total := belief.sum(axis=-1))
+        belief = belief / total[..., None] @ _TRANSITIONS
+    weights = softmax(log_evidence.ravel()).reshape(log_evidence.shape)
+    later, posteriors = np.ones(belief.shape), []
+    for summary, likelihood, forecast in reversed(list(zip(summaries, likelihoods, forecasts, strict=True))):
+        own_parts = _own_parts(summary)
+        joint = ((forecast * later)[:, :, None] @ own_parts)[:, :, 0] * likelihood
+        posteriors.append(np.einsum("to,tos->s", weights / joint.sum(axis=-1), joint))
+        later = later * (own_parts @ likelihood + 1e-30) @ _TRANSITIONS.transpose(0, 2, 1)
+        later /= later.sum(axis=-1, keepdims=True)
+    return np.array(posteriors[::-1])
+
+
+def _among_represented(summaries: Sequence[PeriodSummary]) -> np.ndarray:
+    """For each period: its accuracy, and the ends of a 95% interval, were all its rows like the labelled ones."""
+    confidence = np.clip([one.confidence_before for one in summaries], 0.005, 0.995)
+    rates, figures = expit(logit(confidence)[:, None] + _SHIFTS), []
+    for summary, own, chances in zip(summaries, rates, _posteriors(summaries, rates), strict=True):
+        if summary.residual is not None and summary.noise < 1 / _MANY_LABELS:
+            seen = summary.confidence_before + summary.residual
+            figures.append([seen, *interval(seen, summary.noise, 1.0)])
+            continue
+        low, high = np.interp([0.025, 0.975], np.cumsum(chances) - chances / 2, own)
+        # Log-odds never reach an end, but a period's rows may all be right.
+        figures.append([chances @ own, low - 1 / summary.rows, high + 1 / summary.rows])
+    return np.array(figures).T
+
+
+def _lasting_errors(summaries: Sequence[PeriodSummary]) -> np.ndarray:
     """If the same groups are labelled period after period, their quirks do not average out."""
-    labelled = np.flatnonzero(np.isfinite(noise))
-    sketches = [set(summaries[step].group_sketch) for step in labelled]
+    labelled = {step: one for step, one in enumerate(summaries) if one.residual is not None}
+    sketches = (set(one.group_sketch) for one in labelled.values())
     returning = [len(now & before) / len(now) for before, now in itertools.pairwise(sketches) if now]
     if not returning:
-        return np.zeros(len(noise))
-    return np.mean(returning) * np.interp(range(len(noise)), labelled, noise[labelled])
+        return np.zeros(len(summaries))
+    noise = np.interp(range(len(summaries)), list(labelled), [one.noise for one in labelled.values()])
+    return np.sqrt(np.mean(returning) * noise / 4)
 
 
 def estimate_accuracies(summaries: Sequence[PeriodSummary]) -> list[tuple[float, tuple[float, float]]]:
     """Each period's accuracy, and a 95% interval. Neither goes beyond what the rows without a label allow."""
-    residuals, variances = _smoothed_residuals(summaries)
-    rows, labelled, correct, before, after, represented = np.array(
-        [
-            (one.rows, one.labelled, one.correct, one.confidence_before, one.confidence_after, one.represented)
-            for one in summaries
-        ]
+    middles, lows, highs = _among_represented(summaries)
+    rows, labelled, correct, after, represented = np.array(
+        [(one.rows, one.labelled, one.correct, one.confidence_after, one.represented) for one in summaries]
     ).T
     # A period without labels is taken to be as well represented as its neighbours.
     steps, known = np.arange(len(rows)), np.flatnonzero(represented)
-    represented = np.interp(steps, known, represented[known]) if len(known) else represented
-    estimates = represented * (before + residuals) + (1 - represented) * after
-    reach = ERRORS_FOR_95_PERCENT * np.hypot(represented * np.sqrt(variances), (1 - represented) * UNREPRESENTED_ERROR)
+    represented = np.interp(steps, known, represented[known]) if len(known) else np.ones(len(rows))
+    estimates = represented * middles + (1 - represented) * after
+    more = ERRORS_FOR_95_PERCENT * np.hypot((1 - represented) * UNREPRESENTED_ERROR, _lasting_errors(summaries))
+    lows = estimates - np.hypot(represented * (middles - lows), more)
+    highs = estimates + np.hypot(represented * (highs - middles), more)
     least, most = correct / rows, (correct + rows - labelled) / rows
-    estimates = estimates.clip(least, most)
-    lows, highs = (estimates - reach).clip(least, most), (estimates + reach).clip(least, most)
-    return list(zip(estimates.tolist(), zip(lows.tolist(), highs.tolist(), strict=True), strict=True))
+    estimates, lows, highs = np.clip([estimates if len(known) else after, lows, highs], least, most).tolist()
+    return list(zip(estimates, zip(lows, highs, strict=True), strict=True))

@@ -23,7 +23,7 @@ _LEAST_BIAS = 0.1  # In log-odds. Learning a smaller one costs under 0.3% of NLL
 # The rest are in nats, and were set on the development streams of docs/results.md.
 _STRATA_COST = 10.0  # One for each rate that choosing rows by their scores has to fit.
 _LEAST_SWITCH_COST, _MOST_SWITCH_COST = 1.0, 4.0  # Of labels' turning unfair, or fair. It grows with the record.
-_PERIOD_COST = 0.02  # So that a period with no evidence either way is trusted.
+_PERIOD_COST, _SETTLED_COST = 0.1, 0.5  # Of doubting a period; and one whose late labels should have come by now.
 
 
 class Suspicion(NamedTuple):
@@ -69,7 +69,7 @@ def _suspect_runs(evidence: np.ndarray) -> np.ndarray:
     """The likeliest account of which periods' labels are unfair (Viterbi). A few labels tell only in a run."""
     switch = min(_LEAST_SWITCH_COST + np.log(len(evidence)), _MOST_SWITCH_COST)
     leads, lead = [], -switch  # That of the best account which ends unfair, over the best which ends fair.
-    for own in evidence - _PERIOD_COST:
+    for own in evidence:
         leads.append(lead + own)
         lead = np.clip(leads[-1], -switch, switch)
     is_unfair, needed = [], 0.0
@@ -124,7 +124,8 @@ def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
     arrivals[:, 1] = np.searchsorted(moments, arrivals[:, 1], "right") - born[arrivals[:, 0]]
     settled, late = _settling_age(arrivals, ages, np.array(design_effects))
 
-    changed, is_unfair = set(), _suspect_runs(np.array(evidence))
+    costs = np.where((settled > 0) & (ages >= settled), _SETTLED_COST, _PERIOD_COST)
+    changed, is_unfair = set(), _suspect_runs(evidence - costs)
     for place, period in enumerate(periods):
         waiting = None
         if ages[place] < settled:

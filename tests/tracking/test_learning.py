@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
-from adats_jax.tracking.experts import Examples, Family
+from adats_jax.monitoring.experts import Examples, Family
 from scipy import optimize
 from scipy.special import log_softmax
 
@@ -14,10 +14,10 @@ LOGITS, FEATURES, LABELS = period(np.random.default_rng(5), 2000)
 
 
 def test_an_update_finds_the_mode_and_curvature_of_the_posterior():
-    rng, family = np.random.default_rng(0), Family(np.ones(3), 2)
+    rng, family = np.random.default_rng(0), Family(np.ones(3), 2, np.array([[0.75, 2.5, 0.75]]))
     logs, covariates = log_softmax(LOGITS[:200], axis=1), np.float32(np.c_[np.ones(200), FEATURES[:200, 3]])
     targets, weights = np.eye(3, dtype="f4")[np.maximum(LABELS[:200], np.arange(200) % 3)], rng.random(200)
-    belief = family.update(family.prior, Examples(logs, covariates, targets, weights))
+    belief, _ = family.update(family.prior, Examples(logs, covariates, targets, weights))
 
     def loss(parameters):
         scaled = (1 + parameters[0]) * logs + covariates @ parameters[1:].reshape(3, 2).T
