@@ -96,13 +96,12 @@ def _unreached_shares(adapted: State, batch: Batch, found: Detection) -> str:
     )
 
 
-def _afresh(state: State, reference: Reference, batch: Batch, found: Detection) -> tuple[np.ndarray, np.ndarray]:
-    """The sample's probabilities as they are served, and as they would be after `adapt`."""
-    if batch.sample.features is not None and not state.scaler.uses_features:  # Then `adapt` does not see them.
-        unseen = dataclasses.replace(batch.sample, features=None)
-        found = detect_drift(reference, unseen, found.class_shares if found.shares_are_known else None)
-    fresh = dataclasses.replace(state, adjustment=_adjustment(state, reference, batch, found))
-    return _probabilities(state, batch.sample), _probabilities(fresh, batch.sample)
+def _as_adapt_sees(state: State, reference: Reference, batch: Batch, found: Detection) -> Detection:
+    """It ignores features that the method does not use."""
+    if batch.sample.features is None or state.scaler.uses_features:
+        return found
+    unseen = dataclasses.replace(batch.sample, features=None)
+    return detect_drift(reference, unseen, found.class_shares if found.shares_are_known else None)
 
 
 def _judge(state: State, reference: Reference, batch: Batch, found: Detection) -> Judgement:
@@ -113,9 +112,13 @@ def _judge(state: State, reference: Reference, batch: Batch, found: Detection) -
     fit: Any = "tracked" if state.tracked is not None else "original" if adjustment is None else "adapted"
     would_adapt = False
     if fit == "adapted" or (fit == "original" and (found.kind != "none" or found.features_broken)):
-        served, due = _afresh(given, reference, batch, found)
+        as_adapt_sees = _as_adapt_sees(given, reference, batch, found)
+        fresh = dataclasses.replace(given, adjustment=_adjustment(given, reference, batch, as_adapt_sees))
+        served, due = (_probabilities(one, batch.sample) for one in (given, fresh))
         weights = batch.sample.row_weights
-        would_adapt = bool(np.average(np.abs(served - due).sum(axis=1) / 2, weights=weights) > _LEAST_CHANGE)
+        change = np.average(np.abs(served - due).sum(axis=1) / 2, weights=weights)
+        # Without the features, `adapt` may take moved inputs for other shares.
+        would_adapt = bool(change > _LEAST_CHANGE) and (as_adapt_sees.kind == found.kind or batch.labelled is not None)
         served_nll, due_nll = (-weights @ (due * np.log(one + 1e-12)).sum(axis=1) for one in (served, due))
         # If it was adapted to such rows with labels, those showed more than these rows can.
         knew_more = batch.labelled is None and adjustment and adjustment.labelled_kind == KINDS.index(found.kind)

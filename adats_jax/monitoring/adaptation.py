@@ -13,7 +13,7 @@ from adats_jax.monitoring.batch import Batch
 from adats_jax.monitoring.detection import KINDS, Detection
 from adats_jax.monitoring.experts import ANCHOR_WEIGHT, Examples, Family
 from adats_jax.monitoring.label_shift import restoring_weights
-from adats_jax.monitoring.labelled import labels_show_harm, representation
+from adats_jax.monitoring.labelled import accuracy_from_labels, labels_show_harm, representation
 from adats_jax.monitoring.reference import Reference
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.matching import matching_factor
@@ -23,6 +23,7 @@ from adats_jax.runtime.records import AnyArray, float32, weights_record
 _TEMPERATURES, _BISECTIONS = (0.25, 16.0), 12  # The range searched, and enough steps to find T to 0.1%.
 # Labels choose among priors with these deviations, from next to no change to a large one.
 _SLOPE_DEVIATIONS, _BIAS_DEVIATIONS = (0.03, 0.15, 0.5), (0.001, 0.3, 1.0, 2.5)
+_TRUSTED_WIDTH = 0.1  # An accuracy whose interval is this wide counts as much as the confidence that was learnt.
 _ABSENT_BIAS = -1e4  # For a class whose share is given as 0. No logit outweighs it, and files hold finite numbers only.
 
 
@@ -150,4 +151,9 @@ def fit_adjustment(
     more, learnt = _learn_from_labels(reference, batch, logs_of, keeps_class)
     if not keeps_class:
         bias = float32(temperature * learnt + (0 if bias is None else bias))
-    return Adjustment(float32(temperature * more), bias, fallback, float32(KINDS.index(kind)))
+    temperature *= more
+    if keeps_class:  # The likeliest temperature can leave confidence off accuracy, with no bias to make up for it.
+        logs, (accuracy, (low, high)) = logs_of(sample), accuracy_from_labels(batch, reference)
+        trust = 1 / (1 + ((high - low) / _TRUSTED_WIDTH) ** 2)
+        temperature *= _temperature_for(logs, sample, trust * accuracy + (1 - trust) * _mean_confidence(logs, sample))
+    return Adjustment(float32(temperature), bias, fallback, float32(KINDS.index(kind)))

@@ -58,6 +58,7 @@ def feature_drift(
     posterior: np.ndarray,
     reference_variance: float,
     logit_drift: float,
+    class_drift: float,
 ) -> tuple[float, bool]:
     """How far the features have moved, and whether they no longer belong with the logits."""
     assert sample.groups is not None
@@ -66,11 +67,11 @@ def feature_drift(
         return 0.0, False
     measurements = covariate_shift.feature_measurements(*project(reference.projection, sample.features))
     residual_drift = test.drift(measurements, posterior, weights, reference_variance)
-    # A table's rows may move to where its columns relate otherwise to the logits. Those then move too.
-    can_tell = reference.projection.is_embedding or logit_drift < 1
-    is_broken = can_tell and test.has_lost_correlation(measurements, posterior, weights, sample.groups)
+    is_broken = test.has_lost_correlation(measurements, posterior, weights, sample.groups)
     if logit_drift < 1 and residual_drift > _FEATURES_ALONE:
         is_broken |= test.distance(measurements, posterior, weights) > _FEATURES_ALONE_DISTANCE
+    # A table's rows may move to where its columns are far off, or relate otherwise to the logits. Those then move too.
+    is_broken &= reference.projection.is_embedding or max(logit_drift, class_drift) < 1
     constant_drift = covariate_shift.constant_column_drift(
         reference.projection, sample.features, weights, float(reference.effective_size)
     )
@@ -95,9 +96,11 @@ def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: 
         )
     else:
         unexplained = 0.0
-    of_features, features_broken = feature_drift(reference, sample, posterior, reference_variance, logit_drift)
-
     class_drift = _class_drift(reference, corrected, weights, old_shares)
+    of_features, features_broken = feature_drift(
+        reference, sample, posterior, reference_variance, logit_drift, class_drift
+    )
+
     inputs_moved = max(logit_drift, unexplained, 0 if features_broken else of_features) > 1
     return Detection(
         kind="inputs" if inputs_moved else "classes" if class_drift > 1 else "none",

@@ -185,8 +185,8 @@ def detect_in_labels(reference: LabelReference, sample: ClassifierOutputs) -> tu
     logit_drift = reference.logit_test.drift(
         log_odds[:, np.asarray(reference.columns, int)], posterior, weights, variance
     )
-    of_features, is_broken = feature_drift(reference, sample, posterior, variance, logit_drift)
     class_drift = float(_label_drift(reference, corrected[..., 1], weights).max())
+    of_features, is_broken = feature_drift(reference, sample, posterior, variance, logit_drift, class_drift)
     input_drift = max(logit_drift, of_features)
     found = Detection(
         kind="inputs" if input_drift > 1 or is_broken else "classes" if class_drift > 1 else "none",

@@ -75,13 +75,17 @@ def _among_represented(summaries: Sequence[PeriodSummary]) -> np.ndarray:
     confidence = np.clip([one.confidence_before for one in summaries], 0.005, 0.995)
     rates, figures = expit(logit(confidence)[:, None] + _SHIFTS), []
     for summary, own, chances in zip(summaries, rates, _posteriors(summaries, rates), strict=True):
-        if summary.residual is not None and summary.noise < 1 / _MANY_LABELS:
-            seen = summary.confidence_before + summary.residual
-            figures.append([seen, *interval(seen, summary.noise, 1.0)])
-            continue
         low, high = np.interp([0.025, 0.975], np.cumsum(chances) - chances / 2, own)
         # Log-odds never reach an end, but a period's rows may all be right.
-        figures.append([chances @ own, low - 1 / summary.rows, high + 1 / summary.rows])
+        found = [chances @ own, low - 1 / summary.rows, high + 1 / summary.rows]
+        if summary.residual is not None:
+            seen = summary.confidence_before + summary.residual
+            ends = interval(seen, summary.noise, 1.0)
+            if summary.noise < 1 / _MANY_LABELS:
+                found = [seen, *ends]
+            elif summary.is_contradicted:  # Calm neighbours must not explain a bad day away.
+                found = np.clip(found, *ends).tolist()
+        figures.append(found)
     return np.array(figures).T
 
 
