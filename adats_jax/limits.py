@@ -9,6 +9,7 @@ DEFAULT_COVERAGE = 0.9  # Of a tracker's sets.
 DEFAULT_RECALL = 0.9  # Of its flags.
 KEPT_DAYS = 180  # By default a tracker keeps a row for this long: chargebacks and claims take months.
 KEPT_PERIODS = 48  # And it keeps this many periods, however old: four years of months.
+LABELS_TO_CERTIFY = 2000  # A tracker's `accept` rests on the newest so many. With no mistake, they certify 99.8%.
 POOLED_PERIODS = 14  # A tracker judges a segment by the labels of two weeks of days; one seldom has enough.
 MAX_SEGMENTS = 1000  # Each is resampled for its intervals, and a column with more values is seldom a category.
 MAX_FLAGGED_CLASSES = 1024  # Each class has a table of thresholds for `flag`, from its own pass over the rows.

@@ -8,16 +8,22 @@ import numpy as np
 
 from adats_jax.calibrators import drift
 from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.flags import Flags
 from adats_jax.calibrators.inference import make_predictor
 from adats_jax.calibrators.methods import METHODS
 from adats_jax.calibrators.summary import SummaryLeaves
+from adats_jax.calibrators.thresholds import Thresholds
 from adats_jax.calibrators.tracked import Tracked
+from adats_jax.calibrators.tracked_tables import tracked_flags, tracked_thresholds
 from adats_jax.inputs.rows import UncheckedRows
 from adats_jax.monitoring.detection import Detection
 from adats_jax.monitoring.label_shift import reweighted
+from adats_jax.monitoring.mixture import Mixture
 from adats_jax.monitoring.reference import component_deviations
 from adats_jax.numerics.projection import Projection
 from adats_jax.runtime.records import float32
+
+Arrays = dict[str, np.ndarray]
 
 
 class Served(NamedTuple):
@@ -35,7 +41,6 @@ class Frozen:
     def __init__(self, calibrator: Calibrator) -> None:
         state = calibrator._state
         self.reference = jax.device_get(state.require_reference("tracking")[0])
-        self.has_flags = state.flags is not None
         if state.tracked is not None:
             summary = SummaryLeaves.of(dataclasses.replace(state.summary.read(), adaptation=""))
             state = dataclasses.replace(state, tracked=None, summary=summary)
@@ -59,7 +64,26 @@ class Frozen:
         corrected = reweighted(probabilities, np.asarray(self.reference.class_weights))
         return [probabilities, corrected] if self.calibrator.keeps_class else [probabilities]
 
-    def extended(self, part: Tracked, account: str) -> Calibrator:
+    def tables(
+        self, recent: np.ndarray | None, answers: Arrays | None, offsets: np.ndarray, coverage: float, recall: float
+    ) -> tuple[Arrays, np.ndarray]:
+        """A tracker's thresholds by name, from recent probabilities; and each class's at the recall, or else NaN."""
+        thresholds = tracked_thresholds(recent, offsets[0], coverage, answers)
+        tables = {f"thresholds/{name}": column for name, column in vars(thresholds).items() if column is not None}
+        at_recall = np.full(self.schema.num_classes, np.nan, np.float32)
+        if self._state.flags is not None:
+            flags = tracked_flags(recent, offsets[1:], recall)
+            tables |= {f"flags/{name}": column for name, column in vars(flags).items()}
+            at_recall = at_recall if recent is None else np.asarray(flags.for_recall(recall))
+        return tables, at_recall
+
+    def extended(self, mixture: Mixture, tables: Arrays, coverage: float, recall: float, account: str) -> Calibrator:
+        def columns(prefix: str) -> Arrays:
+            return {name.removeprefix(prefix): column for name, column in tables.items() if name.startswith(prefix)}
+
+        part = Tracked(mixture, Thresholds(**columns("thresholds/")), float32(coverage))
+        if flags := columns("flags/"):
+            part = dataclasses.replace(part, recall=float32(recall), flags=Flags(**flags))
         summary = SummaryLeaves.of(dataclasses.replace(self._state.summary.read(), adaptation=account))
         return Calibrator(dataclasses.replace(self._state, tracked=part, summary=summary).on_device())
 

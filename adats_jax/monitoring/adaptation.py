@@ -116,7 +116,7 @@ def _learn_from_labels(
     priors = itertools.product(_SLOPE_DEVIATIONS, _BIAS_DEVIATIONS[:1] if keeps_class else _BIAS_DEVIATIONS)
     family = Family(np.asarray(reference.class_shares), 1, np.array(list(priors)))
     belief, evidence = family.update(family.prior, Examples(logs, np.ones((len(logs), 1), "f4"), targets, weights))
-    parameters = softmax(evidence) @ belief.means
+    parameters = np.asarray(softmax(evidence)) @ belief.means
     temperature = 1 / np.clip(1 + parameters[0], 1 / _TEMPERATURES[1], 1 / _TEMPERATURES[0])
     return temperature, temperature * family.coefficients(parameters[None], 1)[0, 0]
 

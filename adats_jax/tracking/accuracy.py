@@ -9,10 +9,9 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import expit, logit, softmax
 
 from adats_jax.monitoring.rates import ERRORS_FOR_95_PERCENT, UNREPRESENTED_ERROR, interval
-from adats_jax.numerics.softmax import softmax
 from adats_jax.tracking.summary import PeriodSummary
 
 _STEP = 0.125
@@ -46,7 +45,8 @@ def _likelihoods(summary: PeriodSummary, rates: np.ndarray) -> np.ndarray:
     if summary.residual is None:
         return np.ones(len(rates))
     seen = np.clip(summary.confidence_before + summary.residual, 0, 1)
-    return softmax((seen * np.log(rates) + (1 - seen) * np.log1p(-rates)) / max(summary.noise, 1 / _MANY_LABELS))
+    of_one_label = seen * np.log(rates) + (1 - seen) * np.log1p(-rates)
+    return softmax(of_one_label / max(summary.noise, 1 / _MANY_LABELS))
 
 
 def _posteriors(summaries: Sequence[PeriodSummary], rates: np.ndarray) -> np.ndarray:

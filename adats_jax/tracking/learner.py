@@ -107,5 +107,10 @@ class Learner:
             coefficients.append(family.coefficients(factors[:, None] * belief.means, self._width))
         weights = np.arange(len(learnt.weights)) == 0 if learnt is self.prior else learnt.weights
         keeps_class = float32(1) if self._keeps_class else None
-        arrays = weights, np.concatenate(slopes), np.concatenate(coefficients)
-        return Mixture(*map(float32, arrays), projection=self._projection, keeps_class=keeps_class)
+        return Mixture(
+            float32(weights),
+            float32(np.concatenate(slopes)),
+            np.concatenate(coefficients),
+            self._projection,
+            keeps_class,
+        )

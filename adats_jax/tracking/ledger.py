@@ -51,7 +51,7 @@ class Ledger:
             with self._writing():
                 self._create_or_migrate(new)
         # Serving has a connection of its own, so that it does not wait for another thread's write.
-        self._reader = folder and Store(folder / STORE_FILE)
+        self._reader = None if folder is None else Store(folder / STORE_FILE)
 
     def _load(self) -> None:
         self.settings = self._store.settings()

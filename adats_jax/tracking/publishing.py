@@ -1,19 +1,16 @@
 """From what has been learnt to the calibrator that serves the next rows, and its file."""
 
 import contextlib
-import dataclasses
 from pathlib import Path
 
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.flags import Flags
-from adats_jax.calibrators.thresholds import Thresholds
-from adats_jax.calibrators.tracked import Tracked
 from adats_jax.calibrators.tracking import Frozen
+from adats_jax.limits import LABELS_TO_CERTIFY
 from adats_jax.monitoring.mixture import Mixture
 from adats_jax.runtime.records import float32
-from adats_jax.tracking.decisions import LABELS_TO_CERTIFY, tracked_flags, tracked_thresholds
+from adats_jax.tracking.period_rows import unit_codes
 from adats_jax.tracking.replay import SERVED_FIELDS, Replay
 from adats_jax.tracking.store import Arrays, Settings, Store, joined
 
@@ -42,7 +39,7 @@ def _recent_answers(store: Store) -> Arrays | None:
         answers = own if answers is None else joined(answers, own)
         if len(answers["correct"]) >= LABELS_TO_CERTIFY:
             break
-    return answers
+    return answers and answers | {"units": unit_codes(answers["groups"])}
 
 
 def publish(
@@ -60,30 +57,18 @@ def publish(
             mixture = replay.mixture(store.serving(store.newest_serving()))
         recent = _recent_probabilities(store, mixture) if store.kept_periods() else None
         account = f"Tracked with late labels; the original fit has {mixture.weights[0]:.0%} of the weight."
-    thresholds = tracked_thresholds(recent, learnt.offsets[0], settings.coverage, _recent_answers(store))
-    tables = {f"thresholds/{name}": column for name, column in vars(thresholds).items() if column is not None}
+    tables, flag_thresholds = frozen.tables(
+        recent, _recent_answers(store), learnt.offsets, settings.coverage, settings.recall
+    )
     arrays = {name: getattr(mixture, name) for name in SERVED_FIELDS}
-    arrays |= {"staleness": np.array(staleness), "offsets": learnt.offsets}
-    arrays["flag_thresholds"] = np.full(frozen.schema.num_classes, np.nan, np.float32)
-    if frozen.has_flags:
-        flags = tracked_flags(recent, learnt.offsets[1:], settings.recall)
-        tables |= {f"flags/{name}": column for name, column in vars(flags).items()}
-        if recent is not None:
-            arrays["flag_thresholds"] = np.asarray(flags.for_recall(settings.recall))
+    arrays |= {"staleness": np.array(staleness), "offsets": learnt.offsets, "flag_thresholds": flag_thresholds}
     store.add_serving(account, arrays, tables)
 
 
 def published(store: Store, replay: Replay, frozen: Frozen, settings: Settings) -> Calibrator:
     account, tables = store.newest_thresholds()
-
-    def columns(prefix: str) -> Arrays:
-        return {name.removeprefix(prefix): column for name, column in tables.items() if name.startswith(prefix)}
-
     mixture = replay.mixture(store.serving(store.newest_serving()))
-    part = Tracked(mixture, Thresholds(**columns("thresholds/")), float32(settings.coverage))
-    if frozen.has_flags:
-        part = dataclasses.replace(part, recall=float32(settings.recall), flags=Flags(**columns("flags/")))
-    return frozen.extended(part, account)
+    return frozen.extended(mixture, tables, settings.coverage, settings.recall, account)
 
 
 def staged_file(folder: Path, serving: int) -> Path:

@@ -13,13 +13,13 @@ import numpy as np
 from adats_jax.calibrators.tracking import Frozen
 from adats_jax.errors import warn
 from adats_jax.inputs.periods import Period
+from adats_jax.limits import LABELS_TO_CERTIFY
 from adats_jax.monitoring.experts import Belief, Examples, component_count
 from adats_jax.monitoring.mixture import Mixture, floored
 from adats_jax.monitoring.selection import WELL_REPRESENTED, LabelSample
 from adats_jax.numerics.softmax import softmax
 from adats_jax.runtime.records import float32
 from adats_jax.tracking import settling
-from adats_jax.tracking.decisions import LABELS_TO_CERTIFY
 from adats_jax.tracking.label_weights import LabelWeights, asked_alone, learning_weights, weigh_labels, with_propensity
 from adats_jax.tracking.learner import Feedback, Learner, Learnt, served_log_likelihoods
 from adats_jax.tracking.period_rows import PeriodRows, read_period

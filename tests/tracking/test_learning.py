@@ -2,11 +2,11 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
-from adats_jax.monitoring.experts import Examples, Family
 from scipy import optimize
 from scipy.special import log_softmax
 
 import adats_jax
+from adats_jax.monitoring.experts import Examples, Family
 from tests.classifiers import fitted, outputs
 from tests.tracking.streams import frozen, frozen_on_rare_positives, period, rare_positives, serve
 

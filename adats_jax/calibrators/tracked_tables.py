@@ -14,14 +14,12 @@ from adats_jax.calibrators.thresholds import (
     cuts_between,
     lower_bound,
 )
-from adats_jax.limits import MIN_ROWS_IN_A_MEAN
+from adats_jax.limits import LABELS_TO_CERTIFY, MIN_ROWS_IN_A_MEAN
 from adats_jax.runtime.chunks import pad_rows
 from adats_jax.runtime.records import float32
-from adats_jax.tracking.period_rows import unit_codes
-from adats_jax.tracking.store import Arrays
 
-MIN_LABELS_TO_CERTIFY, LABELS_TO_CERTIFY = 200, 2000  # With no mistake, they certify accuracies of 98.5% and 99.8%.
-_ENTRIES = 1024  # Room for the means of twice `LABELS_TO_CERTIFY` rows.
+_MIN_LABELS_TO_CERTIFY = 200  # With no mistake, they certify an accuracy of 98.5%.
+_ENTRIES = LABELS_TO_CERTIFY // 2  # Room for the means of twice that many rows.
 _FLAG_VALUES, _MIN_CANDIDATES, _MAX_CANDIDATES = 2**14, 32, 256  # For all classes, and for each.
 
 
@@ -48,14 +46,14 @@ def _set_columns(probabilities: np.ndarray, offset: float, coverage: float) -> l
 
 
 def tracked_thresholds(
-    probabilities: np.ndarray | None, offset: float, coverage: float, answers: Arrays | None
+    probabilities: np.ndarray | None, offset: float, coverage: float, answers: dict[str, np.ndarray] | None
 ) -> Thresholds:
     """`answers` are the newest labelled rows, as they were served. What there is no ground for stays 0."""
     score = promised = confidence = accuracy = nothing = np.zeros(_ENTRIES, np.float32)
     if probabilities is not None:
         score, promised = map(float32, _set_columns(probabilities, offset, coverage))
-    if answers is not None and len(answers["correct"]) >= MIN_LABELS_TO_CERTIFY:
-        rows = answers["confidence"], answers["correct"], answers["weights"], unit_codes(answers["groups"])
+    if answers is not None and len(answers["correct"]) >= _MIN_LABELS_TO_CERTIFY:
+        rows = answers["confidence"], answers["correct"], answers["weights"], answers["units"]
         confidence, accuracy = (pad_rows(float32(one), _ENTRIES) for one in accept_table(*rows, MIN_ROWS_IN_A_MEAN))
     return Thresholds(score, nothing, promised, nothing, confidence, accuracy)
 
