@@ -1,8 +1,8 @@
 """The tracker on classifiers served over time, and its cost.
 
-python -m benchmarks.tracking [FOLDER] [--parts streams,accuracy,unlabelled,cost] [--peer]
+python -m benchmarks.tracking [FOLDER ...] [--parts streams,troubles,accuracy,unlabelled,cost] [--peer]
 
-Each classifier in FOLDER has calibration.npz, and stream.npz with a `period` from 0 for each row. `cost` makes up its
+Each classifier in a FOLDER has calibration.npz, and stream.npz with a `period` from 0 for each row. `cost` makes up its
 rows. --peer adds NannyML's estimate of accuracy, after `pip install nannyml statsmodels`.
 """
 
@@ -33,9 +33,10 @@ from benchmarks.measuring import (
     take,
 )
 
-_COVERAGE, _WINDOW, _SEEDS = 0.9, 8, 3
+_COVERAGE, _RECALL, _WINDOW, _SEEDS = 0.9, 0.9, 8, 3
+_LATER_BY = 3  # Periods, for the class that is labelled late.
 _SETTINGS = {"10% of labels, 1 period late": (0.1, 1), "all labels, 4 periods late": (1.0, 4)}
-_PERIOD_ROWS, _COST_PERIODS, _AROUND = 10_000, (50, 500), 10
+_PERIOD_ROWS, _SEGMENTS, _COST_PERIODS, _AROUND = 10_000, 7, (50, 500), 10
 
 
 class Stream(NamedTuple):
@@ -61,6 +62,20 @@ class Stream(NamedTuple):
     def accuracies(self) -> np.ndarray:
         return np.array([self.correct[rows].mean() for rows in self.periods])
 
+    @property
+    def frozen_nll(self) -> float:
+        return self.nll(self.frozen.predict_proba(**inputs(self.rows)))
+
+    def recall(self, flagged: Any) -> float:
+        return flagged[self.rows["labels"] == 1].mean()
+
+
+class Served(NamedTuple):
+    nll: float
+    coverage: float
+    recall: float  # Of class 1.
+    history: list[dict[str, Any]]
+
 
 def prepare(splits: dict[str, Arrays], method: str, shuffle: bool = False) -> Stream:
     """`shuffle` deals the calibration rows and the stream's afresh, so that nothing drifts."""
@@ -75,17 +90,23 @@ def prepare(splits: dict[str, Arrays], method: str, shuffle: bool = False) -> St
     return Stream(calibration, rows, periods, frozen, one_temperature(calibration)(rows))
 
 
-def tracked(stream: Stream, share: float, delay: int, seed: int) -> tuple[float, float, list[dict[str, Any]]]:
-    """The NLL and the coverage as served, and the history. No label comes before its row has been served."""
-    tracker, known, labels = adats.Tracker(stream.frozen, _COVERAGE), stream.known(share, seed), stream.rows["labels"]
+def tracked(stream: Stream, share: float, delay: int, seed: int, late_class: int | None = None) -> Served:
+    """No label comes before its row has been served."""
+    tracker, labels = adats.Tracker(stream.frozen, _COVERAGE, recall=_RECALL), stream.rows["labels"].astype(int)
+    due = np.full(len(labels), -1)
+    for step, known in enumerate(stream.known(share, seed)):
+        due[known] = step + delay + _LATER_BY * (labels[known] == late_class)
     served, sets = np.zeros_like(stream.baseline), np.zeros(stream.baseline.shape, bool)
+    flagged = np.zeros(len(labels), bool)
     for step, now in enumerate(stream.periods):
-        if step >= delay:
-            tracker.label(known[step - delay], labels[known[step - delay]])
+        tracker.label(np.flatnonzero(due == step), labels[due == step])
         rows, calibrator = inputs(take(stream.rows, now)), tracker.calibrator
-        served[now], sets[now] = calibrator.predict_proba(**rows), calibrator.predict_set(**rows, coverage=_COVERAGE)
+        served[now], sets[now] = calibrator.predict_proba(**rows), calibrator.predict_set(**rows)
+        flagged[now] = calibrator.flag(**rows, positive=1)
         tracker.observe(**rows, ids=now, period=step)
-    return stream.nll(served), sets[np.arange(len(sets)), labels.astype(int)].mean(), tracker.history()
+    return Served(
+        stream.nll(served), sets[np.arange(len(sets)), labels].mean(), stream.recall(flagged), tracker.history()
+    )
 
 
 def sliding_platt(stream: Stream, share: float, delay: int, seed: int) -> float:
@@ -113,25 +134,39 @@ def _print_with_mean(title: str, header: list[str], formats: list[str], figures:
 
 def streams(sets: dict[str, dict[str, Arrays]]) -> None:
     header = ["frozen", "Platt on a window", "tracker", "tracker from `adats`", "shuffled, against frozen"]
-    header += ["coverage: frozen", "tracker"]
+    header += ["coverage: frozen", "tracker", "recall: frozen", "tracker"]
     for setting, (share, delay) in _SETTINGS.items():
         figures = {}
         for name, splits in sets.items():
             fused, kept = prepare(splits, "adats-fused"), prepare(splits, "adats")
             shuffled = prepare(splits, "adats-fused", shuffle=True)
-            (nll, coverage), (kept_nll, _), (shuffled_nll, _) = (
-                np.mean([tracked(one, share, delay, seed)[:2] for seed in range(_SEEDS if share < 1 else 1)], axis=0)
+            (nll, coverage, recall), (kept_nll, _, _), (shuffled_nll, _, _) = (
+                np.mean([tracked(one, share, delay, seed)[:3] for seed in range(_SEEDS if share < 1 else 1)], axis=0)
                 for one in (fused, kept, shuffled)
             )
             platt = np.mean([sliding_platt(fused, share, delay, seed) for seed in range(_SEEDS)])
-            frozen, frozen_shuffled = (
-                one.nll(one.frozen.predict_proba(**inputs(one.rows))) for one in (fused, shuffled)
-            )
+            recalled = fused.recall(fused.frozen.flag(**inputs(fused.rows), recall=_RECALL, positive=1))
             frozen_sets = fused.frozen.predict_set(**inputs(fused.rows), coverage=_COVERAGE)
             covered = frozen_sets[np.arange(len(frozen_sets)), fused.rows["labels"].astype(int)].mean()
-            ratios = np.array([frozen, platt, nll, kept_nll]) / fused.nll(fused.baseline)
-            figures[name] = [*ratios, shuffled_nll / frozen_shuffled, covered, coverage]
-        _print_with_mean(f"NLL against one frozen temperature: {setting}", header, [".3f"] * 5 + [".1%"] * 2, figures)
+            ratios = np.array([fused.frozen_nll, platt, nll, kept_nll]) / fused.nll(fused.baseline)
+            figures[name] = [*ratios, shuffled_nll / shuffled.frozen_nll, covered, coverage, recalled, recall]
+        _print_with_mean(f"NLL against one frozen temperature: {setting}", header, [".3f"] * 5 + [".1%"] * 4, figures)
+
+
+def troubles(sets: dict[str, dict[str, Arrays]]) -> None:
+    figures = {}
+    for name, splits in sets.items():
+        stream, shuffled = prepare(splits, "adats-fused"), prepare(splits, "adats-fused", shuffle=True)
+        few = [tracked(stream, 0.01, 1, seed) for seed in range(_SEEDS)]
+        lows, highs = np.array([[one["accuracy_interval"] for one in run.history] for run in few]).transpose(2, 0, 1)
+        holds = (lows <= stream.accuracies) & (stream.accuracies <= highs)
+        figures[name] = [max(run.nll for run in few) / stream.frozen_nll, holds.mean(), 100 * (highs - lows).mean()]
+        for one, late_class in ((shuffled, 0), (shuffled, 1), (stream, 0)):
+            worst = max(tracked(one, 0.1, 1, seed, late_class).nll for seed in range(_SEEDS))
+            figures[name].append(worst / one.frozen_nll)
+    header = ["1% of labels", "its interval holds", "width", "shuffled, class 0 late", "class 1", "drift, class 0 late"]
+    formats = [".3f", ".1%", ".0f", ".3f", ".3f", ".3f"]
+    _print_with_mean(f"NLL against the frozen calibrator: the worst of {_SEEDS} draws", header, formats, figures)
 
 
 def nannyml_accuracies(stream: Stream) -> np.ndarray:
@@ -165,7 +200,7 @@ def accuracy(sets: dict[str, dict[str, Arrays]], peer: bool) -> None:
         stream, runs = prepare(splits, "adats-fused"), []
         truth = stream.accuracies
         for seed in range(_SEEDS):
-            history = tracked(stream, 0.1, 1, seed)[2]
+            history = tracked(stream, 0.1, 1, seed).history
             estimates, intervals = (
                 np.array([one[key] for one in history]) for key in ("accuracy", "accuracy_interval")
             )
@@ -183,20 +218,21 @@ def unlabelled(sets: dict[str, dict[str, Arrays]]) -> None:
     figures = {}
     for name, splits in sets.items():
         ratios = []
-        for stream in (prepare(splits, "adats"), prepare(splits, "adats-fused")):
+        bare = {part: {role: rows[role] for role in rows if role != "features"} for part, rows in splits.items()}
+        for stream in (prepare(bare, "auto"), prepare(splits, "adats"), prepare(splits, "adats-fused")):
             batches, adapted = [inputs(take(stream.rows, rows)) for rows in stream.periods], stream.baseline.copy()
             for rows, batch in zip(stream.periods, batches, strict=True):
                 adapted[rows] = stream.frozen.adapt(**batch).predict_proba(**batch)
-            ratios.append(stream.nll(adapted) / stream.nll(stream.frozen.predict_proba(**inputs(stream.rows))))
+            ratios.append(stream.nll(adapted) / stream.frozen_nll)
         drifts = [stream.frozen.monitor(**batch) for batch in batches]
         misses = [
             not one.accuracy_interval[0] <= truth <= one.accuracy_interval[1]
             for one, truth in zip(drifts, stream.accuracies, strict=True)
         ]
         figures[name] = [*ratios, np.mean([not one.has_estimate for one in drifts]), np.mean(misses)]
-    header = ["`adapt`: `adats`", "`adats-fused`", "`monitor` cannot estimate", "its interval misses"]
+    header = ["`adapt`: no features", "`adats`", "`adats-fused`", "`monitor` cannot estimate", "its interval misses"]
     _print_with_mean(
-        "Without labels: NLL against frozen, and shares of periods", header, [".3f", ".3f", ".0%", ".0%"], figures
+        "Without labels: NLL against frozen, and shares of periods", header, [".3f"] * 3 + [".0%"] * 2, figures
     )
 
 
@@ -212,33 +248,46 @@ def period_costs() -> list[list[str]]:
             now["logits"][:, 0] += 3 * np.sin(period / 10)
             ids = period * _PERIOD_ROWS + np.arange(_PERIOD_ROWS)
             labelling = seconds(functools.partial(tracker.label, *due))
-            times.append(labelling + seconds(functools.partial(tracker.observe, **inputs(now), ids=ids, period=period)))
+            observe = functools.partial(tracker.observe, **inputs(now), ids=ids, period=period, by=ids % _SEGMENTS)
+            times.append(labelling + seconds(observe))
             due = ids[::10], now["labels"][::10]
             if period in _COST_PERIODS:
                 predicting = median_seconds(functools.partial(calibrator.predict_proba, **inputs(now)), _AROUND)
                 taken, size = np.median(times[-_AROUND:]), Path(folder, "tracker.sqlite").stat().st_size
                 figures = f"{taken:.2f}", f"{taken / predicting:.1f}", f"{peak_gibibytes():.2f}", f"{size / 2**20:.0f}"
-                rows.append([str(period), *figures])
+                rows.append([str(period), *figures, f"{1000 * median_seconds(tracker.history, 3) / period:.1f}"])
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--parts", default="streams,accuracy,unlabelled,cost")
+    parser.add_argument("folders", type=Path, nargs="*")
+    parser.add_argument("--parts", default="streams,troubles,accuracy,unlabelled,cost")
     parser.add_argument("--peer", action="store_true")
     flags = parser.parse_args()
-    parts, sets = flags.parts.split(","), read_sets(flags.folder) if flags.folder else {}
+    parts = flags.parts.split(",")
+    sets = {name: splits for one in flags.folders for name, splits in read_sets(one).items() if "stream" in splits}
     if "streams" in parts and sets:
         streams(sets)
+    if "troubles" in parts and sets:
+        troubles(sets)
     if "accuracy" in parts and sets:
         accuracy(sets, flags.peer)
     if "unlabelled" in parts and sets:
         unlabelled(sets)
     if "cost" in parts:
-        header = ["period", "seconds", "against predicting its rows", "peak GiB", "store, MiB"]
+        header = [
+            "period",
+            "seconds",
+            "against predicting its rows",
+            "peak GiB",
+            "store, MiB",
+            "`history`, ms a period",
+        ]
         print_table(
-            f"A period of {_PERIOD_ROWS:,} rows, 10 classes and 64 features", header, in_new_process(period_costs)
+            f"A period of {_PERIOD_ROWS:,} rows, {_SEGMENTS} segments, 10 classes and 64 features",
+            header,
+            in_new_process(period_costs),
         )
 
 

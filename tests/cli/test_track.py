@@ -95,3 +95,36 @@ def test_a_mistake_gets_one_message_and_changes_nothing(adats, arguments, messag
     OUTCOMES.to_csv("late.csv")
     status, _, errors = track(adats, *arguments.split())
     assert status == 2 and message in errors and counts(adats) == []
+
+
+def test_a_period_with_a_mistaken_later_date_hides_no_drift_and_can_be_removed(adats):
+    ROWS.assign(logit_0=LOGITS[:, 0], key=range(300)).to_parquet("calm.parquet")
+    assert track(adats, "--rows", "calm.parquet", "--period", "2026-05-03", "--fail-on-drift")[0] == 0
+    assert track(adats, "--rows", "rows.parquet", "--period", "2026-03-05", "--fail-on-drift")[0] == 3
+    assert track(adats, "--remove", "2026-05-03")[:2] == (0, "Removed 300 rows.\n")
+    assert counts(adats) == [("2026-03-05", 300, 0)]
+
+
+def test_groups_widen_the_intervals(adats):
+    ROWS.assign(user=np.arange(300) // 10).to_parquet("rows.parquet")
+    OUTCOMES.assign(outcome=np.array(NAMES)[LOGITS.argmax(axis=1)][::2]).to_csv("late.csv")
+    widths = []
+    for folder, groups in (("alone", []), ("grouped", ["--groups", "user"])):
+        job = "--start", "model.adats", "--rows", "rows.parquet", "--id", "key", "--outcomes", "late.csv", "--json"
+        (record,) = json.loads(adats("track", folder, *job, "--labels", "outcome", *groups)[1])
+        widths.append(np.ptp(record["coverage_interval"]))
+    assert widths[1] > 1.2 * widths[0]
+
+
+@pytest.mark.parametrize("ids", [["=1+1", "'=1+1"], [b"\xfe" * 16, b"\xff" * 16], np.uint64([2**64 - 1, 2**64 - 2])])
+@pytest.mark.parametrize("review", ["review.parquet", "review.csv"])
+def test_like_ids_in_parquet_stay_apart_through_a_review(adats, ids, review):
+    ROWS[:2].assign(key=ids).to_parquet("rows.parquet")
+    assert "2 new rows" in track(adats, "--rows", "rows.parquet", "--ask", 2, "-o", review)[1]
+    if review.endswith("csv"):
+        Path(review).write_text(Path(review).read_text().replace(",\n", ",cat\n"))
+    else:
+        pd.read_parquet(review).assign(outcome="cat").to_parquet(review)
+    _, output, errors = track(adats, "--outcomes", review)
+    is_ambiguous = review.endswith("csv") and isinstance(ids[0], str)
+    assert "may be either" in errors if is_ambiguous else "2 new or corrected" in output

@@ -51,7 +51,7 @@ def test_monitor_tells_what_moved(variant):
 
 def test_if_nothing_moved_nothing_changes_even_after_an_earlier_adaptation():
     calibrator = fitted("adats")
-    adapted = calibrator.adapt(MOVED.logits, MOVED.features)
+    adapted = calibrator.adapt(SKEWED.logits, SKEWED.features)
     assert nll(adapted, TEST) != nll(calibrator, TEST)
     again = adapted.adapt(TEST.logits, TEST.features)
     assert again.summary == calibrator.summary and nll(again, TEST) == nll(calibrator, TEST)

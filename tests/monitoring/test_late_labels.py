@@ -63,6 +63,30 @@ def test_a_table_that_drifts_unseen_by_the_logits_is_not_broken_and_gets_no_esti
     assert "cannot be estimated" in str(drifted) and frozen().monitor(logits, features).has_estimate
 
 
+def test_a_table_whose_rows_moved_is_left_alone_and_adapt_is_advised_only_where_it_acts():
+    logits, features, labels = period(np.random.default_rng(1), 3000, sharpness=0.5)
+    rows = [array[np.abs(features[:, 0]) < 0.5] for array in (logits, features)]
+    drift = frozen().monitor(*rows)
+    assert drift.kind == "inputs" and "adapt" not in drift.advice
+    np.testing.assert_allclose(frozen().adapt(*rows).predict_proba(*rows), frozen().predict_proba(*rows), atol=1e-6)
+    assert "Use adapt" in frozen().monitor(*rows, labels=labels[np.abs(features[:, 0]) < 0.5]).advice
+
+
+def test_labels_that_show_the_calibrator_to_be_behind_the_classifier_are_drift():
+    """What the calibrator learnt of a feature has ceased to hold. Accuracy and the class counts hardly show that."""
+    logits, features, labels = period(np.random.default_rng(0), 3000, tilt=0.5)
+    calibrator = adats_jax.fit(logits, labels, features)
+    for tilt, kind in ((0.5, "none"), (0, "labels")):
+        logits, features, labels = period(np.random.default_rng(1), 3000, tilt=tilt)
+        assert calibrator.monitor(logits, features, labels=labels).kind == kind
+
+
+def test_a_class_bias_that_was_always_there_is_no_drift():
+    logits, _, labels = period(np.random.default_rng(0), 8000, bias=1.5)
+    calibrator = adats_jax.fit(logits[:4000], labels[:4000], method="temperature")
+    assert calibrator.monitor(logits[4000:], labels=labels[4000:]).kind == "none"
+
+
 def test_monitor_judges_the_calibrator_that_it_is_given(adats):
     of_one_class = [array[TEST.labels == 0] for array in TEST[::2]]
     adapted = fitted("adats-fused").adapt(*of_one_class)
@@ -119,15 +143,14 @@ def test_evaluate_scores_the_rows_that_have_a_label_and_counts_them(adats, suffi
 
 @needs_shared
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bank-lgbm", "weather-mlp"])
+@pytest.mark.parametrize("name", ["streams/bank-lgbm", "streams/weather-mlp", "later/housing-forest"])
 def test_real_drift_is_not_called_breakage_and_adapting_costs_little(name):
-    calibration, stream = (
-        dict(np.load(SHARED / "streams" / name / f"{part}.npz")) for part in ("calibration", "stream")
-    )
-    calibrator, totals = fit(**calibration), np.zeros(2)
+    calibration, stream = (dict(np.load(SHARED / name / f"{part}.npz")) for part in ("calibration", "stream"))
+    calibrator, totals = adats_jax.fit(**{"logits": None} | calibration), np.zeros(2)
     for step in np.unique(stream["period"]):
-        logits, features, labels = (stream[role][stream["period"] == step] for role in ("logits", "features", "labels"))
-        assert not calibrator.monitor(logits, features).features_broken
-        both = calibrator.adapt(logits, features), calibrator
-        totals += [adats_jax.evaluate(one.predict_proba(logits, features), labels)["nll"] for one in both]
+        rows = {role: values[stream["period"] == step] for role, values in stream.items() if role != "period"}
+        labels = rows.pop("labels")
+        assert not calibrator.monitor(**rows).features_broken
+        both = calibrator.adapt(**rows), calibrator
+        totals += [adats_jax.evaluate(one.predict_proba(**rows), labels)["nll"] for one in both]
     assert totals[0] < 1.02 * totals[1]

@@ -1,5 +1,6 @@
 """Made-up classifiers served over time."""
 
+import collections
 import functools
 from typing import NamedTuple
 
@@ -31,26 +32,37 @@ class Run(NamedTuple):
     nll_ratio: float  # As served, against the frozen calibrator.
     coverage: float
     accuracies: np.ndarray
+    coverages: np.ndarray
+    recall: float  # Of class 1.
 
 
-def serve(drift, periods=12, share=0.3, delay=1, seed=0, method="adats-fused", choose=None, **options):
-    """`drift` gives the arguments of `period` for each step. `choose` may give the chance of each row's label."""
+def serve(drift, periods=12, share=0.3, delay=1, seed=0, method="adats-fused", choose=None, copies=1, **options):
+    """`drift` gives the arguments of `period` for each step. `choose` may give the chance of each row's label.
+
+    `delay` may be a function that gives each row's. With `copies`, each user sends so many like rows.
+    """
     rng, parent = np.random.default_rng([1, seed]), frozen(method)
-    tracker, due, totals, accuracies = adats_jax.Tracker(parent, **options), [], [], []
+    tracker, due, figures = adats_jax.Tracker(parent, **options), collections.defaultdict(list), []
     for step in range(periods):
-        if step >= delay:
-            tracker.label(*due[step - delay])
-        logits, features, labels = period(rng, **drift(step))
+        if due[step]:
+            ids, given, chances = map(np.concatenate, zip(*due[step], strict=True))
+            tracker.label(ids, given, None if choose is None else chances)
+        logits, features, labels = (np.repeat(array, copies, axis=0) for array in period(rng, **drift(step)))
         rows, calibrator = np.arange(len(labels)), tracker.calibrator
         nll = [-np.log(one.predict_proba(logits, features)[rows, labels]).mean() for one in (calibrator, parent)]
-        totals.append([*nll, calibrator.predict_set(logits, features, coverage=0.9)[rows, labels].mean()])
-        accuracies.append(np.mean(logits.argmax(axis=1) == labels))
-        tracker.observe(logits, features, ids=10**6 * step + rows, period=step)
+        coverage = calibrator.predict_set(logits, features)[rows, labels].mean()
+        caught = calibrator.flag(logits, features, positive=1)[labels == 1]
+        figures.append([*nll, coverage, np.mean(logits.argmax(axis=1) == labels), caught.sum(), len(caught)])
+        ids = 10**6 * step + rows
+        tracker.observe(logits, features, ids=ids, period=step, groups=ids // copies if copies > 1 else None)
         chance = np.full(len(rows), share) if choose is None else choose(logits, labels)
-        known = rng.random(len(rows)) < chance
-        due.append((10**6 * step + rows[known], labels[known], None if choose is None else chance[known]))
-    served, unchanged, coverage = np.mean(totals, axis=0)
-    return Run(tracker, served / unchanged, coverage, np.array(accuracies))
+        known = np.repeat(rng.random(len(rows) // copies), copies) < chance
+        delays = delay(rng, labels) if callable(delay) else np.full(len(rows), delay)
+        for late in np.unique(delays[known]):
+            due[step + late].append([array[known & (delays == late)] for array in (ids, labels, chance)])
+    served, unchanged, coverages, accuracies, caught, positives = np.transpose(figures)
+    recall = caught.sum() / positives.sum()
+    return Run(tracker, served.sum() / unchanged.sum(), coverages.mean(), accuracies, coverages, recall)
 
 
 def rare_positives(rng, rows):

@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import numpy as np
 import onnxruntime
@@ -68,6 +70,7 @@ def test_its_calibrator_saves_exports_and_compiles_once(method, tmp_path):
             calibrator.predict_proba(*rows),
             calibrator.predict_set(*rows, coverage=0.9),
             calibrator.accept(*rows, accuracy=0.7),
+            calibrator.flag(*rows, positive=1),
         ]
 
     before = answers(adats_jax.Tracker(frozen(method)).calibrator)
@@ -75,9 +78,10 @@ def test_its_calibrator_saves_exports_and_compiles_once(method, tmp_path):
     calibrator = adats_jax.load(tmp_path / "tracked.adats")
     after = answers(calibrator)
     assert len(traces) == 1 and np.abs(after[0] - before[0]).max() > 0.1 and not after[0][::3, 1].any()
-    calibrator.export_onnx(tmp_path / "model.onnx", coverage=0.9, accuracy=0.7)
+    calibrator.export_onnx(tmp_path / "model.onnx", coverage=0.9, accuracy=0.7, recall=0.9, positive=1)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    served = session.run(["probabilities", "prediction_set", "accepted"], {"logits": logits, "features": FEATURES[:50]})
+    names = ["probabilities", "prediction_set", "accepted", "flagged"]
+    served = session.run(names, {"logits": logits, "features": FEATURES[:50]})
     for ours, theirs in zip(after, served, strict=True):
         np.testing.assert_allclose(theirs, ours, atol=1e-4)
     with pytest.warns(adats_jax.CalibrationWarning, match="holds a coverage of 0.9"):
@@ -198,3 +202,26 @@ def test_accept_follows_the_labels_as_they_were_served():
     assert rates[0] < 0.55 and rates[1] >= 0.6
     with pytest.warns(adats_jax.CalibrationWarning, match="tracker's labels can promise"):
         assert calibrator.threshold(0.99) == np.inf
+
+
+def test_every_decision_follows_the_drift_at_the_trackers_own_targets():
+    calibrator = serve(lambda step: {"sharpness": 0.4, "bias": 1}, 10, 1.0, coverage=0.8, recall=0.8).tracker.calibrator
+    logits, features, labels = period(np.random.default_rng(9), 10_000, sharpness=0.4, bias=1)
+    is_label = labels[:, None] == np.arange(3)
+    with warnings.catch_warnings(action="error"):
+        assert calibrator.predict_set(logits, features)[is_label].mean() == pytest.approx(0.8, abs=0.04)
+        assert calibrator.flag(logits, features, positive=0)[labels == 0].mean() == pytest.approx(0.8, abs=0.05)
+        assert 0.06 < calibrator.flag(logits, features, share=0.1, positive=0).mean() < 0.11
+        by_class = calibrator.predict_set(logits, features, per_class=True)
+    assert ((by_class & is_label).sum(axis=0) / is_label.sum(axis=0)).min() > 0.74
+    with pytest.warns(adats_jax.CalibrationWarning, match="precision is what its probabilities expect"):
+        flagged = calibrator.flag(logits, features, precision=0.7, positive=0)
+    assert np.mean(labels[flagged] == 0) == pytest.approx(0.7, abs=0.04)
+
+
+def test_a_few_labels_give_coverage_a_wide_interval():
+    tracker, covered = adats_jax.Tracker(frozen()), np.flatnonzero(LOGITS.argmax(axis=1) == LABELS)
+    tracker.observe(LOGITS, FEATURES, ids=range(2000), period=0)
+    tracker.label(covered[:8], LABELS[covered[:8]])
+    low, high = tracker.history()[0]["coverage_interval"]
+    assert low < 0.7 and high > 0.95
