@@ -80,8 +80,9 @@ def history_verdict(history: History, coverage: float) -> list[str]:
     verdict = [
         f"In period {last['period']} the classifier's accuracy was about {last['accuracy']:.1%} (95% interval "
         f"{low:.1%} to {high:.1%}). {_MOVED[last['drift']]}",
-        f"{len(scored):,} of {len(history):,} periods have labels that count, and {labels:,} have come in all. By those, "
-        f"NLL as served was {after:.3f}, against {before:.3f} for the original fit.{_coverage_so_far(history, coverage)}",
+        f"{len(scored):,} of {len(history):,} periods have labels that count; {labels:,} have come in all. "
+        f"By those that count, NLL as served was {after:.3f}, against {before:.3f} for the original fit."
+        + _coverage_so_far(history, coverage),
         *_waiting(history),
     ]
     if scored[-1] is not last and scored[-1]["drift"] == "labels":

@@ -22,7 +22,7 @@ _WINDOW = 400  # The newest labelled periods are judged; over a year of days.
 _LEAST_BIAS = 0.1  # In log-odds. Learning a smaller one costs under 0.3% of NLL.
 # The rest are in nats, and were set on the development streams of docs/results.md.
 _STRATA_COST = 10.0  # One for each rate that choosing rows by their scores has to fit.
-_LEAST_SWITCH_COST, _MOST_SWITCH_COST = 1.0, 4.0  # Of labels' turning unfair, or fair. It grows with the record.
+_LEAST_SWITCH_COST, _MOST_SWITCH_COST = 2.0, 4.0  # Of labels' turning unfair, or fair. It grows with the record.
 _PERIOD_COST, _SETTLED_COST = 0.1, 0.5  # Of doubting a period; and one whose late labels should have come by now.
 
 
@@ -67,7 +67,7 @@ def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights) 
 
 def _suspect_runs(evidence: np.ndarray) -> np.ndarray:
     """The likeliest account of which periods' labels are unfair (Viterbi). A few labels tell only in a run."""
-    switch = min(_LEAST_SWITCH_COST + np.log(len(evidence)), _MOST_SWITCH_COST)
+    switch = min(_LEAST_SWITCH_COST + np.log(len(evidence)) / 2, _MOST_SWITCH_COST)
     leads, lead = [], -switch  # That of the best account which ends unfair, over the best which ends fair.
     for own in evidence:
         leads.append(lead + own)

@@ -205,7 +205,9 @@ def test_accept_follows_the_labels_as_they_were_served():
 
 
 def test_every_decision_follows_the_drift_at_the_trackers_own_targets():
-    calibrator = serve(lambda step: {"sharpness": 0.4, "bias": 1}, 10, 1.0, coverage=0.8, recall=0.8).tracker.calibrator
+    calibrator = serve(
+        lambda step: {"sharpness": 0.4, "bias": 1, "rows": 1000}, 8, coverage=0.8, recall=0.8
+    ).tracker.calibrator
     logits, features, labels = period(np.random.default_rng(9), 10_000, sharpness=0.4, bias=1)
     is_label = labels[:, None] == np.arange(3)
     with warnings.catch_warnings(action="error"):

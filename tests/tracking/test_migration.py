@@ -20,7 +20,7 @@ def opened(version, tmp_path):
 def assert_as_stored(record, stored):
     """Accuracy is not stored, but estimated afresh from what is. The earlier estimate must still be plausible."""
     low, high = record["accuracy_interval"]
-    assert low < stored.pop("accuracy") < high < low + 0.5
+    assert low < stored.pop("accuracy") < high and (high - low < 0.3 or not record["labelled"])
     assert {name: record[name] for name in stored} == pytest.approx(stored, abs=1e-4)
 
 
