@@ -120,16 +120,21 @@ def learn_then_test(seen: np.ndarray, said: np.ndarray, sizes: np.ndarray, start
 
 
 def accept_table(
-    confidence: np.ndarray, correct: np.ndarray, weights: np.ndarray, units: np.ndarray, size: int
+    confidence: np.ndarray,
+    correct: np.ndarray,
+    weights: np.ndarray,
+    units: np.ndarray,
+    size: int,
+    starts: Sequence[float] = (0.5,),
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The `confidence` and `accuracy` of `Thresholds`. The second sequence of tests starts at half of the rows."""
+    """The `confidence` and `accuracy` of `Thresholds`. Sequences of tests also start at these shares of the rows."""
     order = np.argsort(-confidence)
     confidence, correct, weights, units = confidence[order], correct[order], weights[order], units[order]
     cuts, ends = cuts_between(confidence, units, size)
     kept, hits, expected = (np.cumsum(weights * values)[ends] for values in (1, correct, confidence))
-    sizes, half = sizes_when_kept(correct, weights, units, ends), int(np.searchsorted(kept, kept[-1] / 2))
+    sizes, places = sizes_when_kept(correct, weights, units, ends), np.searchsorted(kept / kept[-1], starts)
     # `for_accuracy` takes ROUNDING off a threshold, so it is added here.
-    return cuts + ROUNDING, learn_then_test(hits / kept, expected / kept, sizes, [half])
+    return cuts + ROUNDING, learn_then_test(hits / kept, expected / kept, sizes, places.tolist())
 
 
 def _set_candidates(falling: np.ndarray, units: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

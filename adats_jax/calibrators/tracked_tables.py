@@ -20,6 +20,7 @@ from adats_jax.runtime.records import float32
 
 _MIN_LABELS_TO_CERTIFY = 200  # With no mistake, they certify an accuracy of 98.5%.
 _ENTRIES = LABELS_TO_CERTIFY // 2  # Room for the means of twice that many rows.
+_STARTS = (0.15, 0.5)  # One more than a fit has, since rows that were served before a drift was learnt look the surest.
 _FLAG_VALUES, _MIN_CANDIDATES, _MAX_CANDIDATES = 2**14, 32, 256  # For all classes, and for each.
 
 
@@ -54,7 +55,8 @@ def tracked_thresholds(
         score, promised = map(float32, _set_columns(probabilities, offset, coverage))
     if answers is not None and len(answers["correct"]) >= _MIN_LABELS_TO_CERTIFY:
         rows = answers["confidence"], answers["correct"], answers["weights"], answers["units"]
-        confidence, accuracy = (pad_rows(float32(one), _ENTRIES) for one in accept_table(*rows, MIN_ROWS_IN_A_MEAN))
+        columns = accept_table(*rows, MIN_ROWS_IN_A_MEAN, _STARTS)
+        confidence, accuracy = (pad_rows(float32(column), _ENTRIES) for column in columns)
     return Thresholds(score, nothing, promised, nothing, confidence, accuracy)
 
 

@@ -17,7 +17,7 @@ _MOVED = {
     "none": "Its rows are like the calibration rows.",
     "classes": "Its class shares have moved since calibration.",
     "inputs": "Its inputs have moved since calibration.",
-    "labels": "Its labels contradict the original fit.",
+    "labels": "The labels up to it contradict the original fit.",
 }
 
 
@@ -62,10 +62,10 @@ def _mean(history: History, field: str) -> float | None:
 
 
 def _newest_with_segments(history: History) -> dict[str, Any] | None:
-    """The newest period that has segments and labels, or else just segments. Tiny segments are left out."""
+    """The newest period that has segments and trusted labels, or else just segments. Tiny segments are left out."""
     shown = [one | {"segments": large_enough_to_show(one["segments"])} for one in history if "segments" in one]
     having = [one for one in shown if one["segments"]]
-    return next(reversed([one for one in having if one["labelled"]] or having), None)
+    return next(reversed([one for one in having if one["represented"]] or having), None)
 
 
 def history_verdict(history: History, coverage: float) -> list[str]:
@@ -86,7 +86,7 @@ def history_verdict(history: History, coverage: float) -> list[str]:
         *_waiting(history),
     ]
     if scored[-1] is not last and scored[-1]["drift"] == "labels":
-        verdict.append(f"The newest labels are of period {scored[-1]['period']}. {_MOVED['labels']}")
+        verdict.append(f"The newest labels that count are of period {scored[-1]['period']}. {_MOVED['labels']}")
     if (represented := np.mean([one["represented"] for one in scored])) < WELL_REPRESENTED:
         verdict.append(
             f"The labels stand for only {represented:.0%} of the rows, so little is known of the rest. Label some "

@@ -18,8 +18,8 @@ _STEP = 0.125
 _SHIFTS = np.arange(-6, 3, _STEP)
 _MANY_LABELS = 300  # They place a shift more finely than the grid, and need no help from other periods.
 # These were set on the development streams of docs/results.md. Deviations are in log-odds.
-_WANDERING, _JUMP_CHANCES, _OWN_DEVIATIONS = 0.1, (0.01, 0.08), (0.15, 0.4, 0.8)
-_LARGE_DEVIATION, _LARGE_CHANCE = 1.5, 0.06  # The first is that of a jump too.
+_WANDERING, _JUMP_CHANCES, _OWN_DEVIATIONS = 0.1, (0.005, 0.08), (0.1, 0.4, 0.8)
+_LARGE_DEVIATION, _LARGE_CHANCE = 1.5, 0.04  # The first is that of a jump too.
 
 
 def _spread(deviation: float) -> np.ndarray:

@@ -10,14 +10,17 @@ from adats_jax.inputs.columns import category_key
 from adats_jax.inputs.periods import Period
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import POOLED_PERIODS
+from adats_jax.monitoring.covariate_shift import FALSE_ALARMS
 from adats_jax.monitoring.rates import interval
 from adats_jax.monitoring.segments import CONFIDENCE, judge_segments
 from adats_jax.monitoring.selection import WELL_REPRESENTED
-from adats_jax.numerics.tally import Tally
+from adats_jax.numerics.tally import Tally, errors_by_chance
 from adats_jax.tracking.accuracy import estimate_accuracies
 from adats_jax.tracking.summary import PeriodSummary, tested_columns, whole_period
 
 _SHOWN = ("confidence_before", "confidence_after", "nll_before", "nll_after", "ece_before", "ece_after")
+_ENOUGH_LABELS = 300  # Pooling more would keep the alarm on for long after one bad day.
+_FIT_ERROR = 0.03  # A fit on a thousand rows may miss their accuracy by this much, with no drift.
 
 
 def _coverage(summary: PeriodSummary) -> dict[str, Any]:
@@ -28,9 +31,21 @@ def _coverage(summary: PeriodSummary) -> dict[str, Any]:
     return {"coverage": min(1.0, max(0.0, summary.coverage)), "coverage_interval": ends}
 
 
-def _kind(summary: PeriodSummary, drift: dict[str, Any] | None) -> str | None:
+def _are_contradicted(recent: Sequence[PeriodSummary]) -> bool:
+    """By the last period's labels; or, if those are few, by their accuracy together with that of the ones before."""
+    if recent[-1].residual is None or recent[-1].is_contradicted:
+        return recent[-1].is_contradicted
+    labels = surplus = 0.0
+    for one in reversed(recent):
+        if one.residual is not None and labels < _ENOUGH_LABELS:
+            size = 1 / (one.noise + 4 * one.outcome_variance + 1e-9)
+            labels, surplus = labels + size, surplus + size * one.residual
+    return abs(surplus / labels) > errors_by_chance(FALSE_ALARMS, 1) * (4 * labels) ** -0.5 + _FIT_ERROR
+
+
+def _kind(recent: Sequence[PeriodSummary], drift: dict[str, Any] | None) -> str | None:
     kind = None if drift is None else drift["kind"]
-    return "labels" if kind in (None, "none") and summary.is_contradicted else kind
+    return "labels" if kind in (None, "none") and _are_contradicted(recent) else kind
 
 
 def _records(summaries: Sequence[PeriodSummary]) -> list[dict[str, Any]]:
@@ -91,18 +106,19 @@ def _segment_records(periods: Sequence[dict[str, Any]], schema: Schema) -> list[
 def period_records(periods: Sequence[tuple[Period, Any, Any, str | None]], schema: Schema) -> list[dict[str, Any]]:
     """From each period, its stored summary, its drift and what it waits for."""
     summaries = [whole_period(stored) for _, stored, _, _ in periods]
+    records = _records(summaries)
     segments = _segment_records(_respelled([stored.get("segments", {}) for _, stored, _, _ in periods]), schema)
     return [
         {
             "period": period,
             **record,
             "waiting": waiting,
-            "drift": _kind(summary, drift),
+            "drift": _kind(summaries[max(0, end - 2 * POOLED_PERIODS) : end], drift),
             "input_drift": drift and drift["inputs"],
             "class_drift": drift and drift["classes"],
             **({"segments": own} if own else {}),
         }
-        for (period, _, drift, waiting), summary, record, own in zip(
-            periods, summaries, _records(summaries), segments, strict=True
+        for end, ((period, _, drift, waiting), record, own) in enumerate(
+            zip(periods, records, segments, strict=True), 1
         )
     ]

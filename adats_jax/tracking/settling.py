@@ -129,7 +129,9 @@ def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
     for place, period in enumerate(periods):
         waiting = None
         if ages[place] < settled:
-            waiting = f"labels of {class_phrase(late, class_names)}, which come late: at a period's age of {settled}"
+            waiting = (
+                f"labels of {class_phrase(late, class_names)}, which take {settled} period{'s' * (settled > 1)} to come"
+            )
         elif is_unfair[place]:
             waiting = f"labels of {class_phrase(lacking[place], class_names)}, whose rows seem to have been passed over"
         if waiting != before[place]:

@@ -1,7 +1,5 @@
 import contextlib
 import datetime
-import json
-import shutil
 import sqlite3
 import subprocess
 import sys
@@ -12,7 +10,7 @@ import pytest
 
 import adats_jax
 from adats_jax import CalibrationWarning, InputError, Tracker
-from tests.classifiers import ROOT, fit, multilabel
+from tests.classifiers import fit, multilabel
 from tests.tracking.streams import frozen, period
 
 LOGITS, FEATURES, LABELS = period(np.random.default_rng(3), 600, bias=2)

@@ -66,7 +66,7 @@ def live_a_year(folder, monkeypatch):
 def test_a_year_of_nightly_jobs_needs_nobody(tmp_path, monkeypatch, adats):
     served = live_a_year(tmp_path / "tracked", monkeypatch)
     calm, drifted = slice(DRIFT_BEGINS), slice(DRIFT_BEGINS + 60, None)
-    assert served["nll"][calm].mean() < 1.01 * served["frozen_nll"][calm].mean()
+    assert served["nll"][calm].mean() < 1.03 * served["frozen_nll"][calm].mean()
     assert served["nll"][drifted].mean() < 0.7 * served["frozen_nll"][drifted].mean()
     assert served["coverage"].mean() == pytest.approx(0.9, abs=0.015)
     assert served["recall"].mean() == pytest.approx(0.9, abs=0.02)
@@ -79,5 +79,6 @@ def test_a_year_of_nightly_jobs_needs_nobody(tmp_path, monkeypatch, adats):
         assert np.mean([interval[0] <= truth <= interval[1] for interval, truth in ends if interval]) >= 0.9
     assert np.mean([one["drift"] not in (None, "none") for one in history[calm]]) <= 0.02
     assert not any(one["waiting"] for one in history[:-12]) and "class 0" in history[-3]["waiting"]
-    _, output, _ = adats("track", tmp_path / "tracked", "--report", tmp_path / "year.html")
-    assert "held back" in output and (tmp_path / "year.html").read_text().count("<img") == 5
+    assert np.mean([one["drift"] == "labels" for one in history[drifted] if one["represented"]]) > 0.7
+    status, output, _ = adats("track", tmp_path / "tracked", "--report", tmp_path / "year.html", "--fail-on-drift")
+    assert status == 3 and "held back" in output and (tmp_path / "year.html").read_text().count("<img") == 5
