@@ -20,7 +20,7 @@ from adats_jax.monitoring.accuracy import estimate_accuracy
 from adats_jax.monitoring.adaptation import Adjustment, fit_adjustment
 from adats_jax.monitoring.batch import Batch, BatchSampler
 from adats_jax.monitoring.bias import FALSE_ALARMS, class_phrase, gap_sizes
-from adats_jax.monitoring.detection import KINDS, Detection, detect_drift
+from adats_jax.monitoring.detection import KINDS, Detection, Kind, detect_drift
 from adats_jax.monitoring.drift import Drift, Judgement, describe_drift
 from adats_jax.monitoring.labelled import labels_show_harm
 from adats_jax.monitoring.multilabel import detect_in_labels
@@ -104,30 +104,36 @@ def _as_adapt_sees(state: State, reference: Reference, batch: Batch, found: Dete
     return detect_drift(reference, unseen, found.class_shares if found.shares_are_known else None)
 
 
+def _beside_adapting(state: State, reference: Reference, batch: Batch, found: Detection) -> tuple[bool, bool]:
+    """Whether `adapt` on these rows would rightly change the probabilities; and whether by much of the NLL."""
+    as_adapt_sees = _as_adapt_sees(state, reference, batch, found)
+    fresh = dataclasses.replace(state, adjustment=_adjustment(state, reference, batch, as_adapt_sees))
+    served, due = (_probabilities(one, batch.sample) for one in (state, fresh))
+    weights = batch.sample.row_weights
+    change = np.average(np.abs(served - due).sum(axis=1) / 2, weights=weights)
+    served_nll, due_nll = (-weights @ (due * np.log(one + 1e-12)).sum(axis=1) for one in (served, due))
+    # Without the features, `adapt` may take moved inputs for other shares.
+    is_misled = as_adapt_sees.kind != found.kind and batch.labelled is None
+    return bool(change > _LEAST_CHANGE) and not is_misled, bool(served_nll > (1 + _STALE_LOSS) * due_nll)
+
+
 def _judge(state: State, reference: Reference, batch: Batch, found: Detection) -> Judgement:
     """The rows of `batch` are preprocessed. If they lack features that it needs, one temperature stands in for it."""
     given, adjustment = dataclasses.replace(state, preprocessing=Preprocessing()), state.adjustment
     if batch.sample.features is None and (state.scaler.uses_features or state.model.uses_features):
         given = dataclasses.replace(given, scaler=OneTemperature(reference.temperature), tracked=None)
-    fit: Any = "tracked" if state.tracked is not None else "original" if adjustment is None else "adapted"
-    would_adapt = False
-    if fit == "adapted" or (fit == "original" and (found.kind != "none" or found.features_broken)):
-        as_adapt_sees = _as_adapt_sees(given, reference, batch, found)
-        fresh = dataclasses.replace(given, adjustment=_adjustment(given, reference, batch, as_adapt_sees))
-        served, due = (_probabilities(one, batch.sample) for one in (given, fresh))
-        weights = batch.sample.row_weights
-        change = np.average(np.abs(served - due).sum(axis=1) / 2, weights=weights)
-        # Without the features, `adapt` may take moved inputs for other shares.
-        would_adapt = bool(change > _LEAST_CHANGE) and (as_adapt_sees.kind == found.kind or batch.labelled is not None)
-        served_nll, due_nll = (-weights @ (due * np.log(one + 1e-12)).sum(axis=1) for one in (served, due))
-        # If it was adapted to such rows with labels, those showed more than these rows can.
-        knew_more = batch.labelled is None and adjustment and adjustment.labelled_kind == KINDS.index(found.kind)
-        if fit == "adapted" and not knew_more and served_nll > (1 + _STALE_LOSS) * due_nll:
-            fit = "stale"
     labelled = batch.labelled
     is_contradicted = labelled is not None and labels_show_harm(batch, _probabilities(given, labelled), reference)
-    adapted_to: Any = "inputs" if adjustment is None or adjustment.bias is None else "classes"
-    return Judgement(fit, adapted_to, is_contradicted, would_adapt)
+    if state.tracked is not None:
+        return Judgement("tracked", is_contradicted)
+    if adjustment is None:
+        has_moved = found.kind != "none" or found.features_broken
+        return Judgement("original", is_contradicted, has_moved and _beside_adapting(given, reference, batch, found)[0])
+    would_adapt, is_far_off = _beside_adapting(given, reference, batch, found)
+    # If it was adapted to such rows with labels, those showed more than these rows can.
+    knew_more = labelled is None and adjustment.labelled_kind == KINDS.index(found.kind)
+    adapted_to: Kind = "inputs" if adjustment.bias is None else "classes"
+    return Judgement("stale" if is_far_off and not knew_more else "adapted", is_contradicted, would_adapt, adapted_to)
 
 
 def _monitor_labels(state: State, batch: Batch) -> Drift:
@@ -140,7 +146,7 @@ def _monitor_labels(state: State, batch: Batch) -> Drift:
             yes = _probabilities(dataclasses.replace(state, preprocessing=Preprocessing()), rows)
             probabilities = np.stack([1 - yes, yes], axis=-1)
         is_contradicted = labels_show_harm(batch, probabilities, reference)
-    judged = Judgement("original", "none", is_contradicted, would_adapt=False)
+    judged = Judgement("original", is_contradicted)
     return describe_drift(reference, *detect_in_labels(reference, batch.sample), batch, judged)
 
 

@@ -60,13 +60,19 @@ def tracked_thresholds(
     return Thresholds(score, nothing, promised, nothing, confidence, accuracy)
 
 
-def tracked_flags(probabilities: np.ndarray | None, offsets: np.ndarray, recall: float) -> Flags:
-    """`offsets` has one for each class. Without `probabilities`, all is 0."""
+def tracked_flags(recent: np.ndarray | None, offsets: np.ndarray, recall: float) -> Flags:
+    """`recent` stacks the tracked probabilities, and any others by which a recall must hold too. If None, all is 0.
+
+    `offsets` has one for each class.
+    """
     count = int(np.clip(_FLAG_VALUES // len(offsets), _MIN_CANDIDATES, _MAX_CANDIDATES))
     table = np.zeros((4, len(offsets), count), np.float32)
-    for label, falling in enumerate([] if probabilities is None else -np.sort(-probabilities.T)):
-        thresholds, ends = _candidates(falling, count)
-        hits, flagged = np.cumsum(falling, dtype=np.float64)[ends] + 1e-30, ends + 1
-        share = 1 - lower_bound(1 - flagged / len(falling), len(falling), 1 - CONFIDENCE_LEVEL)
-        table[:, label] = thresholds, hits / flagged, _targets_met(hits / hits[-1], offsets[label], recall), share
+    for label, scores in enumerate([] if recent is None else recent.transpose(2, 0, 1)):
+        scores = scores[:, np.argsort(-scores[0])]
+        rows = scores.shape[1]
+        thresholds, ends = _candidates(scores[0], count)
+        hits, flagged = np.cumsum(scores, axis=1, dtype=np.float64)[:, ends] + 1e-30, ends + 1
+        recalled = _targets_met((hits / hits[:, -1:]).min(axis=0), offsets[label], recall)
+        share = 1 - lower_bound(1 - flagged / rows, rows, 1 - CONFIDENCE_LEVEL)
+        table[:, label] = thresholds, hits[0] / flagged, recalled, share
     return Flags(*table)

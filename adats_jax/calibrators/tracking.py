@@ -67,8 +67,8 @@ class Frozen:
     def tables(
         self, recent: np.ndarray | None, answers: Arrays | None, offsets: np.ndarray, coverage: float, recall: float
     ) -> tuple[Arrays, np.ndarray]:
-        """A tracker's thresholds by name, from recent probabilities; and each class's at the recall, or else NaN."""
-        thresholds = tracked_thresholds(recent, offsets[0], coverage, answers)
+        """A tracker's thresholds by name; and each class's at the recall, or NaN. For `recent`, see `tracked_flags`."""
+        thresholds = tracked_thresholds(None if recent is None else recent[0], offsets[0], coverage, answers)
         tables = {f"thresholds/{name}": column for name, column in vars(thresholds).items() if column is not None}
         at_recall = np.full(self.schema.num_classes, np.nan, np.float32)
         if self._state.flags is not None:

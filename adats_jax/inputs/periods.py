@@ -55,12 +55,12 @@ def check_periods(period: Any, rows: int) -> dict[Period, np.ndarray]:
 
 def refuse_stray_dates(counts: Mapping[Any, int], first_rows: Mapping[Any, int], known: list[int]) -> None:
     """`counts` are the new rows of each date, and `known` the ordinals of the dates that were there before."""
-    days = np.unique([*known, *(date.toordinal() for date in counts)])
-    gaps, total = np.diff(days, prepend=-np.inf, append=np.inf), sum(counts.values())
+    days = np.array([date.toordinal() for date in counts])
+    rows, all_days = np.array(list(counts.values())), np.array([*known, *days])
     for date in sorted(date for date in counts if date.toordinal() not in known):
-        place = np.searchsorted(days, date.toordinal())
-        is_ahead = min((date - datetime.date.today()).days, gaps[place]) > _DAYS_AHEAD
-        is_few = counts[date] < min(_STRAY_ROWS, _STRAY_SHARE * total)
-        if is_ahead or (is_few and gaps[place : place + 2].min() > _STRAY_DAYS):
+        day = date.toordinal()
+        is_ahead = day - all_days[all_days < day].max(initial=datetime.date.today().toordinal()) > _DAYS_AHEAD
+        is_few = rows[np.abs(days - day) <= _STRAY_DAYS].sum() < min(_STRAY_ROWS, _STRAY_SHARE * rows.sum())
+        if is_ahead or (is_few and all(abs(one - day) > _STRAY_DAYS for one in known)):
             where = "far in the future" if is_ahead else "far from all other rows"
             raise InputError(f"row {first_rows[date]} is dated {date}, which is {where}; nothing was recorded")

@@ -26,9 +26,9 @@ class Judgement(NamedTuple):
     """How the calibrator that was given suits the rows."""
 
     fit: Literal["original", "adapted", "stale", "tracked"]
-    adapted_to: Kind  # What a stale calibrator takes to have moved.
     is_contradicted: bool  # By the rows' labels.
-    would_adapt: bool  # Whether `adapt` on these rows would change its probabilities.
+    would_adapt: bool = False  # Whether `adapt` on these rows would change its probabilities.
+    adapted_to: Kind = "none"  # What a stale calibrator takes to have moved.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

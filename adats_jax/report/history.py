@@ -93,8 +93,10 @@ def history_verdict(history: History, coverage: float) -> list[str]:
             "rows from --ask too."
         )
     if judged := _newest_with_segments(history):
-        about = f"By the labels of up to {POOLED_PERIODS} periods to {judged['period']}, as their rows were served:"
-        verdict.append(f"{about} {segments_verdict(judged['segments'])}")
+        about = (
+            f"That is by the labels of up to {POOLED_PERIODS} periods to {judged['period']}, as their rows were served."
+        )
+        verdict.append(f"{segments_verdict(judged['segments'])} {about}")
     return verdict
 
 

@@ -53,7 +53,7 @@ def _records(summaries: Sequence[PeriodSummary]) -> list[dict[str, Any]]:
     return [
         {
             "rows": summary.rows,
-            "labelled": summary.labelled,
+            "labelled": summary.labelled + summary.held_back,
             "represented": summary.represented,
             "accuracy": accuracy,
             "accuracy_interval": ends,

@@ -49,7 +49,7 @@ class Feedback(NamedTuple):
     log_likelihoods: np.ndarray  # (examples, members)
     staleness: np.ndarray  # For each example, how many periods old the newest labels were when it was served.
     needed_offsets: np.ndarray  # Those that would have met the targets.
-    labels: np.ndarray  # For each of those, how many independent labels say so.
+    counts: np.ndarray  # For each of those, how many independent labels say so.
 
 
 def served_log_likelihoods(mixture: Mixture, frozen_logs: np.ndarray, rows: Examples) -> np.ndarray:
@@ -89,10 +89,10 @@ class Learner:
         beliefs = (family.update(one, rows)[0] for family, one in zip(self._families, learnt.beliefs, strict=True))
         # With labels d periods late, d periods in a row report on much the same mistake, so each counts for 1 / d.
         staleness = np.average(feedback.staleness, weights=rows.weights)
-        evidence = rows.weights @ feedback.log_likelihoods * min(1, _LABELS_A_PERIOD / staleness / feedback.labels[0])
+        evidence = rows.weights @ feedback.log_likelihoods * min(1, _LABELS_A_PERIOD / staleness / feedback.counts[0])
         # The step is towards the offset that these rows needed. With late labels, some of their shortfall has been
         # made up already, and adding all of it would make the sets swing.
-        steps = _OFFSET_STEP * np.minimum(1, feedback.labels / _LABELS_A_PERIOD)
+        steps = _OFFSET_STEP * np.minimum(1, feedback.counts / _LABELS_A_PERIOD)
         offsets = learnt.offsets + steps * (feedback.needed_offsets - learnt.offsets)
         # While single classes cover more than is asked, an offset would fall for ever. It stops at twice the misses.
         offsets = np.maximum(offsets, np.log(2) * (self._targets - 1))

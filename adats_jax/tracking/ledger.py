@@ -99,8 +99,8 @@ class Ledger:
         if folder is not None:
             publishing.promote(folder, number)
 
-    def set_expiry(self, expire_after: int | None) -> None:
-        """It takes the writers' lock only if something has to change."""
+    def resume(self, expire_after: int | None) -> None:
+        """Take a new expiry, and write the current file if it is missing. Only these need the writers' lock."""
         with self._store.reading():
             is_set = expire_after in (None, self._store.expire_after)
         if not is_set or (self._folder is not None and not (self._folder / publishing.CURRENT_FILE).exists()):
@@ -119,7 +119,9 @@ class Ledger:
         return count
 
     def _report_unknown(self, unknown: list[str], total: int) -> None:
-        expiry = f"{self._store.expire_after} periods" if self._store.expire_after else f"{KEPT_DAYS} days or more"
+        expiry = (
+            f"{self._store.expire_after} newer period(s)" if self._store.expire_after else f"{KEPT_DAYS} days or more"
+        )
         message = (
             f"{len(unknown):,} of {total:,} ids are unknown: {listing(unknown[:5])}{', ...' * (len(unknown) > 5)}. "
             f"Rows must be observed before their labels, and they expire after {expiry}"
@@ -229,7 +231,7 @@ def start(
         what = f"a coverage of {held.coverage} and a recall of {held.recall}"
         what = what if held.calibrator == wanted.calibrator else "another calibrator"
         raise InputError(f"{folder} already holds a tracker with {what}; open that one, or start in a new folder")
-    ledger.set_expiry(expire_after)
+    ledger.resume(expire_after)
     return ledger
 
 
@@ -238,5 +240,5 @@ def reopen(folder: Path, expire_after: int | None) -> Ledger:
     if not (folder / STORE_FILE).is_file():
         raise _no_tracker(folder)
     ledger = Ledger(folder)
-    ledger.set_expiry(expire_after)
+    ledger.resume(expire_after)
     return ledger

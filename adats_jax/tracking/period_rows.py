@@ -1,7 +1,7 @@
 """A period's rows as the store holds them."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -98,20 +98,23 @@ class PeriodRows(NamedTuple):
     def review_priority(self) -> np.ndarray:
         return self.uniform / sampling.review_sizes(self.served_confidence)
 
-    def _taking(self, rows: np.ndarray | slice, totals: np.ndarray | slice, labelled: np.ndarray) -> "PeriodRows":
-        first_total = self._fields.index("totalled_segments")
-        parts = (self[:first_total], rows), (self[first_total:][:2], totals), (self[first_total + 2 : -1], labelled)
-        fields = (field for fields, kept in parts for field in jax.tree.map(operator.itemgetter(kept), fields))
-        return PeriodRows(*fields)._replace(segment_names=self.segment_names)
+    def taking(self, names: Sequence[str], kept: np.ndarray) -> "PeriodRows":
+        """With only the `kept` entries of these fields."""
+        return self._replace(**{name: jax.tree.map(operator.itemgetter(kept), getattr(self, name)) for name in names})
 
     def of_segment(self, segment: int) -> "PeriodRows":
         members = self.segments == segment
-        return self._taking(members, self.totalled_segments == segment, members[self.is_labelled])
+        taken = self.taking(_OF_ROWS, members).taking(_OF_TOTALS, self.totalled_segments == segment)
+        return taken.taking(_OF_LABELLED, members[self.is_labelled])
 
     def with_labels_of(self, kept: np.ndarray) -> "PeriodRows":
         """The same rows, as if only those that are `kept` had got their labels."""
-        taken = self._taking(slice(None), slice(None), kept[self.is_labelled])
-        return taken._replace(labels=np.where(kept, self.labels, -1))
+        return self.taking(_OF_LABELLED, kept[self.is_labelled])._replace(labels=np.where(kept, self.labels, -1))
+
+
+_OF_TOTALS = "totalled_segments", "class_totals"
+_OF_LABELLED = "probabilities", "frozen_logs", "propensity", "covered", "frozen", "served"
+_OF_ROWS = [name for name in PeriodRows._fields if name not in (*_OF_TOTALS, *_OF_LABELLED, "segment_names")]
 
 
 def _batch_rows(batch: Batch, segment_codes: list[int]) -> PeriodRows:

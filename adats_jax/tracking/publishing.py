@@ -9,6 +9,7 @@ from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.tracking import Frozen
 from adats_jax.limits import LABELS_TO_CERTIFY
 from adats_jax.monitoring.mixture import Mixture
+from adats_jax.monitoring.selection import WELL_REPRESENTED
 from adats_jax.runtime.records import float32
 from adats_jax.tracking.period_rows import unit_codes
 from adats_jax.tracking.replay import SERVED_FIELDS, Replay
@@ -19,8 +20,8 @@ _MAX_RECENT_ROWS, _MAX_RECENT_VALUES = 4096, 2**16
 _MIN_RECENT_ROWS = 256  # They place a set's threshold to about a point.
 
 
-def _recent_probabilities(store: Store, mixture: Mixture) -> np.ndarray:
-    """What `mixture` gives for a sample of the newest period's rows, and for earlier ones if those are few."""
+def _recent_probabilities(store: Store, mixture: Mixture, with_frozen: bool) -> np.ndarray:
+    """A stack of what `mixture`, and perhaps the frozen calibrator, give for a sample of the newest rows."""
     classes, pieces = mixture.coefficients.shape[-1], []
     wanted = int(np.clip(_MAX_RECENT_VALUES // classes, _MIN_RECENT_ROWS // 4, _MAX_RECENT_ROWS))
     for period in reversed(store.kept_periods()):
@@ -29,7 +30,8 @@ def _recent_probabilities(store: Store, mixture: Mixture) -> np.ndarray:
             pieces.append([float32(arrays[name][::stride]) for name in ("frozen_logs", "covariates")])
         if sum(len(logs) for logs, _ in pieces) >= min(_MIN_RECENT_ROWS, wanted / 4):
             break
-    return mixture.on_host(*map(np.concatenate, zip(*pieces, strict=True)))
+    logs, covariates = map(np.concatenate, zip(*pieces, strict=True))
+    return np.stack([mixture.on_host(logs, covariates), *[np.exp(logs)] * with_frozen])
 
 
 def _recent_answers(store: Store) -> Arrays | None:
@@ -55,7 +57,9 @@ def publish(
         mixture = replay.learner.mixture(learnt)
         if keeps_probabilities:
             mixture = replay.mixture(store.serving(store.newest_serving()))
-        recent = _recent_probabilities(store, mixture) if store.kept_periods() else None
+        # Labels of the highest scores alone can raise those, and say nothing of the positives among the rest.
+        is_partial = (store.finding(checkpoints[-1], "summary") or {}).get("represented", 1) < WELL_REPRESENTED
+        recent = _recent_probabilities(store, mixture, is_partial) if store.kept_periods() else None
         account = f"Tracked with late labels; the original fit has {mixture.weights[0]:.0%} of the weight."
     tables, flag_thresholds = frozen.tables(
         recent, _recent_answers(store), learnt.offsets, settings.coverage, settings.recall

@@ -144,7 +144,9 @@ class Replay:
         """Look at the labels of a period that has new ones, before `learn` decides whether to trust them."""
         rows, _, weights = self._trusted(period, is_waiting=False)
         _warn_of_propensities(self._store.period(period), rows, weights)
-        self._store.set_suspicion(period, *settling.suspect(self._store, period, rows, weights))
+        self._store.set_suspicion(
+            period, settling.suspect(self._store, period, rows, weights, self._frozen.class_shares)
+        )
 
     def learn(self, changed: set[int]) -> None:
         """Learn again from the earliest period that changed, or that began or ceased to wait."""

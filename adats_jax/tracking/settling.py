@@ -1,11 +1,9 @@
 """Holding a period back while its labels may not stand for it, as when one class is labelled sooner than another.
 
-Taken at their word, such labels look like drift. Two things tell them apart. Earlier periods show how long it takes
-for the mix of classes to settle. And labels that favour a class also favour the rows that score high for it, where
-drift would leave the labelled rows like any others.
+Taken at their word, such labels look like drift. Three things tell them apart. Earlier periods show how long it takes
+for the mix of classes to settle. Labels that favour a class also favour the rows that score high for it, where drift
+would leave the labelled rows like any others. And rare classes seldom vanish, but their labels often come last.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,20 +14,16 @@ from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.tally import errors_by_chance
 from adats_jax.tracking.label_weights import LabelWeights, rates_by_score
 from adats_jax.tracking.period_rows import PeriodRows, frozen_probabilities
-from adats_jax.tracking.store import Store
+from adats_jax.tracking.store import Store, Suspicion
 
 _WINDOW = 400  # The newest labelled periods are judged; over a year of days.
 _LEAST_BIAS = 0.1  # In log-odds. Learning a smaller one costs under 0.3% of NLL.
 # The rest are in nats, and were set on the development streams of docs/results.md.
+_USUAL_SHARE = 0.75  # A class with more of the calibration rows may be given as a label by default.
+_COST_OF_A_RARE_LABEL = 9.0  # So the rare classes count as absent below about a ninth of their expected labels.
 _STRATA_COST = 10.0  # One for each rate that choosing rows by their scores has to fit.
 _LEAST_SWITCH_COST, _MOST_SWITCH_COST = 2.0, 4.0  # Of labels' turning unfair, or fair. It grows with the record.
 _PERIOD_COST, _SETTLED_COST = 0.1, 0.5  # Of doubting a period; and one whose late labels should have come by now.
-
-
-class Suspicion(NamedTuple):
-    evidence: float  # The log of how much likelier it is that these rows got labels by their class than otherwise.
-    lacking: int  # The class that is then labelled least.
-    design_effect: float
 
 
 def _choice_evidence(lift: np.ndarray, is_chosen: np.ndarray, weights: np.ndarray) -> float:
@@ -39,7 +33,15 @@ def _choice_evidence(lift: np.ndarray, is_chosen: np.ndarray, weights: np.ndarra
     return float(weights @ np.log(lift[is_chosen].clip(1e-12)) + np.log(passed_over).sum())
 
 
-def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights) -> Suspicion:
+def _absence_evidence(probabilities: np.ndarray, labels: np.ndarray, shares: np.ndarray) -> float:
+    """Poisson's log-likelihood ratio that rare classes have next to no labels; halved, as drift can do that too."""
+    if shares.max() < _USUAL_SHARE:
+        return 0.0
+    expected, seen = (1 - probabilities[:, shares.argmax()]).sum(), (labels != shares.argmax()).sum()
+    return float(expected - _COST_OF_A_RARE_LABEL * seen) / 2
+
+
+def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights, shares: np.ndarray) -> Suspicion:
     """It looks at the labels that came unasked and with no propensity; or, if there are none, at those with one."""
     labelled, sample = rows.is_labelled, weights.sample
     is_open = rows.review_priority >= (store.finding(period, "cutoff") or 0)
@@ -50,7 +52,7 @@ def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights) 
     else:
         chances = rows.propensity
     if not counted.any():
-        return Suspicion(0.0, 0, 1.0)
+        return Suspicion(0.0, 0.0, 0, 1.0)
     is_open[labelled], own = counted, effective_weights(1 / chances[counted])
     labels, probabilities = rows.labels[is_open & labelled], np.exp(rows.frozen_logs[counted], dtype=np.float32)
     # The odds that would explain the labels' counts, were they each class's chance of a label.
@@ -62,7 +64,9 @@ def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights) 
     else:  # Weighted, they should be like all rows.
         by_class, by_score = float(own @ np.log(lift[labelled[is_open]] / lift.mean())), 0.0
     design_effect = sample.design_effect(rows.residuals)
-    return Suspicion((by_class - max(0, by_score - _STRATA_COST)) / design_effect, int(odds.argmin()), design_effect)
+    by_scores = (by_class - max(0, by_score - _STRATA_COST)) / design_effect
+    by_absence = _absence_evidence(probabilities, labels, shares) / design_effect if plain.any() else 0.0
+    return Suspicion(by_scores, by_absence, int(odds.argmin()), design_effect)
 
 
 def _suspect_runs(evidence: np.ndarray) -> np.ndarray:
@@ -109,23 +113,24 @@ def _settling_age(arrivals: np.ndarray, ages: np.ndarray, design_effects: np.nda
 
 def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
     """Decide anew which periods wait. Gives those for which that changed."""
-    found = store.run(f"SELECT * FROM settling ORDER BY period DESC LIMIT {_WINDOW}")[::-1]
-    if not found:
+    suspicions, before = store.suspicions(_WINDOW), store.waiting()
+    if not suspicions:
         return set()
-    periods, evidence, lacking, design_effects, before = zip(*found, strict=True)
+    periods = list(suspicions)
+    by_scores, by_absence, lacking, design_effects = map(np.array, zip(*suspicions.values(), strict=True))
     beginnings = store.beginnings()
     moments = np.sort(list(beginnings.values()))
     born = np.searchsorted(moments, [beginnings[period] for period in periods], "right")
     ages = len(moments) - born  # How many periods have begun since each.
 
-    arrivals = np.array(store.run("SELECT * FROM arrivals WHERE period >= ?", periods[0]))
+    arrivals = store.arrivals(periods[0])
     arrivals = arrivals[np.isin(arrivals[:, 0], periods)]
     arrivals[:, 0] = np.searchsorted(periods, arrivals[:, 0])
     arrivals[:, 1] = np.searchsorted(moments, arrivals[:, 1], "right") - born[arrivals[:, 0]]
-    settled, late = _settling_age(arrivals, ages, np.array(design_effects))
+    settled, late = _settling_age(arrivals, ages, design_effects)
 
     costs = np.where((settled > 0) & (ages >= settled), _SETTLED_COST, _PERIOD_COST)
-    changed, is_unfair = set(), _suspect_runs(evidence - costs)
+    is_unfair, changed = _suspect_runs(by_scores - costs) | _suspect_runs(by_absence - costs), set()
     for place, period in enumerate(periods):
         waiting = None
         if ages[place] < settled:
@@ -133,9 +138,9 @@ def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
                 f"labels of {class_phrase(late, class_names)}, which take {settled} period{'s' * (settled > 1)} to come"
             )
         elif is_unfair[place]:
-            waiting = f"labels of {class_phrase(lacking[place], class_names)}, whose rows seem to have been passed over"
-        if waiting != before[place]:
-            store.run("UPDATE settling SET waiting = ? WHERE period = ?", waiting, period)
-        if (waiting is None) != (before[place] is None):
+            waiting = f"labels of {class_phrase(lacking[place], class_names)}, of which too few have come"
+        if waiting != before.get(period):
+            store.set_waiting(period, waiting)
+        if (waiting is not None) != (period in before):
             changed.add(period)
     return changed

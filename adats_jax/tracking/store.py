@@ -37,8 +37,8 @@ NEW_IN_VERSION_3 = (
     "TABLE thresholds (serving INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
     """TABLE arrivals (period INTEGER, moment INTEGER, label INTEGER, count INTEGER NOT NULL,
         PRIMARY KEY (period, moment, label)) WITHOUT ROWID""",
-    """TABLE settling (period INTEGER PRIMARY KEY, suspicion REAL NOT NULL, lacking INTEGER NOT NULL,
-        design_effect REAL NOT NULL, waiting TEXT)""",
+    """TABLE settling (period INTEGER PRIMARY KEY, by_scores REAL NOT NULL, by_absence REAL NOT NULL,
+        lacking INTEGER NOT NULL, design_effect REAL NOT NULL, waiting TEXT)""",
     "INDEX batches_by_serving ON batches (serving)",
 )
 _JOIN_BELOW_ROWS = 256  # A smaller batch takes in the next, so that rows observed one by one are not read one by one.
@@ -78,6 +78,15 @@ class Batch(NamedTuple):
     segment_names: list[str]  # A row's segment is its place in this list, which may repeat a name.
     labels: np.ndarray  # -1 where there is none.
     propensity: np.ndarray  # NaN where none was given.
+
+
+class Suspicion(NamedTuple):
+    """The first two are logs of how much likelier a period's labels are if they are unsettled."""
+
+    by_scores: float  # If rows got them by their class.
+    by_absence: float  # If the commonest class is only what rows are called until they prove otherwise.
+    lacking: int  # The class that is then labelled least.
+    design_effect: float
 
 
 class Store(Database):
@@ -259,11 +268,21 @@ class Store(Database):
         self.run("DELETE FROM arrivals WHERE period = ? AND count = 0", self.period_of(batch))
         return changed
 
-    def set_suspicion(self, period: int, evidence: float, lacking: int, design_effect: float) -> None:
+    def arrivals(self, first: int) -> np.ndarray:
+        """From that period on: rows of a period, a moment, a class and the count that came then."""
+        return np.array(self.run("SELECT period, moment, label, count FROM arrivals WHERE period >= ?", first))
+
+    def set_suspicion(self, period: int, suspicion: Suspicion) -> None:
         waiting = "SELECT waiting FROM settling WHERE period = ?1"
-        self.run(
-            f"REPLACE INTO settling VALUES (?1, ?2, ?3, ?4, ({waiting}))", period, evidence, lacking, design_effect
-        )
+        self.run(f"REPLACE INTO settling VALUES (?1, ?2, ?3, ?4, ?5, ({waiting}))", period, *suspicion)
+
+    def suspicions(self, count: int) -> dict[int, Suspicion]:
+        """Those of the newest labelled periods, earliest first."""
+        query = f"SELECT period, {', '.join(Suspicion._fields)} FROM settling ORDER BY period DESC LIMIT ?"
+        return {period: Suspicion(*fields) for period, *fields in reversed(self.run(query, count))}
+
+    def set_waiting(self, period: int, waiting: str | None) -> None:
+        self.run("UPDATE settling SET waiting = ? WHERE period = ?", waiting, period)
 
     def waiting(self) -> dict[int, str]:
         """For each period that is held back: what it waits for."""

@@ -33,6 +33,7 @@ class PeriodSummary(NamedTuple):
     outcome_variance: float  # That of the accuracy about the mean confidence, if the confidences were true.
     set_size: float
     class_shares: list[float]
+    held_back: int = 0  # Labels that are not yet trusted. No other field counts them.
     represented: float = 0.0
     residual: float | None = None  # Accuracy less the frozen confidence, among the represented rows.
     noise: float = 0.0  # As in `rates.Residual`.
@@ -62,8 +63,9 @@ def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample) ->
     shares, units = rows.class_totals.sum(axis=0) / count, effective_size(np.ones(count), unit_codes(rows.groups))
     summary = PeriodSummary(
         rows=count,
-        labelled=len(everything.correct),
-        correct=int(everything.correct.sum()),
+        labelled=len(rows.correct),
+        held_back=len(everything.correct) - len(rows.correct),
+        correct=int(rows.correct.sum()),
         confidence_before=float(rows.frozen_confidence.mean()),
         confidence_after=float(rows.served_confidence.mean()),
         outcome_variance=float(np.mean(rows.served_confidence * (1 - rows.served_confidence)) / units),

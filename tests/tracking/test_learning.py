@@ -129,6 +129,18 @@ def test_labels_for_the_highest_scores_do_not_raise_the_mean_probability(others)
     assert last["accuracy_interval"][0] <= np.mean((logits > 0) == labels) <= last["accuracy_interval"][1]
 
 
+@pytest.mark.slow
+def test_labels_for_the_highest_scores_do_not_lower_the_recall():
+    rng, tracker = np.random.default_rng(1), adats_jax.Tracker(frozen_on_rare_positives())
+    for step in range(6):
+        logits, features, labels = rare_positives(rng, 2000)
+        top = np.argsort(-logits)[:100]
+        tracker.observe(logits, features, ids=2000 * step + np.arange(2000), period=step)
+        tracker.label(2000 * step + top, labels[top] | (rng.random(100) < 0.4))  # More are positive than before.
+    logits, features, labels = rare_positives(rng, 50_000)
+    assert tracker.calibrator.flag(logits, features)[labels == 1].mean() > 0.88
+
+
 def test_to_label_favours_unsure_rows_and_its_chances_undo_that():
     tracker, correct = adats_jax.Tracker(frozen()), LOGITS.argmax(axis=1) == LABELS
     tracker.observe(3 * LOGITS, FEATURES, ids=range(2000), period=0)

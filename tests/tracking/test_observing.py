@@ -19,9 +19,10 @@ def observe(tracker, step, rows=60, **options):
 
 
 @pytest.mark.parametrize("days", [36 * 365, -3650])
-def test_one_mistyped_date_is_refused_by_its_row(days):
+def test_mistyped_dates_are_refused_by_their_row(days):
     tracker, dates = Tracker(frozen()), np.full(600, TODAY)
     dates[417] += datetime.timedelta(days)
+    dates[500] = dates[417] + datetime.timedelta(1)
     with pytest.raises(InputError, match=f"row 417 is dated {dates[417]}"):
         observe(tracker, 0, 600, period=dates)
     assert tracker.history() == []

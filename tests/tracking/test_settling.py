@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import adats_jax
-from tests.tracking.streams import frozen, period, serve
+from tests.tracking.streams import frozen, frozen_on_rare_positives, period, rare_positives, serve
 
 
 def held(tracker):
@@ -57,7 +57,31 @@ def test_labels_that_are_corrected_later_count_as_late():
         tracker.label(1000 * step + np.arange(300), np.maximum(labels, 1))
         if step >= 2:
             tracker.label(1000 * (step - 2) + np.arange(300), truth[step - 2])
-    assert held(tracker) == [5, 6]
+    low, high = tracker.history()[-1]["accuracy_interval"]
+    assert held(tracker) == [5, 6] and low < np.mean(logits.argmax(axis=1) == labels) < high
+
+
+def test_rows_that_are_all_called_good_for_now_teach_nothing():
+    tracker, rng = adats_jax.Tracker(frozen_on_rare_positives()), np.random.default_rng(1)
+    for step in range(4):
+        logits, features, _ = rare_positives(rng, 500)
+        tracker.observe(logits, features, ids=500 * step + np.arange(500), period=step)
+        tracker.label(500 * step + np.arange(500), np.zeros(500, int))
+    assert held(tracker) == [0, 1, 2, 3] and {one["drift"] for one in tracker.history()} == {"none"}
+    assert "no labels yet" in tracker.calibrator.summary.adaptation
+
+
+@pytest.mark.draws
+def test_few_fair_labels_of_a_rare_class_are_seldom_held_back():
+    nights = []
+    for seed in range(8):
+        tracker, rng = adats_jax.Tracker(frozen_on_rare_positives()), np.random.default_rng(seed)
+        for step in range(15):
+            logits, features, labels = rare_positives(rng, 500)
+            tracker.observe(logits, features, ids=500 * step + np.arange(500), period=step)
+            tracker.label(500 * step + np.arange(50), labels[:50])
+            nights.append(bool(held(tracker)))
+    assert np.mean(nights) < 0.05
 
 
 @pytest.mark.draws
