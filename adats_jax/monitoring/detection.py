@@ -67,11 +67,13 @@ def feature_drift(
         return 0.0, False
     measurements = covariate_shift.feature_measurements(*project(reference.projection, sample.features))
     residual_drift = test.drift(measurements, posterior, weights, reference_variance)
-    is_broken = test.has_lost_correlation(measurements, posterior, weights, sample.groups)
-    if logit_drift < 1 and residual_drift > _FEATURES_ALONE:
-        is_broken |= test.distance(measurements, posterior, weights) > _FEATURES_ALONE_DISTANCE
     # A table's rows may move to where its columns are far off, or relate otherwise to the logits. Those then move too.
-    is_broken &= reference.projection.is_embedding or max(logit_drift, class_drift) < 1
+    is_table = not reference.projection.is_embedding
+    is_broken = False
+    if logit_drift < 1 or not is_table:
+        is_broken = test.has_lost_correlation(measurements, posterior, weights, sample.groups)
+    if max(logit_drift, class_drift * is_table) < 1 and residual_drift > _FEATURES_ALONE:
+        is_broken |= test.distance(measurements, posterior, weights) > _FEATURES_ALONE_DISTANCE
     constant_drift = covariate_shift.constant_column_drift(
         reference.projection, sample.features, weights, float(reference.effective_size)
     )

@@ -119,9 +119,8 @@ class Ledger:
         return count
 
     def _report_unknown(self, unknown: list[str], total: int) -> None:
-        expiry = (
-            f"{self._store.expire_after} newer period(s)" if self._store.expire_after else f"{KEPT_DAYS} days or more"
-        )
+        periods = self._store.expire_after
+        expiry = f"{periods} period{'s' * (periods > 1)}" if periods else f"{KEPT_DAYS} days or more"
         message = (
             f"{len(unknown):,} of {total:,} ids are unknown: {listing(unknown[:5])}{', ...' * (len(unknown) > 5)}. "
             f"Rows must be observed before their labels, and they expire after {expiry}"

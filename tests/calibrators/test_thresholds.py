@@ -5,7 +5,7 @@ from scipy import stats
 from scipy.special import expit
 
 import adats_jax
-from adats_jax.calibrators.thresholds import certified_accuracy
+from adats_jax.calibrators.thresholds import accept_table
 from tests import populations
 from tests.classifiers import METHODS, fit, fitted, outputs, shifted
 from tests.populations import KINDS, draws, inputs, population
@@ -112,8 +112,8 @@ def test_a_cross_fitted_method_keeps_them_too(method):
 
 
 def certified(confidence, correct, units=None):
-    order, units = np.argsort(-confidence), np.arange(len(correct)) if units is None else units
-    return confidence[order], certified_accuracy(confidence[order], correct[order], np.ones(len(correct)), units[order])
+    units = np.arange(len(correct)) if units is None else units
+    return accept_table(confidence, correct, np.ones(len(correct)), units, size=1)
 
 
 def test_learn_then_test_errs_in_at_most_one_draw_of_ten():

@@ -18,9 +18,8 @@ def opened(version, tmp_path):
 
 
 def assert_as_stored(record, stored):
-    """Accuracy is not stored, but estimated afresh from what is. The earlier estimate must still be plausible."""
-    low, high = record["accuracy_interval"]
-    assert low < stored.pop("accuracy") < high and (high - low < 0.3 or not record["labelled"])
+    """Accuracy is not stored, but estimated afresh from what is. It stays well within its own error of the old one."""
+    assert record["accuracy"] == pytest.approx(stored.pop("accuracy"), abs=0.06)
     assert {name: record[name] for name in stored} == pytest.approx(stored, abs=1e-4)
 
 
