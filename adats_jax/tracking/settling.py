@@ -16,10 +16,9 @@ from adats_jax.tracking.label_weights import LabelWeights, rates_by_score
 from adats_jax.tracking.period_rows import PeriodRows, frozen_probabilities
 from adats_jax.tracking.store import Store, Suspicion
 
-_WINDOW = 400  # The newest labelled periods are judged; over a year of days.
 _LEAST_BIAS = 0.1  # In log-odds. Learning a smaller one costs under 0.3% of NLL.
-# The rest are in nats, and were set on the development streams of docs/results.md.
 _USUAL_SHARE = 0.75  # A class with more of the calibration rows may be given as a label by default.
+# The rest are in nats, and were set on the development streams of docs/results.md.
 _COST_OF_A_RARE_LABEL = 9.0  # So the rare classes count as absent below about a ninth of their expected labels.
 _STRATA_COST = 10.0  # One for each rate that choosing rows by their scores has to fit.
 _LEAST_SWITCH_COST, _MOST_SWITCH_COST = 2.0, 4.0  # Of labels' turning unfair, or fair. It grows with the record.
@@ -73,9 +72,9 @@ def _suspect_runs(evidence: np.ndarray) -> np.ndarray:
     """The likeliest account of which periods' labels are unfair (Viterbi). A few labels tell only in a run."""
     switch = min(_LEAST_SWITCH_COST + np.log(len(evidence)) / 2, _MOST_SWITCH_COST)
     leads, lead = [], -switch  # That of the best account which ends unfair, over the best which ends fair.
-    for own in evidence:
+    for own in evidence.tolist():
         leads.append(lead + own)
-        lead = np.clip(leads[-1], -switch, switch)
+        lead = max(-switch, min(leads[-1], switch))
     is_unfair, needed = [], 0.0
     for lead in reversed(leads):
         is_unfair.append(lead > needed)
@@ -113,7 +112,7 @@ def _settling_age(arrivals: np.ndarray, ages: np.ndarray, design_effects: np.nda
 
 def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
     """Decide anew which periods wait. Gives those for which that changed."""
-    suspicions, before = store.suspicions(_WINDOW), store.waiting()
+    suspicions, before = store.suspicions(), store.waiting()
     if not suspicions:
         return set()
     periods = list(suspicions)
@@ -123,8 +122,8 @@ def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
     born = np.searchsorted(moments, [beginnings[period] for period in periods], "right")
     ages = len(moments) - born  # How many periods have begun since each.
 
-    arrivals = store.arrivals(periods[0])
-    arrivals = arrivals[np.isin(arrivals[:, 0], periods)]
+    arrivals = store.arrivals()
+    arrivals = arrivals[np.isin(arrivals[:, 0], periods)]  # A migrated period is not judged until its labels change.
     arrivals[:, 0] = np.searchsorted(periods, arrivals[:, 0])
     arrivals[:, 1] = np.searchsorted(moments, arrivals[:, 1], "right") - born[arrivals[:, 0]]
     settled, late = _settling_age(arrivals, ages, design_effects)

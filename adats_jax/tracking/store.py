@@ -268,18 +268,18 @@ class Store(Database):
         self.run("DELETE FROM arrivals WHERE period = ? AND count = 0", self.period_of(batch))
         return changed
 
-    def arrivals(self, first: int) -> np.ndarray:
-        """From that period on: rows of a period, a moment, a class and the count that came then."""
-        return np.array(self.run("SELECT period, moment, label, count FROM arrivals WHERE period >= ?", first))
+    def arrivals(self) -> np.ndarray:
+        """Rows of a period, a moment, a class and the count that came then."""
+        return np.array(self.run("SELECT period, moment, label, count FROM arrivals"))
 
     def set_suspicion(self, period: int, suspicion: Suspicion) -> None:
         waiting = "SELECT waiting FROM settling WHERE period = ?1"
         self.run(f"REPLACE INTO settling VALUES (?1, ?2, ?3, ?4, ?5, ({waiting}))", period, *suspicion)
 
-    def suspicions(self, count: int) -> dict[int, Suspicion]:
-        """Those of the newest labelled periods, earliest first."""
-        query = f"SELECT period, {', '.join(Suspicion._fields)} FROM settling ORDER BY period DESC LIMIT ?"
-        return {period: Suspicion(*fields) for period, *fields in reversed(self.run(query, count))}
+    def suspicions(self) -> dict[int, Suspicion]:
+        """Those of the kept periods that have labels, earliest first."""
+        query = f"SELECT period, {', '.join(Suspicion._fields)} FROM settling ORDER BY period"
+        return {period: Suspicion(*fields) for period, *fields in self.run(query)}
 
     def set_waiting(self, period: int, waiting: str | None) -> None:
         self.run("UPDATE settling SET waiting = ? WHERE period = ?", waiting, period)
