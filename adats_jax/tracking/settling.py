@@ -20,6 +20,7 @@ _LEAST_BIAS = 0.1  # In log-odds. Learning a smaller one costs under 0.3% of NLL
 _USUAL_SHARE = 0.75  # A class with more of the calibration rows may be given as a label by default.
 # The rest are in nats, and were set on the development streams of docs/results.md.
 _COST_OF_A_RARE_LABEL = 9.0  # So the rare classes count as absent below about a ninth of their expected labels.
+_NO_LABEL_EVIDENCE = 3.0
 _STRATA_COST = 10.0  # One for each rate that choosing rows by their scores has to fit.
 _LEAST_SWITCH_COST, _MOST_SWITCH_COST = 2.0, 4.0  # Of labels' turning unfair, or fair. It grows with the record.
 _PERIOD_COST, _SETTLED_COST = 0.1, 0.5  # Of doubting a period; and one whose late labels should have come by now.
@@ -55,7 +56,8 @@ def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights, 
     is_open[labelled], own = counted, effective_weights(1 / chances[counted])
     labels, probabilities = rows.labels[is_open & labelled], np.exp(rows.frozen_logs[counted], dtype=np.float32)
     # The odds that would explain the labels' counts, were they each class's chance of a label.
-    odds = balancing_weights(probabilities, own, np.bincount(labels, own, probabilities.shape[1]), 1.0)
+    counts = np.bincount(labels, own, probabilities.shape[1])
+    odds = balancing_weights(probabilities, own, counts, 1.0)
     lift = np.concatenate([part @ odds for part in frozen_probabilities(store, period)])[is_open]
     if plain.any():
         by_class = _choice_evidence(lift / lift.mean(), labelled[is_open], own)
@@ -64,6 +66,9 @@ def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights, 
         by_class, by_score = float(own @ np.log(lift[labelled[is_open]] / lift.mean())), 0.0
     design_effect = sample.design_effect(rows.residuals)
     by_scores = (by_class - max(0, by_score - _STRATA_COST)) / design_effect
+    # A class with no label at all, where chance gives that once in twenty times, is more often late than gone.
+    if (own @ probabilities)[counts == 0].max(initial=0) / design_effect > np.log(20 * len(counts)):
+        by_scores += _NO_LABEL_EVIDENCE
     by_absence = _absence_evidence(probabilities, labels, shares) / design_effect if plain.any() else 0.0
     return Suspicion(by_scores, by_absence, int(odds.argmin()), design_effect)
 

@@ -34,6 +34,17 @@ def test_labels_of_one_class_are_held_back_before_any_late_one_has_come():
     assert held(tracker) == [] and tracker.history()[0]["represented"] == 1
 
 
+def test_a_class_with_no_label_at_all_is_waited_for_though_the_labels_are_few():
+    waits = []
+    for seed in range(20):
+        tracker, (logits, features, labels) = adats_jax.Tracker(frozen()), period(np.random.default_rng(seed), 300)
+        tracker.observe(logits, features, ids=range(300), period=0)
+        early = np.flatnonzero(labels > 0)[:25]
+        tracker.label(early, labels[early])
+        waits.append(held(tracker) == [0])
+    assert sum(waits) >= 19
+
+
 def test_rows_that_were_asked_for_count_while_their_period_waits():
     tracker, (logits, features, labels) = adats_jax.Tracker(frozen()), period(np.random.default_rng(1), 2000, tilt=3)
     tracker.observe(logits, features, ids=range(2000), period=0)
