@@ -170,7 +170,7 @@ def adapt(state: State, batch: Batch, class_shares: Any) -> State:
     if adjustment is not None:
         labels = "no" if batch.labelled is None else f"{len(batch.labelled):,}"
         account = f"Adapted to {batch.rows:,} rows with {_WHAT_MOVED[found.kind]}, using {labels} labels."
-        account += " They give no ground to change its probabilities." * adjustment.changes_nothing
+        account += " They give no ground for a change, so its probabilities stay." * adjustment.changes_nothing
         account += " The class shares were given." * found.shares_are_known
         account += " Their features were broken, so it no longer reads features." * found.features_broken
         if shortfall := _unreached_shares(adapted, batch, found):
