@@ -61,8 +61,9 @@ class Frozen:
 
     def beliefs(self, probabilities: np.ndarray) -> list[np.ndarray]:
         """For `labels_contradict`, from its own probabilities. Only one that keeps the class can have missed counts."""
-        corrected = reweighted(probabilities, np.asarray(self.reference.class_weights))
-        return [probabilities, corrected] if self.calibrator.keeps_class else [probabilities]
+        if not self.calibrator.keeps_class:
+            return [probabilities]
+        return [probabilities, reweighted(probabilities, np.asarray(self.reference.class_weights))]
 
     def tables(
         self, recent: np.ndarray | None, answers: Arrays | None, offsets: np.ndarray, coverage: float, recall: float

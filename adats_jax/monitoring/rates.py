@@ -13,9 +13,8 @@ from adats_jax.numerics.effective_size import effective_size
 # docs/results.md is about this far from its mean confidence.
 UNREPRESENTED_ERROR = 0.15
 ERRORS_FOR_95_PERCENT = 1.96
-_PRIOR_EVENTS = (
-    3.0  # It takes more rare outcomes than this to show that probabilities or groups make labels worth more.
-)
+# It takes more rare outcomes than this to show that probabilities or groups make labels worth more.
+_PRIOR_EVENTS = 3.0
 
 
 class Residual(NamedTuple):

@@ -137,13 +137,13 @@ class Ledger:
             latest.update((text, pair) for text, pair in zip(ids.texts, pairs, strict=True) if pair[0] >= 0)
         texts, values = list(latest), np.array(list(latest.values())).reshape(-1, 2)
         with self._writing():
-            found, changed, count = store.find(texts), set[int](), 0
-            if len(found) < len(texts):
-                unknown = np.setdiff1d(np.arange(len(texts)), found[:, 0])
-                self._report_unknown([texts[row] for row in unknown], len(texts))
-            now = max(store.beginnings().values(), default=0)
-            for batch in np.unique(found[:, 1]).tolist():
-                rows, _, positions = found[found[:, 1] == batch].T
+            found, is_unknown = list(store.find(texts)), np.ones(len(texts), bool)
+            for _, rows, _ in found:
+                is_unknown[rows] = False
+            if is_unknown.any():
+                self._report_unknown([texts[row] for row in np.flatnonzero(is_unknown)], len(texts))
+            now, changed, count = store.moment(), set[int](), 0
+            for batch, rows, positions in found:
                 if own := store.set_labels(batch, now, positions, values[rows, 0].astype(int), values[rows, 1]):
                     count += own
                     changed.add(store.period_of(batch))
@@ -175,9 +175,7 @@ class Ledger:
         """For each of these ids that is known: its label, or -1."""
         labels: dict[str, int] = {}
         with self._store.reading():
-            found = self._store.find(ids)
-            for batch in np.unique(found[:, 1]).tolist():
-                rows, _, positions = found[found[:, 1] == batch].T
+            for batch, rows, positions in self._store.find(ids):
                 labels.update(zip([ids[row] for row in rows], self._store.batch(batch).labels[positions], strict=True))
         return labels
 

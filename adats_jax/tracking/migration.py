@@ -28,7 +28,7 @@ def _summary(old: dict[str, Any]) -> dict[str, Any]:
 
 def _migrate_batches(store: Store, names: list[str]) -> None:
     """Each gets the names of its own segments, which one table held for all."""
-    moment = max(store.beginnings().values(), default=0)
+    moment = store.moment()
     for batch in store.column("SELECT batch FROM batches"):
         arrays = unpack(store.value("SELECT arrays FROM batches WHERE batch = ?", batch))
         codes = optional(arrays, "segments")

@@ -55,9 +55,8 @@ def _refuse_other_rows(ids: Ids, rows: np.ndarray, logs: np.ndarray, earlier: np
 
 def _unseen_rows(store: Store, ids: Ids, logs: np.ndarray, periods: np.ndarray, are_stated: bool) -> np.ndarray:
     """For each row, whether it is new. A row that comes again under its id is passed over, and another is refused."""
-    is_new, found = np.ones(len(logs), bool), store.find(ids.texts)
-    for batch in np.unique(found[:, 1]).tolist():
-        rows, _, positions = found[found[:, 1] == batch].T
+    is_new = np.ones(len(logs), bool)
+    for batch, rows, positions in store.find(ids.texts):
         # A job that states no period may be run again on the next day.
         moved = (periods[rows] != store.period_of(batch)) & are_stated
         _refuse_other_rows(ids, rows, logs[rows], store.batch(batch).arrays["frozen_logs"][positions], moved)

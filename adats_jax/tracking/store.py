@@ -3,7 +3,7 @@
 import datetime
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -170,6 +170,10 @@ class Store(Database):
         """The moment when each kept period began. A moment is the number of a batch, since those only ever rise."""
         return dict(self.run("SELECT period, min(batch) FROM batches GROUP BY period"))
 
+    def moment(self) -> int:
+        """That of labels which arrive now: the beginning of the period that began last."""
+        return max(self.beginnings().values(), default=0)
+
     def findings(self) -> list[tuple[int, Any, Any]]:
         """Each period, with its summary and its drift. Either may be None."""
         found = self.run("SELECT period, summary, drift FROM periods ORDER BY period")
@@ -197,10 +201,13 @@ class Store(Database):
         for table in tables:
             self.run(f"DELETE FROM {table} WHERE period = ?", period)
 
-    def find(self, ids: list[str]) -> np.ndarray:
-        """For each id that is known: its place in `ids`, its batch, and its position there."""
+    def find(self, ids: list[str]) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each batch that holds some of these ids, with their places in `ids` and their positions there."""
         query = "SELECT key, batch, position FROM json_each(?) CROSS JOIN rows ON rows.id = value"
-        return np.array(self.run(query, json.dumps(ids)), np.int64).reshape(-1, 3)
+        places, batches, positions = np.array(self.run(query, json.dumps(ids)), np.int64).reshape(-1, 3).T
+        for batch in np.unique(batches).tolist():
+            is_own = batches == batch
+            yield batch, places[is_own], positions[is_own]
 
     def segments_in(self, period: int) -> set[str]:
         lists = self.column("SELECT segments FROM batches WHERE period = ?", period)
