@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from adats_jax.experiment.backbones.backbone import Backbone
 from adats_jax.experiment.backbones.families import FAMILIES
+from adats_jax.experiment.networks import NetworkSources
 from adats_jax.experiment.paper import PAPER_DATASETS
 from adats_jax.experiment.settings import Settings
 
@@ -42,12 +43,13 @@ def announce(settings: Settings, backbone: Backbone, rows: int, backbones: int) 
         )
 
 
-def announce_before_download(settings: Settings) -> bool:
+def announce_before_download(settings: Settings, networks: NetworkSources) -> bool:
     """The paper's datasets have known sizes, so the warning need not wait for them."""
     known = PAPER_DATASETS.get(settings.data.name)
     if known is None or settings.model.weights:
         return False
     side = settings.data.image_size or known.image_size
     rows = settings.data.train_rows or known.train_rows - settings.data.calibration_rows
-    announce(settings, Backbone(settings.model, (side, side, 3), known.classes), rows, len(settings.seeds))
+    backbone = networks.backbone(settings, (side, side, 3), known.classes, next(iter(networks.files), None))
+    announce(settings, backbone, rows, len(settings.seeds))
     return True

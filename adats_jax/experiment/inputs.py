@@ -75,24 +75,26 @@ class Inputs:
             raise InputError(
                 f"config.train.batch_size is {batch_size}, which does not divide among {jax.device_count()} devices"
             )
-        files, source = find_networks(settings.model), open_source(data.name, data.data_dir)
-        self.was_announced = will_train and not source.is_prepared() and estimate.announce_before_download(settings)
+        networks, source = find_networks(settings), open_source(data.name, data.data_dir)
+        trains = not settings.model.weights
+        will_download = will_train and not source.is_prepared()
+        self.was_announced = will_download and estimate.announce_before_download(settings, networks)
         _prepare([source])
-        self.splits = Splits(source, data, trains=not files)
-        if files and data.calibration_from == "train":
+        self.splits = Splits(source, data, trains, networks.preprocessing.size)
+        if not trains and data.calibration_from == "train":
             _logger.warning(
                 "If these weights were trained on the whole training split, they have seen the calibration rows. "
                 "Then set --config.data.calibration_from=test."
             )
-        if not files and self.splits.size("train") < batch_size:
+        if trains and self.splits.size("train") < batch_size:
             raise InputError(
                 f"config.train.batch_size is {batch_size}, but {self.splits.size('train')} rows are left to train on"
             )
-        if not files and max(len(data.mean), len(data.std)) > self.splits.image_shape[-1]:
+        if not networks.files and max(len(data.mean), len(data.std)) > self.splits.image_shape[-1]:
             raise InputError(
                 f"{source.name} has one channel, so config.data.mean and config.data.std take one value each"
             )
-        self.networks = Networks(settings, self.splits, files)
+        self.networks = Networks(settings, self.splits, networks)
 
     def _own(self, part: str, name: str, role: str, transform: Transform | None = None, **shift: Any) -> ImageInput:
         spec = SetSpec(name, role, fingerprint(self.splits.identity(part), name), **shift)

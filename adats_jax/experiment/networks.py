@@ -1,26 +1,47 @@
-"""The networks of a run: the one that it trains, or one for each file of weights."""
+"""The networks of a run: the one that it trains or fine-tunes, or one for each file of weights."""
 
+import dataclasses
 import hashlib
+import logging
 from pathlib import Path
 
 from adats_jax.errors import InputError
 from adats_jax.experiment.backbones.backbone import Backbone
 from adats_jax.experiment.backbones.families import Architecture
+from adats_jax.experiment.backbones.initial_weights import Preprocessing, find_initial_weights
 from adats_jax.experiment.backbones.networks import Variables
 from adats_jax.experiment.backbones.own import module_class
 from adats_jax.experiment.backbones.pretrained import load_torch_weights, read_architecture, weights_files
 from adats_jax.experiment.datasets.splits import Splits
 from adats_jax.experiment.plan import NetworkSpec
-from adats_jax.experiment.settings import ModelSettings, Settings
+from adats_jax.experiment.settings import Settings
+
+_logger = logging.getLogger(__name__)
 
 
-def find_networks(model: ModelSettings) -> dict[Path, Architecture]:
-    """What can be checked before the dataset is there. It is empty for a network that is to be trained."""
-    if model.weights:
-        return {path: read_architecture(path) for path in weights_files(model.weights)}
-    if model.architecture is None:
+@dataclasses.dataclass(frozen=True)
+class NetworkSources:
+    """What can be found and checked before the dataset is there."""
+
+    files: dict[Path, Architecture]  # It is empty for a network that is trained from random weights.
+    preprocessing: Preprocessing
+
+    def backbone(self, settings: Settings, shape: tuple[int, ...], classes: int, file: Path | None) -> Backbone:
+        size, mean, std = dataclasses.astuple(self.preprocessing)
+        return Backbone(settings.model, shape, classes, mean, std, file and self.files[file], size)
+
+
+def find_networks(settings: Settings) -> NetworkSources:
+    model, data = settings.model, settings.data
+    files, preprocessing = {}, Preprocessing(0, data.mean, data.std)
+    if model.initial_weights:
+        initial = find_initial_weights(model.initial_weights, data)
+        files, preprocessing = {initial.path: initial.architecture}, initial.preprocessing
+    elif model.weights:
+        files = {path: read_architecture(path) for path in weights_files(model.weights)}
+    elif model.architecture is None:
         module_class(model.name)
-    return {}
+    return NetworkSources(files, dataclasses.replace(preprocessing, size=model.input_size or preprocessing.size))
 
 
 def _file_digest(path: Path) -> str:
@@ -31,23 +52,36 @@ def _file_digest(path: Path) -> str:
 class Networks:
     """Making this checks each network against the dataset. The dictionaries are by label."""
 
-    def __init__(self, settings: Settings, splits: Splits, files: dict[Path, Architecture]) -> None:
-        arguments = settings.model, splits.image_shape, len(splits.class_names), settings.data.mean, settings.data.std
+    def __init__(self, settings: Settings, splits: Splits, sources: NetworkSources) -> None:
+        model, files = settings.model, sources.files
+        self._is_fine_tuned = bool(model.initial_weights)
         # Files that share an architecture are told apart by their names.
         by_name = len({one.label for one in files.values()}) < len(files)
         self._files = {path.stem if by_name else one.label: path for path, one in files.items()}
-        self.backbones = {label: Backbone(*arguments, files[path]) for label, path in self._files.items()}
-        sources = {label: _file_digest(path) for label, path in self._files.items()}
-        if len(set(sources.values())) < len(sources):
-            raise InputError(f"two files in {settings.model.weights} are the same; remove one of them")
+        self.backbones = {
+            label: sources.backbone(settings, splits.image_shape, len(splits.class_names), self._files.get(label))
+            for label in self._files or [model.label]
+        }
+        digests = {label: _file_digest(path) for label, path in self._files.items()}
+        if len(set(digests.values())) < len(digests):
+            raise InputError(f"two files in {model.weights} are the same; remove one of them")
         for label in self._files:
             self.weights(label)
-        if not files:
-            self.backbones = {settings.model.label: Backbone(*arguments)}
+
+        def source(label: str) -> object:
+            if model.weights:
+                return digests[label]
+            return [splits.identity("train"), digests[label]] if files else splits.identity("train")
+
         self.specs = [
-            NetworkSpec(label, backbone.identity(), sources.get(label) or splits.identity("train"))
+            NetworkSpec(label, backbone.identity(), source(label), backbone.mean, backbone.std)
             for label, backbone in self.backbones.items()
         ]
+        if model.initial_weights:
+            _logger.info(
+                "%s is a %s. It gets a new last layer, and images of %d pixels with the mean %s and the deviation %s.",
+                *(model.initial_weights, self.to_train.label, *dataclasses.astuple(sources.preprocessing)),
+            )
 
     @property
     def to_train(self) -> Backbone:
@@ -55,5 +89,9 @@ class Networks:
         return backbone
 
     def weights(self, label: str) -> Variables:
-        """Those of a file."""
-        return load_torch_weights(self.backbones[label], self._files[label])
+        """Those of a file. To fine-tune from, they lack the last layer."""
+        return load_torch_weights(self.backbones[label], self._files[label], with_head=not self._is_fine_tuned)
+
+    def initial_weights(self) -> Variables | None:
+        """What training starts from, in place of random weights."""
+        return self.weights(self.to_train.label) if self._is_fine_tuned else None

@@ -94,7 +94,9 @@ PAPER_FIGURES = (
 def follows_recipe(settings: Settings, rows: int) -> bool:
     """Whether a run is the paper's. `rows` counts those it trained and calibrated on."""
     known, data, model = PAPER_DATASETS.get(settings.data.name), settings.data, settings.model
-    if known is None or model.weights or model.stem != "cifar" or model.architecture is None:
+    if known is None or model.weights or model.initial_weights or model.input_size:
+        return False
+    if model.stem != "cifar" or model.architecture is None:
         return False
     if model.label not in ("resnet50", "wrn28-10"):
         return False

@@ -184,7 +184,9 @@ class Plan:
 class NetworkSpec(NamedTuple):
     label: str
     identity: list[Any]  # Of the architecture.
-    source: Any  # It identifies the training rows, or the weights that stand in for training.
+    source: Any  # It identifies the training rows, and any weights from a file.
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
 
 
 def _training_identity(train: TrainSettings) -> dict[str, Any]:
@@ -193,17 +195,21 @@ def _training_identity(train: TrainSettings) -> dict[str, Any]:
         "clip_norm": train.clip_norm,
         "label_smoothing": train.label_smoothing,
         "focal_gamma": train.loss == "focal",
+        "optimiser": train.optimiser != "sgd",
+        "schedule": train.schedule != "milestones",
+        "milestones": train.schedule == "milestones",
+        "warmup": train.warmup,
     }
     return {key: value for key, value in dataclasses.asdict(train).items() if is_used.get(key, True)}
 
 
 def plan_members(workdir: epath.Path, settings: Settings, networks: Sequence[NetworkSpec]) -> tuple[Member, ...]:
-    model, data = settings.model, settings.data
+    model = settings.model
     train = None if model.weights else _training_identity(settings.train)
 
     def member(network: NetworkSpec, seed: int) -> Member:
         def folder(precision: str) -> epath.Path:
-            key = fingerprint(network.source, [*network.identity, precision, data.mean, data.std], train)
+            key = fingerprint(network.source, [*network.identity, precision, network.mean, network.std], train)
             return workdir / "backbones" / _file_name(f"{network.label}-{loss_label(settings)}-seed{seed}", key)
 
         # Release 0.1.0 named a folder by "auto" itself, and such a folder is still used.
@@ -216,4 +222,5 @@ def plan_members(workdir: epath.Path, settings: Settings, networks: Sequence[Net
 def loss_label(settings: Settings) -> str:
     train = settings.train
     smoothing = f"+smoothing{train.label_smoothing:g}" * bool(train.label_smoothing)
-    return "pretrained" if settings.model.weights else train.loss + smoothing
+    fine_tuned = "+finetuned" * bool(settings.model.initial_weights)
+    return "pretrained" if settings.model.weights else train.loss + smoothing + fine_tuned

@@ -14,6 +14,7 @@ from adats_jax.runtime.importing import is_import_path
 
 _Rule = tuple[Callable[[Any], Any], str]
 _PUBLISHED_CORRUPTIONS = {"cifar10": "cifar10_corrupted", "cifar100": "cifar100_corrupted"}
+_LARGEST_INPUT = 2048
 _POSITIVE: _Rule = (lambda value: value > 0, "above 0")
 _NOT_NEGATIVE: _Rule = (lambda value: value >= 0, "0 or more")
 
@@ -39,7 +40,11 @@ _RULES: dict[str, _Rule] = {
     "data.mean": (lambda values: len(values) in (1, 3), "one value, or one for each of 3 channels"),
     "data.std": (lambda values: len(values) in (1, 3) and min(values) > 0, "one or three values above 0"),
     "model.precision": _one_of(("auto", "float32", "bfloat16")),
+    "model.input_size": (lambda value: 0 <= value <= _LARGEST_INPUT, f"from 0 to {_LARGEST_INPUT} pixels"),
     "train.loss": _one_of(LOSSES),
+    "train.optimiser": _one_of(("sgd", "adamw")),
+    "train.schedule": _one_of(("milestones", "cosine")),
+    "train.warmup": (lambda value: 0 <= value < 1, "a share of the run, at least 0 and below 1"),
     "train.milestones": (lambda values: all(0 < value <= 1 for value in values), "shares of the run, from 0 to 1"),
     "train.momentum": (lambda value: 0 <= value < 1, "at least 0 and below 1"),
     "train.label_smoothing": (lambda value: 0 <= value < 1, "at least 0 and below 1"),
@@ -78,8 +83,14 @@ def _require(key: str, value: Any, rule: _Rule) -> None:
 
 
 def _check_model(model: ModelSettings) -> None:
-    if model.weights:  # The file says what the network is.
-        _require("model.name", model.name, (lambda name: not is_import_path(name), "left out beside model.weights"))
+    if model.weights and model.initial_weights:
+        raise InputError(
+            "config.model.weights uses a network as it is, and config.model.initial_weights trains it further; "
+            "set only one of them"
+        )
+    if model.weights or model.initial_weights:  # The file says what the network is.
+        expected = "left out beside model.weights or model.initial_weights"
+        _require("model.name", model.name, (lambda name: not is_import_path(name), expected))
         return
     if not model.name:
         raise InputError("this config trains nothing; give it --config.model.weights=FILE_OR_FOLDER")

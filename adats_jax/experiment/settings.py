@@ -35,6 +35,8 @@ class ModelSettings:
     stem: str = "cifar"
     weights: str = ""
     precision: str = "auto"
+    initial_weights: str = ""
+    input_size: int = 0
 
     @property
     def architecture(self) -> Architecture | None:
@@ -62,6 +64,9 @@ class TrainSettings:
     clip_norm: float = 0.0
     label_smoothing: float = 0.0
     focal_gamma: float = 3.0  # As Mukhoti et al. set it for calibration.
+    optimiser: str = "sgd"
+    schedule: str = "milestones"
+    warmup: float = 0.0
 
 
 # Each option of a method is a key, such as paper_epochs. The bins of a fit are those of `evaluate`.

@@ -61,7 +61,8 @@ def train(plan: Plan, inputs: Inputs) -> None:
                 remote.remove_folder(member.folder / derived)
             remote.write_json(member.folder / "config.json", dataclasses.asdict(settings))
         backbone, images = inputs.networks.to_train, inputs.splits.images("train")
-        train_backbone(backbone, images, settings.train, settings.run, member.seed, member.folder)
+        initial = inputs.networks.initial_weights()
+        train_backbone(backbone, images, settings.train, settings.run, member.seed, member.folder, initial)
         digest = _weights_digest(trained_variables(backbone, member.folder))
         if cluster.is_leader():
             remote.write_json(member.folder / TRAINED_MARKER, {"version": 1, "weights": digest})

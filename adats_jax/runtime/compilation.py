@@ -46,10 +46,10 @@ def forget_compiled(program: str) -> bool:
 
 
 def convolution_options(mesh: Mesh) -> dict[str, str] | None:
-    """XLA's older CPU kernels train our networks faster than its YNNPACK fusions do."""
+    """On a CPU, YNNPACK sums several times faster than XLA's older kernels, but its convolutions are slower."""
     if not isinstance(mesh, Mesh) or mesh.devices.flat[0].platform != "cpu":
         return None
-    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:

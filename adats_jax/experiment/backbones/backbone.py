@@ -23,6 +23,20 @@ def resolved_precision(model: ModelSettings) -> str:
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
+def _flops(program: Any) -> int:
+    """Twice the multiply-adds of the convolutions and the matrix products in a jaxpr."""
+    total = 0
+    for equation in program.eqns:
+        name = equation.primitive.name
+        if name == "cond":  # A choice by platform. The last branch is the plain convolution.
+            total += _flops(equation.params["branches"][-1])
+        elif name in ("conv_general_dilated", "dot_general"):
+            kernel, output = equation.invars[1].aval.shape, equation.outvars[0].aval.shape
+            summed = equation.params["dimension_numbers"][0][1] if name == "dot_general" else range(len(kernel) - 1)
+            total += 2 * math.prod(kernel[axis] for axis in summed) * math.prod(output)
+    return total
+
+
 @dataclasses.dataclass(frozen=True)
 class Backbone:
     model: ModelSettings
@@ -30,7 +44,14 @@ class Backbone:
     num_classes: int
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.25,)
-    from_file: Architecture | None = None  # With off-the-shelf weights, it overrules the name in `model`.
+    from_file: Architecture | None = None  # With weights from a file, it overrules the name in `model`.
+    input_size: int = 0  # The side that images are resized to, on the device. 0 leaves them as they are.
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """Of an image as the network sees it. Weights from a file expect colour, so grey is repeated to fit."""
+        height, width, channels = self.image_shape
+        return self.input_size or height, self.input_size or width, 3 if self.from_file else channels
 
     @property
     def dtype(self) -> Any:
@@ -48,14 +69,11 @@ class Backbone:
     @functools.cached_property
     def _network(self) -> NnxNetwork | LinenNetwork:
         if (architecture := self.architecture) is None:
-            return own_network(self.model, jax.ShapeDtypeStruct((3, *self.image_shape), self.dtype), self.num_classes)
+            return own_network(self.model, jax.ShapeDtypeStruct((3, *self.input_shape), self.dtype), self.num_classes)
         family, depth, width, stem, layout = architecture
-        # Off-the-shelf weights expect colour; grey images are repeated to fit.
-        channels = 3 if self.from_file else self.image_shape[-1]
+        channels = self.input_shape[-1]
         network, more = pkgutil.resolve_name(FAMILIES[family].network), {"layout": layout} if layout else {}
-        return NnxNetwork(
-            functools.partial(network, self.num_classes, channels, depth, width, stem, self.dtype, **more)
-        )
+        return NnxNetwork(functools.partial(network, self.num_classes, channels, depth, width, stem, **more))
 
     @functools.cached_property
     def _shapes(self) -> Variables:
@@ -66,8 +84,9 @@ class Backbone:
 
     def identity(self) -> list[Any]:
         """JSON that changes when the network does. For a user's own module, asking for it checks its contract."""
+        resized = [self.input_size] if self.input_size else []
         if self.architecture is not None:
-            return [self.architecture[:3], self.architecture.stem]
+            return [self.architecture[:3], self.architecture.stem, *resized]
         shapes = [{name: leaf.shape for name, leaf in part.items()} for part in self.shapes()]
         return [
             self.model.name,
@@ -75,6 +94,7 @@ class Backbone:
             self.model.width,
             source_digest(module_class(self.model.name)),
             shapes,
+            *resized,
         ]
 
     def initialise(self, seed: Array) -> Variables:
@@ -89,26 +109,18 @@ class Backbone:
         key: Array | None = None,
     ) -> tuple[Array, Array, dict[str, Array]]:
         """Features, logits and the new batch statistics, for pixels from 0 to 255. `key` is for dropout."""
-        if self.from_file:
-            images = jnp.broadcast_to(images, (*images.shape[:-1], 3))
-        pixels = ((images / 255 - jnp.asarray(self.mean)) / jnp.asarray(self.std)).astype(self.dtype)
+        images = jnp.broadcast_to(images, (*images.shape[:-1], self.input_shape[-1]))
+        pixels = (images / 255 - jnp.asarray(self.mean)) / jnp.asarray(self.std)
+        pixels = jax.image.resize(pixels, (len(pixels), *self.input_shape), "cubic").astype(self.dtype)
         key = jax.random.key(0) if key is None else key
         (logits, features), statistics = self._network.apply(variables, pixels, training, key)
         return features.astype(jnp.float32), logits.astype(jnp.float32), statistics
 
     @functools.cached_property
     def forward_flops(self) -> int:
-        """Twice the multiply-adds of the convolutions and the dense layers, for one image."""
+        """For one image."""
         image = jax.ShapeDtypeStruct((1, *self.image_shape), jnp.uint8)
-        traced = jax.make_jaxpr(functools.partial(self.apply, training=False))(self.shapes(), image)
-        total = 0
-        for equation in traced.eqns:
-            if equation.primitive.name in ("conv_general_dilated", "dot_general"):
-                kernel, output = (variable.aval.shape for variable in (equation.invars[1], equation.outvars[0]))  # type: ignore[union-attr,attr-defined]
-                is_dense = equation.primitive.name == "dot_general"
-                summed = equation.params["dimension_numbers"][0][1] if is_dense else range(len(kernel) - 1)
-                total += 2 * math.prod(kernel[axis] for axis in summed) * math.prod(output)
-        return total
+        return _flops(jax.make_jaxpr(functools.partial(self.apply, training=False))(self.shapes(), image))
 
     @property
     def training_flops(self) -> int:

@@ -49,7 +49,7 @@ class Architecture(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    network: str  # "module:class". The class takes classes, channels, depth, width, stem, dtype and rngs.
+    network: str  # "module:class". The class takes classes, channels, depth, width, stem and rngs.
     pattern: str  # Its names. The groups `depth` and `width` override the defaults.
     depth: int
     width: int

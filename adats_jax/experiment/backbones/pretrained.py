@@ -13,6 +13,7 @@ from adats_jax.experiment.backbones.networks import Variables
 from adats_jax.files.stored import StoredArray, open_safetensors
 
 _LEAF_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+_HEAD = "fc."
 _STEMS = {(3, 3): "cifar", (7, 7): "imagenet"}
 _KNOWN = "ResNets and wide ResNets, in the layouts that docs/experiments.md lists"
 _Stored = dict[str, StoredArray]
@@ -30,14 +31,21 @@ def weights_files(name: str) -> list[Path]:
     return sorted(files, key=lambda one: re.sub(r"\d+", lambda digits: digits[0].zfill(9), one.name))
 
 
+def _torchvision_name(name: str) -> str:
+    """Wrappers add prefixes, CIFAR implementations rename two parts, and Transformers renames them all."""
+    name = re.sub(r"^((module|_orig_mod|model|resnet)\.)+", "", name)
+    name = re.sub(r"^(linear|classifier\.1)\.", "fc.", name)
+    name = re.sub(r"^encoder\.stages\.(\d+)\.layers", lambda stage: f"layer{int(stage[1]) + 1}", name)
+    name = name.replace("embedder.embedder.", "layer.0.")
+    name = re.sub(r"layer\.(\d)\.convolution", lambda layer: f"conv{int(layer[1]) + 1}", name)
+    name = re.sub(r"layer\.(\d)\.normalization", lambda layer: f"bn{int(layer[1]) + 1}", name)
+    name = name.replace(".shortcut.convolution.", ".shortcut.0.").replace(".shortcut.normalization.", ".shortcut.1.")
+    return name.replace(".shortcut.", ".downsample.")
+
+
 def _open(path: Path) -> _Stored:
-    """Under torchvision's names. Wrappers add prefixes, and CIFAR implementations rename two parts."""
-    stored = {}
-    for name, array in open_safetensors(path).items():
-        name = re.sub(r"^((module|_orig_mod|model)\.)+", "", name)
-        if not name.endswith("num_batches_tracked"):
-            stored[re.sub(r"^linear\.", "fc.", name).replace(".shortcut.", ".downsample.")] = array
-    return stored
+    arrays = open_safetensors(path).items()
+    return {_torchvision_name(name): array for name, array in arrays if not name.endswith("num_batches_tracked")}
 
 
 def _count(stored: _Stored, pattern: str, start: int = 0) -> int:
@@ -71,7 +79,7 @@ def read_architecture(path: Path) -> Architecture:
     raise InputError(f"{path} holds no network that can be read. Those are {_KNOWN}; its first arrays are {names}")
 
 
-def _name_in_file(module: str, architecture: Architecture) -> str:
+def _module_in_file(module: str, architecture: Architecture) -> str:
     if architecture.family != "wrn":
         return module
     if block := re.fullmatch(r"blocks\.(\d+)\.(\w+)", module):
@@ -80,20 +88,33 @@ def _name_in_file(module: str, architecture: Architecture) -> str:
     return {"stem": "conv1", "bn": "bn1"}.get(module, module)
 
 
-def load_torch_weights(backbone: Backbone, path: Path) -> Variables:
+def _name_in_file(name: str, architecture: Architecture) -> str:
+    module, leaf = name.rsplit(".", 1)
+    return f"{_module_in_file(module, architecture)}.{_LEAF_NAMES[leaf]}"
+
+
+def torch_arrays(variables: Variables, architecture: Architecture) -> dict[str, np.ndarray]:
+    """A network under PyTorch's names and in its layouts: what `load_torch_weights` reads."""
+    arrays = {}
+    for name, array in (variables.parameters | variables.batch_statistics).items():
+        turned = array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
+        arrays[_name_in_file(name, architecture)] = np.ascontiguousarray(turned)
+    return arrays
+
+
+def load_torch_weights(backbone: Backbone, path: Path, with_head: bool = True) -> Variables:
     """Every array of the file must find its place, so that a variant of the network is refused, and not misread."""
     stored, architecture = _open(path), backbone.architecture
     assert architecture is not None
     unlike = f"{path} looks like a {architecture.label}, but"
 
     def convert(name: str, wanted: tuple[int, ...]) -> np.ndarray:
-        module, leaf = name.rsplit(".", 1)
-        source = f"{_name_in_file(module, architecture)}.{_LEAF_NAMES[leaf]}"
+        source, is_head = _name_in_file(name, architecture), name.startswith(_HEAD)
         if source not in stored:
-            missing = "last layer, named fc or linear" if module == "fc" and "fc.weight" not in stored else source
+            missing = "last layer, named fc or linear" if is_head and "fc.weight" not in stored else source
             raise InputError(f"{unlike} has no {missing}. The loader knows {_KNOWN}")
         found = stored.pop(source)
-        if module == "fc" and found.shape and found.shape[0] != backbone.num_classes:
+        if is_head and found.shape and found.shape[0] != backbone.num_classes:
             raise InputError(f"{path} has {found.shape[0]} classes, but the dataset has {backbone.num_classes}")
         array = found.read().astype(np.float32)
         array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
@@ -106,7 +127,13 @@ def load_torch_weights(backbone: Backbone, path: Path) -> Variables:
             raise InputError(f"{source} in {path} holds NaN or infinity")
         return array
 
-    parts = [{name: convert(name, leaf.shape) for name, leaf in part.items()} for part in backbone.shapes()]
-    if stored:
-        raise InputError(f"{unlike} also has {next(iter(stored))}. The loader knows {_KNOWN}")
+    def is_wanted(name: str) -> bool:
+        return with_head or not name.startswith(_HEAD)
+
+    parts = [
+        {name: convert(name, leaf.shape) for name, leaf in part.items() if is_wanted(name)}
+        for part in backbone.shapes()
+    ]
+    for name in filter(is_wanted, stored):
+        raise InputError(f"{unlike} also has {name}. The loader knows {_KNOWN}")
     return Variables(*parts)  # type: ignore[arg-type]

@@ -1,13 +1,11 @@
 """ResNets of basic or bottleneck blocks. Attributes are named as in PyTorch's, so that its weights map by name."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
 from adats_jax.experiment.backbones.families import ResNetLayout, Stage
-from adats_jax.experiment.backbones.layers import TORCH_DEFAULT, Layers, Maps, global_pool
+from adats_jax.experiment.backbones.layers import TORCH_DEFAULT, Layers, Maps, global_pool, max_pool
 
 
 class Block(nnx.Module):
@@ -48,11 +46,10 @@ class ResNet(nnx.Module):
         depth: int,
         width: int,
         stem: str,
-        dtype: Any,
         rngs: nnx.Rngs,
         layout: ResNetLayout | None = None,
     ) -> None:
-        make, layout = Layers(rngs, dtype, TORCH_DEFAULT), layout or ResNetLayout.standard(depth, width)
+        make, layout = Layers(rngs, TORCH_DEFAULT), layout or ResNetLayout.standard(depth, width)
         self.pools = stem == "imagenet"
         self.conv1 = make.conv(channels, width, 7, 2) if self.pools else make.conv(channels, width, 3)
         self.bn1 = make.norm(width)
@@ -67,7 +64,7 @@ class ResNet(nnx.Module):
     def __call__(self, images: Maps) -> tuple[Array, Array]:
         maps = nnx.relu(self.bn1(self.conv1(images)))
         if self.pools:
-            maps = nnx.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))
+            maps = max_pool(maps)
         for block in (*self.layer1, *self.layer2, *self.layer3, *self.layer4):
             maps = block(maps)
         features = global_pool(maps)

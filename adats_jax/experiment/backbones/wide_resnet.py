@@ -1,7 +1,5 @@
 """Pre-activation wide ResNets."""
 
-from typing import Any
-
 from flax import nnx
 from jaxtyping import Array
 
@@ -21,10 +19,8 @@ class WideBlock(nnx.Module):
 
 
 class WideResNet(nnx.Module):
-    def __init__(
-        self, classes: int, channels: int, depth: int, width: int, stem: str, dtype: Any, rngs: nnx.Rngs
-    ) -> None:
-        make = Layers(rngs, dtype, HE_FAN_OUT)
+    def __init__(self, classes: int, channels: int, depth: int, width: int, stem: str, rngs: nnx.Rngs) -> None:
+        make = Layers(rngs, HE_FAN_OUT)
         self.stem = make.conv(channels, 16, 3)
         blocks, inputs = [], 16
         for stage in range(3):

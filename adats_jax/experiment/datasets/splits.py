@@ -61,7 +61,8 @@ def limit_rows(images: ImageSet, rows: int) -> ImageSet:
 class Splits:
     """Knows every size from metadata alone, and decodes images only when they are asked for."""
 
-    def __init__(self, source: Source, data: DataSettings, trains: bool = True) -> None:
+    def __init__(self, source: Source, data: DataSettings, trains: bool = True, input_size: int = 0) -> None:
+        """Images that exceed the network's `input_size`, vary or are not square are brought to it as they are read."""
         self.source, sizes = source, source.split_sizes()
         test_split = data.test_split or find_test_split(source)
         for key, split in (("train_split", data.train_split), ("test_split", test_split)):
@@ -92,6 +93,8 @@ class Splits:
         height, width, channels = source.image_shape()
         if data.image_size:
             height = width = data.image_size
+        elif input_size:
+            height = width = min(height or input_size, width or input_size, input_size)
         if height is None or width is None or channels is None:
             raise InputError(f"the images of {source.name} differ in size; set config.data.image_size")
         self.image_shape = (height, width, channels)

@@ -39,11 +39,16 @@ def steps_per_dispatch(run: RunSettings) -> int:
     return run.steps_per_dispatch or (1 if jax.default_backend() == "cpu" else ACCELERATOR_STEPS)
 
 
-def _starting_state(backbone: Backbone, train: TrainSettings, seed: int, checkpoints: Checkpoints) -> TrainState:
+def _starting_state(
+    backbone: Backbone, train: TrainSettings, seed: int, checkpoints: Checkpoints, initial: Variables | None
+) -> TrainState:
     initialise = functools.partial(initial_state, backbone, train)
     restored = checkpoints.restore(jax.eval_shape(initialise, np.uint32(seed)))
     if restored is None:  # Made on one device, because the draws must not depend on the mesh.
         restored = jax.device_get(jax.jit(initialise)(np.uint32(seed)))
+        if initial is not None:
+            restored.variables.parameters.update(initial.parameters)
+            restored.variables.batch_statistics.update(initial.batch_statistics)
     else:
         _logger.info("Resuming from step %d.", restored.step)
     return cluster.replicate(restored, cluster.mesh())
@@ -63,13 +68,22 @@ def _diverged(step: int, checkpoints: Checkpoints) -> RunError:
 
 
 def train_backbone(
-    backbone: Backbone, images: ImageSet, train: TrainSettings, run: RunSettings, seed: int, folder: epath.Path
+    backbone: Backbone,
+    images: ImageSet,
+    train: TrainSettings,
+    run: RunSettings,
+    seed: int,
+    folder: epath.Path,
+    initial: Variables | None = None,
 ) -> None:
-    """Train to the last step, from the newest checkpoint in `folder` if it has one."""
+    """Train to the last step, from the newest checkpoint in `folder` if it has one.
+
+    Otherwise it starts from the `initial` weights, and from random ones for whatever those lack.
+    """
     mesh, steps_per_epoch = cluster.mesh(), len(images) // train.batch_size
     total = total_steps(len(images), train)
     checkpoints = Checkpoints(folder)
-    state = _starting_state(backbone, train, seed, checkpoints)
+    state = _starting_state(backbone, train, seed, checkpoints, initial)
     start = int(cluster.to_host(state.step))
     take_step, flops = make_step(backbone, train, total, mesh), backbone.training_flops
     running = no_metrics = jax.jit(TrainMetrics.empty, out_shardings=replicated(mesh))()

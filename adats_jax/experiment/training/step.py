@@ -1,4 +1,4 @@
-"""One step of SGD. The batch is sharded by rows and the state is replicated, so batch statistics are global."""
+"""One step of training. The batch is sharded by rows and the state is replicated, so batch statistics are global."""
 
 import functools
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from adats_jax.experiment.backbones.backbone import Backbone, Variables
 from adats_jax.experiment.datasets.augmentation import augment
 from adats_jax.experiment.settings import TrainSettings
 from adats_jax.experiment.training.losses import row_losses
+from adats_jax.experiment.training.optimiser import make_optimiser
 from adats_jax.runtime.compilation import convolution_options
 from adats_jax.runtime.sharding import by_rows, replicated
 
@@ -46,22 +47,9 @@ def total_steps(rows: int, train: TrainSettings) -> int:
     return train.epochs * (rows // train.batch_size)
 
 
-def learning_rate(train: TrainSettings, last_step: int) -> optax.Schedule:
-    """Divided by 10 at each milestone, which is a share of the whole run."""
-    boundaries = jnp.asarray([round(milestone * last_step) for milestone in train.milestones], jnp.int32)
-    return lambda step: train.learning_rate * 0.1 ** (step >= boundaries).sum().astype(jnp.float32)
-
-
-def _optimiser(train: TrainSettings, last_step: int) -> optax.GradientTransformation:
-    """PyTorch's SGD: the decay joins the gradient after any clipping, and falls on every parameter."""
-    sgd = optax.sgd(learning_rate(train, last_step), train.momentum)
-    clipping = [optax.clip_by_global_norm(train.clip_norm)] if train.clip_norm else []
-    return optax.chain(*clipping, optax.add_decayed_weights(train.weight_decay), sgd)
-
-
 def initial_state(backbone: Backbone, train: TrainSettings, seed: Array) -> TrainState:
     variables = backbone.initialise(seed)
-    return TrainState(jnp.int32(0), seed, variables, _optimiser(train, 1).init(variables.parameters))
+    return TrainState(jnp.int32(0), seed, variables, make_optimiser(train, 1).init(variables.parameters))
 
 
 @functools.cache
@@ -70,7 +58,8 @@ def make_step(backbone: Backbone, train: TrainSettings, last_step: int, mesh: Me
 
     def step(state: TrainState, running: Any, images: Array, labels: Array) -> tuple[TrainState, Any]:
         key = jax.random.fold_in(jax.random.key(state.seed), state.step)
-        images = augment(images, key, train.crop_padding, train.flip)
+        # Without the barrier, XLA augments the images again for each of their uses.
+        images = jax.lax.optimization_barrier(augment(images, key, train.crop_padding, train.flip))
 
         def mean_loss(parameters: Any) -> tuple[Array, tuple]:
             variables, network_key = state.variables._replace(parameters=parameters), jax.random.fold_in(key, 2**31)
@@ -80,7 +69,7 @@ def make_step(backbone: Backbone, train: TrainSettings, last_step: int, mesh: Me
 
         parameters = state.variables.parameters
         gradients, (losses, logits, statistics) = jax.grad(mean_loss, has_aux=True)(parameters)
-        updates, optimiser = _optimiser(train, last_step).update(gradients, state.optimiser, parameters)
+        updates, optimiser = make_optimiser(train, last_step).update(gradients, state.optimiser, parameters)
         variables = Variables(optax.apply_updates(parameters, updates), statistics)  # type: ignore[arg-type]
         running = running.merge(TrainMetrics.single_from_model_output(loss=losses, logits=logits, labels=labels))
         return TrainState(state.step + 1, state.seed, variables, optimiser), running
