@@ -24,7 +24,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--config", default="quickstart", help="a config file, or a shipped one by name (quickstart)")
     parser.add_argument("--workdir", help="a local or gs:// folder for everything the run makes (runs/CONFIG)")
     parser.add_argument("--stages", default=",".join(STAGES), help="the stages to run (%(default)s)")
-    sweep = parser.add_argument_group("sweeps", "Without these, a sweep runs every job and then gathers them.")
+    parser.add_argument(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="KEY=A,B,...",
+        help="run at each value of a config key, for one table and one plot; give it again for another key",
+    )
+    sweep = parser.add_argument_group("grids of jobs", "Without these, a config such as paper_sweep runs every job.")
     choice = sweep.add_mutually_exclusive_group()
     choice.add_argument("--list", action="store_true", help="list the jobs, and which have finished")
     choice.add_argument("--job", type=int, metavar="INDEX", help="run one job")
@@ -72,12 +79,15 @@ def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         raise InputError(f"there is no stage {unknown!r}; the stages are {', '.join(STAGES)}")
     config = configs.load_config(flags.config)
 
-    from adats_jax.experiment import remote, sweep
+    from adats_jax.experiment import ablation, remote, sweep
     from adats_jax.experiment.pipeline import run_experiment
     from adats_jax.runtime.compilation import use_persistent_cache
 
     workdir = remote.as_path(flags.workdir or f"runs/{Path(flags.config).stem}")
+    variants = []
     if sweep.is_sweep(config):
+        if flags.sweep:
+            raise InputError(f"--sweep takes the config of a single run, and {flags.config} is a grid of jobs")
         jobs = sweep.expand(config, overrides)
         if flags.list:
             print(sweep.list_jobs(jobs, workdir))
@@ -92,12 +102,15 @@ def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
             raise InputError(f"--list, --job and --gather need a sweep config, and {flags.config} is not one")
         for key, text in overrides.items():
             configs.override(config, key, text)
-        runs, gathers = [(configs.to_settings(config), workdir)], False
+        variants = ablation.expand(config, flags.sweep) if flags.sweep else []
+        runs, gathers = [] if variants else [(configs.to_settings(config), workdir)], False
     _join_cluster(flags)
     use_persistent_cache(is_alone=not (flags.distributed or flags.coordinator))
     with remote.reporting_store_errors():
         for settings, folder in runs:
             run_experiment(settings, folder, stages)
+        if variants:
+            ablation.run_sweep(variants, workdir, stages)
         if gathers:
             sweep.gather(jobs, workdir)
 

@@ -20,12 +20,15 @@ import numpy as np
 
 import adats_jax as adats
 from adats_jax.calibrators.methods import METHODS
+from adats_jax.experiment.extras import require_experiments
 from benchmarks.measuring import Arrays, in_new_process, made_up_outputs, print_table, seconds
 
 # Dense bfloat16 TFLOP/s, as their makers publish them. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "v5 lite": 197}
 _TARGET_RATIO = 1.1
-_SAME_CALIBRATOR, _SAME_METRIC = 1e-4, 1e-4  # The largest difference in a probability, and in a metric.
+_SAME = 1e-4  # The largest difference in a probability, and in a metric.
+# Up to the v5e, a TPU's float32 logarithm may be off by 5e-4 of itself (JAX's docs/accuracy.md), and an NLL can be 5.
+_SAME_ON_A_TPU = 2.5e-3
 _SAME_FIT = 0.02  # In relative NLL. Rounding sends two fits of adats-paper along different paths.
 
 
@@ -145,17 +148,17 @@ def calibrate(size: Size, folder: Path, on_cpu: bool) -> dict[str, Any]:
     return results
 
 
-def report_agreement(device: dict[str, Any], cpu: dict[str, Any]) -> bool:
-    rows = []
+def report_agreement(device: dict[str, Any], cpu: dict[str, Any], platform: str) -> bool:
+    rows, allowed = [], _SAME_ON_A_TPU if platform == "tpu" else _SAME
     for method in METHODS:
         (probabilities, nll, times), (expected, expected_nll, _) = device[method], cpu[method]
         gap, drift = np.abs(probabilities - expected).max(), abs(nll / expected_nll - 1)
-        agrees = gap <= _SAME_CALIBRATOR and drift <= _SAME_FIT
+        agrees = gap <= allowed and drift <= _SAME_FIT
         rows.append([method, *(f"{value:.2f}" for value in times), f"{gap:.1e}", f"{drift:.1e}", agrees])
     header = ["method", "first fit, s", "second, s", "probabilities differ by", "a new fit's NLL by", "agrees"]
     print_table("Calibrators, against the CPU", header, rows)
     gaps = {name: np.abs(device[name] - cpu[name]).max() for name in device if name not in METHODS}
-    metrics = [[name, f"{gap:.1e}", gap <= _SAME_METRIC] for name, gap in gaps.items()]
+    metrics = [[name, f"{gap:.1e}", gap <= allowed] for name, gap in gaps.items()]
     print_table("Metrics, against the CPU", ["metric", "differs by", "agrees"], metrics)
     return all(row[-1] for row in rows + metrics)
 
@@ -164,6 +167,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--small", action="store_true")
     size, start = SMALL if parser.parse_args().small else FULL, time.perf_counter()
+    try:
+        require_experiments()
+    except adats.InputError as error:
+        raise SystemExit(f"The training benchmark cannot run: {error}") from error
     # Each part has its own process, so that JAX and PyTorch never share the device's memory.
     platform, description, peak, source = in_new_process(machine)
     if platform == "cpu" and size is FULL:
@@ -178,7 +185,8 @@ def main() -> None:
     ratio = f"ratio (the target on a GPU is {_TARGET_RATIO})"
     print_table(title, ["backbone", "images a second", "of peak", "PyTorch", "of peak", ratio], rows)
     with tempfile.TemporaryDirectory() as folder:
-        agrees = report_agreement(*(in_new_process(calibrate, size, Path(folder), on_cpu) for on_cpu in (False, True)))
+        device, cpu = (in_new_process(calibrate, size, Path(folder), on_cpu) for on_cpu in (False, True))
+        agrees = report_agreement(device, cpu, platform)
     print(f"\nThis took {time.perf_counter() - start:.0f} seconds.")
     if not agrees:
         raise SystemExit("This device disagrees with the CPU.")

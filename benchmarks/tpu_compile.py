@@ -1,6 +1,6 @@
 """Compile the full-size programs with the real TPU compiler, for a v5e-8, without a TPU.
 
-pip install --no-deps --target build/libtpu libtpu==0.0.42.1
+pip install --no-deps --target build/libtpu "$(python -m benchmarks.tpu_compile --requirement)"
 PYTHONPATH=build/libtpu python -m benchmarks.tpu_compile [--json] [--small] [--only TEXT] [--dump FOLDER]
 
 Keep libtpu out of the environment itself: JAX would load it in every process, and it would ask a cloud metadata
@@ -9,6 +9,7 @@ server about its TPU. Here it is loaded with that query off, in a process that h
 
 import argparse
 import functools
+import importlib.metadata
 import importlib.util
 import json
 import math
@@ -35,6 +36,7 @@ _OFFLINE = {
 }
 _DATASETS = {"cifar": (45_000, 32, 100), "tiny-imagenet": (95_000, 64, 200)}  # Rows, side and classes.
 _BATCH = 128
+_METRIC = "metric "
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?[\w.-]+ = (?P<result>.*?) (?P<operation>[a-z][a-z-]*)\(")
 _MOVES_NO_DATA = {"parameter", "tuple", "get-tuple-element", "while", "bitcast", "call", "opt-barrier"}
 
@@ -52,11 +54,14 @@ def _programs(small: bool) -> Iterator[tuple[str, Callable[[], Any], int, int]]:
     from jax.experimental import topologies
     from jax.sharding import NamedSharding, PartitionSpec
 
+    from adats_jax import metrics
+    from adats_jax.calibrators.methods import check_options
     from adats_jax.calibrators.methods.paper import fitting as paper
-    from adats_jax.calibrators.methods.paper.model import LATENT, Example
+    from adats_jax.calibrators.methods.paper.model import Example, Sizes
     from adats_jax.experiment.backbones.backbone import Backbone
     from adats_jax.experiment.settings import ModelSettings, TrainSettings
     from adats_jax.experiment.training import extraction, loop, step
+    from adats_jax.metrics import binary
     from adats_jax.runtime.sharding import DATA_AXIS, by_rows, data_mesh, replicated
 
     mesh, train = data_mesh(topologies.get_topology_desc("v5e:2x4", "tpu").devices), TrainSettings()
@@ -86,17 +91,28 @@ def _programs(small: bool) -> Iterator[tuple[str, Callable[[], Any], int, int]]:
             yield f"extract {name}", functools.partial(extracting, backbone), 1, size
 
     rows, width, steps = 5000, 2048, 40
+    options = check_options("adats-paper", {})
+    sizes = Sizes(width, 100, options["latent"], options["hidden"], options["head_hidden"])
+    chip: Any = functools.partial(jax.ShapeDtypeStruct, sharding=replicated(data_mesh(list(mesh.devices[:1]))))
 
     def calibrating() -> Any:
         """As in a fit of 5,000 rows, which are too few to shard: one epoch on one chip."""
-        chip: Any = functools.partial(jax.ShapeDtypeStruct, sharding=replicated(data_mesh(list(mesh.devices[:1]))))
-        start = paper.initial_state(width, 100, np.random.default_rng(0))
+        start = paper.initial_state(sizes, np.random.default_rng(0))
         state = jax.tree.map(lambda leaf: chip((1, *leaf.shape), leaf.dtype), start)
         data = Example(chip((rows, 100), "f4"), chip((rows, width), "f4"), chip((rows,), "i4"))
-        draws = chip((1, steps, _BATCH), "i4"), chip((1, steps, _BATCH, LATENT), "f4"), chip((steps, _BATCH), "f4")
-        return paper.train_epoch.lower(state, data, *draws, chip((), "f4"), None)
+        draws = (
+            chip((1, steps, _BATCH), "i4"),
+            chip((1, steps, _BATCH, sizes.latent), "f4"),
+            chip((steps, _BATCH), "f4"),
+        )
+        return paper.train_epoch.lower(sizes, state, data, *draws, chip((), "f4"), chip((), "f4"), None)
 
     yield "adats-paper step", calibrating, steps, rows * width
+
+    for name in filter(str.islower, metrics.__all__):
+        scores = chip((10_000,) if hasattr(binary, name) else (10_000, 100), "f4")
+        lower = functools.partial(jax.jit(getattr(metrics, name)).lower, scores, chip((10_000,), "i4"))
+        yield f"{_METRIC}{name}", lower, 1, 0
 
 
 def read_program(text: str, steps: int, dataset_values: int) -> dict[str, Any]:
@@ -144,7 +160,8 @@ def _compile_all(flags: argparse.Namespace) -> None:
         print_table(
             "Compiled for a v5e-8; the seconds are the compiler's estimate for one step", list(results[0]), rows
         )
-    if any(row["dataset_copies"] or row["float32_convolutions"] or row["loops"] for row in results):
+    training = [row for row in results if not row["name"].startswith(_METRIC)]  # Some metrics search, in a loop.
+    if any(row["dataset_copies"] or row["float32_convolutions"] or row["loops"] for row in training):
         raise SystemExit("a program copies its dataset, convolves in float32 or has a needless loop")
 
 
@@ -154,7 +171,11 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="a WRN10-1 in place of the full-size backbones")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the programs with this in their name")
     parser.add_argument("--dump", type=Path, metavar="FOLDER", help="write the optimised programs there")
+    parser.add_argument("--requirement", action="store_true", help="print the libtpu that this JAX is built for")
     flags = parser.parse_args()
+    if flags.requirement:
+        print(next(one.split(";")[0] for one in importlib.metadata.requires("jax") or () if one.startswith("libtpu")))
+        return
     if importlib.util.find_spec("libtpu") is None:
         raise SystemExit(f"libtpu is missing.\n\n{__doc__}")
     if not os.environ.get(_ISOLATED):

@@ -19,6 +19,7 @@ def get_config() -> ConfigDict:
     config.model.name = "resnet50"
     config.train.epochs = 350
     config.train.milestones = (150 / 350, 250 / 350)
+    config.calibrate.paper_rescale = False  # The algorithm as published.
     config.evaluate.extra_sets = ("cifar10_1/v6",)
     config.evaluate.adapted = True
     return config

@@ -19,5 +19,6 @@ def get_config() -> ConfigDict:
     config.model.name = "resnet50"
     config.train.epochs = 350
     config.train.milestones = (150 / 350, 250 / 350)
+    config.calibrate.paper_rescale = False  # The algorithm as published.
     config.evaluate.adapted = True
     return config

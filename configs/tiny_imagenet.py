@@ -19,5 +19,6 @@ def get_config() -> ConfigDict:
     config.model.name = "resnet50"
     config.train.epochs = 100
     config.train.milestones = (43 / 100, 72 / 100)
+    config.calibrate.paper_rescale = False  # The algorithm as published.
     config.evaluate.adapted = True
     return config

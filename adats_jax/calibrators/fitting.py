@@ -264,7 +264,7 @@ def fit(
     class_axis: int | None = None,
     positive: int | str | None = None,
     store_features: bool = False,
-    **options: float,
+    **options: float | Sequence[int],
 ) -> Calibrator:
     """Fit a calibrator on rows that the classifier was not trained on.
 
@@ -302,7 +302,8 @@ def fit(
             they are such, and otherwise the rarer.
         store_features: True lets the calibrator hold single calibration rows with their labels, which anyone who
             gets its file can read. That gains a few percent of NLL. By default it holds only means of five or more.
-        **options: `epochs`, `learning_rate` and `batch_size` for `adats-paper`; `bins` for `temperature-ece`.
+        **options: `epochs`, `learning_rate`, `batch_size`, `latent`, `hidden`, `head_hidden`, `elbo_weight` and
+            `rescale` for `adats-paper`; `bins` for `temperature-ece`.
 
     Returns:
         The calibrator. Print its `summary` for what the fit found.

@@ -27,6 +27,14 @@ CONFIDENCE_LEVEL = 0.9  # Of the promise of `accept`.
 ROUNDING = 1e-6  # Probabilities this close are tied: the size of a batch can move them by about as much.
 _MAX_ENTRIES = 65_536  # Past about this many, a multi-label task takes means of more rows.
 ALWAYS_IN = 2.0  # The score of a label that is the predicted class. It is above any probability.
+_TPU_ERROR = (
+    0.01  # Up to the v5e, a logarithm may be off by 5e-4 of itself (JAX's docs/accuracy.md), and exp widens that.
+)
+
+
+def device_allowance() -> float:
+    """A factor on a threshold that rows must reach to keep a promise, so that tied rows reach it on any device."""
+    return 1 - _TPU_ERROR if jax.default_backend() == "tpu" else 1.0
 
 
 @weights_record
@@ -52,7 +60,7 @@ class Thresholds:
         """The least probability of a class in a set: one for all classes, or one for each. 0 if none is enough."""
         scores = jnp.where((self.class_coverage if per_class else self.coverage) >= coverage - 1e-7, self.score, 0)
         highest = jnp.zeros(classes).at[self.label.astype("int32")].max(scores) if per_class else scores.max()
-        return highest * (1 - 10 * ROUNDING)
+        return highest * (1 - 10 * ROUNDING) * device_allowance()
 
     @jax.jit
     def for_accuracy(self, accuracy: float) -> Array:

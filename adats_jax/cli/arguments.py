@@ -29,6 +29,19 @@ def _commas(text: str) -> list[str]:
     return [item.strip() for item in text.split(",")]
 
 
+def widths(text: str) -> tuple[int, ...]:
+    """argparse names this function when it fails: "invalid widths value"."""
+    return tuple(map(int, text.split(",")))
+
+
+def _flag_for(option: Option) -> dict[str, Any]:
+    if isinstance(option.default, bool):
+        return {"action": argparse.BooleanOptionalAction}
+    if isinstance(option.default, tuple):
+        return {"type": widths, "metavar": "N,N,..."}
+    return {"type": type(option.default), "metavar": "N"}
+
+
 def _label(text: str) -> int | str:
     return int(text) if text.removeprefix("-").isdecimal() else text
 
@@ -177,8 +190,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--method", default=DEFAULT_METHOD, metavar="M", help="one of the methods below (%(default)s)")
     for name, uses in method_options().items():
         described = "; ".join(f"{method}: {option.help} ({option.default})" for method, option in uses.items())
-        kind = type(next(iter(uses.values())).default)
-        fit.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=described)
+        fit.add_argument(f"--{name.replace('_', '-')}", help=described, **_flag_for(next(iter(uses.values()))))
 
     apply = command(
         "apply", "write calibrated probabilities; needs no labels", "model.adats test.npz -o out.npz", _FILES

@@ -1,8 +1,8 @@
 """How much of a difference between methods is noise. A resample is a new weight for each independent unit."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from adats_jax.runtime.compilation import default_settings
 _RESAMPLES = 1000  # They give a standard error to about 2%.
 _MAX_UNITS = 4096  # More units are merged at random into this many, which leaves the standard errors as they are.
 _LABEL_DRAWS, _MAX_DRAWN_LABELS = 200, 10**7  # For the ECE floor, which 200 draws give to about 2%.
+_ROUNDING = 1e-6  # Of a score in float32.
 _NEGLIGIBLE = 1e-4  # Rounding alone can make two copies of one method differ this little, in every resample.
 
 
@@ -44,15 +45,16 @@ class Differences(NamedTuple):
     accuracy: Difference
 
 
-class _Resampled(NamedTuple):
+class Resampled(NamedTuple):
     scores: np.ndarray  # (3, draws): NLL, ECE and accuracy. The first draw is the rows as they are.
     ece_bias: float  # The most by which noise may have raised the ECE.
+    errors_wide: float  # How many standard errors a 95% interval reaches, for rows that are worth this many.
 
 
 _bin_index = jax.jit(equal_width_index, static_argnames="bins")
 
 
-def _resample(rows: RowScores, units: np.ndarray, draws: np.ndarray, bins: int) -> _Resampled:
+def _resample(rows: RowScores, units: np.ndarray, draws: np.ndarray, bins: int, errors_wide: float) -> Resampled:
     """`draws` says how often each unit was drawn, and is shaped (units, draws)."""
 
     def mean_terms(values: np.ndarray, terms: np.ndarray) -> np.ndarray:
@@ -73,7 +75,7 @@ def _resample(rows: RowScores, units: np.ndarray, draws: np.ndarray, bins: int) 
     noise = gaps[1:] - gaps[0]
     least_gaps = np.maximum(np.abs(gaps[0]) - 2 * noise.std(axis=0), 0)
     raised = (np.abs(least_gaps + noise) + np.abs(least_gaps - noise)).mean(axis=0) / 2 - least_gaps
-    return _Resampled(scores, float(raised.sum()))
+    return Resampled(scores, float(raised.sum()), errors_wide)
 
 
 def _reach(resampled: np.ndarray, errors_wide: float) -> np.ndarray:
@@ -86,35 +88,46 @@ def _reach(resampled: np.ndarray, errors_wide: float) -> np.ndarray:
     return error * (errors_wide + np.maximum([-skewness, skewness], 0) * (2 * 1.96**2 + 1) / 6)
 
 
-def paired_bootstrap(runs: Sequence[SetPredictions], baseline: str, bins: int, seed: int) -> dict[str, Differences]:
-    """Every method is scored on the same resampled units.
-
-    Several runs on the same rows, such as seeds, are averaged, and their spread widens the intervals. That of ECE
-    is also widened by how much noise may have raised each method's ECE, which resampling alone does not show.
-    """
-    rng, weights = np.random.default_rng(seed), runs[0].row_scores[baseline].weights
-    errors_wide = errors_for_95_percent(weights, runs[0].units)
-    units = (rng.permutation(runs[0].units.max() + 1) % _MAX_UNITS)[runs[0].units]
-    count = units.max() + 1
+def resample(rows: Mapping[Any, RowScores], units: np.ndarray, bins: int, seed: int) -> dict[Any, Resampled]:
+    """All of `rows` are scored on the same resamples. Those follow from the units and the seed, so calls pair up."""
+    rng = np.random.default_rng(seed)
+    errors_wide = errors_for_95_percent(next(iter(rows.values())).weights, units)
+    merged = (rng.permutation(units.max() + 1) % _MAX_UNITS)[units]
+    count = merged.max() + 1
     resamples = [np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES - 1)]
     draws = np.column_stack([np.ones(count), *resamples])
-    resampled = {
-        name: [_resample(run.row_scores[name], units, draws, bins) for run in runs] for name in runs[0].predictions
-    }
-    base, results = np.array([run.scores for run in resampled[baseline]]), {}
-    for method, own in resampled.items():
-        changes = np.array([run.scores for run in own]) - base  # (runs, scores, draws)
-        changes[:, 0] /= np.maximum(base[:, 0].mean(axis=0), 1e-12)
-        value, reach = changes[..., 0].mean(axis=0), _reach(changes[..., 1:].mean(axis=0), errors_wide)
-        if len(runs) > 1:
-            of_seeds = stdtrit(len(runs) - 1, 0.975) * changes[..., 0].std(axis=0, ddof=1) / np.sqrt(len(runs))
-            reach = np.hypot(reach, of_seeds)
-        low, high = value - reach[0], value + reach[1]
-        if changes.any():  # A method that equals the baseline has the same bias.
-            low[1] -= np.mean([run.ece_bias for run in own])
-            high[1] += np.mean([run.ece_bias for run in resampled[baseline]])
-        results[method] = Differences(*map(Difference, value.tolist(), low.tolist(), high.tolist()))
-    return results
+    return {name: _resample(own, merged, draws, bins, errors_wide) for name, own in rows.items()}
+
+
+def mean_of(parts: Sequence[Resampled]) -> Resampled:
+    """The mean score of several sets or fits, in each resample."""
+    return Resampled(*(np.mean(field, axis=0) for field in zip(*parts, strict=True)))
+
+
+def paired_differences(own: Sequence[Resampled], baseline: Sequence[Resampled]) -> Differences:
+    """A method less the baseline, in each of some independent runs on the same rows, such as seeds.
+
+    The runs are averaged, and their spread widens the intervals. That of ECE is also widened by how much noise may have
+    raised each method's ECE, which resampling alone does not show.
+    """
+    base = np.array([run.scores for run in baseline], np.float64)
+    changes = np.array([run.scores for run in own]) - base  # (runs, scores, draws)
+    changes[:, 0] /= np.maximum(base[:, 0].mean(axis=0), 1e-12)
+    value, reach = changes[..., 0].mean(axis=0), _reach(changes[..., 1:].mean(axis=0), baseline[0].errors_wide)
+    if (runs := len(own)) > 1:
+        of_seeds = stdtrit(runs - 1, 0.975) * changes[..., 0].std(axis=0, ddof=1) / np.sqrt(runs)
+        reach = np.hypot(reach, of_seeds)
+    low, high = value - reach[0], value + reach[1]
+    if np.abs(changes).max() > _ROUNDING:  # A method that equals the baseline has the same bias.
+        low[1] -= mean_of(own).ece_bias
+        high[1] += mean_of(baseline).ece_bias
+    return Differences(*map(Difference, value.tolist(), low.tolist(), high.tolist()))
+
+
+def paired_bootstrap(runs: Sequence[SetPredictions], baseline: str, bins: int, seed: int) -> dict[str, Differences]:
+    each = [resample(run.row_scores, runs[0].units, bins, seed) for run in runs]
+    base = [run[baseline] for run in each]
+    return {method: paired_differences([run[method] for run in each], base) for method in runs[0].predictions}
 
 
 @functools.partial(jax.jit, static_argnames="bins")

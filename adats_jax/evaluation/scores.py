@@ -26,7 +26,6 @@ from adats_jax.runtime.compilation import default_settings
 from adats_jax.runtime.forking import refuse_if_forked
 from adats_jax.runtime.records import float64
 
-SCORES_REVISION = 4  # Raise it when a score is added or corrected, so that experiments score again.
 # One program for all scores compiles fastest, but holds all their sorts at once: over 100 bytes a row.
 _SEPARATE_FROM_ROWS = 2**20
 
@@ -97,7 +96,8 @@ SCORES = {
     ),
     "auroc": Score("AUROC", _binary(PositiveRows.auroc)),
     "average_precision": Score("Average precision", _binary(PositiveRows.average_precision)),
-    "mean_temperature": Score("Mean temperature", is_percent=False, digits=3),  # Experiments add it.
+    "mean_temperature": Score("Mean temperature", is_percent=False, digits=3),  # Experiments add these two.
+    "ece_if_calibrated": Score("ECE floor"),
 }
 
 

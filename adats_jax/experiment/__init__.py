@@ -1,11 +1,15 @@
-"""Experiments: images, backbones, training, the stages and the paper's tables. `default_config` is public."""
+"""Experiments: images, backbones, training, the stages and the paper's tables. Two names are public."""
 
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
-__all__ = ["default_config"]
+    from adats_jax.experiment.classifier import ImageClassifier
+
+__all__ = ["default_config", "load_classifier"]
 
 
 def default_config() -> "ConfigDict":
@@ -29,3 +33,24 @@ def default_config() -> "ConfigDict":
     from ml_collections import ConfigDict
 
     return ConfigDict(dataclasses.asdict(Settings()), type_safe=False).lock()
+
+
+def load_classifier(folder: str | os.PathLike[str]) -> "ImageClassifier":
+    """The network that a run fine-tuned, with its calibrator.
+
+    Args:
+        folder: the `classifier` folder of the run's workdir, or a copy of it.
+
+    Returns:
+        A classifier with `class_names`, `predict_proba(image_files)`, `outputs(image_files)` and `calibrator`.
+
+    Examples:
+        >>> load_classifier("runs/finetune/classifier").predict_proba(["cat.jpg"])  # doctest: +SKIP
+        array([[0.97, 0.03]], dtype=float32)
+    """
+    from adats_jax.experiment.extras import require_experiments
+
+    require_experiments()
+    from adats_jax.experiment.classifier import read_classifier
+
+    return read_classifier(Path(folder).expanduser())

@@ -1,4 +1,4 @@
-"""How long training will take on a CPU, said before it starts."""
+"""How long training will take on a CPU, said before it starts. A run of many days must be asked for."""
 
 import logging
 import time
@@ -6,6 +6,7 @@ import time
 import jax
 import jax.numpy as jnp
 
+from adats_jax.errors import InputError
 from adats_jax.experiment.backbones.backbone import Backbone
 from adats_jax.experiment.backbones.families import FAMILIES
 from adats_jax.experiment.networks import NetworkSources
@@ -34,13 +35,20 @@ def announce(settings: Settings, backbone: Backbone, rows: int, backbones: int) 
         return
     family = FAMILIES["resnet" if backbone.architecture is None else backbone.architecture.family]
     seconds = flops / (family.share_of_cpu_peak * matmul_peak() * jax.process_count())
-    if seconds > _WORTH_SAYING_SECONDS:
-        _logger.warning(
-            "No accelerator was found. Training %s on %s images for %d epochs is %.1e FLOP: about %s on this CPU. "
-            "configs/cifar100_cpu.py runs the same pipeline in about 15 minutes.",
-            *(backbone.label, f"{rows:,}", settings.train.epochs, flops),
-            f"{seconds / 86400:.0f} days" if seconds > 2 * 86400 else f"{seconds / 3600:.1f} hours",
+    is_too_long = 0 < 3600 * settings.run.max_cpu_hours < seconds
+    if seconds < _WORTH_SAYING_SECONDS and not is_too_long:
+        return
+    duration = f"{seconds / 86400:.0f} days" if seconds > 2 * 86400 else f"{seconds / 3600:.1f} hours"
+    estimate = (
+        f"No accelerator was found. Training {backbone.label} on {rows:,} images for {settings.train.epochs} epochs is "
+        f"{flops:.1e} FLOP: about {duration} on this CPU."
+    )
+    if is_too_long:
+        raise InputError(
+            f"{estimate} configs/cifar100_finetune.py suits a laptop. "
+            "To start this run all the same, add --config.run.max_cpu_hours=0"
         )
+    _logger.warning("%s A smaller config.model.input_size or config.train.epochs is faster.", estimate)
 
 
 def announce_before_download(settings: Settings, networks: NetworkSources) -> bool:

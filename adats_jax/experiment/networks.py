@@ -13,7 +13,7 @@ from adats_jax.experiment.backbones.networks import Variables
 from adats_jax.experiment.backbones.own import module_class
 from adats_jax.experiment.backbones.pretrained import load_torch_weights, read_architecture, weights_files
 from adats_jax.experiment.datasets.splits import Splits
-from adats_jax.experiment.plan import NetworkSpec
+from adats_jax.experiment.members import NetworkSpec
 from adats_jax.experiment.settings import Settings
 
 _logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class NetworkSources:
 
     def backbone(self, settings: Settings, shape: tuple[int, ...], classes: int, file: Path | None) -> Backbone:
         size, mean, std = dataclasses.astuple(self.preprocessing)
-        return Backbone(settings.model, shape, classes, mean, std, file and self.files[file], size)
+        return Backbone(settings.model, shape, classes, mean, std, self.files[file] if file else None, size)
 
 
 def find_networks(settings: Settings) -> NetworkSources:

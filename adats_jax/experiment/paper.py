@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from adats_jax.calibrators.methods import check_options
+from adats_jax.calibrators.methods import AS_PUBLISHED, check_options
 from adats_jax.experiment.settings import Settings, TrainSettings
 
 
@@ -19,7 +19,7 @@ PAPER_DATASETS = {
     "cifar100": PaperDataset(50_000, 32, 100, 350, (150, 250)),
     "tiny_imagenet": PaperDataset(100_000, 64, 200, 100, (43, 72)),
 }
-PAPER_METHODS = ("none", "temperature-ece", "adats-paper")
+PAPER_METHODS = ("none", "temperature-ece", AS_PUBLISHED)
 _CALIBRATION = ("accuracy", "ece", "ada_ece")
 _REJECTION = ("aurra_confidence", "aurra_dempster_shafer", "aurra_entropy")
 
@@ -106,5 +106,5 @@ def follows_recipe(settings: Settings, rows: int) -> bool:
         and rows == known.train_rows
         and data.image_size in (0, known.image_size)
         and (data.calibration_from, data.test_rows, settings.evaluate.bins) == ("train", 0, 15)
-        and settings.options_of("adats-paper") == check_options("adats-paper", {})
+        and settings.options_of("adats-paper") == check_options("adats-paper", {"rescale": False})
     )

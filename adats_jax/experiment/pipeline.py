@@ -1,24 +1,40 @@
 """One run, stage by stage."""
 
+import logging
 from collections.abc import Collection
+from typing import NamedTuple
 
 from etils import epath
 
-from adats_jax.calibrators.methods import find_method
-from adats_jax.experiment import estimate, scoring, stages
+from adats_jax.calibrators.methods import BASELINE_METHOD, find_method
+from adats_jax.experiment import estimate, remote, scoring, stages
+from adats_jax.experiment.backbones.networks import Variables
+from adats_jax.experiment.classifier import write_classifier
 from adats_jax.experiment.inputs import Inputs
 from adats_jax.experiment.lock import hold_workdir
-from adats_jax.experiment.plan import Member, Plan, plan_members
+from adats_jax.experiment.members import plan_members
+from adats_jax.experiment.plan import Plan
 from adats_jax.experiment.reporting import write_experiment_report
-from adats_jax.experiment.results import describe_plan, write_results
+from adats_jax.experiment.results import describe_code, describe_plan, write_results
+from adats_jax.experiment.scoring import Scored
 from adats_jax.experiment.settings import STAGES, Settings
 from adats_jax.experiment.training import cluster
+from adats_jax.experiment.training.checkpoints import whole_steps
+
+_logger = logging.getLogger(__name__)
 
 
-def _run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str]) -> None:
+class Run(NamedTuple):
+    plan: Plan
+    inputs: Inputs
+    scored: list[Scored]  # It is empty unless the stages reach the scores, and on every process but the leader.
+
+
+def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str]) -> Run:
+    """All but the report."""
     for method in settings.calibrate.methods:  # A wrong import path is found before any training.
         find_method(method)
-    inputs = Inputs(settings, will_train="train" in wanted)
+    inputs = Inputs(settings, will_train="train" in wanted and not remote.exists(workdir / "backbones"))
     members = plan_members(workdir, settings, inputs.networks.specs)
     untrained = [member for member in members if not member.is_trained()]
     if "train" in wanted and not settings.model.weights and not inputs.was_announced:
@@ -31,21 +47,38 @@ def _run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str]
     if "extract" in wanted:
         stages.extract(plan, inputs)
     if set(wanted) <= {"train", "extract"}:
-        return
+        return Run(plan, inputs, [])
     ensemble = plan.ensemble()
-    pooled: list[Member] = [] if ensemble is None else [ensemble]
+    evaluated = plan.fits() + ([] if ensemble is None else [ensemble])
     if "calibrate" in wanted:
-        stages.calibrate(plan, [*(one.members for one in plan.by_backbone()), *((member,) for member in pooled)])
+        stages.calibrate(plan, ensemble)
     if "evaluate" in wanted:
-        scoring.evaluate(plan, [*members, *pooled])
-    if cluster.is_leader() and ("evaluate" in wanted or "report" in wanted):
-        rows = scoring.collect_rows(plan, [*members, *pooled])
-        write_results(workdir, rows, **describe_plan(plan))
-        if "report" in wanted:
-            write_experiment_report(workdir, [plan], rows)
-    cluster.barrier("finished")
+        scoring.evaluate(plan, evaluated)
+    has_scores = cluster.is_leader() and ("evaluate" in wanted or "report" in wanted)
+    return Run(plan, inputs, scoring.collect(plan, evaluated) if has_scores else [])
+
+
+def _export(run: Run, variables: Variables, recommended: str) -> None:
+    """The first seed's network, with the method of the verdict. Failing that, it has one temperature."""
+    stored = {method.label: method for method in run.plan.methods if method.is_stored}
+    method, folder = stored.get(recommended, stored[BASELINE_METHOD]), run.plan.workdir / "classifier"
+    calibrator = run.plan.members[0].calibrator(method)
+    write_classifier(folder, run.inputs.networks.to_train, variables, run.inputs.splits.class_names, calibrator)
+    _logger.info("Wrote the network, calibrated by %s, in %s", method.label, folder)
 
 
 def run_experiment(settings: Settings, workdir: epath.Path, wanted: Collection[str] = STAGES) -> None:
     with hold_workdir(workdir):
-        _run_stages(settings, workdir, wanted)
+        run = run_stages(settings, workdir, wanted)
+        exports = "report" in wanted and settings.model.initial_weights
+        # Every process takes part in reading a checkpoint.
+        first = cluster.pending(run.plan.members[:1], lambda member: not whole_steps(member.folder)) if exports else []
+        weights = [stages.final_weights(member, run.inputs) for member in first]
+        if run.scored:
+            rows = [one.row for one in run.scored]
+            write_results(workdir, rows, code=describe_code(settings), **describe_plan(run.plan))
+        if run.scored and "report" in wanted:
+            recommended = write_experiment_report(workdir, [run.plan], run.scored)
+            for variables in weights:
+                _export(run, variables, recommended)
+        cluster.barrier("finished")

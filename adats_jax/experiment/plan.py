@@ -1,15 +1,15 @@
-"""What a run makes, and where. Each path holds a fingerprint of its inputs, so finished work is found by name.
+"""What a run makes, and where. Each path holds a fingerprint of its inputs and code, so finished work is found by name.
 
 Whatever is derived from a backbone lives in that backbone's folder. A changed config gets new paths and
 leaves the old ones alone.
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -17,15 +17,14 @@ from scipy.special import log_softmax, logsumexp
 
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.internal import from_bytes
-from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, find_method
+from adats_jax.calibrators.methods import AS_PUBLISHED, AUGMENTED_SUFFIX, BASELINE_METHOD, find_method
 from adats_jax.errors import InputError
-from adats_jax.evaluation.scores import SCORES_REVISION
 from adats_jax.experiment import remote
-from adats_jax.experiment.backbones.backbone import resolved_precision
-from adats_jax.experiment.settings import Settings, TrainSettings
+from adats_jax.experiment.code import Code, current_code
+from adats_jax.experiment.settings import Settings
 from adats_jax.files.cache import MANIFEST, read_cache
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.runtime.importing import source_digest
+from adats_jax.limits import MAX_SEED
 
 TRAINED_MARKER = "trained.json"
 
@@ -35,7 +34,7 @@ def fingerprint(*inputs: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _file_name(name: str, key: str) -> str:
+def file_name(name: str, key: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_+-]+', '_', name)[-80:]}-{key}"
 
 
@@ -59,6 +58,8 @@ class MethodSpec:
 
     @property
     def label(self) -> str:
+        if self.method == "adats-paper" and not self.options["rescale"]:
+            return AS_PUBLISHED
         return self.method + AUGMENTED_SUFFIX * self.augmented
 
     @property
@@ -74,12 +75,15 @@ class Member:
     folder: epath.Path
     seed: int
     backbone: str  # Its label in tables.
+    fit_seed: int  # That of its calibrators.
+    trained_by: str  # The digests of the code that makes its weights, and its features.
+    extracted_by: str  # It is empty for the features of an earlier release.
 
     def is_trained(self) -> bool:
         return remote.exists(self.folder / TRAINED_MARKER)
 
     def cache(self, spec: SetSpec) -> epath.Path:
-        return self.folder / "features" / _file_name(spec.name, spec.key)
+        return self.folder / "features" / file_name(spec.name, f"{spec.key}-{self.extracted_by}".rstrip("-"))
 
     def has_outputs(self, spec: SetSpec) -> bool:
         return remote.exists(self.cache(spec) / MANIFEST)
@@ -91,7 +95,8 @@ class Member:
             return read_cache(folder)
 
     def calibrator_path(self, spec: MethodSpec) -> epath.Path:
-        return self.folder / "calibrators" / f"{_file_name(spec.label, spec.key)}.adats"
+        key = fingerprint(spec.key, self.extracted_by, self.fit_seed)
+        return self.folder / "calibrators" / f"{file_name(spec.label, key)}.adats"
 
     def calibrator(self, spec: MethodSpec) -> Calibrator:
         path = self.calibrator_path(spec)
@@ -100,7 +105,8 @@ class Member:
         return from_bytes(path.read_bytes(), path)
 
     def scores_path(self, spec: SetSpec, key: str) -> epath.Path:
-        return self.folder / "scores" / f"{_file_name(spec.name, fingerprint(spec.key, key))}.json"
+        key = fingerprint(spec.key, key, self.extracted_by, self.fit_seed)
+        return self.folder / "scores" / f"{file_name(spec.name, key)}.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +139,24 @@ class Plan:
             for label in dict.fromkeys(member.backbone for member in self.members)
         ]
 
+    @functools.cached_property
+    def code(self) -> Code:
+        return current_code(self.settings.model)
+
+    def repeats(self) -> list[tuple[Member, ...]]:
+        """The members, once for each of `calibrate.repeats`. No two of them fit with the same seed."""
+        stride = max(self.settings.seeds) + 1
+        return [
+            tuple(
+                dataclasses.replace(member, fit_seed=(member.seed + repeat * stride) % (MAX_SEED + 1))
+                for member in self.members
+            )
+            for repeat in range(self.settings.calibrate.repeats)
+        ]
+
+    def fits(self) -> list[Member]:
+        return [member for repeat in self.repeats() for member in repeat]
+
     def with_role(self, *roles: str) -> list[SetSpec]:
         return [spec for spec in self.sets if spec.role in roles]
 
@@ -152,16 +176,15 @@ class Plan:
             wanted += [(name, True) for name in calibrate.methods if find_method(name).takes_augmented]
         specs = []
         for name, augmented in wanted:
-            options, entry = self.settings.options_of(name), find_method(name)
-            revision = entry.revision if entry.own_fit is None else source_digest(entry.own_fit)
-            key = fingerprint(name, revision, options or None, self.calibration_sets(augmented))
+            options = self.settings.options_of(name)
+            key = fingerprint(name, self.code.calibrate, options, self.calibration_sets(augmented))
             specs.append(MethodSpec(name, augmented, options, key))
         return specs
 
     @property
     def scores_key(self) -> str:
         evaluate = self.settings.evaluate
-        return fingerprint(SCORES_REVISION, [spec.key for spec in self.methods], evaluate.bins, evaluate.adapted)
+        return fingerprint(self.code.evaluate, [spec.key for spec in self.methods], evaluate.bins, evaluate.adapted)
 
     def ensemble(self) -> Ensemble | None:
         """Its folder follows its members' weights, so retraining one of them makes a new ensemble."""
@@ -178,45 +201,8 @@ class Plan:
                     raise InputError(f"{member.folder} is not trained; run the train stage first")
             label = members[0].backbone
             key = fingerprint([(member.folder / TRAINED_MARKER).read_text() for member in members])
-        return Ensemble(self.workdir / "ensembles" / _file_name(label, key), 0, label, members)
-
-
-class NetworkSpec(NamedTuple):
-    label: str
-    identity: list[Any]  # Of the architecture.
-    source: Any  # It identifies the training rows, and any weights from a file.
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-
-def _training_identity(train: TrainSettings) -> dict[str, Any]:
-    """Keys that play no part are left out, so that folders named before a key existed are still found."""
-    is_used = {
-        "clip_norm": train.clip_norm,
-        "label_smoothing": train.label_smoothing,
-        "focal_gamma": train.loss == "focal",
-        "optimiser": train.optimiser != "sgd",
-        "schedule": train.schedule != "milestones",
-        "milestones": train.schedule == "milestones",
-        "warmup": train.warmup,
-    }
-    return {key: value for key, value in dataclasses.asdict(train).items() if is_used.get(key, True)}
-
-
-def plan_members(workdir: epath.Path, settings: Settings, networks: Sequence[NetworkSpec]) -> tuple[Member, ...]:
-    model = settings.model
-    train = None if model.weights else _training_identity(settings.train)
-
-    def member(network: NetworkSpec, seed: int) -> Member:
-        def folder(precision: str) -> epath.Path:
-            key = fingerprint(network.source, [*network.identity, precision, network.mean, network.std], train)
-            return workdir / "backbones" / _file_name(f"{network.label}-{loss_label(settings)}-seed{seed}", key)
-
-        # Release 0.1.0 named a folder by "auto" itself, and such a folder is still used.
-        old = folder(model.precision)
-        return Member(old if remote.exists(old) else folder(resolved_precision(model)), seed, network.label)
-
-    return tuple(member(network, seed) for network in networks for seed in settings.seeds)
+        extracted_by = fingerprint([member.extracted_by for member in members])
+        return Ensemble(self.workdir / "ensembles" / file_name(label, key), 0, label, 0, "", extracted_by, members)
 
 
 def loss_label(settings: Settings) -> str:

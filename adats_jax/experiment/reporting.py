@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import logging
-import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,10 +21,12 @@ from adats_jax.evaluation.results import comparison_rows
 from adats_jax.evaluation.verdict import recommend
 from adats_jax.experiment import remote
 from adats_jax.experiment.datasets.corruptions import SYNTHETIC
+from adats_jax.experiment.differences import differences_by_method, differences_table
 from adats_jax.experiment.paper import follows_recipe
 from adats_jax.experiment.plan import Plan, loss_label
+from adats_jax.experiment.results import describe_code
 from adats_jax.experiment.rules import corrupted_family
-from adats_jax.experiment.scoring import Row
+from adats_jax.experiment.scoring import Scored
 from adats_jax.experiment.stages import load_calibrators
 from adats_jax.experiment.tables import experiment_tables, extra_sight
 from adats_jax.report.comparison_tables import plain_answers
@@ -34,7 +35,7 @@ from adats_jax.report.rendering import FORMATS, as_text, wrap
 from adats_jax.report.table import Cell, Number, Table
 from adats_jax.runtime.progress import with_progress
 
-_MAIN_TABLES = ("networks", "table1_calibration", "table2_corruption")
+_MAIN_TABLES = ("networks", "table1_calibration", "differences", "table2_corruption")
 _logger = logging.getLogger(__name__)
 
 
@@ -47,11 +48,10 @@ def _model_name(plan: Plan) -> str:
     return f"{dataset}, {backbone}, {loss.replace('_', '-')}"
 
 
-def _corrupted_rows(plan: Plan, rows: list[Row]) -> list[Row]:
-    wanted = (*_model(plan), "corrupted", None)
-    return [
-        row for row in rows if (row["trained_on"], row["backbone"], row["loss"], row["role"], row["ensemble"]) == wanted
-    ]
+def _of_model(plan: Plan, scored: list[Scored], role: str) -> list[Scored]:
+    wanted = (*_model(plan), role, None)
+    keys = "trained_on", "backbone", "loss", "role", "ensemble"
+    return [one for one in scored if tuple(one.row[key] for key in keys) == wanted]
 
 
 def _fell_back(plan: Plan) -> bool:
@@ -76,20 +76,14 @@ def _whole_split_errors(plans: list[Plan]) -> list[Table]:
     return [Table("networks", "The networks", guide, ["Dataset", "Backbone", "Images", "Error %"], body, 2)]
 
 
-def _model_verdict(plan: Plan, rows: list[Row]) -> tuple[str, list[str]]:
-    (test,), runs, changing = plan.with_role("test"), [], set()
-    for member in plan.members:
-        calibrators, outputs = load_calibrators(plan, member), member.outputs(test)
-        runs.append(SetPredictions(test.name, outputs, predict_all(calibrators, outputs)))
-        changing |= changing_methods(calibrators, runs[-1])
-    differences = paired_bootstrap(runs, BASELINE_METHOD, plan.settings.evaluate.bins, 0)
-    chosen, sentences = recommend({f"the {test.name} test set": differences}, changing, predicted=runs[0])
-    if corrupted := _corrupted_rows(plan, rows):
-        methods = dict.fromkeys(row["method"] for row in corrupted)
-        ece = {name: statistics.fmean(row["ece"] for row in corrupted if row["method"] == name) for name in methods}
-        scores = ", ".join(f"{method} {ece[method]:.1%}" for method in sorted(ece, key=ece.__getitem__))
-        sentences.append(f"Mean ECE under corruption, from best to worst: {scores}.")
-    return chosen, sentences
+def _model_verdict(plan: Plan, scored: list[Scored]) -> tuple[str, list[str]]:
+    (test,), first = plan.with_role("test"), plan.members[0]
+    calibrators, outputs = load_calibrators(plan, first), first.outputs(test)
+    predicted = SetPredictions(test.name, outputs, predict_all(calibrators, outputs))
+    results = {f"the {test.name} test set": differences_by_method(_of_model(plan, scored, "test"))}
+    if corrupted := _of_model(plan, scored, "corrupted"):
+        results["the corrupted sets"] = differences_by_method(corrupted)
+    return recommend(results, changing_methods(calibrators, predicted), predicted=predicted)
 
 
 def _verdict(plans: list[Plan], choices: Sequence[str], reasons: Sequence[list[str]]) -> list[str]:
@@ -114,14 +108,16 @@ def _replace_files(folder: epath.Path, files: dict[str, bytes]) -> None:
 
 
 def write_experiment_report(
-    workdir: epath.Path, plans: list[Plan], rows: list[Row], missing: Sequence[str] = ()
-) -> None:
-    """The tables hold every plan. The figures are of the first plan's first seed."""
+    workdir: epath.Path, plans: list[Plan], scored: list[Scored], missing: Sequence[str] = ()
+) -> str:
+    """The tables hold every plan. The figures are of the first plan's first seed, and so is the method returned."""
+    rows = [one.row for one in scored]
     plans = [one for plan in plans for one in plan.by_backbone()]
     recipes = [_model(plan) for plan in plans if follows_recipe(plan.settings, plan.train_rows + plan.calibration_rows)]
-    tables = [*_whole_split_errors(plans), *experiment_tables(rows, recipes)]
+    calibration, *others = experiment_tables(rows, recipes)
+    tables = [*_whole_split_errors(plans), calibration, differences_table(scored), *others]
     first, member = plans[0], plans[0].members[0]
-    choices, explanations = zip(*(_model_verdict(plan, rows) for plan in plans), strict=True)
+    choices, explanations = zip(*(_model_verdict(plan, scored) for plan in plans), strict=True)
     verdict = _verdict(plans, choices, explanations)
     verdict += [note.strip()] if (note := extra_sight([row for row in rows if row["role"] == "corrupted"])) else []
     cautions = [f"Missing from this report: {', '.join(missing)}."] if missing else []
@@ -142,7 +138,7 @@ def write_experiment_report(
     bins, target = first.settings.evaluate.bins, default_target(member.outputs(first.with_role("calibration")[0]))
     sets = [predict_and_decide(name, calibrators, outputs, target) for name, outputs in shown.items()]
     decided = comparison_rows(sets[0], paired_bootstrap(sets[:1], BASELINE_METHOD, bins, 0), bins, target, 0)
-    plots = draw_plots(sets, calibrators, bins, True, _corrupted_rows(first, rows))
+    plots = draw_plots(sets, calibrators, bins, True, [one.row for one in _of_model(first, scored, "corrupted")])
     lead = lead_plot(sets[0], choices[0], bins)
     if len(plans) > 1:
         lead = dataclasses.replace(lead, guide=f"Of {_model_name(first)}. {lead.guide}")
@@ -163,9 +159,10 @@ def write_experiment_report(
         plots=plots,
         plots_are_of=f"Of {_model_name(first)}, seed {member.seed}. The severity figure is a mean over seeds.",
         summaries={label: str(calibrator.summary) for label, calibrator in calibrators.items()},
-        config=configs if len(plans) > 1 else configs[_model_name(first)],
+        config={"code": describe_code(first.settings)} | (configs if len(plans) > 1 else configs[_model_name(first)]),
         answers=plain_answers(decided, choices[0], explanations[0][0], []) if len(plans) == 1 else {},
         lead=lead,
     )
     remote.write_file(workdir / "report.html", render_page(report, images))
     _logger.info("Wrote %s", workdir / "report.html")
+    return choices[0]

@@ -8,6 +8,7 @@ from etils import epath
 
 from adats_jax.errors import InputError, check_version
 from adats_jax.experiment import remote
+from adats_jax.experiment.code import commit, current_code
 from adats_jax.experiment.config import convert
 from adats_jax.experiment.plan import Member, Plan, SetSpec
 from adats_jax.experiment.settings import Settings
@@ -22,15 +23,30 @@ def write_results(workdir: epath.Path, rows: list[dict[str, Any]], **details: An
     remote.write_json(workdir / RESULTS, results | {"rows": rows})
 
 
+def describe_code(settings: Settings) -> dict[str, str | None]:
+    """Each backbone also names the code that trained it, which `model.trained_by` can make another."""
+    return {"commit": commit(), **current_code(settings.model)._asdict()}
+
+
+def _describe_member(member: Member) -> dict[str, Any]:
+    described = {name: getattr(member, name) for name in ("seed", "backbone", "trained_by", "extracted_by")}
+    return {"folder": member.folder.name, **described}
+
+
+def _read_member(workdir: epath.Path, entry: dict[str, Any], settings: Settings) -> Member:
+    """Earlier releases wrote only the folder and the seed."""
+    label, seed = entry.get("backbone", settings.model.label), entry["seed"]
+    trained_by, extracted_by = entry.get("trained_by", ""), entry.get("extracted_by", "")
+    return Member(workdir / "backbones" / entry["folder"], seed, label, seed, trained_by, extracted_by)
+
+
 def describe_plan(plan: Plan) -> dict[str, Any]:
     return {
         "config": dataclasses.asdict(plan.settings),
         "train_rows": plan.train_rows,
         "calibration_rows": plan.calibration_rows,
         "sets": [dataclasses.asdict(spec) for spec in plan.sets],
-        "backbones": [
-            {"folder": member.folder.name, "seed": member.seed, "backbone": member.backbone} for member in plan.members
-        ],
+        "backbones": list(map(_describe_member, plan.members)),
     }
 
 
@@ -43,10 +59,7 @@ def read_plan(workdir: epath.Path) -> Plan | None:
         check_version(results["version"], VERSION, workdir / RESULTS)
         sets = tuple(SetSpec(**spec) for spec in results["sets"])
         settings = convert(Settings, results["config"], "config")
-        members = tuple(
-            Member(workdir / "backbones" / entry["folder"], entry["seed"], entry.get("backbone", settings.model.label))
-            for entry in results["backbones"]
-        )
+        members = tuple(_read_member(workdir, entry, settings) for entry in results["backbones"])
         return Plan(workdir, settings, sets, members, results["train_rows"], results["calibration_rows"])
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{workdir / RESULTS} is damaged ({error!r}); run that job again to rewrite it") from error

@@ -37,6 +37,7 @@ class ModelSettings:
     precision: str = "auto"
     initial_weights: str = ""
     input_size: int = 0
+    trained_by: str = ""
 
     @property
     def architecture(self) -> Architecture | None:
@@ -78,7 +79,10 @@ OPTION_KEYS = {
 }
 _MethodOptions: Any = dataclasses.make_dataclass(
     "_MethodOptions",
-    [(key, type(option.default), option.default) for key, (_, _, option) in OPTION_KEYS.items()],
+    [
+        (key, tuple[int, ...] if isinstance(option.default, tuple) else type(option.default), option.default)
+        for key, (_, _, option) in OPTION_KEYS.items()
+    ],
     frozen=True,
 )
 
@@ -88,6 +92,7 @@ class CalibrateSettings(_MethodOptions):
     methods: tuple[str, ...] = ("temperature", "temperature-ece", "adats-paper", "adats")
     augmented: bool = False
     augmented_copies: int = 2
+    repeats: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +115,7 @@ class RunSettings:
     resident_megabytes: int = 1500
     profile_steps: int = 0
     steps_per_dispatch: int = 0
+    max_cpu_hours: float = 48.0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -69,7 +69,7 @@ def train(plan: Plan, inputs: Inputs) -> None:
     cluster.barrier("trained")
 
 
-def _final_weights(member: Member, inputs: Inputs) -> Variables:
+def final_weights(member: Member, inputs: Inputs) -> Variables:
     if cluster.pending([member], Member.is_trained):
         raise InputError(f"{member.folder} is not trained; run the train stage first")
     weights, marker = trained_variables(inputs.networks.to_train, member.folder), member.folder / TRAINED_MARKER
@@ -90,7 +90,7 @@ def extract(plan: Plan, inputs: Inputs) -> None:
     for member, source in progress_bar(missing, unit="set"):
         if loaded != member:
             backbone, is_pretrained = inputs.networks.backbones[member.backbone], plan.settings.model.weights
-            weights = inputs.networks.weights(member.backbone) if is_pretrained else _final_weights(member, inputs)
+            weights = inputs.networks.weights(member.backbone) if is_pretrained else final_weights(member, inputs)
             loaded, variables = member, cluster.replicate(weights, cluster.mesh())
         images = source.load()
         batches = extraction.extract(backbone, variables, images, plan.settings.train.batch_size, source.transform)
@@ -111,8 +111,8 @@ def _calibration_set(plan: Plan, member: Member, method: MethodSpec) -> Calibrat
 def _calibrator(plan: Plan, member: Member, method: MethodSpec) -> Calibrator:
     if method.is_stored:
         return member.calibrator(method)
-    if (key := (member.folder, method.label)) not in plan.unstored:
-        (plan.unstored[key],) = fit_sets([_calibration_set(plan, member, method)], [member.seed], method.method)
+    if (key := (member.folder, member.fit_seed, method.label)) not in plan.unstored:
+        (plan.unstored[key],) = fit_sets([_calibration_set(plan, member, method)], [member.fit_seed], method.method)
     return plan.unstored[key]
 
 
@@ -123,13 +123,15 @@ def load_calibrators(plan: Plan, member: Member) -> dict[str, Calibrator]:
 def _log_curves(member: Member, method: MethodSpec) -> None:
     summary = member.calibrator(method).summary
     if summary.elbo:
-        with contextlib.closing(Logs(member.folder / "tensorboard" / method.label)) as logs:
+        with contextlib.closing(Logs(member.folder / "tensorboard" / member.calibrator_path(method).stem)) as logs:
             for epoch, (elbo, cross_entropy) in enumerate(zip(summary.elbo, summary.cross_entropy, strict=True), 1):
                 logs.write(epoch, {"elbo": elbo, "cross_entropy": cross_entropy})
 
 
-def calibrate(plan: Plan, groups: list[tuple[Member, ...]]) -> None:
-    """A group's members are fitted together. Processes share out the fits, and each uses its own devices."""
+def calibrate(plan: Plan, ensemble: Member | None = None) -> None:
+    """The seeds of one network are fitted together. Processes share out the fits, and each uses its own devices."""
+    groups = [group for one in plan.by_backbone() for group in one.repeats()]
+    groups += [] if ensemble is None else [(ensemble,)]
     wanted = [(method, group) for method in plan.methods if method.is_stored for group in groups]
     # A group that was cut short is fitted again as a whole, since `vmap` may round differently for fewer members.
     missing = cluster.pending(
@@ -138,10 +140,10 @@ def calibrate(plan: Plan, groups: list[tuple[Member, ...]]) -> None:
     announce_stage("calibrate", len(missing), len(wanted))
     for method, group in cluster.my_share(missing):
         sets = [_calibration_set(plan, member, method) for member in group]
-        fitted = fit_sets(sets, [member.seed for member in group], method.method, **method.options)
+        fitted = fit_sets(sets, [member.fit_seed for member in group], method.method, **method.options)
         for member, calibrator in zip(group, fitted, strict=True):
             account = " ".join(str(calibrator.summary).splitlines())
-            _logger.info("%s, seed %d: %s", member.backbone, member.seed, account)
+            _logger.info("%s, seed %d: %s", member.backbone, member.fit_seed, account)
             if not remote.exists(member.calibrator_path(method)):
                 remote.write_file(member.calibrator_path(method), to_bytes(calibrator))
     cluster.barrier("calibrated")

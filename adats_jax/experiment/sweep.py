@@ -11,12 +11,13 @@ from ml_collections import ConfigDict
 
 from adats_jax.errors import InputError
 from adats_jax.experiment import scoring, stages
+from adats_jax.experiment.code import current_code
 from adats_jax.experiment.config import convert, load_config, override, to_settings
 from adats_jax.experiment.lock import hold_workdir
 from adats_jax.experiment.plan import Member, Plan
 from adats_jax.experiment.reporting import write_experiment_report
-from adats_jax.experiment.results import read_plan, write_results
-from adats_jax.experiment.settings import RunSettings, Settings
+from adats_jax.experiment.results import describe_code, read_plan, write_results
+from adats_jax.experiment.settings import CalibrateSettings, RunSettings, Settings
 from adats_jax.experiment.training import cluster
 
 _logger = logging.getLogger(__name__)
@@ -69,14 +70,30 @@ def expand(config: ConfigDict, overrides: dict[str, str]) -> list[Job]:
     return jobs
 
 
-def _results_depend_on(settings: Settings) -> Settings:
-    return dataclasses.replace(settings, run=RunSettings(), data=dataclasses.replace(settings.data, data_dir=""))
+def _features_depend_on(settings: Settings) -> Settings:
+    """Gathering fits whatever a job lacks, so the methods and their options may differ."""
+    data = dataclasses.replace(settings.data, data_dir="")
+    copies = settings.calibrate.augmented_copies * settings.calibrate.augmented
+    return dataclasses.replace(
+        settings, run=RunSettings(), data=data, calibrate=CalibrateSettings(augmented_copies=copies)
+    )
+
+
+def _is_of_this_code(member: Member, settings: Settings) -> bool:
+    """A member of an earlier release names no code, and is taken as it is."""
+    code = current_code(settings.model)
+    is_trained_alike = member.trained_by in ("", settings.model.trained_by or code.train)
+    return is_trained_alike and member.extracted_by in ("", code.extract)
 
 
 def finished_plan(job: Job, workdir: epath.Path) -> Plan | None:
-    """None unless the job's workdir holds results of these very settings."""
+    """None unless the job's workdir holds the networks and features of these settings, and of this code."""
     plan = read_plan(workdir / job.name)
-    return plan if plan is not None and _results_depend_on(plan.settings) == _results_depend_on(job.settings) else None
+    if plan is None or _features_depend_on(plan.settings) != _features_depend_on(job.settings):
+        return None
+    if not all(_is_of_this_code(member, job.settings) for member in plan.members):
+        return None
+    return dataclasses.replace(plan, settings=job.settings)
 
 
 def list_jobs(jobs: list[Job], workdir: epath.Path) -> str:
@@ -88,7 +105,7 @@ def list_jobs(jobs: list[Job], workdir: epath.Path) -> str:
 
 def gather(jobs: list[Job], workdir: epath.Path) -> None:
     """Report on the finished jobs, with an ensemble of each group's seeds. Needs no images."""
-    plans, rows, missing = [], [], []
+    plans, scored, missing = [], [], []
     with hold_workdir(workdir):
         for group, grouped in itertools.groupby(jobs, lambda job: job.group):
             found = {job.name: finished_plan(job, workdir) for job in grouped}
@@ -101,22 +118,22 @@ def gather(jobs: list[Job], workdir: epath.Path) -> None:
             members = tuple(member for plan in done for member in plan.members)
             settings = dataclasses.replace(done[0].settings, seeds=tuple(member.seed for member in members))
             plans.append(dataclasses.replace(done[0], workdir=workdir, settings=settings, members=members))
-            scored: list[Member] = list(members)
-            for plan in done:  # Jobs that an earlier release finished may lack today's fits and scores.
-                stages.calibrate(plan, [one.members for one in plan.by_backbone()])
-                scoring.evaluate(plan, list(plan.members))
+            for plan in done:  # A job lacks fits and scores if their settings or their code have changed.
+                stages.calibrate(plan)
+                scoring.evaluate(plan, plan.fits())
+                scored += scoring.collect(plan, plan.fits())
             if len(done) < len(found) and len(found) > 1 and settings.evaluate.ensemble:
                 missing.append(f"{group}-ensemble")
             elif (ensemble := plans[-1].ensemble()) is not None:
-                stages.calibrate(plans[-1], [(ensemble,)])
+                stages.calibrate(dataclasses.replace(plans[-1], members=()), ensemble)
                 scoring.evaluate(plans[-1], [ensemble])
-                scored.append(ensemble)
-            rows += scoring.collect_rows(plans[-1], scored)
+                scored += scoring.collect(plans[-1], [ensemble])
         if not plans:
             raise InputError(f"none of the {len(jobs)} jobs has finished in {workdir} with this config; see --list")
         if missing:
             _logger.warning("Missing: %s", ", ".join(missing))
         if cluster.is_leader():
-            write_results(workdir, rows, jobs=[job.name for job in jobs], missing=missing)
-            write_experiment_report(workdir, plans, rows, missing)
+            rows, code = [one.row for one in scored], describe_code(jobs[0].settings)
+            write_results(workdir, rows, code=code, jobs=[job.name for job in jobs], missing=missing)
+            write_experiment_report(workdir, plans, scored, missing)
         cluster.barrier("gathered")

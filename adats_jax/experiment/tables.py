@@ -3,25 +3,27 @@
 import collections
 import statistics
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
-from adats_jax.calibrators.methods import ADAPTED_SUFFIX, AUGMENTED_SUFFIX
+from adats_jax.calibrators.methods import ADAPTED_SUFFIX, AUGMENTED_SUFFIX, BASELINE_METHOD
 from adats_jax.experiment.datasets.corruptions import CIFAR_C
 from adats_jax.experiment.paper import PAPER_FIGURES
+from adats_jax.experiment.scoring import FLOOR, Row
 from adats_jax.experiment.settings import SEVERITIES
 from adats_jax.report.table import Cell, Table, heading, score_cell
 
-Row = dict[str, Any]
+FLOOR_GUIDE = "The ECE floor is what perfectly calibrated probabilities would score on these rows, by chance alone."
+_Item = TypeVar("_Item")
 _ENSEMBLES = {None: "", "members": ", ensemble of calibrated members", "pooled": ", ensemble calibrated after pooling"}
-_CALIBRATION = ("accuracy", "ece", "ada_ece", "classwise_ece", "nll", "brier")
+_CALIBRATION = ("accuracy", "ece", FLOOR, "ada_ece", "classwise_ece", "nll", "brier")
 _REJECTION = ("aurra_confidence", "aurra_dempster_shafer", "aurra_entropy")
-_MODEL_COLUMNS = ["Dataset", "Backbone", "Training"]
+MODEL_COLUMNS = ["Dataset", "Backbone", "Training"]
 
 
-def _grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Any]) -> dict[Any, list[_Item]]:
     groups = collections.defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
 
 
@@ -29,15 +31,19 @@ def _family(row: Row) -> str:
     return row["dataset"].rsplit("/", 1)[0] if row["role"] == "corrupted" else row["dataset"]
 
 
-def _model(row: Row) -> tuple[str, str, str]:
+def model_of(row: Row) -> tuple[str, str, str]:
     dataset = _family(row) if row["role"] != "extra" else f"{row['dataset']} (from {row['trained_on']})"
     return dataset, row["backbone"], row["loss"].replace("_", "-") + _ENSEMBLES[row["ensemble"]]
 
 
-def _mean_cell(score: str, rows: list[Row]) -> Cell:
-    """Each seed's mean over its sets, then the mean and deviation over seeds."""
-    seeds = _grouped((row for row in rows if score in row), lambda row: row["seed"])
-    return score_cell(score, [statistics.fmean(row[score] for row in sets) for sets in seeds.values()])
+def run_means(score: str, rows: list[Row]) -> list[float]:
+    """For each seed of a network and of its fit, the mean over its sets."""
+    runs = grouped((row for row in rows if score in row), lambda row: (row["seed"], row["fit_seed"]))
+    return [statistics.fmean(row[score] for row in sets) for sets in runs.values()]
+
+
+def mean_cell(score: str, rows: list[Row]) -> Cell:
+    return score_cell(score, run_means(score, rows))
 
 
 def _paper_cell(score: str, rows: list[Row], recipes: Collection[tuple[str, str, str]]) -> Cell:
@@ -73,40 +79,45 @@ def _score_table(
 ) -> Table:
     groups = {
         (*model, method): same
-        for model, of_model in _grouped(rows, _model).items()
-        for method, same in _grouped(of_model, lambda row: row["method"]).items()
+        for model, of_model in grouped(rows, model_of).items()
+        for method, same in grouped(of_model, lambda row: row["method"]).items()
     }
     columns: dict[str, list[Cell]] = {}
     for score in scores:
-        columns[heading(score)] = [_mean_cell(score, same) for same in groups.values()]
+        columns[heading(score)] = [mean_cell(score, same) for same in groups.values()]
         published = [_paper_cell(score, same, recipes) for same in groups.values()]
         if any(published):
             columns[f"Paper's {heading(score)}"] = published
     if any(column.startswith("Paper's") for column in columns):
         guide += " Columns marked Paper's are published by Joy et al., and were not measured here."
-    if len({row["seed"] for row in rows} - {None}) > 1:
+    if FLOOR in scores:
+        guide += f" {FLOOR_GUIDE}"
+    if len({row["fit_seed"] for row in rows if row["ensemble"] is None}) > 1:
         guide += " ± is the standard deviation over seeds."
     guide += extra_sight(rows)
     body: list[list[Cell]] = [[*key, *cells] for key, *cells in zip(groups, *columns.values(), strict=True)]
-    return Table(name, title, guide, [*_MODEL_COLUMNS, "Method", *columns], body, text_columns=4)
+    return Table(name, title, guide, [*MODEL_COLUMNS, "Method", *columns], body, text_columns=4)
 
 
 def _breakdown(rows: list[Row], key: str, over: str) -> Table:
     methods = list(dict.fromkeys(row["method"] for row in rows))
     body: list[list[Cell]] = []
-    for model, of_model in _grouped(rows, _model).items():
-        for value, same in _grouped(of_model, lambda row: row[key]).items():
-            by_method = _grouped(same, lambda row: row["method"])
-            accuracy = _mean_cell("accuracy", by_method[methods[0]])
-            body.append([*model, str(value), accuracy, *(_mean_cell("ece", by_method[method]) for method in methods)])
+    for model, of_model in grouped(rows, model_of).items():
+        for value, same in grouped(of_model, lambda row: row[key]).items():
+            by_method = grouped(same, lambda row: row["method"])
+            accuracy = mean_cell("accuracy", by_method[methods[0]])
+            floor = mean_cell(FLOOR, by_method[BASELINE_METHOD])
+            errors = (mean_cell("ece", by_method[method]) for method in methods)
+            body.append([*model, str(value), accuracy, floor, *errors])
     guide = f"Each method's ECE in percent, as a mean over {over}; lower is better. Accuracy is the classifier's own."
-    columns = [*_MODEL_COLUMNS, key.capitalize(), heading("accuracy"), *methods]
-    return Table(f"table2_by_{key}", f"Table 2 by {key}: ECE", guide + extra_sight(rows), columns, body, text_columns=4)
+    guide += f" {FLOOR_GUIDE} Here it is that of one temperature's."
+    columns = [*MODEL_COLUMNS, key.capitalize(), heading("accuracy"), heading(FLOOR), *methods]
+    return Table(f"table2_by_{key}", f"Table 2: ECE by {key}", guide + extra_sight(rows), columns, body, text_columns=4)
 
 
 def experiment_tables(rows: list[Row], recipes: Collection[tuple[str, str, str]] = ()) -> list[Table]:
     """`recipes` names the (dataset, backbone, loss) of the runs that follow the paper's recipe."""
-    roles = _grouped(rows, lambda row: row["role"])
+    roles = grouped(rows, lambda row: row["role"])
     test, corrupted = roles["test"], roles["corrupted"]
     lower = "Lower is better for every score but accuracy."
     shift = f"Each score is the mean of the scores of the separate sets; rows are not pooled. {lower}"

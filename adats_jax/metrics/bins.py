@@ -15,6 +15,7 @@ from adats_jax.metrics.sums import (
     Scalar,
     Weights,
     at_least_float32,
+    bin_maxima,
     bin_sums,
     ratio,
     weighted,
@@ -67,7 +68,7 @@ def equal_count_index(confidence: PerRow, weights: Weights, bins: int) -> Labels
 def fill_bins(confidence: PerRow, correct: Array, weights: Weights, index: Labels, bins: int) -> ReliabilityBins:
     count = bin_sums(weights, index, bins)
     # Summing offsets from a value inside the bin keeps the rounding error far below the bin's width.
-    anchor = jax.ops.segment_max(jnp.nan_to_num(confidence).clip(0, 1), index, bins)
+    anchor = bin_maxima(jnp.nan_to_num(confidence).clip(0, 1), index, bins)
     hits, offset = (bin_sums(weighted(one, weights), index, bins) for one in (correct, confidence - anchor[index]))
     return ReliabilityBins(count, jnp.where(count > 0, anchor + ratio(offset, count), 0), ratio(hits, count))
 

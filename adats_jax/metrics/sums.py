@@ -73,6 +73,27 @@ def weighted_mean(values: Shaped[Array, " rows"], weights: Weights) -> Scalar:
     return ratio(_in_blocks(weighted(values, weights)).sum(axis=1), weights.sum()).sum()
 
 
+def _spread_over_bins(values: Array, index: Array, bins: int) -> Array:
+    """With a last axis for the bins, which is 0 but for each row's own. The compiler never stores it."""
+    return jnp.where(index[..., None] == jnp.arange(bins), values[..., None], 0)
+
+
 def bin_sums(values: Shaped[Array, " rows"], index: Labels, bins: int) -> Shaped[Array, " bins"]:
-    block_sums = functools.partial(jax.ops.segment_sum, num_segments=bins)
-    return jax.vmap(block_sums)(_in_blocks(values), _in_blocks(index)).sum(axis=0)
+    """A TPU may run a scatter as a loop over rows, so there each row is compared with every bin."""
+
+    def by_comparing(values: Array, index: Array) -> Array:
+        return _spread_over_bins(values, index, bins).sum(axis=-2, dtype=values.dtype)
+
+    by_scatter = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=bins))
+    blocks = _in_blocks(values), _in_blocks(index)
+    return jax.lax.platform_dependent(*blocks, tpu=by_comparing, default=by_scatter).sum(axis=0)
+
+
+def bin_maxima(values: PerRow, index: Labels, bins: int) -> Float[Array, " bins"]:
+    """Of values that are not negative. An empty bin has 0."""
+    return jax.lax.platform_dependent(
+        values,
+        index,
+        tpu=lambda values, index: _spread_over_bins(values, index, bins).max(axis=0),
+        default=lambda values, index: jnp.maximum(jax.ops.segment_max(values, index, bins), 0),
+    )

@@ -36,8 +36,8 @@ def rejection(curves: ByMethod) -> Plot:
         count = len(own.kept_share)
         shown = np.unique(np.linspace(max(1, count // 20), count, 200).astype(int)) - 1
         rejected, accuracy = 1 - own.kept_share[shown], own.kept_accuracy[shown]
-        look = {"color": style.colour(method), "marker": style.marker(method), "markevery": (3 * index, 24)}
-        axes.plot(100 * rejected, 100 * accuracy, label=style.short(method, 30), linewidth=1.2, markersize=4, **look)
+        look = style.curve(method, index, len(curves)) | {"markevery": (3 * index, 24), "markersize": 4}
+        axes.plot(100 * rejected, 100 * accuracy, label=style.short(method, 30), **look)
     axes.set(xlabel="least confident rows rejected, %", ylabel="accuracy of the rest, %")
     style.legend_below(figure, axes)
     guide = "A higher curve means that low confidence picks out more of the mistakes. AURRA is the area under it."
@@ -51,9 +51,9 @@ def severity(rows: list[dict[str, Any]]) -> Plot:
         values[row["corruption"]][row["method"]][row["severity"]].append(100 * row["ada_ece"])
     figure, axes = style.panels(len(values), 5, 2.8 if len(values) <= 5 else 2.1)
     for panel, (corruption, methods) in zip(axes, values.items(), strict=True):
-        for method, by_level in methods.items():
+        for index, (method, by_level) in enumerate(methods.items()):
             levels = sorted(by_level)
-            look = {"color": style.colour(method), "marker": style.marker(method), "markersize": 4, "linewidth": 1.2}
+            look = style.curve(method, index, len(methods))
             panel.plot(levels, [statistics.fmean(by_level[level]) for level in levels], label=method, **look)
         panel.set(title=corruption, xticks=levels, xlabel="severity", ylim=(0, None))
     figure.supylabel("AdaECE, %", fontsize=9)

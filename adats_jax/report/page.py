@@ -11,7 +11,7 @@ import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.internal import has_row_temperatures
-from adats_jax.calibrators.methods import BASELINE_METHOD
+from adats_jax.calibrators.methods import AS_PUBLISHED, BASELINE_METHOD
 from adats_jax.evaluation.curves import Curves, curves
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
 from adats_jax.report import binary_plots, calibration_plots, reliability, temperature_plots
@@ -25,7 +25,7 @@ _ABOUT_SCORES = (
     "NLL (negative log-likelihood) rewards probabilities that are both sharp and honest, and is the least noisy score. "
     "ECE is the mean gap between confidence and accuracy. The method “none” is the classifier as it came."
 )
-_MOST_TELLING_FIRST = ("adats", "adats-paper")
+_MOST_TELLING_FIRST = ("adats", "adats-paper", AS_PUBLISHED)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,7 +70,7 @@ def as_text(table: Table) -> str:
 
 
 def as_csv(table: Table) -> str:
-    """Plain numbers, with each standard deviation in a column of its own."""
+    """Plain numbers, with each standard deviation and each end of an interval in a column of its own."""
     columns: list[list[object]] = []
     for title, cells in zip(table.columns, zip(*table.rows, strict=True), strict=True):
         values = (round(cell.value, 6) if isinstance(cell, Number) else inert(one_line(cell or "")) for cell in cells)
@@ -78,6 +78,10 @@ def as_csv(table: Table) -> str:
         spreads = [cell.spread if isinstance(cell, Number) else None for cell in cells]
         if any(spread is not None for spread in spreads):
             columns.append([inert(f"{title} sd"), *(spread and round(spread, 6) for spread in spreads)])
+        intervals = [cell.interval if isinstance(cell, Number) else None for cell in cells]
+        if any(intervals):
+            for side, name in enumerate(("low", "high")):
+                columns.append([inert(f"{title} {name}"), *(ends and round(ends[side], 6) for ends in intervals)])
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(zip(*columns, strict=True))
     return text.getvalue()
@@ -102,7 +106,8 @@ def as_latex(table: Table) -> str:
     grid = _grid(table, _latex, "latex_raw")
     for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
         grid = grid.replace(r"\hline", rule, 1)
-    caption = _latex(f"{table.title}. {table.guide}")
+    title = re.sub(r"^Table \d+: (.)", lambda start: start[1].upper(), table.title)  # LaTeX numbers its tables.
+    caption = _latex(f"{title}. {table.guide}")
     label = re.sub(r"[^A-Za-z0-9]+", "-", table.name)
     heads = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\label{{tab:{label}}}"]
     return "\n".join([*heads, grid, r"\end{table}", ""])

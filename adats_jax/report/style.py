@@ -12,6 +12,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from adats_jax.calibrators.methods import AS_PUBLISHED
 from adats_jax.report.rendering import one_line
 
 BLUE, SKY, GREEN, ORANGE, VERMILION, PURPLE = "#0072B2", "#56B4E9", "#009E73", "#E69F00", "#D55E00", "#CC79A7"
@@ -21,6 +22,7 @@ _METHODS = {
     "temperature": (ORANGE, "s"),
     "temperature-ece": (VERMILION, "D"),
     "adats-paper": (PURPLE, "v"),
+    AS_PUBLISHED: ("#AA3377", "1"),
     "adats": (BLUE, "o"),
     "adats+augmented": (SKY, "^"),
     "adats+adapted": (INK, "d"),
@@ -74,8 +76,17 @@ def colour(method: str) -> str:
     return _METHODS[method][0] if method in _METHODS else _SPARE[zlib.crc32(method.encode()) % len(_SPARE)]
 
 
-def marker(method: str) -> str:
-    return _METHODS[method][1] if method in _METHODS else "."
+def curve(method: str, index: int, count: int) -> dict[str, Any]:
+    """The look of one of `count` curves. Each is thinner than the last, with hollow markers, so equal ones all show."""
+    left = 1 - index / max(1, count - 1)
+    return {
+        "color": colour(method),
+        "linewidth": 0.8 + 1.6 * left,
+        "linestyle": ("-", "--", "-.")[index % 3],
+        "marker": _METHODS[method][1] if method in _METHODS else ".",
+        "markersize": 3.5 + 5 * left,
+        "fillstyle": "none",
+    }
 
 
 def short(name: str, length: int = 22) -> str:

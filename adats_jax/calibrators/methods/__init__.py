@@ -13,19 +13,36 @@ from adats_jax.errors import InputError, check_whole_number
 from adats_jax.limits import DEFAULT_BINS, MAX_BINS
 from adats_jax.runtime.importing import is_import_path, resolve
 
+_MOST_LAYERS = 8
+
 
 class Option(NamedTuple):
-    """A positive number that a method takes. It has the type of its default, and becomes a flag and a config key."""
+    """A setting that a method takes. It has the type of its default, and becomes a flag and a config key.
 
-    default: int | float
+    A number is positive, up to `largest`. So is each of a tuple, which holds the widths of layers.
+    """
+
+    default: bool | int | float | tuple[int, ...]
     largest: int | float
     help: str
+    may_be_zero: bool = False
 
-    def check(self, value: Any, name: str) -> int | float:
+    def check(self, value: Any, name: str) -> Any:
+        if isinstance(self.default, bool):
+            if value not in (True, False):
+                raise InputError(f"{name} must be True or False, not {value!r}")
+            return bool(value)
+        if isinstance(self.default, tuple):
+            widths = value if isinstance(value, list | tuple) else [value]
+            if not 1 <= len(widths) <= _MOST_LAYERS:
+                raise InputError(f"{name} must hold the widths of 1 to {_MOST_LAYERS} layers, not {value!r}")
+            return tuple(check_whole_number(width, f"each of {name}", 1, int(self.largest)) for width in widths)
         if isinstance(self.default, int):
-            return check_whole_number(value, name, 1, int(self.largest))
-        if not isinstance(value, numbers.Real) or not 0 < float(value) <= self.largest:
-            raise InputError(f"{name} must be a positive number up to {self.largest:g}, not {value!r}")
+            return check_whole_number(value, name, 0 if self.may_be_zero else 1, int(self.largest))
+        is_in_range = isinstance(value, numbers.Real) and 0 <= float(value) <= self.largest
+        if not is_in_range or (value == 0 and not self.may_be_zero):
+            wanted = "0 or a positive number" if self.may_be_zero else "a positive number"
+            raise InputError(f"{name} must be {wanted} up to {self.largest:g}, not {value!r}")
         return float(value)
 
 
@@ -40,7 +57,6 @@ class Method:
         options: its options by name. Bare names are passed on unchecked, and only from Python.
         needs_features: whether it refuses rows without features.
         takes_augmented: whether it learns from perturbed copies of the rows.
-        revision: raise it when the fit changes, so that experiments fit again.
         takes_multilabel: whether it fits several labels a row.
         is_slow: whether it is too slow to fit again for each fold. `compare` then runs it only when it is named.
         takes_features: whether it reads features if it is given them.
@@ -50,8 +66,8 @@ class Method:
         own_fit: the user's function, for a method from `register_method`.
 
     Examples:
-        >>> list(METHODS["adats-paper"].options)
-        ['epochs', 'learning_rate', 'batch_size']
+        >>> list(METHODS["temperature-ece"].options)
+        ['bins']
     """
 
     description: str
@@ -60,7 +76,6 @@ class Method:
     options: Mapping[str, Option] | tuple[str, ...] = ()
     needs_features: bool = False
     takes_augmented: bool = False
-    revision: int = 1
     takes_multilabel: bool = False
     is_slow: bool = False
     takes_features: bool = False
@@ -87,29 +102,34 @@ FUSED_METHOD = "adats-fused"
 BASELINE_METHOD = "temperature"
 AUGMENTED_SUFFIX = "+augmented"
 ADAPTED_SUFFIX = "+adapted"
+AS_PUBLISHED = "adats-paper-as-published"  # The name in tables of adats-paper with rescale=False.
 
 METHODS = {
     "temperature": Method(
-        "one temperature, minimising NLL", f"{__name__}.temperature", "fit_by_nll", revision=3, takes_multilabel=True
+        "one temperature, minimising NLL", f"{__name__}.temperature", "fit_by_nll", takes_multilabel=True
     ),
     "temperature-ece": Method(
         "one temperature, by a grid search on ECE",
         f"{__name__}.temperature",
         "fit_by_ece",
         {"bins": Option(DEFAULT_BINS, MAX_BINS, "bins in the ECE")},
-        revision=3,
     ),
     "adats-paper": Method(
-        "the paper's algorithm, unchanged",
+        "the paper's algorithm: a VAE over the features gives each row a temperature",
         f"{__name__}.paper.fitting",
         "fit_paper",
         {
             "epochs": Option(50, 100_000, "passes over the rows"),
             "learning_rate": Option(1e-3, 1e30, "Adam's rate"),
             "batch_size": Option(128, 65_536, "rows in a step"),
+            # The sizes are those of the authors' release.
+            "latent": Option(16, 1024, "dimensions of the latent"),
+            "hidden": Option((1024, 512, 512), 8192, "widths of the encoder's hidden layers, and of the decoder's"),
+            "head_hidden": Option((128, 128), 8192, "widths of the hidden layers that give the temperature"),
+            "elbo_weight": Option(1.0, 1e6, "the weight of the ELBO in the loss", may_be_zero=True),
+            "rescale": Option(True, 1, "end by fitting one factor on all temperatures; the paper does not"),
         },
         needs_features=True,
-        revision=3,
         is_slow=True,
     ),
     "adats": Method(
@@ -118,7 +138,6 @@ METHODS = {
         "fit_adats",
         takes_features=True,
         takes_augmented=True,
-        revision=4,
         takes_multilabel=True,
     ),
     "adats-fused": Method(
@@ -128,7 +147,6 @@ METHODS = {
         takes_features=True,
         may_change_class=True,
         takes_augmented=True,
-        revision=5,
         takes_multilabel=True,
     ),
     "auto": Method(
@@ -137,7 +155,6 @@ METHODS = {
         "fit_auto",
         takes_features=True,
         takes_augmented=True,
-        revision=2,
         takes_multilabel=True,
         only_if_named=True,
     ),
@@ -147,7 +164,7 @@ METHODS = {
     "ets": _baseline("baseline: ensemble temperature scaling", "ensemble_temperature", "fit_ensemble"),
     "pts": _baseline("baseline: parameterised temperature scaling", "parameterised_temperature", "fit_parameterised"),
 }
-_RESERVED = frozenset([*METHODS, "none", "novelty"])  # The last two name rows of a comparison.
+_RESERVED = frozenset([*METHODS, AS_PUBLISHED, "none", "novelty"])  # The last three name rows of tables.
 
 
 def _own_method(name: str, fit: Any, only_if_named: bool) -> Method:

@@ -65,9 +65,10 @@ def by_xla(maps: Maps, filters: Filters, stride: int, precision: Any) -> Maps:
 def convolve(maps: Maps, filters: Filters, stride: int) -> Maps:
     """With filters of an odd size, centred on every `stride`-th pixel."""
     # Left to themselves, accelerators multiply float32 in bfloat16 or TF32.
-    options = {"stride": stride, "precision": "highest" if maps.dtype == jnp.float32 else None}
+    precision = "highest" if maps.dtype == jnp.float32 else None
+    native = functools.partial(by_xla, stride=stride, precision=precision)
     is_small = _output_side(min(maps.shape[1:3]), stride) <= _SMALL_SIDE
     if len(filters) > 1 and not is_small:
-        return by_xla(maps, filters, **options)
-    on_cpu = functools.partial(by_matrix_products, **options)
-    return jax.lax.platform_dependent(maps, filters, cpu=on_cpu, default=functools.partial(by_xla, **options))
+        return native(maps, filters)
+    on_cpu = functools.partial(by_matrix_products, stride=stride, precision=precision)
+    return jax.lax.platform_dependent(maps, filters, cpu=on_cpu, default=native)

@@ -69,7 +69,7 @@ FAMILIES = {
         label=lambda depth, width: f"resnet{depth}" + ("" if width == 64 else f"-width{width}"),
         has_depth=RESNET_BLOCKS.__contains__,
         depths=f"one of {', '.join(map(str, RESNET_BLOCKS))}",
-        share_of_cpu_peak=0.3,
+        share_of_cpu_peak=0.55,
         stems=("cifar", "imagenet"),
     ),
     "wrn": Family(

@@ -39,9 +39,9 @@ class InitialWeights:
 
 
 def _download(name: str) -> Path:
-    import huggingface_hub
-
     try:
+        import huggingface_hub
+
         files = [WEIGHTS_FILE, TIMM_CONFIG, _TRANSFORMERS_CONFIG]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
     except Exception as error:  # Its HTTP client has errors of its own, and that client differs among releases.

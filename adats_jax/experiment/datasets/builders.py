@@ -26,8 +26,10 @@ def _check_archive(path: str, md5: str, changed_at: int) -> None:
 
 
 def _unpack(manager: Any, builder: Any) -> Any:
-    """The archive's contents, from the manual folder if it was put there."""
+    """The archive's contents, from the manual folder if it was put there, whole or unpacked."""
     placed = manager.download_dir / "manual" / builder.URL.rsplit("/", 1)[1]
+    if not placed.exists() and placed.with_suffix("").is_dir():
+        return placed.parent
     archive = placed if placed.exists() else manager.download(builder.URL)
     _check_archive(os.fspath(archive), builder.MD5, os.stat(archive).st_mtime_ns)
     return manager.extract(archive)
@@ -53,6 +55,7 @@ class Cifar100Corrupted(tfds.core.GeneratorBasedBuilder):
     VERSION = tfds.core.Version("1.0.0")
     URL = "https://zenodo.org/record/3555552/files/CIFAR-100-C.tar"
     MD5 = "11f0ed0f1191edbf9fa23466ae6021d3"
+    BYTES = 2_900_000_000  # Roughly.
     BUILDER_CONFIGS = [
         tfds.core.BuilderConfig(name=f"{corruption}_{severity}") for corruption in CIFAR_C for severity in SEVERITIES
     ]
@@ -78,6 +81,7 @@ class TinyImagenet(tfds.core.GeneratorBasedBuilder):
     VERSION = tfds.core.Version("1.0.0")
     URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"
     MD5 = "90528d7ca1a48142e341f4ef8d21d0de"
+    BYTES = 250_000_000  # Roughly.
 
     def _info(self) -> Any:
         description = "Tiny-ImageNet: 200 ImageNet classes at 64 by 64 pixels, in sorted WordNet id order."

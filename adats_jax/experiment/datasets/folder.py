@@ -31,7 +31,7 @@ def _images_by_class(folder: Path) -> list[tuple[str, Path]]:
     ]
 
 
-def _open(path: Path) -> Image.Image:
+def open_image(path: Path) -> Image.Image:
     try:
         with Image.open(path) as image:
             return ImageOps.exif_transpose(image)
@@ -82,13 +82,13 @@ class ImageFolder:
 
     def image_shape(self) -> tuple[int | None, ...]:
         files = next(iter(self._splits.values()))
-        sizes = {_open(path).size for _, path in files[:: max(1, len(files) // 64)]}
+        sizes = {open_image(path).size for _, path in files[:: max(1, len(files) // 64)]}
         return (*sizes.pop()[::-1], 3) if len(sizes) == 1 else (None, None, 3)
 
     def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
         files = self._splits[split]
         pixels = pixel_store((len(files), *shape))
         for row, (_, path) in enumerate(files):
-            pixels[row] = fit_image(_open(path), shape)
+            pixels[row] = fit_image(open_image(path), shape)
         index = {name: label for label, name in enumerate(self._classes)}
         return ImageSet.whole(pixels, np.array([index[name] for name, _ in files]))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import logging
 import os
 import sys
 from typing import Any
@@ -12,7 +13,7 @@ import filelock
 import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
-from tensorflow_datasets.core.download import downloader
+from tensorflow_datasets.core.download import checksums, downloader
 
 from adats_jax.errors import InputError
 from adats_jax.experiment import remote
@@ -23,6 +24,30 @@ from adats_jax.runtime.compilation import user_cache
 
 _MARKER = "dataset_info.json"
 _DOWNLOAD_RETRIES = 4  # TFDS's own ten take minutes to find out that there is no network.
+_compute_url_info = checksums.compute_url_info
+_logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def _url_info(path: str, size: int, changed_at: int) -> Any:
+    return _compute_url_info(path)
+
+
+def _hash_once(path: Any) -> Any:
+    """TFDS hashes an archive that was placed by hand for each set in it: 75 times 2.9 GB for CIFAR-10-C."""
+    status = os.stat(path)
+    return _url_info(os.fspath(path), status.st_size, status.st_mtime_ns)
+
+
+@functools.cache  # The sets of a family share one archive.
+def _announce_archive(url: str, size: int) -> None:
+    _logger.info("Preparing data from %s, which is %s MB, unless it is here already.", url, f"{size / 1e6:,.0f}")
+
+
+def _archive_sizes(builder: Any) -> dict[str, int]:
+    if hasattr(builder, "URL"):
+        return {builder.URL: builder.BYTES}
+    return {url: int(info.size) for url, info in (builder.url_infos or {}).items()}
 
 
 class TfdsSource:
@@ -76,6 +101,9 @@ class TfdsSource:
         if self._local_root.exists() and not os.stat(self._local_root).st_mode & 0o222:
             raise InputError(f"{self.name} is not in {self._local_root}, which is read-only.")
         downloader.MAX_RETRIES = _DOWNLOAD_RETRIES
+        checksums.compute_url_info = _hash_once
+        for url, size in _archive_sizes(self._new_builder()).items():
+            _announce_archive(url, size)
         try:
             with self._lock(), contextlib.redirect_stdout(sys.stderr):
                 settings = tfds.download.DownloadConfig(try_download_gcs=False)

@@ -2,11 +2,14 @@
 
 import functools
 import itertools
+import os
+import socket
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax._src import distributed  # noqa: PLC2701
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import multihost
@@ -16,6 +19,23 @@ from adats_jax.runtime.sharding import DATA_AXIS, data_mesh, replicated
 _Item = TypeVar("_Item")
 _LONGEST_WAIT_MS = 24 * 3600 * 1000  # The others may wait while one process prepares a whole dataset.
 _barriers = itertools.count()
+
+
+def _exchange(value: str, process_id: int, num_processes: int) -> list[str]:
+    """Every process's text, through the coordination service, which needs no device."""
+    client = distributed.global_state.client
+    assert client is not None
+    client.key_value_set(f"adats-place/{process_id}", value)
+    return [client.blocking_key_value_get(f"adats-place/{other}", _LONGEST_WAIT_MS) for other in range(num_processes)]
+
+
+def _share_gpus(process_id: int, num_processes: int) -> None:
+    """Processes that see the same GPUs take one each, as under Slurm. A process that is alone takes them all."""
+    place = f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
+    places = _exchange(place, process_id, num_processes)
+    if places.count(place) > 1 and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        for setting in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
+            jax.config.update(setting, str(places[:process_id].count(place)))
 
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -34,6 +54,7 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
             cluster_detection_method="deactivate",
             coordinator_bind_address=coordinator if is_local else None,
         )
+        _share_gpus(process_id or 0, num_processes or 1)
     gather([0])  # NCCL and Gloo connect at the first collective, and soon give up on a peer that is downloading.
 
 

@@ -14,11 +14,15 @@ from jaxtyping import Array, Float, Int
 from adats_jax.calibrators.methods.paper.gaussian import Gaussian
 from adats_jax.numerics.softmax import scale
 
-# All as in the authors' release.
-LATENT = 16
-VAE_HIDDEN = (1024, 512, 512)
-HEAD_HIDDEN = (128, 128)
-FLOOR = 1e-3
+FLOOR = 1e-3  # Of each scale, and of the temperature, as in the authors' release.
+
+
+class Sizes(NamedTuple):
+    features: int
+    classes: int
+    latent: int
+    hidden: tuple[int, ...]  # Of the encoder, and of the decoder.
+    head_hidden: tuple[int, ...]
 
 
 class Example(NamedTuple):
@@ -59,10 +63,10 @@ class MLP(nnx.Module):
 class Encoder(nnx.Module):
     """q(z | features)."""
 
-    def __init__(self, sizes: Sequence[int], rng: np.random.Generator) -> None:
-        self.body = MLP(sizes, rng)
-        self.mean = _linear(sizes[-1], LATENT, rng)
-        self.scale = _linear(sizes[-1], LATENT, rng)
+    def __init__(self, sizes: Sizes, rng: np.random.Generator) -> None:
+        self.body = MLP((sizes.features, *sizes.hidden), rng)
+        self.mean = _linear(sizes.hidden[-1], sizes.latent, rng)
+        self.scale = _linear(sizes.hidden[-1], sizes.latent, rng)
 
     def __call__(self, features: Float[Array, " width"]) -> Gaussian:
         hidden = jax.nn.softplus(self.body(features))
@@ -72,9 +76,9 @@ class Encoder(nnx.Module):
 class ClassPriors(nnx.Module):
     """p(z | k) for every class k. They start as linear maps of the one-hot class would, as the authors' do."""
 
-    def __init__(self, classes: int, rng: np.random.Generator) -> None:
-        self.mean = nnx.Param(_initial_weights(classes, (classes, LATENT), rng))
-        self.scale = nnx.Param(_initial_weights(classes, (classes, LATENT), rng))
+    def __init__(self, classes: int, latent: int, rng: np.random.Generator) -> None:
+        self.mean = nnx.Param(_initial_weights(classes, (classes, latent), rng))
+        self.scale = nnx.Param(_initial_weights(classes, (classes, latent), rng))
 
     def __call__(self) -> Gaussian:
         return Gaussian(self.mean[...], _positive(self.scale[...]))
@@ -83,19 +87,19 @@ class ClassPriors(nnx.Module):
 class Predictor(nnx.Module):
     """The parts that prediction needs."""
 
-    def __init__(self, encoder_sizes: Sequence[int], head_sizes: Sequence[int], rng: np.random.Generator) -> None:
-        self.encoder = Encoder(encoder_sizes, rng)
-        self.priors = ClassPriors(head_sizes[0], rng)
-        self.head = MLP(head_sizes, rng)
+    def __init__(self, sizes: Sizes, rng: np.random.Generator) -> None:
+        self.encoder = Encoder(sizes, rng)
+        self.priors = ClassPriors(sizes.classes, sizes.latent, rng)
+        self.head = MLP((sizes.classes, *sizes.head_hidden, 1), rng)
 
     def temperature(self, latent: Float[Array, " latent"]) -> Float[Array, ""]:
         return _positive(self.head(self.priors().log_density(latent))).sum()
 
 
 class AdaTS(nnx.Module):
-    def __init__(self, width: int, classes: int, rng: np.random.Generator) -> None:
-        self.predictor = Predictor((width, *VAE_HIDDEN), (classes, *HEAD_HIDDEN, 1), rng)
-        self.decoder = MLP((LATENT, *VAE_HIDDEN, width), rng)
+    def __init__(self, sizes: Sizes, rng: np.random.Generator) -> None:
+        self.predictor = Predictor(sizes, rng)
+        self.decoder = MLP((sizes.latent, *sizes.hidden, sizes.features), rng)
 
     def log_likelihood(self, features: Float[Array, " width"], latent: Float[Array, " latent"]) -> Float[Array, ""]:
         """log p(features | z): Laplace with scale 1."""

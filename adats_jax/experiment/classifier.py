@@ -1,0 +1,106 @@
+"""A fine-tuned network and its calibrator, in a folder of their own that classifies new images."""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from etils import epath
+
+from adats_jax.calibrators.calibrator import Calibrator, load
+from adats_jax.calibrators.internal import to_bytes
+from adats_jax.errors import InputError, check_version
+from adats_jax.experiment import remote
+from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.backbones.initial_weights import TIMM_CONFIG, WEIGHTS_FILE, find_initial_weights
+from adats_jax.experiment.backbones.networks import Variables
+from adats_jax.experiment.backbones.pretrained import load_torch_weights, torch_arrays
+from adats_jax.experiment.datasets.folder import open_image
+from adats_jax.experiment.datasets.images import fit_image
+from adats_jax.experiment.settings import DataSettings, ModelSettings
+from adats_jax.runtime.chunks import pad_rows, row_slices
+
+VERSION = 1
+_CALIBRATOR_FILE = "calibrator.adats"
+_BATCH = 16  # Every batch is padded to this, so that one program serves them all.
+ImageFiles = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def write_classifier(
+    folder: epath.Path, backbone: Backbone, variables: Variables, class_names: tuple[str, ...], calibrator: Calibrator
+) -> None:
+    """The network is in timm's layout, so PyTorch reads it too."""
+    assert backbone.architecture is not None
+    height, width, channels = backbone.input_shape
+    config = {
+        "architecture": backbone.label,
+        "num_classes": len(class_names),
+        "label_names": class_names,
+        "pretrained_cfg": {
+            "input_size": [channels, height, width],
+            "mean": np.resize(backbone.mean, channels).tolist(),
+            "std": np.resize(backbone.std, channels).tolist(),
+            "interpolation": "bilinear",
+            "crop_pct": 1.0,
+            "num_classes": len(class_names),
+        },
+        "adats": {"version": VERSION, "image_shape": backbone.image_shape},
+    }
+    with remote.publishing(folder, TIMM_CONFIG) as staging:
+        (staging / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(torch_arrays(variables, backbone.architecture)))
+        (staging / _CALIBRATOR_FILE).write_bytes(to_bytes(calibrator))
+        (staging / TIMM_CONFIG).write_text(json.dumps(config, indent=1))
+
+
+@functools.partial(jax.jit, static_argnames="backbone")
+def _forward(backbone: Backbone, variables: Variables, images: Any) -> Any:
+    features, logits, _ = backbone.apply(variables, images, False)
+    return logits, features
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageClassifier:
+    """What `load_classifier` gives."""
+
+    class_names: tuple[str, ...]
+    calibrator: Calibrator
+    backbone: Backbone = dataclasses.field(repr=False)
+    variables: Variables = dataclasses.field(repr=False)
+
+    def outputs(self, images: ImageFiles) -> tuple[np.ndarray, np.ndarray]:
+        """The logits and the features of image files, which any call of `calibrator` takes."""
+        files = [Path(images)] if isinstance(images, str | os.PathLike) else list(map(Path, images))
+        if not files:
+            raise InputError("there are no images to classify; give an image file, or a list of them")
+        logits, features = [], []
+        for part in row_slices(len(files), _BATCH):
+            pixels = np.stack([fit_image(open_image(file), self.backbone.image_shape) for file in files[part]])
+            batch_logits, batch_features = _forward(self.backbone, self.variables, pad_rows(pixels, _BATCH))
+            logits.append(np.asarray(batch_logits)[: len(pixels)])
+            features.append(np.asarray(batch_features)[: len(pixels)])
+        return np.concatenate(logits), np.concatenate(features)
+
+    def predict_proba(self, images: ImageFiles) -> np.ndarray:
+        """Calibrated probabilities: a row for each image file, and a column for each of `class_names`."""
+        return np.asarray(self.calibrator.predict_proba(*self.outputs(images)))
+
+
+def read_classifier(folder: Path) -> ImageClassifier:
+    try:
+        config = json.loads((folder / TIMM_CONFIG).read_bytes())
+        check_version(config["adats"]["version"], VERSION, folder)
+        class_names, shape = tuple(config["label_names"]), tuple(config["adats"]["image_shape"])
+    except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{folder} is not the classifier/ folder of a run that fine-tuned ({error!r})") from error
+    weights = find_initial_weights(str(folder), DataSettings())
+    size, mean, std = dataclasses.astuple(weights.preprocessing)
+    model = ModelSettings(precision="float32")
+    backbone = Backbone(model, shape, len(class_names), mean, std, weights.architecture, size)
+    variables = jax.device_put(load_torch_weights(backbone, weights.path))
+    return ImageClassifier(class_names, load(folder / _CALIBRATOR_FILE), backbone, variables)

@@ -1,0 +1,46 @@
+"""Each method less one temperature, with a paired interval over rows and seeds."""
+
+from collections.abc import Sequence
+
+from adats_jax.calibrators.methods import BASELINE_METHOD
+from adats_jax.evaluation.bootstrap import Difference, Differences, Resampled, mean_of, paired_differences
+from adats_jax.experiment.scoring import Scored
+from adats_jax.experiment.tables import MODEL_COLUMNS, extra_sight, grouped, model_of
+from adats_jax.report.table import Cell, Number, Table
+
+COLUMNS = ["NLL change %", "ECE change, points"]
+GUIDE = (
+    f"A change is against the method {BASELINE_METHOD}, so below 0 is better. In brackets is its 95% interval, over "
+    "rows and seeds. One that holds 0 says that the two cannot be told apart, and not that they are equal."
+)
+
+
+def _independent_runs(scored: Sequence[Scored]) -> list[Resampled]:
+    """One for each network, as a mean over its sets and fits. Of a single network, one for each fit."""
+    seed = "seed" if len({one.row["seed"] for one in scored}) > 1 else "fit_seed"
+    runs = grouped(scored, lambda one: one.row[seed])
+    return [mean_of([one.resampled for one in run]) for run in runs.values()]
+
+
+def differences_by_method(scored: Sequence[Scored]) -> dict[str, Differences]:
+    """`scored` are of one model, on one set or on one family of corrupted sets."""
+    runs = {name: _independent_runs(own) for name, own in grouped(scored, lambda one: one.row["method"]).items()}
+    return {method: paired_differences(own, runs[BASELINE_METHOD]) for method, own in runs.items()}
+
+
+def _cell(change: Difference) -> Number:
+    return Number(100 * change.value, 2, interval=(100 * change.low, 100 * change.high))
+
+
+def difference_cells(method: str, change: Differences) -> list[Cell]:
+    return [None, None] if method == BASELINE_METHOD else [_cell(change.nll), _cell(change.ece)]
+
+
+def differences_table(scored: Sequence[Scored]) -> Table:
+    body: list[list[Cell]] = []
+    for model, of_model in grouped(scored, lambda one: model_of(one.row)).items():
+        for method, change in differences_by_method(of_model).items():
+            if method != BASELINE_METHOD:
+                body.append([*model, method, *difference_cells(method, change)])
+    guide = GUIDE + extra_sight([one.row for one in scored])
+    return Table("differences", "Against one temperature", guide, [*MODEL_COLUMNS, "Method", *COLUMNS], body, 4)
