@@ -82,7 +82,6 @@ def jax_training(name: str, size: Size) -> tuple[float, float, int]:
 def torch_training(name: str, size: Size, platform: str, parameters: int) -> float | None:
     if importlib.util.find_spec("torch") is None:
         return None
-    from adats_jax.experiment.backbones.families import RESNET_BLOCKS
     from adats_jax.experiment.settings import ModelSettings
     from benchmarks import torch_reference as reference
 
@@ -90,12 +89,7 @@ def torch_training(name: str, size: Size, platform: str, parameters: int) -> flo
         return None
     architecture = ModelSettings(name, width=size.models[name]).architecture
     assert architecture is not None
-    family, depth, width = architecture[:3]
-    network = (
-        reference.resnet(RESNET_BLOCKS[depth], width, 100)
-        if family == "resnet"
-        else reference.wide_resnet(depth, width, 100)
-    )
+    network = reference.network_like(architecture, 100)
     assert sum(leaf.numel() for leaf in network.parameters()) == parameters
     return _rate(reference.training_steps(network, size.batch), size.seconds) * size.batch
 

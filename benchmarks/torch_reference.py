@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 from torch.nn import functional
 
+from adats_jax.experiment.backbones.families import RESNET_BLOCKS, Architecture
 from benchmarks.measuring import Arrays
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -102,8 +103,10 @@ def _normalised(inputs: int, outputs: int, size: int, stride: int = 1) -> list[A
     return [nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)]
 
 
-def resnet(counts: tuple[int, ...], width: int, classes: int) -> Any:
+def resnet(counts: tuple[int, ...], width: int, classes: int, stem: str) -> Any:
     layers, inputs = [*_normalised(3, width, 3), nn.ReLU()], width
+    if stem == "imagenet":
+        layers = [*_normalised(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
     for stage, count in enumerate(counts):
         for block in range(count):
             layers.append(_Bottleneck(inputs, width * 2**stage, 2 if stage and not block else 1))
@@ -111,13 +114,20 @@ def resnet(counts: tuple[int, ...], width: int, classes: int) -> Any:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
 
 
-def training_steps(model: Any, batch_size: int) -> Any:
+def network_like(architecture: Architecture, classes: int) -> Any:
+    family, depth, width, stem, _ = architecture
+    if family == "resnet":
+        return resnet(RESNET_BLOCKS[depth], width, classes, stem)
+    return wide_resnet(depth, width, classes)
+
+
+def training_steps(model: Any, batch_size: int, side: int = 32, channels_last: bool = DEVICE == "cuda") -> Any:
     """A function that takes a number of SGD steps on one batch; on a GPU, in mixed precision."""
     torch.backends.cudnn.benchmark = True
-    layout = torch.channels_last if DEVICE == "cuda" else torch.contiguous_format
+    layout = torch.channels_last if channels_last else torch.contiguous_format
     model = model.to(DEVICE, memory_format=layout)
     optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=5e-4)
-    images = torch.randn(batch_size, 3, 32, 32).to(DEVICE, memory_format=layout)
+    images = torch.randn(batch_size, 3, side, side).to(DEVICE, memory_format=layout)
     labels = torch.randint(100, (batch_size,), device=DEVICE)
 
     def run(steps: int) -> float:

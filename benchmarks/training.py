@@ -1,12 +1,14 @@
 """The whole training loop against its bare step, and that step against the same network in PyTorch.
 
-python -m benchmarks.training [--model wrn16-2] [--batch-size 64] [--steps 16] [--rounds 3]
+python -m benchmarks.training [--model wrn16-2] [--stem cifar] [--side 32] [--batch-size 64] [--steps 16] [--rounds 3]
 
-On an accelerator, use --model wrn28-10 --batch-size 128 --steps 2000. The contenders take turns, so that
-a machine whose speed drifts treats them alike.
+For the network that is fine-tuned, use --model resnet50 --stem imagenet --side 64. On an accelerator, use
+--model wrn28-10 --batch-size 128 --steps 2000. The contenders take turns, so that a machine whose speed drifts treats
+them alike.
 """
 
 import argparse
+import copy
 import functools
 import os
 import statistics
@@ -48,15 +50,19 @@ def loop_seconds(backbone: Backbone, images: ImageSet, train: TrainSettings, run
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="wrn16-2", help="a wide ResNet")
+    parser.add_argument("--model", default="wrn16-2")
+    parser.add_argument("--stem", default="cifar", choices=("cifar", "imagenet"))
+    parser.add_argument("--side", type=int, default=32, help="of an image, in pixels")
+    parser.add_argument("--steps-only", action="store_true", help="leave out the whole loop")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
     rng, count, mesh = np.random.default_rng(0), flags.steps * flags.batch_size, cluster.mesh()
-    images = ImageSet.whole(rng.integers(256, size=(count, 32, 32, 3), dtype=np.uint8), rng.integers(100, size=count))
-    backbone = Backbone(ModelSettings(flags.model), (32, 32, 3), 100)
+    shape = flags.side, flags.side, 3
+    images = ImageSet.whole(rng.integers(256, size=(count, *shape), dtype=np.uint8), rng.integers(100, size=count))
+    backbone = Backbone(ModelSettings(flags.model, stem=flags.stem), shape, 100)
     train = TrainSettings(epochs=1, batch_size=flags.batch_size)
 
     first = jax.jit(functools.partial(initial_state, backbone, train))(np.uint32(0))
@@ -72,20 +78,26 @@ def main() -> None:
 
     architecture = backbone.architecture
     assert architecture is not None
-    network = torch_reference.wide_resnet(architecture.depth, architecture.width, 100)
+    network = torch_reference.network_like(architecture, 100)
     assert sum(leaf.numel() for leaf in network.parameters()) == sum(
         leaf.size for leaf in backbone.shapes().parameters.values()
     )
-    reference = torch_reference.training_steps(network, flags.batch_size)
+    plain, channels_last = (
+        torch_reference.training_steps(copy.deepcopy(network), flags.batch_size, flags.side, layout)
+        for layout in (False, True)
+    )
     contenders = {
         "bare step": lambda: seconds(lambda: bare(flags.steps)),
-        "whole loop, images on the device": lambda: loop_seconds(backbone, images, train, RunSettings()),
-        "whole loop, images streamed": lambda: loop_seconds(backbone, images, train, RunSettings(resident_megabytes=0)),
-        "PyTorch step": lambda: seconds(lambda: reference(flags.steps)),
+        "PyTorch step": lambda: seconds(lambda: plain(flags.steps)),
+        "PyTorch step, channels last": lambda: seconds(lambda: channels_last(flags.steps)),
     }
-    bare(2)
-    reference(2)
-    contenders["whole loop, images streamed"]()  # Its batches have other shapes, so its step compiles apart.
+    for warm_up in (bare, plain, channels_last):
+        warm_up(2)
+    if not flags.steps_only:
+        resident, streamed = RunSettings(), RunSettings(resident_megabytes=0)
+        contenders["whole loop, images on the device"] = lambda: loop_seconds(backbone, images, train, resident)
+        contenders["whole loop, images streamed"] = lambda: loop_seconds(backbone, images, train, streamed)
+        contenders["whole loop, images streamed"]()  # Its batches have other shapes, so its step compiles apart.
     rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(flags.rounds)]
     rows = []
     for name in contenders:

@@ -6,13 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from adats_jax.calibrators.out_of_fold import AllClasses
-from adats_jax.calibrators.thresholds import (
-    cuts_between,
-    device_allowance,
-    learn_then_test,
-    lower_bound,
-    sizes_when_kept,
-)
+from adats_jax.calibrators.thresholds import cuts_between, learn_then_test, lower_bound, sizes_when_kept
 from adats_jax.numerics.effective_size import effective_size
 from adats_jax.runtime.records import AnyArray, float32, float64, weights_record
 
@@ -43,7 +37,7 @@ class Flags:
     @jax.jit
     def for_recall(self, target: float) -> Array:
         """0, which flags every row, for a class with no certified threshold."""
-        return jnp.where(self.recall >= target, self.threshold, 0).max(axis=-1) * device_allowance()
+        return jnp.where(self.recall >= target, self.threshold, 0).max(axis=-1)
 
     @jax.jit
     def for_share(self, target: float) -> Array:

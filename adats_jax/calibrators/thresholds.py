@@ -32,11 +32,6 @@ _TPU_ERROR = (
 )
 
 
-def device_allowance() -> float:
-    """A factor on a threshold that rows must reach to keep a promise, so that tied rows reach it on any device."""
-    return 1 - _TPU_ERROR if jax.default_backend() == "tpu" else 1.0
-
-
 @weights_record
 class Thresholds:
     """Two tables of candidate thresholds. Padded entries are all 0."""
@@ -60,7 +55,8 @@ class Thresholds:
         """The least probability of a class in a set: one for all classes, or one for each. 0 if none is enough."""
         scores = jnp.where((self.class_coverage if per_class else self.coverage) >= coverage - 1e-7, self.score, 0)
         highest = jnp.zeros(classes).at[self.label.astype("int32")].max(scores) if per_class else scores.max()
-        return highest * (1 - 10 * ROUNDING) * device_allowance()
+        # A threshold can be the very score of many tied rows, and they must reach it on any device.
+        return highest * (1 - (_TPU_ERROR if jax.default_backend() == "tpu" else 10 * ROUNDING))
 
     @jax.jit
     def for_accuracy(self, accuracy: float) -> Array:

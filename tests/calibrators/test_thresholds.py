@@ -5,7 +5,7 @@ from scipy import stats
 from scipy.special import expit
 
 import adats_jax
-from adats_jax.calibrators.thresholds import accept_table
+from adats_jax.calibrators.thresholds import Thresholds, accept_table
 from tests import populations
 from tests.classifiers import METHODS, fit, fitted, outputs, shifted
 from tests.populations import KINDS, draws, inputs, population
@@ -205,3 +205,24 @@ def test_decisions_run_under_jit():
     calibrator, rows = fitted("adats"), (TEST.logits[:128], TEST.features[:128])
     for traced in (jax.jit(decide)(calibrator, *rows), jax.jit(lambda *rows: decide(calibrator, *rows))(*rows)):
         jax.tree.map(np.testing.assert_array_equal, traced, decide(calibrator, *rows))
+
+
+def test_on_a_tpu_tied_rows_reach_their_thresholds_despite_its_rough_logarithm(monkeypatch):
+    rng = np.random.default_rng(0)
+    votes = rng.choice([0.02, 0.1, 0.6, 0.9], 4000)
+    probabilities, labels = np.stack([1 - votes, votes], axis=1), np.int32(rng.random(4000) < votes)
+    calibrator = adats_jax.fit(probabilities=probabilities, labels=labels, method="temperature")
+
+    def coverage(error):
+        sets = calibrator.predict_set(np.log(probabilities) * [1 - error, 1 + error], coverage=0.9)
+        return sets[range(4000), labels].mean()
+
+    exact, errors = coverage(0), (4030 * 2.0**-23, -4030 * 2.0**-23)
+    assert min(map(coverage, errors)) < 0.9 < exact
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    Thresholds.for_coverage.clear_cache()
+    calibrator = adats_jax.fit(probabilities=probabilities, labels=labels, method="temperature")
+    try:
+        assert list(map(coverage, errors)) == [exact, exact]
+    finally:
+        Thresholds.for_coverage.clear_cache()

@@ -1,4 +1,5 @@
 import hashlib
+import shutil
 
 import fsspec
 import pytest
@@ -7,6 +8,7 @@ from etils.epath import backend
 
 from tests.experiment.archives import write_archives
 from tests.experiment.object_store import ObjectStore
+from tests.experiment.runs import run
 
 DOWNLOAD = "tensorflow_datasets.core.download.download_manager.DownloadManager._download_or_get_cache"
 
@@ -50,3 +52,16 @@ def bucket(monkeypatch, tmp_path):
     monkeypatch.setattr(ObjectStore, "objects", {})
     monkeypatch.setattr("adats_jax.experiment.lock.HEARTBEAT_SECONDS", 0.2)
     return ObjectStore.objects
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("original")
+    assert run(workdir) == 0
+    return workdir
+
+
+@pytest.fixture
+def workdir(original, tmp_path):
+    """A finished small run."""
+    return shutil.copytree(original, tmp_path / "run")

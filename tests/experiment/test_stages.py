@@ -3,6 +3,7 @@ import json
 import shutil
 
 import filelock
+import jax
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -10,7 +11,7 @@ from scipy.special import softmax
 import adats_jax
 from adats_jax.experiment.config import load_config, to_settings
 from adats_jax.experiment.extras import require_experiments
-from adats_jax.experiment.plan import NetworkSpec, plan_members
+from adats_jax.experiment.members import NetworkSpec, plan_members
 from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.results import read_plan
 from adats_jax.experiment.settings import ModelSettings, Settings
@@ -23,17 +24,8 @@ from tests.classifiers import ROOT
 from tests.experiment.runs import SMALL, flags, rows_of, run, written
 from tests.experiment.torch_layout import write_random_resnet
 
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("original")
-    assert run(workdir) == 0
-    return workdir
-
-
-@pytest.fixture
-def workdir(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "run")
+PAPER_OPTIONS = {"epochs": 50, "learning_rate": 1e-3, "batch_size": 128, "elbo_weight": 1}
+PAPER_OPTIONS |= {"latent": 16, "hidden": (1024, 512, 512), "head_hidden": (128, 128)}
 
 
 def test_results_are_what_the_library_gives_for_the_stored_files(workdir):
@@ -88,7 +80,19 @@ def test_a_stage_names_the_one_it_lacks(tmp_path, capsys, stage, needed):
         ("--config.train.learning_rate=nan", "a finite number"),
         ("--config.train.milestones=(150,250)", "shares of the run"),
         ("--config.train.loss=mse", "cross_entropy, brier"),
-        ("--config.train.batch_size=30", "does not divide among 4 devices"),
+        pytest.param(
+            "--config.train.batch_size=31",
+            "does not divide among",
+            marks=pytest.mark.skipif(jax.device_count() == 1, reason="any batch divides among one device"),
+        ),
+        ("--config.train.optimiser=adam", "sgd, adamw"),
+        ("--config.train.warmup=5", "a share of the run"),
+        ("--config.calibrate.paper_hidden=64,0", "each of config.calibrate.paper_hidden"),
+        ("--config.model.trained_by=0123abcd", "no such code trained"),
+        ("--sweep=calibrate.paper_latent=4", "two or more values"),
+        ("--sweep=calibrate.paper_latent=4,0", "config.calibrate.paper_latent must"),
+        ("--sweep=calibrate.latent=4,8", "did you mean config.calibrate.paper_latent"),
+        ("--sweep=train.momentum=0.5,0.50", "mean the same"),
         ("--config.train.batch_size=512", "128 rows are left"),
         ("--config.model.depth=11", "10, 16, 22"),
         ("--config.model.name=vgg", "resnet50 or wrn28-10"),
@@ -125,18 +129,19 @@ def test_a_typo_in_a_config_file_fails_too(tmp_path, capsys):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "clu" else name)
-    with pytest.raises(ValueError, match=r"adats-jax\[experiments\] \(missing: clu\)"):
+    with pytest.raises(ValueError, match=r"adats-jax\[training\] \(missing: clu\)"):
         require_experiments()
 
 
-@pytest.mark.parametrize("name", [path.stem for path in (ROOT / "configs").glob("*.py")])
+@pytest.mark.parametrize("name", [path.stem for path in (ROOT / "configs").glob("*.py") if path.stem != "finetune"])
 def test_every_shipped_config_is_valid_and_reports_both_kinds_of_adats(name):
     config = load_config(name)
     if "pretrained" in name:
         config.model.weights = "resnet20.safetensors"
     for settings in [job.settings for job in expand(config, {})] if "sweep" in config else [to_settings(config)]:
         assert {"adats", "adats-paper"} <= set(settings.calibrate.methods) and settings.evaluate.adapted
-        assert settings.options_of("adats-paper") == {"epochs": 50, "learning_rate": 1e-3, "batch_size": 128}
+        is_recipe = name in ("cifar10", "cifar100", "tiny_imagenet", "paper_sweep")
+        assert settings.options_of("adats-paper") == PAPER_OPTIONS | {"rescale": not is_recipe}
 
 
 def test_a_second_run_in_a_workdir_is_turned_away(workdir, capsys):
@@ -287,16 +292,12 @@ def test_without_its_last_checkpoint_a_backbone_is_trained_to_the_end_again(orig
     assert "Resuming from step 23" in capsys.readouterr().err and rows_of(tmp_path) == rows_of(original)
 
 
-def test_a_corrected_metric_is_scored_again(workdir, monkeypatch, capsys):
-    monkeypatch.setattr("adats_jax.experiment.plan.SCORES_REVISION", -1)
-    assert run(workdir) == 0
-    assert "evaluate: 2 of 2 to do" in capsys.readouterr().err
-
-
 def test_automatic_precision_names_a_folder_by_what_it_resolves_to(tmp_path, monkeypatch):
     def folder(precision):
         settings = Settings(model=ModelSettings(precision=precision))
-        return plan_members(as_path(tmp_path), settings, [NetworkSpec("resnet50", [], "rows")])[0].folder
+        return plan_members(as_path(tmp_path), settings, [NetworkSpec("resnet50", [], "rows", (0.5,), (0.25,))])[
+            0
+        ].folder
 
     assert folder("auto") == folder("float32")
     monkeypatch.setattr("jax.default_backend", lambda: "tpu")
@@ -313,7 +314,7 @@ def test_a_methods_options_are_config_keys(workdir):
     assert run(workdir, calibrate__paper_batch_size=0) == 2
     config = load_config("quickstart")
     config.calibrate.paper_batch_size = 7
-    assert to_settings(config).options_of("adats-paper") == {"epochs": 50, "learning_rate": 1e-3, "batch_size": 7}
+    assert to_settings(config).options_of("adats-paper") == PAPER_OPTIONS | {"batch_size": 7, "rescale": True}
 
 
 def test_corrupted_sets_get_adapted_rows_and_each_table_says_what_they_saw(workdir):

@@ -3,10 +3,11 @@ import re
 
 import pytest
 
+from adats_jax.calibrators.methods import AS_PUBLISHED
 from adats_jax.experiment.config import load_config, to_settings
 from adats_jax.experiment.paper import PAPER_FIGURES, follows_recipe
 from adats_jax.experiment.tables import experiment_tables
-from adats_jax.report.rendering import as_text
+from adats_jax.report.rendering import as_latex, as_text
 from tests.classifiers import SHARED, needs_shared
 
 RECIPE = ("cifar100", "resnet50", "cross_entropy")
@@ -14,8 +15,8 @@ RECIPE = ("cifar100", "resnet50", "cross_entropy")
 
 def result(seed, ece, **changes):
     model = dict(zip(("trained_on", "backbone", "loss"), RECIPE, strict=True))
-    row = {"dataset": "cifar100", "method": "adats-paper", "role": "test", "ensemble": None, "corruption": None}
-    return model | row | {"seed": seed, "ece": ece, "accuracy": 0.5} | changes
+    row = {"dataset": "cifar100", "method": AS_PUBLISHED, "role": "test", "ensemble": None, "corruption": None}
+    return model | row | {"seed": seed, "fit_seed": seed, "ece": ece, "accuracy": 0.5} | changes
 
 
 def cells(table):
@@ -35,9 +36,19 @@ def test_corruption_is_a_mean_over_sets_and_part_of_cifar_c_is_not_set_beside_th
         result(0, ece, role="corrupted", dataset=f"cifar100_corrupted/{kind}_{level}", corruption=kind, severity=level)
         for kind, level, ece in sets
     ]
+    rows += [row | {"method": "temperature", "ece_if_calibrated": 0.02} for row in rows]
     overall, by_severity, by_corruption = experiment_tables(rows, [RECIPE])
     assert cells(overall)["ECE %"] == "30.00" and "Paper" not in as_text(overall) and "not pooled" in overall.guide
-    assert (cells(by_severity)["adats-paper"], cells(by_corruption)["adats-paper"]) == ("15.00", "20.00")
+    assert (cells(by_severity)[AS_PUBLISHED], cells(by_corruption)[AS_PUBLISHED]) == ("15.00", "20.00")
+    assert cells(by_severity)["ECE floor %"] == "2.00"
+
+
+def test_the_papers_figure_is_not_set_beside_a_rescaled_fit():
+    assert "Paper" not in as_text(experiment_tables([result(0, 0.01, method="adats-paper")], [RECIPE])[0])
+
+
+def test_a_latex_caption_leaves_the_number_to_latex():
+    assert r"\caption{Calibration on the test set" in as_latex(experiment_tables([result(0, 0.01)])[0])
 
 
 @pytest.mark.parametrize(("name", "rows"), [("cifar10", 50_000), ("cifar100", 50_000), ("tiny_imagenet", 100_000)])

@@ -70,7 +70,7 @@ def test_masked_rows_count_for_nothing_under_jit_and_vmap(name):
 @pytest.mark.parametrize("name", sorted(set(metrics.__all__) - {"PROBABILITY_FLOOR", "ReliabilityBins"}))
 def test_sharded_and_weighted_rows_give_the_unsharded_result(name):
     metric, weights = getattr(metrics, name), np.float32(np.arange(600) % 3)
-    by_rows = jax.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.P("rows"))
+    by_rows = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), jax.P("rows"))
     rows = (PROBABILITIES[:, 1], np.int32(LABELS == 1)) if "binary" in metric.__module__ else (PROBABILITIES, LABELS)
     probabilities, labels, sharded_weights = jax.device_put((*rows, weights), by_rows)
     found = jax.jit(metric)(probabilities, labels, weights=sharded_weights)
@@ -79,7 +79,7 @@ def test_sharded_and_weighted_rows_give_the_unsharded_result(name):
 
 
 def test_only_the_probabilities_need_be_sharded():
-    by_rows = jax.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.P("rows"))
+    by_rows = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), jax.P("rows"))
     assert jax.jit(metrics.ece)(jax.device_put(PROBABILITIES, by_rows), LABELS) == pytest.approx(
         EXPECTED["ece"], abs=2e-6
     )
@@ -158,3 +158,15 @@ def test_published_figures(adats, name, ece):
     status, output, _ = adats("evaluate", SHARED / "predictions" / f"{name}.csv", "--bins", 10)
     assert status == 0
     assert ["ECE", f"{ece:.2f}%"] in [line.split() for line in output.splitlines()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(set(metrics.__all__) - {"PROBABILITY_FLOOR", "ReliabilityBins"}))
+def test_a_tpu_gets_no_scatter_and_the_same_result(name, monkeypatch):
+    metric = getattr(metrics, name)
+    rows = (PROBABILITIES[:, 1], np.int32(LABELS == 1)) if "binary" in metric.__module__ else (PROBABILITIES, LABELS)
+    assert "stablehlo.scatter" not in jax.jit(metric).trace(*rows).lower(lowering_platforms=("tpu",)).as_text()
+    expected = jax.jit(metric)(*rows)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, tpu, default: tpu(*arguments))
+    found = jax.jit(lambda *rows: metric(*rows))(*rows)  # A new function, so that it is traced again.
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)

@@ -3,15 +3,21 @@
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from flax import nnx
 from scipy import special, stats
 
+import adats_jax
 from adats_jax.calibrators.methods.paper import fitting
-from adats_jax.calibrators.methods.paper.model import LATENT, Example
+from adats_jax.calibrators.methods.paper.model import Example, Sizes
+from tests.classifiers import nll, outputs
 
 RNG = np.random.default_rng(0)
 ROWS = Example(np.float32(3 * RNG.normal(size=(6, 3))), np.float32(RNG.normal(size=(6, 5))), np.arange(6) % 3)
-NOISE = np.float32(RNG.normal(size=(6, LATENT)))
+SIZES = Sizes(features=5, classes=3, latent=4, hidden=(24, 12, 12), head_hidden=(8, 8))
+NOISE = np.float32(RNG.normal(size=(6, SIZES.latent)))
+CLEAN = outputs(0)
+SMALL = {"method": "adats-paper", "epochs": 3, "latent": 3, "hidden": (12,), "head_hidden": 5}
 
 
 def by_name(state):
@@ -41,10 +47,11 @@ def terms(weights):
     return np.array([elbo.sum(), -special.log_softmax(ROWS.logits / temperature, axis=1)[range(6), ROWS.label].sum()])
 
 
-def test_the_loss_and_its_gradient_are_those_of_the_paper():
-    state = fitting.initial_state(5, 3, np.random.default_rng(1))
-    weights = by_name(state[0])
-    (_, moments), totals = jax.jit(fitting.train_step)(state, ROWS, np.ones(6, np.float32), NOISE, np.float32(1e-3))
+@pytest.mark.parametrize("elbo_weight", [1.0, 0.25])
+def test_the_loss_and_its_gradient_are_those_of_the_paper(elbo_weight):
+    state = fitting.initial_state(SIZES, np.random.default_rng(1))
+    weights, step_once = by_name(state[0]), jax.jit(fitting.train_step, static_argnums=0)
+    (_, moments), totals = step_once(SIZES, state, ROWS, np.ones(6, np.float32), NOISE, 1e-3, elbo_weight)
     np.testing.assert_allclose(totals, terms(weights), rtol=1e-5)
     for name, first_moment in by_name(moments.mu).items():
         gradient = first_moment / 0.1  # After one step, Adam's mean is a tenth of the gradient.
@@ -53,5 +60,46 @@ def test_the_loss_and_its_gradient_are_those_of_the_paper():
             elbo, cross_entropy = terms(weights | {name: weights[name] + step}) - terms(
                 weights | {name: weights[name] - step}
             )
-            expected = (cross_entropy - elbo) / (2 * 6)
+            expected = (cross_entropy - elbo_weight * elbo) / (2 * 6)
             assert (gradient * step).sum() == pytest.approx(expected, abs=1e-10 * np.linalg.norm(gradient)), name
+
+
+def test_rescaling_is_the_one_factor_with_the_lowest_nll():
+    rescaled, published = (adats_jax.fit(*CLEAN, **SMALL, rescale=rescale) for rescale in (True, False))
+    temperatures = rescaled.temperature(CLEAN.logits, CLEAN.features)
+    factors = temperatures / published.temperature(CLEAN.logits, CLEAN.features)
+    assert np.ptp(factors) < 1e-4 * factors[0] and abs(np.log(factors[0])) > 0.05
+
+    def nll_at(factor):
+        logs = special.log_softmax(CLEAN.logits / (factor * np.float64(temperatures))[:, None], axis=1)
+        return -logs[range(len(logs)), CLEAN.labels].mean()
+
+    assert nll_at(1) < min(nll_at(0.99), nll_at(1.01))
+    assert nll(rescaled, CLEAN) == pytest.approx(nll_at(1), rel=1e-4)
+
+
+def test_any_sizes_are_saved_with_the_weights(tmp_path):
+    calibrator, rows = adats_jax.fit(*CLEAN, **SMALL), (CLEAN.logits[:9], CLEAN.features[:9])
+    calibrator.save(tmp_path / "small.adats")
+    shapes = {name: array.shape for name, array in safetensors.numpy.load_file(tmp_path / "small.adats").items()}
+    assert (shapes["weights/encoder.mean.kernel"], shapes["weights/head.layers.1.kernel"]) == ((12, 3), (5, 1))
+    loaded = adats_jax.load(tmp_path / "small.adats")
+    for key in (None, jax.random.key(0)):
+        np.testing.assert_array_equal(loaded.predict_proba(*rows, key=key), calibrator.predict_proba(*rows, key=key))
+
+
+def test_the_command_takes_the_same_options(adats, tmp_path):
+    np.savez(tmp_path / "rows.npz", **CLEAN._asdict())
+    flags = "--method=adats-paper --epochs=3 --latent=3 --hidden=12 --head-hidden=5 --no-rescale --elbo-weight=0"
+    assert adats("fit", tmp_path / "rows.npz", "-o", tmp_path / "model.adats", *flags.split())[0] == 0
+    expected = adats_jax.fit(*CLEAN, **SMALL, rescale=False, elbo_weight=0)
+    assert nll(adats_jax.load(tmp_path / "model.adats"), CLEAN) == pytest.approx(nll(expected, CLEAN), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("latent", 0), ("hidden", ()), ("hidden", (8, 0)), ("head_hidden", "8"), ("elbo_weight", -1), ("rescale", "no")],
+)
+def test_a_bad_option_is_named(option, value):
+    with pytest.raises(adats_jax.InputError, match=f"{option} must"):
+        adats_jax.fit(*CLEAN, method="adats-paper", **{option: value})

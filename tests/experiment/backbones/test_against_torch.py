@@ -6,8 +6,9 @@ import pytest
 from sklearn.datasets import load_sample_images
 
 from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.backbones.initial_weights import Preprocessing, find_initial_weights
 from adats_jax.experiment.backbones.pretrained import load_torch_weights, read_architecture
-from adats_jax.experiment.settings import ModelSettings
+from adats_jax.experiment.settings import DataSettings, ModelSettings
 
 pytestmark = pytest.mark.external
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -55,6 +56,15 @@ def test_timms_resnets(name, layout):
     assert not weights
     reference.load_state_dict(renamed)
     check(path, name, 224, lambda pixels: reference(pixels).logits)
+
+
+def test_a_resnet_of_transformers_is_found_by_name_with_the_images_that_it_expects():
+    from transformers import ResNetForImageClassification
+
+    weights = find_initial_weights("microsoft/resnet-50", DataSettings(mean=(0.1,)))
+    assert weights.preprocessing == Preprocessing(224, MEAN, STD)
+    reference = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    check(weights.path, "resnet50", 64, lambda pixels: reference(pixels).logits)
 
 
 def test_a_wide_resnet(tmp_path):

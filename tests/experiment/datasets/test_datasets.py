@@ -77,21 +77,37 @@ def test_tiny_imagenet_from_the_manual_folder_tests_on_its_validation_images(arc
 
 
 @pytest.mark.slow
-def test_offline_the_full_recipe_says_how_long_it_takes_and_stops_before_training(downloads, tmp_path, capsys):
+def test_on_a_cpu_the_full_recipe_stops_before_any_download_unless_told_to_go_on(downloads, tmp_path, capsys):
     downloads.remove("CIFAR-10-C.tar")
-    assert (
-        main(
-            [
-                "--config=cifar10",
-                f"--workdir={tmp_path / 'run'}",
-                *flags(data__data_dir=tmp_path, data__calibration_rows=20, train__batch_size=32),
-            ]
-        )
-        == 2
-    )
+    command = ["--config=cifar10", f"--workdir={tmp_path / 'run'}"]
+    command += flags(data__data_dir=tmp_path, data__calibration_rows=20, train__batch_size=32, train__epochs=10**5)
+    assert main(command) == 2
     errors = capsys.readouterr().err
-    assert "days on this CPU" in errors and "cifar100_cpu.py" in errors
+    assert "days on this CPU" in errors and "cifar100_finetune.py" in errors and not list(tmp_path.iterdir())
+    assert main([*command, *flags(run__max_cpu_hours=0)]) == 2
+    errors = capsys.readouterr().err
     assert f"save it as {tmp_path}/downloads/manual/CIFAR-10-C.tar" in errors and not (tmp_path / "run").exists()
+
+
+def test_an_archive_that_was_placed_by_hand_is_hashed_once(archives, downloads, tmp_path, monkeypatch):
+    from tensorflow_datasets.core.download import checksums
+
+    from adats_jax.experiment.datasets import tfds_source
+
+    hashed, archive = [], tmp_path / "archive.tar"
+    load("cifar10_1/v6", tmp_path)
+    monkeypatch.setattr(tfds_source, "_compute_url_info", hashed.append)
+    for content in (b"first", b"another"):
+        archive.write_bytes(content)
+        for _ in range(3):
+            checksums.compute_url_info(archive)
+    assert len(hashed) == 2
+
+
+def test_tiny_imagenet_may_be_unpacked_already(archives, downloads, tmp_path):
+    downloads.clear()
+    shutil.unpack_archive(archives / "tiny-imagenet-200.zip", tmp_path / "downloads" / "manual")
+    assert sorted(load("tiny_imagenet", tmp_path, size=64).labels) == list(range(10))
 
 
 @pytest.mark.parametrize(("calibration_from", "trains"), [("train", True), ("test", True), ("test", False)])

@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import AbstractMesh, AxisType
 
 from adats_jax.calibrators.methods.paper import fitting as paper
-from adats_jax.calibrators.methods.paper.model import LATENT, Example
+from adats_jax.calibrators.methods.paper.model import Example, Sizes
 from adats_jax.experiment.backbones.backbone import Backbone
 from adats_jax.experiment.datasets import corruptions
 from adats_jax.experiment.datasets.augmentation import augment
@@ -18,11 +18,11 @@ from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.extraction import extract
 from adats_jax.experiment.training.feed import dispatches, step_rows, training_batches
 from adats_jax.experiment.training.losses import row_losses
+from adats_jax.experiment.training.optimiser import learning_rate, make_optimiser
 from adats_jax.experiment.training.step import (
     Batches,
     TrainMetrics,
     initial_state,
-    learning_rate,
     make_step,
 )
 from adats_jax.runtime.sharding import DATA_AXIS, by_rows, data_mesh, replicated
@@ -70,8 +70,10 @@ def test_a_resident_set_has_flat_rows():
 def test_float32_means_full_precision_on_accelerators():
     network = jax.jit(SMALL.apply, static_argnums=2).lower(SMALL.shapes(), IMAGES.pixels, True)
     zeros = functools.partial(np.zeros, dtype=np.float32)
-    rows = Example(zeros((8, 3)), zeros((8, 4)), np.zeros(8, np.int32)), zeros(8), zeros((8, LATENT))
-    for program in (network, jax.jit(paper.train_step).lower(paper.initial_state(4, 3, RNG), *rows, zeros(()))):
+    rows = Example(zeros((8, 3)), zeros((8, 4)), np.zeros(8, np.int32)), zeros(8), zeros((8, 16))
+    sizes = Sizes(4, 3, 16, (8,), (8,))
+    step = jax.jit(functools.partial(paper.train_step, sizes))
+    for program in (network, step.lower(paper.initial_state(sizes, RNG), *rows, zeros(()), zeros(()))):
         products = [line for line in program.as_text().splitlines() if ".convolution" in line or ".dot_general" in line]
         assert products and all("HIGHEST" in line for line in products)
 
@@ -79,7 +81,7 @@ def test_float32_means_full_precision_on_accelerators():
 @pytest.mark.slow
 def test_sharded_and_streamed_steps_match_one_device():
     alone = trained(1, resident_bytes=10**6)
-    for other in (trained(4, resident_bytes=10**6), trained(4, resident_bytes=0)):
+    for other in (trained(jax.device_count(), resident_bytes) for resident_bytes in (10**6, 0)):
         jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-6), other, alone)
     moved = jax.tree.map(lambda after, before: np.abs(after - before).max(), alone, start().variables)
     assert min(jax.tree.leaves(moved)) > 5e-5
@@ -110,11 +112,14 @@ def placed(tree, sharding):
 
 
 def test_the_adats_step_lowers_for_accelerators_sharded_eight_ways():
-    state = paper.initial_state(2048, 100, RNG)
+    sizes = Sizes(2048, 100, 16, (1024, 512, 512), (128, 128))
+    state = paper.initial_state(sizes, RNG)
     zeros = functools.partial(np.zeros, dtype=np.float32)
-    rows = Example(zeros((128, 100)), zeros((128, 2048)), np.zeros(128, np.int32)), zeros(128), zeros((128, LATENT))
-    arguments = placed(state, replicated), *placed(rows, by_rows), placed(zeros(()), replicated)
-    exported = jax.export.export(jax.jit(paper.train_step), platforms=("tpu", "cuda"))(*arguments)
+    rows = Example(zeros((128, 100)), zeros((128, 2048)), np.zeros(128, np.int32)), zeros(128), zeros((128, 16))
+    arguments = placed(state, replicated), *placed(rows, by_rows), *placed([zeros(())] * 2, replicated)
+    exported = jax.export.export(jax.jit(functools.partial(paper.train_step, sizes)), platforms=("tpu", "cuda"))(
+        *arguments
+    )
     module = exported.mlir_module()
     assert splits_rows(exported) and "tensor<128x2048xf32>" in module and "stablehlo.dot_general" in module
     assert [aval.shape for aval in exported.out_avals[:-1]] == [leaf.shape for leaf in jax.tree.leaves(state)]
@@ -131,6 +136,21 @@ def test_milestones_scale_with_the_epochs(epochs):
     schedule, steps = learning_rate(TrainSettings(), epochs * 100), epochs * 100 // 7
     rates = [float(schedule(step)) for step in (3 * steps - 1, 3 * steps, 5 * steps - 1, 5 * steps)]
     assert rates == pytest.approx([0.1, 0.01, 0.01, 0.001])
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    schedule = learning_rate(TrainSettings(schedule="cosine", warmup=0.1, learning_rate=2.0), 90)
+    rates = [float(schedule(step)) for step in (0, 4, 9, 9 + 27, 90)]
+    assert rates == pytest.approx([0.2, 1, 2, 1 + np.cos(np.pi / 3), 0], abs=1e-6)
+
+
+def test_adamw_decays_only_the_matrices_and_apart_from_the_gradient():
+    optimiser = make_optimiser(TrainSettings(optimiser="adamw", learning_rate=0.01, weight_decay=0.5), 100)
+    parameters = {"kernel": np.full((1, 1), 4.0), "bias": np.full(1, 4.0)}
+    updates, _ = optimiser.update(
+        jax.tree.map(lambda leaf: 9 * leaf, parameters), optimiser.init(parameters), parameters
+    )
+    assert (updates["bias"].item(), updates["kernel"].item()) == pytest.approx((-0.01, -0.01 * (1 + 0.5 * 4)), rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,113 @@
+"""An edit of the code redoes the stages that it can change, and no others."""
+
+import ast
+import json
+import re
+import shutil
+
+import pytest
+
+from adats_jax.experiment import code
+from adats_jax.experiment.settings import ModelSettings
+from tests.classifiers import ROOT
+from tests.experiment.runs import run, written
+
+STAGES = code.Code._fields
+
+
+@pytest.fixture
+def edit(monkeypatch):
+    """Makes a file of the package count as edited."""
+
+    def edit(name):
+        unedited = code._file_digest
+        assert (code.PACKAGE / name).exists()
+        monkeypatch.setattr(code, "_file_digest", lambda path: unedited(path) + b"!" * (path == code.PACKAGE / name))
+
+    return edit
+
+
+def redone(capsys):
+    return re.findall(r"^(\w+): \d+ of \d+ to do", capsys.readouterr().err, re.M)
+
+
+@pytest.mark.parametrize(
+    ("name", "stages"),
+    [
+        ("calibrators/methods/paper/model.py", STAGES[2:]),
+        pytest.param("experiment/training/losses.py", STAGES, marks=pytest.mark.slow),
+        pytest.param("experiment/datasets/corruptions.py", STAGES[1:], marks=pytest.mark.slow),
+        ("evaluation/scores.py", STAGES[3:]),
+        ("report/style.py", ()),
+    ],
+)
+def test_an_edit_redoes_its_stage_and_the_later_ones_and_loses_nothing(workdir, capsys, edit, name, stages):
+    before, named = written(workdir, "backbones/**/*"), json.loads((workdir / "results.json").read_text())["code"]
+    capsys.readouterr()
+    edit(name)
+    assert run(workdir) == 0
+    assert redone(capsys) == list(stages) and before.items() <= written(workdir, "backbones/**/*").items()
+    assert (json.loads((workdir / "results.json").read_text())["code"] != named) == bool(stages)
+
+
+def test_a_network_of_other_code_can_be_kept_and_results_say_so(workdir, capsys, edit):
+    digest = code.current_code(ModelSettings()).train
+    capsys.readouterr()
+    edit("experiment/training/losses.py")
+    assert run(workdir, "--stages=extract") == 2
+    assert f"--config.model.trained_by={digest}" in capsys.readouterr().err
+    assert run(workdir, model__trained_by=digest) == 0 and not redone(capsys)
+    results = json.loads((workdir / "results.json").read_text())
+    assert results["backbones"][0]["trained_by"] == digest != results["code"]["train"]
+
+
+def test_an_earlier_releases_network_does_not_hide_a_later_edit(tmp_path, capsys, edit):
+    shutil.unpack_archive(ROOT / "tests/fixtures/workdir-1.tar.xz", tmp_path, filter="data")
+    assert run(tmp_path, "--stages=train,extract") == 0 and not redone(capsys)
+    edit("experiment/training/losses.py")
+    assert run(tmp_path, "--stages=extract") == 2
+    assert "The code that trains has changed" in capsys.readouterr().err
+
+
+def test_comments_and_layout_are_no_edit_but_a_number_is(tmp_path):
+    sources = ["def f(x):\n    return x + 0", 'def f(x):\n    """Why."""\n    return (x\n+ 0)  # Why.']
+    sources += ["def f(x):\n    return x + 0.0", "def f(x):\n    return x - 0"]
+    for index, source in enumerate(sources):
+        (tmp_path / f"{index}.py").write_text(source)
+    plain, *others = (code.digest([path]) for path in sorted(tmp_path.iterdir()))
+    assert [other == plain for other in others] == [True, False, False]
+
+
+def test_a_digest_is_the_same_under_every_python(tmp_path):
+    (tmp_path / "one.py").write_text(
+        "class A:\n    def f(self, x=None):\n        return f'{x:.{3}f} {x!r:>4} {x[\"a\"]}'"
+    )
+    assert code.digest([tmp_path / "one.py"]) == "d0b80b87"
+
+
+def test_a_users_model_counts_with_the_files_that_it_imports(tmp_path, monkeypatch):
+    (tmp_path / "my_net.py").write_text("from flax import nnx\nfrom my_sizes import WIDTH\nclass Net(nnx.Module): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    digests = set()
+    for width in (8, 16):
+        (tmp_path / "my_sizes.py").write_text(f"WIDTH = {width}")
+        code._file_digest.cache_clear()
+        digests.add(code.current_code(ModelSettings("my_net:Net")).train)
+    assert len(digests) == 2
+
+
+def imported_files(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("adats_jax."):
+            module = ROOT.joinpath(*node.module.split("."))
+            candidates = [module, *(module / alias.name for alias in node.names)]
+            yield from (file for one in candidates if (file := one.with_suffix(".py")).exists())
+
+
+def test_every_file_that_training_imports_is_covered_or_known_to_change_no_weight():
+    covered = set(code.stage_files("train"))
+    others = {file.relative_to(code.PACKAGE) for path in covered for file in set(imported_files(path)) - covered}
+    assert {file.stem for file in others} == {
+        *("errors", "extras", "importing", "settings", "stored", "remote", "compilation", "corruptions"),
+        *("checkpoints", "cluster", "logs", "preemption", "prefetch", "progress", "sharding"),
+    }
