@@ -89,7 +89,8 @@ def _draw_line(panel: Any, results: list[_Result], role: str, score: str, look: 
 
 
 def sweep_plot(settings: Sequence[Setting]) -> Plot:
-    results = _results(settings)
+    """The uncalibrated classifier is left out: it would dwarf the differences that the sweep is about."""
+    results = [result for result in _results(settings) if result.method != UNCALIBRATED]
     panels = [panel for panel in _PANELS if any(result.of(panel[0]) for result in results)]
     names_backbones = len({result.backbone for result in results if result.place == 0}) > 1
     lines = grouped(results, lambda result: f"{result.backbone}, " * names_backbones + result.method)
@@ -100,8 +101,7 @@ def sweep_plot(settings: Sequence[Setting]) -> Plot:
             for index, (label, line) in enumerate(lines.items()):
                 _draw_line(panel, line, role, score, style.curve(line[0].method, index, len(lines)) | {"label": label})
             if (role, score) == ("test", "ece"):
-                calibrated = [row for result in results if result.method != UNCALIBRATED for row in result.of(role)]
-                floor = 100 * statistics.fmean(row[FLOOR] for row in calibrated)
+                floor = 100 * statistics.fmean(row[FLOOR] for result in results for row in result.of(role))
                 panel.axhline(floor, color=style.INK, linewidth=0.7, linestyle=":", label="perfect calibration")
             panel.set(ylabel=title, xlabel="\n".join(settings[0].values), xticks=range(len(labels)), xticklabels=labels)
         style.legend_below(figure, axes[1])

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 from etils import epath
+from PIL import Image, ImageOps
 
 from adats_jax.calibrators.calibrator import Calibrator, load
 from adats_jax.calibrators.internal import to_bytes
@@ -29,13 +30,23 @@ from adats_jax.runtime.chunks import pad_rows, row_slices
 VERSION = 1
 _CALIBRATOR_FILE = "calibrator.adats"
 _BATCH = 16  # Every batch is padded to this, so that one program serves them all.
-ImageFiles = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Images = Image.Image | str | os.PathLike[str] | Iterable[Image.Image | str | os.PathLike[str]]
+
+
+def check_replaceable(folder: epath.Path) -> None:
+    """Only what an earlier run wrote is ever written over."""
+    config = folder / TIMM_CONFIG
+    if remote.exists(config) and b'"adats"' in config.read_bytes():
+        return
+    for name in (TIMM_CONFIG, WEIGHTS_FILE, _CALIBRATOR_FILE):
+        if remote.exists(folder / name):
+            raise InputError(f"this run would replace {folder / name}, which no run wrote; give it another --workdir")
 
 
 def write_classifier(
     folder: epath.Path, backbone: Backbone, variables: Variables, class_names: tuple[str, ...], calibrator: Calibrator
 ) -> None:
-    """The network is in timm's layout, so PyTorch reads it too."""
+    """The network is in timm's layout, so PyTorch reads it too. Other files in the folder are left be."""
     assert backbone.architecture is not None
     height, width, channels = backbone.input_shape
     config = {
@@ -52,10 +63,19 @@ def write_classifier(
         },
         "adats": {"version": VERSION, "image_shape": backbone.image_shape},
     }
-    with remote.publishing(folder, TIMM_CONFIG) as staging:
-        (staging / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(torch_arrays(variables, backbone.architecture)))
-        (staging / _CALIBRATOR_FILE).write_bytes(to_bytes(calibrator))
-        (staging / TIMM_CONFIG).write_text(json.dumps(config, indent=1))
+    # Until the config is back, the folder does not load, so a network never meets another's calibrator.
+    remote.write_json(folder / TIMM_CONFIG, {"adats": {"version": VERSION}})
+    remote.write_file(folder / WEIGHTS_FILE, safetensors.numpy.save(torch_arrays(variables, backbone.architecture)))
+    remote.write_file(folder / _CALIBRATOR_FILE, to_bytes(calibrator))
+    remote.write_json(folder / TIMM_CONFIG, config)
+
+
+def _read_image(image: Image.Image | str | os.PathLike[str]) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return ImageOps.exif_transpose(image)
+    if not isinstance(image, str | os.PathLike):
+        raise InputError(f"an image is a file's path or a PIL image, and not {type(image).__name__}")
+    return open_image(Path(image))
 
 
 @functools.partial(jax.jit, static_argnames="backbone")
@@ -73,21 +93,21 @@ class ImageClassifier:
     backbone: Backbone = dataclasses.field(repr=False)
     variables: Variables = dataclasses.field(repr=False)
 
-    def outputs(self, images: ImageFiles) -> tuple[np.ndarray, np.ndarray]:
-        """The logits and the features of image files, which any call of `calibrator` takes."""
-        files = [Path(images)] if isinstance(images, str | os.PathLike) else list(map(Path, images))
+    def outputs(self, images: Images) -> tuple[np.ndarray, np.ndarray]:
+        """The logits and the features of image files or PIL images, which any call of `calibrator` takes."""
+        files = [images] if isinstance(images, Image.Image | str | os.PathLike) else list(images)
         if not files:
             raise InputError("there are no images to classify; give an image file, or a list of them")
         logits, features = [], []
         for part in row_slices(len(files), _BATCH):
-            pixels = np.stack([fit_image(open_image(file), self.backbone.image_shape) for file in files[part]])
+            pixels = np.stack([fit_image(_read_image(file), self.backbone.image_shape) for file in files[part]])
             batch_logits, batch_features = _forward(self.backbone, self.variables, pad_rows(pixels, _BATCH))
             logits.append(np.asarray(batch_logits)[: len(pixels)])
             features.append(np.asarray(batch_features)[: len(pixels)])
         return np.concatenate(logits), np.concatenate(features)
 
-    def predict_proba(self, images: ImageFiles) -> np.ndarray:
-        """Calibrated probabilities: a row for each image file, and a column for each of `class_names`."""
+    def predict_proba(self, images: Images) -> np.ndarray:
+        """Calibrated probabilities: a row for each image, and a column for each of `class_names`."""
         return np.asarray(self.calibrator.predict_proba(*self.outputs(images)))
 
 

@@ -15,36 +15,29 @@ from adats_jax.experiment.settings import ModelSettings
 from adats_jax.runtime.importing import is_import_path, users_files
 
 PACKAGE = Path(__file__).parents[1]
+_NETWORK_FILES = (
+    "experiment/backbones/*.py",
+    "experiment/datasets/*.py",
+    "experiment/networks.py",
+    "experiment/stages.py",
+    "experiment/training/extraction.py",
+)
 # The files that can change what each stage makes. A stage also follows those before it.
 STAGE_FILES = {
     "train": (
-        "experiment/backbones/*.py",
-        "experiment/datasets/*.py",
-        "experiment/training/feed.py",
-        "experiment/training/loop.py",
-        "experiment/training/losses.py",
-        "experiment/training/optimiser.py",
-        "experiment/training/step.py",
+        *_NETWORK_FILES,
+        *(f"experiment/training/{name}.py" for name in ("feed", "loop", "losses", "optimiser", "probe", "step")),
     ),
-    "extract": (
-        "experiment/backbones/*.py",
-        "experiment/datasets/*.py",
-        "experiment/inputs.py",
-        "experiment/training/extraction.py",
-    ),
+    "extract": (*_NETWORK_FILES, "experiment/inputs.py", "files/cache.py"),
     "calibrate": (
-        "calibrators/**/*.py",
-        "experiment/plan.py",
-        "experiment/stages.py",
-        "inputs/*.py",
+        *(f"{folder}/**/*.py" for folder in ("calibrators", "inputs", "metrics", "monitoring", "numerics", "runtime")),
+        *(f"experiment/{name}.py" for name in ("calibrating", "plan", "settings")),
         "limits.py",
-        "metrics/*.py",
-        "monitoring/*.py",
-        "numerics/*.py",
-        "runtime/*.py",
     ),
-    "evaluate": ("evaluation/*.py", "experiment/scoring.py"),
+    "evaluate": ("evaluation/*.py", "experiment/paper.py", "experiment/scoring.py"),
 }
+# These import TensorFlow or ONNX. A run that needs the first two imports them as it starts.
+_SLOW_TO_IMPORT = ("builders", "tfds_source", "onnx", "onnx_graph")
 _ONLY_FOR_EVALUATION = ("corruptions.py", "unseen.py")  # Editing a corruption must not cost a training run.
 
 
@@ -65,19 +58,21 @@ def _meaning(node: Any) -> Any:
     """A syntax tree without its docstrings. Unlike `ast.dump`, it leaves out the empty fields of newer Pythons."""
     if isinstance(node, list):
         return [_meaning(item) for item in node if not _is_docstring(item)]
+    if isinstance(node, ast.Raise):  # Rewording an error changes no result.
+        return "Raise"
     if not isinstance(node, ast.AST):
         return ascii(node)
     fields = {name: _meaning(value) for name, value in ast.iter_fields(node) if value not in (None, [])}
     return type(node).__name__, fields
 
 
-@functools.cache  # A process runs the code that it started with, whatever is edited meanwhile.
+@functools.cache
 def _file_digest(path: Path) -> bytes:
     return hashlib.sha256(json.dumps(_meaning(ast.parse(path.read_bytes()))).encode()).digest()
 
 
 def digest(files: Iterable[Path]) -> str:
-    """Comments, docstrings and formatting play no part."""
+    """Comments, docstrings, messages of errors and formatting play no part."""
     return hashlib.sha256(b"".join(sorted(map(_file_digest, files)))).hexdigest()[:8]
 
 
@@ -85,10 +80,21 @@ def digest(files: Iterable[Path]) -> str:
 def stage_files(stage: str) -> tuple[Path, ...]:
     files = (path for pattern in STAGE_FILES[stage] for path in PACKAGE.glob(pattern))
     is_left_out = {"train": _ONLY_FOR_EVALUATION}.get(stage, ())
-    return tuple(path for path in files if path.name not in is_left_out and not path.name.startswith("."))
+    return tuple(path for path in files if path.name not in is_left_out and path.stem.isidentifier())
+
+
+@functools.cache
+def _import_every_file() -> None:
+    """Some would otherwise be imported hours into a run, with any edit that was made since their digest was taken."""
+    for stage in STAGE_FILES:
+        for path in stage_files(stage):
+            if path.stem not in (*_SLOW_TO_IMPORT, "__init__"):
+                importlib.import_module(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
 
 
 def current_code(model: ModelSettings) -> Code:
+    """The code as it is at the first call. That is what this process runs, whatever is edited later."""
+    _import_every_file()
     own_model = users_files(module_class(model.name)) if is_import_path(model.name) else set()
     return Code(digest({*stage_files("train"), *own_model}), *(digest(stage_files(one)) for one in Code._fields[1:]))
 

@@ -81,6 +81,10 @@ class Inputs:
         self.was_announced = will_download and estimate.announce_before_download(settings, networks)
         _prepare([source])
         self.splits = Splits(source, data, trains, networks.preprocessing.size)
+        _logger.info(
+            "%s has %d classes. It gives %d images to train on, %d to calibrate on and %d to test on.",
+            *(source.name, len(self.splits.class_names), *map(self.splits.size, ("train", "calibration", "test"))),
+        )
         if not trains and data.calibration_from == "train":
             _logger.warning(
                 "If these weights were trained on the whole training split, they have seen the calibration rows. "

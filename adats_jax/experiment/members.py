@@ -37,6 +37,7 @@ def _training_identity(train: TrainSettings) -> dict[str, Any]:
         "schedule": train.schedule != "milestones",
         "milestones": train.schedule == "milestones",
         "warmup": train.warmup,
+        "probe_head": train.probe_head,
     }
     return {key: value for key, value in dataclasses.asdict(train).items() if is_used.get(key, True)}
 
@@ -51,48 +52,55 @@ def _adopt(folder: epath.Path, code: Code) -> Code:
     return code
 
 
+def _name_without_code(settings: Settings, network: NetworkSpec, seed: int, precision: str) -> str:
+    train = None if settings.model.weights else _training_identity(settings.train)
+    key = fingerprint(network.source, [*network.identity, precision, network.mean, network.std], train)
+    return file_name(f"{network.label}-{loss_label(settings)}-seed{seed}", key)
+
+
+def _stored_members(new: Member, old_names: Sequence[str], code: Code, precision: str) -> dict[str, Member]:
+    """The folders that differ from `new` at most in the code that trained them, by the digest of that code."""
+    name, stored = old_names[0], {}
+    for folder in remote.children(new.folder.parent):
+        if folder.name in old_names:
+            adopted = _adopt(folder, code)
+            # Those releases rounded the statistics of batch normalisation to bfloat16, so such features are made again.
+            keeps_features = adopted.extract == code.extract and precision == "float32"
+            trained_by = adopted.train if new.trained_by else ""
+            extracted_by = "" if keeps_features else code.extract
+            stored[trained_by] = dataclasses.replace(
+                new, folder=folder, trained_by=trained_by, extracted_by=extracted_by
+            )
+        elif folder.name.startswith(f"{name}-") and new.trained_by:
+            trained_by = folder.name.removeprefix(f"{name}-")
+            stored[trained_by] = dataclasses.replace(new, folder=folder, trained_by=trained_by)
+    return stored
+
+
 def _plan_member(workdir: epath.Path, settings: Settings, network: NetworkSpec, seed: int) -> Member:
-    model, code = settings.model, current_code(settings.model)
-    train = None if model.weights else _training_identity(settings.train)
-    precision = resolved_precision(model)
+    model, code, precision = settings.model, current_code(settings.model), resolved_precision(settings.model)
+    # Release 0.1.0 named a folder by the precision "auto" itself.
+    name, oldest_name = (_name_without_code(settings, network, seed, one) for one in (precision, model.precision))
+    trained_by = "" if model.weights else code.train
+    folder = workdir / "backbones" / f"{name}-{trained_by or 'as-given'}"
+    new = Member(folder, seed, network.label, seed, trained_by, code.extract)
+    stored = _stored_members(new, (name, oldest_name), code, precision)
 
-    def without_code(precision: str) -> epath.Path:
-        key = fingerprint(network.source, [*network.identity, precision, network.mean, network.std], train)
-        return workdir / "backbones" / file_name(f"{network.label}-{loss_label(settings)}-seed{seed}", key)
-
-    def member(folder: epath.Path, trained_by: str, extracted_by: str = code.extract) -> Member:
-        return Member(folder, seed, network.label, seed, trained_by, extracted_by)
-
-    stem = without_code(precision)
-    # By the digest of the code that trained each. Release 0.1.0 named a folder by the precision "auto" itself.
-    found = {}
-    for old in filter(remote.exists, (stem, without_code(model.precision))):
-        adopted = _adopt(old, code)
-        # Those releases rounded the statistics of batch normalisation to bfloat16, so such features are made again.
-        keeps_features = adopted.extract == code.extract and precision == "float32"
-        trained_by = "" if model.weights else adopted.train
-        found[trained_by] = member(old, trained_by, "" if keeps_features else code.extract)
-    if model.weights:
-        return found.get("") or member(stem.with_name(f"{stem.name}-as-given"), "")
-    for folder in remote.children(stem.parent):
-        name, _, trained_by = folder.name.rpartition("-")
-        if name == stem.name:
-            found[trained_by] = member(folder, trained_by)
-
-    if (wanted := model.trained_by or code.train) in found:
-        return found[wanted]
-    if wanted != code.train:
+    wanted = model.trained_by or trained_by
+    if wanted in stored:
+        return stored[wanted]
+    if wanted != trained_by:
         raise InputError(
-            f"config.model.trained_by is {wanted}, but no such code trained {stem.name} in {workdir}. "
-            f"It was trained by: {', '.join(found) or 'none'}"
+            f"config.model.trained_by is {wanted}, but no such code trained {name} in {workdir}. "
+            f"It was trained by: {', '.join(stored) or 'none'}"
         )
-    if found:
+    if stored:
         _logger.warning(
             "The code that trains has changed, so %s starts afresh, beside the earlier one. To use that one, add %s.",
-            stem.name,
-            " or ".join(f"--config.model.trained_by={digest}" for digest in found),
+            name,
+            " or ".join(f"--config.model.trained_by={digest}" for digest in stored),
         )
-    return member(stem.with_name(f"{stem.name}-{code.train}"), code.train)
+    return new
 
 
 def plan_members(workdir: epath.Path, settings: Settings, networks: Sequence[NetworkSpec]) -> tuple[Member, ...]:

@@ -2,14 +2,18 @@
 
 import logging
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
 from etils import epath
 
 from adats_jax.calibrators.methods import BASELINE_METHOD, find_method
+from adats_jax.errors import InputError
 from adats_jax.experiment import estimate, remote, scoring, stages
 from adats_jax.experiment.backbones.networks import Variables
-from adats_jax.experiment.classifier import write_classifier
+from adats_jax.experiment.calibrating import calibrate
+from adats_jax.experiment.classifier import check_replaceable, write_classifier
+from adats_jax.experiment.code import current_code
 from adats_jax.experiment.inputs import Inputs
 from adats_jax.experiment.lock import hold_workdir
 from adats_jax.experiment.members import plan_members
@@ -21,6 +25,7 @@ from adats_jax.experiment.settings import STAGES, Settings
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.checkpoints import whole_steps
 
+_CLASSIFIER = "classifier"
 _logger = logging.getLogger(__name__)
 
 
@@ -32,6 +37,7 @@ class Run(NamedTuple):
 
 def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str]) -> Run:
     """All but the report."""
+    current_code(settings.model)  # Before anything slow, so that the digests are of the code that was imported.
     for method in settings.calibrate.methods:  # A wrong import path is found before any training.
         find_method(method)
     inputs = Inputs(settings, will_train="train" in wanted and not remote.exists(workdir / "backbones"))
@@ -51,7 +57,7 @@ def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str])
     ensemble = plan.ensemble()
     evaluated = plan.fits() + ([] if ensemble is None else [ensemble])
     if "calibrate" in wanted:
-        stages.calibrate(plan, ensemble)
+        calibrate(plan, ensemble)
     if "evaluate" in wanted:
         scoring.evaluate(plan, evaluated)
     has_scores = cluster.is_leader() and ("evaluate" in wanted or "report" in wanted)
@@ -61,24 +67,41 @@ def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str])
 def _export(run: Run, variables: Variables, recommended: str) -> None:
     """The first seed's network, with the method of the verdict. Failing that, it has one temperature."""
     stored = {method.label: method for method in run.plan.methods if method.is_stored}
-    method, folder = stored.get(recommended, stored[BASELINE_METHOD]), run.plan.workdir / "classifier"
+    method, folder = stored.get(recommended, stored[BASELINE_METHOD]), run.plan.workdir / _CLASSIFIER
     calibrator = run.plan.members[0].calibrator(method)
     write_classifier(folder, run.inputs.networks.to_train, variables, run.inputs.splits.class_names, calibrator)
     _logger.info("Wrote the network, calibrated by %s, in %s", method.label, folder)
 
 
+def _check_export(settings: Settings, folder: epath.Path) -> None:
+    check_replaceable(folder)
+    if Path(settings.model.initial_weights).expanduser().resolve().is_relative_to(Path(folder).resolve()):
+        raise InputError(f"this run would replace its own initial weights, in {folder}; give it another --workdir")
+
+
+def _weights_to_export(run: Run) -> Variables | None:
+    """Every process takes part in reading a checkpoint."""
+    member = run.plan.members[0]
+    if cluster.gather([cluster.is_leader() and bool(whole_steps(member.folder))])[0, 0]:
+        return stages.final_weights(member, run.inputs)
+    _logger.warning(
+        "The checkpoints in %s are gone, so %s/ is not written for this report.", member.folder, _CLASSIFIER
+    )
+    return None
+
+
 def run_experiment(settings: Settings, workdir: epath.Path, wanted: Collection[str] = STAGES) -> None:
+    exports = "report" in wanted and bool(settings.model.initial_weights)
+    if exports:
+        _check_export(settings, workdir / _CLASSIFIER)
     with hold_workdir(workdir):
         run = run_stages(settings, workdir, wanted)
-        exports = "report" in wanted and settings.model.initial_weights
-        # Every process takes part in reading a checkpoint.
-        first = cluster.pending(run.plan.members[:1], lambda member: not whole_steps(member.folder)) if exports else []
-        weights = [stages.final_weights(member, run.inputs) for member in first]
+        weights = _weights_to_export(run) if exports else None
         if run.scored:
             rows = [one.row for one in run.scored]
             write_results(workdir, rows, code=describe_code(settings), **describe_plan(run.plan))
         if run.scored and "report" in wanted:
             recommended = write_experiment_report(workdir, [run.plan], run.scored)
-            for variables in weights:
-                _export(run, variables, recommended)
+            if weights is not None:
+                _export(run, weights, recommended)
         cluster.barrier("finished")

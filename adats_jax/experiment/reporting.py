@@ -20,6 +20,7 @@ from adats_jax.evaluation.predictions import (
 from adats_jax.evaluation.results import comparison_rows
 from adats_jax.evaluation.verdict import recommend
 from adats_jax.experiment import remote
+from adats_jax.experiment.calibrating import load_calibrators
 from adats_jax.experiment.datasets.corruptions import SYNTHETIC
 from adats_jax.experiment.differences import differences_by_method, differences_table
 from adats_jax.experiment.paper import follows_recipe
@@ -27,7 +28,6 @@ from adats_jax.experiment.plan import Plan, loss_label
 from adats_jax.experiment.results import describe_code
 from adats_jax.experiment.rules import corrupted_family
 from adats_jax.experiment.scoring import Scored
-from adats_jax.experiment.stages import load_calibrators
 from adats_jax.experiment.tables import experiment_tables, extra_sight
 from adats_jax.report.comparison_tables import plain_answers
 from adats_jax.report.page import Report, draw_plots, lead_plot, render_page
@@ -36,6 +36,7 @@ from adats_jax.report.table import Cell, Number, Table
 from adats_jax.runtime.progress import with_progress
 
 _MAIN_TABLES = ("networks", "table1_calibration", "differences", "table2_corruption")
+_FEW_IMAGES = 200
 _logger = logging.getLogger(__name__)
 
 
@@ -121,6 +122,11 @@ def write_experiment_report(
     verdict = _verdict(plans, choices, explanations)
     verdict += [note.strip()] if (note := extra_sight([row for row in rows if row["role"] == "corrupted"])) else []
     cautions = [f"Missing from this report: {', '.join(missing)}."] if missing else []
+    if min(first.calibration_rows, rows[0]["rows"]) < _FEW_IMAGES:
+        cautions.append(
+            f"There are only {first.calibration_rows} images to calibrate on and {rows[0]['rows']} to test on, so "
+            f"these figures and this verdict are rough. With {_FEW_IMAGES} of each they begin to tell methods apart."
+        )
     if any(map(_fell_back, plans)):
         cautions.append("The published corruptions could not be had, so these are our synthetic ones, and not CIFAR-C.")
     headline, *reasons = verdict

@@ -63,3 +63,14 @@ def read_plan(workdir: epath.Path) -> Plan | None:
         return Plan(workdir, settings, sets, members, results["train_rows"], results["calibration_rows"])
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{workdir / RESULTS} is damaged ({error!r}); run that job again to rewrite it") from error
+
+
+def has_current_features(workdir: epath.Path, settings: Settings) -> bool:
+    """Whether the features behind the results in `workdir` are those that today's code would give."""
+    results, code = json.loads((workdir / RESULTS).read_text()), current_code(settings.model)
+    if "code" not in results:  # The releases that name no code were right in float32 only.
+        precision = results["config"]["model"]["precision"]
+        return precision == "float32" or (precision == "auto" and results["environment"]["devices"].endswith("cpu"))
+    trained_by = "" if settings.model.weights else settings.model.trained_by or code.train
+    is_trained_alike = all(entry["trained_by"] == trained_by for entry in results["backbones"])
+    return is_trained_alike and results["code"]["extract"] == code.extract

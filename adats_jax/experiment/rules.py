@@ -111,6 +111,8 @@ def check_settings(settings: Settings) -> None:
     for key, (_, _, option) in OPTION_KEYS.items():
         option.check(getattr(settings.calibrate, key), f"config.calibrate.{key}")
     _check_model(settings.model)
+    if settings.train.probe_head and not settings.model.initial_weights:
+        raise InputError("config.train.probe_head needs config.model.initial_weights, whose features it is fitted to")
     # Import paths are not imported yet: a user's module may start JAX, which must first join its cluster.
     methods = settings.calibrate.methods
     holds, expected = _some_of(dict.fromkeys([*METHODS, *filter(is_import_path, methods)]))

@@ -68,6 +68,7 @@ class TrainSettings:
     optimiser: str = "sgd"
     schedule: str = "milestones"
     warmup: float = 0.0
+    probe_head: bool = False
 
 
 # Each option of a method is a key, such as paper_epochs. The bins of a fit are those of `evaluate`.

@@ -10,13 +10,13 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from adats_jax.errors import InputError
-from adats_jax.experiment import scoring, stages
-from adats_jax.experiment.code import current_code
+from adats_jax.experiment import scoring
+from adats_jax.experiment.calibrating import calibrate
 from adats_jax.experiment.config import convert, load_config, override, to_settings
 from adats_jax.experiment.lock import hold_workdir
-from adats_jax.experiment.plan import Member, Plan
+from adats_jax.experiment.plan import Plan
 from adats_jax.experiment.reporting import write_experiment_report
-from adats_jax.experiment.results import describe_code, read_plan, write_results
+from adats_jax.experiment.results import describe_code, has_current_features, read_plan, write_results
 from adats_jax.experiment.settings import CalibrateSettings, RunSettings, Settings
 from adats_jax.experiment.training import cluster
 
@@ -79,19 +79,12 @@ def _features_depend_on(settings: Settings) -> Settings:
     )
 
 
-def _is_of_this_code(member: Member, settings: Settings) -> bool:
-    """A member of an earlier release names no code, and is taken as it is."""
-    code = current_code(settings.model)
-    is_trained_alike = member.trained_by in ("", settings.model.trained_by or code.train)
-    return is_trained_alike and member.extracted_by in ("", code.extract)
-
-
 def finished_plan(job: Job, workdir: epath.Path) -> Plan | None:
     """None unless the job's workdir holds the networks and features of these settings, and of this code."""
     plan = read_plan(workdir / job.name)
     if plan is None or _features_depend_on(plan.settings) != _features_depend_on(job.settings):
         return None
-    if not all(_is_of_this_code(member, job.settings) for member in plan.members):
+    if not has_current_features(workdir / job.name, job.settings):
         return None
     return dataclasses.replace(plan, settings=job.settings)
 
@@ -119,13 +112,13 @@ def gather(jobs: list[Job], workdir: epath.Path) -> None:
             settings = dataclasses.replace(done[0].settings, seeds=tuple(member.seed for member in members))
             plans.append(dataclasses.replace(done[0], workdir=workdir, settings=settings, members=members))
             for plan in done:  # A job lacks fits and scores if their settings or their code have changed.
-                stages.calibrate(plan)
+                calibrate(plan)
                 scoring.evaluate(plan, plan.fits())
                 scored += scoring.collect(plan, plan.fits())
             if len(done) < len(found) and len(found) > 1 and settings.evaluate.ensemble:
                 missing.append(f"{group}-ensemble")
             elif (ensemble := plans[-1].ensemble()) is not None:
-                stages.calibrate(dataclasses.replace(plans[-1], members=()), ensemble)
+                calibrate(dataclasses.replace(plans[-1], members=()), ensemble)
                 scoring.evaluate(plans[-1], [ensemble])
                 scored += scoring.collect(plans[-1], [ensemble])
         if not plans:

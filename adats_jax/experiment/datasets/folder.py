@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from PIL import Image, ImageOps
 from adats_jax.errors import InputError
 from adats_jax.experiment.datasets.images import ImageSet, fit_image, pixel_store
 
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_NOT_READ = {".heic", ".heif"}  # Photos from phones. Pillow has no decoder for them.
+_logger = logging.getLogger(__name__)
 
 
 def _is_hidden(name: str) -> bool:
@@ -22,13 +25,19 @@ def _subfolders(folder: Path) -> list[Path]:
     return sorted(child for child in folder.iterdir() if child.is_dir() and not _is_hidden(child.name))
 
 
+def _class_images(folder: Path) -> list[Path]:
+    files = [path for path in sorted(folder.rglob("*")) if not any(map(_is_hidden, path.relative_to(folder).parts))]
+    for path in files:
+        if path.suffix.lower() in _NOT_READ:
+            raise InputError(f"{path} is a HEIF image, which cannot be read; save such images as JPEG or PNG")
+    images = [path for path in files if path.suffix.lower() in _SUFFIXES]
+    if not images:
+        _logger.warning("%s holds no image that can be read, so it is not a class.", folder)
+    return images
+
+
 def _images_by_class(folder: Path) -> list[tuple[str, Path]]:
-    return [
-        (class_folder.name, path)
-        for class_folder in _subfolders(folder)
-        for path in sorted(class_folder.rglob("*"))
-        if path.suffix.lower() in _SUFFIXES and not any(map(_is_hidden, path.relative_to(class_folder).parts))
-    ]
+    return [(one.name, path) for one in _subfolders(folder) for path in _class_images(one)]
 
 
 def open_image(path: Path) -> Image.Image:

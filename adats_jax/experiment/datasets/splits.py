@@ -79,7 +79,9 @@ class Splits:
         count = data.calibration_rows or min(
             _USUAL_CALIBRATION_ROWS, len(pool) // (_HELD_OUT_SHARE if from_train else 2)
         )
-        if not 0 < count < len(pool) or not len(test):
+        if not count or not len(test):
+            raise InputError(f"{source.name} has too few images to train, calibrate and test on: {sum(sizes.values())}")
+        if count >= len(pool):
             raise InputError(
                 f"config.data.calibration_rows is {count}, but {source.name} has {len(pool)} rows to take them from, "
                 "and some must be left"

@@ -20,6 +20,7 @@ from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.checkpoints import Checkpoints
 from adats_jax.experiment.training.feed import dispatches, training_batches
 from adats_jax.experiment.training.logs import Logs
+from adats_jax.experiment.training.probe import with_probed_head
 from adats_jax.experiment.training.progress import progress_bar
 from adats_jax.experiment.training.step import TrainMetrics, TrainState, initial_state, make_step, total_steps
 from adats_jax.runtime.preemption import stop_when_safe
@@ -39,19 +40,17 @@ def steps_per_dispatch(run: RunSettings) -> int:
     return run.steps_per_dispatch or (1 if jax.default_backend() == "cpu" else ACCELERATOR_STEPS)
 
 
-def _starting_state(
-    backbone: Backbone, train: TrainSettings, seed: int, checkpoints: Checkpoints, initial: Variables | None
+def _first_state(
+    backbone: Backbone, images: ImageSet, train: TrainSettings, seed: int, initial: Variables | None
 ) -> TrainState:
-    initialise = functools.partial(initial_state, backbone, train)
-    restored = checkpoints.restore(jax.eval_shape(initialise, np.uint32(seed)))
-    if restored is None:  # Made on one device, because the draws must not depend on the mesh.
-        restored = jax.device_get(jax.jit(initialise)(np.uint32(seed)))
-        if initial is not None:
-            restored.variables.parameters.update(initial.parameters)
-            restored.variables.batch_statistics.update(initial.batch_statistics)
-    else:
-        _logger.info("Resuming from step %d.", restored.step)
-    return cluster.replicate(restored, cluster.mesh())
+    # Made on one device, because the draws must not depend on the mesh.
+    state = jax.device_get(jax.jit(functools.partial(initial_state, backbone, train))(np.uint32(seed)))
+    if initial is None:
+        return state
+    variables = Variables(state.variables.parameters | initial.parameters, initial.batch_statistics)
+    if train.probe_head:
+        variables = with_probed_head(backbone, variables, images, train.batch_size)
+    return state._replace(variables=variables)
 
 
 def _means(running: Any) -> dict[str, float]:
@@ -83,7 +82,12 @@ def train_backbone(
     mesh, steps_per_epoch = cluster.mesh(), len(images) // train.batch_size
     total = total_steps(len(images), train)
     checkpoints = Checkpoints(folder)
-    state = _starting_state(backbone, train, seed, checkpoints, initial)
+    state = checkpoints.restore(jax.eval_shape(functools.partial(initial_state, backbone, train), np.uint32(seed)))
+    if state is None:
+        state = _first_state(backbone, images, train, seed, initial)
+    else:
+        _logger.info("Resuming from step %d.", state.step)
+    state = cluster.replicate(state, mesh)
     start = int(cluster.to_host(state.step))
     take_step, flops = make_step(backbone, train, total, mesh), backbone.training_flops
     running = no_metrics = jax.jit(TrainMetrics.empty, out_shardings=replicated(mesh))()

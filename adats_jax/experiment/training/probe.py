@@ -1,0 +1,37 @@
+"""A last layer to start fine-tuning from: a logistic regression on the frozen features (Kumar et al., 2022).
+
+A random one takes hundreds of steps to learn, and meanwhile its gradients spoil the features. A small set has no
+such steps to spare.
+"""
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+
+from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.backbones.networks import Variables
+from adats_jax.experiment.datasets.images import ImageSet
+from adats_jax.experiment.datasets.splits import limit_rows
+from adats_jax.experiment.training import cluster, extraction
+
+_MOST_ROWS = 5000  # A larger set has the steps to learn the rest.
+
+
+def _logistic_regression(features: np.ndarray, labels: np.ndarray, classes: int) -> dict[str, np.ndarray]:
+    """A row of zeros is added for each class, so that a class with no image still gets its column."""
+    centre = features.mean(axis=0)
+    spread = features.std(axis=0).mean() + 1e-6
+    rows = np.vstack([(features - centre) / spread, np.zeros((classes, len(centre)))])
+    fitted = LogisticRegression(C=0.1, max_iter=1000).fit(rows, np.append(labels, range(classes)))
+    slopes, intercepts = fitted.coef_, fitted.intercept_
+    if classes == 2:  # scikit-learn gives only the log-odds of the second.
+        slopes, intercepts = np.vstack([-slopes, slopes]) / 2, np.append(-intercepts, intercepts) / 2
+    kernel = slopes.T / spread
+    return {"fc.kernel": kernel.astype(np.float32), "fc.bias": (intercepts - centre @ kernel).astype(np.float32)}
+
+
+def with_probed_head(backbone: Backbone, variables: Variables, images: ImageSet, batch_size: int) -> Variables:
+    images, on_devices = limit_rows(images, _MOST_ROWS), cluster.replicate(variables, cluster.mesh())
+    batches = extraction.extract(backbone, on_devices, images, batch_size)
+    features = np.concatenate([np.asarray(batch.features) for batch in batches])
+    head = cluster.from_leader(_logistic_regression(features, images.labels, backbone.num_classes))
+    return variables._replace(parameters=variables.parameters | head)
