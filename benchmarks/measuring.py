@@ -4,6 +4,7 @@ import concurrent.futures
 import multiprocessing
 import os
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -31,6 +32,13 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def unpack_commit(commit: str, folder: Path) -> None:
+    """The package as it was at a commit of this checkout."""
+    command = ["git", "archive", commit, "adats_jax"]
+    archive = subprocess.run(command, cwd=Path(__file__).parents[1], check=True, capture_output=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
 
 
 def peak_gibibytes() -> float:

@@ -16,6 +16,7 @@ from scipy import stats
 from scipy.special import softmax
 
 import adats_jax as adats
+from adats_jax.calibrators.methods import AS_PUBLISHED
 from adats_jax.experiment.datasets.corruptions import SYNTHETIC
 from adats_jax.experiment.datasets.splits import chosen_rows
 from adats_jax.experiment.plan import Member, Plan
@@ -23,7 +24,7 @@ from adats_jax.experiment.results import read_plan
 from benchmarks.measuring import Arrays, inputs, print_table, take
 
 _BASELINE = "temperature-ece"  # The paper's.
-_METHODS = (_BASELINE, "temperature", "adats-paper", "adats")
+_METHODS = (_BASELINE, "temperature", AS_PUBLISHED, "adats")
 
 
 def _arrays(plan: Plan, member: Member, *roles: str) -> list[Arrays]:
@@ -60,7 +61,8 @@ def measure(plan: Plan, member: Member, splits: int) -> dict[str, dict[str, list
         chosen = np.random.default_rng(split).permutation(np.setdiff1d(everything, copied))[: plan.calibration_rows]
         held_out = take(pooled, np.setdiff1d(everything, chosen))
         for method in ("none", *_METHODS):
-            calibrator = None if method == "none" else adats.fit(**take(pooled, chosen), method=method, seed=split)
+            options = {"method": "adats-paper", "rescale": False} if method == AS_PUBLISHED else {"method": method}
+            calibrator = None if method == "none" else adats.fit(**take(pooled, chosen) | options, seed=split)
             for claim, figure in _claims(calibrator, held_out, corrupted).items():
                 figures[claim].setdefault(method, []).append(figure)
     return figures

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measuring import (
+from benchmarks.measuring import unpack_commit, (
     in_new_process,
     inputs,
     made_up_logits,
@@ -118,10 +118,7 @@ def main() -> None:
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        archive = subprocess.run(
-            ["git", "archive", flags.commit, "adats_jax"], cwd=_ROOT, check=True, capture_output=True
-        )
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        unpack_commit(flags.commit, folder)
         data = made_up_outputs(5000, 2048, 100) if flags.data is None else dict(np.load(flags.data))
         test = data | {"logits": data["logits"] * np.float32(1.01)} if flags.test is None else dict(np.load(flags.test))
         files = [str(folder / "calibration.npz"), str(folder / "test.npz")]

@@ -4,10 +4,14 @@ import ast
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from adats_jax.experiment import code
+from adats_jax.experiment.remote import as_path
+from adats_jax.experiment.results import has_current_features, read_plan
 from adats_jax.experiment.settings import ModelSettings
 from tests.classifiers import ROOT
 from tests.experiment.runs import run, written
@@ -69,6 +73,24 @@ def test_an_earlier_releases_network_does_not_hide_a_later_edit(tmp_path, capsys
     assert "The code that trains has changed" in capsys.readouterr().err
 
 
+def test_a_job_of_other_code_or_of_an_earlier_releases_bfloat16_is_not_finished(workdir, edit):
+    results, settings = json.loads((workdir / "results.json").read_text()), read_plan(as_path(workdir)).settings
+    assert has_current_features(as_path(workdir), settings)
+    edit("experiment/datasets/corruptions.py")
+    assert not has_current_features(as_path(workdir), settings)
+    del results["code"]
+    for devices, is_current in (("1 × cpu", True), ("8 × TPU v5 lite", False)):
+        (workdir / "results.json").write_text(json.dumps(results | {"environment": {"devices": devices}}))
+        assert has_current_features(as_path(workdir), settings) == is_current
+
+
+@pytest.mark.slow
+def test_taking_the_digests_imports_the_methods_so_that_a_later_edit_cannot_slip_in():
+    program = "import sys; from adats_jax.experiment import code; code.current_code(code.ModelSettings()); "
+    program += "print('adats_jax.calibrators.methods.paper.fitting' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "True\n"
+
+
 def test_comments_and_layout_are_no_edit_but_a_number_is(tmp_path):
     sources = ["def f(x):\n    return x + 0", 'def f(x):\n    """Why."""\n    return (x\n+ 0)  # Why.']
     sources += ["def f(x):\n    return x + 0.0", "def f(x):\n    return x - 0"]
@@ -108,6 +130,18 @@ def test_every_file_that_training_imports_is_covered_or_known_to_change_no_weigh
     covered = set(code.stage_files("train"))
     others = {file.relative_to(code.PACKAGE) for path in covered for file in set(imported_files(path)) - covered}
     assert {file.stem for file in others} == {
-        *("errors", "extras", "importing", "settings", "stored", "remote", "compilation", "corruptions"),
+        *(
+            "errors",
+            "extras",
+            "importing",
+            "settings",
+            "stored",
+            "remote",
+            "compilation",
+            "corruptions",
+            "cache",
+            "record",
+        ),
         *("checkpoints", "cluster", "logs", "preemption", "prefetch", "progress", "sharding"),
+        *("chunks", "inputs", "members", "plan"),
     }

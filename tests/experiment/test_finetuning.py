@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from PIL import Image
+from scipy.special import softmax
 
 from adats_jax import InputError
 from adats_jax.experiment import load_classifier
 from adats_jax.experiment.backbones.initial_weights import Preprocessing, find_initial_weights
 from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.settings import DataSettings
+from adats_jax.experiment.training import probe
 from adats_jax.experiment.training.checkpoints import Checkpoints
 from adats_jax.main import main
 from tests.experiment.runs import flags, rows_of, run
@@ -70,6 +72,23 @@ def test_missing_or_mismatched_weights_stop_the_run_before_training(weights, tmp
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(("config", "message"), [(TIMM, "which no run wrote"), ({"adats": {}}, "own initial weights")])
+def test_a_run_writes_over_no_weights_of_the_users(weights, tmp_path, capsys, config, message):
+    (weights / "config.json").write_text(json.dumps(config))
+    folder = weights.rename(tmp_path / "classifier")
+    assert run(tmp_path, "--stages=train,report", model__initial_weights=folder) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_probed_head_reads_features_of_any_scale_and_keeps_a_class_with_no_image(classes):
+    labels = np.arange(60) % 2
+    features = 1e-3 * (np.random.default_rng(0).normal(size=(60, 5)) + 4 * labels[:, None]) + 7
+    head = probe._logistic_regression(features, labels, classes)
+    logits = features @ head["fc.kernel"] + head["fc.bias"]
+    assert logits.shape == (60, classes) and (softmax(logits, axis=1)[range(60), labels] > 0.6).all()
+
+
 def test_a_name_that_the_hub_lacks_is_a_clear_error(monkeypatch):
     def refuse(*_, **__):
         raise OSError("404 Client Error.\nRepository Not Found")
@@ -102,7 +121,11 @@ def test_a_folder_of_photos_becomes_a_classifier_that_gives_the_reported_probabi
                 shade = rng.normal(110 + 30 * label, 20) + rng.normal(0, 20, (20 + index, 30, 3))
                 Image.fromarray(shade.clip(0, 255).astype(np.uint8)).save(folder / f"{index}.jpg")
     keys = flags(data__name=tmp_path / "photos", model__initial_weights=weights, train__epochs=12)
+    (tmp_path / "run/classifier").mkdir(parents=True)
+    (tmp_path / "run/classifier/serve.py").write_text("mine")
     assert main(["--config=finetune", f"--workdir={tmp_path / 'run'}", *keys]) == 0
+    assert (tmp_path / "run/classifier/serve.py").read_text() == "mine"
+    assert "only 24 images to calibrate on and 40 to test on" in (tmp_path / "run/report.html").read_text()
 
     classifier = load_classifier(shutil.copytree(tmp_path / "run/classifier", tmp_path / "elsewhere"))
     files = sorted(tmp_path.glob("photos/test/*/*"))
@@ -112,5 +135,6 @@ def test_a_folder_of_photos_becomes_a_classifier_that_gives_the_reported_probabi
     assert min(abs(-np.log(right).mean() - nll) for method, nll in reported.items() if method != "none") < 1e-4
     assert (right > 0.5).mean() > 0.6 and (tmp_path / "run/report.html").exists()
     np.testing.assert_allclose(classifier.predict_proba(files[3]), probabilities[3:4], atol=1e-5)
+    np.testing.assert_allclose(classifier.predict_proba([Image.open(files[3])]), probabilities[3:4], atol=1e-5)
     with pytest.raises(InputError, match="is not the classifier/ folder"):
         load_classifier(tmp_path / "run")

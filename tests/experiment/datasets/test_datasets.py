@@ -165,6 +165,17 @@ def test_without_the_published_corruptions_the_pretrained_config_says_that_it_fa
     assert {row["dataset"] for row in rows_of(tmp_path / "run")} == {"cifar10", "cifar10_corrupted/elastic_5"}
 
 
+def test_photos_that_cannot_be_read_are_not_left_out_in_silence(tmp_path):
+    for name in ("cats", "dogs"):
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (8, 8)).save(tmp_path / name / "0.jfif", "JPEG")
+    with pytest.raises(InputError, match="too few images to train, calibrate and test on: 2"):
+        Splits(open_source(str(tmp_path), ""), DataSettings())
+    (tmp_path / "dogs" / "IMG_1.HEIC").touch()
+    with pytest.raises(InputError, match="IMG_1.HEIC is a HEIF image"):
+        open_source(str(tmp_path), "")
+
+
 def test_a_read_only_folder_is_left_as_it_is(downloads, tmp_path):
     tmp_path.chmod(0o555)
     with pytest.raises(InputError, match="read-only"):
