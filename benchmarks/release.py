@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measuring import unpack_commit, (
+from benchmarks.measuring import (
     in_new_process,
     inputs,
     made_up_logits,
@@ -28,6 +28,7 @@ from benchmarks.measuring import unpack_commit, (
     peak_gibibytes,
     print_table,
     take,
+    unpack_commit,
 )
 
 _ROOT = Path(__file__).parent.parent

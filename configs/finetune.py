@@ -15,8 +15,8 @@ def get_config() -> ConfigDict:
     config.data.name = ""  # It must be given.
     config.model.initial_weights = "timm/resnet18.a1_in1k"
     config.train.optimiser = "adamw"
-    config.train.probe_head = True  # With it, the rate can be low enough to keep what the network knows.
-    config.train.learning_rate = 1e-4
+    config.train.probe_head = True
+    config.train.learning_rate = 1e-3
     config.train.weight_decay = 0.05
     config.train.schedule = "cosine"
     config.train.warmup = 0.1
