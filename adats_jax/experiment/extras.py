@@ -19,10 +19,10 @@ def require_experiments(tfds_name: str = "") -> None:
     """Only a TFDS set, named by `tfds_name`, needs TensorFlow."""
     if missing := _missing(_TFDS_MODULES if tfds_name else _TRAINING_MODULES):
         who = f"{tfds_name!r} is not a folder or a bundled set, and TFDS sets" if tfds_name else "experiments"
-        extra = "experiments" if tfds_name else "training"
         raise InputError(
-            f"{who} need the extra adats-jax[{extra}] (missing: {missing}); "
-            f"in a checkout, run: pip install '.[{extra}]'"
+            f"{who} need the extra adats-jax[experiments] (missing: {missing}); "
+            "in a checkout, run: pip install '.[experiments]'"
+            + ("" if tfds_name else ". Without TFDS sets, '.[training]' is enough, and has no TensorFlow")
         )
 
 

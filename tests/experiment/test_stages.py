@@ -129,7 +129,7 @@ def test_a_typo_in_a_config_file_fails_too(tmp_path, capsys):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "clu" else name)
-    with pytest.raises(ValueError, match=r"adats-jax\[training\] \(missing: clu\)"):
+    with pytest.raises(ValueError, match=r"adats-jax\[experiments\] \(missing: clu\)"):
         require_experiments()
 
 
