@@ -4,8 +4,10 @@ import doctest
 import inspect
 import re
 
+import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 import adats_jax
 import adats_jax.experiment
@@ -13,6 +15,10 @@ import adats_jax.sklearn
 import adats_jax.torch
 from adats_jax.calibrators import methods, scaling
 from adats_jax.calibrators.summary import Summary
+from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.classifier import write_classifier
+from adats_jax.experiment.remote import as_path
+from adats_jax.experiment.settings import ModelSettings
 from tests.classifiers import ROOT, fitted, outputs
 
 MODULES = adats_jax, adats_jax.metrics, adats_jax.experiment, adats_jax.sklearn
@@ -21,10 +27,21 @@ PUBLIC += [methods.Method, scaling.Scaler, scaling.Scaling, scaling.weights_reco
 PUBLIC = [one for one in PUBLIC if callable(one) and not (inspect.isclass(one) and issubclass(one, Exception))]
 
 
+def write_a_classifier_and_an_image(folder):
+    backbone = Backbone(ModelSettings("resnet14", width=4), (8, 8, 3), 2, input_size=8)
+    variables = jax.tree.map(lambda leaf: np.full(leaf.shape, 0.01, np.float32), backbone.shapes())
+    rows = outputs(1)
+    calibrator = adats_jax.fit(rows.logits[:, :2], np.int32(rows.labels == 1), method="temperature")
+    write_classifier(as_path(folder / "runs/finetune/classifier"), backbone, variables, ("cat", "dog"), calibrator)
+    Image.new("RGB", (20, 10)).save(folder / "new.jpg")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("documented", [*PUBLIC, pytest.param(adats_jax.torch.collect, marks=pytest.mark.external)])
 def test_each_public_name_has_examples_that_work(documented, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if documented is adats_jax.experiment.load_classifier:
+        write_a_classifier_and_an_image(tmp_path)
     names = outputs(1)._asdict() | {"calibrator": fitted("adats")}
     tests = doctest.DocTestFinder().find(documented, extraglobs=names)
     results = [doctest.DocTestRunner().run(test) for test in tests]

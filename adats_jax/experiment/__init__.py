@@ -45,8 +45,11 @@ def load_classifier(folder: str | os.PathLike[str]) -> "ImageClassifier":
         A classifier with `class_names`, `predict_proba(image_files)`, `outputs(image_files)` and `calibrator`.
 
     Examples:
-        >>> load_classifier("runs/finetune/classifier").predict_proba(["cat.jpg"])  # doctest: +SKIP
-        array([[0.97, 0.03]], dtype=float32)
+        >>> classifier = load_classifier("runs/finetune/classifier")
+        >>> classifier.class_names
+        ('cat', 'dog')
+        >>> classifier.predict_proba(["new.jpg"]).shape
+        (1, 2)
     """
     from adats_jax.experiment.extras import require_experiments
 

@@ -8,10 +8,10 @@ from scipy.special import log_softmax, softmax
 
 import adats_jax
 from adats_jax.calibrators.methods import METHODS as METHOD_TABLE
-from adats_jax.calibrators.methods import Method
+from adats_jax.calibrators.methods import Method, check_options
 from adats_jax.calibrators.methods.paper import fitting as paper
 from adats_jax.calibrators.methods.paper.gaussian import Gaussian
-from adats_jax.calibrators.methods.paper.model import AdaTS
+from adats_jax.calibrators.methods.paper.model import AdaTS, Sizes
 from adats_jax.runtime import chunks
 from tests.classifiers import METHODS, ROWS, SHARED, Outputs, fit, fitted, needs_shared, nll, outputs, shifted
 
@@ -165,7 +165,7 @@ def test_the_papers_method_shards_a_large_set_and_learns(monkeypatch):
     large, devices, train_epoch = outputs(3, rows=8200), [], paper.train_epoch
 
     def watched(*arguments):
-        devices.append(arguments[6] and arguments[6].size)
+        devices.append(arguments[8] and arguments[8].size)
         return train_epoch(*arguments)
 
     monkeypatch.setattr(paper, "train_epoch", watched)
@@ -175,7 +175,10 @@ def test_the_papers_method_shards_a_large_set_and_learns(monkeypatch):
 
 
 def test_the_papers_model_has_the_released_size_and_logs_its_terms_apart():
-    model = AdaTS(2048, 100, np.random.default_rng(0))
+    options = check_options("adats-paper", {})
+    model = AdaTS(
+        Sizes(2048, 100, options["latent"], options["hidden"], options["head_hidden"]), np.random.default_rng(0)
+    )
     assert (
         sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model))) == 2_902_048 + 1_855_488 + 29_569 + 3_200
     )  # Encoder, decoder, head, priors.
