@@ -2,7 +2,8 @@
 
 python -m adats_jax.main --config=configs/cifar100_finetune.py
 
-docs/results.md has its tables, and how long it takes.
+On 15,000 of the training images it reaches 71% in half an hour on two cores; all 50,000 take about two hours.
+docs/results.md has its tables.
 """
 
 from ml_collections import ConfigDict
