@@ -193,16 +193,18 @@ def score_confidences(
     return total_scores(rows, check_whole_number(bins, "bins", 1, MAX_BINS))
 
 
+def with_log_evidence(rows: RowScores, scaled_logits: np.ndarray) -> RowScores:
+    """The Dempster-Shafer score needs the logits, which probabilities do not keep."""
+    return rows._replace(log_evidence=np.asarray(_log_evidence(scaled_logits)))
+
+
 def score_probabilities(
     probabilities: np.ndarray,
     labels: np.ndarray,
     weights: np.ndarray | None = None,
     bins: int = DEFAULT_BINS,
-    scaled_logits: np.ndarray | None = None,
     positive: int = 1,
 ) -> dict[str, float]:
-    """`evaluate` for rows that are already checked. The Dempster-Shafer score needs the logits."""
+    """`evaluate` for rows that are already checked."""
     rows, classwise_ece = score_rows(probabilities.__getitem__, labels, weights, bins, positive)
-    if scaled_logits is not None:
-        rows = rows._replace(log_evidence=np.asarray(_log_evidence(scaled_logits)))
     return total_scores(rows, bins, classwise_ece)

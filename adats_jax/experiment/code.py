@@ -79,8 +79,8 @@ def digest(files: Iterable[Path]) -> str:
 @functools.cache
 def stage_files(stage: str) -> tuple[Path, ...]:
     files = (path for pattern in STAGE_FILES[stage] for path in PACKAGE.glob(pattern))
-    is_left_out = {"train": _ONLY_FOR_EVALUATION}.get(stage, ())
-    return tuple(path for path in files if path.name not in is_left_out and path.stem.isidentifier())
+    left_out = _ONLY_FOR_EVALUATION if stage == "train" else ()
+    return tuple(path for path in files if path.name not in left_out and path.stem.isidentifier())
 
 
 @functools.cache

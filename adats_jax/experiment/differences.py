@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from adats_jax.calibrators.methods import BASELINE_METHOD
-from adats_jax.evaluation.bootstrap import Difference, Differences, Resampled, mean_of, paired_differences
+from adats_jax.evaluation.bootstrap import Differences, Resampled, mean_of, paired_differences
 from adats_jax.experiment.scoring import Scored
 from adats_jax.experiment.tables import MODEL_COLUMNS, extra_sight, grouped, model_of
-from adats_jax.report.table import Cell, Number, Table
+from adats_jax.report.table import Cell, Table, change_cell
 
 COLUMNS = ["NLL change %", "ECE change, points"]
 GUIDE = (
@@ -28,12 +28,8 @@ def differences_by_method(scored: Sequence[Scored]) -> dict[str, Differences]:
     return {method: paired_differences(own, runs[BASELINE_METHOD]) for method, own in runs.items()}
 
 
-def _cell(change: Difference) -> Number:
-    return Number(100 * change.value, 2, interval=(100 * change.low, 100 * change.high))
-
-
 def difference_cells(method: str, change: Differences) -> list[Cell]:
-    return [None, None] if method == BASELINE_METHOD else [_cell(change.nll), _cell(change.ece)]
+    return [None, None] if method == BASELINE_METHOD else [change_cell(*change.nll), change_cell(*change.ece)]
 
 
 def differences_table(scored: Sequence[Scored]) -> Table:

@@ -14,7 +14,7 @@ from adats_jax.calibrators.methods import ADAPTED_SUFFIX, AUGMENTED_SUFFIX
 from adats_jax.errors import InputError
 from adats_jax.evaluation.bootstrap import Resampled, ece_if_calibrated, resample
 from adats_jax.evaluation.predictions import UNCALIBRATED, Prediction, predict_all
-from adats_jax.evaluation.scores import RowScores, score_probabilities, score_rows
+from adats_jax.evaluation.scores import RowScores, score_rows, total_scores, with_log_evidence
 from adats_jax.experiment import remote
 from adats_jax.experiment.calibrating import load_calibrators
 from adats_jax.experiment.paper import PAPER_METHODS
@@ -59,10 +59,10 @@ def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) 
     by_image: list[RowScores] = []
 
     def add(method: str, ensemble: str | None, prediction: Prediction, has_logits: bool) -> None:
-        by_image.append(
-            score_rows(prediction.probabilities.__getitem__, outputs.labels, None, bins, outputs.positive)[0]
-        )
-        scaled = outputs.logits / prediction.temperatures[:, None] if has_logits else None
+        scores, classwise_ece = score_rows(prediction.probabilities.__getitem__, outputs.labels, None, bins, 1)
+        if has_logits:
+            scores = with_log_evidence(scores, outputs.logits / prediction.temperatures[:, None])
+        by_image.append(scores)
         row = {
             "dataset": spec.name,
             "method": method,
@@ -76,9 +76,9 @@ def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) 
             "corruption": spec.corruption,
             "severity": spec.severity,
             "rows": len(outputs),
-            **score_probabilities(prediction.probabilities, outputs.labels, None, bins, scaled),
+            **total_scores(scores, bins, classwise_ece),
             "mean_temperature": float(prediction.temperatures.mean(dtype=np.float64)),
-            FLOOR: ece_if_calibrated(by_image[-1], bins, 0),
+            FLOOR: ece_if_calibrated(scores, bins, 0),
         }
         rows.append(row)
 

@@ -5,7 +5,7 @@ from typing import Any
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.evaluation.predictions import COVERAGE, UNCALIBRATED
 from adats_jax.evaluation.unknown_rows import KNOWN_KEPT, NOVELTY
-from adats_jax.report.table import Cell, Number, Table, heading, percent_cell, score_cell
+from adats_jax.report.table import Cell, Number, Table, change_cell, heading, percent_cell, score_cell
 
 _SHOWN = ("accuracy", "nll", "ece")
 _BINARY = ("observed_to_expected", "calibration_slope", "positive_ece", "auroc", "average_precision")
@@ -13,12 +13,9 @@ _MAX_ACTIONS = 8  # More columns would not fit.
 
 
 def _change(row: dict[str, Any], score: str) -> Cell:
-    low, high = row[f"{score}_change_interval"]
-    return (
-        None
-        if row["method"] == BASELINE_METHOD
-        else Number(100 * row[f"{score}_change"], 2, interval=(100 * low, 100 * high))
-    )
+    if row["method"] == BASELINE_METHOD:
+        return None
+    return change_cell(row[f"{score}_change"], *row[f"{score}_change_interval"])
 
 
 def _decider(row: dict[str, Any]) -> str:

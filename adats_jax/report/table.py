@@ -42,6 +42,11 @@ def percent_cell(value: float | None, digits: int) -> Cell:
     return None if value is None else Number(100 * value, digits)
 
 
+def change_cell(value: float, low: float, high: float) -> Number:
+    """A difference and its interval, in percent or in points."""
+    return Number(100 * value, 2, interval=(100 * low, 100 * high))
+
+
 def heading(score: str) -> str:
     return SCORES[score].title + " %" * SCORES[score].is_percent
 

@@ -24,8 +24,7 @@ Transform = Callable[[jax.Array, jax.Array], jax.Array]  # From images and their
 def forward(backbone: Backbone, mesh: Mesh) -> Any:
     """The results are replicated, which gathers every host's rows."""
     return jax.jit(
-        lambda variables, images: backbone.apply(variables, images, False)[:2],
-        out_shardings=replicated(mesh),
+        lambda variables, images: backbone.apply(variables, images, False)[:2], out_shardings=replicated(mesh)
     )
 
 
