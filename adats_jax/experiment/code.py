@@ -94,6 +94,7 @@ def _import_every_file() -> None:
 
 def current_code(model: ModelSettings) -> Code:
     """The code as it is at the first call. That is what this process runs, whatever is edited later."""
+    commit()  # It is cached, so results name the commit that these digests are of.
     _import_every_file()
     own_model = users_files(module_class(model.name)) if is_import_path(model.name) else set()
     return Code(digest({*stage_files("train"), *own_model}), *(digest(stage_files(one)) for one in Code._fields[1:]))
@@ -101,7 +102,7 @@ def current_code(model: ModelSettings) -> Code:
 
 @functools.cache
 def commit() -> str | None:
-    """That of the checkout, with -dirty if it has edits; or that of an install from a git URL."""
+    """As at the first call: that of the checkout, with -dirty if it has edits; or that of an install from a git URL."""
     try:
         if (PACKAGE.parent / ".git").exists():
             describe = ["git", "-C", str(PACKAGE.parent), "describe", "--always", "--dirty", "--exclude=*"]

@@ -1,6 +1,7 @@
 """An edit of the code redoes the stages that it can change, and no others."""
 
 import ast
+import functools
 import json
 import re
 import shutil
@@ -9,7 +10,7 @@ import sys
 
 import pytest
 
-from adats_jax.experiment import code
+from adats_jax.experiment import code, pipeline
 from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.results import has_current_features, read_plan
 from adats_jax.experiment.settings import ModelSettings
@@ -145,3 +146,18 @@ def test_every_file_that_training_imports_is_covered_or_known_to_change_no_weigh
         *("checkpoints", "cluster", "logs", "preemption", "prefetch", "progress", "sharding"),
         *("chunks", "inputs", "members", "plan"),
     }
+
+
+def test_results_name_the_commit_that_the_run_started_at(workdir, monkeypatch):
+    head = ["started"]
+    train = pipeline.stages.train
+
+    def commit_while_training(*arguments):
+        head.append("later")
+        train(*arguments)
+
+    monkeypatch.setattr(code, "commit", functools.cache(lambda: head[-1]))
+    monkeypatch.setattr("adats_jax.experiment.results.commit", code.commit)
+    monkeypatch.setattr(pipeline.stages, "train", commit_while_training)
+    assert run(workdir) == 0
+    assert head[-1] == "later" and json.loads((workdir / "results.json").read_text())["code"]["commit"] == "started"
