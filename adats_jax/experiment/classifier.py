@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 from etils import epath
-from PIL import Image, ImageOps
+from PIL import Image
 
 from adats_jax.calibrators.calibrator import Calibrator, load
 from adats_jax.calibrators.internal import to_bytes
@@ -22,14 +22,14 @@ from adats_jax.experiment.backbones.backbone import Backbone
 from adats_jax.experiment.backbones.initial_weights import TIMM_CONFIG, WEIGHTS_FILE, find_initial_weights
 from adats_jax.experiment.backbones.networks import Variables
 from adats_jax.experiment.backbones.pretrained import load_torch_weights, torch_arrays
-from adats_jax.experiment.datasets.folder import open_image
-from adats_jax.experiment.datasets.images import fit_image
+from adats_jax.experiment.datasets.reading import ImageReader, ValueRange, ValueRanges
 from adats_jax.experiment.settings import DataSettings, ModelSettings
 from adats_jax.runtime.chunks import pad_rows, row_slices
 
 VERSION = 1
 _CALIBRATOR_FILE = "calibrator.adats"
 _BATCH = 16  # Every batch is padded to this, so that one program serves them all.
+_RANGES_IF_UNSTATED = {"integer": (0, 65535)}  # A network that was stored without any was trained on the high byte.
 Images = Image.Image | str | os.PathLike[str] | Iterable[Image.Image | str | os.PathLike[str]]
 
 
@@ -44,7 +44,12 @@ def check_replaceable(folder: epath.Path) -> None:
 
 
 def write_classifier(
-    folder: epath.Path, backbone: Backbone, variables: Variables, class_names: tuple[str, ...], calibrator: Calibrator
+    folder: epath.Path,
+    backbone: Backbone,
+    variables: Variables,
+    class_names: tuple[str, ...],
+    calibrator: Calibrator,
+    value_ranges: ValueRanges | None = None,
 ) -> None:
     """The network is in timm's layout, so PyTorch reads it too. Other files in the folder are left be."""
     assert backbone.architecture is not None
@@ -61,21 +66,13 @@ def write_classifier(
             "crop_pct": 1.0,
             "num_classes": len(class_names),
         },
-        "adats": {"version": VERSION, "image_shape": backbone.image_shape},
+        "adats": {"version": VERSION, "image_shape": backbone.image_shape, "value_ranges": value_ranges or {}},
     }
     # Until the config is back, the folder does not load, so a network never meets another's calibrator.
     remote.write_json(folder / TIMM_CONFIG, {"adats": {"version": VERSION}})
     remote.write_file(folder / WEIGHTS_FILE, safetensors.numpy.save(torch_arrays(variables, backbone.architecture)))
     remote.write_file(folder / _CALIBRATOR_FILE, to_bytes(calibrator))
     remote.write_json(folder / TIMM_CONFIG, config)
-
-
-def _read_image(image: Image.Image | str | os.PathLike[str]) -> Image.Image:
-    if isinstance(image, Image.Image):
-        return ImageOps.exif_transpose(image)
-    if not isinstance(image, str | os.PathLike):
-        raise InputError(f"an image is a file's path or a PIL image, and not {type(image).__name__}")
-    return open_image(Path(image))
 
 
 @functools.partial(jax.jit, static_argnames="backbone")
@@ -92,15 +89,20 @@ class ImageClassifier:
     calibrator: Calibrator
     backbone: Backbone = dataclasses.field(repr=False)
     variables: Variables = dataclasses.field(repr=False)
+    value_ranges: ValueRanges = dataclasses.field(repr=False)
 
     def outputs(self, images: Images) -> tuple[np.ndarray, np.ndarray]:
         """The logits and the features of image files or PIL images, which any call of `calibrator` takes."""
         files = [images] if isinstance(images, Image.Image | str | os.PathLike) else list(images)
         if not files:
             raise InputError("there are no images to classify; give an image file, or a list of them")
+        for file in files:
+            if not isinstance(file, Image.Image | str | os.PathLike):
+                raise InputError(f"an image is a file's path or a PIL image, and not {type(file).__name__}")
+        reader = ImageReader(lambda: self.value_ranges)
         logits, features = [], []
         for part in row_slices(len(files), _BATCH):
-            pixels = np.stack([fit_image(_read_image(file), self.backbone.image_shape) for file in files[part]])
+            pixels = np.stack([reader.read(file, self.backbone.image_shape) for file in files[part]])
             batch_logits, batch_features = _forward(self.backbone, self.variables, pad_rows(pixels, _BATCH))
             logits.append(np.asarray(batch_logits)[: len(pixels)])
             features.append(np.asarray(batch_features)[: len(pixels)])
@@ -116,11 +118,13 @@ def read_classifier(folder: Path) -> ImageClassifier:
         config = json.loads((folder / TIMM_CONFIG).read_bytes())
         check_version(config["adats"]["version"], VERSION, folder)
         class_names, shape = tuple(config["label_names"]), tuple(config["adats"]["image_shape"])
-    except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
+        stored_ranges = config["adats"].get("value_ranges", _RANGES_IF_UNSTATED)
+        value_ranges = {kind: ValueRange(*ends) for kind, ends in stored_ranges.items()}
+    except (OSError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder} is not the classifier/ folder of a run that fine-tuned ({error!r})") from error
     weights = find_initial_weights(str(folder), DataSettings())
     size, mean, std = dataclasses.astuple(weights.preprocessing)
     model = ModelSettings(precision="float32")
     backbone = Backbone(model, shape, len(class_names), mean, std, weights.architecture, size)
     variables = jax.device_put(load_torch_weights(backbone, weights.path))
-    return ImageClassifier(class_names, load(folder / _CALIBRATOR_FILE), backbone, variables)
+    return ImageClassifier(class_names, load(folder / _CALIBRATOR_FILE), backbone, variables, value_ranges)

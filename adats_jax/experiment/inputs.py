@@ -107,7 +107,8 @@ class Inputs:
     def _other(self, source: Source, role: str, unseen: UnseenCopies | None = None, **shift: Any) -> ImageInput:
         shape, rows = self.splits.image_shape, self._settings.data.test_rows
         left_out = [] if unseen is None else [self.splits.identity("calibration")]
-        key = fingerprint(source.identity(), _only_split(source), shape, rows, *left_out)
+        value_ranges = sorted(source.value_ranges().items())
+        key = fingerprint(source.identity(), _only_split(source), shape, rows, *left_out, *value_ranges)
 
         def load() -> ImageSet:
             images = _load_whole(source, shape)
@@ -116,7 +117,8 @@ class Inputs:
         return ImageInput(SetSpec(source.name, role, key, **shift), load)
 
     def _open(self, name: str) -> Source:
-        return open_source(name, self._settings.data.data_dir, self.splits.class_names)
+        value_ranges = self.splits.source.value_ranges()
+        return open_source(name, self._settings.data.data_dir, self.splits.class_names, value_ranges)
 
     def _prepare_others(self, sources: list[Source]) -> None:
         try:

@@ -69,7 +69,9 @@ def _export(run: Run, variables: Variables, recommended: str) -> None:
     stored = {method.label: method for method in run.plan.methods if method.is_stored}
     method, folder = stored.get(recommended, stored[BASELINE_METHOD]), run.plan.workdir / _CLASSIFIER
     calibrator = run.plan.members[0].calibrator(method)
-    write_classifier(folder, run.inputs.networks.to_train, variables, run.inputs.splits.class_names, calibrator)
+    splits = run.inputs.splits
+    value_ranges = splits.source.value_ranges()
+    write_classifier(folder, run.inputs.networks.to_train, variables, splits.class_names, calibrator, value_ranges)
     _logger.info("Wrote the network, calibrated by %s, in %s", method.label, folder)
 
 

@@ -138,3 +138,22 @@ def test_a_folder_of_photos_becomes_a_classifier_that_gives_the_reported_probabi
     np.testing.assert_allclose(classifier.predict_proba([Image.open(files[3])]), probabilities[3:4], atol=1e-5)
     with pytest.raises(InputError, match="is not the classifier/ folder"):
         load_classifier(tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_an_extra_set_and_the_classifier_read_deep_images_on_the_training_scale(weights, tmp_path):
+    rng = np.random.default_rng(0)
+    for place, count, step in (("scans", 40, 3000), ("dim", 8, 300)):
+        for label, name in enumerate(["dark", "light"]):
+            (folder := tmp_path / place / name).mkdir(parents=True)
+            for index in range(count):
+                values = step * label + rng.integers(600, size=(16, 16), dtype=np.uint16)
+                Image.fromarray(values).save(folder / f"{index}.png")
+    keys = flags(data__name=tmp_path / "scans", evaluate__extra_sets=tmp_path / "dim", model__initial_weights=weights)
+    keys += flags(train__epochs=1, calibrate__methods="temperature")
+    assert main(["--config=finetune", f"--workdir={tmp_path / 'run'}", *keys]) == 0
+    classifier = load_classifier(tmp_path / "run/classifier")
+    assert classifier.value_ranges == {"integer": (0, 4095)}
+    logits, _ = classifier.outputs(sorted(tmp_path.glob("dim/*/*")))
+    (extracted,) = tmp_path.glob("run/backbones/*/features/dim*/logits.npy")
+    np.testing.assert_allclose(logits, np.load(extracted), rtol=1e-3, atol=1e-3)

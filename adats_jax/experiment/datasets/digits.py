@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from sklearn.datasets import load_digits
 
-from adats_jax.experiment.datasets.images import ImageSet, fit_image
+from adats_jax.experiment.datasets.images import ImageSet
+from adats_jax.experiment.datasets.reading import ImageReader, ValueRanges
 
 
 class Digits:
@@ -32,6 +33,10 @@ class Digits:
     def image_shape(self) -> tuple[int | None, ...]:
         return (8, 8, 1)
 
+    def value_ranges(self) -> ValueRanges:
+        return {}
+
     def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
         pixels = np.round(self._digits.images * (255 / 16)).astype(np.uint8)[..., None]
-        return ImageSet.whole(np.stack([fit_image(image, shape) for image in pixels]), self._digits.target)
+        reader = ImageReader()
+        return ImageSet.whole(np.stack([reader.read(image, shape) for image in pixels]), self._digits.target)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from adats_jax.errors import InputError
-from adats_jax.experiment.datasets.images import ImageSet, fit_image, pixel_store
+from adats_jax.experiment.datasets.images import ImageSet, pixel_store
+from adats_jax.experiment.datasets.reading import ImageReader, ValueRanges, find_value_ranges, upright_size
 
 _SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _NOT_READ = {".heic", ".heif"}  # Photos from phones. Pillow has no decoder for them.
@@ -40,17 +40,12 @@ def _images_by_class(folder: Path) -> list[tuple[str, Path]]:
     return [(one.name, path) for one in _subfolders(folder) for path in _class_images(one)]
 
 
-def open_image(path: Path) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image)
-    except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} cannot be read as an image: {error}") from error
-
-
 class ImageFolder:
-    def __init__(self, root: Path, class_names: tuple[str, ...] | None = None) -> None:
-        """`class_names` are the training set's, when this folder is only evaluated on."""
+    def __init__(
+        self, root: Path, class_names: tuple[str, ...] | None = None, value_ranges: ValueRanges | None = None
+    ) -> None:
+        """`class_names` and `value_ranges` are the training set's, when this folder is only evaluated on."""
+        self._value_ranges = value_ranges
         self.name, self._root = root.resolve().name, root
         folders = {child.name.lower(): child for child in _subfolders(root)}
         # "train" may also be a class, beside "car" and "plane".
@@ -91,13 +86,19 @@ class ImageFolder:
 
     def image_shape(self) -> tuple[int | None, ...]:
         files = next(iter(self._splits.values()))
-        sizes = {open_image(path).size for _, path in files[:: max(1, len(files) // 64)]}
-        return (*sizes.pop()[::-1], 3) if len(sizes) == 1 else (None, None, 3)
+        sizes = {upright_size(path) for _, path in files[:: max(1, len(files) // 64)]}
+        return (*sizes.pop(), 3) if len(sizes) == 1 else (None, None, 3)
+
+    def value_ranges(self) -> ValueRanges:
+        if self._value_ranges is None:
+            self._value_ranges = find_value_ranges(path for files in self._splits.values() for _, path in files)
+        return self._value_ranges
 
     def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
         files = self._splits[split]
         pixels = pixel_store((len(files), *shape))
+        reader = ImageReader(self.value_ranges)
         for row, (_, path) in enumerate(files):
-            pixels[row] = fit_image(open_image(path), shape)
+            pixels[row] = reader.read(path, shape)
         index = {name: label for label, name in enumerate(self._classes)}
         return ImageSet.whole(pixels, np.array([index[name] for name, _ in files]))

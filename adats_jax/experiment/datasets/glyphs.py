@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from adats_jax.experiment.datasets.images import ImageSet, fit_image
+from adats_jax.experiment.datasets.images import ImageSet
+from adats_jax.experiment.datasets.reading import ImageReader, ValueRanges
 
 # Small enough for the quickstart to train in under a minute on a CPU.
 _CLASSES, _STYLES, _CORNERS, _SIDE = 10, 3, 4, 12
@@ -44,6 +45,9 @@ class Glyphs:
     def image_shape(self) -> tuple[int | None, ...]:
         return (_SIDE, _SIDE, 1)
 
+    def value_ranges(self) -> ValueRanges:
+        return {}
+
     def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
         # The legacy generator's stream never changes.
         alphabet = np.random.RandomState(0).uniform(1.5, _SIDE - 2.5, (_CLASSES, _STYLES, _CORNERS, 2))
@@ -52,4 +56,5 @@ class Glyphs:
         corners = alphabet[labels, rng.randint(_STYLES, size=count)] + rng.normal(0, _TREMOR, (count, _CORNERS, 2))
         ink = _ink((corners + rng.normal(0, _DRIFT, (count, 1, 2))).astype(np.float32))
         pixels = np.round(255 * (ink + rng.normal(0, _GRAIN, ink.shape)).clip(0, 1)).astype(np.uint8)
-        return ImageSet.whole(np.stack([fit_image(image, shape) for image in pixels]), labels)
+        reader = ImageReader()
+        return ImageSet.whole(np.stack([reader.read(image, shape) for image in pixels]), labels)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Int, UInt8
 
+from adats_jax.experiment.datasets.reading import ValueRanges
 from adats_jax.runtime.compilation import user_cache
 
 _IN_MEMORY_BYTES = 2**31  # Tiny-ImageNet's 1.2 GB of training images fit.
@@ -73,19 +74,8 @@ class Source(Protocol):
     def image_shape(self) -> tuple[int | None, ...]:
         """Height, width and channels, with None for a side that varies."""
 
+    def value_ranges(self) -> ValueRanges:
+        """What counts as black and as white, in all splits, for images that are not 8-bit."""
+
     def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
         """A split in a fixed order, cropped to the centre and resized if its images have another shape."""
-
-
-def fit_image(image: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """A PIL image or an array, as uint8 pixels of the given shape."""
-    from PIL import Image, ImageOps
-
-    if isinstance(image, np.ndarray):
-        if image.shape == shape:
-            return image
-        image = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    image = image.convert("L" if shape[-1] == 1 else "RGB")
-    return np.asarray(ImageOps.fit(image, (shape[1], shape[0]), Image.Resampling.BILINEAR)).reshape(shape)

@@ -9,6 +9,7 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.experiment.datasets.images import ImageSet, Source
+from adats_jax.experiment.datasets.reading import ValueRanges
 from adats_jax.experiment.extras import has_tfds, require_experiments
 from adats_jax.experiment.settings import DataSettings
 
@@ -18,7 +19,9 @@ _USUAL_CALIBRATION_ROWS = 5000  # A tenth of CIFAR's training split, as is usual
 _HELD_OUT_SHARE = 5  # One row in five, where a split has to be carved out.
 
 
-def open_source(name: str, data_dir: str, class_names: tuple[str, ...] | None = None) -> Source:
+def open_source(
+    name: str, data_dir: str, class_names: tuple[str, ...] | None = None, value_ranges: ValueRanges | None = None
+) -> Source:
     """Sources are imported only here, because TFDS is slow to import."""
     if name in _BUNDLED:
         return pkgutil.resolve_name(f"{__package__}.{_BUNDLED[name]}")()
@@ -27,11 +30,11 @@ def open_source(name: str, data_dir: str, class_names: tuple[str, ...] | None = 
     if path.is_dir() and ("/" in name or "\\" in name or not has_tfds() or not _is_tfds_name(name)):
         from adats_jax.experiment.datasets.folder import ImageFolder
 
-        return ImageFolder(path, class_names)
+        return ImageFolder(path, class_names, value_ranges)
     require_experiments(name)
     from adats_jax.experiment.datasets.tfds_source import TfdsSource
 
-    return TfdsSource(name, data_dir)
+    return TfdsSource(name, data_dir, value_ranges)
 
 
 def _is_tfds_name(name: str) -> bool:

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import filelock
@@ -18,7 +19,8 @@ from tensorflow_datasets.core.download import checksums, downloader
 from adats_jax.errors import InputError
 from adats_jax.experiment import remote
 from adats_jax.experiment.datasets import builders  # noqa: F401
-from adats_jax.experiment.datasets.images import ImageSet, fit_image, pixel_store
+from adats_jax.experiment.datasets.images import ImageSet, pixel_store
+from adats_jax.experiment.datasets.reading import ImageReader, ValueRanges, find_value_ranges
 from adats_jax.experiment.extras import tensorflow
 from adats_jax.runtime.compilation import user_cache
 
@@ -51,8 +53,10 @@ def _archive_sizes(builder: Any) -> dict[str, int]:
 
 
 class TfdsSource:
-    def __init__(self, name: str, data_dir: str) -> None:
+    def __init__(self, name: str, data_dir: str, value_ranges: ValueRanges | None = None) -> None:
+        """`value_ranges` are the training set's, when this set is only evaluated on."""
         tensorflow()
+        self._value_ranges = value_ranges
         self.name = name
         self._root = remote.as_path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
         self._local_root = self._root
@@ -141,17 +145,30 @@ class TfdsSource:
         height, width, channels = self._prepared.info.features[self._image_key].shape
         return height, width, 1 if channels == 1 else 3
 
-    def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
-        count = self.split_sizes()[split]
-        pixels, labels = pixel_store((count, *shape)), np.empty(count, np.int32)
+    def _batches(self, split: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         rows = self._prepared.as_dataset(
             split=split, shuffle_files=False, read_config=tfds.ReadConfig(try_autocache=False)
         )
         rows = rows.map(lambda row: (row[self._image_key], row[self._label_key]))
+        return rows.batch(1 if None in self.image_shape() else 512).as_numpy_iterator()
+
+    def value_ranges(self) -> ValueRanges:
+        if self._value_ranges is None:
+            is_8_bit = self._prepared.info.features[self._image_key].np_dtype == np.uint8
+            images = (image for split in self.split_sizes() for batch, _ in self._batches(split) for image in batch)
+            self._value_ranges = {} if is_8_bit else find_value_ranges(images)
+        return self._value_ranges
+
+    def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
+        count = self.split_sizes()[split]
+        pixels = pixel_store((count, *shape))
+        labels = np.empty(count, np.int32)
+        reader = ImageReader(self.value_ranges)
         start = 0
-        for images, batch_labels in rows.batch(1 if None in self.image_shape() else 512).as_numpy_iterator():
+        for images, batch_labels in self._batches(split):
             part = slice(start, start + len(images))
-            pixels[part] = images if images.shape[1:] == shape else [fit_image(image, shape) for image in images]
+            is_ready = images.dtype == np.uint8 and images.shape[1:] == shape
+            pixels[part] = images if is_ready else [reader.read(image, shape) for image in images]
             labels[part], start = batch_labels, part.stop
         if start != count:
             raise InputError(f"{self._stored} has {start} rows in {split}, but its {_MARKER} says {count}")
