@@ -55,6 +55,10 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     scores.add_argument("--probabilities", metavar="NAME", help="the array or columns of probabilities")
     group.add_argument("--labels", metavar="NAME", help="the array or column of labels")
     group.add_argument("--features", metavar="NAME", help="the array or columns of features")
+    group.add_argument("--predicted", metavar="NAME", help="the array or column of predicted classes")
+    group.add_argument(
+        "--probability-of", metavar="CLASS", help="what a lone column of scores is of: a class, or 'predicted'"
+    )
     group.add_argument("--class-names", type=_commas, metavar="A,B,...", help="the classes in column order")
     group.add_argument(
         "--ignore-label", type=_label, default=IGNORE_LABEL, metavar="L", help="leave out these rows (%(default)s)"
@@ -203,7 +207,7 @@ def _parser() -> argparse.ArgumentParser:
     apply.add_argument("--keep", type=_commas, action="extend", default=[], metavar="A,B", help="columns to carry over")
     _add_decisions(apply)
 
-    also = "It also reads a table with the columns true_label, pred_label and confidence."
+    also = "It also reads a table that has only each row's label, predicted class and confidence."
     evaluate = command("evaluate", "score a file's predictions", "test.npz --calibrator model.adats", _FILES, also)
     evaluate.add_argument("outputs", help="the classifier's outputs, with labels")
     evaluate.add_argument("--calibrator", metavar="MODEL.adats", help="calibrate before scoring")

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,16 +22,17 @@ from adats_jax.evaluation.evaluate import name_of_positive
 from adats_jax.evaluation.predictions import UNCALIBRATED, predict_all
 from adats_jax.evaluation.scores import SCORES, score_confidences, score_probabilities
 from adats_jax.files.atomic import check_output
-from adats_jax.files.loading import Reader, read_predictions
+from adats_jax.files.loading import Reader
+from adats_jax.files.predictions import read_predictions
 from adats_jax.files.roles import Names
-from adats_jax.files.source import OutputsFile, naming
+from adats_jax.files.source import EXTRA_ROLES, OutputsFile, naming
 from adats_jax.inputs.arrays import is_text_array
 from adats_jax.inputs.checks import check_calibration_set
 from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.names import listing
 from adats_jax.inputs.positive import choose_positive
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.inputs.schema import Schema
+from adats_jax.inputs.schema import REMEMBERED_ROLES, Schema
 from adats_jax.limits import MAX_FLAGGED_CLASSES
 from adats_jax.monitoring.drift import Drift
 from adats_jax.monitoring.segments import segments_verdict
@@ -38,12 +40,16 @@ from adats_jax.report.breakdown_tables import segment_table
 from adats_jax.report.rendering import as_text, one_line, wrap
 from adats_jax.report.table import Table, score_cell
 
+_REMEMBERED = {
+    "predicted": "Predicted classes were read from",
+    "probability_of": "Its one score a row was of the class",
+}
 _logger = logging.getLogger(__name__)
 
 
 def make_reader(flags: Namespace, calibrator: Calibrator | None = None, **names: Any) -> Reader:
     given = vars(flags)
-    roles: Any = {role: given.get(role) for role in ("logits", "probabilities", "labels", "features", "groups", "by")}
+    roles: Any = {role: given.get(role) for role in (*REMEMBERED_ROLES, "groups", "by")}
     all_names = Names(**(roles | {"sample_weight": given.get("weights")} | names))
     reader = Reader(all_names, check_class_names(flags.class_names), flags.ignore_label, given.get("multilabel", False))
     if calibrator is None:
@@ -77,13 +83,13 @@ def fit(flags: Namespace) -> None:
     check_options(flags.method, options)
     check_output(flags.output, filter(None, [flags.calibration, flags.augmented]))
     shares = parse_class_shares(flags.class_shares)
-    rows = make_reader(flags).calibration_set(
-        flags.calibration, flags.augmented, class_shares=shares, positive=flags.positive
-    )
+    accounts: list[str] = []
+    reader = dataclasses.replace(make_reader(flags), tell=accounts.append)
+    rows = reader.calibration_set(flags.calibration, flags.augmented, class_shares=shares, positive=flags.positive)
     _logger.info("Fitting %s.", flags.method)
     (calibrator,) = fit_sets([rows], [flags.seed], flags.method, flags.store_features, **options)
     calibrator.save(flags.output)
-    print(calibrator.summary)
+    print(calibrator.summary, *map(one_line, accounts), sep="\n")
     _logger.info("Wrote %s.", flags.output)
 
 
@@ -105,24 +111,24 @@ def _with_positive(outputs: ClassifierOutputs, schema: Schema, positive: Any) ->
     return dataclasses.replace(outputs, positive=schema.positive_column), schema
 
 
-def _scores(flags: Namespace) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
+def _scores(flags: Namespace, tell: Callable[[str], None]) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
     """By method, with the one that was asked for last; and the `_label_counts`."""
     calibrator = load(flags.calibrator) if flags.calibrator else None
-    reader = make_reader(flags, calibrator, missing_label=str(flags.ignore_label))
+    reader = dataclasses.replace(make_reader(flags, calibrator, missing_label=str(flags.ignore_label)), tell=tell)
     file = reader.open(flags.outputs)
     require_named_columns(flags, file)
-    if file.is_predictions:
-        if calibrator is not None:
-            raise InputError(f"{file.name} has only the top class's confidence; a calibrator needs every class's logit")
-        if flags.by:
-            raise InputError(f"{file.name} has only the top class's confidence; --by needs every class's probability")
-        counts = _label_counts(file.read("labels")["labels"], flags.ignore_label)
-        return {UNCALIBRATED: score_confidences(*read_predictions(file, flags.ignore_label), flags.bins)}, counts
+    if file.lone is not None and file.lone.is_top_class_only and not (calibrator or flags.by):
+        file.require("labels")
+        with naming(file.name):
+            tell(file.account(file.held(file.score_role, "labels", "sample_weight")))
+            arrays = file.read(file.held(file.score_role, "labels", "predicted", "sample_weight"))
+            scored = score_confidences(*read_predictions(arrays, flags.ignore_label), flags.bins)
+        return {UNCALIBRATED: scored}, _label_counts(arrays["labels"], flags.ignore_label)
     options: Any = {"ignore_label": flags.ignore_label, "multilabel": reader.multilabel, "positive": flags.positive}
     with naming(file.name):
         needs_features = calibrator is not None and calibrator.uses_features
         file.require(*["features"] * needs_features)
-        arrays = reader.file_arrays(file, features=needs_features)
+        arrays = reader.file_arrays(file, roles=[role for role in EXTRA_ROLES if needs_features or role != "features"])
         counts = _label_counts(arrays["labels"], flags.ignore_label, reader.multilabel)
         if calibrator is None and "probabilities" in arrays:  # As they are: a softmax could move one across a bin edge.
             return {UNCALIBRATED: evaluate_probabilities(**arrays, bins=flags.bins, **options)}, counts
@@ -146,7 +152,8 @@ def _scores(flags: Namespace) -> tuple[dict[str, dict[str, Any]], dict[str, int]
 
 
 def evaluate(flags: Namespace) -> None:
-    scores, counts = _scores(flags)
+    accounts: list[str] = []
+    scores, counts = _scores(flags, _logger.info if flags.json else accounts.append)
     last = list(scores.values())[-1]
     if flags.json:
         print(json.dumps(last | counts))
@@ -165,6 +172,8 @@ def evaluate(flags: Namespace) -> None:
     if "positive_ece" in last and not flags.multilabel:
         guide = f"The positive class is {positive}. {guide}".strip()
     print(as_text(Table("scores", f"{flags.outputs}, {flags.bins} bins", guide, columns, rows, text_columns=1)))
+    for account in accounts:
+        print(wrap(one_line(account)))
     if segments:
         print(
             "",
@@ -224,7 +233,9 @@ def show(flags: Namespace) -> None:
         **({} if schema.positive is None else {"Positive class": str(calibrator.positive)}),
         "Features": features,
         **{
-            f"{role.capitalize()} were read from": listing([name] if isinstance(name, str) else name)
+            _REMEMBERED.get(role, f"{role.capitalize()} were read from"): listing(
+                [name] if isinstance(name, str) else name
+            )
             for role, name in schema.source_names
         },
         **{f"Categories of {name}": listing(names) for name, names in categories if names is not None},

@@ -13,8 +13,9 @@ from adats_jax.calibrators.calibrator import load
 from adats_jax.cli.commands import make_reader, require_named_columns
 from adats_jax.errors import InputError, check_whole_number
 from adats_jax.files.atomic import check_output, write_atomically
+from adats_jax.files.loading import Reader
 from adats_jax.files.numbers import inert
-from adats_jax.files.opening import describe, open_outputs
+from adats_jax.files.opening import describe
 from adats_jax.files.roles import Names
 from adats_jax.files.source import Arrays, OutputsFile, naming
 from adats_jax.files.writing import write_table
@@ -28,6 +29,7 @@ from adats_jax.limits import DEFAULT_COVERAGE, DEFAULT_RECALL, MAX_COUNT
 from adats_jax.report.history import has_drifted, history_page, history_table, history_verdict, segment_tables
 from adats_jax.report.rendering import as_text, one_line, wrap
 from adats_jax.runtime.console import DRIFTED
+from adats_jax.runtime.progress import with_progress
 from adats_jax.tracking.ledger import STORE_FILE, Labels, Ledger, reopen, start
 from adats_jax.tracking.observing import Observed
 from adats_jax.tracking.publishing import CURRENT_FILE
@@ -107,9 +109,12 @@ def _outcomes(flags: Namespace, ledger: Ledger, path: str, propensity: str | Non
         propensity=propensity,
         remembered=ledger.frozen.schema.source_names,
     )
-    file, done = open_outputs(path, roles), 0
+    file = Reader(roles).open(path, needs_scores=False)
     file.require("labels")
-    for arrays in file.chunks("ids", "labels", "propensity"):
+    held = file.held("ids", "labels", "propensity")
+    _logger.info("%s", file.account(held))
+    done = 0
+    for arrays in with_progress(file.pieces(held), f"Reading {file.name}"):
         labels, count = arrays["labels"], len(arrays["ids"])
         labels = numbers_from_text(labels, names) if is_text_array(labels) else labels
         indices = class_indices(labels, (count,), classes, names, flags.ignore_label, "the calibrator's scores")

@@ -1,43 +1,53 @@
 """Named arrays, as a source of classifier outputs."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from adats_jax.errors import InputError
-from adats_jax.files import stored
-from adats_jax.files.roles import Names, find_one
-from adats_jax.files.source import EXTRA_ROLES, TRACKING_ROLES, Arrays, OutputsFile, kept_columns
+from adats_jax.files.roles import Names, array_roles
+from adats_jax.files.source import Arrays, OutputsFile
+from adats_jax.files.stored import StoredArray
 from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.names import listing
+from adats_jax.limits import MAX_LOADED_BYTES
 
 _CHUNK_VALUES = 2**22  # 16 MiB of float32 at a time.
 
 
-def from_arrays(name: str, arrays: dict[str, stored.StoredArray], names: Names, class_names: Any) -> OutputsFile:
-    names = names.recalling(list(arrays))
-    found = {
-        role: find_one(list(arrays), role, names)
-        for role in (*names.score_roles, *EXTRA_ROLES, *TRACKING_ROLES, "class_names")
-    }
-    chosen = {role: list(arrays.values())[index] for role, index in found.items() if index is not None}
-    if "class_names" in chosen:
-        class_names = check_class_names(chosen.pop("class_names").read())
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ArraySource(OutputsFile):
+    arrays: dict[str, StoredArray]
 
-    def read(roles: Collection[str]) -> Arrays:
+    def check_size(self, roles: Collection[str], limit: int = MAX_LOADED_BYTES) -> None:
         for role in roles:
-            chosen[role].check(stored.MAX_LOADED_BYTES)
-        return {role: chosen[role].read() for role in roles}
+            self.arrays[self.columns(role)[0]].check(limit)
 
-    def chunks(roles: Collection[str], keep: Sequence[str], aligned: bool) -> Iterator[Arrays]:
-        kept = list(kept_columns(list(arrays), keep))
-        sources = [*(chosen[role] for role in roles), *(arrays[key] for key in kept)]
-        if len({source.shape[:1] for source in sources}) > 1 or not all(source.shape for source in sources):
-            shapes = {key: source.shape for key, source in zip([*roles, *kept], sources, strict=True)}
+    def read(self, roles: Collection[str]) -> Arrays:
+        self.check_size(roles)
+        return {role: self.arrays[self.columns(role)[0]].read() for role in roles}
+
+    def pieces(
+        self, roles: Collection[str], keep: Sequence[str] = (), aligned: bool = False, is_glance: bool = False
+    ) -> Iterator[Arrays]:
+        kept = list(self.kept(keep))
+        keys = [*(self.columns(role)[0] for role in roles), *kept]
+        shapes = {key: self.arrays[key].shape for key in keys}
+        if len({shape[:1] for shape in shapes.values()}) > 1 or not all(shapes.values()):
             raise InputError(f"these must have one entry for each row, but their shapes are {shapes}")
-        rows = max(1, _CHUNK_VALUES // max(1, sum(math.prod(source.shape[1:]) for source in sources)))
-        for pieces in zip(*(source.chunks(min(rows, 2**16)) for source in sources), strict=True):
+        values_in_a_row = sum(math.prod(shape[1:]) for shape in shapes.values())
+        rows = min(2**8 if is_glance else 2**16, max(1, _CHUNK_VALUES // max(1, values_in_a_row)))
+        for pieces in zip(*(self.arrays[key].chunks(rows) for key in keys), strict=True):
             yield dict(zip(roles, pieces, strict=False), kept=dict(zip(kept, pieces[len(roles) :], strict=True)))
 
+
+def from_arrays(name: str, arrays: dict[str, StoredArray], names: Names, **known: Any) -> OutputsFile:
+    header = list(arrays)
+    roles = array_roles(header, names.recalling(header))
+    for match in roles.pop("class_names", ()):
+        known["class_names"] = check_class_names(arrays[header[match.place]].read())
     holds = f"it holds: {listing([f'{key} {array.shape}' for key, array in arrays.items()])}"
-    return OutputsFile(name, frozenset(chosen), holds, chunks, read, class_names)
+    file = ArraySource(name=name, header=header, roles=roles, names=names, holds=holds, arrays=arrays, **known)
+    shapes = [arrays[key].shape for key in file.columns(file.score_role)]
+    return dataclasses.replace(file, has_one_score=any(shape and shape[1:] in ((), (1,)) for shape in shapes))

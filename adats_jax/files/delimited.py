@@ -1,12 +1,8 @@
 """CSV and TSV files, as spreadsheets and pandas save them. Arrow parses them; this finds the table in them."""
 
 import contextlib
-import csv
 import functools
-import io
-import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,197 +10,162 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from adats_jax.errors import InputError
-from adats_jax.files.cells import Cells, Habits
-from adats_jax.files.numbers import looks_numeric
-from adats_jax.files.roles import Names, find_columns, find_one
-from adats_jax.files.stored import refuse_many_columns
-from adats_jax.files.text import MAX_LINE_CHARACTERS, blocks, open_text, read_line
+from adats_jax.files.numbers import is_fraction, looks_numeric
+from adats_jax.files.table import Piece, Table, reporting_damage
+from adats_jax.files.text import TextFile
+from adats_jax.inputs.arrays import refuse_many_columns
 from adats_jax.inputs.names import plain
 from adats_jax.runtime.prefetch import prefetched
 
-_THREADS = 2  # One block is parsed while the last is converted.
 _DELIMITERS = ",;\t|"
-_SAMPLE_LINES = 60  # Room for any titles above the header, and for some rows to tell the delimiter by.
+_PADDING = ' \t\u00a0"'
+_HEADER_LINES = 59  # Room for any titles above the header.
+_HEADER_CHARACTERS = 2**15
 
 
-class Line(NamedTuple):
-    number: int
-    cells: list[str]
-
-    @property
-    def is_blank(self) -> bool:
-        return not any(cell.strip() for cell in self.cells)
+class Row(NamedTuple):
+    line: int
+    text: str  # As it is in the file. A quoted cell may make it several lines long.
+    width: int
 
 
-def _lines(text: Iterable[str], delimiter: str, first_number: int = 1) -> Iterator[Line]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-    return (Line(reader.line_num + first_number - 1, cells) for cells in reader)
+def _parse(text: str, delimiter: str, width: int, places: Sequence[int], on_ragged: Any = None) -> Any:
+    """The columns at these places, as text."""
+    content = text.encode()
+    types = {str(place): pa.string() for place in places}
+    return pyarrow.csv.read_csv(
+        pa.py_buffer(content),
+        pyarrow.csv.ReadOptions(
+            column_names=list(map(str, range(width))), block_size=len(content) + 1, use_threads=False
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=width > 1, invalid_row_handler=on_ragged
+        ),
+        pyarrow.csv.ConvertOptions(check_utf8=False, column_types=types, include_columns=list(types)),
+    )
 
 
-def _header_names(cells: list[str]) -> list[str]:
-    """numpy.savetxt starts its header with #."""
-    return [cell.strip().lstrip("#").strip() for cell in cells]
+def _rows(first_line: int, block: str, delimiter: str) -> Iterator[Row]:
+    """Rows of any width, with their lines. Asked for one column, Arrow hands over each row that has more."""
+    wide: dict[int, Any] = {}
+    table = _parse(block, delimiter, 1, [0], lambda row: wide.setdefault(row.number, row) and "skip")
+    narrow = iter(table[0].to_pylist())
+    lines = block.split("\n")
+    start = 0
+    for number in range(1, len(wide) + len(table) + 1):
+        text, width = (wide[number].text, wide[number].actual_columns) if number in wide else (next(narrow), 1)
+        end = start + 1 + text.count("\n")
+        yield Row(first_line + start, "\n".join(lines[start:end]), width)
+        start = end
 
 
-def _number_columns(header: Sequence[str], names: Names) -> list[int]:
-    """The columns that must hold numbers, if this row is a header."""
-    for role in (names := names.recalling(header)).score_roles:
-        if columns := find_columns(header, role, names)[0]:
-            return columns
-    confidence = find_one(header, "confidence", names)
-    return [] if confidence is None else [confidence]
-
-
-def _find_header(sample: list[str], names: Names) -> tuple[bool, str, Line]:
-    """The first row that names the ids, or scores with numbers below, else the widest. Titles may come before it.
-
-    The first result is False if it is only the widest.
-    """
-    candidates = []
+def _find_header(sample: str, count_roles: Callable[[list[str]], int]) -> tuple[Row, str]:
+    """Of all rows and delimiters, those that name the most roles. Titles may come before the header."""
+    ranks = {}
     for delimiter in _DELIMITERS:
-        with contextlib.suppress(csv.Error):
-            rows, ahead = itertools.tee(line for line in _lines(sample, delimiter) if not line.is_blank)
-            for line, below in itertools.zip_longest(rows, itertools.islice(ahead, 1, None)):
-                header, found = _header_names(line.cells), False
-                if below is not None and not any(other in "".join(header) for other in ";\t"):
-                    with contextlib.suppress(InputError):
-                        columns = _number_columns(header, names)
-                        cells = [below.cells[column] for column in columns if column < len(below.cells)]
-                        found = any(looks_numeric(cell) or cell.startswith(("[", "{")) for cell in cells)
-                found |= names.ids is not None and plain(names.ids) in map(plain, header)  # Outcomes have no scores.
-                words = sum(any(map(str.isalpha, name)) and not looks_numeric(name) for name in header)
-                candidates.append(((found, words, -line.number, len(header)), delimiter, line))
-                if found:
-                    break
-        if any(score[0] and score[1] > 1 for score, _, _ in candidates):
-            break
-    if not candidates:
+        if delimiter != "," and delimiter not in sample:
+            continue
+        rows = [row for row in _rows(1, sample, delimiter) if row.text.strip(delimiter + _PADDING)]
+        for row, below in zip(rows, [*rows[1:], *rows[-1:]], strict=True):
+            cells = [cell.strip(_PADDING) for cell in row.text.split(delimiter)]
+            words = [cell for cell in cells if cell and not looks_numeric(cell)]
+            is_whole_row = not any(other in word for word in words for other in ";\t")
+            roles = count_roles(cells) if words or not any(map(is_fraction, cells)) else 0
+            is_headless = not roles and any(map(looks_numeric, cells))
+            rank = (is_whole_row * roles, row.width == below.width > 1, len(words), -row.line)
+            ranks[row, delimiter, is_headless] = rank
+    if not ranks:
         raise InputError("the file is empty")
-    (found, *_), delimiter, line = max(candidates, key=lambda candidate: candidate[0])
-    return bool(found), delimiter, line
-
-
-class Delimited:
-    def __init__(self, path: Path, names: Names) -> None:
-        self._path = path
-        with open_text(path) as text:
-            sample = [read_line(text) for _ in range(_SAMPLE_LINES)]
-        if "\0" in sample[0][:64]:
-            raise InputError("the file is in no format that adats reads; save the arrays with numpy.savez")
-        refuse_many_columns(1 + max(line.count(delimiter) for line in sample for delimiter in _DELIMITERS))
-        is_sure, self._delimiter, line = _find_header(sample, names)
-        if not is_sure and any(text.lstrip().startswith('{"') and text.rstrip().endswith("}") for text in sample):
-            raise InputError("this seems to be JSON Lines, with something else on its first line; delete that")
-        self.hint = ""
-        if not is_sure and sample[-1] and not any(map(looks_numeric, sample[-1].split(self._delimiter))):
-            self.hint = f". A header must be within the limit of the first {_SAMPLE_LINES - 1} lines"
-        self._header_line, self.header = line.number, _header_names(line.cells)
-        # A delimiter at the end of the header adds no column that rows must have.
-        self._width = max((index + 1 for index, name in enumerate(self.header) if name), default=1)
-
-    def declared_bytes(self, names: list[str]) -> int:
-        return 0
-
-    def _is_data(self, line: Line) -> bool:
-        cells, width = line.cells, self._width
-        if cells[0].lstrip().startswith("#") and len(cells) < width:
-            return False
-        if len(cells) < width or any(cell.strip() for cell in cells[len(self.header) :]):
-            cause = "is it cut short, or a note?" if len(cells) < width else "are there decimal commas without quotes?"
-            raise InputError(f"line {line.number} has {len(cells)} cells, but the header has {width}; {cause}")
-        # Files that were joined end to end repeat their header.
-        return any(plain(cell) != plain(name) for cell, name in zip(cells, self.header, strict=False))
-
-    def _data_lines(self, block: str, first_line: int, empty_rows: list[int]) -> list[Line]:
-        """The lines that hold rows. Those with only empty cells go into `empty_rows`; a blank line is no row."""
-        data = []
-        try:
-            for line in _lines(io.StringIO(block), self._delimiter, first_line):
-                if not line.is_blank:
-                    data += [line] * self._is_data(line)
-                elif len(line.cells) >= min(2, self._width) or self._width == 1:
-                    empty_rows.append(line.number)
-        except csv.Error as error:
-            raise InputError(f"the file is not valid CSV ({error}); is a quote left open?") from error
-        return data
-
-    def _parse(self, block: str, columns: Sequence[int], numbers: Collection[int] = ()) -> Any:
-        content, keys = block.encode(errors="replace"), [str(column) for column in range(len(self.header))]
-        types = {keys[column]: pa.float64() if column in numbers else pa.string() for column in columns}
-        return pyarrow.csv.read_csv(
-            pa.py_buffer(content),
-            pyarrow.csv.ReadOptions(column_names=keys, block_size=len(content) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=self._delimiter, newlines_in_values=True, ignore_empty_lines=self._width > 1
-            ),
-            pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[]),
+    row, delimiter, is_headless = max(ranks, key=ranks.__getitem__)
+    if is_headless:
+        raise InputError(
+            f"the file has no header that names its scores: line {row.line} is {row.text[:40]!r}. Put a line such "
+            "as label,logit_0,logit_1 above the numbers"
         )
+    return row, delimiter
 
-    def _parse_if_regular(self, block: str, columns: Sequence[int], numbers: Collection[int]) -> Any:
-        """None if the block has ragged lines, or what may be an empty row or the header again."""
-        # A header of numbers would pass for a row of them.
-        if numbers and not all(looks_numeric(self.header[column]) for column in numbers):
-            with contextlib.suppress(pa.ArrowInvalid):
-                return self._parse(block, columns, numbers)
-        with contextlib.suppress(pa.ArrowInvalid):
-            table = self._parse(block, columns)
-            distinct = pc.unique(table[0].filter(pc.invert(pc.match_substring_regex(table[0], r"^\s*-?\d"))))
-            is_header = plain(self.header[columns[0]])
-            if not is_header[:1].isdecimal() and all(
-                plain(cell) not in ("", is_header) for cell in distinct.to_pylist()
-            ):
-                return table
-        return None
 
-    def _refuse_stray_quotes(self, block: str, first_line: int, numbers: Collection[int]) -> None:
+class Delimited(Table):
+    kind = "CSV"
+    has_types = False
+
+    def __init__(self, text: TextFile, count_roles: Callable[[list[str]], int]) -> None:
+        lines = next(text.blocks(_HEADER_CHARACTERS), (1, "\n"))[1].split("\n")
+        if "\0" in lines[0][:64]:
+            raise InputError("the file is in no format that adats reads; save the arrays with numpy.savez")
+        refuse_many_columns(1 + max(line.count(delimiter) for line in lines for delimiter in _DELIMITERS))
+        with reporting_damage(self.kind):
+            row, self._delimiter = _find_header("\n".join([*lines[:_HEADER_LINES], ""]), count_roles)
+            cells = _parse(f"{row.text}\n", self._delimiter, row.width, range(row.width)).columns
+        if row.text.lstrip().startswith('{"'):
+            raise InputError("this seems to be JSON Lines, with something else on its first line; delete that")
+        if row.width == 1 and len(lines) > _HEADER_LINES and not count_roles([row.text]):
+            raise InputError(f"there is no header within the limit of the first {_HEADER_LINES} lines")
+        self._text = text
+        self._header_row = row
+        self._header_cells = pa.array([cell[0].as_py().strip(_PADDING) for cell in cells])
+        self.header = [name.lstrip("# ") for name in self._header_cells.to_pylist()]  # numpy.savetxt writes a #.
+
+    def _refuse_a_stray_quote(self, row: Row) -> None:
         """In a file that was written without quoting, a cell that starts with a quote would swallow the next rows."""
+        lines = [line.split(self._delimiter) for line in row.text.split("\n") if line.strip()]
+        are_rows = len(lines) > 1 and all(len(cells) == len(self.header) for cells in lines)
+        if are_rows and any(all(map(looks_numeric, column)) for column in zip(*lines, strict=True)):
+            raise InputError(
+                f"a quote in line {row.line} joins it with the next {len(lines) - 1:,} rows; save the file with "
+                "quoting, as pandas does"
+            )
 
-        def is_a_row(text: str) -> bool:
-            cells = text.split(self._delimiter)
-            return len(cells) == len(self.header) and any(looks_numeric(cells[column]) for column in numbers)
+    def _tidy(self, first_line: int, block: str) -> tuple[list[Row], list[int]]:
+        """The rows of data, each with as many cells as the header; and the lines of rows whose cells are all empty."""
+        data, empty = [], []
+        # A delimiter at the end of the header adds no column that rows must have.
+        width = 1 + max((place for place, name in enumerate(self.header) if name), default=0)
+        header = plain(self._header_row.text)
+        for row in _rows(first_line, block, self._delimiter):
+            text = row.text.rstrip(self._delimiter + " ")
+            filled = row.width - row.text.count(self._delimiter, len(text))
+            if not text.strip(self._delimiter + _PADDING):
+                empty += [row.line] * (row.width >= min(2, width))  # A blank line is no row, unless a row is one cell.
+            elif text.lstrip().startswith("#") and row.width < width:
+                continue
+            elif row.width < width or filled > len(self.header):
+                cause = (
+                    "is it cut short, or a note?" if row.width < width else "are there decimal commas without quotes?"
+                )
+                raise InputError(f"line {row.line} has {row.width} cells, but the header has {width}; {cause}")
+            elif looks_numeric(text.partition(self._delimiter)[0]) or plain(text) != header:  # Joined files repeat it.
+                self._refuse_a_stray_quote(row)
+                data.append(row._replace(text=text + self._delimiter * (len(self.header) - filled)))
+        return data, empty
 
-        texts, start = block.split("\n"), 0
-        with contextlib.suppress(csv.Error):
-            for end, _ in _lines(io.StringIO(block), self._delimiter):
-                if end - start > 1 and all(map(is_a_row, texts[start:end])):
-                    raise InputError(
-                        f"a quote in line {first_line + start} joins it with the next {end - start - 1:,} rows; save "
-                        "the file with quoting, as pandas does"
-                    )
-                start = end
+    def _read_block(self, places: Sequence[int], numbered: tuple[int, str]) -> tuple[Any, int, list[int]]:
+        """Its table, a line at or before its last row of data, and its empty rows."""
+        first_line, block = numbered
+        with contextlib.suppress(pa.ArrowInvalid):
+            table = _parse(block, self._delimiter, len(self.header), places)
+            # Most blocks need no tidying: no cell of a column is empty or its name again, and each line is a row.
+            odd = pa.array(["", self._header_cells[places[0]].as_py()])
+            is_regular = not pc.any(pc.is_in(pc.utf8_trim(table[0], _PADDING), odd)).as_py()
+            if is_regular and ('"' not in block or len(table) > block.count("\n", 0, -1)):
+                return table, first_line, []
+        data, empty = self._tidy(first_line, block)
+        if not data:
+            return (), 0, empty
+        tidied = "".join(f"{row.text}\n" for row in data)
+        return _parse(tidied, self._delimiter, len(self.header), places), data[-1].line, empty
 
-    def _locate(self, block: str, first_line: int, row: int) -> str:
-        return f"line {self._data_lines(block, first_line, [])[row].number}"
+    def pieces(self, places: Sequence[int], size: int, aligned: bool) -> Iterator[Piece]:
+        def locate(numbered: tuple[int, str], row: int) -> str:
+            return f"line {self._tidy(*numbered)[0][row].line}"
 
-    def pieces(
-        self, columns: Sequence[int], numbers: Collection[int], habits: Habits, aligned: bool
-    ) -> Iterator[Cells]:
-        """With `aligned`, an empty row above others is an error: leaving it out would shift them."""
-
-        def parse(numbered: tuple[int, str]) -> tuple[int, str, Any]:
-            return *numbered, self._parse_if_regular(numbered[1], columns, numbers)
-
+        blocks = self._text.blocks(size, self._header_row.line + self._header_row.text.count("\n") + 1, quote='"')
         empty_rows: list[int] = []
-        first_row = 0
-        with open_text(self._path) as text:
-            for _ in range(self._header_line):
-                read_line(text)
-            for first_line, block, table in prefetched(parse, blocks(text, self._header_line + 1, True), _THREADS):
-                last_line = first_line
-                if numbers and '"' in block and (table is None or len(table) <= block.count("\n", 0, -1)):
-                    self._refuse_stray_quotes(block, first_line, numbers)
-                if table is None:
-                    lines, tidied = self._data_lines(block, first_line, empty_rows), io.StringIO()
-                    if not lines:
-                        continue
-                    padded = ((line.cells + [""] * len(self.header))[: len(self.header)] for line in lines)
-                    csv.writer(tidied, delimiter=self._delimiter).writerows(padded)
-                    table, last_line = self._parse(tidied.getvalue(), columns), lines[-1].number
+        with reporting_damage(self.kind):
+            parsed = prefetched(lambda numbered: (numbered, *self._read_block(places, numbered)), blocks, threads=2)
+            for numbered, table, last_line, empty in parsed:
+                empty_rows += empty[:1]
                 if aligned and empty_rows and empty_rows[0] < last_line:
                     raise InputError(f"line {empty_rows[0]} has only empty cells; fill it in or delete it")
                 if len(table):
-                    locate = functools.partial(self._locate, block, first_line)
-                    by_place = dict(zip(columns, table.columns, strict=True))
-                    yield Cells(by_place, self.header, locate, habits, is_typed=False, first_row=first_row)
-                    first_row += len(table)
+                    yield Piece(table.columns, functools.partial(locate, numbered))

@@ -3,26 +3,25 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from adats_jax.errors import InputError, TooFewRows
+from adats_jax.files.class_order import in_class_order
+from adats_jax.files.lone_column import with_lone_column
 from adats_jax.files.opening import describe, open_outputs
 from adats_jax.files.roles import Names, find_one
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming
-from adats_jax.inputs.arrays import Values, is_text_array, text_array
+from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.checks import Targets, check_calibration_set, check_targets, read_outputs
-from adats_jax.inputs.classes import class_order, is_first_class, settle_names
-from adats_jax.inputs.columns import is_frame
-from adats_jax.inputs.groups import check_weights
-from adats_jax.inputs.labels import distinct_labels, numbers_from_text
-from adats_jax.inputs.names import folded, listing, mismatch, positions
+from adats_jax.inputs.names import listing
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.inputs.rows import UncheckedRows, arrange_like
-from adats_jax.inputs.schema import Schema
+from adats_jax.inputs.schema import SCORE_ROLES, Schema
 from adats_jax.limits import IGNORE_LABEL
+from adats_jax.runtime.progress import with_progress
 
 
 class Frame(Protocol):
@@ -32,7 +31,7 @@ class Frame(Protocol):
     def columns(self) -> Any: ...
 
 
-Data = str | os.PathLike[str] | Frame | Mapping[str, Values]
+Data = str | os.PathLike[str] | Frame | Sequence[Mapping[str, Any]] | Mapping[str, Values]
 _logger = logging.getLogger(__name__)
 
 
@@ -45,12 +44,28 @@ class Reader:
     ignore_label: Any = IGNORE_LABEL
     multilabel: bool = False
     schema: Schema | None = None
+    tell: Callable[[str], None] = _logger.info  # It gets the account of how each column of a table is read.
 
-    def open(self, data: Data, may_lack_labels: bool = False) -> OutputsFile:
-        if not isinstance(data, str | os.PathLike) and not is_frame(data):
-            kind = type(data).__name__
-            raise InputError(f"give a path, a DataFrame, or a mapping with logits, labels and features, not {kind}")
-        return open_outputs(data, self.names, self.schema, self.multilabel, self.class_names, may_lack_labels)
+    def open(self, data: Data, may_lack_labels: bool = False, needs_scores: bool = True) -> OutputsFile:
+        """No more of a file is read than it takes to tell what its columns are."""
+        names = self.names
+        if self.schema is not None:
+            names = dataclasses.replace(names, remembered=self.schema.source_names)
+        file = open_outputs(data, names, self.schema, self.multilabel, self.class_names)
+        # Rows that come after the calibration rows need not have groups or weights. Only scored rows need segments.
+        needed = [*SCORE_ROLES, "features", "predicted", "ids", "periods", "propensity"]
+        needed += ["labels"] * (not may_lack_labels) + ["groups", "sample_weight"] * (self.schema is None)
+        for role in filter(names.given, needed):
+            # Top log-probabilities become logits, whichever flag names them.
+            if (file.score_role if role in SCORE_ROLES else role) not in file.roles:
+                raise InputError(f"{file.name} has no {names.given(role)!r} for the {role}; {file.holds}")
+        with naming(file.name):
+            if needs_scores and file.has_one_score and not self.multilabel:
+                ignored = {str(self.ignore_label), str(names.missing_label), str(IGNORE_LABEL)}
+                return with_lone_column(file, self.schema, self.class_names or file.class_names, ignored)
+            if names.probability_of is not None and file.score_role in file.roles:
+                raise InputError("--probability-of is for one score a row, and not for one for each class or label")
+        return file
 
     def knowing(self, schema: Schema) -> "Reader":
         known = schema.class_names
@@ -62,70 +77,49 @@ class Reader:
         schema = dataclasses.replace(schema, class_names=names)
         return dataclasses.replace(self, class_names=names, multilabel=schema.multilabel, schema=schema)
 
-    def _in_class_order(self, arrays: Arrays, file: OutputsFile) -> tuple[Arrays, tuple[str, ...] | None]:
-        """Also gives the class names, if there are any."""
-        arrays, role, names = dict(arrays), file.score_role, self.class_names
-        found, labels = file.class_names or file.score_columns, arrays.get("labels")
-        if file.labels_are_indices and labels is not None:  # Its classes may be named by other numbers.
-            labels = text_array(file.class_names)[labels]
-        if found is not None and len(found) == 1 and not self.multilabel:
-            if is_first_class(found[0], names) and arrays[role].shape[1] == 1:
-                other = 1 - arrays[role] if role == "probabilities" else np.zeros_like(arrays[role])
-                arrays[role] = np.concatenate([arrays[role], other], axis=1)
-        elif found is not None and names is None:
-            is_plain = self.multilabel or found == tuple(map(str, range(len(found))))
-            seen = set() if is_plain else distinct_labels(labels, len(arrays[role]), self.ignore_label)
-            names = file.class_names or settle_names(found, seen)
-        elif found is not None and names is not None:
-            if len(found) != len(names) or (file.class_names and positions(found, names) is None):
-                raise mismatch("classes", found, names)
-            if (order := class_order(found, names)) is not None:
-                arrays[role] = arrays[role][..., order]
-                labels = self._follow_columns(labels, order, names, file)
-        if labels is not None and file.label_columns is not None and (names or found):
-            labels = labels[:, class_order(file.label_columns, names or found) or slice(None)]
-        if labels is not None:
-            arrays["labels"] = numbers_from_text(labels, names) if is_text_array(labels) else labels
-        return arrays, names
+    def _roles_to_read(self, file: OutputsFile, roles: Sequence[str]) -> list[str]:
+        """The scores, and those of the others that the file has."""
+        file.require(file.score_role)
+        if file.lone is not None and file.lone.is_top_class_only:
+            raise InputError(
+                f"{file.name} has only the confidence of each row's predicted class, in "
+                f"{file.columns(file.score_role)[0]}; that allows evaluate alone, with no calibrator and no --by. "
+                "Save a probability or a logit for every class"
+            )
+        held = file.held(file.score_role, *roles)
+        (self.tell if file.is_table else _logger.info)(file.account(held))
+        return held + ["predicted"] * (file.lone is not None and file.lone.needs_predicted)
 
-    def _follow_columns(self, labels: Any, order: list[int], names: tuple[str, ...], file: OutputsFile) -> Any:
-        """The labels of a file whose columns were reordered."""
-        if labels is None or file.label_columns is not None:
-            return labels
-        if labels.shape[1:] == (len(order),):
-            return labels[:, order]
-        seen = distinct_labels(labels, labels.size, self.ignore_label)
-        if seen and not any(positions(names, [label]) for label in seen):
-            raise InputError("its classes are in another order than expected, so its numbered labels are ambiguous")
-        return labels
+    def _ordered(self, arrays: Arrays, file: OutputsFile) -> Arrays:
+        arrays.update(in_class_order(arrays, file, self.class_names, self.ignore_label))
+        arrays.pop("predicted", None)
+        return arrays
 
-    def arrays(self, data: Data, labelled: bool = True, features: bool = True) -> Arrays:
+    def arrays(self, data: Data, labelled: bool = True) -> Arrays:
         """Keyword arguments for `check_calibration_set`."""
-        if isinstance(data, Mapping):
-            keys = list(data)
-            found = {role: find_one(keys, role, self.names) for role in (*self.names.score_roles, *EXTRA_ROLES)}
-            arrays = {role: data[keys[index]] for role, index in found.items() if index is not None}
-            arrays = {role: data[role] for role in ("groups", "sample_weight") if role in data} | arrays
-            for role in ("groups", "sample_weight") if self.schema is None else ():
-                if self.names.given(role) is not None and found[role] is None:
-                    raise InputError(f"there is no {self.names.given(role)!r} for the {role}, among {listing(keys)}")
-            if "logits" in arrays:
-                arrays.pop("probabilities", None)
-            return arrays | {"class_names": self.class_names}
-        return self.file_arrays(self.open(data, not labelled), labelled, features)
+        if not isinstance(data, Mapping):
+            return self.file_arrays(self.open(data, may_lack_labels=not labelled), labelled)
+        keys = list(data)
+        arrays = {role: data[role] for role in ("groups", "sample_weight") if role in data}
+        for role in (*self.names.score_roles, *EXTRA_ROLES):
+            if found := find_one(keys, role, self.names):
+                arrays[role] = data[keys[found[0].place]]
+            elif self.names.given(role) and role in ("groups", "sample_weight") and self.schema is None:
+                raise InputError(f"there is no {self.names.given(role)!r} for the {role}, among {listing(keys)}")
+        if "logits" in arrays:
+            arrays.pop("probabilities", None)
+        return arrays | {"class_names": self.class_names}
 
-    def file_arrays(self, file: OutputsFile, labelled: bool = True, features: bool = True) -> Arrays:
+    def file_arrays(self, file: OutputsFile, labelled: bool = True, roles: Sequence[str] = EXTRA_ROLES) -> Arrays:
         file.require(file.score_role, *["labels"] * labelled)
-        arrays = file.read(file.score_role, *(role for role in EXTRA_ROLES if features or role != "features"))
-        _logger.info("Read %s: %s.", file.name, ", ".join(f"{role} {array.shape}" for role, array in arrays.items()))
-        arrays, names = self._in_class_order(arrays, file)
-        return arrays | {"class_names": names}
+        return self._ordered(file.read(self._roles_to_read(file, roles)), file)
 
     def calibration_set(self, data: Data, augmented: Data | None = None, **overrides: Any) -> CalibrationSet:
+        options = {"ignore_label": self.ignore_label, "multilabel": self.multilabel}
         with naming(describe(data)):
-            arrays = self.arrays(data) | overrides
-            options = {"ignore_label": self.ignore_label, "multilabel": self.multilabel}
-            rows = self._remembering(check_calibration_set(**arrays, **options))
+            file = None if isinstance(data, Mapping) else self.open(data)
+            arrays = (self.file_arrays(file) if file else self.arrays(data)) | overrides
+            rows = self._remembering(check_calibration_set(**arrays, **options), file)
         if augmented is None:
             return rows
         reader = dataclasses.replace(self, names=dataclasses.replace(self.names, labels=None)).knowing(rows.schema)
@@ -134,15 +128,14 @@ class Reader:
             same_rows = np.shape(copies.get("labels", ())) == np.shape(arrays["labels"])
             if same_rows and not np.array_equal(copies["labels"], arrays["labels"]):
                 raise InputError("its labels differ from the calibration rows'; augmented rows must match row for row")
-            extra = {
-                f"augmented_{role}": copies[role] for role in ("logits", "probabilities", "features") if role in copies
-            }
-            return self._remembering(check_calibration_set(**arrays, **extra, **options))
+            extra = {f"augmented_{role}": copies[role] for role in (*SCORE_ROLES, "features") if role in copies}
+            return self._remembering(check_calibration_set(**arrays, **extra, **options), file)
 
-    def _remembering(self, rows: CalibrationSet) -> CalibrationSet:
+    def _remembering(self, rows: CalibrationSet, file: OutputsFile | None) -> CalibrationSet:
         """A table's features are in the schema already, each by its own name."""
         flags = self.names if rows.schema.feature_names is None else dataclasses.replace(self.names, features=None)
-        names = tuple((dict(rows.schema.source_names) | dict(flags.to_remember)).items())
+        of_scores = file.lone.to_remember if file and file.lone else ()
+        names = tuple(dict([*rows.schema.source_names, *flags.to_remember, *of_scores]).items())
         return dataclasses.replace(rows, schema=dataclasses.replace(rows.schema, source_names=names))
 
     def rows(self, arrays: Arrays) -> UncheckedRows:
@@ -164,8 +157,7 @@ class Reader:
             if isinstance(data, Mapping):
                 arrays = self.arrays(data)
             else:
-                (file := self.open(data, may_lack_labels=True)).require(file.score_role)
-                arrays, _ = self._in_class_order(file.read(file.score_role, "features"), file)
+                arrays = self.file_arrays(self.open(data, may_lack_labels=True), labelled=False, roles=["features"])
             if not len(rows := self.rows(arrays)):
                 raise TooFewRows("there are no rows")
             return read_outputs(rows, Targets(None, np.full(len(rows), -1), None, None), self.schema)
@@ -181,38 +173,12 @@ class Reader:
     ) -> Iterator[tuple[UncheckedRows, Arrays]]:
         """A chunk at a time: its rows in the form of the schema, and all that was read of it."""
         done = 0
-        file.require(file.score_role)
-        for chunk in file.chunks(file.score_role, *roles, keep=keep, aligned=aligned):
-            arrays, names = self._in_class_order(chunk, file)
-            rows = dataclasses.replace(self.rows(arrays), first_row=done)
-            yield rows, arrays | {"class_names": names}
-            done += rows.leading[0]
+        with naming(file.name):
+            pieces = file.pieces(self._roles_to_read(file, roles), keep, aligned)
+            for piece in with_progress(pieces, f"Reading {file.name}"):
+                arrays = self._ordered(piece, file)
+                rows = dataclasses.replace(self.rows(arrays), first_row=done)
+                yield rows, arrays
+                done += rows.leading[0]
         if not done:
             raise TooFewRows("there are no rows")
-
-
-def _folded_labels(labels: np.ndarray) -> np.ndarray:
-    distinct, inverse = np.unique(labels, return_inverse=True)
-    return text_array([folded(text) for text in distinct.tolist()])[inverse]
-
-
-def read_predictions(file: OutputsFile, ignore_label: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Each row's confidence, whether it was right, and its weight, from true_label, pred_label and confidence."""
-    arrays = file.read("labels", "predicted", "confidence", "sample_weight")
-    kept = arrays["labels"] != str(ignore_label)
-    confidence, weights = arrays["confidence"][:, 0], check_weights(arrays.get("sample_weight"), kept.shape)
-    kept &= weights is None or weights > 0
-    outside = (confidence < 0) | (confidence > 1 + 1e-6)
-    if outside.any():
-        row = np.argmax(outside)
-        raise InputError(
-            f"{file.name}: row {row} has the confidence {confidence[row]}; it must be from 0 to 1, or end in %"
-        )
-    if (is_missing := kept & (arrays["predicted"] == str(ignore_label))).any():
-        raise InputError(f"{file.name}: row {np.argmax(is_missing)} has a true label, but no predicted one")
-    true, predicted = (_folded_labels(arrays[role][kept]) for role in ("labels", "predicted"))
-    if not set(np.unique(true)) & set(np.unique(predicted)) and len(true) > 20 or not len(true):
-        raise InputError(
-            f"{file.name}: the true and the predicted labels have no value in common; write both the same way"
-        )
-    return confidence[kept], true == predicted, None if weights is None else weights[kept]

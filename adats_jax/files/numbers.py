@@ -1,5 +1,6 @@
 """Numbers as spreadsheets write them."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterable
@@ -47,6 +48,19 @@ def parse_number(cell: str, mark: str) -> float:
             "Save the file with one decimal mark and no thousands separators"
         )
     return float(text.replace(mark, ".")) / divisor
+
+
+def plainest(cell: str) -> str:
+    """A whole number in its plainest spelling, so that the labels 1, 1.0 and 1,0 are one. Other text stays."""
+    with contextlib.suppress(ValueError):
+        value = parse_number(cell, decimal_mark([cell]) or ".")
+        if value.is_integer() and abs(value) < 2**53:
+            return str(int(value))
+    return cell
+
+
+def is_fraction(cell: str) -> bool:
+    return looks_numeric(cell) and not plainest(cell).lstrip("-").isdecimal()
 
 
 def inert(text: str) -> str:

@@ -1,15 +1,14 @@
-"""Files of classifier outputs, of every supported kind, and DataFrames, behind one reader."""
+"""Files of classifier outputs, of every supported kind, DataFrames and records, behind one reader."""
 
 import atexit
 import contextlib
 import dataclasses
 import functools
-import importlib
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +16,13 @@ from adats_jax.errors import InputError
 from adats_jax.files import stored
 from adats_jax.files.array_source import from_arrays
 from adats_jax.files.cache import read_manifest
-from adats_jax.files.roles import KNOWN, Names
+from adats_jax.files.roles import Names, count_roles
 from adats_jax.files.source import OutputsFile, naming
-from adats_jax.files.table_source import from_table
-from adats_jax.files.text import open_text, refuse_if_it_expands
 from adats_jax.inputs.columns import is_frame
-from adats_jax.inputs.schema import SCORE_ROLES, Schema
+from adats_jax.inputs.schema import Schema
 
 STANDARD_INPUT = "-"
+_SAFETENSORS = b"\0\0\0\0{"  # After four bytes: the rest of its header's length, and the header's start.
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")
 _NOT_READ = {
     b"\x89HDF": "an HDF5 file",
@@ -54,41 +52,8 @@ def _spool(path: Path) -> Path:
     return Path(folder, "input")
 
 
-def _parquet() -> Any:
-    """Only these files need Arrow's Parquet library, which takes a while to import."""
-    return importlib.import_module(f"{__package__}.parquet")
-
-
-def _open_table(path: Path, start: bytes, names: Names) -> Any:
-    from adats_jax.files.delimited import Delimited
-    from adats_jax.files.json_lines import open_json_lines
-    from adats_jax.files.typed import open_feather
-
-    if start.startswith(b"PAR1"):
-        return _parquet().open_parquet(path)
-    if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
-        return open_feather(path, is_stream=not start.startswith(b"A"))
-    refuse_if_it_expands(path)
-    with open_text(path) as text:
-        opening = "".join(text.read(256).replace("\ufeff", "").split())
-    if opening.startswith(("[{", "[[")):
-        raise InputError("this is a JSON array; save it as JSON Lines, with one object on each line")
-    return open_json_lines(path) if opening.startswith(('{"', "{}")) else Delimited(path, names)
-
-
-def _open(name: str, path: Path, names: Names, as_outputs: Callable[[Any], OutputsFile]) -> OutputsFile:
-    """`as_outputs` takes a table."""
-    if str(path) == STANDARD_INPUT or path.is_fifo():
-        path = _spool(path)
-    if path.is_dir():
-        manifest = read_manifest(path)
-        class_names = None if manifest is None else tuple(manifest["class_names"])
-        if not (arrays := stored.open_npy_folder(path)) and (parts := _parquet().find_parts(path)):
-            return as_outputs(_parquet().open_parts(path, parts))
-        if not arrays:
-            raise InputError("the folder holds neither .npy files nor Parquet parts")
-        file = from_arrays(name, arrays, names, class_names)
-        return dataclasses.replace(file, labels_are_indices=manifest is not None)
+def _start(path: Path) -> bytes:
+    """The first bytes of a file, unless they show that it is not to be read."""
     if path.exists() and not path.is_file():
         raise InputError("this is a device; give a file, or - for standard input")
     with path.open("rb") as stream:
@@ -102,53 +67,69 @@ def _open(name: str, path: Path, names: Names, as_outputs: Callable[[Any], Outpu
         raise InputError("this is a calibrator, where a file of classifier outputs was expected")
     for kind in (kind for magic, kind in _NOT_READ.items() if start.startswith(magic)):
         raise InputError(f"this is {kind}; {_FORMATS}")
-    if start[8:9] == b"{" and start[4:8] == bytes(4):
-        return from_arrays(name, stored.open_safetensors(path), names, None)
-    if start.startswith(b"\x80") or suffix in _PICKLE_SUFFIXES:
+    if (start.startswith(b"\x80") or suffix in _PICKLE_SUFFIXES) and start[4:9] != _SAFETENSORS:
         raise stored.refuse_pickle(path, from_torch=suffix in (".pt", ".pth"))
-    if start.startswith(b"PK\x03\x04") or suffix == ".npz":
-        return from_arrays(name, stored.open_npz(path), names, None)
-    if suffix == ".safetensors":
-        raise InputError("the file is truncated, or is not a safetensors file")
-    from adats_jax.files.delimited import Delimited
+    return start
 
-    table = _open_table(path, start, names)
-    return dataclasses.replace(as_outputs(table), is_delimited=isinstance(table, Delimited))
+
+def _open_arrays(name: str, path: Path, names: Names) -> OutputsFile | None:
+    """None if this is no file or folder of arrays."""
+    if path.is_dir():
+        manifest = read_manifest(path)
+        known: Any = {"class_names": tuple(manifest["class_names"]), "labels_are_indices": True} if manifest else {}
+        arrays = stored.open_npy_folder(path)
+        return from_arrays(name, arrays, names, **known) if arrays else None
+    start = _start(path)
+    if start[4:9] == _SAFETENSORS or path.suffix.lower() == ".safetensors":
+        return from_arrays(name, stored.open_safetensors(path), names)
+    if start.startswith(b"PK\x03\x04") or path.suffix.lower() == ".npz":
+        return from_arrays(name, stored.open_npz(path), names)
+    return None
+
+
+def _open_table(data: Any, names: Names) -> Any:
+    """Arrow takes a while to import, and its Parquet library as long again, so only those who need them wait."""
+    from adats_jax.files import delimited, json_lines, table, text
+
+    if not isinstance(data, Path):
+        return table.Frame(data) if is_frame(data) else table.Records(data)
+    if data.is_dir() or (start := _start(data)).startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        from adats_jax.files.columnar import Feather, Parquet, find_parts
+
+        if data.is_dir():
+            return Parquet(find_parts(data))
+        return Parquet({data: {}}) if start.startswith(b"PAR1") else Feather(data, is_stream=start[0] == 0xFF)
+    file = text.TextFile(data)
+    opening = "".join(next(file.blocks(256), (1, ""))[1][:256].split())
+    if opening.startswith(("[{", "[[")):
+        raise InputError("this is a JSON array; save it as JSON Lines, with one object on each line")
+    if opening.startswith(('{"', "{}")):
+        return json_lines.JsonLines(file)
+    return delimited.Delimited(file, functools.partial(count_roles, names))
 
 
 def describe(data: Any) -> str:
     if not isinstance(data, str | os.PathLike):
-        return "the table" if is_frame(data) else "arrays"
+        return "arrays" if isinstance(data, Mapping) else "the table"
     return "standard input" if os.fspath(data) == STANDARD_INPUT else os.fspath(data)
 
 
 def open_outputs(
-    data: Any,
-    names: Names | None = None,
-    schema: Schema | None = None,
-    multilabel: bool = False,
-    class_names: tuple[str, ...] | None = None,
-    may_lack_labels: bool = False,
+    data: Any, names: Names, schema: Schema | None, multilabel: bool, class_names: tuple[str, ...] | None
 ) -> OutputsFile:
-    """A path or a DataFrame. The kind of file is told from its first bytes, and no more than its start is read yet."""
-    names, name = names or Names(), describe(data)
-    if schema is not None:
-        names = dataclasses.replace(names, remembered=schema.source_names)
-    as_outputs = functools.partial(
-        from_table, name, names=names, schema=schema, multilabel=multilabel, class_names=class_names
-    )
+    """A path, a DataFrame or a list of records. The kind of a file is told from its first bytes."""
+    name = describe(data)
+    are_records = isinstance(data, list) and all(isinstance(row, Mapping) for row in data)
+    if not (isinstance(data, str | os.PathLike) or is_frame(data) or are_records):
+        raise InputError(
+            "give a path, a DataFrame, a list of dictionaries, or a mapping with logits, labels and features, "
+            f"not {type(data).__name__}"
+        )
     with naming(name):
-        if is_frame(data):
-            from adats_jax.files.typed import open_frame
+        if isinstance(data, str | os.PathLike):
+            data = _spool(Path(data)) if str(data) == STANDARD_INPUT or Path(data).is_fifo() else Path(data)
+            if (file := _open_arrays(name, data, names)) is not None:
+                return dataclasses.replace(file, multilabel=multilabel)
+        from adats_jax.files.table_source import from_table
 
-            file = as_outputs(open_frame(data))
-        else:
-            file = _open(name, Path(data), names, as_outputs)
-    # Rows that come after the calibration rows need not have groups or weights. Only scored rows need segments.
-    optional = {"by", *["labels"] * may_lack_labels, *["groups", "sample_weight"] * (schema is not None)}
-    for role in KNOWN.keys() - optional:
-        # Top log-probabilities become logits, whichever flag names them.
-        is_score = role in SCORE_ROLES
-        if names.given(role) is not None and (file.score_role if is_score else role) not in file.roles:
-            raise InputError(f"{name} has no {names.given(role)!r} for the {role}; {file.holds}")
-    return file
+        return from_table(name, _open_table(data, names), names, schema, multilabel, class_names)

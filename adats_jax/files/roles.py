@@ -1,62 +1,52 @@
-"""Which array, or which columns, of a file hold the logits, probabilities, labels and features."""
+"""The one step that gives columns or arrays their roles. A new tool's names go into the tables here."""
 
 import dataclasses
-import fnmatch
-import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.names import is_whole, listing, plain, repeated
-from adats_jax.inputs.schema import REMEMBERED_ROLES, SCORE_ROLES, SourceNames
+from adats_jax.files.matching import Match, flagged, in_order, like, named, only, prefixed
+from adats_jax.inputs.names import positions
+from adats_jax.inputs.schema import REMEMBERED_ROLES, SCORE_ROLES, Schema, SourceNames
 
-KNOWN = {
-    "logits": ("logits", "logit"),
-    "probabilities": (
-        "probabilities",
-        "probability",
-        "probas",
-        "proba",
-        "probs",
-        "prob",
-        "y_proba",
-        "y_prob",
-        "softmax",
-    ),
-    "features": ("features", "feature", "feats", "feat", "embeddings", "embedding", "emb"),
-    "labels": (
-        "labels",
-        "label",
-        "y",
-        "targets",
-        "target",
-        "y_true",
-        "true_label",
-        "true_labels",
-        "label_ids",
-        "class",
-    ),
-    # A column that happens to be called weight must not change a result, so these six are read only when named.
-    "groups": (),
-    "sample_weight": (),
-    "by": (),
-    "ids": (),
-    "periods": (),
-    "propensity": (),
-    "class_names": ("class_names", "classes"),
-    "predicted": ("pred_label", "predicted_label", "prediction", "pred", "y_pred"),
-    "confidence": ("confidence", "conf"),
+_PROBABILITY = ("probabilities", "probability", "probas", "proba", "probs", "prob")
+_PREDICTED = ("y_pred", "pred", "predict", "predicted", "prediction")
+# For each role, groups of names. A later group is tried only if no name of an earlier one is found.
+_USUAL: dict[str, list[tuple[str, ...]]] = {
+    "logits": [("logits", "logit")],
+    "probabilities": [
+        (*_PROBABILITY, "y_proba", "y_prob", "softmax"),
+        tuple(f"{start}_{end}" for start in _PREDICTED for end in _PROBABILITY),
+    ],
+    "features": [("features", "feature", "feats", "feat", "embeddings", "embedding", "emb")],
+    "labels": [
+        ("labels", "label", "y", "targets", "target", "y_true", "true_label", "true_labels", "label_ids", "class"),
+        ("true_class", "truth", "ground_truth", "actual"),
+    ],
+    "predicted": [
+        tuple(f"{start}_{end}" for start in _PREDICTED for end in ("label", "class")),
+        (*_PREDICTED, "y_hat", "yhat"),
+    ],
+    "class_names": [("class_names", "classes")],
 }
-# These are looked for only if no name above is found, so that a table with both kinds is not ambiguous.
-_LESS_USUAL = {
-    "probabilities": tuple(
-        f"{start}_{end}"
-        for start in ("y_pred", "pred", "predict", "predicted")
-        for end in ("probabilities", "probability", "probas", "proba", "probs", "prob")
-    )
-}
-_NUMBERED_ONLY = {"probabilities": ("p",), "features": ("f",)}
+_IF_NUMBERED = {"probabilities": "p", "features": "f"}
+_PROBABILITY_PATTERNS = (".pred_*", "prediction_score_*", "predicted_*_probs")  # tidymodels, PyCaret, BigQuery ML.
+# These hold the scores only if their cells are records or dictionaries, as from a pipeline or a language model.
+_NESTED = (
+    "top_logprobs",
+    "logprobs",
+    "logprobs_result",
+    "logprobsresult",
+    "scores",
+    "choices",
+    "candidates",
+    "content",
+)
+CONFIDENCE = ("confidence", "conf", "prediction_score")
+# Roles of one column. A column that happens to be called weight must not change a result, so most have no usual name.
+_SINGLE = ("labels", "groups", "sample_weight", "by", "ids", "periods", "propensity")
+Places = dict[str, list[Match]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,23 +64,29 @@ class Names:
     periods: str | None = None
     propensity: str | None = None
     by: str | None = None
+    predicted: str | None = None
+    probability_of: str | None = None  # The class of a lone column of scores.
     remembered: SourceNames = ()  # Those that a calibrator was fitted with.
+
+    def given(self, role: str) -> Any:
+        return getattr(self, role, None)
 
     @property
     def to_remember(self) -> SourceNames:
         return tuple((role, name) for role in REMEMBERED_ROLES if (name := self.given(role)))
 
-    def recalling(self, available: Sequence[str]) -> "Names":
-        """With each remembered name that is among these columns or arrays, unless a flag has replaced it."""
-        recalled: dict[str, Any] = {}
-        for role, name in self.remembered:
-            is_given = any(map(self.given, interchangeable(role)))
-            if not is_given and find_columns(available, role, Names(**{role: name}))[0]:  # type: ignore[arg-type]
-                recalled[role] = name
-        return dataclasses.replace(self, **recalled)
+    @property
+    def unflagged(self) -> SourceNames:
+        """The remembered names that no flag has replaced."""
+        flags = {role for role in REMEMBERED_ROLES if self.given(role)}
+        replaced = flags | set(SCORE_ROLES) if flags & set(SCORE_ROLES) else flags
+        return tuple((role, name) for role, name in self.remembered if role not in replaced)
 
-    def given(self, role: str) -> Any:
-        return getattr(self, role, None)
+    def recalling(self, header: Sequence[str]) -> "Names":
+        """With each remembered name that is among these columns or arrays, as if a flag gave it."""
+        columns = ((role, name) for role, name in self.unflagged if role != "probability_of")
+        recalled: Any = {role: name for role, name in columns if flagged(header, name, role)}
+        return dataclasses.replace(self, **recalled)
 
     @property
     def score_roles(self) -> tuple[str, ...]:
@@ -98,98 +94,104 @@ class Names:
         return ("logits",) if self.logits else ("probabilities",) if self.probabilities else SCORE_ROLES
 
 
-def interchangeable(role: str) -> tuple[str, ...]:
-    """The role, and any that may take its place."""
-    return SCORE_ROLES if role in SCORE_ROLES else (role,)
+def _first(groups: Any) -> Any:
+    return next(filter(None, groups), [])
 
 
-def is_less_usual(name: str) -> bool:
-    return plain(name) in _LESS_USUAL["probabilities"]
+def _whole_names(header: Sequence[str], role: str, names: Names) -> list[Match]:
+    groups = _USUAL.get(role, []) if names.given(role) is None else [(str(names.given(role)),)]
+    return [Match(place, "") for place in _first(named(header, *group) for group in groups)]
 
 
-def find_one(available: Sequence[str], role: str, names: Names) -> int | None:
-    given = names.given(role)
-    if given is not None and available.count(given) == 1:
-        return available.index(given)
-    wanted = KNOWN[role] if given is None else (plain(str(given)),)
-    found = [index for index, name in enumerate(available) if plain(name) in wanted]
-    if not found and given is None and role in _LESS_USUAL:
-        found = [index for index, name in enumerate(available) if plain(name) in _LESS_USUAL[role]]
-    if len(found) > 1:
-        both = " and ".join(available[index] for index in found)
-        raise InputError(
-            f"{both} could each be the {role}" + (f"; choose with --{role}" if hasattr(names, role) else "")
-        )
-    return found[0] if found else None
-
-
-@functools.cache
-def _pattern(prefix: str) -> re.Pattern[str]:
-    stem = r"[\W_]*".join(map(re.escape, plain(prefix).split("_")))
-    return re.compile(
-        rf"{stem}(?:[\s_.:\[(]+([+-]\d+)[\])]?|[\W_]*(\d+)[\])]?|\((.+)\)|\[(.+)\]|[\s_.:-](.+)|[\W_]*)", re.I | re.S
-    )
-
-
-def _suffix(name: str, prefix: str) -> str | None:
-    """What follows the prefix in names like logit_3, Logit 3, logit3, logits[3], prob_-1 and prob_cat."""
-    match = _pattern(prefix).fullmatch(name)
-    return None if match is None else next((group.strip() for group in match.groups() if group), "")
-
-
-def natural_order(text: str) -> list[tuple[int, str]]:
-    if is_whole(text):
-        return [(int(text), "")]
-    return [
-        (int(part), "") if part.isdecimal() else (-1, part) for part in re.findall(r"\d{1,100}|\D+", text.casefold())
-    ]
-
-
-def _with_prefix(
-    header: Sequence[str], prefixes: Sequence[str], if_numbered: Sequence[str] = ()
-) -> list[tuple[int, str]]:
-    found, initials = [], {plain(prefix)[:1] for prefix in (*prefixes, *if_numbered)}
-    for index, name in enumerate(header):
-        if name[:1].casefold()[:1] in initials or "" in initials:  # A quick look first, for tables that are very wide.
-            suffixes = [_suffix(name, prefix) for prefix in prefixes]
-            suffixes += [suffix for prefix in if_numbered if (suffix := _suffix(name, prefix)) and suffix.isdecimal()]
-            found += [(index, suffix) for suffix in suffixes if suffix is not None][:1]
+def find_one(header: Sequence[str], role: str, names: Names) -> list[Match]:
+    """A role's column or array, if there is one."""
+    found = _whole_names(header, role, names)
+    only(header, [match.place for match in found], role, f"--{role}" if hasattr(names, role) else None)
     return found
 
 
-def _match(header: Sequence[str], role: str, given: str | None) -> list[tuple[int, str]]:
-    if given is not None and "*" in given:
-        before, after = len(given.split("*")[0]), len(given.split("*")[-1])
-        matches = (index for index, name in enumerate(header) if fnmatch.fnmatchcase(name.casefold(), given.casefold()))
-        return [(index, header[index][before : len(header[index]) - after]) for index in matches]
-    if given is not None:
-        found = _with_prefix(header, [given])
-        return [(index, suffix) for index, suffix in found if not suffix] or found  # risk is not also risk_band.
-    return _with_prefix(header, KNOWN[role], _NUMBERED_ONLY.get(role, ())) or _with_prefix(
-        header, _LESS_USUAL.get(role, ())
-    )
+def _find_many(header: Sequence[str], role: str, names: Names) -> list[Match]:
+    """A role's columns, by their prefix."""
+    if names.given(role) is not None:
+        return flagged(header, names.given(role), role)
+    groups = [prefixed(header, *group) for group in _USUAL[role]]
+    if role in _IF_NUMBERED:
+        groups[0] += [match for match in prefixed(header, _IF_NUMBERED[role]) if match.suffix.isdecimal()]
+    if role == "probabilities":
+        groups += [like(header, pattern) for pattern in _PROBABILITY_PATTERNS]
+    return in_order(header, _first(groups), role)
 
 
-def find_columns(header: Sequence[str], role: str, names: Names) -> tuple[list[int], tuple[str, ...]]:
-    """The columns of a role, and what follows the prefix in each name. Numbered columns are put in numeric order."""
-    given = names.given(role)
-    if isinstance(given, tuple) or "," in (given or ""):
-        wanted = given if isinstance(given, tuple) else map(str.strip, given.split(","))
-        exact = {} if repeated(header) else {name: index for index, name in enumerate(header)}
-        listed = [
-            exact[name] if name in exact else find_one(header, "labels", Names(labels=str(name))) for name in wanted
-        ]
-        columns = [index for index in listed if index is not None]
-        if len(columns) < len(listed):
-            return [], ()
-        chosen = tuple(header[index] for index in columns)
-        is_numbered = all(re.search(r"\d$", name) and not is_whole(name) for name in chosen)
-        return columns, tuple(map(str, range(len(columns)))) if is_numbered else chosen
-    found = [(index, str(int(suffix)) if is_whole(suffix) else suffix) for index, suffix in _match(header, role, given)]
-    suffixes = [suffix for _, suffix in found]
-    if len({tuple(natural_order(suffix)) for suffix in suffixes}) < len(found) or ("" in suffixes and len(found) > 1):
-        described = listing([header[index] for index, _ in found])
-        raise InputError(f"the {role} columns ({described}) repeat or overlap; choose with --{role}")
-    if role == "features" or all(map(is_whole, suffixes)):
-        found.sort(key=lambda pair: natural_order(pair[1]))
-    return [index for index, _ in found], tuple(suffix for _, suffix in found)
+def _find_scores(header: Sequence[str], names: Names, find: Any, is_nested: Callable[[int], bool]) -> Places:
+    # tidymodels' .pred_class has the prefix of its probabilities.
+    others = ["" if re.fullmatch(r"\.pred_class", name, re.I) else name for name in header]
+    for role in names.score_roles:
+        if found := find(others, role, names):
+            return {role: found}
+    if len(names.score_roles) == 1:
+        return {}
+    nested = _first([place] for name in _NESTED for place in named(header, name) if is_nested(place))
+    return {
+        "probabilities": [Match(place, "") for place in nested or only(header, named(header, *CONFIDENCE), "scores")]
+    }
+
+
+def _find_features(header: Sequence[str], names: Names, schema: Schema | None) -> list[Match]:
+    """Without a flag, a calibrator's own columns are looked for as well as those with a usual prefix."""
+    usual = _find_many(header, "features", names)
+    if names.features is not None or schema is None or schema.feature_names is None:
+        return usual
+    known = dict.fromkeys(name if name in header else name.split("[")[0] for name in schema.feature_names)
+    with_names = [place for place, name in enumerate(header) if name]
+    if (order := positions([header[place] for place in with_names], list(known))) is not None:
+        return [Match(with_names[index], "") for index in order]
+    own = {place for place in with_names if header[place] in known}  # The check of the rows names those that lack.
+    return [Match(place, "") for place in sorted(own | {match.place for match in usual})] if own else usual
+
+
+def _without(header: Sequence[str], taken: Sequence[Match]) -> list[str]:
+    places = {match.place for match in taken}
+    return ["" if place in places else name for place, name in enumerate(header)]
+
+
+def _with_predicted(header: Sequence[str], places: Places, names: Names) -> Places:
+    """The predicted class matters only beside a lone column of scores."""
+    scores = _first(map(places.get, SCORE_ROLES))
+    if len(scores) == 1 or names.predicted:
+        places["predicted"] = _whole_names(_without(header, [*scores, *places.get("labels", ())]), "predicted", names)
+    return {role: found for role, found in places.items() if found}
+
+
+def array_roles(header: Sequence[str], names: Names) -> Places:
+    places = _find_scores(header, names, find_one, lambda _: False)
+    places |= {role: find_one(header, role, names) for role in (*_SINGLE, "features", "class_names")}
+    return _with_predicted(header, places, names)
+
+
+def score_roles(header: Sequence[str], names: Names, is_nested: Callable[[int], bool]) -> Places:
+    return _find_scores(header, names, _find_many, is_nested)
+
+
+def table_roles(header: Sequence[str], scores: Places, names: Names, schema: Schema | None, multilabel: bool) -> Places:
+    """All the roles, given the `score_roles`. A column that a flag names is never taken for another usual role."""
+    rest = _without(header, [match for found in scores.values() for match in found])
+    free = _without(rest, _whole_names(header, "predicted", names) if names.predicted else ())
+    places = dict(scores)
+    for role in _SINGLE:
+        find = _find_many if multilabel and role == "labels" else find_one
+        places[role] = find(free if role == "labels" else header, role, names)
+    places["features"] = _find_features(header, names, schema)
+    for place in {match.place for match in places["features"]} & {match.place for match in places["labels"]}:
+        raise InputError(f"the column {header[place]} is the label, so it cannot also be a feature")
+    return _with_predicted(header, places, names)
+
+
+def count_roles(names: Names, cells: list[str]) -> int:
+    """How much a row of a CSV file looks like its header."""
+    cells = [cell.lstrip("# ") for cell in cells]
+    names = names.recalling(list(dict.fromkeys(cells)))
+    try:
+        scores = score_roles(cells, names, lambda _: True)
+        return any(scores.values()) + sum(bool(find_one(cells, role, names)) for role in ("labels", "ids"))
+    except InputError:  # Names that clash are a header's too, and are refused once it is chosen.
+        return 1

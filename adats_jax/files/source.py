@@ -1,17 +1,23 @@
-"""An open source of classifier outputs, whatever its kind."""
+"""An open source of classifier outputs, whose columns or arrays have their roles."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from adats_jax.errors import InputError, warn
-from adats_jax.files.roles import Names, find_one
+from adats_jax.files.matching import named, only
+from adats_jax.files.roles import Names, Places
 from adats_jax.inputs.names import listing
-from adats_jax.runtime.progress import with_progress
+from adats_jax.inputs.schema import SCORE_ROLES
+from adats_jax.limits import MAX_LOADED_BYTES
+
+if TYPE_CHECKING:
+    from adats_jax.files.lone_column import LoneColumn
 
 EXTRA_ROLES = ("labels", "features", "groups", "sample_weight", "by")
-TRACKING_ROLES = ("ids", "periods", "propensity")
+_TITLES = {"sample_weight": "weights", "by": "segments", "predicted": "predicted classes"}
+_SHOWN_COLUMNS = 6
 Arrays = dict[str, Any]  # By role. The columns that are carried over are under "kept", by name.
 
 
@@ -27,61 +33,81 @@ def naming(where: object) -> Iterator[None]:
         raise
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class OutputsFile:
+    """Tables and arrays each give `pieces` and `read`."""
+
     name: str
-    roles: frozenset[str]
-    holds: str
-    _chunks: Callable[[Collection[str], Sequence[str], bool], Iterator[Arrays]]
-    _read: Callable[[Collection[str]], Arrays]
+    header: Sequence[str]
+    roles: Places
+    names: Names
+    holds: str  # For messages.
     class_names: tuple[str, ...] | None = None  # If the file lists them.
-    score_columns: tuple[str, ...] | None = None  # In a table, what follows the prefix in each column's name.
-    label_columns: tuple[str, ...] | None = None  # The same, for a multi-label task.
+    multilabel: bool = False
+    has_class_order: bool = True  # Not if they were only sorted by name.
+    has_one_score: bool = False  # For each row.
+    lone: "LoneColumn | None" = None  # What that one is of.
     labels_are_indices: bool = False
+    is_table: bool = False
     is_delimited: bool = False
-    cautions: dict[str, str] = dataclasses.field(default_factory=dict)  # By role, for when that is read.
+    how: str = ""  # How the scores are read, where their columns' names do not say.
+
+    def pieces(
+        self, roles: Collection[str], keep: Sequence[str] = (), aligned: bool = False, is_glance: bool = False
+    ) -> Iterator[Arrays]:
+        """Of bounded size, and small for a glance. `aligned` refuses to skip an empty row."""
+        raise NotImplementedError
+
+    def read(self, roles: Collection[str]) -> Arrays:
+        raise NotImplementedError
+
+    def check_size(self, roles: Collection[str], limit: int = MAX_LOADED_BYTES) -> None:
+        """Refuse from the file's header alone, before anything is allocated."""
+        raise NotImplementedError
 
     @property
     def score_role(self) -> str:
         return "logits" if "logits" in self.roles else "probabilities"
 
-    @property
-    def is_predictions(self) -> bool:
-        """Whether it has only each row's label, predicted label and confidence."""
-        return self.score_role not in self.roles and self.roles >= {"labels", "predicted", "confidence"}
+    def columns(self, role: str) -> list[str]:
+        return [self.header[match.place] for match in self.roles.get(role, ())]
 
-    def require(self, *roles: str) -> None:
-        for role in roles:
-            if role not in self.roles:
-                if role == self.score_role and "confidence" in self.roles and not self.is_predictions:
-                    raise InputError(
-                        f"{self.name} has neither a logit or probability for each class, nor all of true_label, "
-                        f"pred_label and confidence; {self.holds}. Name them with --logits, --probabilities or --labels"
-                    )
-                wanted = "logits or probabilities" if role == self.score_role else role
-                flags = "--logits or --probabilities" if role == self.score_role else f"--{role}"
-                raise InputError(
-                    f"{self.name} has no {wanted} under a usual name; {self.holds}. Name them with {flags}"
-                )
+    def suffixes(self, role: str) -> tuple[str, ...] | None:
+        """The classes that the columns' names give, as cat and dog in prob_cat and prob_dog."""
+        suffixes = tuple(match.suffix for match in self.roles.get(role, ()))
+        return suffixes if any(suffixes) else None
 
-    def _to_read(self, roles: Sequence[str]) -> list[str]:
-        for caution in filter(None, map(self.cautions.get, roles)):
-            warn(f"{self.name} {caution}")
+    def held(self, *roles: str) -> list[str]:
         return [role for role in roles if role in self.roles]
 
-    def chunks(self, *roles: str, keep: Sequence[str] = (), aligned: bool = False) -> Iterator[Arrays]:
-        """Pieces of bounded size, without the roles that the file lacks. `aligned` refuses to skip an empty row."""
-        with naming(self.name):
-            pieces = self._chunks(self._to_read(roles), keep, aligned)
-            yield from with_progress(pieces, f"Reading {self.name}")
+    def kept(self, keep: Sequence[str]) -> dict[str, int]:
+        places = {name: only(self.header, named(self.header, name), f"{name!r} to keep") for name in keep}
+        for name in (name for name, found in places.items() if not found):
+            raise InputError(f"there is no {name!r} to keep, among {listing(self.header)}")
+        return {self.header[place]: place for (place,) in places.values()}
 
-    def read(self, *roles: str) -> Arrays:
-        with naming(self.name):
-            return self._read(self._to_read(roles))
+    def require(self, *roles: str) -> None:
+        for role in (role for role in roles if role not in self.roles):
+            wanted = SCORE_ROLES if role in SCORE_ROLES else (role,)
+            flags = " or ".join(f"--{one}" for one in wanted)
+            raise InputError(
+                f"{self.name} has no {' or '.join(wanted)} under a usual name; {self.holds}. Name them with {flags}"
+            )
 
-
-def kept_columns(available: Sequence[str], keep: Sequence[str]) -> dict[str, int]:
-    places = {name: find_one(available, "labels", Names(labels=name)) for name in keep}
-    for name in (name for name, place in places.items() if place is None):
-        raise InputError(f"there is no {name!r} to keep, among {listing(available)}")
-    return {available[place]: place for place in places.values() if place is not None}
+    def account(self, roles: Sequence[str]) -> str:
+        """How each column is read. It also warns of those that stand in for a calibrator's own."""
+        for remembered, name in self.names.unflagged:
+            role = self.score_role if remembered in SCORE_ROLES else remembered
+            if role in roles and not self.names.recalling(self.header).given(remembered):
+                missing = listing([name] if isinstance(name, str) else name)
+                found = listing(self.columns(role))
+                warn(f"{self.name} lacks the calibrator's {missing}, so the {role} are read from {found}")
+        parts = []
+        for role in roles:
+            columns = self.columns(role)
+            shown = listing(columns)
+            if len(columns) > _SHOWN_COLUMNS:
+                shown = f"{len(columns):,} columns, {listing(columns[:1])} to {listing(columns[-1:])}"
+            how = f", {self.how}" if self.how and role == self.score_role else ""
+            parts.append(f"{_TITLES.get(role, role)} from {shown}{how}")
+        return f"Read {self.name}: {'; '.join(parts)}."

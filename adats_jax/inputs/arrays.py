@@ -7,7 +7,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.names import as_text
+from adats_jax.inputs.names import as_text, listing
+from adats_jax.limits import MAX_COLUMNS, MAX_LOADED_BYTES
+
+LISTS_OF_LABELS = (
+    "If each row lists its labels, turn them into a 0 or 1 for every label, as scikit-learn's MultiLabelBinarizer "
+    "does, and give multilabel=True (--multilabel)"
+)
+ONE_ARRAY_A_LABEL = (
+    "a list with an array for each label, as MultiOutputClassifier.predict_proba gives; pass "
+    "np.stack([part[:, 1] for part in probabilities], axis=1), with multilabel=True"
+)
 
 
 class SparseMatrix(Protocol):
@@ -16,6 +26,16 @@ class SparseMatrix(Protocol):
 
 # NumPy's ArrayLike takes in lists, JAX arrays, PyTorch tensors and pandas and Polars objects.
 Values = ArrayLike | SparseMatrix
+
+
+def refuse_many_columns(count: int, what: str = "the table") -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(f"{what} has {count:,} columns, past the limit of {MAX_COLUMNS:,}")
+
+
+def refuse_many_bytes(size: int, what: str, limit: int = MAX_LOADED_BYTES) -> None:
+    if size > limit:
+        raise InputError(f"{what} takes at least {size / 2**30:,.1f} GiB, past the limit of {limit // 2**30:,} GiB")
 
 
 def is_traced(*values: Any) -> bool:
@@ -56,6 +76,34 @@ def _unwrap(value: Any) -> Any:
     return value
 
 
+def _shape(part: Any) -> str:
+    return str(tuple(part.shape)) if hasattr(part, "shape") else type(part).__name__
+
+
+def _why_ragged(value: Any, name: str) -> str:
+    """What the parts are, if they make no array."""
+    parts = value if isinstance(value, list | tuple) else ()
+    shapes = listing(list(map(_shape, parts[:4])))
+    if isinstance(value, tuple) and any(hasattr(part, "shape") for part in parts):
+        return (
+            f"{name} are a tuple of several outputs, shaped {shapes}, as Hugging Face's Trainer.predict gives them; "
+            "pass the logits alone, which are the first of its predictions"
+        )
+    if name == "labels":
+        return f"labels have rows of different lengths. {LISTS_OF_LABELS}. If they are sequences, pad them with -100"
+    if is_one_array_a_label(value):
+        return f"{name} are {ONE_ARRAY_A_LABEL}"
+    return f"{name} have rows of different lengths; pad or concatenate them first"
+
+
+def is_one_array_a_label(value: Any) -> bool:
+    """Whether this is a list of the probabilities of no and yes, for the same rows."""
+    if not (isinstance(value, list) and value and all(isinstance(part, np.ndarray) for part in value)):
+        return False
+    are_alike = all(part.ndim == 2 and part.dtype.kind == "f" and len(part) == len(value[0]) for part in value)
+    return are_alike and all(np.allclose(part.sum(axis=1), 1) and part.shape[1] <= 2 for part in value)
+
+
 def as_array(value: Any, name: str) -> np.ndarray:
     """Convert without copying where that is possible, and without looking at the values."""
     if type(value) is np.ndarray and value.dtype != object:
@@ -65,7 +113,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
         if array.dtype == object and array.ndim:  # Nullable columns, or a column of vectors.
             array = _from_list(_unwrap(array.tolist()))
     except ValueError as error:
-        raise InputError(f"{name} have rows of different lengths; pad or concatenate them first") from error
+        raise InputError(_why_ragged(value, name)) from error
     if array.ndim == 0:
         raise InputError(f"{name} must be an array with one entry per row, not {type(value).__name__}")
     return array

@@ -9,6 +9,7 @@ from adats_jax.inputs.arrays import as_array
 from adats_jax.inputs.names import (
     as_text,
     counting_order,
+    folded,
     is_whole,
     listing,
     mismatch,
@@ -17,7 +18,9 @@ from adats_jax.inputs.names import (
     without_prefix,
 )
 
-_SCORE_PREFIX = re.compile(r"(y_)?(pred(ict|icted)?_)?(prob|logit|score|softmax|p_)", re.I)
+_SCORE_PREFIX = re.compile(r"(y_)?(pred(ict|icted)?_)?(prob|logit|score|softmax|p_)|\.pred_", re.I)
+_SCORE_WORD = r"(p|pr|prob[a-z]*|pred[a-z]*|logits?|scores?|softmax|class)"
+_NO_AND_YES = (("0", "1"), ("false", "true"), ("no", "yes"), ("neg", "pos"), ("negative", "positive"))
 
 
 def check_class_names(class_names: Any, num_classes: int | None = None) -> tuple[str, ...] | None:
@@ -91,7 +94,18 @@ def warn_if_unmatched(found: tuple[str, ...], *known: tuple[str, ...] | None) ->
         warn(f"the columns {listing(found)} do not name the calibrator's classes, so they are taken in their order")
 
 
-def is_first_class(column: str, class_names: Sequence[str] | None) -> bool:
-    """Whether the only column of a binary task is that of class 0, and not of class 1 as usual."""
-    named = positions(class_names or (), [column])
-    return named == [0] if named else column == "0"
+def classes_in_name(column: str, class_names: Sequence[str] | None) -> list[int]:
+    """The class that the only column of a binary task is named after: none, one, or both if the name is unclear."""
+    name, ends_in_score = re.subn(rf"[\W_]+{_SCORE_WORD}$", "", column.rstrip(")]"), flags=re.I)
+    are_plain = class_names is None or [folded(one) for one in class_names] in (["0", "1"], ["false", "true"])
+    for start in re.finditer(r"^|(?<=[\W_])|(?<=[^\W\d])(?=\d)", name):
+        before, ending = name[: start.start()], name[start.start() :]
+        spellings = _NO_AND_YES if are_plain else [class_names or ()]
+        if found := next(filter(None, (positions(pair, [ending]) for pair in spellings)), None):
+            is_of_a_score = ends_in_score or re.search(rf"(^|[\W_]){_SCORE_WORD}[\W_]*(class[\W_]*)?$", before, re.I)
+            if re.search(r"(^|[\W_])(no|not|non)[\W_]+$", before, re.I):
+                return [1, 0]
+            if is_of_a_score or not (are_plain or is_whole(ending)):
+                return found
+            return [1, 0] if found == [0] else []  # model_0 may as well count models.
+    return []

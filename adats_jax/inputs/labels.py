@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.arrays import as_array, cells_as_text, text_array
+from adats_jax.inputs.arrays import LISTS_OF_LABELS, ONE_ARRAY_A_LABEL, as_array, cells_as_text, text_array
 from adats_jax.inputs.classes import class_order
 from adats_jax.inputs.columns import frame_names, is_frame
 from adats_jax.inputs.names import as_text, is_whole, listing, positions, without_prefix
@@ -41,6 +41,10 @@ def _flatten(labels: np.ndarray, leading: tuple[int, ...], num_classes: int, sco
         return labels.reshape(-1)
     if labels.shape != (*leading, num_classes):
         shape, hint = (*leading, num_classes), "give one label a row"
+        if labels.ndim == 2 and labels.shape[::-1] == leading and num_classes == 2:
+            hint = f"they seem to be {ONE_ARRAY_A_LABEL}"
+        elif labels.shape[:-1] == leading:
+            hint += f". {LISTS_OF_LABELS}"
         for axis in range(len(leading)):
             if labels.shape in (shape[:axis] + shape[axis + 1 :], (*shape[:axis], 1, *shape[axis + 1 :])):
                 hint = (
@@ -96,11 +100,11 @@ def _are_names(labels: np.ndarray, names: Sequence[str] | None, ignore_label: An
 
 def numbers_from_text(labels: np.ndarray, names: Sequence[str] | None) -> np.ndarray:
     """A file's labels are text. Unless they name classes, they are numbers or truth values."""
-    distinct, inverse = np.unique(labels, return_inverse=True)
+    texts = labels.ravel().tolist()  # A dictionary finds them several times faster than sorting would.
     with contextlib.suppress(ValueError):
-        values = np.array([float(_TRUTH.get(text.casefold(), text)) for text in distinct.tolist()])
-        if not any(positions(names or (), [text]) for text in distinct.tolist()):
-            return values[inverse].reshape(labels.shape)
+        values = {text: float(_TRUTH.get(text.casefold(), text)) for text in set(texts)}
+        if not any(positions(names or (), [text]) for text in values):
+            return np.fromiter(map(values.get, texts), np.float64).reshape(labels.shape)
     return labels
 
 
@@ -143,6 +147,15 @@ def class_indices(
     return _check_indices(flat, num_classes, ignore_label, scores_name)
 
 
+def class_of(label: Any, class_names: tuple[str, ...] | None) -> int | None:
+    """The index of one label from a file, or None if it is no class. Without names, the classes are 0 and 1."""
+    with contextlib.suppress(InputError):
+        labels = numbers_from_text(text_array([as_text(label)]), class_names)
+        if (index := class_indices(labels, (1,), len(class_names or "01"), class_names, None, "scores")[0]) >= 0:
+            return int(index)
+    return None
+
+
 def optional_class_indices(
     labels: Any, leading: tuple[int, ...], num_classes: int, class_names: tuple[str, ...] | None, *rest: Any
 ) -> np.ndarray:
@@ -170,7 +183,8 @@ def label_matrix(
     """The 0 or 1 of each row and label of a multi-label task, with -1 for a cell that is not known."""
     matrix = as_array(labels, "labels")
     if matrix.shape != shape:
-        raise InputError(f"with multilabel=True, labels must be a matrix of 0 and 1 shaped {shape}, not {matrix.shape}")
+        hint = f". {LISTS_OF_LABELS}" if matrix.shape[:1] == shape[:1] else ""
+        raise InputError(f"multi-label labels must be a matrix of 0 and 1 shaped {shape}, not {matrix.shape}{hint}")
     if is_frame(labels):
         matrix = matrix[:, class_order(frame_names(labels), class_names, may_rename=True) or slice(None)]
     matrix = matrix.reshape(-1, shape[-1])
@@ -186,6 +200,6 @@ def label_matrix(
         row, column = np.argwhere(bad)[0]
         raise InputError(
             f"with multilabel=True, labels must be 0 or 1, but row {row} has {matrix[row, column]}; if that marks a "
-            "cell that is not known, give it as ignore_label (--ignore-label)"
+            f"cell that is not known, give it as ignore_label (--ignore-label). {LISTS_OF_LABELS}"
         )
     return np.where(is_unknown, np.int32(-1), is_one.astype(np.int32))

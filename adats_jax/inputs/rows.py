@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError, check_whole_number, warn
-from adats_jax.inputs.arrays import as_array, as_numbers, is_traced
-from adats_jax.inputs.classes import class_order, is_first_class, warn_if_unmatched
+from adats_jax.inputs.arrays import ONE_ARRAY_A_LABEL, as_array, as_numbers, is_one_array_a_label, is_traced
+from adats_jax.inputs.classes import class_order, classes_in_name, warn_if_unmatched
 from adats_jax.inputs.columns import Columns, feature_matrix, frame_columns, frame_names, is_frame, untyped_columns
 from adats_jax.inputs.schema import Schema
 from adats_jax.runtime.chunks import chunk_slices
@@ -17,6 +17,10 @@ from adats_jax.runtime.records import namespace
 _SUM_TOLERANCE = 0.02  # Room for half precision.
 _ROWS_TO_TELL = 10  # A few logits can look like probabilities by chance.
 _HALF_EXPONENT = 0x7C00  # These bits are all set in infinity and NaN alone.
+_ONE_VS_REST = (
+    "are they one-vs-rest scores, each class against the rest? If a row may have several labels, give "
+    "multilabel=True (--multilabel), and otherwise divide each row by its sum"
+)
 _SAMPLE_VALUES = 2**20  # Bounds the time spent on telling logits from probabilities.
 
 
@@ -113,11 +117,10 @@ class UncheckedRows:
         self._refuse(outside, part, f"{self.name} lie outside 0 to 1 (are they logits, or percentages?)")
         if self.is_paired:
             return self.paired(np.maximum(1 - values, 0), values)
-        self._refuse(
-            ~_sum_to_one(values),
-            part,
-            f"{self.name} do not sum to 1 (is a class missing? For just the top few, see from_top_logprobs)",
-        )
+        if (is_off := ~_sum_to_one(values)).any():
+            total = values[np.argmax(is_off)].sum()
+            missing = "is a class missing? For just the top few, see from_top_logprobs. Or " * bool(total < 1)
+            self._refuse(is_off, part, f"{self.name} do not sum to 1, but to {total:.3g} ({missing}{_ONE_VS_REST})")
         return values
 
     def logits(self, part: Any) -> np.ndarray:
@@ -214,6 +217,8 @@ def arrange(
     if (logits is None) == (probabilities is None):
         raise InputError(f"give either {prefix}logits or {prefix}probabilities=, and not both")
     name = prefix + ("probabilities" if logits is None else "logits")
+    if multilabel and is_one_array_a_label(probabilities):
+        raise InputError(f"{name} are {ONE_ARRAY_A_LABEL}")
     scores = as_numbers(probabilities if logits is None else logits, name)
     features = None if features is None else as_numbers(features, f"{prefix}features")
     if (class_axis := _class_axis(scores.shape, class_axis, usual_axis, num_classes)) is not None:
@@ -266,9 +271,14 @@ def in_class_order(rows: UncheckedRows, found: tuple[str, ...] | None, schema: S
         return rows
     if len(found) == 1 and not rows.multilabel:
         # pandas calls an unnamed column 0, which says nothing about its class.
-        name = found[0] if found[0] in (schema.class_names or ()) else found[0].split("_", 1)[-1]
-        is_first = found[0] != "0" and is_first_class(name, schema.class_names)
-        return dataclasses.replace(rows, is_of_class_zero=is_first)
+        classes = [] if found[0] == "0" else classes_in_name(found[0], schema.class_names)
+        if len(classes) > 1:
+            first, second = (schema.class_names or "01")[:2]
+            raise InputError(
+                f"the column {found[0]} may be the score of class {first} or of class {second}; name it "
+                f"score_{first} or score_{second}"
+            )
+        return dataclasses.replace(rows, is_of_class_zero=classes == [0])
     order = class_order(found, schema.score_names, schema.class_names, may_rename=True)
     return rows if order is None else dataclasses.replace(rows, scores=rows.scores[:, order])
 

@@ -4,8 +4,8 @@ import dataclasses
 
 Categories = tuple[str, ...] | None
 SCORE_ROLES = ("logits", "probabilities")
-REMEMBERED_ROLES = (*SCORE_ROLES, "labels", "features")
-# Roles, such as "probabilities", and their columns or arrays.
+REMEMBERED_ROLES = (*SCORE_ROLES, "labels", "features", "predicted", "probability_of")
+# Roles, such as "probabilities", and their columns or arrays. For "probability_of" it is a class.
 SourceNames = tuple[tuple[str, str | tuple[str, ...]], ...]
 
 

@@ -1,7 +1,7 @@
 """The top few log-probabilities that a language model's API gives, as a logit for each option."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,14 @@ import numpy as np
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.classes import check_class_names
-from adats_jax.inputs.names import as_text, folded, listing
+from adats_jax.inputs.named_values import Pairs, named_values
+from adats_jax.inputs.names import folded, listing
 
 _AROUND_A_TOKEN = " \t\r\nĠ▁"  # The last two are how tokenisers write a leading space.
 _PUNCTUATION = "()[].:*\"'"
-_NOT_LISTED = -9999.0  # What OpenAI's API gives in place of a very small log-probability.
+_PLACEHOLDER = -9999.0  # What OpenAI's API and vLLM give in place of a very small log-probability.
+_VERY_UNLIKELY = math.log(1e-12)  # What that is read as. Unlike -inf, a label may still have it.
 _SUM_TOLERANCE = 0.05  # Room for log-probabilities in half precision.
-_LARGEST = 1e38  # Of float32. JSON may hold a whole number that no float does.
 _LEAST_ANSWER = 0.01  # With less of the mass, the model has refused, or begun a sentence.
 _ROWS_AN_OPTION = 20  # Fewer rows may miss an option by chance.
 _ROUNDING = 1e-6  # A smaller leftover is lost in the rounding of the listed ones.
@@ -56,25 +57,6 @@ def with_columns(array: np.ndarray, columns: tuple[str, ...]) -> NamedColumns:
     return named
 
 
-def named_values(row: Any, name_key: str, value_key: str) -> Iterator[tuple[str, float]]:
-    """From a mapping, or from a list of pairs or records, such as {"token": "A", "logprob": -0.1}."""
-    if isinstance(row, str | bytes) or not isinstance(row, Iterable):
-        raise InputError(f"must be a dictionary, or a list of records with a {name_key} and a {value_key}")
-    for entry in row.items() if isinstance(row, Mapping) else row:
-        if isinstance(entry, list | tuple) and len(entry) == 2:
-            name, value = entry
-        else:
-            fields = entry if isinstance(entry, Mapping) else getattr(entry, "__dict__", {})
-            if not fields.keys() >= {name_key, value_key}:
-                raise InputError(f"has an entry with no {name_key} and {value_key}")
-            name, value = fields[name_key], fields[value_key]
-        if value is None:  # Parquet gives every row the keys of all rows.
-            continue
-        if not isinstance(value, int | float | np.number) or isinstance(value, bool) or value != value:
-            raise InputError(f"has {value!r:.40} for {name!r:.40}, which is not a number")
-        yield as_text(name), float(max(-_LARGEST, min(_LARGEST, value)))  # type: ignore[type-var]
-
-
 class _Spellings:
     """Finds a token's option by ever looser spellings. One that two options would share is not used."""
 
@@ -96,20 +78,32 @@ class _Spellings:
         return self._found[token]
 
 
+def _at_the_answer(row: Any, spellings: _Spellings) -> Pairs:
+    """The alternatives at the first token, unless the likeliest is no option and that of one later token is."""
+    steps = named_values(row)
+    if not (steps and steps[0]):
+        raise InputError("lists no token; was the model asked for its top log-probabilities?")
+    likeliest = (max(step, key=lambda pair: pair[1], default=("", 0))[0] for step in steps)
+    answers = [place for place, token in enumerate(likeliest) if spellings.option_of(token) is not None]
+    if len(answers) > 1 and answers[0] > 0:
+        raise InputError(f"may answer in token {answers[0]} or in token {answers[1]}; give that token's entry alone")
+    return steps[answers[0] if answers else 0]
+
+
 def _row_logits(row: Any, spellings: _Spellings, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Also which options it lists."""
-    listed = [(token, value) for token, value in named_values(row, "token", "logprob") if value > _NOT_LISTED]
-    if not listed:
-        raise InputError("lists no token")
-    total, logits = sum(math.exp(min(value, 1)) for _, value in listed), np.full(count, -np.inf)
+    listed = _at_the_answer(row, spellings)
+    least = min((value for _, value in listed if value > _PLACEHOLDER), default=0)
+    total = sum(math.exp(min(value, 1)) for _, value in listed)
+    logits = np.full(count, -np.inf)
     if total > 1 + _SUM_TOLERANCE:
         raise InputError("has values whose exponentials add up to over 1; give log-probabilities")
     for token, value in listed:
         if (option := spellings.option_of(token)) is not None:
-            logits[option] = np.logaddexp(logits[option], value)
+            logits[option] = np.logaddexp(logits[option], max(value, min(least, _VERY_UNLIKELY)))
     is_missing = np.isinf(logits)
     even_share = math.log(max(1 - total, _ROUNDING) / max(1, is_missing.sum()))
-    logits[is_missing] = min(even_share, *(value for _, value in listed))
+    logits[is_missing] = min(even_share, least)
     return logits, ~is_missing
 
 
@@ -143,8 +137,8 @@ def from_top_logprobs(rows: Iterable[object], options: Values) -> dict[str, np.n
     spread evenly over the options that are missing, but none gets more than the least likely listed token.
 
     Args:
-        rows: for each row, a dictionary from a token to its log-probability, or a list of records with `token` and
-            `logprob`. Tokens that are no option only use up mass.
+        rows: for each row, a dictionary from a token to its log-probability, or the log-probabilities as OpenAI,
+            Ollama, Gemini or vLLM give them. Tokens that are no option only use up mass.
         options: the answers, each of which the model writes as one token.
 
     Returns:

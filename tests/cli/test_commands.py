@@ -129,7 +129,7 @@ def frame(rows):
 
 @pytest.mark.parametrize("name", ["out.parquet", "out.csv", "out.npz"])
 def test_apply_reads_standard_input_and_writes_decisions_and_kept_columns(adats, monkeypatch, name):
-    monkeypatch.setattr("adats_jax.files.text._BLOCK_CHARACTERS", 20_000)
+    monkeypatch.setattr("adats_jax.files.table_source._PIECE_BYTES", 20_000)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(frame(TEST).to_csv().encode())))
     flags = ["--keep", "id", "--coverage", "0.9", "--accuracy", "0.85", "--novelty"]
     assert adats("apply", "model.adats", "-", "-o", name, *flags)[0] == 0

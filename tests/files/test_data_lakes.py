@@ -55,6 +55,25 @@ def test_a_folder_as_spark_writes_it_is_one_table_in_the_order_of_its_parts(tmp_
         Reader().outputs("lake")
 
 
+def test_linked_partitions_and_escaped_keys_are_read_as_arrow_reads_them(tmp_path):
+    for folder, rows in (("lake/my%20key=a%2Fb", TABLE[:100]), ("elsewhere", TABLE[100:])):
+        (tmp_path / folder).mkdir(parents=True)
+        rows.to_parquet(f"{folder}/part.parquet")
+    (link := tmp_path / "lake/my%20key=c").symlink_to("../elsewhere")
+    (tmp_path / "lake/README.md").write_text("Scores")
+    read = assert_is_the_table("lake", Reader(Names(by="my key")))
+    assert read.segment_names == ("a/b", "c") and read.segments.tolist() == [0] * 100 + [1] * 140
+    for target, message in (("../gone", "a link to nothing"), ("my%20key=a%2Fb", "count twice")):
+        link.unlink()
+        link.symlink_to(target)
+        with pytest.raises(adats_jax.InputError, match=message):
+            Reader().outputs("lake")
+    link.unlink()
+    (tmp_path / "lake/my%20key=a%2Fb/000001_0").write_bytes(b"")
+    with pytest.raises(adats_jax.InputError, match="000001_0.*not valid Parquet"):
+        Reader().outputs("lake")
+
+
 def test_a_folder_that_polars_split_by_label_is_applied_but_never_written_into(adats):
     pl.from_pandas(TABLE).write_parquet("lake", partition_by="label")
     assert adats("fit", "lake", "-o", "m.adats", "--method", "temperature")[0] == 0
@@ -138,15 +157,6 @@ def test_a_calibrator_goes_through_a_file_object_and_an_orbax_checkpoint(tmp_pat
         fitted("adats").save(text)
     with pytest.raises(adats_jax.InputError, match="not a calibrator"):
         adats_jax.load(buffer)
-
-
-@pytest.mark.parametrize("names", [["predicted_probability"], ["prob"], ["confidence", "pred_prob"]])
-def test_the_probability_of_the_predicted_class_is_not_taken_for_that_of_class_one(names, adats):
-    predicted, confidence = 1 * (TRUTH > 0), expit(2 * np.abs(TRUTH))
-    pd.DataFrame({"label": TABLE["label"], "pred_label": predicted, **dict.fromkeys(names, confidence)}).to_csv("a.csv")
-    scores = json.loads(adats("evaluate", "a.csv", "--json")[1])
-    assert scores["accuracy"] == pytest.approx(np.mean(predicted == TABLE["label"]))
-    assert_is_the_table(TABLE.rename(columns={"prob": names[-1]}).assign(pred_label=1 * (TRUTH > -0.5)))
 
 
 def test_a_stray_quote_does_not_swallow_rows(tmp_path):

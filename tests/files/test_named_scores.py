@@ -36,7 +36,7 @@ def test_spellings_of_an_option_add_up_and_the_leftover_is_spread():
     records = [{"token": token, "logprob": value, "bytes": [1]} for token, value in logs.items()]
     for row in (logs, records, [types.SimpleNamespace(**one) for one in records], list(logs.items())):
         assert spread(row) == pytest.approx([0.6, 0.2, 0.05, 0.05])
-    assert spread({"A": np.log(0.3), "B": np.log(0.01), "C": -9999.0}) == pytest.approx([0.3, 0.01, 0.01, 0.01])
+    assert spread({"A": np.log(0.3), "B": np.log(0.01), "C": -9999.0}) == pytest.approx([0.3, 0.01, 0, 0.01], abs=1e-7)
     assert spread({"a": np.log(0.7), " A": np.log(0.2)}, "aA") == pytest.approx([0.7, 0.2])
 
 

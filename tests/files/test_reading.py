@@ -1,5 +1,6 @@
 import gzip
 import io
+import json
 import pickle
 import zipfile
 
@@ -13,8 +14,7 @@ from hypothesis import strategies as st
 
 from adats_jax import InputError
 from adats_jax.files.cache import write_cache, write_npy_header
-from adats_jax.files.loading import Reader, read_predictions
-from adats_jax.files.opening import open_outputs
+from adats_jax.files.loading import Reader
 from adats_jax.files.roles import Names
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.schema import Schema
@@ -69,6 +69,8 @@ ORDINARY = {
     "quoted commas.csv": FRAME.to_csv(decimal=",", index=False),
     "mark.csv": CSV.encode("utf-8-sig"),
     "excel unicode.txt": FRAME.to_csv(sep="\t", lineterminator="\r\n").encode("utf-16"),
+    "no mark.txt": FRAME.to_csv(sep="\t").encode("utf-16-le"),
+    "late accent.csv": FRAME.assign(text=["x" * 10**4] * 29 + ["café"]).to_csv().strip().encode("cp1252"),
     "windows title.csv": ("Résultats; logits\n" + CSV).encode("cp1252"),
     "title.csv": "Logits,,\nrun 3, label, 2024\n\n" + CSV,
     "sep.csv": "sep=;\n" + FRAME.to_csv(sep=";"),
@@ -80,6 +82,8 @@ ORDINARY = {
     "minus.csv": CSV.replace(",-", ",−"),
     "savetxt.csv": saved(np.savetxt, FRAME.to_numpy(), delimiter=",", header=HEADER.strip()),
     "ragged.csv": HEADER + FIRST.replace("\n", ",,\n") + "# a note\n" + "".join(REST),
+    "trailing commas.csv": HEADER + (FIRST + "".join(REST)).replace("\n", ",\n"),
+    "quoted names.csv": FRAME.assign(**{"a note,\nin two lines": "x"}).to_csv(quoting=1),
     "long cell.csv": FRAME.assign(text='"a",\n' * 30_000).to_csv(),
     "plain.parquet": saved(FRAME.to_parquet),
     "plain.feather": saved(FRAME.to_feather),
@@ -115,6 +119,8 @@ UNUSABLE = {
     "array.json": (FRAME.to_json(orient="records"), "JSON array"),
     "data.h5": (b"\x89HDF\r\n\x1a\n" + bytes(50), "HDF5"),
     "doubt.csv": ("label,prob_1,prob_2,prob_3\n1,.8,.1,.1\n2,.1,.8,.1\n", "could count the columns from 0"),
+    "no header.csv": (FRAME.to_csv(header=False, index=False), "no header"),
+    "two encodings.csv": (("é" + FRAME.assign(text="x" * 10**4).to_csv()).encode() + b"\xe9,", "save it as UTF-8"),
     "hole.csv": (FRAME.replace(LOGITS[4, 1], np.nan).to_csv(), "line 6: the cell in column logit_1 is empty"),
     "word.csv": (CSV.replace(str(LOGITS[4, 1]), "n/a"), "line 6: .* 'n/a', which is not a number"),
     "two marks.csv": (CSV.replace(str(LOGITS[4, 1]), '"1,234"'), "line 6: .* ambiguous"),
@@ -145,8 +151,8 @@ def test_an_unusable_file_says_why(name, tmp_path):
 )
 def test_chunks_join_up_to_the_whole(name, tmp_path, monkeypatch):
     monkeypatch.setattr("adats_jax.files.array_source._CHUNK_VALUES", 100)
-    monkeypatch.setattr("adats_jax.files.text._BLOCK_CHARACTERS", 1000)
-    chunks = list(open_outputs(write(tmp_path, name, ORDINARY[name])).chunks("logits", "features"))
+    monkeypatch.setattr("adats_jax.files.table_source._PIECE_BYTES", 1000)
+    chunks = list(Reader().open(write(tmp_path, name, ORDINARY[name])).pieces(["logits", "features"]))
     assert len(chunks) > 3
     np.testing.assert_allclose(
         np.concatenate([getattr(chunk["features"], "numbers", chunk["features"]) for chunk in chunks]),
@@ -200,18 +206,19 @@ def test_named_columns_give_the_classes_and_are_put_in_the_wanted_order(tmp_path
         Reader(class_names=tuple("abcd")).outputs(tmp_path / "a.csv")
 
 
-def test_an_accent_matches_however_it_is_encoded(tmp_path):
+def test_an_accent_matches_however_it_is_encoded(tmp_path, adats):
     whole, apart = "caf\u00e9", "cafe\u0301"
     path = write(tmp_path, "a.csv", f"label,logit_tea,logit_{whole}\n{apart},0,1\ntea,2,0\n")
     assert Reader().outputs(path).labels.tolist() == [1, 0]
     assert Reader(class_names=(apart, "tea")).outputs(path).logits.argmax(axis=1).tolist() == [0, 1]
     path = write(tmp_path, "b.csv", f"true_label,pred_label,confidence\n{apart},{whole},0.9\ntea,{whole},0.6\n")
-    assert read_predictions(open_outputs(path), -100)[1].tolist() == [True, False]
+    assert json.loads(adats("evaluate", path, "--json")[1])["accuracy"] == 0.5
 
 
-def test_predictions_that_lack_a_column_say_which_are_needed(tmp_path):
-    with pytest.raises(InputError, match="nor all of true_label, pred_label and confidence"):
-        Reader().outputs(write(tmp_path, "a.csv", "pred_label,confidence\n1,0.9\n"))
+def test_a_line_is_named_after_cells_of_several_lines_and_many_rows(tmp_path):
+    text = 'label,logit,note\n0,1,"a\nb"\n\n' + "0,1,c\n" * 120_000 + "1,n/a,d\n"
+    with pytest.raises(InputError, match="line 120005: .* logit"):
+        Reader().outputs(write(tmp_path, "a.csv", text))
 
 
 @pytest.mark.parametrize(

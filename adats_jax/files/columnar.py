@@ -1,0 +1,114 @@
+"""Parquet, as one file or a folder of parts, and Feather."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.parquet
+
+from adats_jax.errors import InputError
+from adats_jax.files.matching import natural_order
+from adats_jax.files.source import naming
+from adats_jax.files.table import Table, reporting_damage
+
+# Their logs say which parts are current, so reading all the parts would count some rows twice.
+_TABLE_FORMATS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
+_NOTES = (".txt", ".md", ".json", ".yaml", ".yml", ".crc", ".log")  # Any other file in a folder must be Parquet.
+
+
+def find_parts(folder: Path) -> dict[Path, dict[str, Any]]:
+    """Each part, with the values that folders such as day=2026-03-01 give it. Part 2 comes before part 10."""
+    for pattern, kind in _TABLE_FORMATS.items():
+        if any(folder.glob(pattern)):
+            raise InputError(f"this is {kind} table, whose folder may hold stale parts; write it out as plain Parquet")
+    options = pyarrow.dataset.FileSystemFactoryOptions(partitioning=pyarrow.dataset.HivePartitioning.discover())
+    with reporting_damage("Parquet"):
+        selector = pa.fs.FileSelector(str(folder.resolve()), recursive=True)
+        factory = pyarrow.dataset.FileSystemDatasetFactory(
+            pa.fs.LocalFileSystem(), selector, pyarrow.dataset.ParquetFileFormat(), options
+        )
+        parts = factory.finish(factory.inspect(fragments=0)).get_fragments()
+    keys = {Path(part.path): pyarrow.dataset.get_partition_keys(part.partition_expression) for part in parts}
+    paths = sorted((path for path in keys if path.suffix not in _NOTES), key=lambda path: natural_order(str(path)))
+    if not paths:
+        raise InputError("the folder holds neither .npy files nor Parquet parts")
+    real = {path.resolve(): path for path in paths}
+    for path in (path for path in paths if real[path.resolve()] != path):
+        raise InputError(f"links lead twice to the part {path.resolve()}, so its rows would count twice")
+    # Arrow passes over a link that leads nowhere.
+    for place in {parent for path in paths for parent in path.parents if parent.is_relative_to(folder.resolve())}:
+        for link in (one for one in place.iterdir() if not one.exists() and one.name[0] not in "._"):
+            raise InputError(f"{link} is a link to nothing, so its rows would be missing")
+    return {path: keys[path] for path in paths}
+
+
+class Parquet(Table):
+    """Parts are read one by one: a dataset's own scan holds several times the memory, and needs one schema."""
+
+    kind = "Parquet"
+
+    def __init__(self, parts: dict[Path, dict[str, Any]]) -> None:
+        self._parts = parts
+        self.header = []
+        for file, keys in self._files():
+            known = set(self.header)
+            self.header += [name for name in file.schema_arrow.names if name not in known]
+            self.header += [key for key in keys if key not in self.header]
+
+    def _files(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+        for path, keys in self._parts.items():
+            with naming(path), reporting_damage(self.kind):
+                file = pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**16)
+            yield file, keys
+
+    def declared_bytes(self, names: list[str]) -> int:
+        wanted = set(names)
+        total = 0
+        for footer in (file.metadata for file, _ in self._files()):
+            groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+            for index, column in enumerate(map(footer.schema.column, range(footer.num_columns))):
+                if column.path in wanted or column.path.split(".")[0] in wanted:
+                    values = sum(group.column(index).num_values for group in groups)
+                    total += max(values, footer.num_rows) * (4 if column.physical_type == "FLOAT" else 8)
+        return total
+
+    def batches(self, names: list[str], size: int) -> Iterator[Any]:
+        for file, keys in self._files():
+            held = set(file.schema_arrow.names)
+            columns = [name for name in names if name in held] or file.schema_arrow.names[:1]
+            rows = 0
+            first = next(file.iter_batches(1, columns=columns), None) if file.metadata.num_rows else None
+            for batch in file.iter_batches(max(1, size // max(8, first.nbytes)), columns=columns) if first else ():
+                for key in keys.keys() - held:
+                    batch = batch.append_column(key, pa.repeat(keys[key], len(batch)))
+                rows += len(batch)
+                yield batch
+            if rows != file.metadata.num_rows:
+                raise InputError("the file is not valid Parquet: it lacks rows that its footer declares")
+
+
+class Feather(Table):
+    kind = "Feather"
+
+    def __init__(self, path: Path, is_stream: bool) -> None:
+        self._path = path
+        self._is_stream = is_stream
+        with reporting_damage(self.kind):
+            self.header = self._open([]).schema.names
+
+    def _open(self, fields: list[int]) -> Any:
+        opener = pa.ipc.open_stream if self._is_stream else pa.ipc.open_file
+        return opener(pa.memory_map(str(self._path)), options=pa.ipc.IpcReadOptions(included_fields=fields))
+
+    def declared_bytes(self, names: list[str]) -> int:
+        with reporting_damage(self.kind):
+            rows = 0 if self._is_stream else pyarrow.dataset.dataset(self._path, format="ipc").count_rows()
+        return 4 * len(names) * rows
+
+    def batches(self, names: list[str], size: int) -> Iterator[Any]:
+        file = self._open(list(map(self.header.index, names)))
+        for batch in file if self._is_stream else map(file.get_batch, range(file.num_record_batches)):
+            batch.validate(full=True)  # Feather's arrays are used as they lie, so damage could point anywhere.
+            yield batch

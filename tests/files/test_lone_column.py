@@ -1,0 +1,151 @@
+"""One score a row may be of class 1, of class 0, or of the predicted class."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit, logit
+
+import adats_jax
+from tests.files.five_rows import CONFIDENCE, LABELS, NAMES, PREDICTED, SAID, assert_known_scores, save
+
+OF_0, OF_1 = SAID.T
+TOLD = {
+    "confidence": ({"true_label": LABELS, "predicted_class": PREDICTED, "probability": CONFIDENCE}, ""),
+    "confidence of names": ({"truth": NAMES[LABELS], "Prediction": NAMES[PREDICTED], "prob": CONFIDENCE}, ""),
+    "confidence of truth values": ({"y": LABELS > 0, "y_pred": PREDICTED * 1.0, "y_prob": CONFIDENCE}, ""),
+    "confidence of classes from 1": ({"y": LABELS + 1, "pred": PREDICTED + 1, "prob": CONFIDENCE}, ""),
+    "flagged confidence": ({"y": LABELS, "pred": PREDICTED, "score": CONFIDENCE}, "--probabilities score"),
+    "PyCaret": ({"y": LABELS, "prediction_label": PREDICTED, "prediction_score": CONFIDENCE}, ""),
+    "PyCaret, flagged": (
+        {"Purchase": NAMES[LABELS], "prediction_label": NAMES[PREDICTED], "prediction_score": CONFIDENCE},
+        "--labels Purchase --probabilities prediction_score",
+    ),
+    "PyCaret 2": ({"y": LABELS, "Label": PREDICTED, "Score": CONFIDENCE}, "--predicted Label --probabilities Score"),
+    "class 1 beside its prediction": ({"y": LABELS, "pred": PREDICTED, "prob": OF_1}, ""),
+    "class 1 under the wrong name": ({"y": LABELS, "pred": PREDICTED, "confidence": OF_1}, ""),
+    "class 1 with a moved threshold": ({"y": LABELS, "pred": 1 * (OF_1 > 0.2), "prob": OF_1}, ""),
+    "class 1 beside a copy": ({"y": LABELS, "y_pred": OF_1, "prob": OF_1}, ""),
+    "class 1 beside bands": ({"y": LABELS, "pred": ["low", "high", "mid", "high", "low"], "prob": OF_1}, ""),
+    "class 0 by its prediction": ({"y": LABELS, "pred": PREDICTED, "prob": OF_0}, ""),
+    "a logit of class 0 by its prediction": ({"y": LABELS, "pred": PREDICTED, "logit": logit(OF_0)}, ""),
+    "class 0 by its name": ({"prob_good": OF_0, "y": LABELS}, "--probabilities prob_good --class-names good,poor"),
+    "class 0 by the labels": ({"prob_good": OF_0, "y": NAMES[LABELS]}, "--probabilities prob_good"),
+    "class 0 before the word": ({"Good Score": OF_0, "y": NAMES[LABELS]}, "--probabilities 'good score'"),
+    "class 0 as no": ({"p_no": OF_0, "y": LABELS}, "--probabilities p_no"),
+    "class 0 as p0": ({"p0": OF_0, "p1": OF_1, "y": LABELS}, "--probabilities p0"),
+    "class 0 by a flag": ({"risk": OF_0, "y": LABELS}, "--probabilities risk --probability-of 0"),
+    "the longer name": ({"prob_not_ok": OF_1, "y": LABELS}, "--probabilities prob_not_ok --class-names ok,not_ok"),
+    "the first of 1 and 2": ({".pred_1": OF_0, "y": LABELS + 1}, "--probabilities .pred_1"),
+    "the second of -1 and 1": ({"prob_1": OF_1, "y": 2 * LABELS - 1}, "--probabilities prob_1"),
+    "a flag against the name": ({"prob_0": OF_1, "y": LABELS}, "--probabilities prob_0 --probability-of 1"),
+}
+HIGH = np.array([0.55, 0.95, 0.6, 0.9, 0.7])
+OPEN = {
+    "a high threshold, or confidence": ({"y": LABELS, "pred": PREDICTED, "prob": HIGH}, ""),
+    "only one class is predicted": ({"y": LABELS, "pred": 0 * PREDICTED, "prob": HIGH}, ""),
+    "an unknown name for the prediction": ({"y": LABELS, "answer": PREDICTED, "prob": CONFIDENCE}, ""),
+    "the name against the data": ({"y": LABELS, "pred": PREDICTED, "prob_0": OF_1}, ""),
+    "classes with no order": ({"y": NAMES[LABELS], "prob": OF_1}, ""),
+    "a negation": ({"y": NAMES[LABELS], "prob_not_good": OF_1}, ""),
+    "a number that may count models": ({"y": LABELS, "model_0": OF_1}, "--probabilities model_0"),
+}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("case", TOLD)
+def test_a_name_the_data_or_a_flag_tells_what_it_is_of(case, suffix, adats, tmp_path):
+    columns, flags = TOLD[case]
+    assert_known_scores(adats("evaluate", save(columns, tmp_path / f"a.{suffix}"), "--json", *shlex.split(flags)))
+
+
+@pytest.mark.parametrize("case", ["confidence", "confidence of names", "class 0 by its prediction", "PyCaret"])
+def test_arrays_are_weighed_as_columns_are(case, adats, tmp_path):
+    assert_known_scores(adats("evaluate", save(TOLD[case][0], tmp_path / "a.npz"), "--json"))
+
+
+@pytest.mark.parametrize("case", OPEN)
+def test_what_is_left_open_is_refused_with_a_flag_for_each_reading(case, adats, tmp_path):
+    columns, flags = OPEN[case]
+    command = "evaluate", save(columns, tmp_path / "a.csv"), "--json", *shlex.split(flags)
+    status, _, errors = adats(*command)
+    choices = re.findall(r"\((--probability-of [^)]+)\)", errors)
+    assert status == 2 and len(choices) == 2
+    first, second = (json.loads(adats(*command, *shlex.split(choice))[1]) for choice in choices)
+    assert first["nll"] != pytest.approx(second["nll"])
+
+
+def test_the_summary_says_how_it_was_read(adats, tmp_path):
+    path = save(TOLD["confidence"][0], tmp_path / "a.csv")
+    account = "probabilities from probability, of each row's predicted class in predicted_class; labels from true_label"
+    for command in (("evaluate", path), ("fit", path, "-o", "m.adats", "--method", "temperature")):
+        assert account in " ".join(adats(*command, "--quiet")[1].split())
+
+
+@pytest.mark.parametrize("case", ["confidence of names", "class 0 by a flag", "class 0 by the labels", "PyCaret 2"])
+def test_a_calibrator_reads_later_rows_as_it_read_its_own(case, adats, tmp_path):
+    columns, flags = TOLD[case]
+    fit = "fit", save(columns, tmp_path / "a.csv"), "-o", "m.adats", "--method", "temperature"
+    assert adats(*fit, *shlex.split(flags))[0] == 0
+    expected = adats_jax.fit(probabilities=SAID, labels=LABELS, method="temperature").predict_proba(probabilities=SAID)
+    for row in (0, 1):  # One row alone proves nothing.
+        pd.DataFrame(columns)[row : row + 1].to_csv("later.csv")
+        assert adats("apply", "m.adats", "later.csv", "-o", "out.npy")[0] == 0
+        np.testing.assert_allclose(np.load("out.npy")[0], expected[row], atol=1e-5)
+
+
+@pytest.mark.parametrize("order", ["pred", "y", "prob"])
+def test_the_evidence_may_come_late_in_a_sorted_file(order, adats, tmp_path, monkeypatch):
+    monkeypatch.setattr("adats_jax.files.table_source._PIECE_BYTES", 5000)
+    rng = np.random.default_rng(0)
+    of_1 = expit(rng.normal(size=3000))
+    frame = pd.DataFrame({"y": 1 * (rng.random(3000) < of_1), "pred": 1 * (of_1 > 0.5)})
+    for scores in (of_1, 1 - of_1, np.maximum(of_1, 1 - of_1)):
+        frame.assign(prob=scores).sort_values(order, ascending=False).to_csv("a.csv")
+        nll = json.loads(adats("evaluate", "a.csv", "--json")[1])["nll"]
+        assert nll == pytest.approx(adats_jax.evaluate(of_1, frame["y"])["nll"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("labels", "predicted", "confidence"),
+    [
+        ([0, 1, 2, 2, 0], [0, 1, 0, 2, 0], [0.9, 0.4, 0.7, 0.6, 0.5]),
+        (list("abcca"), list("abaca"), CONFIDENCE),
+        ([0, 1, 2, 1, 0], PREDICTED, CONFIDENCE),  # No row is predicted to be of the third class.
+        (LABELS, [0, 1, 2, 1, 0], [0.45, 0.4, 0.7, 0.6, 0.9]),  # No row is of it.
+        (LABELS, [0, 1, 1, 1, 1], [0.91, 0.83, 0.29, 0.63, 0.3]),  # PyCaret with a probability_threshold of 0.2.
+    ],
+)
+def test_the_top_class_alone_is_scored_but_not_calibrated(labels, predicted, confidence, adats, tmp_path):
+    path = save({"label": labels, "predicted": predicted, "probability": confidence}, tmp_path / "a.csv")
+    scores = json.loads(adats("evaluate", path, "--json")[1])
+    assert scores["accuracy"] == pytest.approx(0.8) and "nll" not in scores
+    assert "only the confidence of each row's predicted class" in adats("fit", path, "-o", "m.adats")[2]
+
+
+@pytest.mark.parametrize(
+    ("columns", "flags", "message"),
+    [
+        ({"y": LABELS, "confidence": CONFIDENCE}, "", "name it with --predicted"),
+        ({"y": LABELS, "prob": OF_1}, "--probability-of cat", "must be predicted or one of 0, 1"),
+        ({"y": LABELS, "p0": OF_0, "p1": OF_1}, "--probability-of 1", "is for one score a row"),
+        ({"y": LABELS, "prob": OF_1}, "--predicted guess", "has no 'guess'"),
+    ],
+)
+def test_a_flag_that_cannot_be_followed_is_an_error(columns, flags, message, adats, tmp_path):
+    assert message in adats("evaluate", save(columns, tmp_path / "a.csv"), *flags.split())[2]
+
+
+def test_a_series_is_read_by_its_name_too():
+    for name, scores in ((".pred_good", OF_0), ("xgb_prob_good", OF_0), ("risk", OF_1)):
+        assert adats_jax.evaluate(pd.Series(scores, name=name), LABELS, class_names=NAMES)["accuracy"] == pytest.approx(0.8)
+    with pytest.raises(adats_jax.InputError, match="of class good or of class poor"):
+        adats_jax.evaluate(pd.Series(OF_0, name="not_poor"), LABELS, class_names=NAMES)
