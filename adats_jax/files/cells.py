@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from adats_jax.errors import InputError
 from adats_jax.files.literals import is_literal, parse_vector
 from adats_jax.files.numbers import decimal_mark, looks_numeric, parse_number
-from adats_jax.files.table import Table
+from adats_jax.files.table import Piece, Table
 from adats_jax.inputs.arrays import refuse_many_bytes, text_array
 from adats_jax.inputs.columns import (
     Columns,
@@ -48,22 +48,32 @@ def _is_number(cell: str) -> bool:
 @dataclasses.dataclass(frozen=True)
 class Cells:
     table: Table
-    columns: dict[int, Any]  # Arrow columns, by their place in the header.
-    locate: Callable[[int], str]
+    piece: Piece
+    positions: dict[int, int]  # From a column's place in the header to that in the piece.
     habits: Habits
     first_row: int
 
+    def __getitem__(self, place: int) -> Any:
+        return self.piece.table.column(self.positions[place])
+
     def error(self, row: Any, place: int, problem: object) -> InputError:
-        return InputError(f"{self.locate(int(row))}: the cell in column {self.table.header[place]} {problem}")
+        return InputError(f"{self.piece.locate(int(row))}: the cell in column {self.table.header[place]} {problem}")
 
     def _cast(self, places: Sequence[int]) -> np.ndarray | None:
-        """Columns of text in one call, if each cell is a plain number."""
-        if self.table.has_types or any(self.columns[place].type != pa.string() for place in places):
+        """All the columns in one call, if each cell is a plain number."""
+        columns = self.piece.table.select([self.positions[place] for place in places])
+        types = set(columns.schema.types)
+        if types <= {pa.float32(), pa.float64()}:
+            values = np.asarray(columns.combine_chunks().to_batches()[0].to_tensor(null_to_nan=True))
+            self.habits.mark = self.habits.mark or "."
+            # Arrow reads 1.234 as a fraction, which after a decimal comma it is not.
+            return None if self.habits.mark == "," and (values % 1).any() else values
+        if types != {pa.string()}:
             return None
-        cells = pa.chunked_array([chunk for place in places for chunk in self.columns[place].chunks])
+        cells = pa.chunked_array([chunk for column in columns.columns for chunk in column.chunks])
         if self.habits.mark is None:
-            marked = (chunk.filter(pc.match_substring_regex(chunk, r"^[^[]*[.,]")) for chunk in cells.chunks)
-            self.habits.mark = decimal_mark(cell.as_py() for chunk in marked for cell in chunk)
+            has_mark = pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ","))
+            self.habits.mark = decimal_mark(cell.as_py() for cell in cells.filter(has_mark))
         if self.habits.mark == ",":
             cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
         for tidy in (lambda text: text, pc.utf8_trim_whitespace):
@@ -83,10 +93,12 @@ class Cells:
         """Shaped (rows, 1), or (rows, width) if each cell is a vector. An empty cell is NaN."""
         if (plain := self._cast([place])) is not None:
             return plain
-        cells = self.columns[place]
+        cells = self[place]
         if pa.types.is_struct(cells.type) and cells.type.names == ["type", "size", "indices", "values"]:
             is_dense = pc.struct_field(cells, "indices").null_count == len(cells)
             cells = pc.struct_field(cells, "values") if is_dense else cells  # Spark's usual vector needs no Python.
+        if pa.types.is_floating(cells.type) and not self.table.has_types:  # `_cast` doubted its decimal mark.
+            cells = as_strings(cells)
         if not is_text(cells) and (is_vector(cells) or not is_structured(cells)):
             return column_numbers(cells, self.table.header[place])
         parse = functools.lru_cache(_CELLS_TO_JUDGE)(self._parse) if is_text(cells) else self._parse
@@ -113,7 +125,7 @@ class Cells:
         return values
 
     def _is_category(self, place: int) -> bool:
-        cells = self.columns[place]
+        cells = self[place]
         name = self.table.header[place]
         if self.table.has_types or not is_text(cells):
             return self.habits.is_category.setdefault(name, is_text(cells)) and not is_vector(cells)
@@ -127,19 +139,23 @@ class Cells:
 
     def features(self, places: Sequence[int]) -> Columns | np.ndarray:
         names = tuple(self.table.header[place] for place in places)
-        if not any(map(self.habits.is_category.get, names)) and (whole := self._cast(places)) is not None:
+        is_typed_text = self.table.has_types and is_text(self[places[0]])
+        if (
+            not (is_typed_text or any(map(self.habits.is_category.get, names)))
+            and (whole := self._cast(places)) is not None
+        ):
             self.habits.is_category.update(dict.fromkeys(names, False))
             with np.errstate(over="ignore"):
                 return Columns(names, whole.astype(np.float32, order="C"), {})
         return assemble(names, [self._text(one) if self._is_category(one) else self.column(one) for one in places])
 
     def _text(self, place: int) -> np.ndarray:
-        cells = self.columns[place]
+        cells = self[place]
         return column_text(cells if self.table.has_types else pc.utf8_trim(as_strings(cells), ' \t\u00a0"'))
 
     def names(self, place: int, missing: str | None = None, spell: Callable[[str], str] = str) -> np.ndarray:
         """One text a row. It may be empty only if `missing` says what that means."""
-        cells = self.columns[place]
+        cells = self[place]
         if is_structured(cells):
             name = self.table.header[place]
             raise InputError(f"the column {name} holds {describe_type(cells)}, but must have one value a row")

@@ -7,7 +7,7 @@ from adats_jax.files.source import Arrays, OutputsFile
 from adats_jax.inputs.arrays import is_text_array, text_array
 from adats_jax.inputs.classes import class_order, settle_names
 from adats_jax.inputs.labels import distinct_labels, numbers_from_text
-from adats_jax.inputs.names import counting_order, is_whole, listing, mismatch, positions
+from adats_jax.inputs.names import counting_order, is_whole, listing, mismatch, positions, without_prefix
 
 _Classes = tuple[str, ...]
 
@@ -44,12 +44,13 @@ def in_class_order(arrays: Arrays, file: OutputsFile, classes: _Classes | None, 
     if file.lone is not None:
         scores = file.lone.as_two_columns(arrays, file.score_role)
         classes = file.lone.classes
-    elif found is None or len(found) == 1 < scores[:1].size or (len(found) == 1 and not file.multilabel):
+    elif found is None or (len(found) == 1 and not (file.multilabel and scores.shape[-1] == 1)):  # One of vectors.
         found = None
     elif classes is None:
         is_plain = file.multilabel or found == tuple(map(str, range(len(found))))
         seen = set() if is_plain else distinct_labels(labels, len(scores), ignore_label)
-        classes = file.class_names or settle_names(found, seen)
+        is_prefixed = seen.isdisjoint(found) and not seen.isdisjoint(without_prefix(found))  # A flag listed them.
+        classes = file.class_names or settle_names(without_prefix(found) if is_prefixed else found, seen)
     elif len(found) != len(classes) or (file.class_names and positions(found, classes) is None):
         raise mismatch("classes", found, classes)
     elif (order := class_order(found, classes)) is not None:

@@ -44,6 +44,19 @@ def find_parts(folder: Path) -> dict[Path, dict[str, Any]]:
     return {path: keys[path] for path in paths}
 
 
+def _declared_bytes(footer: Any, names: set[str]) -> int:
+    groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+    total = 0
+    for index, column in enumerate(map(footer.schema.column, range(footer.num_columns))):
+        if column.path in names or column.path.split(".")[0] in names:
+            for group in groups:
+                values = max(group.column(index).num_values, group.num_rows)
+                is_text = column.physical_type == "BYTE_ARRAY"
+                total += values * (4 if column.physical_type == "FLOAT" else 8)
+                total += is_text * group.column(index).total_uncompressed_size
+    return total
+
+
 class Parquet(Table):
     """Parts are read one by one: a dataset's own scan holds several times the memory, and needs one schema."""
 
@@ -64,23 +77,15 @@ class Parquet(Table):
             yield file, keys
 
     def declared_bytes(self, names: list[str]) -> int:
-        wanted = set(names)
-        total = 0
-        for footer in (file.metadata for file, _ in self._files()):
-            groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
-            for index, column in enumerate(map(footer.schema.column, range(footer.num_columns))):
-                if column.path in wanted or column.path.split(".")[0] in wanted:
-                    values = sum(group.column(index).num_values for group in groups)
-                    total += max(values, footer.num_rows) * (4 if column.physical_type == "FLOAT" else 8)
-        return total
+        return sum(_declared_bytes(file.metadata, set(names)) for file, _ in self._files())
 
     def batches(self, names: list[str], size: int) -> Iterator[Any]:
         for file, keys in self._files():
             held = set(file.schema_arrow.names)
             columns = [name for name in names if name in held] or file.schema_arrow.names[:1]
             rows = 0
-            first = next(file.iter_batches(1, columns=columns), None) if file.metadata.num_rows else None
-            for batch in file.iter_batches(max(1, size // max(8, first.nbytes)), columns=columns) if first else ():
+            row_bytes = _declared_bytes(file.metadata, set(columns)) // max(1, file.metadata.num_rows)
+            for batch in file.iter_batches(max(1, size // max(8, row_bytes)), columns=columns):
                 for key in keys.keys() - held:
                     batch = batch.append_column(key, pa.repeat(keys[key], len(batch)))
                 rows += len(batch)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -10,13 +10,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from adats_jax.errors import InputError
-from adats_jax.files.numbers import is_fraction, looks_numeric
-from adats_jax.files.table import Piece, Table, reporting_damage
-from adats_jax.files.text import TextFile
+from adats_jax.files.numbers import looks_numeric
+from adats_jax.files.table import Piece, Request, Table, reporting_damage
+from adats_jax.files.text import Block, TextFile
 from adats_jax.inputs.arrays import refuse_many_columns
 from adats_jax.inputs.names import plain
 from adats_jax.runtime.prefetch import prefetched
 
+_THREADS = 2  # One block is parsed while the last is converted.
 _DELIMITERS = ",;\t|"
 _PADDING = ' \t\u00a0"'
 _HEADER_LINES = 59  # Room for any titles above the header.
@@ -29,10 +30,16 @@ class Row(NamedTuple):
     width: int
 
 
-def _parse(text: str, delimiter: str, width: int, places: Sequence[int], on_ragged: Any = None) -> Any:
-    """The columns at these places, as text."""
-    content = text.encode()
-    types = {str(place): pa.string() for place in places}
+def _parse(
+    content: bytes,
+    delimiter: str,
+    width: int,
+    places: Sequence[int],
+    numbers: Collection[int] = (),
+    on_ragged: Any = None,
+) -> Any:
+    """The columns at these places, as text unless they are among the `numbers`."""
+    types = {str(place): pa.float64() if place in numbers else pa.string() for place in places}
     return pyarrow.csv.read_csv(
         pa.py_buffer(content),
         pyarrow.csv.ReadOptions(
@@ -41,21 +48,21 @@ def _parse(text: str, delimiter: str, width: int, places: Sequence[int], on_ragg
         pyarrow.csv.ParseOptions(
             delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=width > 1, invalid_row_handler=on_ragged
         ),
-        pyarrow.csv.ConvertOptions(check_utf8=False, column_types=types, include_columns=list(types)),
+        pyarrow.csv.ConvertOptions(check_utf8=False, column_types=types, include_columns=list(types), null_values=[]),
     )
 
 
-def _rows(first_line: int, block: str, delimiter: str) -> Iterator[Row]:
+def _rows(block: Block, delimiter: str) -> Iterator[Row]:
     """Rows of any width, with their lines. Asked for one column, Arrow hands over each row that has more."""
     wide: dict[int, Any] = {}
-    table = _parse(block, delimiter, 1, [0], lambda row: wide.setdefault(row.number, row) and "skip")
+    table = _parse(block.content, delimiter, 1, [0], on_ragged=lambda row: wide.setdefault(row.number, row) and "skip")
     narrow = iter(table[0].to_pylist())
-    lines = block.split("\n")
+    lines = block.content.decode().split("\n")
     start = 0
     for number in range(1, len(wide) + len(table) + 1):
         text, width = (wide[number].text, wide[number].actual_columns) if number in wide else (next(narrow), 1)
         end = start + 1 + text.count("\n")
-        yield Row(first_line + start, "\n".join(lines[start:end]), width)
+        yield Row(block.first_line + start, "\n".join(lines[start:end]), width)
         start = end
 
 
@@ -65,12 +72,12 @@ def _find_header(sample: str, count_roles: Callable[[list[str]], int]) -> tuple[
     for delimiter in _DELIMITERS:
         if delimiter != "," and delimiter not in sample:
             continue
-        rows = [row for row in _rows(1, sample, delimiter) if row.text.strip(delimiter + _PADDING)]
+        rows = [row for row in _rows(Block(1, sample.encode()), delimiter) if row.text.strip(delimiter + _PADDING)]
         for row, below in zip(rows, [*rows[1:], *rows[-1:]], strict=True):
             cells = [cell.strip(_PADDING) for cell in row.text.split(delimiter)]
             words = [cell for cell in cells if cell and not looks_numeric(cell)]
             is_whole_row = not any(other in word for word in words for other in ";\t")
-            roles = count_roles(cells) if words or not any(map(is_fraction, cells)) else 0
+            roles = count_roles(cells)
             is_headless = not roles and any(map(looks_numeric, cells))
             rank = (is_whole_row * roles, row.width == below.width > 1, len(words), -row.line)
             ranks[row, delimiter, is_headless] = rank
@@ -90,21 +97,21 @@ class Delimited(Table):
     has_types = False
 
     def __init__(self, text: TextFile, count_roles: Callable[[list[str]], int]) -> None:
-        lines = next(text.blocks(_HEADER_CHARACTERS), (1, "\n"))[1].split("\n")
+        lines = text.start(_HEADER_CHARACTERS).split("\n")
         if "\0" in lines[0][:64]:
             raise InputError("the file is in no format that adats reads; save the arrays with numpy.savez")
         refuse_many_columns(1 + max(line.count(delimiter) for line in lines for delimiter in _DELIMITERS))
         with reporting_damage(self.kind):
             row, self._delimiter = _find_header("\n".join([*lines[:_HEADER_LINES], ""]), count_roles)
-            cells = _parse(f"{row.text}\n", self._delimiter, row.width, range(row.width)).columns
+            cells = _parse(f"{row.text}\n".encode(), self._delimiter, row.width, range(row.width)).columns
         if row.text.lstrip().startswith('{"'):
             raise InputError("this seems to be JSON Lines, with something else on its first line; delete that")
         if row.width == 1 and len(lines) > _HEADER_LINES and not count_roles([row.text]):
             raise InputError(f"there is no header within the limit of the first {_HEADER_LINES} lines")
         self._text = text
         self._header_row = row
-        self._header_cells = pa.array([cell[0].as_py().strip(_PADDING) for cell in cells])
-        self.header = [name.lstrip("# ") for name in self._header_cells.to_pylist()]  # numpy.savetxt writes a #.
+        self._header_cells = [cell[0].as_py().strip(_PADDING) for cell in cells]
+        self.header = [name.lstrip("# ") for name in self._header_cells]  # numpy.savetxt writes a #.
 
     def _refuse_a_stray_quote(self, row: Row) -> None:
         """In a file that was written without quoting, a cell that starts with a quote would swallow the next rows."""
@@ -116,13 +123,13 @@ class Delimited(Table):
                 "quoting, as pandas does"
             )
 
-    def _tidy(self, first_line: int, block: str) -> tuple[list[Row], list[int]]:
+    def _tidy(self, block: Block) -> tuple[list[Row], list[int]]:
         """The rows of data, each with as many cells as the header; and the lines of rows whose cells are all empty."""
         data, empty = [], []
         # A delimiter at the end of the header adds no column that rows must have.
         width = 1 + max((place for place, name in enumerate(self.header) if name), default=0)
         header = plain(self._header_row.text)
-        for row in _rows(first_line, block, self._delimiter):
+        for row in _rows(block, self._delimiter):
             text = row.text.rstrip(self._delimiter + " ")
             filled = row.width - row.text.count(self._delimiter, len(text))
             if not text.strip(self._delimiter + _PADDING):
@@ -139,33 +146,41 @@ class Delimited(Table):
                 data.append(row._replace(text=text + self._delimiter * (len(self.header) - filled)))
         return data, empty
 
-    def _read_block(self, places: Sequence[int], numbered: tuple[int, str]) -> tuple[Any, int, list[int]]:
-        """Its table, a line at or before its last row of data, and its empty rows."""
-        first_line, block = numbered
-        with contextlib.suppress(pa.ArrowInvalid):
-            table = _parse(block, self._delimiter, len(self.header), places)
-            # Most blocks need no tidying: no cell of a column is empty or its name again, and each line is a row.
-            odd = pa.array(["", self._header_cells[places[0]].as_py()])
-            is_regular = not pc.any(pc.is_in(pc.utf8_trim(table[0], _PADDING), odd)).as_py()
-            if is_regular and ('"' not in block or len(table) > block.count("\n", 0, -1)):
-                return table, first_line, []
-        data, empty = self._tidy(first_line, block)
+    def _is_regular(self, content: bytes, table: Any, place: int) -> bool:
+        """Whether each line is a row, and no cell of the first column is empty or its name again."""
+        if b'"' in content and len(table) <= content.count(b"\n", 0, -1):
+            return False
+        name = self._header_cells[place]
+        if table[0].type != pa.string():
+            return not looks_numeric(name)
+        return not pc.any(pc.is_in(pc.utf8_trim(table[0], _PADDING), pa.array(["", name]))).as_py()
+
+    def _read_block(self, request: Request, block: Block) -> tuple[Block, Any, int, list[int]]:
+        """The block, its table, a line at or before its last row of data, and its empty rows."""
+        parse = functools.partial(_parse, delimiter=self._delimiter, width=len(self.header), places=request.places)
+        # Most blocks hold plain numbers. Others have decimal commas or categories, and a few need tidying.
+        for numbers in [request.numbers, ()] if request.numbers else [()]:
+            with contextlib.suppress(pa.ArrowInvalid):
+                if self._is_regular(block.content, table := parse(block.content, numbers=numbers), request.places[0]):
+                    return block, table, block.first_line, []
+        data, empty = self._tidy(block)
         if not data:
-            return (), 0, empty
-        tidied = "".join(f"{row.text}\n" for row in data)
-        return _parse(tidied, self._delimiter, len(self.header), places), data[-1].line, empty
+            return block, (), 0, empty
+        return block, parse("".join(f"{row.text}\n" for row in data).encode()), data[-1].line, empty
 
-    def pieces(self, places: Sequence[int], size: int, aligned: bool) -> Iterator[Piece]:
-        def locate(numbered: tuple[int, str], row: int) -> str:
-            return f"line {self._tidy(*numbered)[0][row].line}"
+    def _locate(self, block: Block, row: int) -> str:
+        return f"line {self._tidy(block)[0][row].line}"
 
-        blocks = self._text.blocks(size, self._header_row.line + self._header_row.text.count("\n") + 1, quote='"')
+    def pieces(self, request: Request) -> Iterator[Piece]:
+        first_line = self._header_row.line + self._header_row.text.count("\n") + 1
+        blocks = self._text.blocks(request.size, first_line, quote='"')
         empty_rows: list[int] = []
         with reporting_damage(self.kind):
-            parsed = prefetched(lambda numbered: (numbered, *self._read_block(places, numbered)), blocks, threads=2)
-            for numbered, table, last_line, empty in parsed:
+            for block, table, last_line, empty in prefetched(
+                functools.partial(self._read_block, request), blocks, _THREADS, _THREADS
+            ):
                 empty_rows += empty[:1]
-                if aligned and empty_rows and empty_rows[0] < last_line:
+                if request.aligned and empty_rows and empty_rows[0] < last_line:
                     raise InputError(f"line {empty_rows[0]} has only empty cells; fill it in or delete it")
                 if len(table):
-                    yield Piece(table.columns, functools.partial(locate, numbered))
+                    yield Piece(table, functools.partial(self._locate, block))

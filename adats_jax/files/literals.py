@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import json
-import math
 import re
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from adats_jax.limits import MAX_COLUMNS
 
 _MAX_LITERAL = 2**20  # Of a cell in Python's notation, whose parser takes some hundred bytes for each character.
-_START = re.compile(r"\s*([\[{]|\(\d+, ?\[|[\w.]+\((\[|\w+[=,]))")
+_START = re.compile(r"\s*([\[{]|\([-\d.e]+,[ \[]|[\w.]+\((\[|\w+[=,]))")
 _NUMPY_SCALAR = re.compile(r"np\.(?:float|u?int)\d+\(([^()]*)\)")
 _ARRAY_TYPES = ("array", "Array", "tensor", "DenseVector", "np.str_")
 # A text or a closing bracket, and any space that stands for a comma after it, as in NumPy's arrays.
@@ -29,7 +28,7 @@ def _value(node: Any) -> Any:
             return float(node.id)
         case ast.UnaryOp(op=ast.USub()):
             return -_value(node.operand)
-        case ast.Call(args=[]):  # Such as Logprob(logprob=-0.1, rank=1, decoded_token='A').
+        case ast.Call(func=ast.Name(), args=[]):  # Such as Logprob(logprob=-0.1, rank=1, decoded_token='A').
             return {keyword.arg: _value(keyword.value) for keyword in node.keywords}
         case ast.Call(args=[content]) if ast.unparse(node.func) in _ARRAY_TYPES:
             return _value(content)
@@ -66,9 +65,8 @@ def parse_vector(cell: Any) -> np.ndarray:
             is_sparse = value.get("indices") is not None
             value = [value["size"], value["indices"], value["values"]] if is_sparse else value["values"]
         match value:
-            case [int(size), list(indices), list(values)] if size <= MAX_COLUMNS and len(indices) == len(values):
-                if max(indices, default=-math.inf) < size:
-                    return np.bincount(np.array(indices, int), np.array(values, float), size)
+            case [size, list(indices), list(values)] if max(indices, default=0) < size <= MAX_COLUMNS:
+                return np.bincount(np.array(indices, int), np.array(values, float), int(size))
             case [list() as values] | (list() as values):
                 if (vector := np.array(values, np.float64)).ndim == 1:
                     return vector

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from adats_jax.errors import InputError
 from adats_jax.inputs.names import is_whole, listing, plain
 
+_plain = functools.lru_cache(2**13)(plain)  # A header is searched once for each group of names.
+
 
 class Match(NamedTuple):
     place: int
@@ -28,7 +30,7 @@ def named(header: Sequence[str], *names: str) -> list[int]:
     if len(names) == 1 and header.count(names[0]) == 1:
         return [header.index(names[0])]
     wanted = set(map(plain, names))
-    return [place for place, name in enumerate(header) if plain(name) in wanted]
+    return [place for place, name in enumerate(header) if _plain(name) in wanted]
 
 
 def only(header: Sequence[str], places: Sequence[int], what: str, flag: str | None = None) -> list[int]:

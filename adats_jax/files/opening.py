@@ -100,7 +100,7 @@ def _open_table(data: Any, names: Names) -> Any:
             return Parquet(find_parts(data))
         return Parquet({data: {}}) if start.startswith(b"PAR1") else Feather(data, is_stream=start[0] == 0xFF)
     file = text.TextFile(data)
-    opening = "".join(next(file.blocks(256), (1, ""))[1][:256].split())
+    opening = "".join(file.start(256)[:256].split())
     if opening.startswith(("[{", "[[")):
         raise InputError("this is a JSON array; save it as JSON Lines, with one object on each line")
     if opening.startswith(('{"', "{}")):

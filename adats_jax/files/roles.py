@@ -7,7 +7,8 @@ from typing import Any
 
 from adats_jax.errors import InputError
 from adats_jax.files.matching import Match, flagged, in_order, like, named, only, prefixed
-from adats_jax.inputs.names import positions
+from adats_jax.files.numbers import looks_numeric
+from adats_jax.inputs.names import counting_order, positions
 from adats_jax.inputs.schema import REMEMBERED_ROLES, SCORE_ROLES, Schema, SourceNames
 
 _PROBABILITY = ("probabilities", "probability", "probas", "proba", "probs", "prob")
@@ -192,6 +193,10 @@ def count_roles(names: Names, cells: list[str]) -> int:
     names = names.recalling(list(dict.fromkeys(cells)))
     try:
         scores = score_roles(cells, names, lambda _: True)
-        return any(scores.values()) + sum(bool(find_one(cells, role, names)) for role in ("labels", "ids"))
+        found = [cells[match.place] for match in _first(scores.values())]
+        is_pattern = "*" in (names.logits or names.probabilities or "")
+        if is_pattern and any(map(looks_numeric, found)) and (counting_order(found) is None or "." in found[0]):
+            return 0  # A pattern fits a row of numbers too.
+        return bool(found) + sum(bool(find_one(cells, role, names)) for role in ("labels", "ids"))
     except InputError:  # Names that clash are a header's too, and are refused once it is chosen.
         return 1

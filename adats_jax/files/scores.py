@@ -33,7 +33,7 @@ class NamedScores(NamedTuple):
     first_classes: tuple[str, ...] = ()  # Those of the first row, sorted.
 
     def read(self, cells: Cells, classes: Sequence[str]) -> np.ndarray:
-        columns = [map(parse_literal, cells.columns[place].to_pylist()) for place in self.places]
+        columns = [map(parse_literal, cells[place].to_pylist()) for place in self.places]
         if self.is_top_few:
             return option_logits(columns[0], classes, cells.first_row)
         scores = []

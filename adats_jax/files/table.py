@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,15 @@ from adats_jax.errors import InputError
 from adats_jax.inputs.columns import as_arrow, frame_names
 
 
+class Request(NamedTuple):
+    places: list[int]  # Of columns, in the header.
+    size: int  # Of a piece, in bytes, roughly.
+    numbers: Collection[int] = ()  # The places of those that should hold numbers.
+    aligned: bool = False  # Whether a row of empty cells above others is an error: leaving it out would shift them.
+
+
 class Piece(NamedTuple):
-    columns: list[Any]  # Those that were asked for, as Arrow's chunked arrays.
+    table: Any  # An Arrow table of the columns that were asked for, in that order.
     locate: Callable[[int], str]  # From a row of this piece to "line 7" or "row 5".
 
 
@@ -50,18 +57,18 @@ class Table:
         """The least that these columns take once they are read, if the file says."""
         return 0
 
-    def pieces(self, places: Sequence[int], size: int, aligned: bool) -> Iterator[Piece]:
-        """The columns at these places in the header. With `aligned`, no empty row may be passed over."""
-        names = [self.header[place] for place in places]
+    def pieces(self, request: Request) -> Iterator[Piece]:
+        names = [self.header[place] for place in request.places]
         if len(set(self.header)) < len(self.header):
             for name in (name for name in names if self.header.count(name) > 1):
                 raise InputError(f"two columns are named {name!r}")
         first_row = 0
         with reporting_damage(self.kind):
-            for batch in filter(len, self.batches(names, size)):
-                held = dict(zip(batch.column_names, pa.table(batch).columns, strict=True))
-                empty = pa.chunked_array([pa.nulls(len(batch))])
-                yield Piece([held.get(name, empty) for name in names], functools.partial(_row_at, first_row))
+            for batch in filter(len, self.batches(names, request.size)):
+                table = pa.table(batch)
+                for name in set(names).difference(table.column_names):
+                    table = table.append_column(name, pa.nulls(len(table)))
+                yield Piece(table.select(names), functools.partial(_row_at, first_row))
                 first_row += len(batch)
 
 
@@ -77,7 +84,7 @@ def _as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", None) or str(value)
 
 
-def _column_of(values: list[Any]) -> Any:
+def column_of(values: list[Any]) -> Any:
     """Objects stay as JSON, since Arrow would give every row the keys of all rows. Mixed values become text."""
     kinds = set(map(type, values))
     is_nested = not kinds <= {float, int, str} and any(map(_is_nested, values))
@@ -93,7 +100,7 @@ def _column_of(values: list[Any]) -> Any:
 
 
 def records_as_arrow(records: Sequence[Mapping[str, Any]], names: list[str]) -> Any:
-    return pa.table({name: _column_of([record.get(name) for record in records]) for name in names})
+    return pa.table({name: column_of([record.get(name) for record in records]) for name in names})
 
 
 @dataclasses.dataclass
@@ -128,4 +135,4 @@ class Frame(Table):
         nested = [name for name in names if frame[name].dtype == object and any(map(_is_nested, frame[name]))]
         plain = as_arrow(frame.drop(columns=nested))
         columns = dict(zip(plain.column_names, plain.columns, strict=True))
-        yield pa.table(columns | {name: _column_of(frame[name].tolist()) for name in nested})
+        yield pa.table(columns | {name: column_of(frame[name].tolist()) for name in nested})

@@ -6,17 +6,18 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from adats_jax.errors import InputError
 from adats_jax.files.cells import Cells, Habits
 from adats_jax.files.delimited import Delimited
-from adats_jax.files.literals import is_literal, parse_literal
+from adats_jax.files.literals import parse_literal
 from adats_jax.files.matching import Match, natural_order
 from adats_jax.files.numbers import plainest
 from adats_jax.files.roles import Names, score_roles, table_roles
 from adats_jax.files.scores import NamedScores, find_named_scores, holds_named_scores
 from adats_jax.files.source import Arrays, OutputsFile
-from adats_jax.files.table import Table
+from adats_jax.files.table import Request, Table
 from adats_jax.inputs.arrays import LISTS_OF_LABELS, refuse_many_bytes, refuse_many_columns
 from adats_jax.inputs.columns import Columns, is_vector, join_columns
 from adats_jax.inputs.names import listing
@@ -27,6 +28,7 @@ from adats_jax.runtime.progress import with_progress
 
 _PIECE_BYTES = 2**23  # Large enough that Arrow's work outweighs Python's for each piece.
 _GLANCE_BYTES = 2**14
+_NUMERIC_ROLES = ("logits", "probabilities", "features", "sample_weight")
 _MAX_OPTIONS = 1000  # More different labels are free text.
 
 
@@ -38,15 +40,14 @@ class TableSource(OutputsFile):
 
     def _labels(self, cells: Cells, places: list[int]) -> np.ndarray:
         """Text, unless they are one-hot or multi-label."""
-        first = cells.columns[places[0]]
-        if not (self.multilabel or is_vector(first)):
+        first = cells[places[0]]
+        is_list = is_vector(first) or isinstance(parse_literal(first[0].as_py()), list)
+        if not (self.multilabel or is_list):
             return cells.names(places[0], self.names.missing_label, plainest)
         try:
             return cells.numbers(places)
         except InputError as error:
-            if len(places) == 1 and (is_vector(first) or is_literal(first[0].as_py())):
-                raise InputError(f"{error}. {LISTS_OF_LABELS}") from error
-            raise
+            raise InputError(f"{error}. {LISTS_OF_LABELS}" if is_list else str(error)) from error
 
     def _convert(self, cells: Cells, role: str) -> Any:
         places = [match.place for match in self.roles[role]]
@@ -59,8 +60,8 @@ class TableSource(OutputsFile):
                 return self._labels(cells, places)
             case "predicted":
                 return cells.names(places[0], str(IGNORE_LABEL), plainest)
-            case "ids" if "binary" in str(cells.columns[places[0]].type):
-                return np.array(cells.columns[places[0]].to_pylist(), object)
+            case "ids" if "binary" in str(cells[places[0]].type):
+                return np.array(cells[places[0]].to_pylist(), object)
             case "ids" | "groups" | "periods":
                 return cells.names(places[0])
             case "by":
@@ -68,6 +69,16 @@ class TableSource(OutputsFile):
             case "propensity":
                 return cells.column(places[0])
         return cells.numbers(places)
+
+    def _numbers(self, roles: Collection[str], kept: dict[str, int]) -> set[int]:
+        """The columns that are wanted as numbers, and never as text."""
+        numbers = set()
+        text = set(kept.values())
+        for role in roles:
+            for match in self.roles[role]:
+                is_number = role in _NUMERIC_ROLES and not self.is_category.get(self.header[match.place])
+                (numbers if is_number else text).add(match.place)
+        return numbers - text
 
     def check_size(self, roles: Collection[str], limit: int = MAX_LOADED_BYTES) -> None:
         names = [name for role in roles for name in self.columns(role)]
@@ -80,13 +91,15 @@ class TableSource(OutputsFile):
             self.check_size(roles, MAX_STORED_BYTES)
         kept = self.kept(keep)
         places = list(dict.fromkeys([*(match.place for role in roles for match in self.roles[role]), *kept.values()]))
+        positions = {place: position for position, place in enumerate(places)}
         habits = Habits(is_category=dict(self.is_category))
         first_row = 0
-        for piece in self.table.pieces(places, _GLANCE_BYTES if is_glance else _PIECE_BYTES, aligned):
-            cells = Cells(self.table, dict(zip(places, piece.columns, strict=True)), piece.locate, habits, first_row)
-            carried = {name: cells.columns[place] for name, place in kept.items()}
+        request = Request(places, _GLANCE_BYTES if is_glance else _PIECE_BYTES, self._numbers(roles, kept), aligned)
+        for piece in self.table.pieces(request):
+            cells = Cells(self.table, piece, positions, habits, first_row)
+            carried = {name: cells[place] for name, place in kept.items()}
             yield {role: self._convert(cells, role) for role in roles} | {"kept": carried}
-            first_row += len(piece.columns[0])
+            first_row += len(piece.table)
 
     def read(self, roles: Collection[str]) -> Arrays:
         self.check_size(roles)
@@ -98,6 +111,7 @@ class TableSource(OutputsFile):
             refuse_many_bytes(size, "the table")
         if not pieces:
             raise InputError("there are no rows below the header")
+        pa.default_memory_pool().release_unused()  # Arrow would keep what it parsed into.
         return {role: _join([piece.pop(role) for piece in pieces], role) for role in roles}
 
 
@@ -108,8 +122,8 @@ def _join(pieces: list[Any], role: str) -> Any:
 
 
 def _first_cell(table: Table, place: int) -> Any:
-    piece = next(table.pieces([place], _GLANCE_BYTES, aligned=False), None)
-    cell = piece and parse_literal(piece.columns[0][0].as_py())
+    piece = next(table.pieces(Request([place], _GLANCE_BYTES)), None)
+    cell = piece and parse_literal(piece.table[0][0].as_py())
     return cell[0] if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], float) else cell
 
 

@@ -6,9 +6,8 @@ import io
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
-import chardet
 import numpy as np
 
 from adats_jax.errors import InputError
@@ -17,7 +16,7 @@ MAX_TEXT_BYTES = 2**36  # Four characters for each byte of numbers that can be l
 MAX_LINE_CHARACTERS = 2**24  # 16 characters for each column of the widest array.
 _MAX_EXPANSION = 200  # Tables of numbers shrink 2 to 50 times, and one line over and over up to 1,000 times.
 _FREE_BYTES = 2**22  # A small file may expand by any factor.
-_SAMPLE_BYTES = 2**17
+_SAMPLE_BYTES = 2**15
 # Left to choose among all encodings, a detector takes a short Western file for Korean.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
@@ -36,14 +35,14 @@ def _unpacked(path: Path) -> Iterator[Any]:
 
 
 def _telling_sample(path: Path) -> bytes:
-    """The first part that is not plain ASCII. The same quick pass finds a small file that would take hours to parse."""
+    """The first part that is not plain ASCII, if any. The same quick pass finds a small file that unpacks to a vast one."""
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"the file is past the limit of {MAX_TEXT_BYTES // 2**30} GiB for text")
     sample = b""
     with _unpacked(path) as stream:
         packed = getattr(stream, "fileobj", stream)
         while part := stream.read(_SAMPLE_BYTES):
-            if not sample or (sample.isascii() and not part.isascii()):
+            if not sample and (not part.isascii() or b"\0" in part):
                 sample = part
             if stream.tell() > min(MAX_TEXT_BYTES, _FREE_BYTES + _MAX_EXPANSION * packed.tell()):
                 raise InputError(
@@ -60,13 +59,25 @@ def _read_line(text: TextIO) -> str:
     return line
 
 
+class Block(NamedTuple):
+    first_line: int
+    content: bytes  # As UTF-8, which is what Arrow parses.
+
+
 class TextFile:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._encoding = chardet.detect(_telling_sample(path), include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+        self._encoding = "utf-8"
+        if sample := _telling_sample(path):
+            import chardet  # It takes 30 MB and a tenth of a second, which plain ASCII is spared.
 
-    def blocks(self, characters: int, first_line: int = 1, quote: str = "") -> Iterator[tuple[int, str]]:
-        """Each block, after the number of its first line. A block does not end between two of `quote`."""
+            self._encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+
+    def start(self, characters: int) -> str:
+        return next((block.content.decode() for block in self.blocks(characters)), "")
+
+    def blocks(self, characters: int, first_line: int = 1, quote: str = "") -> Iterator[Block]:
+        """None ends between two of `quote`."""
         with _unpacked(self._path) as stream, io.TextIOWrapper(stream, self._encoding) as text:
             for _ in range(first_line - 1):
                 _read_line(text)
@@ -77,6 +88,8 @@ class TextFile:
                     block += line
                     is_quoted ^= line.count(quote) % 2
                 # Files that were joined end to end have byte-order and end-of-file marks inside.
-                yield first_line, block.replace("\ufeff", "").replace("\x1a", "")
-                # str.count takes a third as long as parsing.
-                first_line += int(np.count_nonzero(np.frombuffer(block.encode(), np.uint8) == ord("\n")))
+                content = block.replace("\ufeff", "").replace("\x1a", "").encode()
+                del block
+                yield Block(first_line, content)
+                # bytes.count takes a third as long as parsing.
+                first_line += int(np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")))

@@ -43,6 +43,8 @@ def _flatten(labels: np.ndarray, leading: tuple[int, ...], num_classes: int, sco
         shape, hint = (*leading, num_classes), "give one label a row"
         if labels.ndim == 2 and labels.shape[::-1] == leading and num_classes == 2:
             hint = f"they seem to be {ONE_ARRAY_A_LABEL}"
+        elif labels.shape == leading[1:]:
+            hint += f". If {scores_name} are a tuple of several outputs, as from Trainer.predict, pass the first alone"
         elif labels.shape[:-1] == leading:
             hint += f". {LISTS_OF_LABELS}"
         for axis in range(len(leading)):

@@ -3,6 +3,7 @@
 A new tool's field names go into the three tables here. They match in any letter case, with or without underscores.
 """
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -51,6 +52,8 @@ def _pair(name: Any, value: Any) -> tuple[str, float]:
         name, value = _first_of(fields, _NAME_FIELDS), _first_of(fields, _VALUE_FIELDS)
     if name is None or value is None:
         raise InputError("has an entry that lacks a token and its logprob, or a label and its score")
+    with contextlib.suppress(ValueError):
+        value = float(value) if isinstance(value, str) else value  # BigQuery's JSON has numbers in quotes.
     if not isinstance(value, _Number) or isinstance(value, bool) or value != value:
         raise InputError(f"has {value!r:.40} for {name!r:.40}, which is not a number")
     return as_text(name), float(max(-_LARGEST, min(_LARGEST, value)))  # type: ignore[type-var]

@@ -17,13 +17,15 @@ def in_background(function: Callable[..., _Result], *arguments: Any) -> Future[_
     return future
 
 
-def prefetched(make: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = 1) -> Iterator[_Result]:
+def prefetched(
+    make: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = 1, most_ahead: int = _AHEAD
+) -> Iterator[_Result]:
     """`map`, running a few items ahead."""
     with ThreadPoolExecutor(threads) as pool:
         ahead: collections.deque[Future[_Result]] = collections.deque()
         for item in items:
             ahead.append(pool.submit(make, item))
-            if len(ahead) > _AHEAD:
+            if len(ahead) > most_ahead:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()

@@ -121,7 +121,7 @@ def test_the_evidence_may_come_late_in_a_sorted_file(order, adats, tmp_path, mon
         (list("abcca"), list("abaca"), CONFIDENCE),
         ([0, 1, 2, 1, 0], PREDICTED, CONFIDENCE),  # No row is predicted to be of the third class.
         (LABELS, [0, 1, 2, 1, 0], [0.45, 0.4, 0.7, 0.6, 0.9]),  # No row is of it.
-        (LABELS, [0, 1, 1, 1, 1], [0.91, 0.83, 0.29, 0.63, 0.3]),  # PyCaret with a probability_threshold of 0.2.
+        (LABELS, [0, 1, 1, 1, 1], [0.91, 0.95, 0.29, 0.63, 0.3]),  # PyCaret with a probability_threshold of 0.2.
     ],
 )
 def test_the_top_class_alone_is_scored_but_not_calibrated(labels, predicted, confidence, adats, tmp_path):
@@ -146,6 +146,8 @@ def test_a_flag_that_cannot_be_followed_is_an_error(columns, flags, message, ada
 
 def test_a_series_is_read_by_its_name_too():
     for name, scores in ((".pred_good", OF_0), ("xgb_prob_good", OF_0), ("risk", OF_1)):
-        assert adats_jax.evaluate(pd.Series(scores, name=name), LABELS, class_names=NAMES)["accuracy"] == pytest.approx(0.8)
+        assert adats_jax.evaluate(pd.Series(scores, name=name), LABELS, class_names=NAMES)["accuracy"] == pytest.approx(
+            0.8
+        )
     with pytest.raises(adats_jax.InputError, match="of class good or of class poor"):
         adats_jax.evaluate(pd.Series(OF_0, name="not_poor"), LABELS, class_names=NAMES)

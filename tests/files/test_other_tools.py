@@ -45,7 +45,11 @@ TABLES = {
     "Spark, mixed": ({"label": LABELS, "probability": [*map(dense, ROWS[:2]), *map(sparse, ROWS[2:])]}, ""),
     "Spark's str": ({"label": LABELS, "probability": [f"(2,[0,1],[{a},{b}])" for a, b in ROWS]}, ""),
     "Spark's repr": (
-        {"label": LABELS, "probability": [f"DenseVector({ROWS[0]})"] + [f"SparseVector(2, {dict(enumerate(row))})" for row in ROWS[1:]]},
+        {
+            "label": LABELS,
+            "probability": [f"DenseVector({ROWS[0]})"]
+            + [f"SparseVector(2, {dict(enumerate(row))})" for row in ROWS[1:]],
+        },
         "",
     ),
     "BigQuery ML": (
@@ -57,13 +61,18 @@ TABLES = {
         "--labels state",
     ),
     "BigQuery ML of numbers": (
-        {"label": LABELS, "predicted_label_probs": [[{"label": 1, "prob": b}, {"label": 0, "prob": a}] for a, b in ROWS]},
+        {
+            "label": LABELS,
+            "predicted_label_probs": [[{"label": 1, "prob": b}, {"label": 0, "prob": a}] for a, b in ROWS],
+        },
         "",
     ),
     "BigQuery's JSON, all in quotes": (
         {
             "label": LABELS.astype(str),
-            "predicted_label_probs": [[{"label": "1", "prob": str(b)}, {"label": "0", "prob": str(a)}] for a, b in ROWS],
+            "predicted_label_probs": [
+                [{"label": "1", "prob": str(b)}, {"label": "0", "prob": str(a)}] for a, b in ROWS
+            ],
         },
         "",
     ),
@@ -140,7 +149,10 @@ ANSWERS = {
     "after a mark": ("logprobs", [step({"**": 0.9, "C": 0.1}), step(ANSWER), step(END)]),
     "OpenAI": ("logprobs", {"content": [step(ANSWER)], "refusal": None}),
     "OpenAI, whole": ("choices", [{"message": {"content": "A"}, "logprobs": {"content": [step(ANSWER)]}}]),
-    "OpenAI's completions": ("logprobs", {"tokens": ["A"], "top_logprobs": [{k: np.log(v).item() for k, v in ANSWER.items()}]}),
+    "OpenAI's completions": (
+        "logprobs",
+        {"tokens": ["A"], "top_logprobs": [{k: np.log(v).item() for k, v in ANSWER.items()}]},
+    ),
     "Gemini": ("logprobsResult", gemini(ANSWER, "topCandidates", "logProbability")),
     "Gemini's SDK": (
         "candidates",
