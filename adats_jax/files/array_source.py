@@ -37,7 +37,7 @@ class ArraySource(OutputsFile):
         if len({shape[:1] for shape in shapes.values()}) > 1 or not all(shapes.values()):
             raise InputError(f"these must have one entry for each row, but their shapes are {shapes}")
         values_in_a_row = sum(math.prod(shape[1:]) for shape in shapes.values())
-        rows = min(2**8 if is_glance else 2**16, max(1, _CHUNK_VALUES // max(1, values_in_a_row)))
+        rows = min(2**16, max(1, _CHUNK_VALUES // max(1, values_in_a_row)))
         for pieces in zip(*(self.arrays[key].chunks(rows) for key in keys), strict=True):
             yield dict(zip(roles, pieces, strict=False), kept=dict(zip(kept, pieces[len(roles) :], strict=True)))
 

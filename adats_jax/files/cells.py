@@ -102,7 +102,7 @@ class Cells:
         if not is_text(cells) and (is_vector(cells) or not is_structured(cells)):
             return column_numbers(cells, self.table.header[place])
         parse = functools.lru_cache(_CELLS_TO_JUDGE)(self._parse) if is_text(cells) else self._parse
-        values = np.empty(0)
+        values: np.ndarray = np.empty((0, 0))
         for row, cell in enumerate(cells.to_pylist()):
             try:
                 value = parse(cell, may_be_missing)

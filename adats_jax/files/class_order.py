@@ -42,7 +42,7 @@ def in_class_order(arrays: Arrays, file: OutputsFile, classes: _Classes | None, 
     if labels is not None and not (file.has_class_order or file.multilabel or counting_order(found or ())):
         _refuse_counted_labels(labels, found or (), ignore_label)
     if file.lone is not None:
-        scores = file.lone.as_two_columns(arrays, file.score_role)
+        scores = file.lone.as_scores(arrays, file.score_role)
         classes = file.lone.classes
     elif found is None or (len(found) == 1 and not (file.multilabel and scores.shape[-1] == 1)):  # One of vectors.
         found = None

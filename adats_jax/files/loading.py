@@ -10,7 +10,7 @@ import numpy as np
 
 from adats_jax.errors import InputError, TooFewRows
 from adats_jax.files.class_order import in_class_order
-from adats_jax.files.lone_column import with_lone_column
+from adats_jax.files.lone_column import PREDICTED, with_lone_column
 from adats_jax.files.opening import describe, open_outputs
 from adats_jax.files.roles import Names, find_one
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming
@@ -88,7 +88,7 @@ class Reader:
             )
         held = file.held(file.score_role, *roles)
         (self.tell if file.is_table else _logger.info)(file.account(held))
-        return held + ["predicted"] * (file.lone is not None and file.lone.needs_predicted)
+        return held + ["predicted"] * (file.lone is not None and file.lone.reading == PREDICTED)
 
     def _ordered(self, arrays: Arrays, file: OutputsFile) -> Arrays:
         arrays.update(in_class_order(arrays, file, self.class_names, self.ignore_label))

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,148 +22,152 @@ from adats_jax.inputs.classes import classes_in_name
 from adats_jax.inputs.labels import class_of
 from adats_jax.inputs.names import as_text, folded, listing, plain
 from adats_jax.inputs.schema import Schema, SourceNames
-from adats_jax.limits import IGNORE_LABEL
+from adats_jax.limits import IGNORE_LABEL, MAX_LOADED_BYTES, MAX_STORED_BYTES
 
 PREDICTED = "predicted"
 _COLUMNS_TO_SUSPECT = 100  # Each takes a glance of its own.
 _CLASSES_TO_WEIGH = 10
 _NO_RANGE = math.inf, -math.inf
 _Reading = int | str  # The index of a class, or PREDICTED.
-_Ranges = dict[Any, tuple[float, float]]  # For each predicted class, the lowest and the highest probability.
+_Classes = tuple[str, ...] | None  # None stands for 0 and 1.
 
 
 class LoneColumn(NamedTuple):
     reading: _Reading
-    classes: tuple[str, ...] | None
-    is_top_class_only: bool = False  # Of two classes, the probability of one gives that of the other.
-    to_remember: SourceNames = ()
+    classes: _Classes
+    is_top_class_only: bool  # Not with two classes, where the probability of one gives that of the other.
+    to_remember: SourceNames
 
-    @property
-    def needs_predicted(self) -> bool:
-        return self.reading == PREDICTED
-
-    def as_two_columns(self, arrays: Arrays, role: str) -> np.ndarray:
+    def as_scores(self, arrays: Arrays, role: str) -> np.ndarray:
         """Class 1 stays a single column, which is what the rest of the package takes one for."""
         if self.reading == 1:
             return arrays[role]
-        scores = arrays[role].reshape(-1, 1).astype(np.float64)
+        own = arrays[role].reshape(-1, 1).astype(np.float64)
         if self.reading == 0:
-            return np.hstack([scores, 1 - scores if role == "probabilities" else np.zeros_like(scores)])
+            return np.hstack([own, 1 - own if role == "probabilities" else np.zeros_like(own)])
         predicted = arrays["predicted"].reshape(-1, 1)
-        second = [value for value in np.unique(predicted).tolist() if class_of(value, self.classes) == 1]
-        scores = np.where(scores == 0.5, 0.5 + 1e-7, scores)  # A tie must not undo the prediction.
-        return np.where(np.isin(predicted, second), np.hstack([1 - scores, scores]), np.hstack([scores, 1 - scores]))
+        spellings_of_1 = [value for value in np.unique(predicted).tolist() if class_of(value, self.classes) == 1]
+        own = np.where(own == 0.5, 0.5 + 1e-7, own)  # A tie must not undo the prediction.
+        return np.where(np.isin(predicted, spellings_of_1), np.hstack([1 - own, own]), np.hstack([own, 1 - own]))
 
 
-def _glance(file: OutputsFile, role: str) -> set[str]:
-    """The values in the first rows of a column, or none if they are not classes."""
-    with contextlib.suppress(InputError, StopIteration, KeyError):
-        values = next(file.pieces([role], is_glance=True))[role]
-        found = set(map(as_text, np.unique(values).tolist()))
-        if values.size == len(values) and not any(map(is_fraction, found)):
+class _Evidence(NamedTuple):
+    labels: set[str]
+    ranges: dict[str, tuple[float, float]]  # For each predicted class, the lowest and the highest probability.
+    lowest: float  # Of all the probabilities. That of the likelier of two classes is never under one half.
+
+    def range_of(self, index: int, classes: _Classes) -> tuple[float, float]:
+        own = [span for value, span in self.ranges.items() if class_of(value, classes) == index]
+        lows, highs = zip(_NO_RANGE, *own, strict=True)
+        return min(lows), max(highs)
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the same probability comes with different predictions, as that of one class would not."""
+        return any(above[0] < below[1] for below, above in itertools.pairwise(sorted(self.ranges.values())))
+
+
+def _distinct(values: np.ndarray) -> set[str]:
+    return set(map(as_text, np.unique(values).tolist()))
+
+
+def _survey(file: OutputsFile, roles: Sequence[str], ignored: Collection[str]) -> _Evidence:
+    """It reads on while more rows could change the reading, as they can in a sorted file."""
+    labels: set[str] = set()
+    ranges: dict[str, tuple[float, float]] = {}
+    lowest = math.inf
+    for piece in file.pieces([file.score_role, *roles], is_glance=True):
+        scores = piece[file.score_role].ravel().astype(np.float64)
+        probabilities = (1 + np.tanh(scores / 2)) / 2 if file.score_role == "logits" else scores
+        predicted = piece.get("predicted", np.empty(0)).ravel()
+        for value in np.unique(predicted).tolist()[:_CLASSES_TO_WEIGH]:
+            own = probabilities[predicted == value]
+            low, high = ranges.get(as_text(value), _NO_RANGE)
+            ranges[as_text(value)] = own.min(initial=low), own.max(initial=high)
+        labels |= _distinct(piece.get("labels", np.empty(0))).difference(ignored)
+        lowest = probabilities.min(initial=lowest)
+        if lowest < 0.5 and len(labels) != 1 and len(ranges) != 1:
+            break
+    return _Evidence(labels, ranges, lowest)
+
+
+def _first_values(file: OutputsFile, column: Match) -> set[str]:
+    """Those in the first rows of a column, or none if they cannot be classes."""
+    with contextlib.suppress(InputError, StopIteration):
+        alone = dataclasses.replace(file, roles={"predicted": [column]})
+        values = next(alone.pieces(["predicted"], is_glance=True))["predicted"]
+        if values.size == len(values) and not any(map(is_fraction, found := _distinct(values))):
             return found
     return set()
 
 
-def _labels(file: OutputsFile, ignored: Collection[str]) -> tuple[str, ...]:
-    """The different labels, sorted. It stops once they show that the task is not binary."""
-    found: dict[str, str] = {}
-    for piece in file.pieces(["labels"]) if "labels" in file.roles else ():
-        labels = set(map(as_text, np.unique(piece["labels"]).tolist())).difference(ignored)
-        found |= {folded(label): label for label in sorted(labels)}
-        if len(found) > 2:
-            break
-    return tuple(sorted(found.values(), key=natural_order))
-
-
-def _are_among(values: Collection[str], classes: tuple[str, ...] | None) -> bool:
-    return all(class_of(value, classes) is not None for value in values)
-
-
-def _probabilities(file: OutputsFile, *roles: str) -> Iterator[tuple[np.ndarray, Arrays]]:
-    for piece in file.pieces([file.score_role, *roles]):
-        scores = piece[file.score_role].ravel().astype(np.float64)
-        yield (0.5 + np.tanh(scores / 2) / 2 if file.score_role == "logits" else scores), piece
-
-
-def _ranges(file: OutputsFile, classes: tuple[str, ...] | None) -> _Ranges:
-    """Predictions of a known class are under its index, and any others under their text."""
-    ranges: _Ranges = {}
-    for probabilities, piece in _probabilities(file, "predicted"):
-        predicted = piece["predicted"].ravel()
-        for value in np.unique(predicted).tolist()[:_CLASSES_TO_WEIGH]:
-            key = as_text(value) if (index := class_of(value, classes)) is None else index
-            own = probabilities[predicted == value]
-            low, high = ranges.get(key, _NO_RANGE)
-            ranges[key] = min(low, own.min()), max(high, own.max())
-        if len(ranges) > 1 and probabilities.min() < 0.5:  # More rows would add nothing.
-            break
-    return ranges
-
-
-def _overlap(ranges: _Ranges) -> bool:
-    return any(above[0] < below[1] for below, above in itertools.pairwise(sorted(ranges.values())))
-
-
-def _thresholds(ranges: _Ranges) -> dict[_Reading, tuple[float, float]]:
-    """Each reading under which a threshold on the probability of class 1 gives the predicted classes, and its room."""
-    low_0, high_0 = ranges.get(0, _NO_RANGE)
-    low_1, high_1 = ranges.get(1, _NO_RANGE)
-    room: Any = {PREDICTED: (1 - low_0, low_1), 1: (high_0, low_1), 0: (1 - low_0, 1 - high_1)}
-    return {reading: (low, high) for reading, (low, high) in room.items() if low <= high}
-
-
-def _weigh(stated: _Reading | None, default: _Reading | None, thresholds: dict[_Reading, Any]) -> list[_Reading]:
-    """The readings that the predicted classes leave open."""
-    at_half = [reading for reading, (low, high) in thresholds.items() if low <= 0.5 <= high]
-    if stated is not None and (stated in thresholds or not at_half):
-        return [stated]
-    if stated not in (None, PREDICTED):
-        return [stated, at_half[0]]  # type: ignore[list-item]
-    if default is not None and (default in at_half or (not at_half and default in (thresholds or [default]))):
-        return [default]
-    # Readings that all predict the likelier class give the same figures. One class may still have a moved threshold.
-    moved = [reading for reading in thresholds if reading not in at_half and not (at_half and reading == PREDICTED)]
-    return [*at_half[:1], *moved] or [1, 0]
-
-
-def _suspect(file: OutputsFile, classes: tuple[str, ...] | None) -> str | None:
-    """A column that may hold the predicted classes under an unknown name, if no probability is under one half."""
-    if (next(file.pieces(["probabilities"], is_glance=True))["probabilities"] < 0.5).any():
-        return None
-    taken = {match.place for role, found in file.roles.items() for match in found if role != "predicted"}
+def _suspect(file: OutputsFile, classes: _Classes) -> str | None:
+    """A column that may hold the predicted classes, under a name that does not say so."""
+    taken = {match.place for found in file.roles.values() for match in found}
     for place in [place for place, name in enumerate(file.header) if name and place not in taken][:_COLUMNS_TO_SUSPECT]:
-        values = _glance(dataclasses.replace(file, roles={"predicted": [Match(place, "")]}), "predicted")
-        are_classes = {class_of(value, classes) for value in values} == {0, 1}
-        if are_classes or (len(values) > 1 and file.columns("predicted") == [file.header[place]]):
-            return None if any(piece.min() < 0.5 for piece, _ in _probabilities(file)) else file.header[place]
+        if {class_of(value, classes) for value in _first_values(file, Match(place, ""))} == {0, 1}:
+            return file.header[place]
     return None
 
 
-def _name(reading: _Reading, classes: Sequence[str] | None) -> str:
-    return reading if isinstance(reading, str) else classes[reading] if classes else str(reading)
+def _weigh(stated: list[_Reading], default: int | None, room: dict[_Reading, tuple[float, float]]) -> list[_Reading]:
+    """The readings that are left open. For each, `room` has the thresholds that would give the predicted classes."""
+    possible = [reading for reading, (low, high) in room.items() if low <= high]
+    usual = [reading for reading, (low, high) in room.items() if low <= 0.5 <= high]
+    if len(stated) == 1 and (stated[0] in possible or not usual):
+        return stated
+    if len(stated) == 1 and stated != [PREDICTED]:  # Any probability may be called a confidence, but not so a class.
+        return [*stated, usual[0]]
+    if default is not None and default in (usual or possible or [default]):
+        return [default]
+    # Readings that fit the usual threshold all give the same figures, so one stands for them.
+    moved = [reading for reading in possible if reading not in usual and not (usual and reading == PREDICTED)]
+    return [*usual[:1], *moved] or [1, 0]
 
 
-def _describe(reading: _Reading, classes: Sequence[str] | None) -> str:
+def _binary_readings(
+    file: OutputsFile, evidence: _Evidence, stated: list[_Reading], classes: _Classes, default: int | None
+) -> list[_Reading]:
+    low_0, high_0 = evidence.range_of(0, classes)
+    low_1, high_1 = evidence.range_of(1, classes)
+    may_be_confidence = file.score_role == "probabilities"
+    if min(low_0, low_1) == math.inf:  # No prediction is of a known class.
+        if may_be_confidence and not stated and evidence.is_mixed and evidence.lowest >= 0.5:
+            return [PREDICTED]
+        return stated or ([1, 0] if default is None else [default])
+    room: dict[_Reading, Any] = {PREDICTED: (1 - low_0, low_1)} if may_be_confidence else {}
+    room |= {1: (high_0, low_1), 0: (1 - low_0, 1 - high_1)}
+    has_third_class = any(class_of(value, classes) is None for value in evidence.ranges.keys() - {str(IGNORE_LABEL)})
+    if may_be_confidence and has_third_class and not stated and all(low > high for low, high in room.values()):
+        return [PREDICTED]
+    return _weigh(stated, None if stated else default, room)
+
+
+def _name(reading: _Reading, classes: _Classes) -> str:
+    return reading if isinstance(reading, str) else (classes or "01")[reading]
+
+
+def _describe(reading: _Reading, classes: _Classes) -> str:
     return "of each row's predicted class" if reading == PREDICTED else f"of class {_name(reading, classes)[:40]}"
 
 
-def _refusal(column: str, readings: list[_Reading], classes: Any, predicted: str | None = None) -> InputError:
+def _refusal(column: str, readings: list[_Reading], classes: _Classes, predicted: str | None) -> InputError:
     choices = []
     for reading in readings:
         flags = f"--probability-of {shlex.quote(_name(reading, classes))}"
-        flags += f" --predicted {shlex.quote(predicted)}" if predicted and reading == PREDICTED else ""
+        if predicted and reading == PREDICTED:
+            flags += f" --predicted {shlex.quote(predicted)}"
         choices.append(f"{_describe(reading, classes)} ({flags})")
-    return InputError(f"the column {column} may be the score {' or '.join(choices)}; nothing in the table tells which")
+    return InputError(f"the column {column} may be the score {' or '.join(choices)}; the table does not tell which")
 
 
-def _from_flag(text: str, classes: tuple[str, ...] | None) -> _Reading:
+def _from_flag(text: str, classes: _Classes) -> _Reading:
     if (index := class_of(text, classes)) is None and text != PREDICTED:
         raise InputError(f"--probability-of is {text!r}, but must be {PREDICTED} or one of {listing(classes or '01')}")
     return PREDICTED if index is None else index
 
 
-def _stated(file: OutputsFile, column: str, classes: tuple[str, ...] | None) -> list[_Reading]:
+def _stated(file: OutputsFile, column: str, classes: _Classes) -> list[_Reading]:
     """What a calibrator remembers of this column, or else what its name says."""
     remembered = dict(file.names.remembered)
     if remembered.get(file.score_role) == column and "probability_of" in remembered:
@@ -172,50 +176,43 @@ def _stated(file: OutputsFile, column: str, classes: tuple[str, ...] | None) -> 
     return [PREDICTED] if is_confidence else [*classes_in_name(column, classes)]
 
 
-def _readings(file: OutputsFile, column: str, classes: Any, ranges: _Ranges, has_default: bool) -> list[_Reading]:
-    """Those that the flags, the name and the data of a binary task leave open."""
-    stated = _stated(file, column, classes)
-    default = 1 if has_default else None
-    if not ranges.keys() & {0, 1}:
-        return stated or ([1] if has_default else [1, 0])
-    thresholds = _thresholds(ranges)
-    if file.score_role == "logits":
-        thresholds.pop(PREDICTED, None)
-    elif not thresholds and not stated and ranges.keys() - {0, 1, str(IGNORE_LABEL)}:
-        return [PREDICTED]  # There is a third class, which no label has shown.
-    if len(stated) > 1:
-        return _weigh(None, None, thresholds)
-    return _weigh(next(iter(stated), None), default, thresholds)
+def _classes_of_labels(evidence: _Evidence) -> _Classes:
+    if all(class_of(label, None) is not None for label in evidence.labels):
+        return None
+    seen = evidence.labels if len(evidence.labels) > 1 else evidence.labels | evidence.ranges.keys()
+    return tuple(sorted({folded(label): label for label in sorted(seen)}.values(), key=natural_order))
 
 
 def with_lone_column(
-    file: OutputsFile, schema: Schema | None, classes: tuple[str, ...] | None, ignored: Collection[str]
+    file: OutputsFile, schema: Schema | None, given: _Classes, ignored: Collection[str]
 ) -> OutputsFile:
-    """The file, knowing how its column of scores is to be read. `classes` are those that were given, if any."""
+    """The file, knowing how its column of scores is to be read. `given` are the classes, if they are known."""
     (column,) = file.columns(file.score_role)
-    only(file.header, [match.place for match in file.roles.get("predicted", ())], "predicted class", "--predicted")
-    if schema is None:
-        file.check_size(file.held(file.score_role, "labels"))
-    predicted = _glance(file, "predicted").difference(ignored)
-    # Classes that are known only from the labels have no order, so neither of them is class 1.
-    from_labels = not (schema or classes or _are_among(_glance(file, "labels").difference(ignored), None))
-    if from_labels and len(classes := _labels(file, ignored)) == 1:
-        classes = tuple(sorted({*classes, *predicted}, key=natural_order))
-    is_binary = (len(classes) if classes else schema.num_classes if schema else 2) == 2
-    ranges = _ranges(file, classes) if predicted else {}
+    predicted = [match for match in file.roles.get("predicted", ()) if _first_values(file, match)]
+    only(file.header, [match.place for match in predicted], "predicted class", "--predicted")
+    others = {role: found for role, found in file.roles.items() if role != "predicted"}
+    file = dataclasses.replace(file, roles=others | ({"predicted": predicted} if predicted else {}))
+    # Rows for a calibrator need not have labels, and may be streamed.
+    roles = file.held("predicted") if schema else file.held("predicted", "labels")
+    file.check_size([file.score_role, *roles], MAX_STORED_BYTES if schema else MAX_LOADED_BYTES)
+    evidence = _survey(file, roles, ignored) if roles else _Evidence(set(), {}, 0)
+    classes = given or _classes_of_labels(evidence)
+    is_binary = (schema.num_classes if schema else len(classes or "01")) == 2
+    stated = _stated(file, column, classes)
+    suspect = None
     if file.names.probability_of is not None:
         readings = [_from_flag(file.names.probability_of, classes)]
     elif is_binary:
-        readings = _readings(file, column, classes, ranges, has_default=not from_labels)
-        has_no_clue = not (schema or ranges.keys() & {0, 1} or _stated(file, column, classes))
-        if has_no_clue and file.score_role == "probabilities" and (suspect := _suspect(file, classes)):
-            raise _refusal(column, [*readings, PREDICTED], classes, suspect)
-    elif file.score_role == "probabilities" and (_overlap(ranges) or _stated(file, column, None) == [PREDICTED]):
-        readings = [PREDICTED]
+        # Classes that are known only from the labels have no order, so neither of them is class 1.
+        readings = _binary_readings(file, evidence, stated, classes, default=1 if classes == given else None)
+        if not (predicted or stated) and evidence.lowest >= 0.5 and file.score_role == "probabilities":
+            suspect = _suspect(file, classes)
     else:
+        readings = stated or ([PREDICTED] if evidence.is_mixed or len(evidence.ranges) > 2 else [])
+    if suspect or len(readings) > 1:
+        raise _refusal(column, readings + [PREDICTED] * bool(suspect), classes, suspect)
+    if not is_binary and readings != [PREDICTED]:
         return file  # The check of the rows says that one column is too few for these classes.
-    if len(readings) > 1:
-        raise _refusal(column, readings, classes)
     (reading,) = readings
     how = _describe(reading, classes)
     if reading == PREDICTED:
@@ -225,9 +222,8 @@ def with_lone_column(
                 "name it with --predicted. If it is of one class, give that as --probability-of"
             )
         how += f" in {file.columns('predicted')[0]}"
-        is_binary &= ranges.keys() <= {0, 1} and min(ranges.values())[0] >= 0.5
-        is_binary = is_binary and (schema is not None or _are_among(_labels(file, ignored), classes))
-    is_told = file.names.probability_of is not None or bool(predicted)
-    to_remember = ((file.score_role, column), ("probability_of", _name(reading, classes))) if is_told else ()
-    lone = LoneColumn(reading, classes, reading == PREDICTED and not is_binary, to_remember)
+    is_whole = is_binary and evidence.lowest >= 0.5 and None not in {class_of(one, classes) for one in evidence.ranges}
+    to_remember = (file.score_role, column), ("probability_of", _name(reading, classes))
+    is_told = file.names.probability_of is not None or predicted
+    lone = LoneColumn(reading, classes, reading == PREDICTED and not is_whole, to_remember if is_told else ())
     return dataclasses.replace(file, lone=lone, how=how)

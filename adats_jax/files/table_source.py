@@ -27,7 +27,7 @@ from adats_jax.limits import IGNORE_LABEL, MAX_LOADED_BYTES, MAX_STORED_BYTES
 from adats_jax.runtime.progress import with_progress
 
 _PIECE_BYTES = 2**23  # Large enough that Arrow's work outweighs Python's for each piece.
-_GLANCE_BYTES = 2**14
+_GLANCE_BYTES = 2**18
 _NUMERIC_ROLES = ("logits", "probabilities", "features", "sample_weight")
 _MAX_OPTIONS = 1000  # More different labels are free text.
 
@@ -72,7 +72,7 @@ class TableSource(OutputsFile):
 
     def _numbers(self, roles: Collection[str], kept: dict[str, int]) -> set[int]:
         """The columns that are wanted as numbers, and never as text."""
-        numbers = set()
+        numbers: set[int] = set()
         text = set(kept.values())
         for role in roles:
             for match in self.roles[role]:

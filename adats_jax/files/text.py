@@ -35,7 +35,7 @@ def _unpacked(path: Path) -> Iterator[Any]:
 
 
 def _telling_sample(path: Path) -> bytes:
-    """The first part that is not plain ASCII, if any. The same quick pass finds a small file that unpacks to a vast one."""
+    """The first part that is not plain ASCII, if any. The same quick pass enforces the limits of size."""
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"the file is past the limit of {MAX_TEXT_BYTES // 2**30} GiB for text")
     sample = b""

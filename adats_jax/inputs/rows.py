@@ -273,7 +273,7 @@ def in_class_order(rows: UncheckedRows, found: tuple[str, ...] | None, schema: S
         # pandas calls an unnamed column 0, which says nothing about its class.
         classes = [] if found[0] == "0" else classes_in_name(found[0], schema.class_names)
         if len(classes) > 1:
-            first, second = (schema.class_names or "01")[:2]
+            first, second = schema.class_names or ("0", "1")
             raise InputError(
                 f"the column {found[0]} may be the score of class {first} or of class {second}; name it "
                 f"score_{first} or score_{second}"

@@ -104,7 +104,7 @@ def test_a_calibrator_reads_later_rows_as_it_read_its_own(case, adats, tmp_path)
 
 @pytest.mark.parametrize("order", ["pred", "y", "prob"])
 def test_the_evidence_may_come_late_in_a_sorted_file(order, adats, tmp_path, monkeypatch):
-    monkeypatch.setattr("adats_jax.files.table_source._PIECE_BYTES", 5000)
+    monkeypatch.setattr("adats_jax.files.table_source._GLANCE_BYTES", 5000)
     rng = np.random.default_rng(0)
     of_1 = expit(rng.normal(size=3000))
     frame = pd.DataFrame({"y": 1 * (rng.random(3000) < of_1), "pred": 1 * (of_1 > 0.5)})
@@ -137,10 +137,11 @@ def test_the_top_class_alone_is_scored_but_not_calibrated(labels, predicted, con
         ({"y": LABELS, "confidence": CONFIDENCE}, "", "name it with --predicted"),
         ({"y": LABELS, "prob": OF_1}, "--probability-of cat", "must be predicted or one of 0, 1"),
         ({"y": LABELS, "p0": OF_0, "p1": OF_1}, "--probability-of 1", "is for one score a row"),
+        ({"y": list("abcca"), "pred": list("abaca"), "prob_a": OF_0}, "", "not a class index"),
         ({"y": LABELS, "prob": OF_1}, "--predicted guess", "has no 'guess'"),
     ],
 )
-def test_a_flag_that_cannot_be_followed_is_an_error(columns, flags, message, adats, tmp_path):
+def test_a_reading_that_cannot_be_followed_is_an_error(columns, flags, message, adats, tmp_path):
     assert message in adats("evaluate", save(columns, tmp_path / "a.csv"), *flags.split())[2]
 
 

@@ -119,6 +119,7 @@ UNUSABLE = {
     "array.json": (FRAME.to_json(orient="records"), "JSON array"),
     "data.h5": (b"\x89HDF\r\n\x1a\n" + bytes(50), "HDF5"),
     "doubt.csv": ("label,prob_1,prob_2,prob_3\n1,.8,.1,.1\n2,.1,.8,.1\n", "could count the columns from 0"),
+    "lone header.csv": ("label,prediction,prob\n", "no rows"),
     "no header.csv": (FRAME.to_csv(header=False, index=False), "no header"),
     "two encodings.csv": (("é" + FRAME.assign(text="x" * 10**4).to_csv()).encode() + b"\xe9,", "save it as UTF-8"),
     "hole.csv": (FRAME.replace(LOGITS[4, 1], np.nan).to_csv(), "line 6: the cell in column logit_1 is empty"),
