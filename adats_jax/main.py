@@ -31,16 +31,16 @@ def _parser() -> argparse.ArgumentParser:
         metavar="KEY=A,B,...",
         help="run at each value of a config key, for one table and one plot; give it again for another key",
     )
-    sweep = parser.add_argument_group("grids of jobs", "Without these, a config such as paper_sweep runs every job.")
-    choice = sweep.add_mutually_exclusive_group()
+    grid = parser.add_argument_group("grids of jobs", "Without these, a config such as paper_sweep runs every job.")
+    choice = grid.add_mutually_exclusive_group()
     choice.add_argument("--list", action="store_true", help="list the jobs, and which have finished")
     choice.add_argument("--job", type=int, metavar="INDEX", help="run one job")
     choice.add_argument("--gather", action="store_true", help="make one report of the finished jobs")
     hosts = parser.add_argument_group("several processes")
     hosts.add_argument("--distributed", action="store_true", help="let JAX find its cluster (Cloud TPU, Slurm)")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or name process 0's address")
-    hosts.add_argument("--num_processes", "--num-processes", type=int, metavar="N")
-    hosts.add_argument("--process_id", "--process-id", type=int, metavar="I")
+    hosts.add_argument("--num_processes", type=int, metavar="N")
+    hosts.add_argument("--process_id", type=int, metavar="I")
     return parser
 
 
@@ -79,18 +79,18 @@ def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         raise InputError(f"there is no stage {unknown!r}; the stages are {', '.join(STAGES)}")
     config = configs.load_config(flags.config)
 
-    from adats_jax.experiment import ablation, remote, sweep
+    from adats_jax.experiment import ablation, job_grid, remote
     from adats_jax.experiment.pipeline import run_experiment
     from adats_jax.runtime.compilation import use_persistent_cache
 
     workdir = remote.as_path(flags.workdir or f"runs/{Path(flags.config).stem}")
     variants = []
-    if sweep.is_sweep(config):
+    if job_grid.is_sweep(config):
         if flags.sweep:
             raise InputError(f"--sweep takes the config of a single run, and {flags.config} is a grid of jobs")
-        jobs = sweep.expand(config, overrides)
+        jobs = job_grid.expand(config, overrides)
         if flags.list:
-            print(sweep.list_jobs(jobs, workdir))
+            print(job_grid.list_jobs(jobs, workdir))
             return
         if flags.job is not None and not 0 <= flags.job < len(jobs):
             raise InputError(f"--job is {flags.job}, but the jobs run from 0 to {len(jobs) - 1}")
@@ -112,7 +112,7 @@ def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         if variants:
             ablation.run_sweep(variants, workdir, stages)
         if gathers:
-            sweep.gather(jobs, workdir)
+            job_grid.gather(jobs, workdir)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

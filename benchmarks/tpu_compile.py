@@ -56,12 +56,12 @@ def _programs(small: bool) -> Iterator[tuple[str, Callable[[], Any], int, int]]:
 
     from adats_jax import metrics
     from adats_jax.calibrators.methods import check_options
-    from adats_jax.calibrators.methods.paper import fitting as paper
-    from adats_jax.calibrators.methods.paper.model import Example, Sizes
     from adats_jax.experiment.backbones.backbone import Backbone
     from adats_jax.experiment.settings import ModelSettings, TrainSettings
     from adats_jax.experiment.training import extraction, loop, step
     from adats_jax.metrics import binary
+    from adats_jax.paper import algorithm as paper
+    from adats_jax.paper.model import Example, Sizes
     from adats_jax.runtime.sharding import DATA_AXIS, by_rows, data_mesh, replicated
 
     mesh, train = data_mesh(topologies.get_topology_desc("v5e:2x4", "tpu").devices), TrainSettings()

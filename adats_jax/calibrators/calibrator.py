@@ -9,16 +9,16 @@ from typing import IO, Any, Literal
 import jax
 import numpy as np
 
-from adats_jax.calibrators import drift
+from adats_jax.calibrators import under_drift
 from adats_jax.calibrators.formats import adats
 from adats_jax.calibrators.inference import make_predictor
+from adats_jax.calibrators.request import Request
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary
-from adats_jax.calibrators.targets import Targets
 from adats_jax.errors import warn
 from adats_jax.inputs.arrays import Values, is_traced
-from adats_jax.inputs.costs import Costs
 from adats_jax.inputs.labels import label_matrix, optional_class_indices
+from adats_jax.inputs.per_class import Costs
 from adats_jax.inputs.rows import UncheckedRows, arrange_like
 from adats_jax.limits import IGNORE_LABEL
 from adats_jax.monitoring.drift import Drift
@@ -396,10 +396,10 @@ class Calibrator:
             >>> calibrator.monitor(logits[labels < 2], features=features[labels < 2]).kind
             'classes'
         """
-        sampler = drift.batch_sampler(self._state, "monitor")
+        sampler = under_drift.batch_sampler(self._state, "monitor")
         rows = self._rows(logits, probabilities, features, class_axis)
         sampler.add(rows, self._indices(labels, rows, ignore_label), groups, sample_weight)
-        return drift.monitor(self._state, sampler.batch(), class_shares)
+        return under_drift.monitor(self._state, sampler.batch(), class_shares)
 
     def adapt(
         self,
@@ -439,10 +439,10 @@ class Calibrator:
             >>> "other class shares" in adapted.summary.adaptation
             True
         """
-        sampler = drift.batch_sampler(self._state, "adapt")
+        sampler = under_drift.batch_sampler(self._state, "adapt")
         rows = self._rows(logits, probabilities, features, class_axis)
         sampler.add(rows, self._indices(labels, rows, ignore_label), groups, sample_weight)
-        return Calibrator(drift.adapt(self._state, sampler.batch(), class_shares).on_device())
+        return Calibrator(under_drift.adapt(self._state, sampler.batch(), class_shares).on_device())
 
     def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write one `.adats` file, atomically. Every later release opens it.
@@ -488,7 +488,7 @@ class Calibrator:
         """
         from adats_jax.calibrators.formats.onnx import export
 
-        targets = Targets(novelty, coverage, per_class, accuracy, costs, precision, recall, share, positive)
+        targets = Request(novelty, coverage, per_class, accuracy, costs, precision, recall, share, positive)
         export(make_predictor(self._state, "probabilities", "temperature", **targets._asdict()), path)
 
 

@@ -8,8 +8,11 @@ import jax
 import numpy as np
 
 from adats_jax.calibrators.folds import FOLDS, MIN_BLOCKS, assign_folds, fold_blocks
+from adats_jax.calibrators.methods import (
+    find_method,
+)
 from adats_jax.calibrators.out_of_fold import OutOfFold, row_results
-from adats_jax.calibrators.scaling import LogitMap, Scaler, scaling_of
+from adats_jax.calibrators.scaling import LogitMap, OneTemperature, Scaler, scaling_of
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.inputs.independence import dense_codes
 from adats_jax.inputs.record import ClassifierOutputs
@@ -91,3 +94,14 @@ def with_fold_results(task: Task, fitted: Fitted, held_out: OutOfFold | None) ->
 
 def cross_fitted(task: Task, fitted: Fitted, refit: Callable[[np.ndarray], Scaler]) -> Fitted:
     return with_fold_results(task, fitted, fold_results(task, refit))
+
+
+def with_held_out(task: Task, fitted: Fitted, method: str, options: dict[str, Any]) -> Fitted:
+    """A method that gave no out-of-fold results is fitted again for each fold, unless it is slow."""
+    if fitted.held_out is not None or isinstance(fitted.scaler, OneTemperature) or task.rows.schema.multilabel:
+        return fitted
+    entry = find_method(method)
+    if entry.is_slow:
+        keeps = fitted.scaler.keeps_class
+        return fitted if keeps else with_changes(task, fitted, scaler_results(fitted.scaler, task.sample.clean))
+    return cross_fitted(task, fitted, lambda rows: entry.load()([task_of_rows(task, rows)], **options)[0].scaler)

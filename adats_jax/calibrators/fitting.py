@@ -1,16 +1,20 @@
-"""Fitting: from checked rows to calibrators, with all that every method shares."""
+"""`fit`, in four steps. Each finishes before the next begins.
+
+1. Check the rows (`inputs/checks.py`), and prepare what every method starts from (`preparing.py`).
+2. Fit the method (`methods/`), and get its probabilities out of fold (`cross_fitting.py`).
+3. Turn those into the thresholds of its decisions (`decisions/from_folds.py`).
+4. Record the reference that `monitor` compares later rows with (`monitoring/reference.py`).
+"""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from adats_jax.calibrators import sanity_checks
-from adats_jax.calibrators.best_temperature import best_temperature
 from adats_jax.calibrators.calibrator import Calibrator, Shares
-from adats_jax.calibrators.cross_fitting import cross_fitted, scaler_results, task_of_rows, with_changes
-from adats_jax.calibrators.flags import fit_flags
+from adats_jax.calibrators.cross_fitting import with_held_out
+from adats_jax.calibrators.decisions.from_folds import fit_decisions
 from adats_jax.calibrators.methods import (
     ADATS_METHOD,
     BASELINE_METHOD,
@@ -19,160 +23,19 @@ from adats_jax.calibrators.methods import (
     check_options,
     find_method,
 )
-from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold, one_temperature_results
-from adats_jax.calibrators.preprocessing import Preprocessing, find_filler, label_gaps, mask_filler, preprocess
-from adats_jax.calibrators.sampling import sample_rows
-from adats_jax.calibrators.scaling import LogitMap, OneTemperature
+from adats_jax.calibrators.preparing import Prepared, prepare
+from adats_jax.calibrators.scaling import OneTemperature
 from adats_jax.calibrators.state import State
-from adats_jax.calibrators.summary import Summary, SummaryLeaves
-from adats_jax.calibrators.task import Fitted, Task
-from adats_jax.calibrators.thresholds import fit_label_thresholds, fit_thresholds
-from adats_jax.errors import InputError, check_whole_number, warn
+from adats_jax.calibrators.summary import SummaryLeaves
+from adats_jax.calibrators.task import Fitted
+from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.checks import check_calibration_set
-from adats_jax.inputs.independence import dense_codes, independent_units, input_codes
-from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
-from adats_jax.limits import IGNORE_LABEL, MAX_FLAGGED_CLASSES, MAX_SEED, MIN_ROWS_IN_A_MEAN
-from adats_jax.monitoring.multilabel import LabelReference, fit_label_reference
-from adats_jax.monitoring.reference import Reference, fit_reference
-from adats_jax.numerics.projection import fit_projection, project
+from adats_jax.inputs.record import CalibrationSet
+from adats_jax.limits import IGNORE_LABEL
+from adats_jax.monitoring.multilabel import LabelReference
+from adats_jax.monitoring.reference import Reference
 from adats_jax.runtime.compilation import default_settings
-from adats_jax.runtime.forking import refuse_if_forked
-from adats_jax.runtime.records import float32
-
-_SAMPLE_ROWS = 65_536  # Enough to place a 95% coverage within 0.1 points, and it bounds the size of a calibrator.
-_STREAMS = (1, 2, 3)  # They differ from the one that a method gets by seeding its generator with the bare seed.
-
-
-class CommonFit(NamedTuple):
-    """The part of a fit that is the same for every method."""
-
-    task: Task
-    preprocessing: Preprocessing
-    has_mistakes: bool
-    reference: Reference | None
-    label_reference: LabelReference | None
-
-
-def _sample(rows: CalibrationSet, rng: np.random.Generator) -> tuple[CalibrationSet, np.ndarray]:
-    """At most `_SAMPLE_ROWS` rows, whose groups are the independent units; and the factors on their weights."""
-    units, weights, factors = independent_units(rows.clean), rows.clean.weights, np.ones(len(rows.clean), np.float32)
-    if len(units) > _SAMPLE_ROWS:
-        chosen, factors = sample_rows(rows.clean.labels, rows.clean.num_classes, _SAMPLE_ROWS, rng)
-        chosen, factors = np.sort(chosen), factors[np.argsort(chosen)]
-        rows, units = rows.take(chosen), dense_codes(units[chosen])
-        weights = rows.clean.row_weights * factors
-    return dataclasses.replace(rows, clean=dataclasses.replace(rows.clean, groups=units, weights=weights)), factors
-
-
-def _count_distinct(sample: ClassifierOutputs) -> int:
-    """Rows are distinct if they differ, or if they are equal only by chance."""
-    assert sample.groups is not None
-    return int(max(input_codes(sample).max(), sample.groups.max())) + 1
-
-
-def fit_common(rows: CalibrationSet, seed: int, store_features: bool = False) -> CommonFit:
-    """Sanity checks, preprocessing, one temperature, the projection of the features, and the reference."""
-    refuse_if_forked()
-    seed, gaps = check_whole_number(seed, "seed", 0, MAX_SEED), label_gaps(rows.clean)
-    sanity_checks.refuse_huge_scores(rows.clean, gaps)  # First, or one such score might be taken for a filler.
-    if (filler := None if rows.schema.from_probabilities else find_filler(rows.clean, gaps)) is not None:
-        rows = mask_filler(rows, filler)
-        gaps = label_gaps(rows.clean)
-    impossible = sum(int(np.isinf(one).sum()) for one in (gaps, *map(label_gaps, rows.copies)))
-    preprocessing, rows = preprocess(rows, impossible > 0)
-    sample_rng, projection_rng, reference_rng = (np.random.default_rng([seed, stream]) for stream in _STREAMS)
-    as_given, factors = _sample(rows, sample_rng)
-    rows, sample = (one.map(ClassifierOutputs.with_unknown_cells_masked) for one in (rows, as_given))
-    has_mistakes = bool(gaps.any())
-    notes = sanity_checks.label_notes(rows, impossible, has_mistakes, filler)
-    notes += [] if rows.schema.from_probabilities else sanity_checks.outlier_notes(rows.clean, gaps)
-    for note in notes:
-        warn(note)
-    temperature = best_temperature(rows.clean) if has_mistakes else float32(np.ones(gaps.shape[1:]))
-
-    clean, projection, projected, reference, of_labels = sample.clean, None, None, None, None
-    baseline = one_temperature_results(clean, temperature)
-    rows_in_a_mean = 1 if store_features else MIN_ROWS_IN_A_MEAN
-    if clean.features is not None and _count_distinct(clean) >= rows_in_a_mean:
-        projection = fit_projection(clean.features, projection_rng)
-        projected = project(projection, clean.features)
-    if not clean.multilabel:
-        # One binary logit z comes as [0, z], whose largest entry is 0 however sure of class 0 the row is.
-        is_one_logit = clean.num_classes == 2 and not np.ptp(clean.logits, axis=0).all()
-        reference = fit_reference(
-            clean,
-            temperature,
-            baseline.log_odds,
-            projection,
-            projected,
-            reference_rng,
-            has_raw_logits=preprocessing.floor is None and not is_one_logit,
-            rows_in_a_mean=rows_in_a_mean,
-        )
-    elif clean.num_classes <= MAX_FLAGGED_CLASSES:
-        of_labels = fit_label_reference(
-            as_given.clean, temperature, projection, projected, reference_rng, rows_in_a_mean
-        )
-    notes += sanity_checks.independence_notes(clean)
-    summary = Summary("", len(rows.clean), float(np.median(temperature)), notes=tuple(notes))
-    task = Task(rows, seed, summary, temperature, sample, factors, baseline, projection, projected, rows_in_a_mean)
-    return CommonFit(task, dataclasses.replace(preprocessing, filler=filler), has_mistakes, reference, of_labels)
-
-
-def _results_to_decide_by(task: Task, fitted: Fitted) -> tuple[OutOfFold, np.ndarray, bool]:
-    """Out-of-fold results; the temperature behind them, if one is; and whether they are the method's own."""
-    scaler = fitted.scaler
-    if fitted.held_out is not None or not isinstance(scaler, OneTemperature):
-        return fitted.held_out or task.baseline, task.temperature, fitted.held_out is not None
-    if np.array_equal(scaler.temperature, task.temperature):
-        return task.baseline, task.temperature, True
-    return (
-        one_temperature_results(task.sample.clean, np.asarray(scaler.temperature)),
-        np.asarray(scaler.temperature),
-        True,
-    )
-
-
-def _bias_note(fitted: Fitted, finding: str, are_own: bool) -> str:
-    subject = fitted.summary.method if are_own and not isinstance(fitted.scaler, OneTemperature) else "One temperature"
-    return (
-        f"{subject} leaves the probabilities biased: it {finding}. Keeping the predicted class cannot mend that; "
-        f"the default method, {DEFAULT_METHOD}, can."
-    )
-
-
-def _as_calibrator(common: CommonFit, fitted: Fitted, method: str, warns_of_bias: bool = False) -> Calibrator:
-    """Add the thresholds of sets, `accept` and `flag` to what the `method` fitted, and a note if it is biased."""
-    task, (scaler, summary, _), clean = common.task, fitted, common.task.sample.clean
-    results, temperature, are_own = _results_to_decide_by(task, fitted)
-    every_class, thresholds, flags = AllClasses.of(results, clean, temperature), None, None
-    if clean.num_classes <= MAX_FLAGGED_CLASSES:
-        may_have_steps = are_own and isinstance(scaler, LogitMap) and not scaler.uses_features
-        final = scaler_results(scaler, clean.take(every_class.rows)).probabilities if may_have_steps else None
-        flags = fit_flags(every_class, input_codes(clean)[every_class.rows], task.rows_in_a_mean, final)
-    if not clean.multilabel:
-        has_ties = common.preprocessing.floor is not None and clean.num_classes > 2
-        thresholds = fit_thresholds(results, clean, None if are_own else temperature, task.rows_in_a_mean, has_ties)
-    elif flags is not None:
-        thresholds = fit_label_thresholds(every_class, task.rows_in_a_mean)
-    must_keep_class = scaler.keeps_class and method != DEFAULT_METHOD
-    if must_keep_class and common.has_mistakes and (bias := every_class.bias(clean.positive)).worst is not None:
-        note = _bias_note(fitted, bias.finding(clean.class_names), are_own)
-        summary = dataclasses.replace(summary, notes=(*summary.notes, note))
-        if warns_of_bias:
-            warn(note)
-    parts: Any = {"reference": common.reference, "label_reference": common.label_reference}
-    state = State(
-        scaler,
-        SummaryLeaves.of(summary),
-        task.rows.schema,
-        common.preprocessing,
-        thresholds=thresholds,
-        flags=flags,
-        **parts,
-    )
-    return Calibrator(state.on_device())
 
 
 def _check_method(method: str, sets: Sequence[CalibrationSet]) -> None:
@@ -184,64 +47,70 @@ def _check_method(method: str, sets: Sequence[CalibrationSet]) -> None:
         raise InputError(f"{method} takes one label a row; for multilabel=True the methods are {able}")
 
 
-def _task_for(common: CommonFit, method: str, augmented: bool) -> Task:
-    task = common.task.named(method)
-    if augmented:
-        return task
-    return dataclasses.replace(task, rows=task.rows.without_copies(), sample=task.sample.without_copies())
+def _fit_scalers(prepared: Sequence[Prepared], method: str, augmented: bool, options: dict[str, Any]) -> list[Fitted]:
+    """The method gets all the tasks at once, so that it may `vmap` over them."""
+    tasks = [one.task_for(method, augmented) for one in prepared]
+    with_mistakes = [task for task, one in zip(tasks, prepared, strict=True) if one.has_mistakes]
+    learnt = iter(find_method(method).load()(with_mistakes, **options))
+    return [
+        with_held_out(task, next(learnt), method, options) if one.has_mistakes else task.one_temperature()
+        for task, one in zip(tasks, prepared, strict=True)
+    ]
 
 
-def _with_held_out(task: Task, fitted: Fitted, method: str, options: dict[str, Any]) -> Fitted:
-    """A method that gave no out-of-fold results is fitted again for each fold, unless it is slow."""
-    if fitted.held_out is not None or isinstance(fitted.scaler, OneTemperature) or task.rows.schema.multilabel:
-        return fitted
-    entry = find_method(method)
-    if entry.is_slow:
-        keeps = fitted.scaler.keeps_class
-        return fitted if keeps else with_changes(task, fitted, scaler_results(fitted.scaler, task.sample.clean))
-    return cross_fitted(task, fitted, lambda rows: entry.load()([task_of_rows(task, rows)], **options)[0].scaler)
+def _finish(prepared: Prepared, fitted: Fitted, method: str, warns_of_bias: bool = False) -> Calibrator:
+    """Steps 3 and 4."""
+    must_keep_class = fitted.scaler.keeps_class and method != DEFAULT_METHOD
+    decisions = fit_decisions(prepared, fitted, must_keep_class)
+    reference = prepared.reference
+
+    summary = fitted.summary
+    if decisions.bias_note is not None:
+        summary = dataclasses.replace(summary, notes=(*summary.notes, decisions.bias_note))
+        if warns_of_bias:
+            warn(decisions.bias_note)
+    state = State(
+        scaler=fitted.scaler,
+        summary=SummaryLeaves.of(summary),
+        schema=prepared.task.rows.schema,
+        preprocessing=prepared.preprocessing,
+        thresholds=decisions.thresholds,
+        flags=decisions.flags,
+        reference=reference if isinstance(reference, Reference) else None,
+        label_reference=reference if isinstance(reference, LabelReference) else None,
+    )
+    return Calibrator(state.on_device())
 
 
 def fit_method(
-    commons: Sequence[CommonFit], method: str, augmented: bool = True, warns_of_bias: bool = False, **options: Any
+    prepared: Sequence[Prepared], method: str, augmented: bool = True, warns_of_bias: bool = False, **options: Any
 ) -> list[Calibrator]:
-    """A calibrator for each of `commons`. The method gets all their tasks at once, so that it may `vmap` over them."""
-    _check_method(method, [common.task.rows for common in commons])
-    tasks = [_task_for(common, method, augmented) for common in commons]
-    with_mistakes = [task for task, common in zip(tasks, commons, strict=True) if common.has_mistakes]
+    """Steps 2 to 4, for each of `prepared`."""
+    _check_method(method, [one.task.rows for one in prepared])
     with default_settings():
-        options = check_options(method, options)
-        learnt = iter(find_method(method).load()(with_mistakes, **options))
-        return [
-            _as_calibrator(
-                common,
-                _with_held_out(task, next(learnt), method, options) if common.has_mistakes else task.one_temperature(),
-                method,
-                warns_of_bias,
-            )
-            for task, common in zip(tasks, commons, strict=True)
-        ]
+        fitted = _fit_scalers(prepared, method, augmented, check_options(method, options))
+        return [_finish(one, own, method, warns_of_bias) for one, own in zip(prepared, fitted, strict=True)]
 
 
-def identity_calibrator(common: CommonFit) -> Calibrator:
+def identity_calibrator(prepared: Prepared) -> Calibrator:
     """The calibrator that leaves the classifier as it is."""
-    task = _task_for(common, BASELINE_METHOD, False)
+    task = prepared.task_for(BASELINE_METHOD, augmented=False)
     scaler = OneTemperature(np.ones_like(task.temperature))
-    return _as_calibrator(common, task.fitted(scaler, "It is set to a temperature of 1."), BASELINE_METHOD)
+    return _finish(prepared, task.fitted(scaler, "It is set to a temperature of 1."), BASELINE_METHOD)
 
 
 def fit_sets(
     sets: Sequence[CalibrationSet], seeds: Sequence[int], method: str, store_features: bool = False, **options: Any
 ) -> list[Calibrator]:
-    """One calibrator for each set and seed."""
+    """One calibrator for each set of checked rows and its seed."""
     check_options(method, options)
     _check_method(method, sets)
     if not find_method(method).takes_augmented and any(rows.copies for rows in sets):
         able = " and ".join(name for name, other in METHODS.items() if other.takes_augmented)
         warn(f"{method} ignores augmented rows; {able} use them")
         sets = [rows.without_copies() for rows in sets]
-    commons = [fit_common(rows, seed, store_features) for rows, seed in zip(sets, seeds, strict=True)]
-    return fit_method(commons, method, warns_of_bias=method == ADATS_METHOD, **options)
+    prepared = [prepare(rows, seed, store_features) for rows, seed in zip(sets, seeds, strict=True)]
+    return fit_method(prepared, method, warns_of_bias=method == ADATS_METHOD, **options)
 
 
 def fit(

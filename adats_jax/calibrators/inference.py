@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adats_jax.calibrators.look_up import model_for
 from adats_jax.calibrators.prediction import Model, answer
 from adats_jax.calibrators.preprocessing import Preprocessing
+from adats_jax.calibrators.request import Request
 from adats_jax.calibrators.scaling import LogitMap
 from adats_jax.calibrators.state import State
-from adats_jax.calibrators.targets import Targets, model_for
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import is_traced
 from adats_jax.inputs.names import listing
@@ -123,7 +124,7 @@ class Predictor(NamedTuple):
 
 
 def make_predictor(state: State, *wanted: str, **options: Any) -> Predictor:
-    """It gives the `wanted` answers, which are as for `answer`, and those that the `Targets` in `options` ask for."""
-    targets = Targets(**options)
+    """It gives the `wanted` answers, which are as for `answer`, and those that the `Request` in `options` ask for."""
+    targets = Request(**options)
     wanted = tuple(dict.fromkeys([*wanted, *targets.answers]))
     return Predictor(state, model_for(state, wanted, targets), wanted)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from adats_jax.calibrators import drift
+from adats_jax.calibrators import under_drift
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.formats import adats
 from adats_jax.calibrators.inference import Predictor, make_predictor
@@ -74,12 +74,12 @@ def latents(calibrator: Calibrator, outputs: ClassifierOutputs) -> np.ndarray | 
 
 def batch_sampler(calibrator: Calibrator, action: str) -> BatchSampler:
     """`action` is `monitor` or `adapt`."""
-    return drift.batch_sampler(calibrator._state, action)
+    return under_drift.batch_sampler(calibrator._state, action)
 
 
 def monitor(calibrator: Calibrator, batch: Batch, class_shares: Any = None) -> Drift:
-    return drift.monitor(calibrator._state, batch, class_shares)
+    return under_drift.monitor(calibrator._state, batch, class_shares)
 
 
 def adapt(calibrator: Calibrator, batch: Batch, class_shares: Any = None) -> Calibrator:
-    return Calibrator(drift.adapt(calibrator._state, batch, class_shares).on_device())
+    return Calibrator(under_drift.adapt(calibrator._state, batch, class_shares).on_device())

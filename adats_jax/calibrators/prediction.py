@@ -10,10 +10,10 @@ from jaxtyping import Array
 from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.scaling import OneTemperature, Scaler, scaling_of
 from adats_jax.monitoring.adaptation import Adjustment
-from adats_jax.monitoring.mixture import Mixture
+from adats_jax.monitoring.experts import Mixture
 from adats_jax.monitoring.multilabel import LabelReference
 from adats_jax.monitoring.reference import Reference
-from adats_jax.numerics.matching import matching_factor
+from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.projection import Features
 from adats_jax.numerics.softmax import MASKED, Logits, PerRow, Probabilities, centre, is_tied_last, largest, scale
 from adats_jax.runtime.records import AnyArray

@@ -5,13 +5,13 @@ from typing import TypeVar
 
 import jax
 
-from adats_jax.calibrators.flags import Flags
+from adats_jax.calibrators.decisions.flags import Flags
+from adats_jax.calibrators.decisions.thresholds import Thresholds
+from adats_jax.calibrators.decisions.tracked import Tracked
 from adats_jax.calibrators.prediction import Model
 from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature, Scaler
 from adats_jax.calibrators.summary import SummaryLeaves
-from adats_jax.calibrators.thresholds import Thresholds
-from adats_jax.calibrators.tracked import Tracked
 from adats_jax.errors import InputError
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import MAX_FLAGGED_CLASSES

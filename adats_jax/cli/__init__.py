@@ -10,7 +10,7 @@ from adats_jax.runtime.gpu_memory import allocate_as_needed
 from adats_jax.runtime.importing import resolve
 from adats_jax.runtime.preemption import Preempted, stop_at_once
 
-_HOMES = {"monitor": "drift", "adapt": "drift", "apply": "applying", "track": "tracking"}
+_HOMES = {"monitor": "monitor", "adapt": "monitor", "apply": "apply", "track": "track"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -20,7 +20,7 @@ def method_options() -> dict[str, dict[str, Option]]:
     """Each option, and the methods that take it."""
     options: dict[str, dict[str, Option]] = {}
     for method, entry in METHODS.items():
-        for name, option in entry.described_options.items():
+        for name, option in entry.options.items():
             options.setdefault(name, {})[method] = option
     return options
 

@@ -20,12 +20,12 @@ from adats_jax.evaluation.breakdown import segment_scores
 from adats_jax.evaluation.evaluate import evaluate as evaluate_probabilities
 from adats_jax.evaluation.evaluate import name_of_positive
 from adats_jax.evaluation.predictions import UNCALIBRATED, predict_all
-from adats_jax.evaluation.scores import SCORES, score_confidences, score_probabilities
+from adats_jax.evaluation.score_table import SCORES, score_confidences, score_probabilities
 from adats_jax.files.atomic import check_output
 from adats_jax.files.loading import Reader
-from adats_jax.files.predictions import read_predictions
 from adats_jax.files.roles import Names
 from adats_jax.files.source import EXTRA_ROLES, OutputsFile, naming
+from adats_jax.files.top_class import read_predictions
 from adats_jax.inputs.arrays import is_text_array
 from adats_jax.inputs.checks import check_calibration_set
 from adats_jax.inputs.classes import check_class_names

@@ -9,7 +9,7 @@ from adats_jax.errors import InputError, check_whole_number
 from adats_jax.files.atomic import check_output
 from adats_jax.files.loading import Data
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.costs import Costs
+from adats_jax.inputs.per_class import Costs
 from adats_jax.limits import MAX_BINS, MAX_SEED
 
 FilePath = str | os.PathLike[str]

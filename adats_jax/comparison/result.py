@@ -6,7 +6,7 @@ from typing import Any
 from adats_jax.monitoring.drift import Drift
 from adats_jax.report.breakdown_tables import class_table, coverage_table, segment_table
 from adats_jax.report.comparison_tables import comparison_tables, detection_table
-from adats_jax.report.drift import drift_table
+from adats_jax.report.drift_page import drift_table
 from adats_jax.report.rendering import as_text, wrap
 from adats_jax.report.table import Table
 

@@ -10,15 +10,14 @@ from typing import Any
 
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.fitting import fit_common
 from adats_jax.calibrators.methods import BASELINE_METHOD
+from adats_jax.calibrators.preparing import prepare
 from adats_jax.comparison.options import Options
-from adats_jax.comparison.reading import read_tests
 from adats_jax.comparison.result import Comparison
+from adats_jax.comparison.scored_sets import read_tests
 from adats_jax.errors import InputError
 from adats_jax.evaluation.bootstrap import paired_bootstrap
 from adats_jax.evaluation.breakdown import class_coverage, segment_scores, worst_classes
-from adats_jax.evaluation.compare import choose_methods, cross_validate, fit_variant
 from adats_jax.evaluation.predictions import (
     UNCALIBRATED,
     SetPredictions,
@@ -27,12 +26,13 @@ from adats_jax.evaluation.predictions import (
     default_target,
     predict_and_decide,
 )
-from adats_jax.evaluation.results import comparison_rows
+from adats_jax.evaluation.result_rows import comparison_rows
 from adats_jax.evaluation.unknown_rows import detection_rows
+from adats_jax.evaluation.variants import choose_methods, cross_validate, fit_variant
 from adats_jax.evaluation.verdict import recommend
 from adats_jax.files.loading import Data, Reader
 from adats_jax.files.opening import describe
-from adats_jax.inputs.costs import check_costs
+from adats_jax.inputs.per_class import check_costs
 from adats_jax.inputs.schema import Schema
 from adats_jax.monitoring.segments import large_enough_to_show, segments_verdict
 from adats_jax.runtime.prefetch import in_background
@@ -43,7 +43,7 @@ _logger = logging.getLogger(__name__)
 
 def _writing() -> Any:
     """Matplotlib takes a while to import, and only a report needs it."""
-    return importlib.import_module(f"{__package__}.writing")
+    return importlib.import_module(f"{__package__}.report_files")
 
 
 def _checked_costs(costs: Any, schema: Schema) -> Any:
@@ -107,14 +107,14 @@ def run_comparison(
         raise InputError(f"{where} has no {reader.names.by!r} for the segments")
     if rows.clean.features is None and options.methods is None:
         cautions.append(_NO_FEATURES)
-    common = (
-        fit_common(rows, seed, options.store_features) if held_out or unlabelled or options.save is not None else None
+    prepared = (
+        prepare(rows, seed, options.store_features) if held_out or unlabelled or options.save is not None else None
     )
 
     @functools.cache
     def fitted_on_all_rows(variant: str) -> Calibrator:
-        assert common is not None
-        return fit_variant(common, variant, bins)
+        assert prepared is not None
+        return fit_variant(prepared, variant, bins)
 
     if held_out:
         calibrators = {variant: fitted_on_all_rows(variant) for variant in variants}
@@ -125,7 +125,9 @@ def run_comparison(
             rows, Path(describe(calibration)).name, variants, bins, target, seed, options.store_features
         )
         sets = [predicted]
-    cautions += (calibrators[BASELINE_METHOD] if common is None else fitted_on_all_rows(BASELINE_METHOD)).summary.notes
+    cautions += (
+        calibrators[BASELINE_METHOD] if prepared is None else fitted_on_all_rows(BASELINE_METHOD)
+    ).summary.notes
 
     # Drawing is Python's work and scoring is mostly the compiler's, so the two run side by side.
     has_pictures = options.report is not None or options.figures is not None
@@ -133,7 +135,9 @@ def run_comparison(
     _logger.info("Scoring.")
     differences = {one.name: paired_bootstrap([one], BASELINE_METHOD, bins, seed) for one in sets}
     table = [row for one in sets for row in comparison_rows(one, differences[one.name], bins, target, seed, costs)]
-    recommended, sentences = recommend(differences, changing_methods(calibrators, sets[0]), given, sets[0])
+    verdict = recommend(differences, changing_methods(calibrators, sets[0]), given, sets[0])
+    recommended = verdict.recommended
+    sentences = list(verdict.sentences)
     segments, classes = _segments(sets[0], recommended, bins), _classes(sets[0], recommended)
     sentences += [segments_verdict(segments)] if segments else []
     drift = {name: internal.monitor(fitted_on_all_rows(BASELINE_METHOD), batch) for name, batch in unlabelled.items()}
@@ -155,5 +159,11 @@ def run_comparison(
         if drawing is not None:
             _logger.info("Drawing the report.")
             files = {"calibration": describe(calibration), "tests": [*map(describe, tests)]}
-            _writing().write(comparison, sentences, drawing.result(), options, files | {"bins": bins, "seed": seed})
+            _writing().write(
+                comparison,
+                verdict._replace(sentences=sentences),
+                drawing.result(),
+                options,
+                files | {"bins": bins, "seed": seed},
+            )
     return comparison

@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.special import stdtrit
 
 from adats_jax.evaluation.predictions import SetPredictions
-from adats_jax.evaluation.scores import RowScores
+from adats_jax.evaluation.score_table import RowScores
 from adats_jax.metrics.bins import equal_width_bins, equal_width_index
 from adats_jax.numerics.effective_size import errors_for_95_percent
 from adats_jax.runtime.chunks import padded

@@ -1,22 +1,113 @@
-"""Scores broken down by segment, and by class."""
+"""Scores broken down by segment and by class, each with a 95% interval. docs/methods.md has the method."""
 
+import functools
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from adats_jax.evaluation.intervals import score_intervals
 from adats_jax.evaluation.predictions import Decisions
-from adats_jax.evaluation.scores import score_probabilities
-from adats_jax.inputs.independence import independent_units
+from adats_jax.evaluation.score_table import SCORES, RowScores, class_columns, score_chunk, score_probabilities
+from adats_jax.inputs.independence import dense_codes, independent_units
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.limits import MIN_ROWS_IN_A_MEAN
+from adats_jax.metrics.bins import class_gap_sums, mean_class_error
 from adats_jax.monitoring.bias import Bias
 from adats_jax.monitoring.segments import judge_segments, segment_outcomes
+from adats_jax.numerics.effective_size import effective_size, errors_for_95_percent
 from adats_jax.numerics.tally import errors_by_chance, tally
+from adats_jax.runtime.chunks import pad_rows
+from adats_jax.runtime.compilation import default_settings
 from adats_jax.runtime.progress import with_progress
+from adats_jax.runtime.records import float32
 
+_DRAWS = 64  # They give a standard error to 9%, which widens an interval by 2%.
+_LENGTHS = (256, 1024, 4096, 16_384)  # Each is compiled once. Of more rows, a sample gives the standard errors.
+_MAX_VALUES = 2**19  # Of the probabilities in that sample.
+_ADDED_ROWS = 4
 _FALSE_ALARMS = 0.05  # For all classes together.
 _ALWAYS_SHOWN, _MOST_SHOWN = 3, 10  # Classes past the first few are shown only if they are off beyond chance.
+
+
+@functools.partial(jax.jit, static_argnames="bins")
+def _draws(
+    probabilities: jax.Array, labels: jax.Array, weights: jax.Array, factors: jax.Array, signs: jax.Array, bins: int
+) -> dict[str, jax.Array]:
+    """Each score with the rows' weights times `factors`; for a calibration error, what noise alone would give."""
+    rows: RowScores = jax.tree.map(jnp.ravel, score_chunk(probabilities, labels, weights, bins)[0])
+    said, outcomes, known = class_columns(probabilities, labels)
+    cells = labels.size // len(labels)
+
+    def reweighted(factor: jax.Array) -> dict[str, Any]:
+        own = rows._replace(weights=rows.weights * factor.repeat(cells))
+        return {name: score.of_rows(own, bins) for name, score in SCORES.items() if not score.is_error}
+
+    def noise(sign: jax.Array) -> dict[str, Any]:
+        flips, positive = sign.repeat(cells), rows.positive
+        own = rows._replace(correct=rows.confidence + flips * (rows.correct - rows.confidence))
+        if positive is not None:
+            flipped = positive.probability + flips * (positive.is_positive - positive.probability)
+            own = own._replace(positive=positive._replace(is_positive=flipped))
+        gap_sums = class_gap_sums(said, said + sign[:, None] * (outcomes - said), weights, bins)
+        errors = {name: score.of_rows(own, bins) for name, score in SCORES.items() if score.is_error}
+        return errors | {"classwise_ece": mean_class_error(gap_sums, (weights[:, None] * known).sum(axis=0))}
+
+    return jax.vmap(reweighted)(factors) | jax.vmap(noise)(signs)
+
+
+def _added_rows(probabilities: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Rows that count only in the resamples, and their labels. Without them, rows that all agree would seem certain.
+
+    Two are mistakes and one is right, as in Agresti and Coull's interval. The fourth is a hit for the last class where
+    that is likeliest, which moves the average precision most. In a multi-label task each has one known cell.
+    """
+    cells = probabilities if probabilities.ndim == 2 else probabilities[:, 0]
+    rows = np.append(rng.choice(len(cells), _ADDED_ROWS - 1), cells[:, -1].argmax())
+    labels = np.append(np.argsort(-cells[rows[:-1]], axis=1, kind="stable")[range(3), (1, 1, 0)], cells.shape[1] - 1)
+    if probabilities.ndim == 3:
+        labels = np.where(np.arange(probabilities.shape[1]) == 0, labels[:, None], -1)
+    return probabilities[rows], labels
+
+
+def score_intervals(
+    scores: dict[str, float],
+    probabilities: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    units: np.ndarray,
+    bins: int,
+) -> dict[str, tuple[float, float]]:
+    """`scores` are those of these rows."""
+    from scipy.special import stdtrit
+
+    rng, units = np.random.default_rng(0), dense_codes(units)
+    most = max(length for length in _LENGTHS if length * probabilities[0].size <= _MAX_VALUES or length == _LENGTHS[0])
+    rows = np.argsort(rng.permutation(units.max() + 1)[units], kind="stable")[: most - _ADDED_ROWS]
+    own_units, size = dense_codes(units[rows]), effective_size(weights[rows], units[rows])
+    (added, added_labels), count = _added_rows(probabilities[rows], rng), own_units.max() + 1
+    own_units = np.r_[own_units, count + np.arange(_ADDED_ROWS)]
+    arrays = (
+        float32(np.r_[probabilities[rows], added]),
+        np.r_[labels[rows], added_labels].astype(np.int32),
+        float32(np.r_[weights[rows], np.full(_ADDED_ROWS, weights[rows].sum() / size)]),
+        float32(rng.exponential(size=(count + _ADDED_ROWS, _DRAWS))[own_units]),
+        float32(rng.choice([-1, 1], (count + _ADDED_ROWS, _DRAWS))[own_units]),
+    )
+    length = next(length for length in _LENGTHS if length >= len(own_units))
+    *padded, factors, signs = (pad_rows(array, length) for array in arrays)
+    with default_settings():
+        draws = jax.device_get(_draws(*padded, factors.T, signs.T, bins))
+
+    errors = errors_for_95_percent(weights[rows], units[rows]) * stdtrit(_DRAWS - 1, 0.975) / 1.96
+    intervals, shrinkage = {}, np.sqrt(min(1, size / effective_size(weights, units)))
+    for name, value in scores.items():
+        # A calibration error is a norm of gaps, so it is no further from the true one than the norm of their noise.
+        reach = shrinkage * (errors * draws[name].std(ddof=1) + SCORES[name].is_error * draws[name].mean())
+        low, high = SCORES[name].limits
+        if np.isfinite(reach):
+            intervals[name] = max(low, value - float(reach)), min(high, value + float(reach))
+    return intervals
 
 
 def segment_scores(probabilities: np.ndarray, outputs: ClassifierOutputs, bins: int) -> dict[Any, dict[str, Any]]:

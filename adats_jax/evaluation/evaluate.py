@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.evaluation.breakdown import segment_scores
-from adats_jax.evaluation.scores import score_rows, total_scores
+from adats_jax.evaluation.score_table import score_rows, total_scores
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.checks import as_outputs, check_targets, learn_schema, with_positive
 from adats_jax.inputs.schema import Schema

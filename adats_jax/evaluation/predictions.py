@@ -13,7 +13,7 @@ from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.errors import CalibrationWarning
-from adats_jax.evaluation.scores import RowScores, score_rows
+from adats_jax.evaluation.score_table import RowScores, score_rows
 from adats_jax.inputs.independence import independent_units
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.limits import DEFAULT_BINS

@@ -4,6 +4,7 @@ A class bias, which with rare positives neither of those shows plainly, decides 
 """
 
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from adats_jax.calibrators.methods import ADATS_METHOD, BASELINE_METHOD, FUSED_METHOD
 from adats_jax.evaluation.bootstrap import Difference, Differences
@@ -11,6 +12,12 @@ from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
 from adats_jax.monitoring.bias import Bias
 
 _CLOSE = 0.005  # Of NLL. Another seed moves a method by about this much.
+
+
+class Verdict(NamedTuple):
+    recommended: str
+    sentences: list[str]  # Why. The first is the headline.
+    if_class_may_change: str | None = None  # A method that is better still, and that the headline names too.
 
 
 def _by(change: Difference) -> str:
@@ -92,8 +99,8 @@ def recommend(
     changing: Collection[str],
     given: Collection[str] = (),
     predicted: SetPredictions | None = None,
-) -> tuple[str, list[str]]:
-    """The method to use, and why. The first sentence is the headline.
+) -> Verdict:
+    """The method to use, and why.
 
     The first set decides; `changing` are the methods that may change a class. Those that were `given` as
     predictions have no calibrator, so they are described and never chosen. `predicted` are the first set's,
@@ -119,9 +126,11 @@ def recommend(
     if predicted is not None:
         own = {method: change for method, change in first.items() if method not in given}
         better, about_bias = _with_bias(chosen, own, changing, predicted, name)
+    runner_up = None
     if better != chosen:
         chosen, sentences = better, []
     elif changer is not None and _cost(first[changer]) < _cost(first[chosen]) - _CLOSE:
+        runner_up = changer
         saving = f"saves {_by(first[changer].nll)} of one temperature's NLL{_side_effects(first[changer])}"
         sentences[0] += f" If predicted classes may change, use {changer}: it {saving}."
     sentences += about_bias
@@ -144,4 +153,4 @@ def recommend(
         best = min(keeping, key=lambda method: differences[method].nll.value, default=chosen)
         if differences[best].nll.is_lower and differences[best].nll.high < change.low:
             sentences.append(f"On {other} the best is {best}, {_by(differences[best].nll)} below one temperature.")
-    return chosen, sentences
+    return Verdict(chosen, sentences, runner_up)

@@ -19,10 +19,11 @@ from adats_jax.calibrators.internal import to_bytes
 from adats_jax.errors import InputError, check_version
 from adats_jax.experiment import remote
 from adats_jax.experiment.backbones.backbone import Backbone
+from adats_jax.experiment.backbones.flax_modules import Variables
 from adats_jax.experiment.backbones.initial_weights import TIMM_CONFIG, WEIGHTS_FILE, find_initial_weights
-from adats_jax.experiment.backbones.networks import Variables
 from adats_jax.experiment.backbones.pretrained import load_torch_weights, torch_arrays
-from adats_jax.experiment.datasets.reading import ImageReader, ValueRange, ValueRanges
+from adats_jax.experiment.datasets.depth import ValueRange, ValueRanges
+from adats_jax.experiment.datasets.pixels import ImageReader
 from adats_jax.experiment.settings import DataSettings, ModelSettings
 from adats_jax.runtime.chunks import pad_rows, row_slices
 

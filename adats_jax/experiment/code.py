@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from adats_jax.experiment.backbones.own import module_class
+from adats_jax.experiment.backbones.own_module import module_class
 from adats_jax.experiment.settings import ModelSettings
 from adats_jax.runtime.importing import is_import_path, users_files
 
@@ -22,19 +22,20 @@ _NETWORK_FILES = (
     "experiment/stages.py",
     "experiment/training/extraction.py",
 )
+_CALIBRATING_FOLDERS = ("calibrators", "inputs", "metrics", "monitoring", "numerics", "paper", "runtime")
 # The files that can change what each stage makes. A stage also follows those before it.
 STAGE_FILES = {
     "train": (
         *_NETWORK_FILES,
-        *(f"experiment/training/{name}.py" for name in ("feed", "loop", "losses", "optimiser", "probe", "step")),
+        *(f"experiment/training/{name}.py" for name in ("feed", "loop", "losses", "probe", "step")),
     ),
-    "extract": (*_NETWORK_FILES, "experiment/inputs.py", "files/cache.py"),
+    "extract": (*_NETWORK_FILES, "experiment/run_inputs.py", "files/cache.py"),
     "calibrate": (
-        *(f"{folder}/**/*.py" for folder in ("calibrators", "inputs", "metrics", "monitoring", "numerics", "runtime")),
+        *(f"{folder}/**/*.py" for folder in _CALIBRATING_FOLDERS),
         *(f"experiment/{name}.py" for name in ("calibrating", "plan", "settings")),
         "limits.py",
     ),
-    "evaluate": ("evaluation/*.py", "experiment/paper.py", "experiment/scoring.py"),
+    "evaluate": ("evaluation/*.py", "experiment/published.py", "experiment/scoring.py"),
 }
 # These import TensorFlow or ONNX. A run that needs the first two imports them as it starts.
 _SLOW_TO_IMPORT = ("builders", "tfds_source", "onnx", "onnx_graph")

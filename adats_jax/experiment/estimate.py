@@ -10,7 +10,7 @@ from adats_jax.errors import InputError
 from adats_jax.experiment.backbones.backbone import Backbone
 from adats_jax.experiment.backbones.families import FAMILIES
 from adats_jax.experiment.networks import NetworkSources
-from adats_jax.experiment.paper import PAPER_DATASETS
+from adats_jax.experiment.published import PAPER_DATASETS
 from adats_jax.experiment.settings import Settings
 
 _WORTH_SAYING_SECONDS = 3600  # A shorter run needs no warning.

@@ -8,9 +8,9 @@ from pathlib import Path
 from adats_jax.errors import InputError
 from adats_jax.experiment.backbones.backbone import Backbone
 from adats_jax.experiment.backbones.families import Architecture
-from adats_jax.experiment.backbones.initial_weights import Preprocessing, find_initial_weights
-from adats_jax.experiment.backbones.networks import Variables
-from adats_jax.experiment.backbones.own import module_class
+from adats_jax.experiment.backbones.flax_modules import Variables
+from adats_jax.experiment.backbones.initial_weights import ExpectedImages, find_initial_weights
+from adats_jax.experiment.backbones.own_module import module_class
 from adats_jax.experiment.backbones.pretrained import load_torch_weights, read_architecture, weights_files
 from adats_jax.experiment.datasets.splits import Splits
 from adats_jax.experiment.members import NetworkSpec
@@ -24,7 +24,7 @@ class NetworkSources:
     """What can be found and checked before the dataset is there."""
 
     files: dict[Path, Architecture]  # It is empty for a network that is trained from random weights.
-    preprocessing: Preprocessing
+    preprocessing: ExpectedImages
 
     def backbone(self, settings: Settings, shape: tuple[int, ...], classes: int, file: Path | None) -> Backbone:
         size, mean, std = dataclasses.astuple(self.preprocessing)
@@ -33,7 +33,7 @@ class NetworkSources:
 
 def find_networks(settings: Settings) -> NetworkSources:
     model, data = settings.model, settings.data
-    files, preprocessing = {}, Preprocessing(0, data.mean, data.std)
+    files, preprocessing = {}, ExpectedImages(0, data.mean, data.std)
     if model.initial_weights:
         initial = find_initial_weights(model.initial_weights, data)
         files, preprocessing = {initial.path: initial.architecture}, initial.preprocessing

@@ -10,16 +10,16 @@ from etils import epath
 from adats_jax.calibrators.methods import BASELINE_METHOD, find_method
 from adats_jax.errors import InputError
 from adats_jax.experiment import estimate, remote, scoring, stages
-from adats_jax.experiment.backbones.networks import Variables
+from adats_jax.experiment.backbones.flax_modules import Variables
 from adats_jax.experiment.calibrating import calibrate
 from adats_jax.experiment.classifier import check_replaceable, write_classifier
 from adats_jax.experiment.code import current_code
-from adats_jax.experiment.inputs import Inputs
 from adats_jax.experiment.lock import hold_workdir
 from adats_jax.experiment.members import plan_members
 from adats_jax.experiment.plan import Plan
 from adats_jax.experiment.reporting import write_experiment_report
 from adats_jax.experiment.results import describe_code, describe_plan, write_results
+from adats_jax.experiment.run_inputs import RunInputs
 from adats_jax.experiment.scoring import Scored
 from adats_jax.experiment.settings import STAGES, Settings
 from adats_jax.experiment.training import cluster
@@ -31,7 +31,7 @@ _logger = logging.getLogger(__name__)
 
 class Run(NamedTuple):
     plan: Plan
-    inputs: Inputs
+    inputs: RunInputs
     scored: list[Scored]  # It is empty unless the stages reach the scores, and on every process but the leader.
 
 
@@ -40,7 +40,7 @@ def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str])
     current_code(settings.model)  # Before anything slow, so that the digests are of the code that was imported.
     for method in settings.calibrate.methods:  # A wrong import path is found before any training.
         find_method(method)
-    inputs = Inputs(settings, will_train="train" in wanted and not remote.exists(workdir / "backbones"))
+    inputs = RunInputs(settings, will_train="train" in wanted and not remote.exists(workdir / "backbones"))
     members = plan_members(workdir, settings, inputs.networks.specs)
     untrained = [member for member in members if not member.is_trained()]
     if "train" in wanted and not settings.model.weights and not inputs.was_announced:

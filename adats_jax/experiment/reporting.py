@@ -17,18 +17,18 @@ from adats_jax.evaluation.predictions import (
     predict_all,
     predict_and_decide,
 )
-from adats_jax.evaluation.results import comparison_rows
-from adats_jax.evaluation.verdict import recommend
+from adats_jax.evaluation.result_rows import comparison_rows
+from adats_jax.evaluation.verdict import Verdict, recommend
 from adats_jax.experiment import remote
 from adats_jax.experiment.calibrating import load_calibrators
 from adats_jax.experiment.datasets.corruptions import SYNTHETIC
 from adats_jax.experiment.differences import differences_by_method, differences_table
-from adats_jax.experiment.paper import follows_recipe
+from adats_jax.experiment.paper_tables import experiment_tables, extra_sight
 from adats_jax.experiment.plan import Plan, loss_label
+from adats_jax.experiment.published import follows_recipe
 from adats_jax.experiment.results import describe_code
 from adats_jax.experiment.rules import corrupted_family
 from adats_jax.experiment.scoring import Scored
-from adats_jax.experiment.tables import experiment_tables, extra_sight
 from adats_jax.report.comparison_tables import plain_answers
 from adats_jax.report.page import Report, draw_plots, lead_plot, render_page
 from adats_jax.report.rendering import FORMATS, as_text, wrap
@@ -77,7 +77,7 @@ def _whole_split_errors(plans: list[Plan]) -> list[Table]:
     return [Table("networks", "The networks", guide, ["Dataset", "Backbone", "Images", "Error %"], body, 2)]
 
 
-def _model_verdict(plan: Plan, scored: list[Scored]) -> tuple[str, list[str]]:
+def _model_verdict(plan: Plan, scored: list[Scored]) -> Verdict:
     (test,), first = plan.with_role("test"), plan.members[0]
     calibrators, outputs = load_calibrators(plan, first), first.outputs(test)
     predicted = SetPredictions(test.name, outputs, predict_all(calibrators, outputs))
@@ -87,8 +87,10 @@ def _model_verdict(plan: Plan, scored: list[Scored]) -> tuple[str, list[str]]:
     return recommend(results, changing_methods(calibrators, predicted), predicted=predicted)
 
 
-def _verdict(plans: list[Plan], choices: Sequence[str], reasons: Sequence[list[str]]) -> list[str]:
+def _verdict(plans: list[Plan], verdicts: Sequence[Verdict]) -> list[str]:
     """Paragraphs, of which the first is the headline."""
+    choices = [verdict.recommended for verdict in verdicts]
+    reasons = [verdict.sentences for verdict in verdicts]
     if len(plans) == 1:
         return reasons[0]
     counts = ", ".join(f"{method} for {count}" for method, count in collections.Counter(choices).most_common())
@@ -118,8 +120,8 @@ def write_experiment_report(
     calibration, *others = experiment_tables(rows, recipes)
     tables = [*_whole_split_errors(plans), calibration, differences_table(scored), *others]
     first, member = plans[0], plans[0].members[0]
-    choices, explanations = zip(*(_model_verdict(plan, scored) for plan in plans), strict=True)
-    verdict = _verdict(plans, choices, explanations)
+    verdicts = [_model_verdict(plan, scored) for plan in plans]
+    verdict = _verdict(plans, verdicts)
     verdict += [note.strip()] if (note := extra_sight([row for row in rows if row["role"] == "corrupted"])) else []
     cautions = [f"Missing from this report: {', '.join(missing)}."] if missing else []
     if min(first.calibration_rows, rows[0]["rows"]) < _FEW_IMAGES:
@@ -145,7 +147,7 @@ def write_experiment_report(
     sets = [predict_and_decide(name, calibrators, outputs, target) for name, outputs in shown.items()]
     decided = comparison_rows(sets[0], paired_bootstrap(sets[:1], BASELINE_METHOD, bins, 0), bins, target, 0)
     plots = draw_plots(sets, calibrators, bins, True, [one.row for one in _of_model(first, scored, "corrupted")])
-    lead = lead_plot(sets[0], choices[0], bins)
+    lead = lead_plot(sets[0], verdicts[0].recommended, bins)
     if len(plans) > 1:
         lead = dataclasses.replace(lead, guide=f"Of {_model_name(first)}. {lead.guide}")
     images = {plot.name: plot.render("png") for plot in with_progress([lead, *plots], "Drawing")}
@@ -166,9 +168,9 @@ def write_experiment_report(
         plots_are_of=f"Of {_model_name(first)}, seed {member.seed}. The severity figure is a mean over seeds.",
         summaries={label: str(calibrator.summary) for label, calibrator in calibrators.items()},
         config={"code": describe_code(first.settings)} | (configs if len(plans) > 1 else configs[_model_name(first)]),
-        answers=plain_answers(decided, choices[0], explanations[0][0], []) if len(plans) == 1 else {},
+        answers=plain_answers(decided, verdicts[0], []) if len(plans) == 1 else {},
         lead=lead,
     )
     remote.write_file(workdir / "report.html", render_page(report, images))
     _logger.info("Wrote %s", workdir / "report.html")
-    return choices[0]
+    return verdicts[0].recommended

@@ -14,14 +14,14 @@ from adats_jax.calibrators.methods import ADAPTED_SUFFIX, AUGMENTED_SUFFIX
 from adats_jax.errors import InputError
 from adats_jax.evaluation.bootstrap import Resampled, ece_if_calibrated, resample
 from adats_jax.evaluation.predictions import UNCALIBRATED, Prediction, predict_all
-from adats_jax.evaluation.scores import RowScores, score_rows, total_scores, with_log_evidence
+from adats_jax.evaluation.score_table import RowScores, score_rows, total_scores, with_log_evidence
 from adats_jax.experiment import remote
 from adats_jax.experiment.calibrating import load_calibrators
-from adats_jax.experiment.paper import PAPER_METHODS
 from adats_jax.experiment.plan import Ensemble, Member, Plan, SetSpec, loss_label
+from adats_jax.experiment.published import PAPER_METHODS
 from adats_jax.experiment.stages import announce_stage
 from adats_jax.experiment.training import cluster
-from adats_jax.experiment.training.progress import progress_bar
+from adats_jax.experiment.training.cluster import progress_bar
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring.batch import MIN_ROWS
 

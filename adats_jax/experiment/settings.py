@@ -75,7 +75,7 @@ class TrainSettings:
 OPTION_KEYS = {
     f"{method.removeprefix('adats-').replace('-', '_')}_{name}": (method, name, option)
     for method, entry in METHODS.items()
-    for name, option in entry.described_options.items()
+    for name, option in entry.options.items()
     if name != "bins"
 }
 _MethodOptions: Any = dataclasses.make_dataclass(

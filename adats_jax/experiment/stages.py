@@ -10,13 +10,13 @@ import jax
 
 from adats_jax.errors import InputError, RunError
 from adats_jax.experiment import remote
-from adats_jax.experiment.backbones.networks import Variables
-from adats_jax.experiment.inputs import Inputs
+from adats_jax.experiment.backbones.flax_modules import Variables
 from adats_jax.experiment.plan import TRAINED_MARKER, Member, Plan
+from adats_jax.experiment.run_inputs import RunInputs
 from adats_jax.experiment.training import cluster, extraction
 from adats_jax.experiment.training.checkpoints import whole_steps
+from adats_jax.experiment.training.cluster import progress_bar
 from adats_jax.experiment.training.loop import train_backbone, trained_variables
-from adats_jax.experiment.training.progress import progress_bar
 from adats_jax.experiment.training.step import total_steps
 from adats_jax.files.cache import MANIFEST, write_cache
 
@@ -34,7 +34,7 @@ def _weights_digest(variables: Variables) -> str:
     return digest.hexdigest()
 
 
-def train(plan: Plan, inputs: Inputs) -> None:
+def train(plan: Plan, inputs: RunInputs) -> None:
     settings = plan.settings
     if settings.model.weights:
         _logger.info("train: skipped, for the weights in %s", settings.model.weights)
@@ -63,7 +63,7 @@ def train(plan: Plan, inputs: Inputs) -> None:
     cluster.barrier("trained")
 
 
-def final_weights(member: Member, inputs: Inputs) -> Variables:
+def final_weights(member: Member, inputs: RunInputs) -> Variables:
     if cluster.pending([member], Member.is_trained):
         raise InputError(f"{member.folder} is not trained; run the train stage first")
     weights, marker = trained_variables(inputs.networks.to_train, member.folder), member.folder / TRAINED_MARKER
@@ -75,7 +75,7 @@ def final_weights(member: Member, inputs: Inputs) -> Variables:
     return weights
 
 
-def extract(plan: Plan, inputs: Inputs) -> None:
+def extract(plan: Plan, inputs: RunInputs) -> None:
     """One set is in memory at a time, and each is published when it is whole."""
     wanted = [(member, source) for member in plan.members for source in inputs.images]
     missing = cluster.pending(wanted, lambda pair: pair[0].has_outputs(pair[1].spec))

@@ -9,9 +9,9 @@ import pyarrow.dataset
 import pyarrow.parquet
 
 from adats_jax.errors import InputError
-from adats_jax.files.matching import natural_order
+from adats_jax.files.arrow_table import SourceTable, reporting_damage
+from adats_jax.files.column_names import natural_order
 from adats_jax.files.source import naming
-from adats_jax.files.table import Table, reporting_damage
 
 # Their logs say which parts are current, so reading all the parts would count some rows twice.
 _TABLE_FORMATS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
@@ -57,7 +57,7 @@ def _declared_bytes(footer: Any, names: set[str]) -> int:
     return total
 
 
-class Parquet(Table):
+class Parquet(SourceTable):
     """Parts are read one by one: a dataset's own scan holds several times the memory, and needs one schema."""
 
     kind = "Parquet"
@@ -94,7 +94,7 @@ class Parquet(Table):
                 raise InputError("the file is not valid Parquet: it lacks rows that its footer declares")
 
 
-class Feather(Table):
+class Feather(SourceTable):
     kind = "Feather"
 
     def __init__(self, path: Path, is_stream: bool) -> None:

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from adats_jax.errors import InputError
+from adats_jax.files.arrow_table import Piece, Request, SourceTable, reporting_damage
 from adats_jax.files.numbers import looks_numeric
-from adats_jax.files.table import Piece, Request, Table, reporting_damage
-from adats_jax.files.text import Block, TextFile
+from adats_jax.files.text import TextBlock, TextFile
 from adats_jax.inputs.arrays import refuse_many_columns
 from adats_jax.inputs.names import plain
 from adats_jax.runtime.prefetch import prefetched
@@ -52,7 +52,7 @@ def _parse(
     )
 
 
-def _rows(block: Block, delimiter: str) -> Iterator[Row]:
+def _rows(block: TextBlock, delimiter: str) -> Iterator[Row]:
     """Rows of any width, with their lines. Asked for one column, Arrow hands over each row that has more."""
     wide: dict[int, Any] = {}
     table = _parse(block.content, delimiter, 1, [0], on_ragged=lambda row: wide.setdefault(row.number, row) and "skip")
@@ -72,7 +72,7 @@ def _find_header(sample: str, count_roles: Callable[[list[str]], int]) -> tuple[
     for delimiter in _DELIMITERS:
         if delimiter != "," and delimiter not in sample:
             continue
-        rows = [row for row in _rows(Block(1, sample.encode()), delimiter) if row.text.strip(delimiter + _PADDING)]
+        rows = [row for row in _rows(TextBlock(1, sample.encode()), delimiter) if row.text.strip(delimiter + _PADDING)]
         for row, below in zip(rows, [*rows[1:], *rows[-1:]], strict=True):
             cells = [cell.strip(_PADDING) for cell in row.text.split(delimiter)]
             words = [cell for cell in cells if cell and not looks_numeric(cell)]
@@ -92,7 +92,7 @@ def _find_header(sample: str, count_roles: Callable[[list[str]], int]) -> tuple[
     return row, delimiter
 
 
-class Delimited(Table):
+class Delimited(SourceTable):
     kind = "CSV"
     has_types = False
 
@@ -123,7 +123,7 @@ class Delimited(Table):
                 "quoting, as pandas does"
             )
 
-    def _tidy(self, block: Block) -> tuple[list[Row], list[int]]:
+    def _tidy(self, block: TextBlock) -> tuple[list[Row], list[int]]:
         """The rows of data, each with as many cells as the header; and the lines of rows whose cells are all empty."""
         data, empty = [], []
         # A delimiter at the end of the header adds no column that rows must have.
@@ -155,7 +155,7 @@ class Delimited(Table):
             return not looks_numeric(name)
         return not pc.any(pc.is_in(pc.utf8_trim(table[0], _PADDING), pa.array(["", name]))).as_py()
 
-    def _read_block(self, request: Request, block: Block) -> tuple[Block, Any, int, list[int]]:
+    def _read_block(self, request: Request, block: TextBlock) -> tuple[TextBlock, Any, int, list[int]]:
         """The block, its table, a line at or before its last row of data, and its empty rows."""
         parse = functools.partial(_parse, delimiter=self._delimiter, width=len(self.header), places=request.places)
         # Most blocks hold plain numbers. Others have decimal commas or categories, and a few need tidying.
@@ -168,7 +168,7 @@ class Delimited(Table):
             return block, (), 0, empty
         return block, parse("".join(f"{row.text}\n" for row in data).encode()), data[-1].line, empty
 
-    def _locate(self, block: Block, row: int) -> str:
+    def _locate(self, block: TextBlock, row: int) -> str:
         return f"line {self._tidy(block)[0][row].line}"
 
     def pieces(self, request: Request) -> Iterator[Piece]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from adats_jax.errors import InputError
-from adats_jax.files.table import Table, column_of, records_as_arrow
+from adats_jax.files.arrow_table import SourceTable, column_of, records_as_arrow
 from adats_jax.files.text import TextFile
 
 _HEADER_CHARACTERS = 2**23  # A column must appear this early.
@@ -32,7 +32,7 @@ def _records(first_line: int, block: str) -> Iterator[dict[str, Any]]:
         yield record
 
 
-class JsonLines(Table):
+class JsonLines(SourceTable):
     """Arrow parses the columns of plain values, and `json` those of objects, whose keys differ from row to row."""
 
     kind = "JSON Lines"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.files.matching import Match, natural_order, only
+from adats_jax.files.column_names import Match, natural_order, only
 from adats_jax.files.numbers import is_fraction
 from adats_jax.files.roles import CONFIDENCE
 from adats_jax.files.source import Arrays, OutputsFile

@@ -89,10 +89,10 @@ def _open_arrays(name: str, path: Path, names: Names) -> OutputsFile | None:
 
 def _open_table(data: Any, names: Names) -> Any:
     """Arrow takes a while to import, and its Parquet library as long again, so only those who need them wait."""
-    from adats_jax.files import delimited, json_lines, table, text
+    from adats_jax.files import arrow_table, delimited, json_lines, text
 
     if not isinstance(data, Path):
-        return table.Frame(data) if is_frame(data) else table.Records(data)
+        return arrow_table.FrameTable(data) if is_frame(data) else arrow_table.Records(data)
     if data.is_dir() or (start := _start(data)).startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         from adats_jax.files.columnar import Feather, Parquet, find_parts
 

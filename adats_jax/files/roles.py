@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from adats_jax.errors import InputError
-from adats_jax.files.matching import Match, flagged, in_order, like, named, only, prefixed
+from adats_jax.files.column_names import Match, flagged, in_order, like, named, only, prefixed
 from adats_jax.files.numbers import looks_numeric
 from adats_jax.inputs.names import counting_order, positions
 from adats_jax.inputs.schema import REMEMBERED_ROLES, SCORE_ROLES, Schema, SourceNames

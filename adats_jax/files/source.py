@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from adats_jax.errors import InputError, warn
-from adats_jax.files.matching import named, only
+from adats_jax.files.column_names import named, only
 from adats_jax.files.roles import Names, Places
 from adats_jax.inputs.names import listing
 from adats_jax.inputs.schema import SCORE_ROLES

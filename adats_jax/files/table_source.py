@@ -9,20 +9,20 @@ import numpy as np
 import pyarrow as pa
 
 from adats_jax.errors import InputError
+from adats_jax.files.arrow_table import Request, SourceTable
 from adats_jax.files.cells import Cells, Habits
+from adats_jax.files.column_names import Match, natural_order
 from adats_jax.files.delimited import Delimited
 from adats_jax.files.literals import parse_literal
-from adats_jax.files.matching import Match, natural_order
+from adats_jax.files.named_scores import NamedScores, find_named_scores, holds_named_scores
 from adats_jax.files.numbers import plainest
 from adats_jax.files.roles import Names, score_roles, table_roles
-from adats_jax.files.scores import NamedScores, find_named_scores, holds_named_scores
 from adats_jax.files.source import Arrays, OutputsFile
-from adats_jax.files.table import Request, Table
 from adats_jax.inputs.arrays import LISTS_OF_LABELS, refuse_many_bytes, refuse_many_columns
 from adats_jax.inputs.columns import Columns, is_vector, join_columns
 from adats_jax.inputs.names import listing
+from adats_jax.inputs.per_row import MISSING_SEGMENT
 from adats_jax.inputs.schema import Schema
-from adats_jax.inputs.segments import MISSING_SEGMENT
 from adats_jax.limits import IGNORE_LABEL, MAX_LOADED_BYTES, MAX_STORED_BYTES
 from adats_jax.runtime.progress import with_progress
 
@@ -34,7 +34,7 @@ _MAX_OPTIONS = 1000  # More different labels are free text.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TableSource(OutputsFile):
-    table: Table
+    table: SourceTable
     named: NamedScores | None
     is_category: dict[str, bool]  # What a calibrator knows of its features.
 
@@ -121,7 +121,7 @@ def _join(pieces: list[Any], role: str) -> Any:
     return join_columns(pieces) if isinstance(pieces[0], Columns) else np.concatenate(pieces)
 
 
-def _first_cell(table: Table, place: int) -> Any:
+def _first_cell(table: SourceTable, place: int) -> Any:
     piece = next(table.pieces(Request([place], _GLANCE_BYTES)), None)
     cell = piece and parse_literal(piece.table[0][0].as_py())
     return cell[0] if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], float) else cell
@@ -137,7 +137,12 @@ def _options(file: TableSource) -> tuple[str, ...]:
 
 
 def from_table(
-    name: str, table: Table, names: Names, schema: Schema | None, multilabel: bool, classes: tuple[str, ...] | None
+    name: str,
+    table: SourceTable,
+    names: Names,
+    schema: Schema | None,
+    multilabel: bool,
+    classes: tuple[str, ...] | None,
 ) -> OutputsFile:
     refuse_many_columns(len(table.header))
     flags = names.recalling(table.header)

@@ -59,7 +59,7 @@ def _read_line(text: TextIO) -> str:
     return line
 
 
-class Block(NamedTuple):
+class TextBlock(NamedTuple):
     first_line: int
     content: bytes  # As UTF-8, which is what Arrow parses.
 
@@ -76,7 +76,7 @@ class TextFile:
     def start(self, characters: int) -> str:
         return next((block.content.decode() for block in self.blocks(characters)), "")
 
-    def blocks(self, characters: int, first_line: int = 1, quote: str = "") -> Iterator[Block]:
+    def blocks(self, characters: int, first_line: int = 1, quote: str = "") -> Iterator[TextBlock]:
         """None ends between two of `quote`."""
         with _unpacked(self._path) as stream, io.TextIOWrapper(stream, self._encoding) as text:
             for _ in range(first_line - 1):
@@ -90,6 +90,6 @@ class TextFile:
                 # Files that were joined end to end have byte-order and end-of-file marks inside.
                 content = block.replace("\ufeff", "").replace("\x1a", "").encode()
                 del block
-                yield Block(first_line, content)
+                yield TextBlock(first_line, content)
                 # bytes.count takes a third as long as parsing.
                 first_line += int(np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")))

@@ -1,13 +1,18 @@
 """What may be stored of the calibration rows: by default, only means of at least five distinct ones.
 
-`size` is that least number of rows: `MIN_ROWS_IN_A_MEAN`, or 1 with `store_features=True`.
-docs/deployment.md says what this does and does not protect against.
+`size` is that least number of rows: `MIN_ROWS_IN_A_MEAN`, or 1 with `store_features=True`. Categories of fewer rows
+are merged into one, since such a value may be a name. docs/deployment.md says what this does and does not protect.
 """
+
+import dataclasses
 
 import numpy as np
 
-from adats_jax.inputs.independence import row_hashes
-from adats_jax.numerics.cells import cell_sums, cut_into_cells
+from adats_jax.inputs.columns import OTHER_CATEGORY
+from adats_jax.inputs.independence import independent_units, row_hashes
+from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
+from adats_jax.limits import MIN_ROWS_IN_A_MEAN
+from adats_jax.numerics.small_cells import cell_sums, cut_into_cells
 from adats_jax.runtime.records import float32
 
 _BLUR = 0.4  # The most by which a row's weight in a stored mean differs from 1.
@@ -92,3 +97,36 @@ def quantiles_of_means(
     rounded = ordered.astype(np.float32)
     spans = [shares[np.searchsorted(rounded, means, side)] for side in ("left", "right")]  # type: ignore[call-overload]
     return np.interp(levels, np.column_stack(spans).ravel(), means.repeat(2))
+
+
+def _codes(features: np.ndarray, column: int) -> np.ndarray:
+    """With -1 for a missing value."""
+    return np.nan_to_num(features[:, column], nan=-1).astype(int)
+
+
+def merge_rare_categories(rows: CalibrationSet) -> CalibrationSet:
+    """Copies of a row count once."""
+    if not any(rows.schema.categories) or rows.clean.features is None:
+        return rows
+    units = independent_units(dataclasses.replace(rows.clean, groups=None))
+    categories = list(rows.schema.categories)
+    new_codes = {}
+    for column, names in enumerate(categories):
+        if not names:
+            continue
+        counts = count_units(_codes(rows.clean.features, column), units, len(names))
+        is_other = np.array(names) == OTHER_CATEGORY
+        is_kept = (counts >= MIN_ROWS_IN_A_MEAN) & ~is_other
+        kept = [name for name, stays in zip(names, is_kept, strict=True) if stays]
+        categories[column] = tuple(kept if is_kept.all() else [*kept, OTHER_CATEGORY])
+        # The last entry is for the code -1.
+        new_codes[column] = np.append(np.where(is_kept, np.cumsum(is_kept) - 1, len(kept)), np.nan)
+
+    def recoded(outputs: ClassifierOutputs) -> ClassifierOutputs:
+        features = np.array(outputs.features)
+        for column, codes in new_codes.items():
+            features[:, column] = codes[_codes(features, column)]
+        return dataclasses.replace(outputs, features=features)
+
+    schema = dataclasses.replace(rows.schema, categories=tuple(categories))
+    return rows if schema == rows.schema else dataclasses.replace(rows.map(recoded), schema=schema)

@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adats_jax.errors import InputError
+from adats_jax.inputs.anonymity import merge_rare_categories
 from adats_jax.inputs.arrays import as_numbers
-from adats_jax.inputs.class_shares import restoring_shares
 from adats_jax.inputs.classes import check_class_names, class_order, named_by_frame, settle_names
 from adats_jax.inputs.columns import Columns, feature_matrix, is_frame, learn_categories
-from adats_jax.inputs.groups import check_weights, group_codes, group_ids
 from adats_jax.inputs.labels import class_indices, distinct_labels, label_matrix
 from adats_jax.inputs.names import is_whole
+from adats_jax.inputs.per_class import restoring_shares
+from adats_jax.inputs.per_row import check_segments, check_weights, group_codes, group_ids
 from adats_jax.inputs.positive import choose_positive
-from adats_jax.inputs.rare_categories import merge_rare_categories
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.inputs.rows import UncheckedRows, arrange, arrange_like, as_features, in_class_order, score_columns
 from adats_jax.inputs.schema import Categories, Schema
-from adats_jax.inputs.segments import check_segments
 from adats_jax.limits import IGNORE_LABEL
 from adats_jax.runtime.chunks import chunk_slices
 

@@ -15,8 +15,8 @@ from adats_jax.metrics.calibration import (
     reliability_bins,
     smooth_ece,
 )
+from adats_jax.metrics.proper_scores import PROBABILITY_FLOOR, accuracy, brier, nll
 from adats_jax.metrics.rejection import aurra_confidence, aurra_dempster_shafer, aurra_entropy
-from adats_jax.metrics.scores import PROBABILITY_FLOOR, accuracy, brier, nll
 
 __all__ = [
     "PROBABILITY_FLOOR",

@@ -13,7 +13,7 @@ from adats_jax.metrics.bins import (
     mean_class_error,
     smoothed_error,
 )
-from adats_jax.metrics.scores import top_label
+from adats_jax.metrics.proper_scores import top_label
 from adats_jax.metrics.sums import (
     Flags,
     Labels,

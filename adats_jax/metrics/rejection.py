@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float
 
-from adats_jax.metrics.scores import top_label
+from adats_jax.metrics.proper_scores import top_label
 from adats_jax.metrics.sums import (
     Flags,
     Labels,

@@ -6,17 +6,17 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.inputs.class_shares import ABSENT_SHARE
+from adats_jax.inputs.per_class import ABSENT_SHARE
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.monitoring.accuracy import AccuracyEstimate, estimate_accuracy
 from adats_jax.monitoring.batch import Batch
 from adats_jax.monitoring.detection import KINDS, Detection
-from adats_jax.monitoring.experts import ANCHOR_WEIGHT, Examples, Family
+from adats_jax.monitoring.estimated_accuracy import AccuracyEstimate, estimate_accuracy
+from adats_jax.monitoring.experts import ANCHOR_WEIGHT, Examples, ExpertFamily
 from adats_jax.monitoring.label_shift import restoring_weights
 from adats_jax.monitoring.labelled import accuracy_from_labels, labels_show_harm, representation
 from adats_jax.monitoring.reference import Reference
 from adats_jax.numerics.effective_size import effective_weights
-from adats_jax.numerics.matching import matching_factor
+from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.softmax import FAR, Logits, PerRow, at_labels, log_softmax, scale, softmax
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
@@ -114,7 +114,7 @@ def _learn_from_labels(
         logs, targets = np.r_[logs, anchors], np.r_[targets, softmax(anchors)]
         weights = np.r_[weights, ANCHOR_WEIGHT * weights.sum() * shares / shares.sum()]
     priors = itertools.product(_SLOPE_DEVIATIONS, _BIAS_DEVIATIONS[:1] if keeps_class else _BIAS_DEVIATIONS)
-    family = Family(np.asarray(reference.class_shares), 1, np.array(list(priors)))
+    family = ExpertFamily(np.asarray(reference.class_shares), 1, np.array(list(priors)))
     belief, evidence = family.update(family.prior, Examples(logs, np.ones((len(logs), 1), "f4"), targets, weights))
     parameters = np.asarray(softmax(evidence)) @ belief.means
     temperature = 1 / np.clip(1 + parameters[0], 1 / _TEMPERATURES[1], 1 / _TEMPERATURES[0])

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adats_jax.errors import TooFewRows
-from adats_jax.inputs.groups import given_weights, group_codes, group_ids, relative_weights
 from adats_jax.inputs.independence import independent_units
+from adats_jax.inputs.per_row import given_weights, group_codes, group_ids, relative_weights
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.rows import UncheckedRows
 from adats_jax.monitoring.reference import sample_size

@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from adats_jax.monitoring.accuracy import AccuracyEstimate
 from adats_jax.monitoring.batch import MIN_ROWS, Batch
 from adats_jax.monitoring.detection import Detection, Kind
+from adats_jax.monitoring.estimated_accuracy import AccuracyEstimate
 from adats_jax.monitoring.labelled import accuracy_from_labels
 from adats_jax.monitoring.reference import AnyReference
 from adats_jax.runtime.chunks import chunk_slices

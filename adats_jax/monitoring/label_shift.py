@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from adats_jax.inputs.class_shares import ABSENT_SHARE
+from adats_jax.inputs.per_class import ABSENT_SHARE
 
 _MAX_STEPS = 100  # Bounds the time; a weight that is still moving by then belongs to a class with next to no rows.
 _TOLERANCE = 1e-3  # On the change of a log-weight: far below the sampling error of any share.

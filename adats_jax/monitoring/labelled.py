@@ -10,7 +10,7 @@ from adats_jax.monitoring.batch import Batch
 from adats_jax.monitoring.bias import class_outcomes, gap_sizes
 from adats_jax.monitoring.covariate_shift import FALSE_ALARMS
 from adats_jax.monitoring.reference import AnyReference
-from adats_jax.monitoring.selection import Scored, label_rates
+from adats_jax.monitoring.selection import ServedScores, label_rates
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.softmax import softmax
 from adats_jax.numerics.tally import Tally, errors_by_chance, tally
@@ -50,8 +50,10 @@ def representation(batch: Batch, reference: AnyReference) -> Representation:
     for cell in np.flatnonzero(is_known.any(axis=0)):
         known = is_known[:, cell]
         found = label_rates(
-            Scored(predicted[:, cell], confidence[:, cell], sample.row_weights),
-            Scored(labelled_predicted[known, cell], labelled_confidence[known, cell], labelled.row_weights[known]),
+            ServedScores(predicted[:, cell], confidence[:, cell], sample.row_weights),
+            ServedScores(
+                labelled_predicted[known, cell], labelled_confidence[known, cell], labelled.row_weights[known]
+            ),
         )
         is_left_out[:, cell] = found.of_rows == 0
         chances[known, cell] = found.of_labelled * known.sum() / batch.rows

@@ -12,9 +12,9 @@ from jaxtyping import Float
 from adats_jax.inputs.anonymity import capped_weights, without_rare_classes
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
-from adats_jax.monitoring.accuracy import AccuracyEstimate
 from adats_jax.monitoring.covariate_shift import ResidualTest, residual_test_about
 from adats_jax.monitoring.detection import Detection, feature_drift
+from adats_jax.monitoring.estimated_accuracy import AccuracyEstimate
 from adats_jax.monitoring.label_shift import balancing_weights, estimate_shares, reweighted
 from adats_jax.monitoring.novelty import Novelty, fit_novelty
 from adats_jax.monitoring.reference import MAX_ROWS, PRIOR_ROWS, sample_size

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from adats_jax.inputs.anonymity import choose_centres, quantiles_of_means
 from adats_jax.inputs.independence import dense_codes
-from adats_jax.numerics.landmarks import OUT_OF_REACH, Landmarks, as_landmarks
+from adats_jax.numerics.kernels import OUT_OF_REACH, Landmarks, as_landmarks
 from adats_jax.numerics.projection import Components
 from adats_jax.numerics.softmax import Logits, PerRow, confidence_log_odds
 from adats_jax.runtime.chunks import chunk_slices

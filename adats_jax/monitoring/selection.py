@@ -14,7 +14,7 @@ _PRIOR_UNITS = 5  # With fewer labelled groups than about this, the rows of a gr
 WELL_REPRESENTED = 0.8  # Of the rows. Labels can miss one decile by chance.
 
 
-class Scored(NamedTuple):
+class ServedScores(NamedTuple):
     """What people choose rows for review by: the classifier's own prediction, and the confidence in it."""
 
     predicted: np.ndarray
@@ -36,7 +36,7 @@ def _counts(strata: list[np.ndarray], row_weights: np.ndarray, label_weights: np
     return np.bincount(strata[1], label_weights, size), expected + 1e-9
 
 
-def label_rates(rows: Scored, labelled: Scored) -> LabelRates:
+def label_rates(rows: ServedScores, labelled: ServedScores) -> LabelRates:
     """They are 1 throughout, unless tests find that labels favour some predicted classes, or some deciles of the score.
 
     The weights of `labelled` add up to its effective size.

@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from adats_jax.numerics.cells import cell_sums
+from adats_jax.numerics.small_cells import cell_sums
 
 
 def _unit_weights(weights: np.ndarray, units: np.ndarray | None) -> np.ndarray:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.special import expit, logit
 
-from adats_jax.evaluation.binary_curves import RateCurve, rate_curve, tradeoff
+from adats_jax.evaluation.curves import RateCurve, rate_curve, tradeoff
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
 from adats_jax.report import style
 from adats_jax.report.style import Plot

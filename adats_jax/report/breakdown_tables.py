@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from adats_jax.evaluation.predictions import COVERAGE
-from adats_jax.evaluation.scores import SCORES
+from adats_jax.evaluation.score_table import SCORES
 from adats_jax.inputs.names import as_text
 from adats_jax.monitoring.segments import worst_first
 from adats_jax.report.table import Cell, Table, heading, percent_cell, score_cell

@@ -1,17 +1,75 @@
-"""Figures about how well each method is calibrated."""
+"""Reliability diagrams, and other figures about how well each method is calibrated."""
 
 import collections
+import math
 import statistics
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from adats_jax.calibrators.methods import ADAPTED_SUFFIX
-from adats_jax.evaluation.curves import Curves
+from adats_jax.evaluation.curves import Curves, curves
+from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
 from adats_jax.report import style
 from adats_jax.report.style import Plot
 
+_ROWS_FOR_A_LINE = 10  # In a smaller bin, one row moves the accuracy by over ten points.
+_HOW_TO_READ = (
+    "A calibrated model lies on the dotted line, and by chance alone strays within the shaded band; below it, "
+    "the model is overconfident."
+)
 ByMethod = dict[str, Curves]
+
+
+def draw_curve(axes: Axes, own: Curves, colour: Any, label: str | None = None, band: bool = True) -> None:
+    used, steady = own.rows > 0, own.rows >= _ROWS_FOR_A_LINE
+    (line,) = axes.plot(own.confidence[steady], own.accuracy[steady], color=colour, linewidth=1, label=label)
+    if band:
+        axes.fill_between(own.confidence[steady], *own.chance_band[:, steady], color=line.get_color(), alpha=0.15, lw=0)
+    axes.plot([0, 1], [0, 1], color=style.INK, linewidth=0.7, linestyle=":", zorder=1.5)
+    sizes = 6 + 60 * np.sqrt(own.rows[used] / own.rows.sum())
+    axes.scatter(own.confidence[used], own.accuracy[used], sizes, color=line.get_color(), clip_on=False, zorder=3)
+    axes.set(xlim=(0, 1), ylim=(0, 1))
+
+
+def by_method(each: dict[str, Curves], set_name: str, name: str = "reliability") -> Plot:
+    rows = math.ceil(len(each) / 4)
+    columns = math.ceil(len(each) / rows)
+    figure = Figure((10, rows * min(3.6, 0.7 + 10 / columns)), layout="constrained")
+    strips = figure.subfigures(rows, squeeze=False, hspace=0.05)[:, 0]
+    grids = [strip.add_gridspec(2, columns, height_ratios=[3, 1]) for strip in strips]
+    for index, (method, own) in enumerate(each.items()):
+        row, column = divmod(index, columns)
+        curve, counts = (strips[row].add_subplot(grids[row][part, column]) for part in (0, 1))
+        bins, colour = len(own.rows), style.colour(method)
+        draw_curve(curve, own, colour)
+        curve.set(title=f"{style.short(method)}: ECE {own.ece:.2%}", xticklabels=[])
+        counts.bar((np.arange(bins) + 0.5) / bins, own.rows, 0.85 / bins, color=colour, log=True)
+        counts.set(xlim=(0, 1), ylim=(0.7, 1.5 * own.rows.sum()), xlabel="confidence")
+        counts.yaxis.set_major_formatter("{x:,.0f}")
+        counts.minorticks_off()
+        if column == 0:
+            curve.set_ylabel("accuracy")
+            counts.set_ylabel("rows")
+    guide = (
+        f"{_HOW_TO_READ} The bars count each bin's rows. "
+        f"Bins of fewer than {_ROWS_FOR_A_LINE} are mostly noise, and are not joined."
+    )
+    return Plot(name, f"Reliability on {set_name}", guide, figure)
+
+
+def before_and_after(predicted: SetPredictions, method: str, bins: int) -> Plot:
+    before, after = (curves(predicted, name, bins) for name in (UNCALIBRATED, method))
+    with style.styled():
+        figure = Figure((4.2, 3.6))
+        axes = figure.add_axes((0.13, 0.13, 0.84, 0.84))
+        draw_curve(axes, before, style.INK, f"before: ECE {before.ece:.2%}", band=False)
+        draw_curve(axes, after, style.colour(method), f"after, with {style.short(method)}: ECE {after.ece:.2%}")
+        axes.set(xlabel="confidence", ylabel="accuracy")
+        axes.legend(loc="upper left")
+    return Plot("before_and_after", "Reliability, before and after", _HOW_TO_READ, figure)
 
 
 def contribution_histogram(curves: ByMethod) -> Plot:

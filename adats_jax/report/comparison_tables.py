@@ -5,6 +5,7 @@ from typing import Any
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.evaluation.predictions import COVERAGE, UNCALIBRATED
 from adats_jax.evaluation.unknown_rows import KNOWN_KEPT, NOVELTY
+from adats_jax.evaluation.verdict import Verdict
 from adats_jax.report.table import Cell, Number, Table, change_cell, heading, percent_cell, score_cell
 
 _SHOWN = ("accuracy", "nll", "ece")
@@ -117,13 +118,12 @@ def _least_covered(method: str, coverage: list[dict[str, Any]]) -> str:
 
 
 def plain_answers(
-    rows: list[dict[str, Any]], recommended: str, headline: str, coverage: list[dict[str, Any]]
+    rows: list[dict[str, Any]], verdict: Verdict, coverage: list[dict[str, Any]]
 ) -> dict[str, dict[str, str]]:
     """What a non-specialist asks, and the answer before calibration and with the methods that the headline names."""
     answers: dict[str, dict[str, str]] = {}
     by_method = {row["method"]: row for row in rows if row["dataset"] == rows[0]["dataset"]}
-    also = [method for method in by_method if f"use {method}:" in headline]
-    for method in dict.fromkeys([UNCALIBRATED, recommended, *also]):
+    for method in dict.fromkeys(filter(None, [UNCALIBRATED, verdict.recommended, verdict.if_class_may_change])):
         row, when = by_method[method], "Before" if method == UNCALIBRATED else f"After, with {method}"
         at_90 = row["accuracy_at_90"]
         own = {}

@@ -14,7 +14,7 @@ from adats_jax.calibrators.internal import has_row_temperatures
 from adats_jax.calibrators.methods import AS_PUBLISHED, BASELINE_METHOD
 from adats_jax.evaluation.curves import Curves, curves
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
-from adats_jax.report import binary_plots, calibration_plots, reliability, temperature_plots
+from adats_jax.report import binary_plots, calibration_plots, temperature_plots
 from adats_jax.report.environment import describe_environment
 from adats_jax.report.rendering import compact, display_rows
 from adats_jax.report.style import Plot, styled
@@ -48,7 +48,7 @@ def _reliability(predicted: SetPredictions, bins: int, name: str, each: dict[str
     if predicted.is_binary:
         return binary_plots.rates_by_method(predicted, bins, name)
     each = each or {method: curves(predicted, method, bins) for method in predicted.predictions}
-    return reliability.by_method(each, predicted.name, name)
+    return calibration_plots.by_method(each, predicted.name, name)
 
 
 def draw_plots(
@@ -83,7 +83,7 @@ def draw_plots(
 
 def lead_plot(predicted: SetPredictions, recommended: str, bins: int) -> Plot:
     after = BASELINE_METHOD if recommended == UNCALIBRATED else recommended
-    draw = binary_plots.rates_before_and_after if predicted.is_binary else reliability.before_and_after
+    draw = binary_plots.rates_before_and_after if predicted.is_binary else calibration_plots.before_and_after
     return draw(predicted.as_single_label(), after, bins)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 from collections.abc import Sequence
 
-from adats_jax.evaluation.scores import SCORES
+from adats_jax.evaluation.score_table import SCORES
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.evaluation.binary_curves import rate_curve
-from adats_jax.evaluation.curves import row_curves
-from adats_jax.evaluation.scores import score_rows
+from adats_jax.evaluation.curves import rate_curve, row_curves
+from adats_jax.evaluation.score_table import score_rows
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.checks import check_targets, learn_schema, with_positive
 from adats_jax.inputs.independence import dense_codes
@@ -65,7 +64,7 @@ def plot_reliability(
         >>> ax.figure.savefig("reliability.pdf")
     """
     from adats_jax.report.binary_plots import draw_rates, rate_limits
-    from adats_jax.report.reliability import draw_curve
+    from adats_jax.report.calibration_plots import draw_curve
     from adats_jax.report.style import short
 
     rows, schema = learn_schema(None, probabilities, None, labels, class_names, ignore_label, False)

@@ -24,7 +24,7 @@ from adats_jax.calibrators.methods import DEFAULT_METHOD, find_method
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.classes import check_class_names
-from adats_jax.inputs.groups import check_weights
+from adats_jax.inputs.per_row import check_weights
 from adats_jax.inputs.positive import choose_positive
 from adats_jax.inputs.schema import Schema
 from adats_jax.runtime.gpu_memory import allocate_as_needed
@@ -111,6 +111,8 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     positive: int | str | None = None
     store_features = False
     __metadata_request__fit = {"groups": True}  # As a group splitter does, it takes them without being asked to.
+
+    _thresholded: Any = None  # A classifier with an operating point of its own.
 
     def __init__(
         self,
@@ -301,7 +303,7 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             >>> AdaTSClassifier(method="temperature").fit(features, labels).predict(features).shape
             (1000,)
         """
-        if (thresholded := getattr(self, "_thresholded", None)) is not None:  # Older pickles lack the attribute.
-            return thresholded.predict(X)
+        if self._thresholded is not None:
+            return self._thresholded.predict(X)
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]

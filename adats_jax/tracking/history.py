@@ -15,8 +15,8 @@ from adats_jax.monitoring.rates import interval
 from adats_jax.monitoring.segments import CONFIDENCE, judge_segments
 from adats_jax.monitoring.selection import WELL_REPRESENTED
 from adats_jax.numerics.tally import Tally, errors_by_chance
-from adats_jax.tracking.accuracy import estimate_accuracies
-from adats_jax.tracking.summary import PeriodSummary, tested_columns, whole_period
+from adats_jax.tracking.period_accuracy import estimate_accuracies
+from adats_jax.tracking.period_summary import PeriodSummary, tested_columns, whole_period
 
 _SHOWN = ("confidence_before", "confidence_after", "nll_before", "nll_after", "ece_before", "ece_after")
 _ENOUGH_LABELS = 300  # Pooling more would keep the alarm on for long after one bad day.

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from adats_jax.monitoring.experts import ANCHOR_WEIGHT
-from adats_jax.monitoring.selection import LabelRates, LabelSample, Scored, label_rates
-from adats_jax.tracking import sampling
+from adats_jax.monitoring.selection import LabelRates, LabelSample, ServedScores, label_rates
 from adats_jax.tracking.period_rows import PeriodRows
+from adats_jax.tracking.priority_sampling import chances, cutoff_for, review_sizes, surprise_sizes, uniforms
 
 # Experts learn from a period's labels thinned to these. More would cost time, and tell little more about its drift.
 _MAX_EXAMPLES, _MIN_EXAMPLES, _MAX_EXAMPLE_VALUES = 2048, 128, 2**19
@@ -43,9 +43,9 @@ def _label_chances(rows: PeriodRows, eligible: np.ndarray, counted: np.ndarray) 
 
 
 def rates_by_score(rows: PeriodRows, eligible: np.ndarray, counted: np.ndarray) -> LabelRates:
-    scored = Scored(rows.predicted, rows.frozen_confidence, eligible * 1.0)
+    scored = ServedScores(rows.predicted, rows.frozen_confidence, eligible * 1.0)
     return label_rates(
-        scored, Scored(scored.predicted[rows.is_labelled], scored.confidence[rows.is_labelled], counted * 1.0)
+        scored, ServedScores(scored.predicted[rows.is_labelled], scored.confidence[rows.is_labelled], counted * 1.0)
     )
 
 
@@ -62,7 +62,7 @@ def _estimated_chances(rows: PeriodRows, cutoff: float) -> np.ndarray:
         labelled[is_open & one].sum() / max(1, (is_open & one).sum()) for one in (was_asked, ~was_asked)
     )
     answered = max(0, 1 - (1 - with_asking) / max(1 - without, 1e-9))
-    asked = answered * sampling.chances(sampling.review_sizes(rows.served_confidence[labelled]), cutoff)
+    asked = answered * chances(review_sizes(rows.served_confidence[labelled]), cutoff)
     return 1 - (1 - asked) * (1 - unasked)
 
 
@@ -103,10 +103,10 @@ def learning_weights(rows: PeriodRows, weights: LabelWeights) -> np.ndarray:
     become anchors: examples whose targets are the frozen probabilities.
     """
     most = int(np.clip(_MAX_EXAMPLE_VALUES // rows.class_totals.shape[1], _MIN_EXAMPLES, _MAX_EXAMPLES))
-    sizes = sampling.surprise_sizes(np.exp(-rows.served.nll))
-    priorities = sampling.uniforms(0, len(sizes)) / sizes
-    cutoff, result = sampling.cutoff_for(priorities, most), np.zeros(len(rows.labels))
-    result[rows.is_labelled] = weights.likelihood * (priorities < cutoff) / sampling.chances(sizes, cutoff)
+    sizes = surprise_sizes(np.exp(-rows.served.nll))
+    priorities = uniforms(0, len(sizes)) / sizes
+    cutoff, result = cutoff_for(priorities, most), np.zeros(len(rows.labels))
+    result[rows.is_labelled] = weights.likelihood * (priorities < cutoff) / chances(sizes, cutoff)
     if len(anchors := weights.left_out[~rows.is_labelled[weights.left_out]]):
         anchors = anchors[:: len(anchors) // most + 1]
         result[anchors] = ANCHOR_WEIGHT * weights.likelihood.sum() / len(anchors)

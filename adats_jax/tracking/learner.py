@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adats_jax.monitoring.experts import Belief, Examples, Family
-from adats_jax.monitoring.mixture import Mixture
+from adats_jax.monitoring.experts import Belief, Examples, ExpertFamily, Mixture
 from adats_jax.numerics.projection import Projection
 from adats_jax.numerics.softmax import log_softmax, softmax
 from adats_jax.runtime.records import float32
@@ -68,7 +67,7 @@ class Learner:
         self._width = 1 if projection is None else 1 + projection.basis.shape[1]
         self._memories, deviations = (np.array(column) for column in zip(*_EXPERTS, strict=True))
         widths = sorted({1, self._width})
-        self._families = [Family(class_shares, width, deviations[:, kind]) for kind, width in enumerate(widths)]
+        self._families = [ExpertFamily(class_shares, width, deviations[:, kind]) for kind, width in enumerate(widths)]
         experts = len(widths) * len(_EXPERTS)
         weights = np.r_[_FROZEN_WEIGHT, np.full(experts, (1 - _FROZEN_WEIGHT) / experts)]
         self.prior = Learnt(tuple(family.prior for family in self._families), weights, 0 * targets)

@@ -10,7 +10,7 @@ import numpy as np
 
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.tracking import Frozen
+from adats_jax.calibrators.frozen import Frozen
 from adats_jax.errors import InputError, check_whole_number, warn
 from adats_jax.inputs.ids import Ids
 from adats_jax.inputs.names import listing
@@ -21,7 +21,7 @@ from adats_jax.tracking.history import period_records
 from adats_jax.tracking.migration import migrate
 from adats_jax.tracking.replay import Replay
 from adats_jax.tracking.reviewing import choose_rows
-from adats_jax.tracking.store import VERSION, Settings, Store
+from adats_jax.tracking.store import VERSION, Store, TrackerSettings
 
 STORE_FILE = "tracker.sqlite"
 
@@ -35,7 +35,7 @@ class Labels(NamedTuple):
 class Ledger:
     """With `new` settings, an empty store is started."""
 
-    def __init__(self, folder: Path | None, new: Settings | None = None) -> None:
+    def __init__(self, folder: Path | None, new: TrackerSettings | None = None) -> None:
         self._folder, self._store = folder, Store(folder and folder / STORE_FILE)
         self._held: tuple[int, Calibrator] | None = None  # The newest committed calibrator, with its number.
         self._staged: int | None = None  # The number of the last one whose file this object wrote.
@@ -58,7 +58,7 @@ class Ledger:
         self.frozen = Frozen(internal.from_bytes(self.settings.calibrator, f"the calibrator in {self._store.name}"))
         self._replay = Replay(self._store, self.frozen, self.settings)
 
-    def _create_or_migrate(self, new: Settings | None) -> None:
+    def _create_or_migrate(self, new: TrackerSettings | None) -> None:
         version = self._store.version()  # Another job may have got there first.
         if version is None and new is not None:
             self._store.create(new)
@@ -216,7 +216,7 @@ def start(
         if not isinstance(target, numbers.Real) or not 0 < target < 1:
             raise InputError(f"{name} is {target!r}, but must be a fraction such as 0.9")
     expire_after = _check_expiry(expire_after)
-    wanted = Settings(internal.to_bytes(Frozen(calibrator).calibrator), float(coverage), float(recall))
+    wanted = TrackerSettings(internal.to_bytes(Frozen(calibrator).calibrator), float(coverage), float(recall))
     if folder is not None:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file, but a tracker needs a folder")

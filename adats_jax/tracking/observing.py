@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.tracking import Frozen, serve
+from adats_jax.calibrators.frozen import Frozen, serve
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.columns import category_key
-from adats_jax.inputs.groups import group_ids
 from adats_jax.inputs.ids import Ids
 from adats_jax.inputs.names import as_text, listing
+from adats_jax.inputs.per_row import check_segments, group_ids, refuse_many_segments
 from adats_jax.inputs.periods import Period, check_periods, refuse_stray_dates
 from adats_jax.inputs.rows import UncheckedRows
-from adats_jax.inputs.segments import check_segments, refuse_many_segments
 from adats_jax.limits import KEPT_DAYS, KEPT_PERIODS
 from adats_jax.monitoring.batch import MIN_ROWS
 from adats_jax.runtime.chunks import row_slices

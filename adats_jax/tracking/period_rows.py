@@ -7,11 +7,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from adats_jax.calibrators.tracking import Served
+from adats_jax.calibrators.frozen import Served
 from adats_jax.inputs.columns import category_key
 from adats_jax.numerics.softmax import at_labels
-from adats_jax.tracking import sampling
-from adats_jax.tracking.store import Arrays, Batch, Store, optional
+from adats_jax.tracking import priority_sampling
+from adats_jax.tracking.store import Arrays, Store, StoredBatch, optional
 
 _SMALLEST_PROBABILITY = 1e-30  # As in `metrics.nll`.
 
@@ -96,7 +96,7 @@ class PeriodRows(NamedTuple):
 
     @property
     def review_priority(self) -> np.ndarray:
-        return self.uniform / sampling.review_sizes(self.served_confidence)
+        return self.uniform / priority_sampling.review_sizes(self.served_confidence)
 
     def taking(self, names: Sequence[str], kept: np.ndarray) -> "PeriodRows":
         """With only the `kept` entries of these fields."""
@@ -117,7 +117,7 @@ _OF_LABELLED = "probabilities", "frozen_logs", "propensity", "covered", "frozen"
 _OF_ROWS = [name for name in PeriodRows._fields if name not in (*_OF_TOTALS, *_OF_LABELLED, "segment_names")]
 
 
-def _batch_rows(batch: Batch, segment_codes: list[int]) -> PeriodRows:
+def _batch_rows(batch: StoredBatch, segment_codes: list[int]) -> PeriodRows:
     arrays, count, labelled = batch.arrays, len(batch.labels), np.flatnonzero(batch.labels >= 0)
     predicted, labels = arrays["predicted"], batch.labels[labelled]
     frozen_logs, served_logs = arrays["frozen_logs"], arrays["served_logs"]
@@ -127,7 +127,7 @@ def _batch_rows(batch: Batch, segment_codes: list[int]) -> PeriodRows:
         batch=np.full(count, batch.number),
         serving=np.full(count, batch.serving),
         position=np.arange(count),
-        uniform=sampling.uniforms(batch.number, count),
+        uniform=priority_sampling.uniforms(batch.number, count),
         predicted=predicted,
         frozen_confidence=np.exp(at_labels(frozen_logs, predicted), dtype=np.float64),
         served_confidence=np.exp(at_labels(served_logs, predicted), dtype=np.float64),

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.tracking import Frozen
+from adats_jax.calibrators.frozen import Frozen
 from adats_jax.limits import LABELS_TO_CERTIFY
-from adats_jax.monitoring.mixture import Mixture
+from adats_jax.monitoring.experts import Mixture
 from adats_jax.monitoring.selection import WELL_REPRESENTED
 from adats_jax.runtime.records import float32
 from adats_jax.tracking.period_rows import unit_codes
 from adats_jax.tracking.replay import SERVED_FIELDS, Replay
-from adats_jax.tracking.store import Arrays, Settings, Store, joined
+from adats_jax.tracking.store import Arrays, Store, TrackerSettings, joined
 
 CURRENT_FILE = "current.adats"
 _MAX_RECENT_ROWS, _MAX_RECENT_VALUES = 4096, 2**16
@@ -45,7 +45,7 @@ def _recent_answers(store: Store) -> Arrays | None:
 
 
 def publish(
-    store: Store, replay: Replay, frozen: Frozen, settings: Settings, keeps_probabilities: bool = False
+    store: Store, replay: Replay, frozen: Frozen, settings: TrackerSettings, keeps_probabilities: bool = False
 ) -> None:
     """Store the calibrator for the period after the newest. After a migration, only its thresholds are new."""
     learnt, staleness, recent = replay.learner.prior, 1, None
@@ -69,7 +69,7 @@ def publish(
     store.add_serving(account, arrays, tables)
 
 
-def published(store: Store, replay: Replay, frozen: Frozen, settings: Settings) -> Calibrator:
+def published(store: Store, replay: Replay, frozen: Frozen, settings: TrackerSettings) -> Calibrator:
     account, tables = store.newest_thresholds()
     mixture = replay.mixture(store.serving(store.newest_serving()))
     return frozen.extended(mixture, tables, settings.coverage, settings.recall, account)

@@ -10,12 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from adats_jax.calibrators.tracking import Frozen
+from adats_jax.calibrators.frozen import Frozen
 from adats_jax.errors import warn
 from adats_jax.inputs.periods import Period
 from adats_jax.limits import LABELS_TO_CERTIFY
-from adats_jax.monitoring.experts import Belief, Examples, component_count
-from adats_jax.monitoring.mixture import Mixture, floored
+from adats_jax.monitoring.experts import Belief, Examples, Mixture, component_count, floored
 from adats_jax.monitoring.selection import WELL_REPRESENTED, LabelSample
 from adats_jax.numerics.softmax import softmax
 from adats_jax.runtime.records import float32
@@ -23,8 +22,8 @@ from adats_jax.tracking import settling
 from adats_jax.tracking.label_weights import LabelWeights, asked_alone, learning_weights, weigh_labels, with_propensity
 from adats_jax.tracking.learner import Feedback, Learner, Learnt, served_log_likelihoods
 from adats_jax.tracking.period_rows import PeriodRows, read_period
-from adats_jax.tracking.store import Arrays, Settings, Store
-from adats_jax.tracking.summary import PeriodSummary, stored_summary, whole_period
+from adats_jax.tracking.period_summary import PeriodSummary, stored_summary, whole_period
+from adats_jax.tracking.store import Arrays, Store, TrackerSettings
 
 SERVED_FIELDS = ("weights", "slopes", "coefficients")  # Those of a `Mixture` that change.
 
@@ -56,7 +55,7 @@ def _warn_of_propensities(period: Period, rows: PeriodRows, weights: LabelWeight
 
 
 class Replay:
-    def __init__(self, store: Store, frozen: Frozen, settings: Settings) -> None:
+    def __init__(self, store: Store, frozen: Frozen, settings: TrackerSettings) -> None:
         self._store, self._frozen, self._classes = store, frozen, frozen.schema.num_classes
         self._targets = np.append(settings.coverage, np.full(self._classes, settings.recall))
         projection = frozen.projection(component_count(self._classes))

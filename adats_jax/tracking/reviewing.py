@@ -3,8 +3,8 @@
 import numpy as np
 
 from adats_jax.inputs.ids import IdKind, Ids
-from adats_jax.tracking import sampling
 from adats_jax.tracking.period_rows import read_period
+from adats_jax.tracking.priority_sampling import cutoff_for
 from adats_jax.tracking.store import Store
 
 
@@ -16,7 +16,7 @@ def choose_rows(store: Store, count: int) -> Ids:
             break
         rows = read_period(store, period)
         unlabelled, priority = np.flatnonzero(~rows.is_labelled), rows.review_priority
-        cutoff = sampling.cutoff_for(priority[unlabelled], count - len(texts))
+        cutoff = cutoff_for(priority[unlabelled], count - len(texts))
         store.set_finding(period, "cutoff", max(cutoff, store.finding(period, "cutoff") or 0))
         # In this order the first few are a sample of the same kind, in case the reviewer stops early.
         chosen = unlabelled[np.argsort(priority[unlabelled])[: count - len(texts)]]

@@ -63,13 +63,13 @@ def joined(first: Arrays, second: Arrays) -> Arrays:
     return {name: np.concatenate([optional(first, name), optional(second, name)]) for name in names}
 
 
-class Settings(NamedTuple):
+class TrackerSettings(NamedTuple):
     calibrator: bytes
     coverage: float
     recall: float
 
 
-class Batch(NamedTuple):
+class StoredBatch(NamedTuple):
     """Rows of one period that one calibrator served."""
 
     number: int
@@ -92,7 +92,7 @@ class Suspicion(NamedTuple):
 class Store(Database):
     """Periods are whole numbers here; a date is its ordinal. Call all of these inside `reading` or `writing`."""
 
-    def create(self, settings: Settings) -> None:
+    def create(self, settings: TrackerSettings) -> None:
         for part in (*_TABLES, *NEW_IN_VERSION_3):
             self.run(f"CREATE {part}")
         self.run("INSERT INTO settings VALUES (?, ?, 0, NULL, ?)", *settings)
@@ -108,8 +108,8 @@ class Store(Database):
         check_version(version := self.value("PRAGMA user_version"), VERSION, self.name)
         return version
 
-    def settings(self) -> Settings:
-        return Settings(*self.run("SELECT calibrator, coverage, recall FROM settings")[0])
+    def settings(self) -> TrackerSettings:
+        return TrackerSettings(*self.run("SELECT calibrator, coverage, recall FROM settings")[0])
 
     @property
     def expire_after(self) -> int:
@@ -245,14 +245,14 @@ class Store(Database):
         texts, kind = self.run("SELECT ids, id_kind FROM batches WHERE batch = ?", batch)[0]
         return Ids(json.loads(texts), IdKind(kind))
 
-    def batch(self, number: int) -> Batch:
+    def batch(self, number: int) -> StoredBatch:
         query = "SELECT serving, rows, arrays, segments FROM batches WHERE batch = ?"
         serving, rows, arrays, segments = self.run(query, number)[0]
         given = self.run("SELECT position, label, propensity FROM labels WHERE batch = ?", number)
         positions, *values = np.array(given, np.float64).reshape(-1, 3).T
         labels, propensity = np.full(rows, -1), np.full(rows, np.nan)
         labels[positions.astype(int)], propensity[positions.astype(int)] = values
-        return Batch(number, serving, unpack(arrays), json.loads(segments), labels, propensity)
+        return StoredBatch(number, serving, unpack(arrays), json.loads(segments), labels, propensity)
 
     def count_arrivals(self, batch: int, moment: int, sign: int = 1) -> None:
         """Add the batch's labels to those that came at this moment, or take them away."""

@@ -10,9 +10,9 @@ import numpy as np
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.errors import InputError, check_whole_number
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.groups import check_propensity
 from adats_jax.inputs.ids import check_ids
 from adats_jax.inputs.labels import optional_class_indices
+from adats_jax.inputs.per_row import check_propensity
 from adats_jax.inputs.rows import arrange_like
 from adats_jax.limits import DEFAULT_COVERAGE, DEFAULT_RECALL, IGNORE_LABEL, MAX_COUNT
 from adats_jax.tracking import ledger

@@ -15,7 +15,7 @@ from scipy.special import expit
 import adats_jax
 from adats_jax.inputs import anonymity
 from adats_jax.inputs.anonymity import choose_centres, run_means, without_rare_classes
-from adats_jax.numerics.cells import cut_into_cells
+from adats_jax.numerics.small_cells import cut_into_cells
 from tests.classifiers import fit, multilabel, outputs, shifted
 
 CLEAN = outputs()

@@ -9,9 +9,9 @@ from scipy.special import log_softmax, softmax
 import adats_jax
 from adats_jax.calibrators.methods import METHODS as METHOD_TABLE
 from adats_jax.calibrators.methods import Method, check_options
-from adats_jax.calibrators.methods.paper import fitting as paper
-from adats_jax.calibrators.methods.paper.gaussian import Gaussian
-from adats_jax.calibrators.methods.paper.model import AdaTS, Sizes
+from adats_jax.paper import algorithm as paper
+from adats_jax.paper.gaussian import Gaussian
+from adats_jax.paper.model import AdaTS, Sizes
 from adats_jax.runtime import chunks
 from tests.classifiers import METHODS, ROWS, SHARED, Outputs, fit, fitted, needs_shared, nll, outputs, shifted
 

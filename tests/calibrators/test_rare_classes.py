@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import adats_jax
-from adats_jax.calibrators import fitting
-from adats_jax.calibrators.sampling import sample_rows
+from adats_jax.calibrators import preparing
+from adats_jax.calibrators.class_sampling import sample_rows
 from tests.classifiers import ROOT, SHARED, fitted, needs_shared, outputs
 from tests.populations import down_sampled, draws
 
@@ -156,7 +156,7 @@ def test_a_fit_on_a_sample_learns_from_every_positive(monkeypatch):
         model = LogisticRegression().fit(logits[:, 1:], labels)
         return lambda logits, _: model.predict_proba(logits[:, 1:])
 
-    monkeypatch.setattr(fitting, "_SAMPLE_ROWS", 2000)
+    monkeypatch.setattr(preparing, "_SAMPLE_ROWS", 2000)
     calibrator = adats_jax.fit(**ROWS, method="auto")
     assert mean(calibrator) == pytest.approx(0.021, abs=0.002)
     assert calibrator.summary.changed == pytest.approx(fit("auto").summary.changed, rel=0.1)

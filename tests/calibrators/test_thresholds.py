@@ -5,7 +5,7 @@ from scipy import stats
 from scipy.special import expit
 
 import adats_jax
-from adats_jax.calibrators.thresholds import Thresholds, accept_table
+from adats_jax.calibrators.decisions.thresholds import Thresholds, accept_table
 from tests import populations
 from tests.classifiers import METHODS, fit, fitted, outputs, shifted
 from tests.populations import KINDS, draws, inputs, population

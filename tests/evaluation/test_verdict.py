@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from adats_jax.comparison.scored_sets import shared_rows
 from adats_jax.evaluation.bootstrap import Difference, Differences, paired_bootstrap
-from adats_jax.evaluation.overlap import shared_rows
 from adats_jax.evaluation.predictions import Prediction, SetPredictions
 from adats_jax.evaluation.verdict import recommend
 from adats_jax.inputs.record import ClassifierOutputs
@@ -15,7 +15,7 @@ def change(nll=0.0, ece=0.0, accuracy=0.0):
 
 def verdict(**methods):
     methods = {name.replace("_", "-"): one for name, one in methods.items()}
-    return recommend({"test": {"none": change(0.3), "temperature": change()} | methods}, ["adats-fused"])
+    return recommend({"test": {"none": change(0.3), "temperature": change()} | methods}, ["adats-fused"])[:2]
 
 
 def test_a_tiny_gain_does_not_excuse_a_much_worse_ece():

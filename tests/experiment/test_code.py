@@ -39,10 +39,10 @@ def redone(capsys):
 @pytest.mark.parametrize(
     ("name", "stages"),
     [
-        ("calibrators/methods/paper/model.py", STAGES[2:]),
+        ("paper/model.py", STAGES[2:]),
         pytest.param("experiment/training/losses.py", STAGES, marks=pytest.mark.slow),
         pytest.param("experiment/datasets/corruptions.py", STAGES[1:], marks=pytest.mark.slow),
-        ("evaluation/scores.py", STAGES[3:]),
+        ("evaluation/score_table.py", STAGES[3:]),
         ("report/style.py", ()),
     ],
 )
@@ -88,7 +88,7 @@ def test_a_job_of_other_code_or_of_an_earlier_releases_bfloat16_is_not_finished(
 @pytest.mark.slow
 def test_taking_the_digests_imports_the_methods_so_that_a_later_edit_cannot_slip_in():
     program = "import sys; from adats_jax.experiment import code; code.current_code(code.ModelSettings()); "
-    program += "print('adats_jax.calibrators.methods.paper.fitting' in sys.modules)"
+    program += "print('adats_jax.paper.algorithm' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "True\n"
 
 
@@ -143,8 +143,8 @@ def test_every_file_that_training_imports_is_covered_or_known_to_change_no_weigh
             "cache",
             "record",
         ),
-        *("checkpoints", "cluster", "logs", "preemption", "prefetch", "progress", "sharding"),
-        *("chunks", "inputs", "members", "plan"),
+        *("checkpoints", "cluster", "logs", "preemption", "prefetch", "sharding"),
+        *("chunks", "run_inputs", "members", "plan"),
     }
 
 

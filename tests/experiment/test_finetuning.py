@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from adats_jax import InputError
 from adats_jax.experiment import load_classifier
-from adats_jax.experiment.backbones.initial_weights import Preprocessing, find_initial_weights
+from adats_jax.experiment.backbones.initial_weights import ExpectedImages, find_initial_weights
 from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.settings import DataSettings
 from adats_jax.experiment.training import probe
@@ -20,7 +20,7 @@ from tests.experiment.torch_layout import write_random_resnet
 
 TIMM = {"pretrained_cfg": {"input_size": [3, 16, 16], "mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}}
 TRANSFORMERS = {"size": {"shortest_edge": 16}, "image_mean": [0.1, 0.2, 0.3], "image_std": [0.4, 0.5, 0.6]}
-STATED = Preprocessing(16, (0.1, 0.2, 0.3), (0.4, 0.5, 0.6))
+STATED = ExpectedImages(16, (0.1, 0.2, 0.3), (0.4, 0.5, 0.6))
 
 
 @pytest.fixture
@@ -48,9 +48,9 @@ def test_the_config_beside_the_weights_says_what_images_they_expect(weights, nam
 
 def test_a_bare_file_with_the_imagenet_stem_expects_imagenets_images(weights):
     bare = (weights / "model.safetensors").rename(weights / "other.safetensors")
-    assert find_initial_weights(str(bare), DataSettings()).preprocessing == Preprocessing(32, (0.5,), (0.25,))
+    assert find_initial_weights(str(bare), DataSettings()).preprocessing == ExpectedImages(32, (0.5,), (0.25,))
     change(bare, {"module.conv1.weight": np.ones((4, 3, 7, 7), np.float32)})
-    imagenet = Preprocessing(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    imagenet = ExpectedImages(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     assert find_initial_weights(str(bare), DataSettings()).preprocessing == imagenet
     assert find_initial_weights(str(bare), DataSettings(mean=(0.9,))).preprocessing.mean == (0.9,)
 

@@ -9,7 +9,7 @@ from sklearn.metrics import brier_score_loss, log_loss
 
 import adats_jax
 from adats_jax import metrics
-from adats_jax.evaluation.scores import score_confidences
+from adats_jax.evaluation.score_table import score_confidences
 from tests.classifiers import SHARED, needs_shared, outputs
 
 LOGITS, LABELS, _ = outputs(rows=600)

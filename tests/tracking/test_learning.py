@@ -8,7 +8,7 @@ from scipy import optimize
 from scipy.special import log_softmax
 
 import adats_jax
-from adats_jax.monitoring.experts import Examples, Family
+from adats_jax.monitoring.experts import Examples, ExpertFamily
 from tests.classifiers import fitted, outputs
 from tests.tracking.streams import frozen, frozen_on_rare_positives, period, rare_positives, serve
 
@@ -16,7 +16,7 @@ LOGITS, FEATURES, LABELS = period(np.random.default_rng(5), 2000)
 
 
 def test_an_update_finds_the_mode_and_curvature_of_the_posterior():
-    rng, family = np.random.default_rng(0), Family(np.ones(3), 2, np.array([[0.75, 2.5, 0.75]]))
+    rng, family = np.random.default_rng(0), ExpertFamily(np.ones(3), 2, np.array([[0.75, 2.5, 0.75]]))
     logs, covariates = log_softmax(LOGITS[:200], axis=1), np.float32(np.c_[np.ones(200), FEATURES[:200, 3]])
     targets, weights = np.eye(3, dtype="f4")[np.maximum(LABELS[:200], np.arange(200) % 3)], rng.random(200)
     belief, _ = family.update(family.prior, Examples(logs, covariates, targets, weights))

@@ -130,7 +130,7 @@ def test_a_segment_is_one_however_it_is_spelt():
 
 
 def test_the_limit_on_segments_is_for_each_period(monkeypatch):
-    monkeypatch.setattr("adats_jax.inputs.segments.MAX_SEGMENTS", 10)
+    monkeypatch.setattr("adats_jax.inputs.per_row.MAX_SEGMENTS", 10)
     tracker = Tracker(frozen())
     for step in range(3):
         observe(tracker, step, by=10 * step + IDS[:60] % 10)

@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-import importlib
 import io
 import json
 import os
-import re
 import typing
 import zlib
 from pathlib import Path
@@ -17,15 +15,16 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from adats_jax.calibrators.flags import Flags
+from adats_jax.calibrators.decisions.flags import Flags
+from adats_jax.calibrators.decisions.thresholds import Thresholds
+from adats_jax.calibrators.decisions.tracked import Tracked
+from adats_jax.calibrators.formats.old.upgrading import has_checksum, upgraded
 from adats_jax.calibrators.methods import METHODS
 from adats_jax.calibrators.prediction import answer
 from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.scaling import LogitMap, Scaler
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary, SummaryLeaves
-from adats_jax.calibrators.thresholds import ROUNDING, Thresholds
-from adats_jax.calibrators.tracked import Tracked
 from adats_jax.errors import InputError, check_version
 from adats_jax.files.atomic import write_atomically
 from adats_jax.inputs.schema import Schema
@@ -46,52 +45,6 @@ _PARTS = {
     "flags": Flags,
     "label_reference": LabelReference,
 }
-# The module of each kind of scaler that an earlier release saved for a method which no longer imports it.
-_LEGACY_MODULES = {
-    "cross-fitted": "legacy.vae",
-    "adaptive": "legacy.rescaled",
-    "fused": "legacy.rescaled",
-    "stacked-temperature": "legacy.ridge",
-    "stacked-posterior": "legacy.ridge",
-    "linear": "baselines.linear",
-}
-# Patterns in the paths of version 2, and what later versions have in their place.
-_RENAMED_SINCE_2 = {
-    r"^\+preparation/": "+preprocessing/",
-    r"^\+decisions/": "+thresholds/",
-    r"^\+reference/shares$": "+reference/class_shares",
-    r"^\+reference/rows$": "+reference/effective_size",
-    r"^\+reference/entropy_cut$": "+reference/entropy_threshold",
-    r"^\+reference/below_cut$": "+reference/share_below_threshold",
-    r"^\+reference/logits_have_size$": "+reference/has_raw_logits",
-    r"^\+reference/novelty/units$": "+reference/novelty/scales",
-    r"^(\+reference/\w+_view)/agreement$": r"\1/correlation",
-    r"^(\+reference/\w+)_view/": r"\1_test/",
-    r"stack/weights/sharp_bend$": "stack/weights/square_root",
-    r"stack/weights/gentle_bend$": "stack/weights/eighth_root",
-}
-
-
-def _path_in_version_3(path: str) -> str:
-    for pattern, replacement in _RENAMED_SINCE_2.items():
-        path = re.sub(pattern, replacement, path)
-    return path
-
-
-def _with_tracked_tables(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Versions 3 and 4 hold a tracker's thresholds as one for each target, with 2 for one that cannot be met."""
-    targets, for_sets, to_accept = (
-        arrays.pop(f"+tracked/{name}") for name in ("targets", "set_thresholds", "accept_thresholds")
-    )
-    columns = {
-        "score": for_sets / np.float32(1 - 10 * ROUNDING),
-        "label": 0 * targets,
-        "coverage": targets,
-        "class_coverage": 0 * targets,
-        "confidence": to_accept + np.float32(ROUNDING),
-        "accuracy": targets * (to_accept < 2),
-    }
-    return arrays | {f"+tracked/thresholds/{name}": column for name, column in columns.items()}
 
 
 def _as_tuples(value: Any) -> Any:
@@ -187,9 +140,7 @@ def _read_header(content: bytes, where: object) -> dict[str, Any]:
 
 def _scaler_class(kind: str, method: str, where: object) -> type[Scaler]:
     """Importing a method registers its kind of scaler."""
-    if kind in _LEGACY_MODULES:
-        importlib.import_module(f"adats_jax.calibrators.methods.{_LEGACY_MODULES[kind]}")
-    elif kind not in Scaler.kinds and method in METHODS:
+    if kind not in Scaler.kinds and method in METHODS:
         METHODS[method].load()
     if kind not in Scaler.kinds:
         raise InputError(
@@ -202,16 +153,14 @@ def _scaler_class(kind: str, method: str, where: object) -> type[Scaler]:
 def from_bytes(content: bytes, where: object) -> State:
     header = _read_header(content, where)
     try:
-        arrays, summary = safetensors.numpy.load(content), Summary(**header["summary"])
-        kind = _scaler_class(header["kind"], summary.method, where)
+        arrays = safetensors.numpy.load(content)
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("its weights are not finite")
-        if header["version"] > 1 and header["checksum"] != _checksum(arrays):
+        if has_checksum(header) and header["checksum"] != _checksum(arrays):
             raise ValueError("its weights do not match their checksum")
-        if header["version"] == 2:
-            arrays = {_path_in_version_3(path): array for path, array in arrays.items()}
-        if "+tracked/targets" in arrays:
-            arrays = _with_tracked_tables(arrays)
+        header, arrays = upgraded(header, arrays)
+        summary = Summary(**header["summary"])
+        kind = _scaler_class(header["kind"], summary.method, where)
         str(summary)  # A field of the wrong type fails here, and not later.
         schema = Schema(
             **{field.name: header[field.name] for field in dataclasses.fields(Schema) if field.name in header}

@@ -54,7 +54,7 @@ class Method:
         description: one line, for `--help`.
         module: the module that holds the method.
         function: its function from a list of `Task`s, and the options, to a `Fitted` for each.
-        options: its options by name. Bare names are passed on unchecked, and only from Python.
+        options: its options by name.
         needs_features: whether it refuses rows without features.
         takes_augmented: whether it learns from perturbed copies of the rows.
         takes_multilabel: whether it fits several labels a row.
@@ -73,7 +73,7 @@ class Method:
     description: str
     module: str
     function: str
-    options: Mapping[str, Option] | tuple[str, ...] = ()
+    options: Mapping[str, Option] = dataclasses.field(default_factory=dict)
     needs_features: bool = False
     takes_augmented: bool = False
     takes_multilabel: bool = False
@@ -82,10 +82,6 @@ class Method:
     may_change_class: bool = False
     only_if_named: bool = False
     own_fit: Callable[..., Any] | None = None
-
-    @property
-    def described_options(self) -> Mapping[str, Option]:
-        return self.options if isinstance(self.options, Mapping) else {}
 
     def load(self) -> Callable[..., Any]:
         function = getattr(importlib.import_module(self.module), self.function)
@@ -116,7 +112,7 @@ METHODS = {
     ),
     "adats-paper": Method(
         "the paper's algorithm: a VAE over the features gives each row a temperature",
-        f"{__name__}.paper.fitting",
+        f"{__name__}.adats_paper",
         "fit_paper",
         {
             "epochs": Option(50, 100_000, "passes over the rows"),
@@ -215,5 +211,4 @@ def check_options(method: str, given: Mapping[str, Any]) -> dict[str, Any]:
     entry = find_method(method)
     for name in given.keys() - set(entry.options):
         raise InputError(f"{method} has no option {name!r}; its options are: {', '.join(entry.options) or 'none'}")
-    described = entry.described_options.items()
-    return {**given, **{name: option.check(given.get(name, option.default), name) for name, option in described}}
+    return {name: option.check(given.get(name, option.default), name) for name, option in entry.options.items()}

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Shaped
 
 from adats_jax.experiment.backbones.families import FAMILIES, Architecture
-from adats_jax.experiment.backbones.networks import LinenNetwork, NnxNetwork, Variables
-from adats_jax.experiment.backbones.own import module_class, own_network
+from adats_jax.experiment.backbones.flax_modules import LinenNetwork, NnxNetwork, Variables
+from adats_jax.experiment.backbones.own_module import module_class, own_network
 from adats_jax.experiment.settings import ModelSettings
 from adats_jax.runtime.importing import source_digest
 

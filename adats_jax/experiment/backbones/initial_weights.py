@@ -19,7 +19,7 @@ _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".bin", ".ckpt")
 
 
 @dataclasses.dataclass(frozen=True)
-class Preprocessing:
+class ExpectedImages:
     """What is done to an image before a network sees it. A `size` of 0 leaves its size alone."""
 
     size: int
@@ -27,7 +27,7 @@ class Preprocessing:
     std: tuple[float, ...]
 
 
-_IMAGENET = Preprocessing(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+_IMAGENET = ExpectedImages(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _CIFAR_SIZE = 32
 
 
@@ -35,7 +35,7 @@ _CIFAR_SIZE = 32
 class InitialWeights:
     path: Path
     architecture: Architecture
-    preprocessing: Preprocessing
+    preprocessing: ExpectedImages
 
 
 def _download(name: str) -> Path:
@@ -72,7 +72,7 @@ def _read_json(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def stated_preprocessing(weights: Path) -> Preprocessing | None:
+def stated_preprocessing(weights: Path) -> ExpectedImages | None:
     """From the config that timm or Transformers saves beside `model.safetensors`."""
     if weights.name != WEIGHTS_FILE:  # A config beside a file of another name may be another network's.
         return None
@@ -84,7 +84,7 @@ def stated_preprocessing(weights: Path) -> Preprocessing | None:
             size = min(size.values()) if isinstance(size, dict) else size
         else:
             return None
-        stated = Preprocessing(int(size), tuple(map(float, mean)), tuple(map(float, std)))
+        stated = ExpectedImages(int(size), tuple(map(float, mean)), tuple(map(float, std)))
         if stated.size < 1 or {len(stated.mean), len(stated.std)} - {1, 3} or min(stated.std) <= 0:
             raise ValueError(f"it gives {stated}")
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -95,13 +95,13 @@ def stated_preprocessing(weights: Path) -> Preprocessing | None:
     return stated
 
 
-def _usual_preprocessing(architecture: Architecture, data: DataSettings) -> Preprocessing:
+def _usual_preprocessing(architecture: Architecture, data: DataSettings) -> ExpectedImages:
     """For a bare file. Its first layer shows whether it was made for ImageNet or for CIFAR."""
     if architecture.stem != "imagenet":
-        return Preprocessing(_CIFAR_SIZE, data.mean, data.std)
+        return ExpectedImages(_CIFAR_SIZE, data.mean, data.std)
     if (data.mean, data.std) == (DataSettings.mean, DataSettings.std):
         return _IMAGENET
-    return Preprocessing(_IMAGENET.size, data.mean, data.std)
+    return ExpectedImages(_IMAGENET.size, data.mean, data.std)
 
 
 def find_initial_weights(name: str, data: DataSettings) -> InitialWeights:

@@ -9,7 +9,7 @@ import numpy as np
 from adats_jax.errors import InputError
 from adats_jax.experiment.backbones.backbone import Backbone
 from adats_jax.experiment.backbones.families import Architecture, ResNetLayout, Stage
-from adats_jax.experiment.backbones.networks import Variables
+from adats_jax.experiment.backbones.flax_modules import Variables
 from adats_jax.files.stored import StoredArray, open_safetensors
 
 _LEAF_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}

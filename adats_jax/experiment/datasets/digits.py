@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from sklearn.datasets import load_digits
 
+from adats_jax.experiment.datasets.depth import ValueRanges
 from adats_jax.experiment.datasets.images import ImageSet
-from adats_jax.experiment.datasets.reading import ImageReader, ValueRanges
+from adats_jax.experiment.datasets.pixels import ImageReader
 
 
 class Digits:

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError
+from adats_jax.experiment.datasets.decoding import upright_size
+from adats_jax.experiment.datasets.depth import ValueRanges
 from adats_jax.experiment.datasets.images import ImageSet, pixel_store
-from adats_jax.experiment.datasets.reading import ImageReader, ValueRanges, find_value_ranges, upright_size
+from adats_jax.experiment.datasets.pixels import ImageReader, find_value_ranges
 
 _SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _NOT_READ = {".heic", ".heif"}  # Photos from phones. Pillow has no decoder for them.

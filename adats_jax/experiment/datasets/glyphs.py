@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from adats_jax.experiment.datasets.depth import ValueRanges
 from adats_jax.experiment.datasets.images import ImageSet
-from adats_jax.experiment.datasets.reading import ImageReader, ValueRanges
+from adats_jax.experiment.datasets.pixels import ImageReader
 
 # Small enough for the quickstart to train in under a minute on a CPU.
 _CLASSES, _STYLES, _CORNERS, _SIDE = 10, 3, 4, 12

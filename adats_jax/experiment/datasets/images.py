@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from adats_jax.experiment.datasets.reading import ValueRanges
+from adats_jax.experiment.datasets.depth import ValueRanges
 from adats_jax.runtime.compilation import user_cache
 
 _IN_MEMORY_BYTES = 2**31  # Tiny-ImageNet's 1.2 GB of training images fit.

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from adats_jax.errors import InputError
+from adats_jax.experiment.datasets.depth import ValueRanges
 from adats_jax.experiment.datasets.images import ImageSet, Source
-from adats_jax.experiment.datasets.reading import ValueRanges
 from adats_jax.experiment.extras import has_tfds, require_experiments
 from adats_jax.experiment.settings import DataSettings
 

@@ -19,8 +19,9 @@ from tensorflow_datasets.core.download import checksums, downloader
 from adats_jax.errors import InputError
 from adats_jax.experiment import remote
 from adats_jax.experiment.datasets import builders  # noqa: F401
+from adats_jax.experiment.datasets.depth import ValueRanges
 from adats_jax.experiment.datasets.images import ImageSet, pixel_store
-from adats_jax.experiment.datasets.reading import ImageReader, ValueRanges, find_value_ranges
+from adats_jax.experiment.datasets.pixels import ImageReader, find_value_ranges
 from adats_jax.experiment.extras import tensorflow
 from adats_jax.runtime.compilation import user_cache
 

@@ -1,9 +1,10 @@
-"""The processes of one job: joining them, their mesh, and how they agree. One process is a cluster too."""
+"""The processes of one job: joining them, their mesh, and how they agree. One process is a cluster of one."""
 
 import functools
 import itertools
 import os
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from jax._src import distributed  # noqa: PLC2701
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import multihost
+from tqdm import tqdm
 
 from adats_jax.runtime.sharding import DATA_AXIS, data_mesh, replicated
 
@@ -111,3 +113,9 @@ def shard_rows(read: Callable[[np.ndarray], np.ndarray], indices: np.ndarray, ov
 def to_host(tree: Any) -> Any:
     """Replicated arrays as NumPy arrays of their own, which outlive a donated buffer."""
     return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0)), tree)
+
+
+def progress_bar(items: Any = None, **options: Any) -> tqdm:
+    interval = 0.5 if sys.stderr.isatty() else 30  # A log file should not get a line for every refresh.
+    hidden = not is_leader() or (items is not None and len(items) == 0)
+    return tqdm(items, mininterval=interval, maxinterval=60, miniters=1, disable=hidden, **options)

@@ -18,10 +18,10 @@ from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.settings import RunSettings, TrainSettings
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.checkpoints import Checkpoints
+from adats_jax.experiment.training.cluster import progress_bar
 from adats_jax.experiment.training.feed import dispatches, training_batches
 from adats_jax.experiment.training.logs import Logs
 from adats_jax.experiment.training.probe import with_probed_head
-from adats_jax.experiment.training.progress import progress_bar
 from adats_jax.experiment.training.step import TrainMetrics, TrainState, initial_state, make_step, total_steps
 from adats_jax.runtime.preemption import stop_when_safe
 from adats_jax.runtime.sharding import replicated

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from adats_jax.experiment.backbones.backbone import Backbone
-from adats_jax.experiment.backbones.networks import Variables
+from adats_jax.experiment.backbones.flax_modules import Variables
 from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.datasets.splits import limit_rows
 from adats_jax.experiment.training import cluster, extraction

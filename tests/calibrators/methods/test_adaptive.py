@@ -8,7 +8,7 @@ import adats_jax
 from adats_jax.calibrators.methods.adaptive import neighbourhood, steps
 from adats_jax.calibrators.methods.adaptive.base import fit_base
 from adats_jax.calibrators.methods.adaptive.gaussians import fit_gaussians
-from adats_jax.numerics.matching import matching_factor
+from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.newton_step import newton_step
 from adats_jax.numerics.projection import fit_projection
 from tests.classifiers import fit, nll, outputs

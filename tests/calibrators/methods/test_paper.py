@@ -8,8 +8,8 @@ from flax import nnx
 from scipy import special, stats
 
 import adats_jax
-from adats_jax.calibrators.methods.paper import fitting
-from adats_jax.calibrators.methods.paper.model import Example, Sizes
+from adats_jax.paper import algorithm
+from adats_jax.paper.model import Example, Sizes
 from tests.classifiers import nll, outputs
 
 RNG = np.random.default_rng(0)
@@ -49,8 +49,8 @@ def terms(weights):
 
 @pytest.mark.parametrize("elbo_weight", [1.0, 0.25])
 def test_the_loss_and_its_gradient_are_those_of_the_paper(elbo_weight):
-    state = fitting.initial_state(SIZES, np.random.default_rng(1))
-    weights, step_once = by_name(state[0]), jax.jit(fitting.train_step, static_argnums=0)
+    state = algorithm.initial_state(SIZES, np.random.default_rng(1))
+    weights, step_once = by_name(state[0]), jax.jit(algorithm.train_step, static_argnums=0)
     (_, moments), totals = step_once(SIZES, state, ROWS, np.ones(6, np.float32), NOISE, 1e-3, elbo_weight)
     np.testing.assert_allclose(totals, terms(weights), rtol=1e-5)
     for name, first_moment in by_name(moments.mu).items():

@@ -6,7 +6,7 @@ import pytest
 from sklearn.datasets import load_sample_images
 
 from adats_jax.experiment.backbones.backbone import Backbone
-from adats_jax.experiment.backbones.initial_weights import Preprocessing, find_initial_weights
+from adats_jax.experiment.backbones.initial_weights import ExpectedImages, find_initial_weights
 from adats_jax.experiment.backbones.pretrained import load_torch_weights, read_architecture
 from adats_jax.experiment.settings import DataSettings, ModelSettings
 
@@ -62,7 +62,7 @@ def test_a_resnet_of_transformers_is_found_by_name_with_the_images_that_it_expec
     from transformers import ResNetForImageClassification
 
     weights = find_initial_weights("microsoft/resnet-50", DataSettings(mean=(0.1,)))
-    assert weights.preprocessing == Preprocessing(224, MEAN, STD)
+    assert weights.preprocessing == ExpectedImages(224, MEAN, STD)
     reference = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
     check(weights.path, "resnet50", 64, lambda pixels: reference(pixels).logits)
 

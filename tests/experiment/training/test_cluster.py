@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from adats_jax.experiment import inputs
+from adats_jax.experiment import run_inputs
 from adats_jax.experiment.training import cluster
 from adats_jax.runtime.compilation import use_persistent_cache
 
@@ -46,7 +46,7 @@ def test_a_host_that_shares_no_disk_prepares_its_own_copy_after_the_leader(monke
 
     monkeypatch.setattr(cluster, "is_leader", lambda: False)
     monkeypatch.setattr(cluster, "barrier", lambda _: events.append("wait"))
-    inputs._prepare([Source()])
+    run_inputs._prepare([Source()])
     assert events == ["wait", "prepare", "wait"]
 
 

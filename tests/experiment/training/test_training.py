@@ -7,8 +7,6 @@ import pytest
 from jax.flatten_util import ravel_pytree
 from jax.sharding import AbstractMesh, AxisType
 
-from adats_jax.calibrators.methods.paper import fitting as paper
-from adats_jax.calibrators.methods.paper.model import Example, Sizes
 from adats_jax.experiment.backbones.backbone import Backbone
 from adats_jax.experiment.datasets import corruptions
 from adats_jax.experiment.datasets.augmentation import augment
@@ -18,13 +16,16 @@ from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.extraction import extract
 from adats_jax.experiment.training.feed import dispatches, step_rows, training_batches
 from adats_jax.experiment.training.losses import row_losses
-from adats_jax.experiment.training.optimiser import learning_rate, make_optimiser
 from adats_jax.experiment.training.step import (
     Batches,
     TrainMetrics,
     initial_state,
+    learning_rate,
+    make_optimiser,
     make_step,
 )
+from adats_jax.paper import algorithm as paper
+from adats_jax.paper.model import Example, Sizes
 from adats_jax.runtime.sharding import DATA_AXIS, by_rows, data_mesh, replicated
 
 RNG = np.random.default_rng(0)

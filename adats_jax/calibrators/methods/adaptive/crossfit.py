@@ -11,7 +11,10 @@ from jax.tree_util import Partial
 
 from adats_jax.calibrators.folds import fold_blocks
 from adats_jax.calibrators.methods import ADATS_METHOD, FUSED_METHOD
-from adats_jax.calibrators.methods.adaptive.model import (
+from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation, fit_detector, mixed, with_severity
+from adats_jax.calibrators.methods.adaptive.pooling import MAX_COLUMNS, Pooling
+from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, Predictors, fit_stack
+from adats_jax.calibrators.methods.adaptive.stacked import (
     StackedPosterior,
     StackedTemperature,
     for_stack,
@@ -20,9 +23,6 @@ from adats_jax.calibrators.methods.adaptive.model import (
     tempered_logs,
     with_floor,
 )
-from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation, fit_detector, mixed, with_severity
-from adats_jax.calibrators.methods.adaptive.pooling import MAX_COLUMNS, Pooling
-from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, Predictors, fit_stack
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet, build_stacking_set
 from adats_jax.calibrators.out_of_fold import OutOfFold, one_temperature_results, row_results
 from adats_jax.calibrators.task import Fitted, Task

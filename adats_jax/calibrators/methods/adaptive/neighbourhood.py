@@ -9,10 +9,9 @@ from jaxtyping import Float
 from adats_jax.calibrators.methods.adaptive.stack import Predictors
 from adats_jax.inputs.anonymity import blurred_means
 from adats_jax.inputs.independence import dense_codes, row_hashes
-from adats_jax.numerics.cells import cell_sums, cut_into_cells
-from adats_jax.numerics.kernel import kernel, typical_distance
-from adats_jax.numerics.landmarks import Landmarks, as_landmarks
+from adats_jax.numerics.kernels import Landmarks, as_landmarks, kernel, typical_distance
 from adats_jax.numerics.projection import Components
+from adats_jax.numerics.small_cells import cell_sums, cut_into_cells
 from adats_jax.runtime.chunks import chunk_slices, pad_rows
 from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
 
@@ -30,13 +29,13 @@ class Neighbourhood:
     labels: Float[AnyArray, "landmarks columns"]  # The weighted count of each class among a voter's rows.
     inverse_vote_width: Float[AnyArray, ""]
 
-    def votes(self, squared_distances: AnyArray, classes: int, floor: float = _VOTE_FLOOR) -> AnyArray:
+    def votes(self, squared_distances: AnyArray, classes: int) -> AnyArray:
         """log(floor + each class's share of the votes), which are weighted by exp(-d^2 / width)."""
         columns = self.labels.shape[1]
         beyond_nearest = squared_distances - squared_distances.min(axis=-1, keepdims=True)
         votes = (kernel(beyond_nearest, self.inverse_vote_width) @ self.labels).reshape(-1, columns // classes, classes)
         shares = votes / (votes.sum(axis=-1, keepdims=True) + 1e-30)
-        return namespace(shares).log(shares + floor).reshape(-1, columns)
+        return namespace(shares).log(shares + _VOTE_FLOOR).reshape(-1, columns)
 
     def predictors(self, components: Components, classes: int) -> Predictors:
         return {"votes": self.votes(self.landmarks.rounded_distances(components), classes)}

@@ -10,8 +10,7 @@ from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.stack import Predictors, Prior, Stack, fit_stack
 from adats_jax.inputs.anonymity import choose_centres, distinct_rows
-from adats_jax.numerics.kernel import kernel, kernel_penalty, typical_distance
-from adats_jax.numerics.landmarks import Landmarks, as_landmarks
+from adats_jax.numerics.kernels import Landmarks, as_landmarks, kernel, kernel_penalty, typical_distance
 from adats_jax.numerics.newton_step import newton_step
 from adats_jax.numerics.projection import Projected
 from adats_jax.numerics.softmax import Logits, flushed_exp, unmasked

@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 from jax.tree_util import Partial
 
+from adats_jax.calibrators.class_sampling import sample_rows
 from adats_jax.calibrators.folds import FOLDS, assign_folds
 from adats_jax.calibrators.methods.adaptive import steps
 from adats_jax.calibrators.methods.adaptive.base import fit_base
 from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians, fit_gaussians
-from adats_jax.calibrators.methods.adaptive.model import for_stack, tempered_logs
 from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood, fit_neighbourhood
 from adats_jax.calibrators.methods.adaptive.pooling import Pooling, fit_pooling
 from adats_jax.calibrators.methods.adaptive.stack import Predictors, Prior, fit_stack, logit_predictors
+from adats_jax.calibrators.methods.adaptive.stacked import for_stack, tempered_logs
 from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, Residuals, RootSteps
-from adats_jax.calibrators.sampling import sample_rows
 from adats_jax.calibrators.task import Task
 from adats_jax.inputs.anonymity import capped_weights, choose_centres, without_rare_classes
 from adats_jax.numerics.effective_size import design_effect, effective_weights

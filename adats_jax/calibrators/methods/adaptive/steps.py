@@ -11,8 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.stack import Predictors
-from adats_jax.numerics.kernel import kernel, kernel_penalty, typical_distance
-from adats_jax.numerics.landmarks import Landmarks, as_landmarks, padded_count
+from adats_jax.numerics.kernels import Landmarks, as_landmarks, kernel, kernel_penalty, padded_count, typical_distance
 from adats_jax.numerics.newton_step import Step, newton_step
 from adats_jax.numerics.projection import Components
 from adats_jax.runtime.chunks import pad_rows

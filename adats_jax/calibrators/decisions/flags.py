@@ -1,0 +1,114 @@
+"""The thresholds behind `flag`: Learn then Test for a precision, and exact binomial bounds for a recall or a budget."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from adats_jax.calibrators.decisions.thresholds import cuts_between, learn_then_test, lower_bound, sizes_when_kept
+from adats_jax.calibrators.out_of_fold import AllClasses
+from adats_jax.numerics.effective_size import effective_size
+from adats_jax.runtime.records import AnyArray, float32, float64, weights_record
+
+TARGETS = ("precision", "recall", "share")
+# Recall and share need one test. At this level, a new batch as large as the first meets them 92 times in 100.
+_LEVEL = 0.025
+# Two sequences start where this many rows are flagged for each positive one. The third starts where it is strongest.
+_STARTS = (0.25, 0.75)
+_MAX_VALUES, _MIN_CANDIDATES, _MAX_CANDIDATES = 2**14, 32, 1024  # A table takes 64 KiB, up to 512 classes.
+# For a class under this share, candidates stop where 95% of the rows are flagged (log-odds of 3): nobody flags more.
+_RARE_SHARE, _RARE_REACH = 0.1, 3.0
+
+
+@weights_record
+class Flags:
+    """For each class: falling thresholds on its probability, and the bounds that each is certified for."""
+
+    threshold: Float[AnyArray, "classes candidates"]
+    precision: Float[AnyArray, "classes candidates"]
+    recall: Float[AnyArray, "classes candidates"]
+    share: Float[AnyArray, "classes candidates"]
+
+    @jax.jit
+    def for_precision(self, target: float) -> Array:
+        """Infinite, which flags nothing, for a class with no certified threshold."""
+        return jnp.where(self.precision >= target, self.threshold, jnp.inf).min(axis=-1)
+
+    @jax.jit
+    def for_recall(self, target: float) -> Array:
+        """0, which flags every row, for a class with no certified threshold."""
+        return jnp.where(self.recall >= target, self.threshold, 0).max(axis=-1)
+
+    @jax.jit
+    def for_share(self, target: float) -> Array:
+        return jnp.where(self.share <= target, self.threshold, jnp.inf).min(axis=-1)
+
+    def best(self, name: str, label: int) -> float:
+        """The hardest target that a class can meet, short of flagging every row for a recall."""
+        bounds, is_proper = np.asarray(getattr(self, name))[label], np.asarray(self.threshold)[label] > 0
+        return float(bounds.min() if name == "share" else bounds.max(where=is_proper | (name != "recall"), initial=0))
+
+
+def _candidates(score: np.ndarray, units: np.ndarray, count: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Thresholds, evenly spaced in the log-odds of the share flagged; and the last row that each flags."""
+    thresholds, ends = cuts_between(score, units, size)
+    if len(ends) <= count:
+        return thresholds, ends
+    reach = np.log(len(score))
+    log_odds = np.linspace(-reach, _RARE_REACH if score.mean() < _RARE_SHARE else reach, count - 1)
+    chosen = np.unique([*np.searchsorted(ends, (len(score) - 1) / (1 + np.exp(-log_odds)) - 1), len(ends) - 1])
+    return thresholds[chosen], ends[chosen]
+
+
+def _class_table(
+    score: np.ndarray,
+    final_score: np.ndarray | None,
+    is_class: np.ndarray,
+    weights: np.ndarray,
+    units: np.ndarray,
+    count: int,
+    size: int,
+) -> np.ndarray:
+    """One class's row of each field of `Flags`."""
+    if not len(score):
+        return np.repeat([[0], [0], [0], [1]], count, axis=1)
+    order = np.argsort(-score)
+    score, is_class, weights, units = score[order], is_class[order], float64(weights[order]), units[order]
+    threshold, ends = _candidates(score, units, count, size)
+    flagged, hits, expected = (np.cumsum(weights * values)[ends] for values in (1, is_class, score))
+    sizes = sizes_when_kept(is_class, weights, units, ends)
+
+    starts = np.searchsorted(flagged, np.multiply(_STARTS, hits[-1])).tolist()
+    precision = learn_then_test(hits / flagged, expected / flagged, sizes, starts)
+    recall = lower_bound(hits / hits[-1], effective_size(weights * is_class, units), _LEVEL) if hits[-1] else 0 * hits
+    shares = flagged / flagged[-1]
+    most_flagged = shares
+    if final_score is not None:
+        rising = np.argsort(final_score[order])
+        below = np.append(0, np.cumsum(weights[rising]))[np.searchsorted(final_score[order][rising], threshold)]
+        most_flagged = np.maximum(shares, 1 - below / flagged[-1])
+    share = 1 - lower_bound(1 - most_flagged, sizes / shares, _LEVEL)
+    return np.pad([threshold, precision, recall, share], ((0, 0), (0, count - len(ends))), "edge")
+
+
+def fit_flags(rows: AllClasses, inputs: np.ndarray, size: int, final: np.ndarray | None = None) -> Flags:
+    """`inputs` has a code for each row, shared by equal rows. A threshold is a mean of `size` rows or more.
+
+    `final` are the final model's probabilities, for one that has steps. A step can tie rows that the folds kept apart,
+    and all of them would then count against a budget.
+    """
+    is_multilabel, classes = rows.labels.ndim == 2, rows.probabilities.shape[1]
+    count, repeats = int(np.clip(_MAX_VALUES // classes, _MIN_CANDIDATES, _MAX_CANDIDATES)), np.bincount(inputs)[inputs]
+    tables = []
+    for label in range(classes):
+        score = rows.probabilities[:, label, 1] if is_multilabel else rows.probabilities[:, label]
+        outcome = rows.labels[:, label] if is_multilabel else rows.labels == label
+        # Equal rows from different folds differ a little, but the final model flags all of them or none.
+        score, known = np.bincount(inputs, score)[inputs] / repeats, outcome >= 0
+        final_score = None if final is None else final[:, label]
+        tables.append(
+            _class_table(
+                score[known], final_score, outcome[known] > 0, rows.weights[known], rows.units[known], count, size
+            )
+        )
+    return Flags(*float32(np.stack(tables, axis=1)))

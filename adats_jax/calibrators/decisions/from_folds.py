@@ -1,0 +1,71 @@
+"""Step 3 of a fit: from a method's out-of-fold probabilities to the thresholds of its decisions."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from adats_jax.calibrators.cross_fitting import scaler_results
+from adats_jax.calibrators.decisions.flags import Flags, fit_flags
+from adats_jax.calibrators.decisions.thresholds import Thresholds, fit_label_thresholds, fit_thresholds
+from adats_jax.calibrators.methods import (
+    DEFAULT_METHOD,
+)
+from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold, one_temperature_results
+from adats_jax.calibrators.preparing import Prepared
+from adats_jax.calibrators.scaling import LogitMap, OneTemperature
+from adats_jax.calibrators.task import Fitted, Task
+from adats_jax.inputs.independence import input_codes
+from adats_jax.limits import MAX_FLAGGED_CLASSES
+
+
+class Decisions(NamedTuple):
+    thresholds: Thresholds | None  # Of sets, and of `accept`.
+    flags: Flags | None
+    bias_note: str | None  # If the probabilities have a class bias that the method was not allowed to mend.
+
+
+def _results_to_decide_by(task: Task, fitted: Fitted) -> tuple[OutOfFold, np.ndarray, bool]:
+    """Out-of-fold results; the temperature behind them, if one is; and whether they are the method's own."""
+    scaler = fitted.scaler
+    if fitted.held_out is not None or not isinstance(scaler, OneTemperature):
+        return fitted.held_out or task.baseline, task.temperature, fitted.held_out is not None
+    if np.array_equal(scaler.temperature, task.temperature):
+        return task.baseline, task.temperature, True
+    return (
+        one_temperature_results(task.sample.clean, np.asarray(scaler.temperature)),
+        np.asarray(scaler.temperature),
+        True,
+    )
+
+
+def _bias_note(fitted: Fitted, finding: str, are_own: bool) -> str:
+    subject = fitted.summary.method if are_own and not isinstance(fitted.scaler, OneTemperature) else "One temperature"
+    return (
+        f"{subject} leaves the probabilities biased: it {finding}. Keeping the predicted class cannot mend that; "
+        f"the default method, {DEFAULT_METHOD}, can."
+    )
+
+
+def fit_decisions(prepared: Prepared, fitted: Fitted, must_keep_class: bool) -> Decisions:
+    task = prepared.task
+    clean = task.sample.clean
+    results, temperature, are_own = _results_to_decide_by(task, fitted)
+    every_class = AllClasses.of(results, clean, temperature)
+
+    flags = None
+    if clean.num_classes <= MAX_FLAGGED_CLASSES:
+        may_have_steps = are_own and isinstance(fitted.scaler, LogitMap) and not fitted.scaler.uses_features
+        final = scaler_results(fitted.scaler, clean.take(every_class.rows)).probabilities if may_have_steps else None
+        flags = fit_flags(every_class, input_codes(clean)[every_class.rows], task.rows_in_a_mean, final)
+
+    thresholds = None
+    if not clean.multilabel:
+        has_ties = prepared.preprocessing.floor is not None and clean.num_classes > 2
+        thresholds = fit_thresholds(results, clean, None if are_own else temperature, task.rows_in_a_mean, has_ties)
+    elif flags is not None:
+        thresholds = fit_label_thresholds(every_class, task.rows_in_a_mean)
+
+    bias_note = None
+    if must_keep_class and prepared.has_mistakes and (bias := every_class.bias(clean.positive)).worst is not None:
+        bias_note = _bias_note(fitted, bias.finding(clean.class_names), are_own)
+    return Decisions(thresholds, flags, bias_note)

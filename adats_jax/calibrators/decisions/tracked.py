@@ -1,0 +1,113 @@
+"""The part of a calibrator that a tracker keeps up to date. Its shapes never change, so it is compiled once.
+
+Sets and flags come from what the probabilities of recent rows promise, and `accept` from labels.
+"""
+
+import dataclasses
+import functools
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from adats_jax.calibrators.decisions.flags import Flags
+from adats_jax.calibrators.decisions.thresholds import (
+    ALWAYS_IN,
+    CONFIDENCE_LEVEL,
+    Thresholds,
+    accept_table,
+    cuts_between,
+    lower_bound,
+)
+from adats_jax.limits import LABELS_TO_CERTIFY, MIN_ROWS_IN_A_MEAN
+from adats_jax.monitoring.experts import Mixture
+from adats_jax.runtime.chunks import pad_rows
+from adats_jax.runtime.records import AnyArray, float32, weights_record
+
+_Table = TypeVar("_Table", Thresholds, Flags)
+_MIN_LABELS_TO_CERTIFY = 200  # With no mistake, they certify an accuracy of 98.5%.
+_ENTRIES = LABELS_TO_CERTIFY // 2  # Room for the means of twice that many rows.
+_STARTS = (0.15, 0.5)  # One more than a fit has, since rows that were served before a drift was learnt look the surest.
+_FLAG_VALUES, _MIN_CANDIDATES, _MAX_CANDIDATES = 2**14, 32, 256  # For all classes, and for each.
+
+
+@weights_record
+class Tracked:
+    """A column of its tables is all 0 until labels have given it a ground."""
+
+    mixture: Mixture
+    thresholds: Thresholds
+    coverage: Float[AnyArray, ""]  # The targets that feedback holds.
+    recall: Float[AnyArray, ""] | None = None
+    flags: Flags | None = None
+
+
+@functools.partial(jax.jit, static_argnames="column")
+def in_force(fitted: _Table, tracked: _Table, column: str) -> _Table:
+    """The tracker's table if it has this column yet, and otherwise the fit's. The choice may be traced."""
+
+    def choose(name: str) -> Array:
+        both = getattr(tracked, name), getattr(fitted, name)
+        length = max(one.shape[-1] for one in both)
+        # A repeated entry changes no look-up.
+        own, other = (one[..., jnp.arange(length).clip(max=one.shape[-1] - 1)] for one in both)
+        return jnp.where(getattr(tracked, column).any(), own, other)
+
+    names = [field.name for field in dataclasses.fields(tracked) if getattr(tracked, field.name) is not None]
+    return type(tracked)(**{name: choose(name) for name in names})
+
+
+def _candidates(falling: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """`count` falling thresholds, and the last score that reaches each. They are densest where the probability is."""
+    thresholds, ends = cuts_between(falling, np.arange(len(falling)), MIN_ROWS_IN_A_MEAN)
+    mass = np.cumsum(falling, dtype=np.float64)[ends] + 1e-30
+    progress = (mass / mass[-1] + (ends + 1) / len(falling)) / 2
+    chosen = np.searchsorted(progress, np.linspace(0, 1, count)).clip(max=len(ends) - 1)
+    return thresholds[chosen], ends[chosen]
+
+
+def _targets_met(promised: np.ndarray, offset: float, held: float) -> np.ndarray:
+    """Feedback scales the misses of every target alike. A small offset adds about itself to the `held` one."""
+    return (1 - (1 - promised) * np.exp(min(offset / (1 - held), 30))).clip(0, 1)
+
+
+def _set_columns(probabilities: np.ndarray, offset: float, coverage: float) -> list[np.ndarray]:
+    ordered = np.sort(probabilities, axis=1)
+    falling = np.sort(ordered[:, :-1], axis=None)[::-1]  # The predicted class is always in.
+    thresholds, ends = _candidates(falling, _ENTRIES - 1)
+    mass = ordered[:, -1].sum(dtype=np.float64) + np.append(0, np.cumsum(falling, dtype=np.float64)[ends])
+    return [np.append(ALWAYS_IN, thresholds), _targets_met(mass / mass[-1], offset, coverage)]
+
+
+def tracked_thresholds(
+    probabilities: np.ndarray | None, offset: float, coverage: float, answers: dict[str, np.ndarray] | None
+) -> Thresholds:
+    """`answers` are the newest labelled rows, as they were served. What there is no ground for stays 0."""
+    score = promised = confidence = accuracy = nothing = np.zeros(_ENTRIES, np.float32)
+    if probabilities is not None:
+        score, promised = map(float32, _set_columns(probabilities, offset, coverage))
+    if answers is not None and len(answers["correct"]) >= _MIN_LABELS_TO_CERTIFY:
+        rows = answers["confidence"], answers["correct"], answers["weights"], answers["units"]
+        columns = accept_table(*rows, MIN_ROWS_IN_A_MEAN, _STARTS)
+        confidence, accuracy = (pad_rows(float32(column), _ENTRIES) for column in columns)
+    return Thresholds(score, nothing, promised, nothing, confidence, accuracy)
+
+
+def tracked_flags(recent: np.ndarray | None, offsets: np.ndarray, recall: float) -> Flags:
+    """`recent` stacks the tracked probabilities, and any others by which a recall must hold too. If None, all is 0.
+
+    `offsets` has one for each class.
+    """
+    count = int(np.clip(_FLAG_VALUES // len(offsets), _MIN_CANDIDATES, _MAX_CANDIDATES))
+    table = np.zeros((4, len(offsets), count), np.float32)
+    for label, scores in enumerate([] if recent is None else recent.transpose(2, 0, 1)):
+        scores = scores[:, np.argsort(-scores[0])]
+        rows = scores.shape[1]
+        thresholds, ends = _candidates(scores[0], count)
+        hits, flagged = np.cumsum(scores, axis=1, dtype=np.float64)[:, ends] + 1e-30, ends + 1
+        recalled = _targets_met((hits / hits[:, -1:]).min(axis=0), offsets[label], recall)
+        share = 1 - lower_bound(1 - flagged / rows, rows, 1 - CONFIDENCE_LEVEL)
+        table[:, label] = thresholds, hits[0] / flagged, recalled, share
+    return Flags(*table)

@@ -1,0 +1,48 @@
+"""A placeholder such as -9999 among the logits, which stands for a class that was ruled out."""
+
+import dataclasses
+
+import numpy as np
+from jax.tree_util import Partial
+
+from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
+from adats_jax.limits import MASKED_GAP
+from adats_jax.numerics.softmax import MASKED, Logits, at_labels, largest
+from adats_jax.runtime.chunks import map_rows
+from adats_jax.runtime.records import AnyArray, float32, namespace
+
+_SEARCH_VALUES = 2**19  # A sample of this many logits is searched.
+_HIGHEST_FILLER = -99.0  # People fill with -99, -100, -1000 or -9999. No softmax in float32 can tell them from -inf.
+_HIGHEST_ROUND_FILLER = -999.0  # In half precision, real logits above this may be whole numbers too.
+_FILLED_ROWS, _NEAR_THE_FILLER = 0.01, 0.75
+
+
+def without_filler(filler: AnyArray, logits: Logits) -> Logits:
+    """Half precision moves a filler a little, so whatever is near it counts. A row's largest logit always stays."""
+    is_filler = (logits < _NEAR_THE_FILLER * filler) & (logits < largest(logits))
+    return namespace(logits).where(is_filler, MASKED, logits)
+
+
+def find_filler(outputs: ClassifierOutputs, gaps: np.ndarray) -> np.ndarray | None:
+    """A very low logit with nothing else half as low, which is a round number or is in many rows. See `label_gaps`."""
+    if outputs.multilabel:
+        return None
+    # One label that lands on a filler is enough to ruin a fit, so the sample holds the worst row.
+    sample = outputs.logits[:: max(1, outputs.logits.size // _SEARCH_VALUES)]
+    logits = np.vstack([sample, outputs.logits[np.where(np.isfinite(gaps), gaps, 0).argmax()]])
+    finite = logits[logits > -MASKED_GAP]
+    if (lowest := finite.min(initial=0)) > _HIGHEST_FILLER or (finite[finite != lowest] <= lowest / 2).any():
+        return None
+    # The score of a binary task may have been clipped at such a value, so there only a round one counts.
+    is_common = outputs.num_classes > 2 and (sample == lowest).any(axis=1).sum() >= max(3, _FILLED_ROWS * len(sample))
+    return float32(lowest) if is_common or (lowest <= _HIGHEST_ROUND_FILLER and lowest % 1 == 0) else None
+
+
+def mask_filler(rows: CalibrationSet, filler: np.ndarray) -> CalibrationSet:
+    return rows.map(lambda one: dataclasses.replace(one, logits=map_rows(Partial(without_filler, filler), one.logits)))
+
+
+def label_gaps(outputs: ClassifierOutputs) -> np.ndarray:
+    """How far each label's logit is below its row's largest; infinite for a masked class, and 0 if not known."""
+    gaps = np.where(outputs.labels < 0, 0, outputs.logits.max(axis=-1) - at_labels(outputs.logits, outputs.labels))
+    return np.where(gaps > MASKED_GAP, np.inf, gaps)

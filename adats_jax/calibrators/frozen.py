@@ -1,0 +1,100 @@
+"""What a tracker needs of a calibrator's state. The learning and the store are in `adats_jax.tracking`."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from adats_jax.calibrators import under_drift
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.decisions.flags import Flags
+from adats_jax.calibrators.decisions.thresholds import Thresholds
+from adats_jax.calibrators.decisions.tracked import Tracked, tracked_flags, tracked_thresholds
+from adats_jax.calibrators.inference import make_predictor
+from adats_jax.calibrators.methods import METHODS
+from adats_jax.calibrators.summary import SummaryLeaves
+from adats_jax.inputs.rows import UncheckedRows
+from adats_jax.monitoring.detection import Detection
+from adats_jax.monitoring.experts import Mixture
+from adats_jax.monitoring.label_shift import reweighted
+from adats_jax.monitoring.reference import component_deviations
+from adats_jax.numerics.projection import Projection
+from adats_jax.runtime.records import float32
+
+Arrays = dict[str, np.ndarray]
+
+
+class Served(NamedTuple):
+    """What a tracker's calibrator answered for some rows, and what its experts read."""
+
+    frozen: np.ndarray
+    covariates: np.ndarray
+    probabilities: np.ndarray
+    prediction_set: np.ndarray
+
+
+class Frozen:
+    """A calibrator, without what any earlier tracker added to it."""
+
+    def __init__(self, calibrator: Calibrator) -> None:
+        state = calibrator._state
+        self.reference = jax.device_get(state.require_reference("tracking")[0])
+        if state.tracked is not None:
+            summary = SummaryLeaves.of(dataclasses.replace(state.summary.read(), adaptation=""))
+            state = dataclasses.replace(state, tracked=None, summary=summary)
+        self._state, self.calibrator, self.schema = state, Calibrator(state), state.schema
+        self.class_shares = np.asarray(self.reference.class_shares)
+        # A fit that is only one temperature still has the freedoms of the method that was asked for.
+        method = METHODS.get(state.summary.method)
+        self.keeps_class = state.scaler.keeps_class and not (method and method.may_change_class)
+        may_read = state.scaler.uses_features or bool(method and method.takes_features)
+        self._projection = self.reference.projection if may_read and not state.distrusts_features else None
+
+    def projection(self, count: int) -> Projection | None:
+        """To at most `count` components of the features, each of about unit variance."""
+        if self._projection is None or count < 1:
+            return None
+        deviations = component_deviations(self.reference)[:count]
+        return dataclasses.replace(self._projection, basis=float32(self._projection.basis[:, :count] / deviations))
+
+    def beliefs(self, probabilities: np.ndarray) -> list[np.ndarray]:
+        """For `labels_contradict`, from its own probabilities. Only one that keeps the class can have missed counts."""
+        if not self.calibrator.keeps_class:
+            return [probabilities]
+        return [probabilities, reweighted(probabilities, np.asarray(self.reference.class_weights))]
+
+    def tables(
+        self, recent: np.ndarray | None, answers: Arrays | None, offsets: np.ndarray, coverage: float, recall: float
+    ) -> tuple[Arrays, np.ndarray]:
+        """A tracker's thresholds by name; and each class's at the recall, or NaN. For `recent`, see `tracked_flags`."""
+        thresholds = tracked_thresholds(None if recent is None else recent[0], offsets[0], coverage, answers)
+        tables = {f"thresholds/{name}": column for name, column in vars(thresholds).items() if column is not None}
+        at_recall = np.full(self.schema.num_classes, np.nan, np.float32)
+        if self._state.flags is not None:
+            flags = tracked_flags(recent, offsets[1:], recall)
+            tables |= {f"flags/{name}": column for name, column in vars(flags).items()}
+            at_recall = at_recall if recent is None else np.asarray(flags.for_recall(recall))
+        return tables, at_recall
+
+    def extended(self, mixture: Mixture, tables: Arrays, coverage: float, recall: float, account: str) -> Calibrator:
+        def columns(prefix: str) -> Arrays:
+            return {name.removeprefix(prefix): column for name, column in tables.items() if name.startswith(prefix)}
+
+        part = Tracked(mixture, Thresholds(**columns("thresholds/")), float32(coverage))
+        if flags := columns("flags/"):
+            part = dataclasses.replace(part, recall=float32(recall), flags=Flags(**flags))
+        summary = SummaryLeaves.of(dataclasses.replace(self._state.summary.read(), adaptation=account))
+        return Calibrator(dataclasses.replace(self._state, tracked=part, summary=summary).on_device())
+
+    def detect(self, logits: np.ndarray, features: np.ndarray | None, groups: np.ndarray) -> Detection:
+        """The drift of checked rows since calibration."""
+        sampler = under_drift.batch_sampler(self._state, "monitor")
+        rows = UncheckedRows(logits, features, False, (len(logits),), feature_names=self.schema.feature_names)
+        sampler.add(rows, groups=groups)
+        return under_drift.detect(self._state, sampler.batch(), None)[2]
+
+
+def serve(calibrator: Calibrator, rows: UncheckedRows, coverage: float) -> Served:
+    """`calibrator` is from `Frozen.extended`."""
+    return Served(**make_predictor(calibrator._state, *Served._fields, coverage=coverage)(rows))

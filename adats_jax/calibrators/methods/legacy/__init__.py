@@ -1,1 +1,0 @@
-"""Prediction for models that earlier releases stored. Nothing fits these any more."""

@@ -1,1 +1,0 @@
-"""`adats-paper`: the paper's algorithm."""

@@ -1,0 +1,139 @@
+"""Step 1 of a fit, once the rows are checked: all that every method starts from."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from adats_jax.calibrators import sanity_checks
+from adats_jax.calibrators.best_temperature import best_temperature
+from adats_jax.calibrators.class_sampling import sample_rows
+from adats_jax.calibrators.fillers import find_filler, label_gaps, mask_filler
+from adats_jax.calibrators.out_of_fold import one_temperature_results
+from adats_jax.calibrators.preprocessing import Preprocessing, preprocess
+from adats_jax.calibrators.summary import Summary
+from adats_jax.calibrators.task import Task
+from adats_jax.errors import check_whole_number, warn
+from adats_jax.inputs.independence import dense_codes, independent_units, input_codes
+from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
+from adats_jax.limits import MAX_FLAGGED_CLASSES, MAX_SEED, MIN_ROWS_IN_A_MEAN
+from adats_jax.monitoring.multilabel import LabelReference, fit_label_reference
+from adats_jax.monitoring.reference import Reference, fit_reference
+from adats_jax.numerics.projection import fit_projection, project
+from adats_jax.runtime.forking import refuse_if_forked
+from adats_jax.runtime.records import float32
+
+_SAMPLE_ROWS = 65_536  # Enough to place a 95% coverage within 0.1 points, and it bounds the size of a calibrator.
+# Streams of random numbers. They differ from the one that a method gets by seeding its generator with the bare seed.
+_SAMPLE_STREAM = 1
+_PROJECTION_STREAM = 2
+_REFERENCE_STREAM = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """The part of a fit that is the same for every method, so that `compare` works it out once."""
+
+    task: Task
+    preprocessing: Preprocessing
+    has_mistakes: bool
+    unmasked_sample: ClassifierOutputs  # The task's sample, with the scores of cells whose label is not known.
+
+    @functools.cached_property
+    def reference(self) -> Reference | LabelReference | None:
+        """Step 4 of a fit: what `monitor` will compare later rows with."""
+        task = self.task
+        clean = task.sample.clean
+        rng = np.random.default_rng([task.seed, _REFERENCE_STREAM])
+        if clean.multilabel:
+            if clean.num_classes > MAX_FLAGGED_CLASSES:
+                return None
+            return fit_label_reference(
+                self.unmasked_sample, task.temperature, task.projection, task.projected, rng, task.rows_in_a_mean
+            )
+        # One binary logit z comes as [0, z], whose largest entry is 0 however sure of class 0 the row is.
+        is_one_logit = clean.num_classes == 2 and not np.ptp(clean.logits, axis=0).all()
+        return fit_reference(
+            clean,
+            task.temperature,
+            task.baseline.log_odds,
+            task.projection,
+            task.projected,
+            rng,
+            has_raw_logits=self.preprocessing.floor is None and not is_one_logit,
+            rows_in_a_mean=task.rows_in_a_mean,
+        )
+
+    def task_for(self, method: str, augmented: bool) -> Task:
+        task = self.task.named(method)
+        if augmented:
+            return task
+        return dataclasses.replace(task, rows=task.rows.without_copies(), sample=task.sample.without_copies())
+
+
+def _sample(rows: CalibrationSet, rng: np.random.Generator) -> tuple[CalibrationSet, np.ndarray]:
+    """At most `_SAMPLE_ROWS` rows, whose groups are the independent units; and the factors on their weights."""
+    units, weights, factors = independent_units(rows.clean), rows.clean.weights, np.ones(len(rows.clean), np.float32)
+    if len(units) > _SAMPLE_ROWS:
+        chosen, factors = sample_rows(rows.clean.labels, rows.clean.num_classes, _SAMPLE_ROWS, rng)
+        chosen, factors = np.sort(chosen), factors[np.argsort(chosen)]
+        rows, units = rows.take(chosen), dense_codes(units[chosen])
+        weights = rows.clean.row_weights * factors
+    return dataclasses.replace(rows, clean=dataclasses.replace(rows.clean, groups=units, weights=weights)), factors
+
+
+def _count_distinct(sample: ClassifierOutputs) -> int:
+    """Rows are distinct if they differ, or if they are equal only by chance."""
+    assert sample.groups is not None
+    return int(max(input_codes(sample).max(), sample.groups.max())) + 1
+
+
+def prepare(rows: CalibrationSet, seed: int, store_features: bool = False) -> Prepared:
+    refuse_if_forked()
+    seed = check_whole_number(seed, "seed", 0, MAX_SEED)
+
+    # Make every score and feature a number that a method can use.
+    gaps = label_gaps(rows.clean)
+    sanity_checks.refuse_huge_scores(rows.clean, gaps)  # First, or one such score might be taken for a filler.
+    filler = None if rows.schema.from_probabilities else find_filler(rows.clean, gaps)
+    if filler is not None:
+        rows = mask_filler(rows, filler)
+        gaps = label_gaps(rows.clean)
+    impossible_labels = sum(int(np.isinf(one).sum()) for one in (gaps, *map(label_gaps, rows.copies)))
+    preprocessing, rows = preprocess(rows, impossible_labels > 0)
+
+    unmasked, sampling_factors = _sample(rows, np.random.default_rng([seed, _SAMPLE_STREAM]))
+    rows = rows.map(ClassifierOutputs.with_unknown_cells_masked)
+    sample = unmasked.map(ClassifierOutputs.with_unknown_cells_masked)
+
+    # Say what looks odd.
+    has_mistakes = bool(gaps.any())
+    notes = sanity_checks.label_notes(rows, impossible_labels, has_mistakes, filler)
+    if not rows.schema.from_probabilities:
+        notes += sanity_checks.outlier_notes(rows.clean, gaps)
+    for note in notes:
+        warn(note)
+    notes += sanity_checks.independence_notes(sample.clean)
+
+    # Every method starts from one temperature, and from a few components of the features.
+    temperature = best_temperature(rows.clean) if has_mistakes else float32(np.ones(gaps.shape[1:]))
+    rows_in_a_mean = 1 if store_features else MIN_ROWS_IN_A_MEAN
+    projection = None
+    projected = None
+    if sample.clean.features is not None and _count_distinct(sample.clean) >= rows_in_a_mean:
+        projection = fit_projection(sample.clean.features, np.random.default_rng([seed, _PROJECTION_STREAM]))
+        projected = project(projection, sample.clean.features)
+
+    task = Task(
+        rows=rows,
+        seed=seed,
+        summary=Summary("", len(rows.clean), float(np.median(temperature)), notes=tuple(notes)),
+        temperature=temperature,
+        sample=sample,
+        sampling_factors=sampling_factors,
+        baseline=one_temperature_results(sample.clean, temperature),
+        projection=projection,
+        projected=projected,
+        rows_in_a_mean=rows_in_a_mean,
+    )
+    return Prepared(task, dataclasses.replace(preprocessing, filler=filler), has_mistakes, unmasked.clean)

@@ -1,0 +1,173 @@
+"""`monitor` and `adapt` for a calibrator's state. The statistics are in `adats_jax.monitoring`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from adats_jax.calibrators.inference import make_predictor
+from adats_jax.calibrators.methods import FUSED_METHOD
+from adats_jax.calibrators.preprocessing import Preprocessing
+from adats_jax.calibrators.scaling import OneTemperature
+from adats_jax.calibrators.state import State
+from adats_jax.calibrators.summary import SummaryLeaves
+from adats_jax.errors import InputError, warn
+from adats_jax.inputs.per_class import check_class_shares
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.monitoring.adaptation import Adjustment, fit_adjustment
+from adats_jax.monitoring.batch import Batch, BatchSampler
+from adats_jax.monitoring.bias import FALSE_ALARMS, class_phrase, gap_sizes
+from adats_jax.monitoring.detection import KINDS, Detection, Kind, detect_drift
+from adats_jax.monitoring.drift import Drift, Judgement, describe_drift
+from adats_jax.monitoring.estimated_accuracy import estimate_accuracy
+from adats_jax.monitoring.labelled import labels_show_harm
+from adats_jax.monitoring.multilabel import detect_in_labels
+from adats_jax.monitoring.reference import Reference
+from adats_jax.numerics.tally import errors_by_chance
+from adats_jax.runtime.records import float32
+
+_WHAT_MOVED = {"none": "no drift in their logits", "classes": "other class shares", "inputs": "moved inputs"}
+_STALE_LOSS = 0.05  # Of expected NLL. Two adaptations to like batches of 1,000 rows differ by less.
+_LEAST_CHANGE = 1e-3  # The share of probability that adapting must move, to be worth advising.
+
+
+def batch_sampler(state: State, action: str) -> BatchSampler:
+    """`adapt` ignores features that the method does not use, so that they cannot move its probabilities."""
+    (state.require_any_reference if action == "monitor" else state.require_reference)(action)
+    return BatchSampler(state.schema.num_classes, with_features=action == "monitor" or state.scaler.uses_features)
+
+
+def _preprocessed(state: State, batch: Batch) -> Batch:
+    preprocessing = jax.device_get(state.preprocessing)
+
+    def apply(rows: ClassifierOutputs) -> ClassifierOutputs:
+        logits, features = preprocessing(rows.logits, rows.features)
+        return dataclasses.replace(rows, logits=logits, features=features)
+
+    return batch._replace(
+        sample=apply(batch.sample), labelled=None if batch.labelled is None else apply(batch.labelled)
+    )
+
+
+def detect(state: State, batch: Batch, shares: Any) -> tuple[Reference, Batch, Detection]:
+    """Also gives the reference on the host, and the preprocessed batch."""
+    reference, batch = jax.device_get(state.require_reference("monitoring")[0]), _preprocessed(state, batch)
+    known = check_class_shares(shares, np.asarray(reference.class_shares, np.float64), state.schema.class_names)
+    return reference, batch, detect_drift(reference, batch.sample, known)
+
+
+def _probabilities(state: State, rows: ClassifierOutputs) -> np.ndarray:
+    return make_predictor(state, "probabilities").on_checked(rows)["probabilities"]
+
+
+def _adjustment(state: State, reference: Reference, batch: Batch, found: Detection) -> Adjustment | None:
+    """Always from the original fit. The rows of `batch` are preprocessed."""
+    scaler = OneTemperature(reference.temperature) if found.features_broken else state.scaler
+    predict = functools.partial(_probabilities, State(scaler, state.summary, state.schema))
+    adjustment = fit_adjustment(reference, batch, found, predict, state.scaler.keeps_class)
+    if adjustment is None or state.scaler.keeps_class or not found.features_broken:
+        return adjustment
+    return dataclasses.replace(adjustment, changes_class=float32(1))
+
+
+def _unreached_shares(adapted: State, batch: Batch, found: Detection) -> str:
+    """A sentence if it was told the shares, but cannot reach them without changing a class."""
+    if not (found.shares_are_known and adapted.model.keeps_class):
+        return ""
+    probabilities = _probabilities(dataclasses.replace(adapted, preprocessing=Preprocessing()), batch.sample)
+    means, shares = np.average(probabilities, axis=0, weights=found.weights), found.class_shares
+    errors = np.sqrt(np.maximum(means, shares) / found.weights.sum())
+    is_off = np.abs(means - shares) > errors_by_chance(FALSE_ALARMS, len(means)) * errors
+    if (sizes := gap_sizes(shares, means) * is_off).max() <= 1:
+        return ""
+    label = int(np.argmax(np.where(sizes > 1, means / shares, 0)))
+    return (
+        f" It keeps the predicted class, so {class_phrase(label, adapted.schema.class_names)} still gets a "
+        f"mean probability of {means[label]:.3g}, and not {shares[label]:.3g}; {FUSED_METHOD} can reach that."
+    )
+
+
+def _as_adapt_sees(state: State, reference: Reference, batch: Batch, found: Detection) -> Detection:
+    """It ignores features that the method does not use."""
+    if batch.sample.features is None or state.scaler.uses_features:
+        return found
+    unseen = dataclasses.replace(batch.sample, features=None)
+    return detect_drift(reference, unseen, found.class_shares if found.shares_are_known else None)
+
+
+def _beside_adapting(state: State, reference: Reference, batch: Batch, found: Detection) -> tuple[bool, bool]:
+    """Whether `adapt` on these rows would rightly change the probabilities; and whether by much of the NLL."""
+    as_adapt_sees = _as_adapt_sees(state, reference, batch, found)
+    fresh = dataclasses.replace(state, adjustment=_adjustment(state, reference, batch, as_adapt_sees))
+    served, due = (_probabilities(one, batch.sample) for one in (state, fresh))
+    weights = batch.sample.row_weights
+    change = np.average(np.abs(served - due).sum(axis=1) / 2, weights=weights)
+    served_nll, due_nll = (-weights @ (due * np.log(one + 1e-12)).sum(axis=1) for one in (served, due))
+    # Without the features, `adapt` may take moved inputs for other shares.
+    is_misled = as_adapt_sees.kind != found.kind and batch.labelled is None
+    return bool(change > _LEAST_CHANGE) and not is_misled, bool(served_nll > (1 + _STALE_LOSS) * due_nll)
+
+
+def _judge(state: State, reference: Reference, batch: Batch, found: Detection) -> Judgement:
+    """The rows of `batch` are preprocessed. If they lack features that it needs, one temperature stands in for it."""
+    given, adjustment = dataclasses.replace(state, preprocessing=Preprocessing()), state.adjustment
+    if batch.sample.features is None and (state.scaler.uses_features or state.model.uses_features):
+        given = dataclasses.replace(given, scaler=OneTemperature(reference.temperature), tracked=None)
+    labelled = batch.labelled
+    is_contradicted = labelled is not None and labels_show_harm(batch, _probabilities(given, labelled), reference)
+    if state.tracked is not None:
+        return Judgement("tracked", is_contradicted)
+    if adjustment is None:
+        has_moved = found.kind != "none" or found.features_broken
+        return Judgement("original", is_contradicted, has_moved and _beside_adapting(given, reference, batch, found)[0])
+    would_adapt, is_far_off = _beside_adapting(given, reference, batch, found)
+    # If it was adapted to such rows with labels, those showed more than these rows can.
+    knew_more = labelled is None and adjustment.labelled_kind == KINDS.index(found.kind)
+    adapted_to: Kind = "inputs" if adjustment.bias is None else "classes"
+    return Judgement("stale" if is_far_off and not knew_more else "adapted", is_contradicted, would_adapt, adapted_to)
+
+
+def _monitor_labels(state: State, batch: Batch) -> Drift:
+    """For a multi-label task, which cannot be adapted or tracked."""
+    reference, batch = jax.device_get(state.label_reference), _preprocessed(state, batch)
+    rows, is_contradicted = batch.labelled, False
+    if rows is not None:
+        probabilities = reference.corrected(rows.logits)
+        if rows.features is not None or not state.scaler.uses_features:
+            yes = _probabilities(dataclasses.replace(state, preprocessing=Preprocessing()), rows)
+            probabilities = np.stack([1 - yes, yes], axis=-1)
+        is_contradicted = labels_show_harm(batch, probabilities, reference)
+    judged = Judgement("original", is_contradicted)
+    return describe_drift(reference, *detect_in_labels(reference, batch.sample), batch, judged)
+
+
+def monitor(state: State, batch: Batch, class_shares: Any) -> Drift:
+    if state.label_reference is not None:
+        if class_shares is not None:
+            raise InputError("class_shares are for one label a row, and this calibrator is multi-label")
+        return _monitor_labels(state, batch)
+    reference, batch, found = detect(state, batch, class_shares)
+    judged = _judge(state, reference, batch, found)
+    return describe_drift(reference, found, estimate_accuracy(reference, found), batch, judged)
+
+
+def adapt(state: State, batch: Batch, class_shares: Any) -> State:
+    """Always from the original fit, whatever `adapt` or a tracker added to `state`."""
+    if state.tracked is not None:
+        warn("adapt starts from the original fit, so the result has nothing of what the tracker learnt")
+    reference, batch, found = detect(state, batch, class_shares)
+    adjustment, account = _adjustment(state, reference, batch, found), ""
+    adapted = dataclasses.replace(state, adjustment=adjustment, tracked=None)
+    if adjustment is not None:
+        labels = "no" if batch.labelled is None else f"{len(batch.labelled):,}"
+        account = f"Adapted to {batch.rows:,} rows with {_WHAT_MOVED[found.kind]}, using {labels} labels."
+        account += " They give no ground for a change, so its probabilities stay." * adjustment.changes_nothing
+        account += " The class shares were given." * found.shares_are_known
+        account += " Their features were broken, so it no longer reads features." * found.features_broken
+        if shortfall := _unreached_shares(adapted, batch, found):
+            warn(shortfall.strip())
+            account += shortfall
+    summary = SummaryLeaves.of(dataclasses.replace(state.summary.read(), adaptation=account))
+    return dataclasses.replace(adapted, summary=summary)

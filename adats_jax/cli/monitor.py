@@ -1,0 +1,87 @@
+"""What `adats monitor` and `adats adapt` do. They stream each file, and keep a bounded sample of it."""
+
+import dataclasses
+import json
+import logging
+from argparse import Namespace
+from typing import Any
+
+from adats_jax.calibrators import internal
+from adats_jax.calibrators.calibrator import Calibrator, load
+from adats_jax.cli.commands import drift_as_json, make_reader, require_named_columns
+from adats_jax.cli.values import parse_class_shares
+from adats_jax.errors import InputError, TooFewRows
+from adats_jax.files.atomic import check_output, write_atomically
+from adats_jax.files.opening import describe
+from adats_jax.files.source import naming
+from adats_jax.inputs.labels import class_indices, label_matrix
+from adats_jax.monitoring.batch import Batch
+from adats_jax.monitoring.drift import Drift
+from adats_jax.report.drift_page import drift_page, drift_table, judged_files
+from adats_jax.report.rendering import as_text, one_line
+from adats_jax.runtime.console import DRIFTED
+
+_logger = logging.getLogger(__name__)
+
+
+def _read_batch(flags: Namespace, calibrator: Calibrator, path: str, labels: str | None) -> Batch:
+    sampler = internal.batch_sampler(calibrator, flags.command)
+    reader = make_reader(flags, calibrator, labels=labels, missing_label=str(flags.ignore_label))
+    file = reader.open(path)
+    require_named_columns(flags, file)
+    reads_features = sampler.with_features and calibrator.feature_width is not None
+    file.require(*["features"] * (reads_features and flags.command == "adapt"))
+    roles = ["groups", "sample_weight", *["features"] * reads_features, *["labels"] * (labels is not None)]
+    with naming(file.name):
+        for rows, arrays in reader.stream(file, *roles):
+            indices, names = None, arrays["class_names"]
+            if labels is not None and rows.multilabel:
+                indices = label_matrix(arrays["labels"], (*rows.leading, rows.num_classes), names, flags.ignore_label)
+            elif labels is not None:
+                indices = class_indices(
+                    arrays["labels"], rows.leading, rows.num_classes, names, flags.ignore_label, rows.name
+                )
+            sampler.add(rows, indices, arrays.get("groups"), arrays.get("sample_weight"))
+        return sampler.batch()
+
+
+def _as_json(name: str, found: Drift | TooFewRows) -> dict[str, Any]:
+    if isinstance(found, Drift):
+        return drift_as_json(name, found)
+    blank = dict.fromkeys(field.name for field in dataclasses.fields(Drift))
+    return {"file": name, **blank, "rows": found.rows, "advice": str(found), "has_estimate": False}
+
+
+def monitor(flags: Namespace) -> int:
+    if flags.report:
+        check_output(flags.report, [flags.calibrator, *flags.outputs])
+    calibrator, shares = load(flags.calibrator), parse_class_shares(flags.class_shares)
+    series: list[tuple[str, Drift | TooFewRows]] = []
+    for path in flags.outputs:
+        try:
+            batch = _read_batch(flags, calibrator, path, flags.labels)
+            series.append((describe(path), internal.monitor(calibrator, batch, shares)))
+        except TooFewRows as error:
+            series.append((describe(path), error))
+    if not (judged := judged_files(series)):
+        raise InputError(str(series[0][1]))
+    name, last = judged[-1]
+    if flags.json:
+        print(json.dumps([_as_json(*pair) for pair in series]), flush=True)
+    else:
+        print(last if len(series) == 1 else f"{as_text(drift_table(series))}\n\n{one_line(name)}: {last}", flush=True)
+    if flags.report:
+        config = {"calibrator": flags.calibrator, "class shares": flags.class_shares or "unknown"}
+        write_atomically(flags.report, drift_page(series, {calibrator.method: str(calibrator.summary)}, config))
+        _logger.info("Wrote %s.", flags.report)
+    return DRIFTED if flags.fail_on_drift and any(drift.kind != "none" for _, drift in judged) else 0
+
+
+def adapt(flags: Namespace) -> None:
+    check_output(flags.output, [flags.calibrator, flags.outputs])
+    calibrator, shares = load(flags.calibrator), parse_class_shares(flags.class_shares)
+    batch = _read_batch(flags, calibrator, flags.outputs, flags.labels)
+    adapted = internal.adapt(calibrator, batch, shares)
+    adapted.save(flags.output)
+    print(adapted.summary.adaptation or "Nothing has moved since calibration, so this is the original fit.")
+    _logger.info("Wrote %s.", flags.output)

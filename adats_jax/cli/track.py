@@ -1,0 +1,191 @@
+"""What `adats track` does. Each step is one transaction, and streams its file."""
+
+import itertools
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from adats_jax.calibrators.calibrator import load
+from adats_jax.cli.commands import make_reader, require_named_columns
+from adats_jax.errors import InputError, check_whole_number
+from adats_jax.files.atomic import check_output, write_atomically
+from adats_jax.files.loading import Reader
+from adats_jax.files.numbers import inert
+from adats_jax.files.opening import describe
+from adats_jax.files.roles import Names
+from adats_jax.files.source import Arrays, OutputsFile, naming
+from adats_jax.files.writing import write_table
+from adats_jax.inputs.arrays import is_text_array
+from adats_jax.inputs.ids import IdKind, Ids, check_ids
+from adats_jax.inputs.labels import class_indices, numbers_from_text
+from adats_jax.inputs.per_row import check_propensity
+from adats_jax.inputs.periods import parse_period
+from adats_jax.inputs.rows import UncheckedRows
+from adats_jax.limits import DEFAULT_COVERAGE, DEFAULT_RECALL, MAX_COUNT
+from adats_jax.report.history_page import has_drifted, history_page, history_table, history_verdict, segment_tables
+from adats_jax.report.rendering import as_text, one_line, wrap
+from adats_jax.runtime.console import DRIFTED
+from adats_jax.runtime.progress import with_progress
+from adats_jax.tracking.ledger import STORE_FILE, Labels, Ledger, reopen, start
+from adats_jax.tracking.observing import Observed
+from adats_jax.tracking.publishing import CURRENT_FILE
+
+_logger = logging.getLogger(__name__)
+_STEP_OF_FLAG = {
+    "coverage": "start",
+    "recall": "start",
+    "period": "rows",
+    "by": "rows",
+    "groups": "rows",
+    "propensity": "outcomes",
+    "output": "ask",
+}
+_PRINTED_PERIODS = 30  # A screenful.
+
+
+def _check_flags(flags: Namespace) -> None:
+    """Before any step, so that a mistake in the last does not leave the job half done."""
+    for flag, step in _STEP_OF_FLAG.items():
+        if getattr(flags, flag) is not None and getattr(flags, step) is None:
+            raise InputError(f"--{flag} needs --{step}")
+    if flags.ask is not None:
+        check_whole_number(flags.ask, "--ask", 0, MAX_COUNT)
+        if flags.output is None or Path(flags.output).suffix.lower() not in (".csv", ".tsv", ".parquet"):
+            raise InputError("--ask needs -o, with a name that ends in .csv, .tsv or .parquet")
+    inputs = [
+        flags.start,
+        flags.rows,
+        flags.outcomes,
+        *(Path(flags.folder, name) for name in (STORE_FILE, CURRENT_FILE)),
+    ]
+    for output in filter(None, [flags.output, flags.report]):
+        check_output(output, filter(None, inputs))
+
+
+def _ids(values: np.ndarray, rows: int, first_row: int, file: OutputsFile, ledger: Ledger | None = None) -> Ids:
+    """Without the ' that our CSV files put before an id which a spreadsheet would run.
+
+    If the `ledger` knows the id with its ', that is a part of it.
+    """
+    ids = check_ids(values, rows, first_row)
+    plain = {text: text[1:] for text in ids.texts if file.is_delimited and text[0] == "'" and inert(text[1:]) == text}
+    known = ledger.labels_of([*plain, *plain.values()]) if ledger and plain else {}
+    for text in plain.keys() & known.keys():
+        if plain.pop(text) in known:
+            raise InputError(f"{text} may be either of the ids {text} and {text[1:]} in a CSV file; use Parquet")
+    return ids._replace(texts=[plain.get(text, text) for text in ids.texts])
+
+
+def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
+    is_column = flags.period is not None and parse_period(flags.period) is None
+    if is_column and flags.period[:1].isdecimal():
+        raise InputError(
+            f"--period is {flags.period!r}, but must be a whole number, a date such as 2026-03-01, or a column"
+        )
+    names = {"labels": None, "ids": flags.id, "periods": flags.period if is_column else None}
+    reader = make_reader(flags, ledger.frozen.calibrator, **names)
+    file = reader.open(flags.rows)
+    require_named_columns(flags, file)
+    file.require(*["features"] * ledger.calibrator().uses_features)
+    roles = ["ids", "periods", "by", "groups", *["features"] * (ledger.frozen.schema.feature_width is not None)]
+
+    def observed(rows: UncheckedRows, arrays: Arrays) -> Observed:
+        ids = _ids(arrays["ids"], len(rows), rows.first_row, file)
+        return Observed(rows, ids, arrays.get("periods", flags.period), arrays.get("by"), arrays.get("groups"))
+
+    return itertools.starmap(observed, reader.stream(file, *roles))
+
+
+def _outcomes(flags: Namespace, ledger: Ledger, path: str, propensity: str | None = None) -> Iterator[Labels]:
+    classes, names = ledger.frozen.schema.num_classes, make_reader(flags, ledger.frozen.calibrator).class_names
+    roles = Names(
+        labels=flags.labels,
+        missing_label=str(flags.ignore_label),
+        ids=flags.id,
+        propensity=propensity,
+        remembered=ledger.frozen.schema.source_names,
+    )
+    file = Reader(roles).open(path, needs_scores=False)
+    file.require("labels")
+    held = file.held("ids", "labels", "propensity")
+    _logger.info("%s", file.account(held))
+    done = 0
+    for arrays in with_progress(file.pieces(held), f"Reading {file.name}"):
+        labels, count = arrays["labels"], len(arrays["ids"])
+        labels = numbers_from_text(labels, names) if is_text_array(labels) else labels
+        indices = class_indices(labels, (count,), classes, names, flags.ignore_label, "the calibrator's scores")
+        propensities = check_propensity(arrays.get("propensity"), indices >= 0, done)
+        yield Labels(_ids(arrays["ids"], count, done, file, ledger), indices, propensities)
+        done += count
+
+
+def _unrecorded(ledger: Ledger, chunks: Iterator[Labels]) -> int:
+    """How many of these labels are for rows that have none."""
+    given = [text for ids, labels, _ in chunks for text in ids.take(np.flatnonzero(labels >= 0)).texts]
+    return sum(label < 0 for label in ledger.labels_of(given).values())
+
+
+def _open(flags: Namespace) -> Ledger:
+    if flags.start is None:
+        return reopen(Path(flags.folder), flags.expire_after)
+    coverage = DEFAULT_COVERAGE if flags.coverage is None else flags.coverage
+    recall = DEFAULT_RECALL if flags.recall is None else flags.recall
+    return start(load(flags.start), coverage, recall, flags.expire_after, Path(flags.folder))
+
+
+def _take_steps(flags: Namespace, ledger: Ledger) -> Iterator[str]:
+    """Says what each step did."""
+    if flags.start is not None:
+        held = f"a coverage of {ledger.settings.coverage} and a recall of {ledger.settings.recall}"
+        yield f"Serve {Path(flags.folder, CURRENT_FILE)}. Its sets and flags hold {held}."
+    if flags.remove is not None:
+        yield f"Removed {ledger.remove(flags.remove):,} rows."
+    if flags.rows is not None:
+        observed = _observed(flags, ledger)
+        with naming(describe(flags.rows)):
+            count = ledger.observe(observed)
+        yield f"Recorded {count:,} new rows."
+    if flags.outcomes is not None:
+        with naming(describe(flags.outcomes)):
+            count = ledger.label(_outcomes(flags, ledger, flags.outcomes, flags.propensity))
+        yield f"Recorded {count:,} new or corrected labels."
+    if flags.ask is not None:
+        with naming(flags.output):
+            if Path(flags.output).exists() and (count := _unrecorded(ledger, _outcomes(flags, ledger, flags.output))):
+                raise InputError(f"it has {count:,} labels that would be lost; pass it as --outcomes first")
+        asked = ledger.to_label(flags.ask)
+        # A reviewer's table can hold neither bytes nor integers of over 64 bits.
+        ids = asked.as_given() if asked.kind == IdKind.NUMBERS else np.array(asked.texts, str)
+        ids = ids.astype(str) if ids.dtype == object else ids
+        write_table(Path(flags.output), {flags.id: ids, flags.labels or "label": np.full(len(ids), "")})
+        yield f"Wrote {len(ids):,} ids to {flags.output}. Fill in their labels, and pass it as --outcomes."
+
+
+def track(flags: Namespace) -> int:
+    _check_flags(flags)
+    ledger, has_steps = _open(flags), False
+    for done in _take_steps(flags, ledger):
+        has_steps = True
+        if flags.json:
+            _logger.info("%s", one_line(done))
+        else:
+            print(one_line(done), flush=True)
+    if has_steps and not (flags.json or flags.report or flags.fail_on_drift):
+        return 0
+    history, coverage = ledger.history(), ledger.settings.coverage
+    if flags.json:
+        print(json.dumps(history, default=str), flush=True)
+    else:
+        tables = (
+            [history_table(history[-_PRINTED_PERIODS:]), *segment_tables(history)] if history and not has_steps else []
+        )
+        table = [f"{as_text(one)}\n" for one in tables]
+        print(*table, *map(wrap, history_verdict(history, coverage)), sep="\n", flush=True)
+    if flags.report:
+        write_atomically(flags.report, history_page(history, ledger.calibrator(), coverage, flags.folder))
+        _logger.info("Wrote %s.", flags.report)
+    return DRIFTED if flags.fail_on_drift and has_drifted(history, ledger.last_begun()) else 0

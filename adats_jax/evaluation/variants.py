@@ -1,0 +1,74 @@
+"""Fitting every method of a comparison, and predicting rows that it has not seen: test sets, or folds."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.fitting import fit_method, identity_calibrator
+from adats_jax.calibrators.folds import FOLDS, MIN_BLOCKS, assign_folds, fold_blocks
+from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS, find_method
+from adats_jax.calibrators.preparing import Prepared, prepare
+from adats_jax.errors import CalibrationWarning, InputError
+from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions, predict_and_decide
+from adats_jax.inputs.independence import independent_units
+from adats_jax.inputs.record import CalibrationSet
+
+_logger = logging.getLogger(__name__)
+
+
+def choose_methods(methods: Sequence[str] | None, rows: CalibrationSet) -> list[str]:
+    """Their variants, such as adats and adats+augmented. By default, the quick ones that the rows allow."""
+    if methods is None:
+        methods = [
+            name
+            for name, method in METHODS.items()
+            if not (method.is_slow or method.only_if_named)
+            and (rows.clean.features is not None or not method.needs_features)
+            and (method.takes_multilabel or not rows.schema.multilabel)
+        ]
+    chosen = list(dict.fromkeys([BASELINE_METHOD, *([methods] if isinstance(methods, str) else methods)]))
+    return chosen + [name + AUGMENTED_SUFFIX for name in chosen if find_method(name).takes_augmented and rows.copies]
+
+
+def fit_variant(prepared: Prepared, variant: str, bins: int) -> Calibrator:
+    """The calibrator for a variant from `choose_methods`, or for `none`."""
+    if variant == UNCALIBRATED:
+        return identity_calibrator(prepared)
+    _logger.info("Fitting %s.", variant)
+    name = variant.removesuffix(AUGMENTED_SUFFIX)
+    options: Any = {"bins": bins} if "bins" in find_method(name).options else {}
+    return fit_method([prepared], name, augmented=name != variant, **options)[0]
+
+
+def cross_validate(
+    rows: CalibrationSet, name: str, variants: list[str], bins: int, target: float, seed: int, store_features: bool
+) -> tuple[SetPredictions, dict[str, Calibrator]]:
+    """Every row's out-of-fold predictions, and the last fold's calibrators."""
+    blocks = fold_blocks(rows.clean, independent_units(rows.clean)).codes
+    if blocks.max() + 1 < MIN_BLOCKS:
+        raise InputError(
+            f"cross-validation needs at least {MIN_BLOCKS} independent rows or groups, and there are {blocks.max() + 1}"
+        )
+    folds, parts = assign_folds(rows.clean, blocks, FOLDS, np.random.default_rng(seed)), []
+    for fold in range(FOLDS):
+        _logger.info("Fold %d of %d.", fold + 1, FOLDS)
+        with warnings.catch_warnings(action="ignore" if fold else None, category=CalibrationWarning):  # Once is enough.
+            prepared = prepare(rows.take(folds != fold), seed, store_features)
+            calibrators = {variant: fit_variant(prepared, variant, bins) for variant in variants}
+        parts.append(predict_and_decide(name, calibrators, rows.clean.take(folds == fold), target))
+    order = np.argsort(np.argsort(folds, kind="stable"))
+
+    def joined(by_fold: list[dict[str, Any]]) -> dict[str, Any]:
+        columns = {method: zip(*(one[method] for one in by_fold), strict=True) for method in by_fold[0]}
+        return {
+            method: type(first)(*(np.concatenate(pieces)[order] for pieces in columns[method]))
+            for method, first in by_fold[0].items()
+        }
+
+    predictions, decisions = joined([part.predictions for part in parts]), joined([part.decisions for part in parts])
+    name = f"{name} under cross-validation"
+    return SetPredictions(name, rows.clean, predictions, decisions, parts[-1].decided_by), calibrators

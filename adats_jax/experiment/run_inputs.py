@@ -1,0 +1,178 @@
+"""Everything a run reads: its dataset, its networks, and each set of images that goes through them."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from adats_jax.errors import InputError
+from adats_jax.experiment import estimate
+from adats_jax.experiment.datasets import corruptions
+from adats_jax.experiment.datasets.images import ImageSet, Source
+from adats_jax.experiment.datasets.splits import Splits, find_test_split, limit_rows, open_source
+from adats_jax.experiment.datasets.unseen import UnseenCopies
+from adats_jax.experiment.networks import Networks, find_networks
+from adats_jax.experiment.plan import SetSpec, fingerprint
+from adats_jax.experiment.rules import corrupted_family, corruption_names
+from adats_jax.experiment.settings import Settings
+from adats_jax.experiment.training import cluster
+from adats_jax.experiment.training.extraction import Transform
+
+_SETS_TO_MATCH = 5  # To try. Noise and blur hide an image's edges, but few kinds do so when mild.
+_logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageInput:
+    spec: SetSpec
+    load: Callable[[], ImageSet]
+    transform: Transform | None = None
+
+    def limited(self, rows: int) -> "ImageInput":
+        spec = dataclasses.replace(self.spec, key=fingerprint(self.spec.key, rows))
+        return ImageInput(spec, lambda: limit_rows(self.load(), rows), self.transform)
+
+
+def _prepare(sources: list[Source]) -> None:
+    """The leader goes first. The others then find the data, or fetch their own copy if they share no disk with it."""
+    for my_turn in (cluster.is_leader(), not cluster.is_leader()):
+        for source in sources if my_turn else ():
+            source.prepare()
+        cluster.barrier("prepared")
+
+
+def _can_be_had(sources: list[Source]) -> bool:
+    """As the leader finds, so that all processes take the same path."""
+    is_had = True
+    try:
+        for source in sources if cluster.is_leader() else ():
+            source.prepare()
+    except InputError as error:
+        _logger.warning("Falling back to our synthetic corruptions, which are not CIFAR-C: %s", error)
+        is_had = False
+    cluster.barrier("tried")
+    return bool(cluster.gather([is_had])[0, 0])
+
+
+def _load_whole(source: Source, shape: tuple[int, ...]) -> ImageSet:
+    return source.load(_only_split(source), shape)
+
+
+def _only_split(source: Source) -> str:
+    return find_test_split(source) or next(iter(source.split_sizes()))
+
+
+class RunInputs:
+    def __init__(self, settings: Settings, will_train: bool) -> None:
+        self._settings = settings
+        data, batch_size = settings.data, settings.train.batch_size
+        if batch_size % jax.device_count():
+            raise InputError(
+                f"config.train.batch_size is {batch_size}, which does not divide among {jax.device_count()} devices"
+            )
+        networks, source = find_networks(settings), open_source(data.name, data.data_dir)
+        trains = not settings.model.weights
+        will_download = will_train and not source.is_prepared()
+        self.was_announced = will_download and estimate.announce_before_download(settings, networks)
+        _prepare([source])
+        self.splits = Splits(source, data, trains, networks.preprocessing.size)
+        _logger.info(
+            "%s has %d classes. It gives %d images to train on, %d to calibrate on and %d to test on.",
+            *(source.name, len(self.splits.class_names), *map(self.splits.size, ("train", "calibration", "test"))),
+        )
+        if not trains and data.calibration_from == "train":
+            _logger.warning(
+                "If these weights were trained on the whole training split, they have seen the calibration rows. "
+                "Then set --config.data.calibration_from=test."
+            )
+        if trains and self.splits.size("train") < batch_size:
+            raise InputError(
+                f"config.train.batch_size is {batch_size}, but {self.splits.size('train')} rows are left to train on"
+            )
+        if not networks.files and max(len(data.mean), len(data.std)) > self.splits.image_shape[-1]:
+            raise InputError(
+                f"{source.name} has one channel, so config.data.mean and config.data.std take one value each"
+            )
+        self.networks = Networks(settings, self.splits, networks)
+
+    def _own(self, part: str, name: str, role: str, transform: Transform | None = None, **shift: Any) -> ImageInput:
+        spec = SetSpec(name, role, fingerprint(self.splits.identity(part), name), **shift)
+        return ImageInput(spec, functools.partial(self.splits.images, part), transform)
+
+    def _other(self, source: Source, role: str, unseen: UnseenCopies | None = None, **shift: Any) -> ImageInput:
+        shape, rows = self.splits.image_shape, self._settings.data.test_rows
+        left_out = [] if unseen is None else [self.splits.identity("calibration")]
+        value_ranges = sorted(source.value_ranges().items())
+        key = fingerprint(source.identity(), _only_split(source), shape, rows, *left_out, *value_ranges)
+
+        def load() -> ImageSet:
+            images = _load_whole(source, shape)
+            return limit_rows(images if unseen is None else unseen.of(images, source.name), rows)
+
+        return ImageInput(SetSpec(source.name, role, key, **shift), load)
+
+    def _open(self, name: str) -> Source:
+        value_ranges = self.splits.source.value_ranges()
+        return open_source(name, self._settings.data.data_dir, self.splits.class_names, value_ranges)
+
+    def _prepare_others(self, sources: list[Source]) -> None:
+        try:
+            _prepare(sources)
+        except InputError as error:
+            raise InputError(
+                f"{error} To go without it, set --config.evaluate.corrupted=synthetic and --config.evaluate.extra_sets="
+            ) from error
+
+    def _check_classes(self, source: Source) -> None:
+        if (count := len(source.class_names())) != (own := len(self.splits.class_names)):
+            raise InputError(f"{source.name} has {count} classes, but {self.splits.source.name} has {own}")
+
+    def _synthetic(self, kind: str, level: int) -> ImageInput:
+        number, name = list(corruptions.SYNTHETIC).index(kind), f"{self.splits.source.name}_synthetic/{kind}_{level}"
+        corrupt = functools.partial(corruptions.corrupt, kind=np.int32(number), severity=np.int32(level))
+        return self._own("test", name, "corrupted", corrupt, corruption=kind, severity=level)
+
+    def _corrupted(self) -> list[ImageInput]:
+        settings, family = self._settings, corrupted_family(self._settings)
+        shifts = list(itertools.product(corruption_names(settings), settings.evaluate.severities))
+        if family in ("none", "synthetic"):
+            return [self._synthetic(*shift) for shift in shifts]
+        sources = {(kind, level): self._open(f"{family}/{kind}_{level}") for kind, level in shifts}
+        if settings.evaluate.corrupted == "available" and not _can_be_had(list(sources.values())):
+            shifts = list(itertools.product(corruptions.SYNTHETIC, settings.evaluate.severities))
+            return [self._synthetic(*shift) for shift in shifts]
+        self._prepare_others(list(sources.values()))
+        self._check_classes(sources[shifts[0]])
+        unseen = None
+        if settings.data.calibration_from == "test":
+            mildest = sorted(shifts, key=lambda shift: shift[1])[:_SETS_TO_MATCH]
+            loads = [functools.partial(_load_whole, sources[shift], self.splits.image_shape) for shift in mildest]
+            unseen = UnseenCopies(self.splits, loads)
+        return [
+            self._other(source, "corrupted", unseen, corruption=kind, severity=level)
+            for (kind, level), source in sources.items()
+        ]
+
+    @functools.cached_property
+    def images(self) -> list[ImageInput]:
+        """Asking for these prepares every evaluation set, so a run asks before it trains."""
+        settings, name = self._settings, self.splits.source.name
+        extras = [self._open(extra) for extra in settings.evaluate.extra_sets]
+        self._prepare_others(extras)
+        for source in extras:
+            self._check_classes(source)
+        if len({name, *(source.name for source in extras)}) <= len(extras):
+            raise InputError("config.data.name and config.evaluate.extra_sets must all end in different names")
+
+        inputs = [self._own("calibration", "calibration", "calibration")]
+        for copy in range(settings.calibrate.augmented_copies if settings.calibrate.augmented else 0):
+            perturb = functools.partial(corruptions.perturb, copy=np.int32(copy))
+            inputs.append(self._own("calibration", f"calibration_augmented_{copy}", "augmented", perturb))
+        inputs += [self._own("test", name, "test"), *(self._other(source, "extra") for source in extras)]
+        corrupted, budget = self._corrupted(), settings.evaluate.corrupted_images
+        return inputs + [one.limited(max(1, budget // len(corrupted))) if budget else one for one in corrupted]

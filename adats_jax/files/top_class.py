@@ -1,0 +1,38 @@
+"""A file that has only each row's label, predicted class and confidence."""
+
+from typing import Any
+
+import numpy as np
+
+from adats_jax.errors import InputError
+from adats_jax.files.source import Arrays
+from adats_jax.inputs.arrays import cells_as_text, is_text_array, text_array
+from adats_jax.inputs.names import folded
+from adats_jax.inputs.per_row import check_weights
+from adats_jax.limits import IGNORE_LABEL
+
+_ROWS_TO_AGREE = 20  # In fewer, every prediction may be of a class that no label has.
+
+
+def _as_folded_text(classes: np.ndarray) -> np.ndarray:
+    distinct, inverse = np.unique(classes if is_text_array(classes) else cells_as_text(classes), return_inverse=True)
+    return text_array([folded(text) for text in distinct.tolist()])[inverse.ravel()]
+
+
+def read_predictions(arrays: Arrays, ignore_label: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Each row's confidence, whether it was right, and its weight."""
+    confidence = arrays["probabilities"].ravel()
+    true = _as_folded_text(arrays["labels"])
+    predicted = _as_folded_text(arrays["predicted"])
+    if not len(confidence) == len(true) == len(predicted):
+        raise InputError("each row must have one label, one predicted class and one confidence")
+    weights = check_weights(arrays.get("sample_weight"), true.shape)
+    kept = (true != folded(str(ignore_label))) & (weights is None or weights > 0)
+    if (outside := ~((confidence >= 0) & (confidence <= 1 + 1e-6))).any():
+        row = np.argmax(outside)
+        raise InputError(f"row {row} has the confidence {confidence[row]}; it must be from 0 to 1, or end in %")
+    if (is_missing := kept & (predicted == str(IGNORE_LABEL))).any():
+        raise InputError(f"row {np.argmax(is_missing)} has a true label, but no predicted one")
+    if not kept.any() or (kept.sum() > _ROWS_TO_AGREE and set(true[kept].tolist()).isdisjoint(predicted.tolist())):
+        raise InputError("the true and the predicted labels have no value in common; write both the same way")
+    return confidence[kept], (true == predicted)[kept], None if weights is None else weights[kept]

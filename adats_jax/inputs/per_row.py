@@ -1,0 +1,113 @@
+"""What a user gives for each row, beside its label: its group, weight, propensity and segment."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from adats_jax.errors import InputError
+from adats_jax.inputs.arrays import as_array, as_numbers, cells_as_text, is_text_array
+from adats_jax.inputs.columns import usual_spellings
+from adats_jax.inputs.names import as_text
+from adats_jax.limits import MAX_SEGMENTS
+
+MISSING_SEGMENT = "(missing)"
+_NO_VALUE = frozenset(("", "None", "nan", "<NA>", "NaT"))
+
+
+def one_a_row(array: np.ndarray, leading: tuple[int, ...], name: str) -> np.ndarray:
+    """`array` has an entry for each row, or for each index of the first axes, such as each sentence."""
+    if array.shape in ((math.prod(leading),), (*leading, 1)):
+        return array.reshape(-1)
+    if array.shape != leading[: array.ndim]:
+        raise InputError(f"{name} has shape {array.shape}, but the rows have shape {leading}; give one value a row")
+    return np.repeat(array.reshape(-1), math.prod(leading[array.ndim :]))
+
+
+def group_ids(groups: Any, leading: tuple[int, ...], first_row: int = 0) -> np.ndarray | None:
+    """Without `groups`, the rows under one index of the first axis are a group. `first_row` is a chunk's offset."""
+    if groups is None:
+        sizes = [size for size in leading if size > 1]
+        return np.repeat(first_row + np.arange(sizes[0]), math.prod(sizes[1:])) if len(sizes) > 1 else None
+    array = as_array(groups, "groups")
+    if array.dtype == object:
+        array = cells_as_text(array)
+    missing = np.isin(array, ["", "None", "nan", "<NA>"]) if is_text_array(array) else array != array
+    if missing.any():
+        raise InputError(f"groups has no value in row {first_row + np.argmax(missing)}")
+    return one_a_row(array, leading, "groups")
+
+
+def group_codes(ids: np.ndarray | None) -> np.ndarray | None:
+    return None if ids is None else np.unique(ids, return_inverse=True)[1].astype(np.int32)
+
+
+def given_weights(weights: Any, leading: tuple[int, ...], first_row: int = 0) -> np.ndarray | None:
+    if weights is None:
+        return None
+    array = one_a_row(as_numbers(weights, "sample_weight"), leading, "sample_weight").astype(np.float64)
+    if (bad := ~np.isfinite(array) | (array < 0)).any():
+        row = first_row + np.argmax(bad)
+        raise InputError(f"sample_weight must be finite and 0 or more, but row {row} has {array[bad][0]}")
+    return array
+
+
+def relative_weights(weights: np.ndarray | None) -> np.ndarray | None:
+    """Only their ratios matter, so the largest is made 1."""
+    if weights is None:
+        return None
+    if not weights.any():
+        raise InputError("sample_weight is zero in every row")
+    return (weights / weights.max()).astype(np.float32)
+
+
+def check_weights(weights: Any, leading: tuple[int, ...]) -> np.ndarray | None:
+    return relative_weights(given_weights(weights, leading))
+
+
+def check_propensity(propensity: Any, is_labelled: np.ndarray, first_row: int = 0) -> np.ndarray:
+    """Each row's chance of getting a label, with NaN where none is given."""
+    rows = len(is_labelled)
+    if propensity is None or np.isscalar(propensity):
+        propensity = np.full(rows, np.nan if propensity is None else propensity)
+    array = one_a_row(as_numbers(propensity, "propensity"), (rows,), "propensity").astype(np.float64)
+    if (bad := is_labelled & ((array <= 0) | (array > 1))).any():
+        row = first_row + np.argmax(bad)
+        raise InputError(f"a propensity is a chance, above 0 and at most 1, but row {row} has {array[bad][0]}")
+    return array
+
+
+def refuse_many_segments(count: int) -> None:
+    if count > MAX_SEGMENTS:
+        raise InputError(
+            f"by has {count:,} different values, past the limit of {MAX_SEGMENTS:,} segments; put them in bands first"
+        )
+
+
+def check_segments(by: Any, leading: tuple[int, ...]) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """A code for each row, and the segments' names in order. Numbers and truth values stay so; all else is text."""
+    if isinstance(by, str):
+        raise InputError(f"by is the text {by!r}, but here it must be each row's segment, such as frame[{by!r}]")
+    values = one_a_row(as_array(by, "by"), leading, "by")
+    if values.dtype.kind == "f" and hasattr(by, "to_list") and not str(by.dtype).lower().startswith("float"):
+        values = one_a_row(np.array(by.to_list(), object), leading, "by")  # Integers with nulls, which floats round.
+    if values.dtype.kind in "fiub":
+        distinct, codes = np.unique(values, return_inverse=True)
+        refuse_many_segments(len(distinct))
+        names = distinct.astype(str).astype(float) if values.dtype.kind == "f" else distinct  # float32's 0.1 stays so.
+        return codes, tuple(MISSING_SEGMENT if name != name else name for name in names.tolist())
+    if values.dtype.kind == "M":
+        values = np.datetime_as_string(values, "auto")
+    cells = values.tolist()
+    texts = [MISSING_SEGMENT if text in _NO_VALUE else text for text in map(as_text, cells)]
+    if not any(isinstance(value, numbers.Real) and value == value for value in cells):
+        usual = usual_spellings(texts)
+        texts = [usual[text] for text in texts]
+    refuse_many_segments(len(given := dict(zip(texts, cells, strict=True))))
+    missing = [MISSING_SEGMENT] * (MISSING_SEGMENT in given)
+    given.pop(MISSING_SEGMENT, None)
+    are_numbers = all(isinstance(value, numbers.Real) for value in given.values())
+    ordered = [*sorted(given.values()), *missing] if are_numbers else sorted([*given, *missing])
+    index = {as_text(name): code for code, name in enumerate(ordered)}
+    return np.array([index[text] for text in texts], np.intp), tuple(ordered)

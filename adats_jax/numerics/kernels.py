@@ -1,0 +1,71 @@
+"""Distances to a bounded number of landmarks among the calibration rows, and a Gaussian kernel on them (Nystrom)."""
+
+import numpy as np
+from jaxtyping import Float
+
+from adats_jax.numerics.projection import Components
+from adats_jax.runtime.chunks import pad_rows
+from adats_jax.runtime.records import AnyArray, float64, namespace, weights_record
+
+OUT_OF_REACH = 1e12  # The squared distance to padding: past any real one, and finite so that 0 times it is 0.
+_BLOCK = 256  # Landmarks are padded to a multiple of this.
+_FARTHEST = 25.0  # exp(-25) is of no account, and products of smaller numbers would be slow denormal ones.
+_JITTER = 1e-2  # Keeps the penalty positive definite when centres nearly coincide.
+
+
+def padded_count(count: int) -> int:
+    """Fits on about as many rows get the same shapes, and so share a compiled program."""
+    return -(-count // _BLOCK) * _BLOCK
+
+
+@weights_record
+class Landmarks:
+    points: Float[AnyArray, "nearby landmarks"]
+    squared_lengths: Float[AnyArray, " landmarks"]
+
+    def squared_distances(self, components: Components) -> Float[AnyArray, "rows landmarks"]:
+        return namespace(components).maximum(self.rounded_distances(components), 0)
+
+    def rounded_distances(self, components: Components) -> Float[AnyArray, "rows landmarks"]:
+        """Squared distances that rounding may leave just under 0.
+
+        |x|^2 - 2 x.p + |p|^2 is one matrix product, because ONNX would take a pass over the result for each sum.
+        """
+        xp, used = namespace(components), components[:, : self.points.shape[0]]
+        own = (used * used).sum(axis=-1, keepdims=True)
+        rows = xp.concatenate([-2 * used, own, xp.ones_like(own)], axis=1)
+        lengths = self.squared_lengths[None]
+        return rows @ xp.concatenate([self.points, xp.ones_like(lengths), lengths])
+
+    def distances_to_others(
+        self, components: np.ndarray, groups: np.ndarray, landmark_groups: np.ndarray
+    ) -> np.ndarray:
+        """Squared distances of calibration rows, with the landmarks of each row's own group out of reach."""
+        distances = np.asarray(self.squared_distances(components))
+        distances[:, : len(landmark_groups)][groups[:, None] == landmark_groups] = OUT_OF_REACH
+        return distances
+
+
+def as_landmarks(components: np.ndarray) -> Landmarks:
+    squared_lengths = np.full(padded_count(len(components)), OUT_OF_REACH, np.float32)
+    squared_lengths[: len(components)] = np.square(components).sum(axis=1)
+    return Landmarks(np.ascontiguousarray(pad_rows(components, len(squared_lengths)).T), squared_lengths)
+
+
+def kernel(squared_distances: AnyArray, inverse_width: AnyArray) -> AnyArray:
+    """exp(-d^2 / width)."""
+    xp = namespace(squared_distances)
+    return xp.exp(xp.clip(squared_distances * -inverse_width, -_FARTHEST, 0))
+
+
+def typical_distance(squared_distances: np.ndarray) -> float:
+    """The median, less equal points and those that are out of reach."""
+    apart = squared_distances[(squared_distances > 1e-6) & (squared_distances < 1e9)]
+    return float(np.median(apart)) if len(apart) else 1.0
+
+
+def kernel_penalty(centres: np.ndarray, inverse_width: AnyArray) -> np.ndarray:
+    """The matrix K for which x' K x is the squared norm of the function with coefficients x."""
+    points = float64(centres)
+    among = Landmarks(points.T, np.square(points).sum(axis=1)).squared_distances(points)
+    return np.asarray(kernel(among, inverse_width)) + _JITTER * np.eye(len(points))

@@ -1,0 +1,118 @@
+"""Each period's accuracy, from its own labels and from those of the periods around it.
+
+The log-odds of accuracy are those of the frozen mean confidence, plus a shift. The shift has a lasting part, which
+wanders and now and then jumps, and a part of each period's own, which now and then is large. That is a hidden Markov
+model on a grid of shifts. How restless the parts are is not known, so a few models are averaged by their likelihood.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import expit, logit, softmax
+
+from adats_jax.monitoring.rates import ERRORS_FOR_95_PERCENT, UNREPRESENTED_ERROR, interval
+from adats_jax.tracking.period_summary import PeriodSummary
+
+_STEP = 0.125
+_SHIFTS = np.arange(-6, 3, _STEP)
+_MANY_LABELS = 300  # They place a shift more finely than the grid, and need no help from other periods.
+# These were set on the development streams of docs/results.md. Deviations are in log-odds.
+_WANDERING, _JUMP_CHANCES, _OWN_DEVIATIONS = 0.1, (0.005, 0.08), (0.1, 0.4, 0.8)
+_LARGE_DEVIATION, _LARGE_CHANCE = 1.5, 0.04  # The first is that of a jump too.
+
+
+def _spread(deviation: float) -> np.ndarray:
+    """From each shift, the chances of the shifts after a Gaussian step."""
+    chances = np.exp(-np.square(_SHIFTS - _SHIFTS[:, None]) / (2 * deviation**2))
+    return chances / chances.sum(axis=1, keepdims=True)
+
+
+_LARGE = _spread(_LARGE_DEVIATION)
+_AFRESH = _LARGE[np.searchsorted(_SHIFTS, 0)]
+_TRANSITIONS = np.array([(1 - jump) * _spread(_WANDERING) + jump * _AFRESH for jump in _JUMP_CHANCES])
+
+
+def _own_parts(summary: PeriodSummary) -> np.ndarray:
+    """For each of `_OWN_DEVIATIONS`: from the lasting shift to the period's. Few rows add luck of their own."""
+    luck = summary.outcome_variance / (summary.confidence_before * (1 - summary.confidence_before) + 0.01) ** 2
+    usual = np.array([_spread((deviation**2 + luck) ** 0.5) for deviation in _OWN_DEVIATIONS])
+    return (1 - _LARGE_CHANCE) * usual + _LARGE_CHANCE * _LARGE
+
+
+def _likelihoods(summary: PeriodSummary, rates: np.ndarray) -> np.ndarray:
+    """Binomial, for as many independent labels as the period's are worth."""
+    if summary.residual is None:
+        return np.ones(len(rates))
+    seen = np.clip(summary.confidence_before + summary.residual, 0, 1)
+    of_one_label = seen * np.log(rates) + (1 - seen) * np.log1p(-rates)
+    return softmax(of_one_label / max(summary.noise, 1 / _MANY_LABELS))
+
+
+def _posteriors(summaries: Sequence[PeriodSummary], rates: np.ndarray) -> np.ndarray:
+    """The chances of each period's shifts, by forward-backward. A belief is (jump chances, own parts, shifts)."""
+    likelihoods = list(map(_likelihoods, summaries, rates))
+    belief = np.tile(_AFRESH, (len(_TRANSITIONS), len(_OWN_DEVIATIONS), 1))
+    forecasts, log_evidence = [], np.zeros(belief.shape[:2])
+    for summary, likelihood in zip(summaries, likelihoods, strict=True):
+        forecasts.append(belief)
+        belief = belief * (_own_parts(summary) @ likelihood + 1e-30)
+        log_evidence += np.log(total := belief.sum(axis=-1))
+        belief = belief / total[..., None] @ _TRANSITIONS
+    weights = softmax(log_evidence.ravel()).reshape(log_evidence.shape)
+    later, posteriors = np.ones(belief.shape), []
+    for summary, likelihood, forecast in reversed(list(zip(summaries, likelihoods, forecasts, strict=True))):
+        own_parts = _own_parts(summary)
+        joint = ((forecast * later)[:, :, None] @ own_parts)[:, :, 0] * likelihood
+        posteriors.append(np.einsum("to,tos->s", weights / joint.sum(axis=-1), joint))
+        later = later * (own_parts @ likelihood + 1e-30) @ _TRANSITIONS.transpose(0, 2, 1)
+        later /= later.sum(axis=-1, keepdims=True)
+    return np.array(posteriors[::-1])
+
+
+def _among_represented(summaries: Sequence[PeriodSummary]) -> np.ndarray:
+    """For each period: its accuracy, and the ends of a 95% interval, were all its rows like the labelled ones."""
+    confidence = np.clip([one.confidence_before for one in summaries], 0.005, 0.995)
+    rates, figures = expit(logit(confidence)[:, None] + _SHIFTS), []
+    for summary, own, chances in zip(summaries, rates, _posteriors(summaries, rates), strict=True):
+        low, high = np.interp([0.025, 0.975], np.cumsum(chances) - chances / 2, own)
+        # Log-odds never reach an end, but a period's rows may all be right.
+        found = [chances @ own, low - 1 / summary.rows, high + 1 / summary.rows]
+        if summary.residual is not None:
+            seen = summary.confidence_before + summary.residual
+            ends = interval(seen, summary.noise, 1.0)
+            if summary.noise < 1 / _MANY_LABELS:
+                found = [seen, *ends]
+            elif summary.is_contradicted:  # Calm neighbours must not explain a bad day away.
+                found = np.clip(found, *ends).tolist()
+        figures.append(found)
+    return np.array(figures).T
+
+
+def _lasting_errors(summaries: Sequence[PeriodSummary]) -> np.ndarray:
+    """If the same groups are labelled period after period, their quirks do not average out."""
+    labelled = {step: one for step, one in enumerate(summaries) if one.residual is not None}
+    sketches = (set(one.group_sketch) for one in labelled.values())
+    returning = [len(now & before) / len(now) for before, now in itertools.pairwise(sketches) if now]
+    if not returning:
+        return np.zeros(len(summaries))
+    noise = np.interp(range(len(summaries)), list(labelled), [one.noise for one in labelled.values()])
+    return np.sqrt(np.mean(returning) * noise / 4)
+
+
+def estimate_accuracies(summaries: Sequence[PeriodSummary]) -> list[tuple[float, tuple[float, float]]]:
+    """Each period's accuracy, and a 95% interval. Neither goes beyond what the rows without a label allow."""
+    middles, lows, highs = _among_represented(summaries)
+    rows, labelled, correct, after, represented = np.array(
+        [(one.rows, one.labelled, one.correct, one.confidence_after, one.represented) for one in summaries]
+    ).T
+    # A period without labels is taken to be as well represented as its neighbours.
+    steps, known = np.arange(len(rows)), np.flatnonzero(represented)
+    represented = np.interp(steps, known, represented[known]) if len(known) else np.ones(len(rows))
+    estimates = represented * middles + (1 - represented) * after
+    more = ERRORS_FOR_95_PERCENT * np.hypot((1 - represented) * UNREPRESENTED_ERROR, _lasting_errors(summaries))
+    lows = estimates - np.hypot(represented * (middles - lows), more)
+    highs = estimates + np.hypot(represented * (highs - middles), more)
+    least, most = correct / rows, (correct + rows - labelled) / rows
+    estimates, lows, highs = np.clip([estimates if len(known) else after, lows, highs], least, most).tolist()
+    return list(zip(estimates, zip(lows, highs, strict=True), strict=True))

@@ -1,0 +1,137 @@
+"""What is kept of a period for good: its counts, and what its own labels say."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from adats_jax.calibrators.frozen import Frozen
+from adats_jax.limits import DEFAULT_BINS
+from adats_jax.metrics.bins import equal_width_bins
+from adats_jax.monitoring.labelled import labels_contradict
+from adats_jax.monitoring.segments import segment_outcomes
+from adats_jax.monitoring.selection import LabelSample
+from adats_jax.numerics.effective_size import effective_size
+from adats_jax.numerics.tally import Tally, tally
+from adats_jax.runtime.chunks import padded
+from adats_jax.runtime.compilation import default_settings
+from adats_jax.tracking.label_weights import LabelWeights
+from adats_jax.tracking.period_rows import Answers, PeriodRows, unit_codes
+
+_SKETCHED_GROUPS = 16  # Enough to tell a fixed panel from new groups each period.
+
+
+class PeriodSummary(NamedTuple):
+    """Before is the frozen calibrator, and after is what was served. The fields with defaults need labels."""
+
+    rows: int
+    labelled: int
+    correct: int
+    confidence_before: float
+    confidence_after: float
+    outcome_variance: float  # That of the accuracy about the mean confidence, if the confidences were true.
+    set_size: float
+    class_shares: list[float]
+    held_back: int = 0  # Labels that are not yet trusted. No other field counts them.
+    represented: float = 0.0
+    residual: float | None = None  # Accuracy less the frozen confidence, among the represented rows.
+    noise: float = 0.0  # As in `rates.Residual`.
+    coverage: float | None = None
+    coverage_noise: float = 0.0
+    is_contradicted: bool = False  # Whether the labels contradict the frozen calibrator.
+    group_sketch: Sequence[int] = ()  # The last bits of the lowest codes of the labelled groups.
+    nll_before: float | None = None
+    nll_after: float | None = None
+    ece_before: float | None = None
+    ece_after: float | None = None
+
+
+@jax.jit
+def _ece(confidence: jax.Array, correct: jax.Array, weights: jax.Array) -> jax.Array:
+    return equal_width_bins(confidence, correct, weights, DEFAULT_BINS).expected_error()
+
+
+def _weighted_ece(answers: Answers, weights: np.ndarray) -> float:
+    with default_settings():
+        return float(_ece(*padded((answers.confidence, answers.correct, weights.astype(np.float32)))))
+
+
+def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample) -> PeriodSummary:
+    """`rows` are the same as `everything`, with only the labels that are trusted."""
+    count, labelled = len(rows.labels), rows.is_labelled
+    shares, units = rows.class_totals.sum(axis=0) / count, effective_size(np.ones(count), unit_codes(rows.groups))
+    summary = PeriodSummary(
+        rows=count,
+        labelled=len(rows.correct),
+        held_back=len(everything.correct) - len(rows.correct),
+        correct=int(rows.correct.sum()),
+        confidence_before=float(rows.frozen_confidence.mean()),
+        confidence_after=float(rows.served_confidence.mean()),
+        outcome_variance=float(np.mean(rows.served_confidence * (1 - rows.served_confidence)) / units),
+        set_size=float(rows.set_size.mean()),
+        class_shares=(shares / shares.sum()).round(6).tolist(),
+    )
+    if not sample.stands_for.any():
+        return summary
+    represented = sample.represented
+    of_accuracy = sample.residual(rows.correct, rows.frozen_confidence[labelled])
+    of_coverage = sample.residual(rows.covered, rows.set_probability[labelled])
+    groups = np.unique(rows.groups[labelled & (rows.groups >= 0)])
+    errors = np.bincount(rows.labels[labelled], sample.stands_for, len(shares)) - sample.stands_for @ rows.probabilities
+    shares = (shares + represented * errors / sample.stands_for.sum()).clip(0)
+    return summary._replace(
+        class_shares=(shares / shares.sum()).round(6).tolist(),
+        represented=represented,
+        residual=of_accuracy.mean,
+        noise=of_accuracy.noise,
+        coverage=float(rows.set_probability.mean(dtype=np.float64) + represented * of_coverage.mean),
+        coverage_noise=of_coverage.noise,
+        group_sketch=(groups[:_SKETCHED_GROUPS] % 2**16).tolist(),
+        nll_before=sample.mean(rows.frozen.nll),
+        nll_after=sample.mean(rows.served.nll),
+        ece_before=_weighted_ece(rows.frozen, sample.stands_for),
+        ece_after=_weighted_ece(rows.served, sample.stands_for),
+    )
+
+
+def tested_columns(classes: int) -> slice:
+    """Of `segment_outcomes`: with many classes only the confidence, since their tallies are stored for good."""
+    return slice(None if classes == 2 else -1, None)
+
+
+def _segment_tally(rows: PeriodRows, weights: np.ndarray, positive: int) -> Tally | None:
+    if not len(weights):
+        return None
+    _, said, outcomes = segment_outcomes(rows.probabilities, rows.labels[rows.is_labelled], positive)
+    columns = tested_columns(rows.probabilities.shape[1])
+    return tally(said[:, columns], outcomes[:, columns], weights, rows.units)
+
+
+def stored_summary(everything: PeriodRows, rows: PeriodRows, weights: LabelWeights, frozen: Frozen) -> dict[str, Any]:
+    """The period's summary as JSON, with `segments` if its rows have any: each one's `summary` and `tally`."""
+    sample = weights.sample
+    stored = _summarise(everything, rows, sample)._asdict()
+    if sample.stands_for.any():
+        beliefs = frozen.beliefs(np.exp(rows.frozen_logs, dtype=np.float32))
+        stored["is_contradicted"] = labels_contradict(
+            beliefs,
+            rows.labels[rows.is_labelled],
+            sample.stands_for,
+            sample.units,
+            sample.represented,
+            frozen.reference,
+        )
+    for code, name in enumerate(rows.segment_names):
+        own, is_own = rows.of_segment(code), rows.segments[rows.is_labelled] == code
+        own_sample = LabelSample(sample.stands_for[is_own], len(own.labels), own.units)
+        totals = _segment_tally(own, weights.likelihood[is_own], frozen.schema.positive_column)
+        stored.setdefault("segments", {})[name] = {
+            "summary": _summarise(everything.of_segment(code), own, own_sample)._asdict(),
+            "tally": totals and np.concatenate(totals).tolist(),
+        }
+    return stored
+
+
+def whole_period(stored: dict[str, Any]) -> PeriodSummary:
+    return PeriodSummary(**{name: value for name, value in stored.items() if name != "segments"})
