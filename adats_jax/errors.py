@@ -29,9 +29,11 @@ class CalibrationWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn from the first frame outside this package, which is the user's own line."""
     package = str(Path(__file__).parent)
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, CalibrationWarning, stacklevel=level)
 
 

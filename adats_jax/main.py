@@ -103,7 +103,8 @@ def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         for key, text in overrides.items():
             configs.override(config, key, text)
         variants = ablation.expand(config, flags.sweep) if flags.sweep else []
-        runs, gathers = [] if variants else [(configs.to_settings(config), workdir)], False
+        runs = [] if variants else [(configs.to_settings(config), workdir)]
+        gathers = False
     _join_cluster(flags)
     use_persistent_cache(is_alone=not (flags.distributed or flags.coordinator))
     with remote.reporting_store_errors():

@@ -61,9 +61,12 @@ def jax_training(name: str, size: Size) -> tuple[float, float, int]:
     from adats_jax.experiment.training import cluster, feed, loop, step
 
     backbone = Backbone(ModelSettings(name, width=size.models[name]), (32, 32, 3), 100)
-    rng, rows, mesh = np.random.default_rng(0), 350 * size.batch, cluster.mesh()
+    rng = np.random.default_rng(0)
+    rows = 350 * size.batch
+    mesh = cluster.mesh()
     images = ImageSet.whole(rng.integers(256, size=(rows, 32, 32, 3), dtype=np.uint8), rng.integers(100, size=rows))
-    train, steps = TrainSettings(batch_size=size.batch), loop.steps_per_dispatch(RunSettings())
+    train = TrainSettings(batch_size=size.batch)
+    steps = loop.steps_per_dispatch(RunSettings())
     first = jax.device_get(jax.jit(functools.partial(step.initial_state, backbone, train))(np.uint32(0)))
     carried = cluster.replicate((first, step.TrainMetrics.empty()), mesh)
     batches = feed.training_batches(images, size.batch, 0, feed.dispatches(range(10**9), steps), mesh, images.nbytes)
@@ -100,7 +103,9 @@ def machine() -> tuple[str, str, float, str]:
 
     from adats_jax.experiment.estimate import matmul_peak
 
-    platform, kind, count = jax.default_backend(), jax.devices()[0].device_kind, jax.device_count()
+    platform = jax.default_backend()
+    kind = jax.devices()[0].device_kind
+    count = jax.device_count()
     published = next((peak * 1e12 for name, peak in _PEAKS.items() if name in kind), None)
     peak = published or (matmul_peak() if platform == "cpu" else matmul_peak(8192, dtype="bfloat16"))
     return platform, f"{count} × {kind}, JAX {jax.__version__}", count * peak, "published" if published else "measured"
@@ -121,9 +126,11 @@ def calibrate(size: Size, folder: Path, on_cpu: bool) -> dict[str, Any]:
 
     from adats_jax.metrics import binary
 
-    (calibration, test), results = _split(size), dict[str, Any]()
+    calibration, test = _split(size)
+    results = dict[str, Any]()
     for method, entry in METHODS.items():
-        path, times = folder / f"{method}.adats", []
+        path = folder / f"{method}.adats"
+        times = []
         fit: Any = functools.partial(adats.fit, *calibration.values(), method=method)
         for _ in range(0 if on_cpu else 2):
             start = time.perf_counter()
@@ -135,18 +142,23 @@ def calibrate(size: Size, folder: Path, on_cpu: bool) -> dict[str, Any]:
         results[method] = adats.load(path).predict_proba(test["logits"], test["features"]), nll, times
     probabilities = softmax(test["logits"], axis=1)
     for name in filter(str.islower, adats.metrics.__all__):
-        scores, labels = test["logits"] if "dempster" in name else probabilities, test["labels"]
+        scores = test["logits"] if "dempster" in name else probabilities
+        labels = test["labels"]
         if hasattr(binary, name):  # The first class against the rest.
-            scores, labels = scores[:, 0], (labels == 0).astype(int)
+            scores = scores[:, 0]
+            labels = (labels == 0).astype(int)
         results[name] = np.hstack(jax.tree.leaves(jax.jit(getattr(adats.metrics, name))(scores, labels)))
     return results
 
 
 def report_agreement(device: dict[str, Any], cpu: dict[str, Any], platform: str) -> bool:
-    rows, allowed = [], _SAME_ON_A_TPU if platform == "tpu" else _SAME
+    rows = []
+    allowed = _SAME_ON_A_TPU if platform == "tpu" else _SAME
     for method in METHODS:
-        (probabilities, nll, times), (expected, expected_nll, _) = device[method], cpu[method]
-        gap, drift = np.abs(probabilities - expected).max(), abs(nll / expected_nll - 1)
+        probabilities, nll, times = device[method]
+        expected, expected_nll, _ = cpu[method]
+        gap = np.abs(probabilities - expected).max()
+        drift = abs(nll / expected_nll - 1)
         agrees = gap <= allowed and drift <= _SAME_FIT
         rows.append([method, *(f"{value:.2f}" for value in times), f"{gap:.1e}", f"{drift:.1e}", agrees])
     header = ["method", "first fit, s", "second, s", "probabilities differ by", "a new fit's NLL by", "agrees"]
@@ -160,7 +172,8 @@ def report_agreement(device: dict[str, Any], cpu: dict[str, Any], platform: str)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--small", action="store_true")
-    size, start = SMALL if parser.parse_args().small else FULL, time.perf_counter()
+    size = SMALL if parser.parse_args().small else FULL
+    start = time.perf_counter()
     try:
         require_experiments()
     except adats.InputError as error:

@@ -54,7 +54,8 @@ def fit_peer(method: str, probabilities: np.ndarray, labels: np.ndarray) -> Any:
         from probmetrics.calibrators import VectorScalingCalibrator
 
         return VectorScalingCalibrator().fit(probabilities, labels)
-    scores, every_row = FrozenEstimator(Scores(method == "vector").fit(probabilities, labels)), np.arange(len(labels))
+    scores = FrozenEstimator(Scores(method == "vector").fit(probabilities, labels))
+    every_row = np.arange(len(labels))
     kind = "sigmoid" if method == "vector" else "isotonic"
     return CalibratedClassifierCV(scores, method=kind, cv=[(every_row, every_row)]).fit(probabilities, labels)
 
@@ -67,12 +68,15 @@ def _logs(rows: Arrays, calibration: Arrays) -> np.ndarray:
 
 
 def side_by_side(method: str, calibration: Arrays, test: Arrays) -> list[float]:
-    logs, later, labels = _logs(calibration, calibration), _logs(test, calibration), calibration["labels"].astype(int)
+    logs = _logs(calibration, calibration)
+    later = _logs(test, calibration)
+    labels = calibration["labels"].astype(int)
     ours = functools.partial(adats.fit, logs, labels, method=method)
     theirs = functools.partial(fit_peer, method, np.exp(logs), labels)
     predictions = ours().predict_proba(later), np.float64(theirs().predict_proba(np.exp(later)))
     nlls = [adats.evaluate(one, test["labels"])["nll"] for one in predictions]
-    once, folds = seconds(theirs), np.arange(len(labels)) % _FOLDS
+    once = seconds(theirs)
+    folds = np.arange(len(labels)) % _FOLDS
     # Folds are of one size, so one stands for all five.
     fold = seconds(functools.partial(fit_peer, method, np.exp(logs[folds > 0]), labels[folds > 0]))
     return [*nlls, nlls[0] / nlls[1], median_seconds(ours, 1), once, once + _FOLDS * fold]

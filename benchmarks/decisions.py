@@ -25,7 +25,8 @@ class _Given(ClassifierMixin, BaseEstimator):
     """A fitted classifier whose input is its probabilities."""
 
     def fit(self, probabilities: np.ndarray, labels: np.ndarray) -> "_Given":
-        self.classes_, self.n_features_in_ = np.arange(probabilities.shape[1]), probabilities.shape[1]
+        self.classes_ = np.arange(probabilities.shape[1])
+        self.n_features_in_ = probabilities.shape[1]
         return self
 
     def predict_proba(self, probabilities: np.ndarray) -> np.ndarray:
@@ -38,7 +39,8 @@ class _Given(ClassifierMixin, BaseEstimator):
 def mapie_sets(calibration: Arrays, test: Arrays) -> np.ndarray:
     """An empty set is given its likeliest class, as ours are."""
     predict = one_temperature(calibration)
-    seen, new = predict(calibration), predict(test)
+    seen = predict(calibration)
+    new = predict(test)
     conformal = SplitConformalClassifier(_Given().fit(seen, calibration["labels"]), COVERAGE, "lac")
     sets = conformal.conformalize(seen, calibration["labels"]).predict_set(new)[1][..., 0]
     return sets | (np.arange(new.shape[1]) == new.argmax(axis=1)[:, None])
@@ -46,15 +48,14 @@ def mapie_sets(calibration: Arrays, test: Arrays) -> np.ndarray:
 
 def one_split(calibration: dict, test: Arrays, target: float) -> dict[str, list[float]]:
     """Each contender's coverage, set size, share answered, and whether its answers met the target."""
-    rows, labels = np.arange(len(test["labels"])), test["labels"]
+    rows = np.arange(len(test["labels"]))
+    labels = test["labels"]
     sets: Any = mapie_sets(calibration, test)
     results = {"MAPIE": [sets[rows, labels].mean(), sets.sum(axis=1).mean(), np.nan, np.nan]}
     for method in _METHODS:
         calibrator = adats.fit(**calibration, method=method)
-        sets, answered = (
-            calibrator.predict_set(**inputs(test), coverage=COVERAGE),
-            calibrator.accept(**inputs(test), accuracy=target),
-        )
+        sets = calibrator.predict_set(**inputs(test), coverage=COVERAGE)
+        answered = calibrator.accept(**inputs(test), accuracy=target)
         right = (calibrator.predict_proba(**inputs(test)).argmax(axis=1) == labels)[answered]
         results[method] = [
             sets[rows, labels].mean(),
@@ -71,7 +72,9 @@ def main() -> None:
     parser.add_argument("--splits", type=int, default=20)
     flags = parser.parse_args()
     warnings.simplefilter("ignore")
-    of_sets, of_answers, everything = [], [], []
+    of_sets = []
+    of_answers = []
+    everything = []
     for name, splits in read_sets(flags.folder).items():
         pooled = {
             role: np.concatenate([values, splits["test"][role]]) for role, values in splits["calibration"].items()

@@ -35,7 +35,8 @@ def _written(path: Path, content: bytes) -> Path:
 
 def long_cell(folder: Path) -> Path:
     rows = np.arange(50_000)
-    notes, towns = [f"n{row}" for row in rows], ["Oslo"] * len(rows)
+    notes = [f"n{row}" for row in rows]
+    towns = ["Oslo"] * len(rows)
     notes[7] = towns[7] = "x" * 20_000
     table = pa.table({"label": rows % 2, "logit": np.sin(rows), "note": notes, "town": towns})
     pyarrow.csv.write_csv(table, folder / "long.csv")
@@ -49,9 +50,12 @@ def new_keys(folder: Path) -> Path:
 
 def _many_rows(folder: Path) -> Path:
     """One small row group, which the footer lists 400 times."""
-    path, zeros = folder / "rows.parquet", pa.array(np.zeros(2**20, np.float32)).dictionary_encode()
+    path = folder / "rows.parquet"
+    zeros = pa.array(np.zeros(2**20, np.float32)).dictionary_encode()
     pyarrow.parquet.write_table(pa.table(dict.fromkeys(["label", *(f"logit_{one}" for one in range(20))], zeros)), path)
-    footer, group, data = pyarrow.parquet.read_metadata(path), pyarrow.parquet.read_metadata(path), path.read_bytes()
+    footer = pyarrow.parquet.read_metadata(path)
+    group = pyarrow.parquet.read_metadata(path)
+    data = path.read_bytes()
     for _ in range(399):
         footer.append_row_groups(group)
     footer.write_metadata_file(path)
@@ -107,8 +111,10 @@ def _measure(folder: Path, *arguments: object) -> tuple[float, ...]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder, fit = Path(name), ("fit", "--method", "temperature", "-o", "model.adats")
-        long, apply = long_cell(folder), ("apply", "model.adats")
+        folder = Path(name)
+        fit = ("fit", "--method", "temperature", "-o", "model.adats")
+        long = long_cell(folder)
+        apply = ("apply", "model.adats")
         commands = {
             "none: only starting, and importing JAX": ("evaluate", "absent.csv"),
             "one long cell, not used": (*fit, long),

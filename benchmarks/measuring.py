@@ -51,7 +51,8 @@ def made_up_outputs(rows: int, width: int, classes: int) -> Arrays:
     """An overconfident linear classifier that sees half of its features."""
     rng = np.random.default_rng(0)
     means = rng.standard_normal((classes, width), np.float32) * np.float32(4.5 / np.sqrt(width))
-    labels, features = rng.integers(classes, size=rows), rng.standard_normal((rows, width), np.float32)
+    labels = rng.integers(classes, size=rows)
+    features = rng.standard_normal((rows, width), np.float32)
     for start in range(0, rows, 4096):
         features[start : start + 4096] += means[labels[start : start + 4096]]
     seen = means * (np.arange(width) < width // 2)
@@ -63,7 +64,8 @@ def made_up_outputs(rows: int, width: int, classes: int) -> Arrays:
 def made_up_logits(rows: int, classes: int) -> Arrays:
     """As from a language model, whose labels follow Zipf's law. They are made in place, to add nothing to a peak."""
     rng = np.random.default_rng(0)
-    logits, labels = rng.standard_normal((rows, classes), np.float32), rng.zipf(1.3, rows).astype("i4") % classes
+    logits = rng.standard_normal((rows, classes), np.float32)
+    labels = rng.zipf(1.3, rows).astype("i4") % classes
     logits *= 3
     logits[np.arange(rows), labels] += 3 * np.sqrt(2 * np.log(classes)) * rng.gamma(8, 1 / 8, rows)
     return {"logits": logits, "labels": labels}

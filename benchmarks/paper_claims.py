@@ -37,7 +37,8 @@ def _claims(calibrator: adats.Calibrator | None, test: Arrays, corrupted: list[A
         given = softmax(rows["logits"], axis=1) if calibrator is None else calibrator.predict_proba(**inputs(rows))
         return adats.evaluate(given, rows["labels"])
 
-    clean, is_right = scores(test), test["logits"].argmax(axis=1) == test["labels"]
+    clean = scores(test)
+    is_right = test["logits"].argmax(axis=1) == test["labels"]
     temperatures = np.ones(len(is_right)) if calibrator is None else calibrator.temperature(**inputs(test))
     return {
         "ECE %": 100 * clean["ece"],
@@ -50,7 +51,8 @@ def _claims(calibrator: adats.Calibrator | None, test: Arrays, corrupted: list[A
 
 def measure(plan: Plan, member: Member, splits: int) -> dict[str, dict[str, list[float]]]:
     """By claim and method, a figure for each split. All networks get the same splits."""
-    (calibration, test), corrupted = _arrays(plan, member, "calibration", "test"), _arrays(plan, member, "corrupted")
+    calibration, test = _arrays(plan, member, "calibration", "test")
+    corrupted = _arrays(plan, member, "corrupted")
     pooled = {name: np.concatenate([test[name], calibration[name]]) for name in test}
     copied = chosen_rows(len(test["labels"]), len(corrupted[0]["labels"]))
     if any(not np.array_equal(test["labels"][copied], rows["labels"]) for rows in corrupted):

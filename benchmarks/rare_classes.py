@@ -17,8 +17,10 @@ import adats_jax as adats
 from benchmarks.baselines import fit_peer
 from benchmarks.measuring import Arrays, inputs, print_table, read_sets, take
 
-_RECALL, _SHARE = 0.9, 0.05
-_SEGMENTS, _REPORTS = 50, 200
+_RECALL = 0.9
+_SHARE = 0.05
+_SEGMENTS = 50
+_REPORTS = 200
 Sets = dict[str, dict[str, Arrays]]
 
 
@@ -47,7 +49,8 @@ def _peer_nll(method: str, calibration: Arrays, test: Arrays) -> float:
 def auto(sets: Sets, _: int) -> None:
     table = []
     for name, splits in sets.items():
-        calibration, test = splits["calibration"], splits["test"]
+        calibration = splits["calibration"]
+        test = splits["test"]
         fits = [adats.fit(**calibration, method=method) for method in ("adats", "auto")]  # type: ignore[arg-type]
         scores = [adats.evaluate(one.predict_proba(**inputs(test)), test["labels"]) for one in fits]
         row = [name, fits[1].method, *(f"{one['nll']:.4f}" for one in scores)]
@@ -63,7 +66,8 @@ def mapie_flags(calibration: Arrays, test: Arrays, risk: str, target: float) -> 
     coarse for rare positives. Where none is valid, it flags as we do."""
     from mapie.risk_control import BinaryClassificationController
 
-    seen, new = _own_probabilities(calibration), _own_probabilities(test)
+    seen = _own_probabilities(calibration)
+    new = _own_probabilities(test)
     thresholds = np.unique(np.quantile(seen[:, 1], expit(np.linspace(-5, 6, 100))))
     testing: Any = "bonferroni_holm" if risk == "precision" else "fixed_sequence"  # Precision is not monotone.
     options = {"list_predict_params": thresholds, "fwer_method": testing}
@@ -76,7 +80,8 @@ def mapie_flags(calibration: Arrays, test: Arrays, risk: str, target: float) -> 
 
 def _one_split(calibration: Any, test: Arrays, targets: dict[str, Any]) -> list[list[float]]:
     """For each target: the share flagged and whether the test rows met it, for `auto` and then MAPIE."""
-    calibrator, is_positive = adats.fit(**calibration, method="auto"), test["labels"] == 1
+    calibrator = adats.fit(**calibration, method="auto")
+    is_positive = test["labels"] == 1
     results: list[list[Any]] = []
     for name, target in targets.items():
         ours = calibrator.flag(**inputs(test) | {name: target})
@@ -115,7 +120,8 @@ def flag(sets: Sets, count: int) -> None:
 
 
 def segments(*_: Any) -> None:
-    table, rng = [], np.random.default_rng(0)
+    table = []
+    rng = np.random.default_rng(0)
     for mean in (-4.6, 0.0):
         named = 0
         for _report in range(_REPORTS):

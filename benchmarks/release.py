@@ -72,13 +72,15 @@ def run_serving(_: str, calibration: str, test: str) -> None:
     """In the new process: print the milliseconds of each of `_CALLS`, and then the figures of `serve_onnx`."""
     import adats_jax
 
-    calibrator, rows = adats_jax.fit(**np.load(calibration)), inputs(dict(np.load(test)))
+    calibrator = adats_jax.fit(**np.load(calibration))
+    rows = inputs(dict(np.load(test)))
     calls = [
         functools.partial(getattr(calibrator, name), **take(rows, slice(count)), **options)
         for name, count, options in _CALLS.values()
     ]
     # The calls take turns in random order, so that a drift in the machine's speed meets them all alike.
-    times, rng = np.zeros((_TURNS, len(calls))), np.random.default_rng(0)
+    times = np.zeros((_TURNS, len(calls)))
+    rng = np.random.default_rng(0)
     for turn in times:
         for at in rng.permutation(len(calls)):
             turn[at] = median_seconds(calls[at], 5)
@@ -90,7 +92,8 @@ def serve_onnx(rows: dict[str, np.ndarray]) -> tuple[float, float]:
     """The KB that each row of a batch adds to the peak memory, and the thousands of rows served in a second."""
     import onnxruntime
 
-    session, rows = onnxruntime.InferenceSession("model.onnx"), {name: one.astype("f4") for name, one in rows.items()}
+    session = onnxruntime.InferenceSession("model.onnx")
+    rows = {name: one.astype("f4") for name, one in rows.items()}
     session.run(None, take(rows, slice(1)))
     before = peak_gibibytes()
     count = len(session.run(None, rows)[0])

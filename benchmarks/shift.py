@@ -19,7 +19,9 @@ import adats_jax as adats
 from adats_jax.report import style
 from benchmarks.measuring import Arrays, inputs, one_temperature, print_table, read_sets, take
 
-_BATCHES, _BATCH_ROWS, _RAREST_SHARE = 20, 1000, 0.02
+_BATCHES = 20
+_BATCH_ROWS = 1000
+_RAREST_SHARE = 0.02
 
 
 def _skewed(rows: Arrays, rng: np.random.Generator) -> Arrays:
@@ -29,7 +31,8 @@ def _skewed(rows: Arrays, rng: np.random.Generator) -> Arrays:
 
 def _measure(calibrator: adats.Calibrator, baseline: Any, rows: Arrays, shares: Any = None) -> dict[str, Any]:
     told = inputs(rows) | {"class_shares": shares}
-    adapted, drift = calibrator.adapt(**told), calibrator.monitor(**told)
+    adapted = calibrator.adapt(**told)
+    drift = calibrator.monitor(**told)
     each = {
         "plain": baseline(rows),
         "fitted": calibrator.predict_proba(**inputs(rows)),
@@ -54,10 +57,8 @@ def _draw(path: Path, severities: np.ndarray, curves: dict[str, list[float]]) ->
     with style.styled():
         figure, (axes,) = style.panels(1, 1, 3.0)
         figure.set_figwidth(7)
-        levels, looks = (
-            np.unique(severities),
-            zip((style.ORANGE, style.GREY, style.BLUE, style.GREEN), "sxod", strict=True),
-        )
+        levels = np.unique(severities)
+        looks = zip((style.ORANGE, style.GREY, style.BLUE, style.GREEN), "sxod", strict=True)
         for (label, values), (colour, marker) in zip(curves.items(), looks, strict=True):
             means = [100 * np.mean(values, where=severities == level) for level in levels]
             axes.plot(levels, means, color=colour, marker=marker, label=label)
@@ -67,7 +68,9 @@ def _draw(path: Path, severities: np.ndarray, curves: dict[str, list[float]]) ->
 
 
 def corruption(name: str, splits: dict[str, Arrays], figure: Path | None) -> None:
-    rng, test, baseline = np.random.default_rng(0), splits["test"], one_temperature(splits["calibration"])
+    rng = np.random.default_rng(0)
+    test = splits["test"]
+    baseline = one_temperature(splits["calibration"])
     corrupted = [take(splits["corrupted"], index) for index in range(len(splits["corrupted"]["labels"]))]
     cases = {
         "nothing": (
@@ -79,7 +82,9 @@ def corruption(name: str, splits: dict[str, Arrays], figure: Path | None) -> Non
         "the inputs; told the same shares": (corrupted, "same"),
         "both": ([_skewed(rows, rng) for rows in corrupted], None),
     }
-    table, watched, curves = [], [], dict[str, list[float]]()
+    table = []
+    watched = []
+    curves = dict[str, list[float]]()
     for method in ("adats", "adats-fused"):
         calibrator = adats.fit(**splits["calibration"], method=method)  # type: ignore[arg-type]
         for case, (batches, shares) in cases.items():
@@ -124,7 +129,8 @@ def main() -> None:
         if "corrupted" in splits:
             corruption(name, splits, flags.figure)
             continue
-        baseline, row = one_temperature(splits["calibration"]), [name]
+        baseline = one_temperature(splits["calibration"])
+        row = [name]
         calibrators = [adats.fit(**splits["calibration"], method=method) for method in ("adats", "adats-fused")]  # type: ignore[arg-type]
         for calibrator in calibrators:
             run = _measure(calibrator, baseline, splits["test"])

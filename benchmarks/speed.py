@@ -82,7 +82,9 @@ def fitting(data: Arrays) -> None:
 
 
 def predicting(data: dict[str, Any]) -> None:
-    logits, features, rows = data["logits"], data["features"], []
+    logits = data["logits"]
+    features = data["features"]
+    rows = []
     for method in ("adats", "adats-fused"):
         calibrator = adats.fit(**data, method=method)
         many = median_seconds(functools.partial(calibrator.predict_proba, logits, features), 10)
@@ -146,7 +148,8 @@ def reading(data: dict[str, Any]) -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for count, width, classes in ((4500, 2048, 100), (720_000, 3, 10)):
-            made, path = made_up_outputs(count, width, classes), Path(folder, "rows.csv")
+            made = made_up_outputs(count, width, classes)
+            path = Path(folder, "rows.csv")
             parts = [pd.DataFrame(made[name]).add_prefix(f"{name}_") for name in ("logits", "features")]
             pd.concat(parts, axis=1).assign(label=made["labels"]).to_csv(path, index=False)
             ours, theirs = (

@@ -27,9 +27,12 @@ def _positive(value: Any) -> Any:
 def fit_paper(data: Arrays, epochs: int) -> tuple[float, float]:
     """Returns the last epoch's mean ELBO and cross-entropy, to show that it is the same algorithm."""
     logits, features = (torch.tensor(data[name], dtype=torch.float32, device=DEVICE) for name in ("logits", "features"))
-    labels, width, classes = torch.tensor(data["labels"], device=DEVICE).long(), features.shape[1], logits.shape[1]
+    labels = torch.tensor(data["labels"], device=DEVICE).long()
+    width = features.shape[1]
+    classes = logits.shape[1]
     encoder = nn.Sequential(_mlp(width, 1024, 512, 512), nn.Softplus(), nn.Linear(512, 32))
-    decoder, head = _mlp(16, 1024, 512, 512, width), _mlp(classes, 128, 128, 1)
+    decoder = _mlp(16, 1024, 512, 512, width)
+    head = _mlp(classes, 128, 128, 1)
     priors = nn.ParameterList([(2 * torch.rand(classes, 16) - 1) * classes**-0.5 for _ in range(2)])
     optimiser = torch.optim.Adam(nn.ModuleList([encoder, decoder, head, priors]).to(DEVICE).parameters(), 1e-3)
     for _ in range(epochs):
@@ -37,7 +40,8 @@ def fit_paper(data: Arrays, epochs: int) -> tuple[float, float]:
         for rows in torch.randperm(len(labels), device=DEVICE).split(128):
             mean, scale = encoder(features[rows]).chunk(2, dim=1)
             posterior = Normal(mean, _positive(scale), validate_args=False)
-            latent, scales = posterior.rsample(), _positive(priors[1])
+            latent = posterior.rsample()
+            scales = _positive(priors[1])
             own_prior = Normal(priors[0][labels[rows]], scales[labels[rows]], validate_args=False)
             likelihood = -((features[rows] - decoder(latent)).abs() + math.log(2)).sum(1)
             elbo = likelihood - kl_divergence(posterior, own_prior).sum(1)
@@ -104,7 +108,8 @@ def _normalised(inputs: int, outputs: int, size: int, stride: int = 1) -> list[A
 
 
 def resnet(counts: tuple[int, ...], width: int, classes: int, stem: str) -> Any:
-    layers, inputs = [*_normalised(3, width, 3), nn.ReLU()], width
+    layers = [*_normalised(3, width, 3), nn.ReLU()]
+    inputs = width
     if stem == "imagenet":
         layers = [*_normalised(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
     for stage, count in enumerate(counts):

@@ -64,7 +64,8 @@ def _programs(small: bool) -> Iterator[tuple[str, Callable[[], Any], int, int]]:
     from adats_jax.paper.model import Example, Sizes
     from adats_jax.runtime.sharding import DATA_AXIS, by_rows, data_mesh, replicated
 
-    mesh, train = data_mesh(topologies.get_topology_desc("v5e:2x4", "tpu").devices), TrainSettings()
+    mesh = data_mesh(topologies.get_topology_desc("v5e:2x4", "tpu").devices)
+    train = TrainSettings()
     everywhere: Any = functools.partial(jax.ShapeDtypeStruct, sharding=replicated(mesh))
     batch_axis = NamedSharding(mesh, PartitionSpec(None, DATA_AXIS))
 
@@ -86,11 +87,14 @@ def _programs(small: bool) -> Iterator[tuple[str, Callable[[], Any], int, int]]:
     for model in ["wrn10-1"] if small else ["resnet50", "wrn28-10"]:
         for dataset, (rows, side, classes) in list(_DATASETS.items())[: 1 if small else None]:
             backbone = Backbone(ModelSettings(model, precision="bfloat16"), (side, side, 3), classes)
-            size, name = rows * side * side * 3, f"{model} {dataset}"
+            size = rows * side * side * 3
+            name = f"{model} {dataset}"
             yield f"train {name}", functools.partial(training, backbone, rows), loop.ACCELERATOR_STEPS, size
             yield f"extract {name}", functools.partial(extracting, backbone), 1, size
 
-    rows, width, steps = 5000, 2048, 40
+    rows = 5000
+    width = 2048
+    steps = 40
     options = check_options("adats-paper", {})
     sizes = Sizes(width, 100, options["latent"], options["hidden"], options["head_hidden"])
     chip: Any = functools.partial(jax.ShapeDtypeStruct, sharding=replicated(data_mesh(list(mesh.devices[:1]))))
@@ -118,9 +122,11 @@ def _programs(small: bool) -> Iterator[tuple[str, Callable[[], Any], int, int]]:
 def read_program(text: str, steps: int, dataset_values: int) -> dict[str, Any]:
     """What one step costs, from the optimised program. The body of the loop over steps counts in full."""
     counts = dict.fromkeys(("dataset_copies", "float32_convolutions", "collectives", "loops"), 0)
-    cycles, fused = 0.0, set(re.findall(r"calls=(%[\w.-]+)", text))
+    cycles = 0.0
+    fused = set(re.findall(r"calls=(%[\w.-]+)", text))
     for computation in text.split("\n\n"):
-        is_entry, is_fused = "ENTRY " in computation, computation.strip().split(" ")[0] in fused
+        is_entry = "ENTRY " in computation
+        is_fused = computation.strip().split(" ")[0] in fused
         types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", computation))
         for line in computation.splitlines():
             if not (found := _INSTRUCTION.match(line)):

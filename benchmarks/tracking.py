@@ -33,10 +33,16 @@ from benchmarks.measuring import (
     take,
 )
 
-_COVERAGE, _RECALL, _WINDOW, _SEEDS = 0.9, 0.9, 8, 3
+_COVERAGE = 0.9
+_RECALL = 0.9
+_WINDOW = 8
+_SEEDS = 3
 _LATER_BY = 3  # Periods, for the class that is labelled late.
 _SETTINGS = {"10% of labels, 1 period late": (0.1, 1), "all labels, 4 periods late": (1.0, 4)}
-_PERIOD_ROWS, _SEGMENTS, _COST_PERIODS, _AROUND = 10_000, 7, (50, 500), 10
+_PERIOD_ROWS = 10_000
+_SEGMENTS = 7
+_COST_PERIODS = (50, 500)
+_AROUND = 10
 
 
 class Stream(NamedTuple):
@@ -79,12 +85,14 @@ class Served(NamedTuple):
 
 def prepare(splits: dict[str, Arrays], method: str, shuffle: bool = False) -> Stream:
     """`shuffle` deals the calibration rows and the stream's afresh, so that nothing drifts."""
-    calibration, rows = splits["calibration"], dict(splits["stream"])
+    calibration = splits["calibration"]
+    rows = dict(splits["stream"])
     period = rows.pop("period")
     if shuffle:
         pooled = {name: np.concatenate([calibration[name], rows[name]]) for name in rows}
         order = np.random.default_rng(0).permutation(len(pooled["labels"]))
-        calibration, rows = take(pooled, order[len(period) :]), take(pooled, order[: len(period)])
+        calibration = take(pooled, order[len(period) :])
+        rows = take(pooled, order[: len(period)])
     periods = [np.flatnonzero(period == step) for step in range(period.max() + 1)]
     frozen = adats.fit(**inputs(calibration), labels=calibration["labels"], method=method)
     return Stream(calibration, rows, periods, frozen, one_temperature(calibration)(rows))
@@ -92,16 +100,20 @@ def prepare(splits: dict[str, Arrays], method: str, shuffle: bool = False) -> St
 
 def tracked(stream: Stream, share: float, delay: int, seed: int, late_class: int | None = None) -> Served:
     """No label comes before its row has been served."""
-    tracker, labels = adats.Tracker(stream.frozen, _COVERAGE, recall=_RECALL), stream.rows["labels"].astype(int)
+    tracker = adats.Tracker(stream.frozen, _COVERAGE, recall=_RECALL)
+    labels = stream.rows["labels"].astype(int)
     due = np.full(len(labels), -1)
     for step, known in enumerate(stream.known(share, seed)):
         due[known] = step + delay + _LATER_BY * (labels[known] == late_class)
-    served, sets = np.zeros_like(stream.baseline), np.zeros(stream.baseline.shape, bool)
+    served = np.zeros_like(stream.baseline)
+    sets = np.zeros(stream.baseline.shape, bool)
     flagged = np.zeros(len(labels), bool)
     for step, now in enumerate(stream.periods):
         tracker.label(np.flatnonzero(due == step), labels[due == step])
-        rows, calibrator = inputs(take(stream.rows, now)), tracker.calibrator
-        served[now], sets[now] = calibrator.predict_proba(**rows), calibrator.predict_set(**rows)
+        rows = inputs(take(stream.rows, now))
+        calibrator = tracker.calibrator
+        served[now] = calibrator.predict_proba(**rows)
+        sets[now] = calibrator.predict_set(**rows)
         flagged[now] = calibrator.flag(**rows, positive=1)
         tracker.observe(**rows, ids=now, period=step)
     return Served(
@@ -111,8 +123,10 @@ def tracked(stream: Stream, share: float, delay: int, seed: int, late_class: int
 
 def sliding_platt(stream: Stream, share: float, delay: int, seed: int) -> float:
     """The NLL of a slope and a bias for each class, fitted to the last periods' labels with a weak prior."""
-    logs, known = np.log(stream.baseline + 1e-30), stream.known(share, seed)
-    labels, served = stream.rows["labels"].astype(int), stream.baseline.copy()
+    logs = np.log(stream.baseline + 1e-30)
+    known = stream.known(share, seed)
+    labels = stream.rows["labels"].astype(int)
+    served = stream.baseline.copy()
 
     def scaled(parameters: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return log_softmax((1 + parameters[0]) * logs[rows] + parameters[1:], axis=1)
@@ -138,7 +152,8 @@ def streams(sets: dict[str, dict[str, Arrays]]) -> None:
     for setting, (share, delay) in _SETTINGS.items():
         figures = {}
         for name, splits in sets.items():
-            fused, kept = prepare(splits, "adats-fused"), prepare(splits, "adats")
+            fused = prepare(splits, "adats-fused")
+            kept = prepare(splits, "adats")
             shuffled = prepare(splits, "adats-fused", shuffle=True)
             (nll, coverage, recall), (kept_nll, _, _), (shuffled_nll, _, _) = (
                 np.mean([tracked(one, share, delay, seed)[:3] for seed in range(_SEEDS if share < 1 else 1)], axis=0)
@@ -156,7 +171,8 @@ def streams(sets: dict[str, dict[str, Arrays]]) -> None:
 def troubles(sets: dict[str, dict[str, Arrays]]) -> None:
     figures = {}
     for name, splits in sets.items():
-        stream, shuffled = prepare(splits, "adats-fused"), prepare(splits, "adats-fused", shuffle=True)
+        stream = prepare(splits, "adats-fused")
+        shuffled = prepare(splits, "adats-fused", shuffle=True)
         few = [tracked(stream, 0.01, 1, seed) for seed in range(_SEEDS)]
         lows, highs = np.array([[one["accuracy_interval"] for one in run.history] for run in few]).transpose(2, 0, 1)
         holds = (lows <= stream.accuracies) & (stream.accuracies <= highs)
@@ -197,7 +213,8 @@ def nannyml_accuracies(stream: Stream) -> np.ndarray:
 def accuracy(sets: dict[str, dict[str, Arrays]], peer: bool) -> None:
     figures = {}
     for name, splits in sets.items():
-        stream, runs = prepare(splits, "adats-fused"), []
+        stream = prepare(splits, "adats-fused")
+        runs = []
         truth = stream.accuracies
         for seed in range(_SEEDS):
             history = tracked(stream, 0.1, 1, seed).history
@@ -220,7 +237,8 @@ def unlabelled(sets: dict[str, dict[str, Arrays]]) -> None:
         ratios = []
         bare = {part: {role: rows[role] for role in rows if role != "features"} for part, rows in splits.items()}
         for stream in (prepare(bare, "auto"), prepare(splits, "adats"), prepare(splits, "adats-fused")):
-            batches, adapted = [inputs(take(stream.rows, rows)) for rows in stream.periods], stream.baseline.copy()
+            batches = [inputs(take(stream.rows, rows)) for rows in stream.periods]
+            adapted = stream.baseline.copy()
             for rows, batch in zip(stream.periods, batches, strict=True):
                 adapted[rows] = stream.frozen.adapt(**batch).predict_proba(**batch)
             ratios.append(stream.nll(adapted) / stream.frozen_nll)
@@ -238,11 +256,14 @@ def unlabelled(sets: dict[str, dict[str, Arrays]]) -> None:
 
 def period_costs() -> list[list[str]]:
     """A period is the last one's labels, for 10% of its rows, and then its own rows. The store is a file."""
-    data, rng = made_up_outputs(5000 + 2 * _PERIOD_ROWS, 64, 10), np.random.default_rng(0)
+    data = made_up_outputs(5000 + 2 * _PERIOD_ROWS, 64, 10)
+    rng = np.random.default_rng(0)
     calibrator = adats.fit(**take(data, slice(5000)), method="adats-fused")
-    times, rows = [], []
+    times = []
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
-        tracker, due = adats.Tracker(calibrator, path=folder), (np.arange(0), np.arange(0))
+        tracker = adats.Tracker(calibrator, path=folder)
+        due = (np.arange(0), np.arange(0))
         for period in range(1, max(_COST_PERIODS) + 1):
             now = take(data, 5000 + rng.choice(2 * _PERIOD_ROWS, _PERIOD_ROWS, replace=False))
             now["logits"][:, 0] += 3 * np.sin(period / 10)
@@ -253,7 +274,8 @@ def period_costs() -> list[list[str]]:
             due = ids[::10], now["labels"][::10]
             if period in _COST_PERIODS:
                 predicting = median_seconds(functools.partial(calibrator.predict_proba, **inputs(now)), _AROUND)
-                taken, size = np.median(times[-_AROUND:]), Path(folder, "tracker.sqlite").stat().st_size
+                taken = np.median(times[-_AROUND:])
+                size = Path(folder, "tracker.sqlite").stat().st_size
                 figures = f"{taken:.2f}", f"{taken / predicting:.1f}", f"{peak_gibibytes():.2f}", f"{size / 2**20:.0f}"
                 rows.append([str(period), *figures, f"{1000 * median_seconds(tracker.history, 3) / period:.1f}"])
     return rows

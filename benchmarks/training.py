@@ -62,7 +62,9 @@ class Job(NamedTuple):
     steps: int
 
     def parts(self) -> tuple[Backbone, ImageSet, TrainSettings]:
-        rng, count, shape = np.random.default_rng(0), self.steps * self.batch_size, (self.side, self.side, 3)
+        rng = np.random.default_rng(0)
+        count = self.steps * self.batch_size
+        shape = (self.side, self.side, 3)
         images = ImageSet.whole(rng.integers(256, size=(count, *shape), dtype=np.uint8), rng.integers(100, size=count))
         backbone = Backbone(ModelSettings(self.model, stem=self.stem), shape, 100)
         return backbone, images, TrainSettings(epochs=1, batch_size=self.batch_size)
@@ -71,7 +73,8 @@ class Job(NamedTuple):
 @functools.cache
 def _bare_steps(job: Job) -> Callable[[int], None]:
     """A function that takes a number of steps on one batch. It is compiled already."""
-    (backbone, images, train), mesh = job.parts(), cluster.mesh()
+    backbone, images, train = job.parts()
+    mesh = cluster.mesh()
     first = jax.jit(functools.partial(initial_state, backbone, train))(np.uint32(0))
     carried = cluster.replicate((jax.device_get(first), TrainMetrics.empty()), mesh)
     size = loop.steps_per_dispatch(RunSettings())
@@ -132,7 +135,8 @@ def main() -> None:
     for warm_up in (plain, channels_last):
         warm_up(2)
     if not flags.steps_only:
-        resident, streamed = RunSettings(), RunSettings(resident_megabytes=0)
+        resident = RunSettings()
+        streamed = RunSettings(resident_megabytes=0)
         contenders["whole loop, images on the device"] = lambda: loop_seconds(backbone, images, train, resident)
         contenders["whole loop, images streamed"] = lambda: loop_seconds(backbone, images, train, streamed)
         contenders["whole loop, images streamed"]()  # Its batches have other shapes, so its step compiles apart.

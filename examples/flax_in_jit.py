@@ -14,7 +14,8 @@ import adats_jax as adats
 
 class Classifier(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
-        self.hidden, self.output = nnx.Linear(64, 48, rngs=rngs), nnx.Linear(48, 10, rngs=rngs)
+        self.hidden = nnx.Linear(64, 48, rngs=rngs)
+        self.output = nnx.Linear(48, 10, rngs=rngs)
 
     def __call__(self, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
         features = nnx.relu(self.hidden(pixels))

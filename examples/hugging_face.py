@@ -50,10 +50,8 @@ def classify(model: Any, tokenizer: Any, texts: list[str]) -> dict[str, np.ndarr
 
 def main(folder: Path, reviews: str | None) -> None:
     texts, labels = read_reviews(reviews) if reviews else made_up_reviews()
-    model, tokenizer = (
-        AutoModelForSequenceClassification.from_pretrained(MODEL).eval(),
-        AutoTokenizer.from_pretrained(MODEL),
-    )
+    model = AutoModelForSequenceClassification.from_pretrained(MODEL).eval()
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     outputs = classify(model, tokenizer, texts) | {"labels": np.array(labels)}
     halves = np.array_split(np.random.default_rng(0).permutation(len(texts)), 2)
     calibration, test = ({name: array[rows] for name, array in outputs.items()} for rows in halves)

@@ -54,7 +54,8 @@ ACCURACY = 0.95
 def top_logprobs(prompts: list[str]) -> list[dict[str, float]]:
     """For each prompt, the five likeliest next tokens."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    model, rows = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), []
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    rows = []
     for start in range(0, len(prompts), 32):
         batch = tokenizer(prompts[start : start + 32], padding=True, return_tensors="pt")
         for values, tokens in zip(*model(**batch, logits_to_keep=1).logits[:, -1].log_softmax(-1).topk(5), strict=True):
@@ -83,7 +84,9 @@ def main(output: Path | None = None) -> dict[str, float]:
         handed_over = f"hand over; it is {' or '.join(options[short_lists[row]])}"
         print(f"{words[new][row]:>12}: {chosen[row] if is_answered[row] else handed_over}")
 
-    alone, answered, right = np.mean(own == truth[new]), is_answered.sum(), (chosen == truth[new])[is_answered].sum()
+    alone = np.mean(own == truth[new])
+    answered = is_answered.sum()
+    right = (chosen == truth[new])[is_answered].sum()
     print(f"Of {len(new)} new questions, the model alone gets {alone:.0%} right.")
     print(f"Asked to be right {ACCURACY:.0%} of the time, it answers {answered}, and {right} of those are right.")
     return {"alone": alone, "answered": answered, "right": right}

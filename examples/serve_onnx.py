@@ -10,7 +10,8 @@ import onnxruntime
 
 if __name__ == "__main__":
     model, outputs, destination = sys.argv[1:]
-    session, arrays = onnxruntime.InferenceSession(model), np.load(outputs)
+    session = onnxruntime.InferenceSession(model)
+    arrays = np.load(outputs)
     # Features are listed here only if the calibrator reads them.
     inputs = {node.name: arrays[node.name].astype(np.float32) for node in session.get_inputs()}
     probabilities, temperatures = session.run(None, inputs)

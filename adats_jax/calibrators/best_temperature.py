@@ -33,14 +33,18 @@ def _nll_derivatives(margin: AnyArray, inverse: AnyArray, logits: Logits, labels
 
 def _newton(outputs: ClassifierOutputs, margin: float, inverse: np.ndarray) -> np.ndarray:
     """Newton's method on margin / T, in which NLL is convex. It bisects when a step leaves the bracket."""
-    low, high = np.full_like(inverse, 1 / _SEARCH_FACTOR), np.full_like(inverse, _SEARCH_FACTOR)
+    low = np.full_like(inverse, 1 / _SEARCH_FACTOR)
+    high = np.full_like(inverse, _SEARCH_FACTOR)
     weights = outputs.row_weights.astype(np.float64)
     for _ in range(_MAX_STEPS):
         derivatives = Partial(_nll_derivatives, float32(margin), float32(inverse))
         slopes, curvatures = map_rows(derivatives, outputs.logits, outputs.labels)
-        slope, curvature = weights @ slopes, weights @ np.maximum(curvatures, 0) + 1e-30
-        low, high = np.where(slope < 0, inverse, low), np.where(slope > 0, inverse, high)
-        newton, previous = inverse - slope / curvature, inverse
+        slope = weights @ slopes
+        curvature = weights @ np.maximum(curvatures, 0) + 1e-30
+        low = np.where(slope < 0, inverse, low)
+        high = np.where(slope > 0, inverse, high)
+        newton = inverse - slope / curvature
+        previous = inverse
         inverse = np.where((newton >= low) & (newton <= high), newton, np.sqrt(low * high))
         if np.abs(newton / previous - 1).max() < _TOLERANCE or (high / low).max() < 1 + _TOLERANCE**2:
             break
@@ -51,7 +55,8 @@ def best_temperature(outputs: ClassifierOutputs) -> np.ndarray:
     """A scalar; in a multi-label task, one for each label."""
     margins = top_two_margins(outputs.logits, 256)
     margins = margins[(margins > 0) & (margins < MASKED_GAP)]
-    margin, inverse = float(np.median(margins)) if len(margins) else 1.0, np.full(outputs.labels.shape[1:], 2.0)
+    margin = float(np.median(margins)) if len(margins) else 1.0
+    inverse = np.full(outputs.labels.shape[1:], 2.0)
     if (stride := outputs.logits.size // (2 * SAMPLE_VALUES)) > 1:  # A start from a sample saves passes over all rows.
         inverse = _newton(outputs.take(slice(None, None, stride)), margin, inverse)
     temperature = float32(margin / _newton(outputs, margin, inverse))

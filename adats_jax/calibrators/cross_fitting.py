@@ -34,7 +34,8 @@ def scaler_results(scaler: Scaler, outputs: ClassifierOutputs) -> OutOfFold:
     compiled = scaler if on_host is None else on_host.without_function()
 
     def read(part: slice) -> tuple:
-        logits, own = outputs.logits[part], None if features is None else features[part]
+        logits = outputs.logits[part]
+        own = None if features is None else features[part]
         return logits, own, None if on_host is None else on_host.mapped(logits, own), outputs.labels[part]
 
     size = bulk_size(len(outputs), outputs.logits[0].size + (0 if features is None else features.shape[1]))

@@ -24,7 +24,8 @@ class Encoding:
     codes: Float[AnyArray, " flags"]
 
     def __call__(self, features: Features) -> Features:
-        xp, missing = namespace(features), features != features
+        xp = namespace(features)
+        missing = features != features
         numbers = xp.where(missing, self.fill, features) * self.is_number
         if not len(self.codes):
             return numbers

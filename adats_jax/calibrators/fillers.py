@@ -14,7 +14,8 @@ from adats_jax.runtime.records import AnyArray, float32, namespace
 _SEARCH_VALUES = 2**19  # A sample of this many logits is searched.
 _HIGHEST_FILLER = -99.0  # People fill with -99, -100, -1000 or -9999. No softmax in float32 can tell them from -inf.
 _HIGHEST_ROUND_FILLER = -999.0  # In half precision, real logits above this may be whole numbers too.
-_FILLED_ROWS, _NEAR_THE_FILLER = 0.01, 0.75
+_FILLED_ROWS = 0.01
+_NEAR_THE_FILLER = 0.75
 
 
 def without_filler(filler: AnyArray, logits: Logits) -> Logits:

@@ -23,7 +23,8 @@ _COMMON_POSITIVES = 0.75  # Past this share, the second of two named classes is 
 def _note_if_unmet(
     state: State, cautions: list[str], flags: Flags, name: str, target: Any, thresholds: np.ndarray, label: int
 ) -> None:
-    schema, is_unmet = state.schema, np.isinf(thresholds) | ((thresholds == 0) & (name == "recall"))
+    schema = state.schema
+    is_unmet = np.isinf(thresholds) | ((thresholds == 0) & (name == "recall"))
     start = f"the calibration rows cannot promise a {name} of {target} with {CONFIDENCE_LEVEL:.0%} confidence"
     if state.tracked is not None:
         start = f"the tracker's rows cannot promise a {name} of {target}"
@@ -42,7 +43,8 @@ def _note_if_unmet(
 
 def _note_if_common(state: State, cautions: list[str]) -> None:
     """A calibrator that remembers no positive class flags the second, which of fraud and ok is the common one."""
-    names, reference = state.schema.class_names, state.reference
+    names = state.schema.class_names
+    reference = state.reference
     if not names or reference is None or is_traced(reference.class_shares):
         return
     if (share := float(np.asarray(reference.class_shares)[1])) > _COMMON_POSITIVES:
@@ -58,7 +60,8 @@ def with_flags(state: State, cautions: list[str], model: Model, request: Request
         given = {"recall": state.tracked.recall}
     if len(given) != 1:
         raise InputError("to flag rows, give exactly one of precision, recall and share")
-    ((name, target),), flags = given.items(), state.require_flags()
+    ((name, target),) = given.items()
+    flags = state.require_flags()
     label = class_to_flag(request.positive, state.schema)
     check_target(state, cautions, name, target)
     if request.positive is None and state.schema.positive is None and not state.schema.multilabel:

@@ -24,7 +24,8 @@ class Floor:
     smooths: Float[AnyArray, ""]
 
     def __call__(self, logits: Logits) -> Logits:
-        xp, logs = namespace(logits), log_softmax(centre(logits))
+        xp = namespace(logits)
+        logs = log_softmax(centre(logits))
         larger = xp.maximum(logs, self.log_floor)
         smoothed = larger + xp.log1p(flushed_exp(xp.minimum(logs, self.log_floor) - larger))
         return xp.where(self.smooths > 0, smoothed, xp.where(logs == MASKED, self.log_floor, logs))

@@ -54,7 +54,8 @@ def fold_blocks(outputs: ClassifierOutputs, units: np.ndarray) -> Blocks:
     is_memorised = is_common(inputs) & (recurrences > 1)
     # Overlapping windows would chain into one block. So stop joining through the most widespread inputs until no block
     # is over a tenth of the rows. Each of those inputs becomes a block of its own.
-    most_recurrences, largest_block = recurrences.max(), max(len(units) / MIN_BLOCKS, np.bincount(units).max())
+    most_recurrences = recurrences.max()
+    largest_block = max(len(units) / MIN_BLOCKS, np.bincount(units).max())
     while True:
         is_link = ~is_memorised & (recurrences <= most_recurrences)
         joined = _joined_units(units, inputs, is_link)
@@ -85,7 +86,8 @@ def _is_sorted_by_score(outputs: ClassifierOutputs, rows: np.ndarray, strata: np
         _sort_keys(outputs.logits[side], outputs.labels[side])
         for side in (rows[order[earlier]], rows[order[later[earlier]]])
     )
-    rises, falls = (after > before).sum(axis=0), (after < before).sum(axis=0)
+    rises = (after > before).sum(axis=0)
+    falls = (after < before).sum(axis=0)
     is_steady = np.maximum(rises, falls) > _SORTED_SHARE * (rises + falls)
     return bool((is_steady & (rises + falls >= _MIN_PAIRS)).any())
 

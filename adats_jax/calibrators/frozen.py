@@ -43,7 +43,9 @@ class Frozen:
         if state.tracked is not None:
             summary = SummaryLeaves.of(dataclasses.replace(state.summary.read(), adaptation=""))
             state = dataclasses.replace(state, tracked=None, summary=summary)
-        self._state, self.calibrator, self.schema = state, Calibrator(state), state.schema
+        self._state = state
+        self.calibrator = Calibrator(state)
+        self.schema = state.schema
         self.class_shares = np.asarray(self.reference.class_shares)
         # A fit that is only one temperature still has the freedoms of the method that was asked for.
         method = METHODS.get(state.summary.method)

@@ -34,7 +34,8 @@ def _traced_logits(rows: UncheckedRows) -> jax.Array:
 
 
 def _warn_of_new_missing_values(state: State, rows: UncheckedRows) -> None:
-    encoding, schema = state.preprocessing.encoding, state.schema
+    encoding = state.preprocessing.encoding
+    schema = state.schema
     if encoding is None or rows.features is None or not (missing := np.isnan(rows.features).any(axis=0)).any():
         return
     missing[np.asarray(encoding.sources, int)] = False
@@ -84,7 +85,8 @@ class Predictor(NamedTuple):
     ) -> dict[str, np.ndarray]:
         """`logits` and `features` are how many a row has."""
         width = logits * self.model.softmaxes + (features or 0)
-        model, scaler = self.model, self.model.scaler
+        model = self.model
+        scaler = self.model.scaler
         if isinstance(scaler, LogitMap) and scaler.runs_on_host:
             model = model._replace(scaler=scaler.without_function())
             read = _with_mapped(read, model.preprocessing, scaler) if model.calibrates_for(self.wanted) else read
@@ -104,7 +106,8 @@ class Predictor(NamedTuple):
         """The answers, with the leading axes that the rows came with."""
         rows = dataclasses.replace(rows, features=self._features(rows.features))
         keys = None if key is None else jax.random.key_data(jax.random.split(key, rows.scores.shape[0]))
-        are_raw, answers = not rows.are_probabilities or self.model.reference is None, None
+        are_raw = not rows.are_probabilities or self.model.reference is None
+        answers = None
 
         def read(part: slice) -> tuple:
             return rows.logits(part), rows.device_features(part), None if keys is None else np.asarray(keys)[part]

@@ -25,7 +25,8 @@ _looked_up: "weakref.WeakKeyDictionary[State, dict[Any, tuple[Model, list[str]]]
 
 def _set_threshold(state: State, cautions: list[str], coverage: Any, per_class: bool) -> Any:
     """Without a `coverage`, it is the tracker's, or else 0.95."""
-    thresholds, tracked = state.require_thresholds("a target coverage"), state.tracked
+    thresholds = state.require_thresholds("a target coverage")
+    tracked = state.tracked
     if coverage is None:
         coverage = _UNTRACKED_COVERAGE if tracked is None else tracked.coverage
     check_target(state, cautions, "coverage", coverage)
@@ -66,7 +67,8 @@ def _accept_threshold(state: State, cautions: list[str], accuracy: Any) -> Any:
 
 
 def _look_up(state: State, cautions: list[str], wanted: tuple[str, ...], request: Request) -> Model:
-    model, fitted = state.model, state.thresholds if state.tracked is None else None
+    model = state.model
+    fitted = state.thresholds if state.tracked is None else None
     if "novelty" in wanted:
         model = model._replace(reference=state.require_any_reference("novelty"))
     if "prediction_set" in wanted:
@@ -85,11 +87,13 @@ def _look_up(state: State, cautions: list[str], wanted: tuple[str, ...], request
 
 def model_for(state: State, wanted: tuple[str, ...], request: Request) -> Model:
     """With all that the `wanted` answers need. A look-up takes half as long as predicting a row, so it is kept."""
-    kinds, cautions = tuple(map(type, request)), list[str]()
+    kinds = tuple(map(type, request))
+    cautions = list[str]()
     if is_traced(state.summary.counts) or not _PLAIN_TYPES.issuperset(kinds):
         model = _look_up(state, cautions, wanted, request)
     else:
-        kept, key = _looked_up.setdefault(state, {}), (wanted, request, kinds)
+        kept = _looked_up.setdefault(state, {})
+        key = (wanted, request, kinds)
         if (found := kept.get(key)) is None:
             found = _look_up(state, cautions, wanted, request), cautions
             if len(kept) < _MAX_KEPT and not is_traced(*jax.tree.leaves(found[0])):

@@ -22,7 +22,8 @@ from adats_jax.runtime.records import AnyArray
 
 # Tests of bias and the thresholds of `flag` read every class of every row. With many classes they take a sample of this
 # many probabilities, which NumPy sorts in about a second.
-_MAX_VALUES, _MIN_ROWS = 2**22, 64
+_MAX_VALUES = 2**22
+_MIN_ROWS = 64
 
 
 class OutOfFold(NamedTuple):

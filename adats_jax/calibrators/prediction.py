@@ -100,7 +100,8 @@ def answer(
     """
     is_runner_up = logits < logits.max(axis=-1, keepdims=True)
     logits, features = model.preprocessing(logits, None if features is None else features.astype(jnp.float32))
-    centred, answers = centre(logits), dict[str, AnyArray]()
+    centred = centre(logits)
+    answers = dict[str, AnyArray]()
 
     def calibrate(scaler: Scaler) -> tuple[Probabilities, PerRow]:
         base, temperature, correction = scaling_of(scaler, logits, features, keys, mapped)
@@ -109,7 +110,8 @@ def answer(
         scaled = scale(base, temperature, correction)
         probabilities = _softmax(scaled)
         if model.mixture is not None:
-            answers["frozen"], answers["covariates"] = probabilities, model.mixture.covariates(centred, features)
+            answers["frozen"] = probabilities
+            answers["covariates"] = model.mixture.covariates(centred, features)
             probabilities = model.mixture(probabilities, answers["covariates"], centred == MASKED)
             if model.keeps_class:  # It takes the temperature that comes nearest to the mixture.
                 temperature = temperature / matching_factor(scaled, probabilities)

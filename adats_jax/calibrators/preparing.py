@@ -73,11 +73,14 @@ class Prepared:
 
 def _sample(rows: CalibrationSet, rng: np.random.Generator) -> tuple[CalibrationSet, np.ndarray]:
     """At most `_SAMPLE_ROWS` rows, whose groups are the independent units; and the factors on their weights."""
-    units, weights, factors = independent_units(rows.clean), rows.clean.weights, np.ones(len(rows.clean), np.float32)
+    units = independent_units(rows.clean)
+    weights = rows.clean.weights
+    factors = np.ones(len(rows.clean), np.float32)
     if len(units) > _SAMPLE_ROWS:
         chosen, factors = sample_rows(rows.clean.labels, rows.clean.num_classes, _SAMPLE_ROWS, rng)
         chosen, factors = np.sort(chosen), factors[np.argsort(chosen)]
-        rows, units = rows.take(chosen), dense_codes(units[chosen])
+        rows = rows.take(chosen)
+        units = dense_codes(units[chosen])
         weights = rows.clean.row_weights * factors
     return dataclasses.replace(rows, clean=dataclasses.replace(rows.clean, groups=units, weights=weights)), factors
 

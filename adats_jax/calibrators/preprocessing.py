@@ -30,7 +30,8 @@ class Preprocessing:
 
 def preprocess(rows: CalibrationSet, has_impossible_labels: bool) -> tuple[Preprocessing, CalibrationSet]:
     """Learn the preprocessing, and apply it. Zeros get a floor, and so does -inf if some label has that logit."""
-    schema, features = rows.schema, rows.clean.features
+    schema = rows.schema
+    features = rows.clean.features
     floor = fit_floor(rows.clean, has_impossible_labels) if has_impossible_labels or schema.from_probabilities else None
     encoding = None if schema.feature_names is None or features is None else fit_encoding(features, schema)
 

@@ -13,7 +13,8 @@ from adats_jax.numerics.softmax import centre, log_softmax
 
 _FEW_EFFECTIVE_ROWS = 100  # Below this, 99% sets hold every class, and `accept` can promise little.
 _USEFUL_AUROC = 0.75  # Between what textbooks call poor and good. Rows that cannot rule this out raise no doubt.
-_RANKED_ROWS, _RANKED_CLASSES = 2**17, 64  # Enough for a hundred positives at a rate of 0.1%, and quick to sort.
+_RANKED_ROWS = 2**17  # Enough for a hundred positives at a rate of 0.1%, and quick to sort.
+_RANKED_CLASSES = 64
 _OUTLYING_GAP = 100  # Times the usual margin between logits. One such row weighs as much as hundreds of mistakes.
 
 
@@ -41,10 +42,12 @@ def _mean_auroc(sample: ClassifierOutputs) -> tuple[float, float]:
     from scipy.stats import rankdata
 
     _, scores, outcomes = class_outcomes(np.asarray(log_softmax(centre(sample.logits))), sample.known_labels)
-    total, precision = 0.0, 1e-9
+    total = 0.0
+    precision = 1e-9
     for column in np.argsort(-(outcomes > 0).sum(axis=0))[:_RANKED_CLASSES]:
         is_known = outcomes[:, column] >= 0
-        ranks, is_class = rankdata(scores[is_known, column]), outcomes[is_known, column] > 0
+        ranks = rankdata(scores[is_known, column])
+        is_class = outcomes[is_known, column] > 0
         if pairs := float(is_class.sum()) * float((~is_class).sum()):  # Mann and Whitney's test.
             own = 12 * pairs / (len(ranks) + 1)
             total += own * (ranks[is_class].mean() - (is_class.sum() + 1) / 2) / (~is_class).sum()
@@ -58,7 +61,8 @@ def _is_like_chance(outputs: ClassifierOutputs) -> bool:
         sample = _evenly_spaced(outputs, 2048)
         frequency = np.bincount(sample.labels, minlength=sample.num_classes) / len(sample)
         predicted = sample.logits.argmax(axis=1)
-        accuracy, chance = np.mean(predicted == sample.labels), frequency[predicted].mean()
+        accuracy = np.mean(predicted == sample.labels)
+        chance = frequency[predicted].mean()
         if accuracy > chance + 3 * np.sqrt(chance * (1 - chance) / len(sample)):
             return False
     # A classifier that always predicts the common class can still rank the rare one well.
@@ -100,7 +104,9 @@ def label_notes(rows: CalibrationSet, impossible: int, has_mistakes: bool, fille
 def independence_notes(sample: ClassifierOutputs) -> list[str]:
     """Notes on how repeated and grouped rows were counted. The groups of `sample` are its independent units."""
     assert sample.groups is not None
-    notes, inputs, size = [], input_codes(sample), effective_size(sample.row_weights, sample.groups)
+    notes = []
+    inputs = input_codes(sample)
+    size = effective_size(sample.row_weights, sample.groups)
     is_repeat = is_common(inputs) & ~is_common(sample.groups)
     if is_repeat.any() and not is_coarse(sample, inputs):
         notes.append(

@@ -119,7 +119,8 @@ def scaling_of(
     scaler: Scaler, logits: Logits, features: Features | None, keys: jax.Array | None, mapped: Logits | None = None
 ) -> tuple[Logits, PerRow, Logits | None]:
     """The arguments of `scale`, for either kind of model. `mapped` is given if the host has worked it out."""
-    centred, features = centre(logits), features if scaler.uses_features else None
+    centred = centre(logits)
+    features = features if scaler.uses_features else None
     if not isinstance(scaler, LogitMap):
         return centred, *scaler(centred, features, keys)  # type: ignore[arg-type]
     mapped = centre(jnp.where(centred == MASKED, MASKED, scaler.mapped(logits, features) if mapped is None else mapped))

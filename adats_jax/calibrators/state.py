@@ -46,7 +46,8 @@ class State:
 
     @property
     def model(self) -> Model:
-        scaler, adjustment = self.scaler, self.adjustment
+        scaler = self.scaler
+        adjustment = self.adjustment
         if adjustment is not None and (fallback := adjustment.temperature_without_features) is not None:
             scaler = (OneTemperature if adjustment.changes_class is None else FreeTemperature)(fallback)
         return Model(

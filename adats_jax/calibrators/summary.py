@@ -89,7 +89,8 @@ class SummaryLeaves:
         )
 
     def read(self) -> Summary:
-        (rows, changed, has_gain), (gain, low, high) = np.asarray(self.counts, int).tolist(), self.gain.tolist()
+        rows, changed, has_gain = np.asarray(self.counts, int).tolist()
+        gain, low, high = self.gain.tolist()
         adaptation, *notes = np.asarray(self.text, np.uint8).tobytes().decode().rstrip("\0").split("\0")
         return Summary(
             method=self.method,

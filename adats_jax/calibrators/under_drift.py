@@ -53,7 +53,8 @@ def _preprocessed(state: State, batch: Batch) -> Batch:
 
 def detect(state: State, batch: Batch, shares: Any) -> tuple[Reference, Batch, Detection]:
     """Also gives the reference on the host, and the preprocessed batch."""
-    reference, batch = jax.device_get(state.require_reference("monitoring")[0]), _preprocessed(state, batch)
+    reference = jax.device_get(state.require_reference("monitoring")[0])
+    batch = _preprocessed(state, batch)
     known = check_class_shares(shares, np.asarray(reference.class_shares, np.float64), state.schema.class_names)
     return reference, batch, detect_drift(reference, batch.sample, known)
 
@@ -77,7 +78,8 @@ def _unreached_shares(adapted: State, batch: Batch, found: Detection) -> str:
     if not (found.shares_are_known and adapted.model.keeps_class):
         return ""
     probabilities = _probabilities(dataclasses.replace(adapted, preprocessing=Preprocessing()), batch.sample)
-    means, shares = np.average(probabilities, axis=0, weights=found.weights), found.class_shares
+    means = np.average(probabilities, axis=0, weights=found.weights)
+    shares = found.class_shares
     errors = np.sqrt(np.maximum(means, shares) / found.weights.sum())
     is_off = np.abs(means - shares) > errors_by_chance(FALSE_ALARMS, len(means)) * errors
     if (sizes := gap_sizes(shares, means) * is_off).max() <= 1:
@@ -112,7 +114,8 @@ def _beside_adapting(state: State, reference: Reference, batch: Batch, found: De
 
 def _judge(state: State, reference: Reference, batch: Batch, found: Detection) -> Judgement:
     """The rows of `batch` are preprocessed. If they lack features that it needs, one temperature stands in for it."""
-    given, adjustment = dataclasses.replace(state, preprocessing=Preprocessing()), state.adjustment
+    given = dataclasses.replace(state, preprocessing=Preprocessing())
+    adjustment = state.adjustment
     if batch.sample.features is None and (state.scaler.uses_features or state.model.uses_features):
         given = dataclasses.replace(given, scaler=OneTemperature(reference.temperature), tracked=None)
     labelled = batch.labelled
@@ -131,8 +134,10 @@ def _judge(state: State, reference: Reference, batch: Batch, found: Detection) -
 
 def _monitor_labels(state: State, batch: Batch) -> Drift:
     """For a multi-label task, which cannot be adapted or tracked."""
-    reference, batch = jax.device_get(state.label_reference), _preprocessed(state, batch)
-    rows, is_contradicted = batch.labelled, False
+    reference = jax.device_get(state.label_reference)
+    batch = _preprocessed(state, batch)
+    rows = batch.labelled
+    is_contradicted = False
     if rows is not None:
         probabilities = reference.corrected(rows.logits)
         if rows.features is not None or not state.scaler.uses_features:
@@ -158,7 +163,8 @@ def adapt(state: State, batch: Batch, class_shares: Any) -> State:
     if state.tracked is not None:
         warn("adapt starts from the original fit, so the result has nothing of what the tracker learnt")
     reference, batch, found = detect(state, batch, class_shares)
-    adjustment, account = _adjustment(state, reference, batch, found), ""
+    adjustment = _adjustment(state, reference, batch, found)
+    account = ""
     adapted = dataclasses.replace(state, adjustment=adjustment, tracked=None)
     if adjustment is not None:
         labels = "no" if batch.labelled is None else f"{len(batch.labelled):,}"

@@ -134,7 +134,8 @@ def _scores(flags: Namespace, tell: Callable[[str], None]) -> tuple[dict[str, di
             return {UNCALIBRATED: evaluate_probabilities(**arrays, bins=flags.bins, **options)}, counts
         if calibrator is None:
             rows = check_calibration_set(**arrays, **options)
-            outputs, schema = rows.clean, rows.schema
+            outputs = rows.clean
+            schema = rows.schema
         else:
             outputs, schema = _with_positive(reader.labelled(arrays), internal.schema_of(calibrator), flags.positive)
         predictions = predict_all({} if calibrator is None else {calibrator.method: calibrator}, outputs)
@@ -195,7 +196,8 @@ def compare(flags: Namespace) -> None:
         print(json.dumps(summary | parts) if flags.json else comparison, flush=True)
 
     given = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)}
-    options, shares = Options(**given | {"costs": parse_costs(flags.costs)}), parse_class_shares(flags.class_shares)
+    options = Options(**given | {"costs": parse_costs(flags.costs)})
+    shares = parse_class_shares(flags.class_shares)
     run_comparison(
         make_reader(flags),
         flags.calibration,

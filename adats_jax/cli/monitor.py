@@ -34,7 +34,8 @@ def _read_batch(flags: Namespace, calibrator: Calibrator, path: str, labels: str
     roles = ["groups", "sample_weight", *["features"] * reads_features, *["labels"] * (labels is not None)]
     with naming(file.name):
         for rows, arrays in reader.stream(file, *roles):
-            indices, names = None, arrays["class_names"]
+            indices = None
+            names = arrays["class_names"]
             if labels is not None and rows.multilabel:
                 indices = label_matrix(arrays["labels"], (*rows.leading, rows.num_classes), names, flags.ignore_label)
             elif labels is not None:
@@ -55,7 +56,8 @@ def _as_json(name: str, found: Drift | TooFewRows) -> dict[str, Any]:
 def monitor(flags: Namespace) -> int:
     if flags.report:
         check_output(flags.report, [flags.calibrator, *flags.outputs])
-    calibrator, shares = load(flags.calibrator), parse_class_shares(flags.class_shares)
+    calibrator = load(flags.calibrator)
+    shares = parse_class_shares(flags.class_shares)
     series: list[tuple[str, Drift | TooFewRows]] = []
     for path in flags.outputs:
         try:
@@ -79,7 +81,8 @@ def monitor(flags: Namespace) -> int:
 
 def adapt(flags: Namespace) -> None:
     check_output(flags.output, [flags.calibrator, flags.outputs])
-    calibrator, shares = load(flags.calibrator), parse_class_shares(flags.class_shares)
+    calibrator = load(flags.calibrator)
+    shares = parse_class_shares(flags.class_shares)
     batch = _read_batch(flags, calibrator, flags.outputs, flags.labels)
     adapted = internal.adapt(calibrator, batch, shares)
     adapted.save(flags.output)

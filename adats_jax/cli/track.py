@@ -101,7 +101,8 @@ def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
 
 
 def _outcomes(flags: Namespace, ledger: Ledger, path: str, propensity: str | None = None) -> Iterator[Labels]:
-    classes, names = ledger.frozen.schema.num_classes, make_reader(flags, ledger.frozen.calibrator).class_names
+    classes = ledger.frozen.schema.num_classes
+    names = make_reader(flags, ledger.frozen.calibrator).class_names
     roles = Names(
         labels=flags.labels,
         missing_label=str(flags.ignore_label),
@@ -115,7 +116,8 @@ def _outcomes(flags: Namespace, ledger: Ledger, path: str, propensity: str | Non
     _logger.info("%s", file.account(held))
     done = 0
     for arrays in with_progress(file.pieces(held), f"Reading {file.name}"):
-        labels, count = arrays["labels"], len(arrays["ids"])
+        labels = arrays["labels"]
+        count = len(arrays["ids"])
         labels = numbers_from_text(labels, names) if is_text_array(labels) else labels
         indices = class_indices(labels, (count,), classes, names, flags.ignore_label, "the calibrator's scores")
         propensities = check_propensity(arrays.get("propensity"), indices >= 0, done)
@@ -167,7 +169,8 @@ def _take_steps(flags: Namespace, ledger: Ledger) -> Iterator[str]:
 
 def track(flags: Namespace) -> int:
     _check_flags(flags)
-    ledger, has_steps = _open(flags), False
+    ledger = _open(flags)
+    has_steps = False
     for done in _take_steps(flags, ledger):
         has_steps = True
         if flags.json:
@@ -176,7 +179,8 @@ def track(flags: Namespace) -> int:
             print(one_line(done), flush=True)
     if has_steps and not (flags.json or flags.report or flags.fail_on_drift):
         return 0
-    history, coverage = ledger.history(), ledger.settings.coverage
+    history = ledger.history()
+    coverage = ledger.settings.coverage
     if flags.json:
         print(json.dumps(history, default=str), flush=True)
     else:

@@ -36,7 +36,8 @@ def draw(sets: list[SetPredictions], calibrators: dict[str, Calibrator], options
 
 def write(comparison: Comparison, verdict: Verdict, drawn: Drawn, options: Options, config: dict[str, Any]) -> None:
     """The `costs` of `options` are checked."""
-    lead, plots = lead_plot(drawn.first_set, comparison.recommended, options.bins), drawn.plots
+    lead = lead_plot(drawn.first_set, comparison.recommended, options.bins)
+    plots = drawn.plots
     if drawn.first_set.is_binary:
         costs: Any = options.costs
         plots = [thresholds(drawn.first_set.as_single_label(), comparison.recommended, costs), *plots]

@@ -91,14 +91,16 @@ def run_comparison(
     except that `by` is for the rows that are scored first.
     """
     options.check([calibration, options.augmented, options.ood, *tests])
-    bins, seed = int(options.bins), int(options.seed)
+    bins = int(options.bins)
+    seed = int(options.seed)
     by = overrides.pop("by", None)
     rows = reader.calibration_set(
         calibration, options.augmented, **overrides, **({} if by is None or tests else {"by": by})
     )
     costs = _checked_costs(options.costs, rows.schema)
     options = dataclasses.replace(options, costs=costs)
-    variants, target = choose_methods(options.methods, rows), options.target_accuracy or default_target(rows.clean)
+    variants = choose_methods(options.methods, rows)
+    target = options.target_accuracy or default_target(rows.clean)
     held_out, unlabelled, given, unknown, cautions = read_tests(
         reader.knowing(rows.schema), tests, rows, options, variants, by
     )
@@ -138,7 +140,8 @@ def run_comparison(
     verdict = recommend(differences, changing_methods(calibrators, sets[0]), given, sets[0])
     recommended = verdict.recommended
     sentences = list(verdict.sentences)
-    segments, classes = _segments(sets[0], recommended, bins), _classes(sets[0], recommended)
+    segments = _segments(sets[0], recommended, bins)
+    classes = _classes(sets[0], recommended)
     sentences += [segments_verdict(segments)] if segments else []
     drift = {name: internal.monitor(fitted_on_all_rows(BASELINE_METHOD), batch) for name, batch in unlabelled.items()}
     sentences += [

@@ -33,10 +33,12 @@ def shared_rows(calibration: ClassifierOutputs, test: ClassifierOutputs) -> int:
         values = np.concatenate([part.reshape(len(outputs), -1) for part in parts], axis=1, dtype=np.float32)
         return row_hashes(values, 12 if values.shape[1] > 8 else 2)
 
-    known, tested = fingerprints(calibration), fingerprints(test)
+    known = fingerprints(calibration)
+    tested = fingerprints(test)
     if np.array_equal(np.sort(known), np.sort(tested)):
         return len(test)
-    matches, counts = int(np.isin(tested, known).sum()), np.unique(known, return_counts=True)[1]
+    matches = int(np.isin(tested, known).sum())
+    counts = np.unique(known, return_counts=True)[1]
     # A new row matches by chance as often as a calibration row matches another.
     chance = counts[counts > 1].sum() / len(known)
     noise = np.sqrt(chance * (1 - chance) * (1 / len(known) + 1 / len(tested)))
@@ -82,12 +84,11 @@ def _given(
 
 def _misplaced(given: Mapping[str, Prediction], outputs: ClassifierOutputs) -> list[str]:
     """A caution for predictions that are nearer to chance than to the classifier, as rows out of order would be."""
-    cautions, known = [], outputs.labels >= 0
+    cautions = []
+    known = outputs.labels >= 0
     labels = outputs.labels[known]
-    accuracy, chance = (
-        np.mean(outputs.logits.argmax(axis=-1)[known] == labels),
-        np.square(np.bincount(labels) / labels.size).sum(),
-    )
+    accuracy = np.mean(outputs.logits.argmax(axis=-1)[known] == labels)
+    chance = np.square(np.bincount(labels) / labels.size).sum()
     for name, prediction in given.items():
         theirs = np.mean(prediction.probabilities.argmax(axis=-1)[known] == labels)
         if theirs < min((accuracy + chance) / 2, accuracy - _LEAST_LOST_ACCURACY):

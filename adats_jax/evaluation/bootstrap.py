@@ -18,7 +18,8 @@ from adats_jax.runtime.compilation import default_settings
 
 _RESAMPLES = 1000  # They give a standard error to about 2%.
 _MAX_UNITS = 4096  # More units are merged at random into this many, which leaves the standard errors as they are.
-_LABEL_DRAWS, _MAX_DRAWN_LABELS = 200, 10**7  # For the ECE floor, which 200 draws give to about 2%.
+_LABEL_DRAWS = 200  # They give the ECE floor to about 2%.
+_MAX_DRAWN_LABELS = 10**7
 _ROUNDING = 1e-6  # Of a score in float32.
 _NEGLIGIBLE = 1e-4  # Rounding alone can make two copies of one method differ this little, in every resample.
 
@@ -64,7 +65,8 @@ def _resample(rows: RowScores, units: np.ndarray, draws: np.ndarray, bins: int, 
 
     weights = np.asarray(rows.weights, np.float64)
     total_weights = np.maximum(np.bincount(units, weights) @ draws, 1e-300)  # A draw may hold no labelled unit.
-    confidence, correct = np.asarray(rows.confidence, np.float64), np.asarray(rows.correct, np.float64)
+    confidence = np.asarray(rows.confidence, np.float64)
+    correct = np.asarray(rows.correct, np.float64)
     with default_settings():
         bin_of_row = np.asarray(_bin_index(padded(rows.confidence), bins))[: len(units)]
     gaps = mean_terms(confidence - correct, bin_of_row).T
@@ -113,11 +115,13 @@ def paired_differences(own: Sequence[Resampled], baseline: Sequence[Resampled]) 
     base = np.array([run.scores for run in baseline], np.float64)
     changes = np.array([run.scores for run in own]) - base  # (runs, scores, draws)
     changes[:, 0] /= np.maximum(base[:, 0].mean(axis=0), 1e-12)
-    value, reach = changes[..., 0].mean(axis=0), _reach(changes[..., 1:].mean(axis=0), baseline[0].errors_wide)
+    value = changes[..., 0].mean(axis=0)
+    reach = _reach(changes[..., 1:].mean(axis=0), baseline[0].errors_wide)
     if (runs := len(own)) > 1:
         of_seeds = stdtrit(runs - 1, 0.975) * changes[..., 0].std(axis=0, ddof=1) / np.sqrt(runs)
         reach = np.hypot(reach, of_seeds)
-    low, high = value - reach[0], value + reach[1]
+    low = value - reach[0]
+    high = value + reach[1]
     if np.abs(changes).max() > _ROUNDING:  # A method that equals the baseline has the same bias.
         low[1] -= mean_of(own).ece_bias
         high[1] += mean_of(baseline).ece_bias
@@ -139,7 +143,8 @@ def _mean_ece(confidence: jax.Array, outcomes: jax.Array, weights: jax.Array, bi
 
 def ece_if_calibrated(rows: RowScores, bins: int, seed: int) -> float:
     """The mean ECE of a model whose rows really are right with these probabilities, each on its own."""
-    (confidence, weights), rng = padded((rows.confidence, rows.weights)), np.random.default_rng(seed)
+    confidence, weights = padded((rows.confidence, rows.weights))
+    rng = np.random.default_rng(seed)
     draws = max(10, min(_LABEL_DRAWS, _MAX_DRAWN_LABELS // len(weights)))
     outcomes = np.stack([rng.random(len(weights), np.float32) < confidence for _ in range(draws)])
     with default_settings():

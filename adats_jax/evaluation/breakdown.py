@@ -27,7 +27,8 @@ _LENGTHS = (256, 1024, 4096, 16_384)  # Each is compiled once. Of more rows, a s
 _MAX_VALUES = 2**19  # Of the probabilities in that sample.
 _ADDED_ROWS = 4
 _FALSE_ALARMS = 0.05  # For all classes together.
-_ALWAYS_SHOWN, _MOST_SHOWN = 3, 10  # Classes past the first few are shown only if they are off beyond chance.
+_ALWAYS_SHOWN = 3  # Further classes are shown only if they are off beyond chance.
+_MOST_SHOWN = 10
 
 
 @functools.partial(jax.jit, static_argnames="bins")
@@ -44,7 +45,8 @@ def _draws(
         return {name: score.of_rows(own, bins) for name, score in SCORES.items() if not score.is_error}
 
     def noise(sign: jax.Array) -> dict[str, Any]:
-        flips, positive = sign.repeat(cells), rows.positive
+        flips = sign.repeat(cells)
+        positive = rows.positive
         own = rows._replace(correct=rows.confidence + flips * (rows.correct - rows.confidence))
         if positive is not None:
             flipped = positive.probability + flips * (positive.is_positive - positive.probability)
@@ -81,11 +83,14 @@ def score_intervals(
     """`scores` are those of these rows."""
     from scipy.special import stdtrit
 
-    rng, units = np.random.default_rng(0), dense_codes(units)
+    rng = np.random.default_rng(0)
+    units = dense_codes(units)
     most = max(length for length in _LENGTHS if length * probabilities[0].size <= _MAX_VALUES or length == _LENGTHS[0])
     rows = np.argsort(rng.permutation(units.max() + 1)[units], kind="stable")[: most - _ADDED_ROWS]
-    own_units, size = dense_codes(units[rows]), effective_size(weights[rows], units[rows])
-    (added, added_labels), count = _added_rows(probabilities[rows], rng), own_units.max() + 1
+    own_units = dense_codes(units[rows])
+    size = effective_size(weights[rows], units[rows])
+    added, added_labels = _added_rows(probabilities[rows], rng)
+    count = own_units.max() + 1
     own_units = np.r_[own_units, count + np.arange(_ADDED_ROWS)]
     arrays = (
         float32(np.r_[probabilities[rows], added]),
@@ -100,7 +105,8 @@ def score_intervals(
         draws = jax.device_get(_draws(*padded, factors.T, signs.T, bins))
 
     errors = errors_for_95_percent(weights[rows], units[rows]) * stdtrit(_DRAWS - 1, 0.975) / 1.96
-    intervals, shrinkage = {}, np.sqrt(min(1, size / effective_size(weights, units)))
+    intervals = {}
+    shrinkage = np.sqrt(min(1, size / effective_size(weights, units)))
     for name, value in scores.items():
         # A calibration error is a norm of gaps, so it is no further from the true one than the norm of their noise.
         reach = shrinkage * (errors * draws[name].std(ddof=1) + SCORES[name].is_error * draws[name].mean())
@@ -113,19 +119,16 @@ def score_intervals(
 def segment_scores(probabilities: np.ndarray, outputs: ClassifierOutputs, bins: int) -> dict[Any, dict[str, Any]]:
     """For each segment that has rows: its scores, an interval for each, and whether it is off beyond chance."""
     assert outputs.segments is not None
-    labels, weights, units, names = (
-        outputs.labels,
-        outputs.row_weights,
-        independent_units(outputs),
-        outputs.segment_names,
-    )
+    labels = outputs.labels
+    weights = outputs.row_weights
+    units = independent_units(outputs)
+    names = outputs.segment_names
     classes, said, outcomes = segment_outcomes(probabilities, labels, outputs.positive)
     totals = tally(said, outcomes, weights, units, outputs.segments, len(names))
-    judged, counts = (
-        judge_segments(classes, totals, outputs.class_names),
-        np.bincount(outputs.segments, minlength=len(names)),
-    )
-    members, segments = np.split(np.argsort(outputs.segments, kind="stable"), np.cumsum(counts)[:-1]), {}
+    judged = judge_segments(classes, totals, outputs.class_names)
+    counts = np.bincount(outputs.segments, minlength=len(names))
+    members = np.split(np.argsort(outputs.segments, kind="stable"), np.cumsum(counts)[:-1])
+    segments = {}
     for code in with_progress(np.flatnonzero(counts).tolist(), "Scoring the segments"):
         rows = members[code]
         own = probabilities[rows], labels[rows]
@@ -144,7 +147,8 @@ def segment_scores(probabilities: np.ndarray, outputs: ClassifierOutputs, bins: 
 
 def class_coverage(outputs: ClassifierOutputs, decisions: Decisions) -> list[dict[str, Any]]:
     """How often the sets hold each class, and how often they would with `per_class`. The least covered come first."""
-    labels, weights = outputs.labels, outputs.row_weights
+    labels = outputs.labels
+    weights = outputs.row_weights
     counts = np.bincount(labels)
     totals = np.bincount(labels, weights).clip(1e-30)
     coverage = np.bincount(labels, weights * decisions.covered) / totals
@@ -165,12 +169,15 @@ def worst_classes(
     probabilities: np.ndarray, bias: Bias, outputs: ClassifierOutputs, units: np.ndarray
 ) -> list[dict[str, Any]]:
     """By the larger of two tests: of a class's count, and of the accuracy of the rows that it is predicted for."""
-    classes, weights = bias.classes, outputs.row_weights
+    classes = bias.classes
+    weights = outputs.row_weights
     if outputs.multilabel:
-        yes, labels = probabilities[:, classes, 1], outputs.labels[:, classes]
+        yes = probabilities[:, classes, 1]
+        labels = outputs.labels[:, classes]
         when_predicted = tally(yes, np.where(yes > 0.5, labels, -1), weights, units)
     else:
-        predicted, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1, keepdims=True)
+        predicted = probabilities.argmax(axis=1)
+        confidence = probabilities.max(axis=1, keepdims=True)
         by_class = tally(
             confidence, (predicted == outputs.labels)[:, None], weights, units, predicted, outputs.num_classes
         )

@@ -22,7 +22,8 @@ from adats_jax.runtime.chunks import padded
 from adats_jax.runtime.compilation import default_settings
 from adats_jax.runtime.records import float64
 
-_EVENTS_IN_A_BIN, _MIN_BINS = 8, 4  # With fewer than eight events, a bin's interval spans over a factor of four.
+_EVENTS_IN_A_BIN = 8  # With fewer, a bin's interval spans over a factor of four.
+_MIN_BINS = 4
 _threshold_curve = jax.jit(threshold_curve)
 
 
@@ -68,13 +69,15 @@ def row_curves(rows: RowScores, units: np.ndarray, bins: int) -> Curves:
     for used in np.unique(index):
         sizes[used] = effective_size(rows.weights[index == used], units[index == used])
     band = chance_band(filled.confidence, sizes)
-    count, kept_share = np.bincount(index, minlength=bins), np.cumsum(weights) / weights.sum()
+    count = np.bincount(index, minlength=bins)
+    kept_share = np.cumsum(weights) / weights.sum()
     return Curves(count, filled.confidence, filled.accuracy, band, float(ece), contributions, kept_share, kept_accuracy)
 
 
 def confused_pairs(outputs: ClassifierOutputs) -> list[tuple[int, int]]:
     """Pairs of classes that both have rows, from the most confused to the least."""
-    labels, predicted = outputs.labels, outputs.logits.argmax(axis=1)
+    labels = outputs.labels
+    predicted = outputs.logits.argmax(axis=1)
     present = np.unique(labels).tolist()
     wrong = (labels != predicted) & np.isin(predicted, present)
     counts = collections.Counter(map(tuple, np.sort([labels[wrong], predicted[wrong]], axis=0).T.tolist()))
@@ -118,11 +121,9 @@ class RateCurve(NamedTuple):
 
 def rate_curve(rows: RowScores, units: np.ndarray, bins: int) -> RateCurve:
     """Bins hold equal sums of sqrt(p (1 - p)). Bins of equal count would put all the likely rows in the last."""
-    probability, is_positive, weights = (
-        float64(rows.positive.probability),
-        rows.positive.is_positive,
-        float64(rows.weights),
-    )
+    probability = float64(rows.positive.probability)
+    is_positive = rows.positive.is_positive
+    weights = float64(rows.weights)
     events = min(is_positive.sum(), (~is_positive).sum())
     bins = min(bins, max(_MIN_BINS, events // _EVENTS_IN_A_BIN))
     mass = weights * (np.sqrt(probability * (1 - probability).clip(0)) + 1e-4)
@@ -132,7 +133,8 @@ def rate_curve(rows: RowScores, units: np.ndarray, bins: int) -> RateCurve:
         np.bincount(index, weights * values) / np.bincount(index, weights) for values in (probability, is_positive)
     )
     sizes = np.array([effective_size(weights[index == one], units[index == one]) for one in range(len(said))])
-    hits, misses = sizes * rate + 1e-9, sizes * (1 - rate) + 1e-9
+    hits = sizes * rate + 1e-9
+    misses = sizes * (1 - rate) + 1e-9
     interval = np.stack([betaincinv(hits, misses + 1, 0.025), betaincinv(hits + 1, misses, 0.975)])
     return RateCurve(said, rate, interval, float(weights @ is_positive / max(weights @ probability, 1e-30)))
 

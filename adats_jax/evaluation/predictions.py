@@ -93,7 +93,8 @@ class SetPredictions:
         if not self.outputs.multilabel:
             return self
         cells = dataclasses.replace(self.outputs.as_cells(), groups=self.units, class_names=("no", "yes"))
-        known, each = self.outputs.labels >= 0, self.predictions.items()
+        known = self.outputs.labels >= 0
+        each = self.predictions.items()
         return SetPredictions(self.name, cells, {name: Prediction(one[0][known], one[1][known]) for name, one in each})
 
 
@@ -159,10 +160,12 @@ def _summarised(
 
 def at_face_value(predicted: SetPredictions, more: Mapping[str, Prediction], target: float) -> SetPredictions:
     """With predictions that have no calibration rows behind them, so that their decisions trust their probabilities."""
-    decisions, outputs = dict(predicted.decisions), predicted.outputs
+    decisions = dict(predicted.decisions)
+    outputs = predicted.outputs
     for name, (probabilities, _) in () if outputs.multilabel else more.items():
         confidence = probabilities.max(axis=1)
-        threshold, sets = face_value_threshold(confidence, target), _face_value_sets(probabilities)
+        threshold = face_value_threshold(confidence, target)
+        sets = _face_value_sets(probabilities)
         decisions[name] = _summarised(outputs.labels, threshold, confidence >= threshold, sets, sets)
     decided_by = {name: predicted.decided_by.get(name, name) for name in decisions}
     return SetPredictions(predicted.name, outputs, {**predicted.predictions, **more}, decisions, decided_by)
@@ -190,7 +193,8 @@ def predict_and_decide(
     if outputs.multilabel:
         return SetPredictions(name, outputs, predict_all(calibrators, outputs))
     plain = at_face_value(SetPredictions(name, outputs, {}), predict_all({}, outputs), target)
-    predictions, decisions = plain.predictions, plain.decisions
+    predictions = plain.predictions
+    decisions = plain.decisions
     for method, calibrator in calibrators.items():
         answers, threshold = predict_with_decisions(calibrator, outputs, target)
         predictions[method] = Prediction(answers["probabilities"], answers["temperature"])

@@ -57,9 +57,11 @@ def comparison_rows(
     seed: int,
     costs: np.ndarray | None = None,
 ) -> list[dict[str, Any]]:
-    table, outputs = [], predicted.outputs
+    table = []
+    outputs = predicted.outputs
     for method, prediction in predicted.predictions.items():
-        rows, changes = predicted.row_scores[method], differences[method]._asdict()
+        rows = predicted.row_scores[method]
+        changes = differences[method]._asdict()
         near_90 = np.abs(rows.confidence - 0.9) <= 0.05
         table.append(
             {

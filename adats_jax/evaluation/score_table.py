@@ -123,9 +123,11 @@ def score_chunk(
     probabilities: jax.Array, labels: jax.Array, weights: jax.Array, bins: int, positive: int = 1
 ) -> tuple[RowScores, jax.Array]:
     """A multi-label chunk is (rows, labels, 2). Each of its cells is scored as a row of a binary task."""
-    is_multilabel, classes = labels.ndim == 2, probabilities.shape[-1]
+    is_multilabel = labels.ndim == 2
+    classes = probabilities.shape[-1]
     gap_sums = class_gap_sums(*class_columns(probabilities, labels)[:2], weights, bins)
-    cells, cell_labels = probabilities.reshape(-1, classes), labels.ravel()
+    cells = probabilities.reshape(-1, classes)
+    cell_labels = labels.ravel()
     scores = RowScores(
         *top_label(cells, cell_labels),
         weights=weights.repeat(labels.size // len(labels)) * (cell_labels >= 0),
@@ -142,7 +144,8 @@ def _totals(rows: RowScores, bins: int, names: tuple[str, ...]) -> dict[str, jax
     return {name: SCORES[name].of_rows(rows, bins) for name in names}
 
 
-_log_evidence, _mean_class_error = jax.jit(log_evidence), jax.jit(mean_class_error)
+_log_evidence = jax.jit(log_evidence)
+_mean_class_error = jax.jit(mean_class_error)
 
 
 def _weights_or_counts(weights: np.ndarray | None, rows: int) -> np.ndarray:
@@ -153,8 +156,10 @@ def score_rows(
     read: Callable[[slice], np.ndarray], labels: np.ndarray, weights: np.ndarray | None, bins: int, positive: int = 1
 ) -> tuple[RowScores, float]:
     """Each row's numbers on the host, and the class-wise ECE. `read` gives the probabilities of a slice of rows."""
-    bins, weights = check_whole_number(bins, "bins", 1, MAX_BINS), _weights_or_counts(weights, len(labels))
-    first, gap_sums = read(slice(0, 1)), np.zeros(())
+    bins = check_whole_number(bins, "bins", 1, MAX_BINS)
+    weights = _weights_or_counts(weights, len(labels))
+    first = read(slice(0, 1))
+    gap_sums = np.zeros(())
 
     def chunk(part: slice) -> tuple:
         return read(part), labels[part].astype(np.int32, copy=False), weights[part]

@@ -53,7 +53,8 @@ def cross_validate(
         raise InputError(
             f"cross-validation needs at least {MIN_BLOCKS} independent rows or groups, and there are {blocks.max() + 1}"
         )
-    folds, parts = assign_folds(rows.clean, blocks, FOLDS, np.random.default_rng(seed)), []
+    folds = assign_folds(rows.clean, blocks, FOLDS, np.random.default_rng(seed))
+    parts = []
     for fold in range(FOLDS):
         _logger.info("Fold %d of %d.", fold + 1, FOLDS)
         with warnings.catch_warnings(action="ignore" if fold else None, category=CalibrationWarning):  # Once is enough.
@@ -69,6 +70,7 @@ def cross_validate(
             for method, first in by_fold[0].items()
         }
 
-    predictions, decisions = joined([part.predictions for part in parts]), joined([part.decisions for part in parts])
+    predictions = joined([part.predictions for part in parts])
+    decisions = joined([part.decisions for part in parts])
     name = f"{name} under cross-validation"
     return SetPredictions(name, rows.clean, predictions, decisions, parts[-1].decided_by), calibrators

@@ -57,7 +57,8 @@ def _less_biased(chosen: str, results: Mapping[str, Differences], biases: Mappin
 
     if (worst := biases[chosen].worst) is None:
         return None
-    label, half = biases[chosen].classes[worst], biases[chosen].gaps[worst] / 2
+    label = biases[chosen].classes[worst]
+    half = biases[chosen].gaps[worst] / 2
 
     def mends(bias: Bias) -> bool:
         others = [] if bias.worst is None else [bias.gaps[bias.worst]]
@@ -73,7 +74,8 @@ def _with_bias(
     chosen: str, results: Mapping[str, Differences], changing: Collection[str], predicted: SetPredictions, name: str
 ) -> tuple[str, list[str]]:
     """The method to use in place of a biased one, and why. If there is none, the sentences only warn."""
-    biases, class_names = predicted.biases, predicted.outputs.class_names
+    biases = predicted.biases
+    class_names = predicted.outputs.class_names
     if biases[chosen].worst is None:
         return chosen, []
     finding = f"{_subject(chosen)} {biases[chosen].finding(class_names)}"
@@ -109,26 +111,28 @@ def recommend(
     (name, first), *others = results.items()
     candidates = [method for method in first if method not in (UNCALIBRATED, BASELINE_METHOD, *given)]
     keeping = [method for method in candidates if method not in changing]
-    chosen, changer = _best(keeping, first), _best([method for method in candidates if method in changing], first)
+    chosen = _best(keeping, first)
+    changer = _best([method for method in candidates if method in changing], first)
     uncalibrated = first[UNCALIBRATED].nll
     if chosen is not None and first[chosen].nll.value < uncalibrated.value:
         sentences = [f"Use {chosen}: on {name} its NLL is {_by(first[chosen].nll)} below that of one temperature"]
         sentences[0] += f"{_side_effects(first[chosen])}."
     elif chosen is not None or uncalibrated.is_lower:
-        chosen, sentences = (
-            UNCALIBRATED,
-            [f"Leave the classifier as it is: on {name} no method clearly improves on it."],
-        )
+        chosen = UNCALIBRATED
+        sentences = [f"Leave the classifier as it is: on {name} no method clearly improves on it."]
     else:
         reason = "the methods that keep the predicted class are no better than one temperature, beyond noise"
-        chosen, sentences = BASELINE_METHOD, [f"Use temperature: on {name} {reason}."]
-    better, about_bias = chosen, list[str]()
+        chosen = BASELINE_METHOD
+        sentences = [f"Use temperature: on {name} {reason}."]
+    better = chosen
+    about_bias = list[str]()
     if predicted is not None:
         own = {method: change for method, change in first.items() if method not in given}
         better, about_bias = _with_bias(chosen, own, changing, predicted, name)
     runner_up = None
     if better != chosen:
-        chosen, sentences = better, []
+        chosen = better
+        sentences = []
     elif changer is not None and _cost(first[changer]) < _cost(first[chosen]) - _CLOSE:
         runner_up = changer
         saving = f"saves {_by(first[changer].nll)} of one temperature's NLL{_side_effects(first[changer])}"

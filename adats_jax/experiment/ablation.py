@@ -48,9 +48,11 @@ def _parse(sweeps: Sequence[str]) -> dict[str, list[str]]:
 
 def expand(config: ConfigDict, sweeps: Sequence[str]) -> list[Variant]:
     """Every combination of the values. All are checked before any work."""
-    axes, variants = _parse(sweeps), []
+    axes = _parse(sweeps)
+    variants = []
     for combination in itertools.product(*axes.values()):
-        values, changed = dict(zip(axes, combination, strict=True)), copy.deepcopy(config)
+        values = dict(zip(axes, combination, strict=True))
+        changed = copy.deepcopy(config)
         for key, value in values.items():
             override(changed, key, value)
         variants.append(Variant(values, to_settings(changed)))
@@ -60,7 +62,8 @@ def expand(config: ConfigDict, sweeps: Sequence[str]) -> list[Variant]:
 
 
 def _write_report(folder: epath.Path, settings: list[Setting]) -> None:
-    table, plot = sweep_table(settings), sweep_plot(settings)
+    table = sweep_table(settings)
+    plot = sweep_plot(settings)
     for suffix, render in FORMATS.items():
         remote.write_file(folder / f"table{suffix}", render(table).encode())
     for kind in ("png", "pdf"):
@@ -71,7 +74,8 @@ def _write_report(folder: epath.Path, settings: list[Setting]) -> None:
 
 def run_sweep(variants: list[Variant], workdir: epath.Path, wanted: Collection[str]) -> None:
     folder = workdir / "sweeps" / "+".join(variants[0].values)
-    settings, runs = [], []
+    settings = []
+    runs = []
     with hold_workdir(workdir):
         for values, variant in variants:
             _logger.info("With %s:", ", ".join(f"{key}={value}" for key, value in values.items()))

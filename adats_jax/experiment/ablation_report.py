@@ -56,7 +56,8 @@ def _title(settings: Sequence[Setting]) -> str:
 
 def sweep_table(settings: Sequence[Setting]) -> Table:
     """A method that the keys leave alone has one line."""
-    keys, results = list(settings[0].values), _results(settings)
+    keys = list(settings[0].values)
+    results = _results(settings)
     has_corruptions = any(result.of("corrupted") for result in results)
     body: list[list[Cell]] = []
     for same in grouped(results, lambda result: (result.backbone, result.method)).values():

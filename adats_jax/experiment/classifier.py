@@ -101,7 +101,8 @@ class ImageClassifier:
             if not isinstance(file, Image.Image | str | os.PathLike):
                 raise InputError(f"an image is a file's path or a PIL image, and not {type(file).__name__}")
         reader = ImageReader(lambda: self.value_ranges)
-        logits, features = [], []
+        logits = []
+        features = []
         for part in row_slices(len(files), _BATCH):
             pixels = np.stack([reader.read(file, self.backbone.image_shape) for file in files[part]])
             batch_logits, batch_features = _forward(self.backbone, self.variables, pad_rows(pixels, _BATCH))
@@ -118,7 +119,8 @@ def read_classifier(folder: Path) -> ImageClassifier:
     try:
         config = json.loads((folder / TIMM_CONFIG).read_bytes())
         check_version(config["adats"]["version"], VERSION, folder)
-        class_names, shape = tuple(config["label_names"]), tuple(config["adats"]["image_shape"])
+        class_names = tuple(config["label_names"])
+        shape = tuple(config["adats"]["image_shape"])
         stored_ranges = config["adats"].get("value_ranges", _RANGES_IF_UNSTATED)
         value_ranges = {kind: ValueRange(*ends) for kind, ends in stored_ranges.items()}
     except (OSError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:

@@ -53,7 +53,9 @@ def override(config: ConfigDict, dotted: str, value: Any) -> None:
     for part in (*groups, key):
         if not isinstance(config, ConfigDict) or part not in config:
             raise _unknown_key(prefix, part, config if isinstance(config, ConfigDict) else ())
-        holder, config, prefix = config, config[part], f"{prefix}.{part}"
+        holder = config
+        config = config[part]
+        prefix = f"{prefix}.{part}"
     with holder.ignore_type():
         holder[key] = value
 

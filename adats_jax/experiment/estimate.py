@@ -19,7 +19,9 @@ _logger = logging.getLogger(__name__)
 
 def matmul_peak(size: int = 1024, repeats: int = 20, dtype: str = "float32") -> float:
     """The best FLOP/s of a square matrix product on one device."""
-    matrix, multiply, best = jnp.ones((size, size), dtype), jax.jit(jnp.matmul), float("inf")
+    matrix = jnp.ones((size, size), dtype)
+    multiply = jax.jit(jnp.matmul)
+    best = float("inf")
     for _ in range(repeats + 1):
         start = time.perf_counter()
         multiply(matrix, matrix).block_until_ready()

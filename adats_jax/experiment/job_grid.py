@@ -98,7 +98,9 @@ def list_jobs(jobs: list[Job], workdir: epath.Path) -> str:
 
 def gather(jobs: list[Job], workdir: epath.Path) -> None:
     """Report on the finished jobs, with an ensemble of each group's seeds. Needs no images."""
-    plans, scored, missing = [], [], []
+    plans = []
+    scored = []
+    missing = []
     with hold_workdir(workdir):
         for group, grouped in itertools.groupby(jobs, lambda job: job.group):
             found = {job.name: finished_plan(job, workdir) for job in grouped}
@@ -126,7 +128,8 @@ def gather(jobs: list[Job], workdir: epath.Path) -> None:
         if missing:
             _logger.warning("Missing: %s", ", ".join(missing))
         if cluster.is_leader():
-            rows, code = [one.row for one in scored], describe_code(jobs[0].settings)
+            rows = [one.row for one in scored]
+            code = describe_code(jobs[0].settings)
             write_results(workdir, rows, code=code, jobs=[job.name for job in jobs], missing=missing)
             write_experiment_report(workdir, plans, scored, missing)
         cluster.barrier("gathered")

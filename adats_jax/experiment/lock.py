@@ -26,7 +26,8 @@ def _in_use(workdir: epath.Path) -> InputError:
 @contextlib.contextmanager
 def _file_lock(workdir: epath.Path) -> Iterator[None]:
     """The operating system releases this when its process dies."""
-    is_new, path = not workdir.exists(), workdir / ".lock"
+    is_new = not workdir.exists()
+    path = workdir / ".lock"
     workdir.mkdir(parents=True, exist_ok=True)
     try:
         held = filelock.FileLock(os.fspath(path)).acquire(blocking=False)
@@ -47,8 +48,10 @@ def _lease(workdir: epath.Path) -> Iterator[None]:
     Each write names the generation that it replaces, so of two runs only one can succeed.
     No clocks are compared, since hosts may disagree about the time.
     """
-    store, path = remote.bucket_client(), os.fspath(workdir / ".lease")
-    holder, released = uuid.uuid4().hex.encode(), threading.Event()
+    store = remote.bucket_client()
+    path = os.fspath(workdir / ".lease")
+    holder = uuid.uuid4().hex.encode()
+    released = threading.Event()
 
     def generation() -> int:
         return int(store.info(path)["generation"]) if remote.exists(workdir / ".lease") else 0

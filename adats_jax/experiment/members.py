@@ -60,7 +60,8 @@ def _name_without_code(settings: Settings, network: NetworkSpec, seed: int, prec
 
 def _stored_members(new: Member, old_names: Sequence[str], code: Code, precision: str) -> dict[str, Member]:
     """The folders that differ from `new` at most in the code that trained them, by the digest of that code."""
-    name, stored = old_names[0], {}
+    name = old_names[0]
+    stored = {}
     for folder in remote.children(new.folder.parent):
         if folder.name in old_names:
             adopted = _adopt(folder, code)
@@ -78,7 +79,9 @@ def _stored_members(new: Member, old_names: Sequence[str], code: Code, precision
 
 
 def _plan_member(workdir: epath.Path, settings: Settings, network: NetworkSpec, seed: int) -> Member:
-    model, code, precision = settings.model, current_code(settings.model), resolved_precision(settings.model)
+    model = settings.model
+    code = current_code(settings.model)
+    precision = resolved_precision(settings.model)
     # Release 0.1.0 named a folder by the precision "auto" itself.
     name, oldest_name = (_name_without_code(settings, network, seed, one) for one in (precision, model.precision))
     trained_by = "" if model.weights else code.train

@@ -32,11 +32,14 @@ class NetworkSources:
 
 
 def find_networks(settings: Settings) -> NetworkSources:
-    model, data = settings.model, settings.data
-    files, preprocessing = {}, ExpectedImages(0, data.mean, data.std)
+    model = settings.model
+    data = settings.data
+    files = {}
+    preprocessing = ExpectedImages(0, data.mean, data.std)
     if model.initial_weights:
         initial = find_initial_weights(model.initial_weights, data)
-        files, preprocessing = {initial.path: initial.architecture}, initial.preprocessing
+        files = {initial.path: initial.architecture}
+        preprocessing = initial.preprocessing
     elif model.weights:
         files = {path: read_architecture(path) for path in weights_files(model.weights)}
     elif model.architecture is None:
@@ -53,7 +56,8 @@ class Networks:
     """Making this checks each network against the dataset. The dictionaries are by label."""
 
     def __init__(self, settings: Settings, splits: Splits, sources: NetworkSources) -> None:
-        model, files = settings.model, sources.files
+        model = settings.model
+        files = sources.files
         self._is_fine_tuned = bool(model.initial_weights)
         # Files that share an architecture are told apart by their names.
         by_name = len({one.label for one in files.values()}) < len(files)

@@ -48,7 +48,8 @@ def mean_cell(score: str, rows: list[Row]) -> Cell:
 
 def _paper_cell(score: str, rows: list[Row], recipes: Collection[tuple[str, str, str]]) -> Cell:
     row = rows[0]
-    dataset, training = row["dataset"].split("/")[0], row["loss"]
+    dataset = row["dataset"].split("/")[0]
+    training = row["loss"]
     if (row["trained_on"], row["backbone"], row["loss"]) not in recipes:
         return None
     if row["role"] == "corrupted" and len({other["dataset"] for other in rows}) < len(CIFAR_C) * len(SEVERITIES):
@@ -118,7 +119,8 @@ def _breakdown(rows: list[Row], key: str, over: str) -> Table:
 def experiment_tables(rows: list[Row], recipes: Collection[tuple[str, str, str]] = ()) -> list[Table]:
     """`recipes` names the (dataset, backbone, loss) of the runs that follow the paper's recipe."""
     roles = grouped(rows, lambda row: row["role"])
-    test, corrupted = roles["test"], roles["corrupted"]
+    test = roles["test"]
+    corrupted = roles["corrupted"]
     lower = "Lower is better for every score but accuracy."
     shift = f"Each score is the mean of the scores of the separate sets; rows are not pooled. {lower}"
     if any(row["corruption"] not in CIFAR_C for row in corrupted):

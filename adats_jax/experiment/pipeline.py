@@ -67,7 +67,8 @@ def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str])
 def _export(run: Run, variables: Variables, recommended: str) -> None:
     """The first seed's network, with the method of the verdict. Failing that, it has one temperature."""
     stored = {method.label: method for method in run.plan.methods if method.is_stored}
-    method, folder = stored.get(recommended, stored[BASELINE_METHOD]), run.plan.workdir / _CLASSIFIER
+    method = stored.get(recommended, stored[BASELINE_METHOD])
+    folder = run.plan.workdir / _CLASSIFIER
     calibrator = run.plan.members[0].calibrator(method)
     splits = run.inputs.splits
     value_ranges = splits.source.value_ranges()

@@ -188,13 +188,15 @@ class Plan:
 
     def ensemble(self) -> Ensemble | None:
         """Its folder follows its members' weights, so retraining one of them makes a new ensemble."""
-        members, is_pretrained = self.members, self.settings.model.weights
+        members = self.members
+        is_pretrained = self.settings.model.weights
         if is_pretrained:  # Seeds share their weights.
             members = tuple(member for member in members if member.seed == members[0].seed)
         if len(members) < 2 or not self.settings.evaluate.ensemble:
             return None
         if is_pretrained:
-            label, key = f"all {len(members)}", fingerprint([member.folder.name for member in members])
+            label = f"all {len(members)}"
+            key = fingerprint([member.folder.name for member in members])
         else:
             for member in members:
                 if not member.is_trained():

@@ -93,7 +93,9 @@ PAPER_FIGURES = (
 
 def follows_recipe(settings: Settings, rows: int) -> bool:
     """Whether a run is the paper's. `rows` counts those it trained and calibrated on."""
-    known, data, model = PAPER_DATASETS.get(settings.data.name), settings.data, settings.model
+    known = PAPER_DATASETS.get(settings.data.name)
+    data = settings.data
+    model = settings.model
     if known is None or model.weights or model.initial_weights or model.input_size:
         return False
     if model.stem != "cifar" or model.architecture is None:

@@ -78,8 +78,10 @@ def _whole_split_errors(plans: list[Plan]) -> list[Table]:
 
 
 def _model_verdict(plan: Plan, scored: list[Scored]) -> Verdict:
-    (test,), first = plan.with_role("test"), plan.members[0]
-    calibrators, outputs = load_calibrators(plan, first), first.outputs(test)
+    (test,) = plan.with_role("test")
+    first = plan.members[0]
+    calibrators = load_calibrators(plan, first)
+    outputs = first.outputs(test)
     predicted = SetPredictions(test.name, outputs, predict_all(calibrators, outputs))
     results = {f"the {test.name} test set": differences_by_method(_of_model(plan, scored, "test"))}
     if corrupted := _of_model(plan, scored, "corrupted"):
@@ -119,7 +121,8 @@ def write_experiment_report(
     recipes = [_model(plan) for plan in plans if follows_recipe(plan.settings, plan.train_rows + plan.calibration_rows)]
     calibration, *others = experiment_tables(rows, recipes)
     tables = [*_whole_split_errors(plans), calibration, differences_table(scored), *others]
-    first, member = plans[0], plans[0].members[0]
+    first = plans[0]
+    member = plans[0].members[0]
     verdicts = [_model_verdict(plan, scored) for plan in plans]
     verdict = _verdict(plans, verdicts)
     verdict += [note.strip()] if (note := extra_sight([row for row in rows if row["role"] == "corrupted"])) else []
@@ -143,7 +146,8 @@ def write_experiment_report(
     shown = {
         spec.name: member.outputs(spec) for spec in [*first.with_role("test"), *first.with_role("extra")[:1], *hardest]
     }
-    bins, target = first.settings.evaluate.bins, default_target(member.outputs(first.with_role("calibration")[0]))
+    bins = first.settings.evaluate.bins
+    target = default_target(member.outputs(first.with_role("calibration")[0]))
     sets = [predict_and_decide(name, calibrators, outputs, target) for name, outputs in shown.items()]
     decided = comparison_rows(sets[0], paired_bootstrap(sets[:1], BASELINE_METHOD, bins, 0), bins, target, 0)
     plots = draw_plots(sets, calibrators, bins, True, [one.row for one in _of_model(first, scored, "corrupted")])

@@ -35,8 +35,10 @@ def _describe_member(member: Member) -> dict[str, Any]:
 
 def _read_member(workdir: epath.Path, entry: dict[str, Any], settings: Settings) -> Member:
     """Earlier releases wrote only the folder and the seed."""
-    label, seed = entry.get("backbone", settings.model.label), entry["seed"]
-    trained_by, extracted_by = entry.get("trained_by", ""), entry.get("extracted_by", "")
+    label = entry.get("backbone", settings.model.label)
+    seed = entry["seed"]
+    trained_by = entry.get("trained_by", "")
+    extracted_by = entry.get("extracted_by", "")
     return Member(workdir / "backbones" / entry["folder"], seed, label, seed, trained_by, extracted_by)
 
 
@@ -67,7 +69,8 @@ def read_plan(workdir: epath.Path) -> Plan | None:
 
 def has_current_features(workdir: epath.Path, settings: Settings) -> bool:
     """Whether the features behind the results in `workdir` are those that today's code would give."""
-    results, code = json.loads((workdir / RESULTS).read_text()), current_code(settings.model)
+    results = json.loads((workdir / RESULTS).read_text())
+    code = current_code(settings.model)
     if "code" not in results:  # The releases that name no code were right in float32 only.
         precision = results["config"]["model"]["precision"]
         return precision == "float32" or (precision == "auto" and results["environment"]["devices"].endswith("cpu"))

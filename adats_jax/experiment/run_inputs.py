@@ -70,12 +70,14 @@ def _only_split(source: Source) -> str:
 class RunInputs:
     def __init__(self, settings: Settings, will_train: bool) -> None:
         self._settings = settings
-        data, batch_size = settings.data, settings.train.batch_size
+        data = settings.data
+        batch_size = settings.train.batch_size
         if batch_size % jax.device_count():
             raise InputError(
                 f"config.train.batch_size is {batch_size}, which does not divide among {jax.device_count()} devices"
             )
-        networks, source = find_networks(settings), open_source(data.name, data.data_dir)
+        networks = find_networks(settings)
+        source = open_source(data.name, data.data_dir)
         trains = not settings.model.weights
         will_download = will_train and not source.is_prepared()
         self.was_announced = will_download and estimate.announce_before_download(settings, networks)
@@ -105,7 +107,8 @@ class RunInputs:
         return ImageInput(spec, functools.partial(self.splits.images, part), transform)
 
     def _other(self, source: Source, role: str, unseen: UnseenCopies | None = None, **shift: Any) -> ImageInput:
-        shape, rows = self.splits.image_shape, self._settings.data.test_rows
+        shape = self.splits.image_shape
+        rows = self._settings.data.test_rows
         left_out = [] if unseen is None else [self.splits.identity("calibration")]
         value_ranges = sorted(source.value_ranges().items())
         key = fingerprint(source.identity(), _only_split(source), shape, rows, *left_out, *value_ranges)
@@ -133,12 +136,14 @@ class RunInputs:
             raise InputError(f"{source.name} has {count} classes, but {self.splits.source.name} has {own}")
 
     def _synthetic(self, kind: str, level: int) -> ImageInput:
-        number, name = list(corruptions.SYNTHETIC).index(kind), f"{self.splits.source.name}_synthetic/{kind}_{level}"
+        number = list(corruptions.SYNTHETIC).index(kind)
+        name = f"{self.splits.source.name}_synthetic/{kind}_{level}"
         corrupt = functools.partial(corruptions.corrupt, kind=np.int32(number), severity=np.int32(level))
         return self._own("test", name, "corrupted", corrupt, corruption=kind, severity=level)
 
     def _corrupted(self) -> list[ImageInput]:
-        settings, family = self._settings, corrupted_family(self._settings)
+        settings = self._settings
+        family = corrupted_family(self._settings)
         shifts = list(itertools.product(corruption_names(settings), settings.evaluate.severities))
         if family in ("none", "synthetic"):
             return [self._synthetic(*shift) for shift in shifts]
@@ -161,7 +166,8 @@ class RunInputs:
     @functools.cached_property
     def images(self) -> list[ImageInput]:
         """Asking for these prepares every evaluation set, so a run asks before it trains."""
-        settings, name = self._settings, self.splits.source.name
+        settings = self._settings
+        name = self.splits.source.name
         extras = [self._open(extra) for extra in settings.evaluate.extra_sets]
         self._prepare_others(extras)
         for source in extras:
@@ -174,5 +180,6 @@ class RunInputs:
             perturb = functools.partial(corruptions.perturb, copy=np.int32(copy))
             inputs.append(self._own("calibration", f"calibration_augmented_{copy}", "augmented", perturb))
         inputs += [self._own("test", name, "test"), *(self._other(source, "extra") for source in extras)]
-        corrupted, budget = self._corrupted(), settings.evaluate.corrupted_images
+        corrupted = self._corrupted()
+        budget = settings.evaluate.corrupted_images
         return inputs + [one.limited(max(1, budget // len(corrupted))) if budget else one for one in corrupted]

@@ -52,7 +52,8 @@ def _with_adapted(
 
 
 def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) -> list[Scored]:
-    outputs, bins = member.outputs(spec), plan.settings.evaluate.bins
+    outputs = member.outputs(spec)
+    bins = plan.settings.evaluate.bins
     is_ensemble = isinstance(member, Ensemble)
 
     rows: list[Row] = []
@@ -125,7 +126,8 @@ def evaluate(plan: Plan, members: list[Member]) -> None:
 
 
 def collect(plan: Plan, members: list[Member]) -> list[Scored]:
-    scored, key = [], plan.scores_key
+    scored = []
+    key = plan.scores_key
     for member in members:
         for spec in plan.evaluation_sets:
             if not remote.exists(member.scores_path(spec, key)):

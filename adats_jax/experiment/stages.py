@@ -54,7 +54,8 @@ def train(plan: Plan, inputs: RunInputs) -> None:
             for derived in ("scores", "calibrators", "features"):
                 remote.remove_folder(member.folder / derived)
             remote.write_json(member.folder / "config.json", dataclasses.asdict(settings))
-        backbone, images = inputs.networks.to_train, inputs.splits.images("train")
+        backbone = inputs.networks.to_train
+        images = inputs.splits.images("train")
         initial = inputs.networks.initial_weights()
         train_backbone(backbone, images, settings.train, settings.run, member.seed, member.folder, initial)
         digest = _weights_digest(trained_variables(backbone, member.folder))
@@ -66,7 +67,8 @@ def train(plan: Plan, inputs: RunInputs) -> None:
 def final_weights(member: Member, inputs: RunInputs) -> Variables:
     if cluster.pending([member], Member.is_trained):
         raise InputError(f"{member.folder} is not trained; run the train stage first")
-    weights, marker = trained_variables(inputs.networks.to_train, member.folder), member.folder / TRAINED_MARKER
+    weights = trained_variables(inputs.networks.to_train, member.folder)
+    marker = member.folder / TRAINED_MARKER
     if cluster.pending([member], lambda _: json.loads(marker.read_text())["weights"] == _weights_digest(weights)):
         raise RunError(
             f"the newest checkpoint in {member.folder} does not hold the weights that training ended with; "
@@ -83,9 +85,11 @@ def extract(plan: Plan, inputs: RunInputs) -> None:
     loaded = None
     for member, source in progress_bar(missing, unit="set"):
         if loaded != member:
-            backbone, is_pretrained = inputs.networks.backbones[member.backbone], plan.settings.model.weights
+            backbone = inputs.networks.backbones[member.backbone]
+            is_pretrained = plan.settings.model.weights
             weights = inputs.networks.weights(member.backbone) if is_pretrained else final_weights(member, inputs)
-            loaded, variables = member, cluster.replicate(weights, cluster.mesh())
+            loaded = member
+            variables = cluster.replicate(weights, cluster.mesh())
         images = source.load()
         batches = extraction.extract(backbone, variables, images, plan.settings.train.batch_size, source.transform)
         if cluster.is_leader():

@@ -125,7 +125,8 @@ class Delimited(SourceTable):
 
     def _tidy(self, block: TextBlock) -> tuple[list[Row], list[int]]:
         """The rows of data, each with as many cells as the header; and the lines of rows whose cells are all empty."""
-        data, empty = [], []
+        data = []
+        empty = []
         # A delimiter at the end of the header adds no column that rows must have.
         width = 1 + max((place for place, name in enumerate(self.header) if name), default=0)
         header = plain(self._header_row.text)

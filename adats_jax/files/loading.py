@@ -146,7 +146,8 @@ class Reader:
         """Rows in the form of the schema."""
         assert self.schema is not None
         schema = dataclasses.replace(self.schema, class_names=self.class_names or arrays["class_names"])
-        rows, extras = self.rows(arrays), map(arrays.get, ("groups", "sample_weight", "by"))
+        rows = self.rows(arrays)
+        extras = map(arrays.get, ("groups", "sample_weight", "by"))
         targets = check_targets(rows, schema, arrays.get("labels"), self.ignore_label, *extras)
         return read_outputs(rows, targets, schema)
 

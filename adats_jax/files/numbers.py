@@ -33,7 +33,8 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 def parse_number(cell: str, mark: str) -> float:
     """Raises a `ValueError` whose message completes "the cell ..."."""
-    text, other = _tidy(cell), "," if mark == "." else "."
+    text = _tidy(cell)
+    other = "," if mark == "." else "."
     if not text:
         raise ValueError("is empty")
     if not looks_numeric(text):

@@ -131,8 +131,10 @@ def _refuse_pickle(path: Path, conversion: str) -> InputError:
 
 
 def refuse_pickle(path: Path, from_torch: bool) -> InputError:
-    source, target = repr(str(path)), repr(str(path.with_suffix(".npz")))
-    library, loaded = "pickle", f"pickle.load(open({source}, 'rb'))"
+    source = repr(str(path))
+    target = repr(str(path.with_suffix(".npz")))
+    library = "pickle"
+    loaded = f"pickle.load(open({source}, 'rb'))"
     if from_torch:
         library = "torch"
         loaded = f"{{k: v.detach().float().numpy() for k, v in torch.load({source}, map_location='cpu').items()}}"

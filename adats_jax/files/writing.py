@@ -20,7 +20,8 @@ from adats_jax.files.numbers import inert
 from adats_jax.inputs.columns import column_numbers, column_text, is_text, is_vector
 from adats_jax.inputs.names import repeated
 
-_MAX_PADDING, _FREE_CHARACTERS = 20, 2**24  # Up to 64 MiB, text in an .npz may be padded by any amount.
+_MAX_PADDING = 20
+_FREE_CHARACTERS = 2**24  # Up to 64 MiB, text in an .npz may be padded by any amount.
 SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".parquet")
 # For results that have a column for each class. The last two do only in a multi-label task.
 _PREFIXES = {"probabilities": "prob_", "prediction_set": "in_set_", "action": "action_", "flagged": "flagged_"}
@@ -39,7 +40,8 @@ def _without_clashes(names: Sequence[str]) -> None:
 def _as_table(chunk: Chunk, classes: Sequence[str]) -> Any:
     """Leading axes are flattened, and a kept value is repeated for each row under its index."""
     rows = chunk.results["probabilities"].size // len(classes)
-    names, columns = list(chunk.kept), []
+    names = list(chunk.kept)
+    columns = []
     for name, column in chunk.kept.items():
         if isinstance(column, np.ndarray):
             if rows % column.size or column.shape != chunk.results["probabilities"].shape[: column.ndim]:
@@ -100,12 +102,15 @@ class _Spool:
     """A .npy header needs the number of rows and the longest text, which a table reveals only at its end."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
-        self._file, self._name, self._pieces = file, name, list[tuple[tuple[int, ...], np.dtype]]()
+        self._file = file
+        self._name = name
+        self._pieces = list[tuple[tuple[int, ...], np.dtype]]()
         self._texts = self._characters = self._longest = 0
 
     def _at_one_width(self, texts: np.ndarray) -> np.ndarray:
         lengths = list(map(len, texts.tolist()))
-        self._texts, self._characters = self._texts + len(lengths), self._characters + sum(lengths)
+        self._texts = self._texts + len(lengths)
+        self._characters = self._characters + sum(lengths)
         self._longest = max(self._longest, *lengths)
         if self._texts * self._longest > max(_FREE_CHARACTERS, _MAX_PADDING * self._characters):
             raise InputError(
@@ -161,7 +166,8 @@ def write_table(path: Path, columns: dict[str, Any]) -> None:
 
 
 def write_results(path: Path, chunks: Iterable[Chunk], classes: Sequence[str]) -> None:
-    suffix, tables = path.suffix.lower(), (_as_table(chunk, classes) for chunk in chunks)
+    suffix = path.suffix.lower()
+    tables = (_as_table(chunk, classes) for chunk in chunks)
     with atomic_file(path) as file:
         if suffix in (".npz", ".npy"):
             _write_arrays(file, chunks, path.resolve().parent, suffix == ".npz")

@@ -84,13 +84,17 @@ def learn_schema(
     multilabel: bool,
     class_axis: int | None = None,
 ) -> tuple[UncheckedRows, Schema]:
-    features, names, categories = as_features(features), None, tuple[Categories, ...]()
+    features = as_features(features)
+    names = None
+    categories = tuple[Categories, ...]()
     if isinstance(features, Columns):
-        names, categories = features.names, learn_categories(features)
+        names = features.names
+        categories = learn_categories(features)
         features = feature_matrix(features, Schema(0, feature_names=names, categories=categories))
     rows = arrange(logits, probabilities, features, multilabel=multilabel, class_axis=class_axis)
     class_names = check_class_names(class_names, rows.num_classes)
-    scores, score_names = probabilities if logits is None else logits, None
+    scores = probabilities if logits is None else logits
+    score_names = None
     found = None if rows.class_axis is not None else score_columns(scores)
     if found is not None and len(found) == rows.num_classes:
         if class_names is None:
@@ -133,7 +137,8 @@ def check_targets(
     else:
         indices = class_indices(labels, rows.leading, rows.num_classes, schema.class_names, ignore_label, rows.name)
         is_kept = indices >= 0
-    codes, weights = group_codes(group_ids(groups, rows.leading)), check_weights(sample_weight, rows.leading)
+    codes = group_codes(group_ids(groups, rows.leading))
+    weights = check_weights(sample_weight, rows.leading)
     weights = restoring_shares(indices, weights, class_shares, schema)
     segments, segment_names = (None, ()) if by is None else check_segments(by, rows.leading)
     if weights is not None:

@@ -76,7 +76,8 @@ def class_order(found: tuple[str, ...], *known: tuple[str, ...] | None, may_rena
 
 def keyed_order(keys: Iterable[Any], class_names: Sequence[str] | None, num_classes: int, what: str) -> list[int]:
     """Where each class is among the keys of a mapping or an index, which name the classes as labels would."""
-    found, counted = list(map(as_text, keys)), list(map(str, range(num_classes)))
+    found = list(map(as_text, keys))
+    counted = list(map(str, range(num_classes)))
     spellings = [class_names or counted, counted, *([("False", "True"), ("no", "yes")] if class_names is None else [])]
     orders = (positions(found, names) for names in spellings if len(names) == len(found) == num_classes)
     if (order := next(filter(None, orders), None)) is None:
@@ -99,7 +100,8 @@ def classes_in_name(column: str, class_names: Sequence[str] | None) -> list[int]
     name, ends_in_score = re.subn(rf"[\W_]+{_SCORE_WORD}$", "", column.rstrip(")]"), flags=re.I)
     are_plain = class_names is None or [folded(one) for one in class_names] in (["0", "1"], ["false", "true"])
     for start in re.finditer(r"^|(?<=[\W_])|(?<=[^\W\d])(?=\d)", name):
-        before, ending = name[: start.start()], name[start.start() :]
+        before = name[: start.start()]
+        ending = name[start.start() :]
         spellings = _NO_AND_YES if are_plain else [class_names or ()]
         if found := next(filter(None, (positions(pair, [ending]) for pair in spellings)), None):
             is_of_a_score = ends_in_score or re.search(rf"(^|[\W_]){_SCORE_WORD}[\W_]*(class[\W_]*)?$", before, re.I)

@@ -126,10 +126,12 @@ def assemble(names: Sequence[str], parts: Sequence[np.ndarray]) -> Columns | np.
     if len(parts) == 1 and parts[0].shape[1:] > (1,):
         return parts[0]
     expanded: list[str] = []
-    text, numbers = {}, []
+    text = {}
+    numbers = []
     for name, part in zip(names, parts, strict=True):
         if part.ndim == 1:
-            text[len(expanded)], part = part, np.full((len(part), 1), np.nan, np.float32)
+            text[len(expanded)] = part
+            part = np.full((len(part), 1), np.nan, np.float32)
         expanded += [name] if part.shape[1] == 1 else [f"{name}[{index}]" for index in range(part.shape[1])]
         numbers.append(part)
     with np.errstate(over="ignore"):
@@ -137,7 +139,8 @@ def assemble(names: Sequence[str], parts: Sequence[np.ndarray]) -> Columns | np.
 
 
 def frame_columns(frame: Any) -> Columns | np.ndarray:
-    names, kinds = frame_names(frame), set(map(str, set(getattr(frame, "dtypes", [None]))))
+    names = frame_names(frame)
+    kinds = set(map(str, set(getattr(frame, "dtypes", [None]))))
     if all(kind.startswith(("float", "int", "uint")) for kind in kinds):  # Embeddings skip the walk over columns.
         return Columns(names, frame.to_numpy(np.float32), {})
     parts = [
@@ -194,7 +197,8 @@ def _feature_order(found: tuple[str, ...], wanted: tuple[str, ...] | None) -> li
         if (order := positions(found, wanted)) is not None:
             return order
         # feature_0, feature_1, ... and emb_0, emb_1, ... only count their columns.
-        ours, theirs = counting_order(found), counting_order(wanted)
+        ours = counting_order(found)
+        theirs = counting_order(wanted)
         if ours is not None and theirs is not None:
             return [ours[rank] for rank in np.argsort(theirs)]
     raise mismatch("features", found, wanted)
@@ -207,7 +211,8 @@ def feature_matrix(columns: Columns, schema: Schema) -> np.ndarray:
         return columns.numbers
     matrix = columns.numbers[:, order]
     for target, source in enumerate(order):
-        name, text = columns.names[source], columns.text.get(source)
+        name = columns.names[source]
+        text = columns.text.get(source)
         categories = schema.categories[target] if schema.categories else None
         if categories is not None:
             if text is None:  # Categories such as 10 and 20 may have lost their type.

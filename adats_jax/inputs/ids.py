@@ -37,7 +37,8 @@ class Ids(NamedTuple):
             raw = [bytes.fromhex(text[2:]) if text.startswith(HEX_PREFIX) else text.encode() for text in self.texts]
             return np.array(raw, object)
         numbers = list(map(int, self.texts))
-        low, high = min(numbers, default=0), max(numbers, default=0)
+        low = min(numbers, default=0)
+        high = max(numbers, default=0)
         fitting = [kind for kind in (np.int64, np.uint64) if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max]
         return np.array(numbers, fitting[0] if fitting else object)
 

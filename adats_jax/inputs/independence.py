@@ -8,7 +8,8 @@ from adats_jax.runtime.chunks import chunk_slices
 _SCREENING_COLUMNS = 64  # Enough to tell nearly all different rows apart, without reading a wide row whole.
 _SAMPLE_ROWS = 1024  # They give how often two rows agree in a column to a few percent.
 # An input in more rows than both of these is common, such as an empty record. Five yes/no features give 3% each.
-_COMMON_SHARE, _COMMON_ROWS = 0.02, 20
+_COMMON_SHARE = 0.02
+_COMMON_ROWS = 20
 _TIMES_THE_MEDIAN = 10  # Copying repeats all rows about alike, so an input that recurs this much more is no copy.
 
 
@@ -25,7 +26,8 @@ def _random_words(count: int) -> np.ndarray:
 def row_hashes(values: np.ndarray, dropped_bits: int = 0, rows: np.ndarray | None = None) -> np.ndarray:
     """A 64-bit hash of each row of float32 values, or of those in `rows`."""
     values, count = values.reshape(len(values), -1), len(values if rows is None else rows)
-    factors, hashes = _random_words(values.shape[1]), np.empty(count, np.uint64)
+    factors = _random_words(values.shape[1])
+    hashes = np.empty(count, np.uint64)
     for part in chunk_slices(count, values.shape[1]):
         chunk = values[part if rows is None else rows[part]] + np.float32(0)  # Adding 0 makes -0.0 into 0.0.
         hashes[part] = (chunk.view(np.uint32) >> dropped_bits).astype(np.uint64) @ factors

@@ -27,7 +27,8 @@ def distinct_labels(labels: Any, num_rows: int, ignore_label: Any) -> set[str]:
 
 def _from_dummies(frame: Any, classes: Sequence[str], has_names: bool) -> np.ndarray:
     """One-hot columns in class order. `pandas.get_dummies` sorts them, and leaves out a class that has no row."""
-    found, hot = frame_names(frame), as_array(frame, "labels")
+    found = frame_names(frame)
+    hot = as_array(frame, "labels")
     for spelling in (found, without_prefix(found)):
         if (places := positions(classes, spelling)) is not None:
             ordered = np.zeros((len(hot), len(classes)), hot.dtype)
@@ -40,7 +41,8 @@ def _flatten(labels: np.ndarray, leading: tuple[int, ...], num_classes: int, sco
     if labels.shape in (leading, (*leading, 1), (math.prod(leading),)):
         return labels.reshape(-1)
     if labels.shape != (*leading, num_classes):
-        shape, hint = (*leading, num_classes), "give one label a row"
+        shape = (*leading, num_classes)
+        hint = "give one label a row"
         if labels.ndim == 2 and labels.shape[::-1] == leading and num_classes == 2:
             hint = f"they seem to be {ONE_ARRAY_A_LABEL}"
         elif labels.shape == leading[1:]:
@@ -196,7 +198,8 @@ def label_matrix(
             np.isin(texts, one) for one in (["1", "True"], ["0", "False"], _spellings(ignore_label))
         )
     else:
-        is_one, is_zero = matrix == 1, matrix == 0
+        is_one = matrix == 1
+        is_zero = matrix == 0
         is_unknown = matrix != matrix if "nan" in _spellings(ignore_label) else matrix == ignore_label
     if (bad := ~(is_one | is_zero | is_unknown)).any():
         row, column = np.argwhere(bad)[0]

@@ -49,7 +49,8 @@ def _first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 def _pair(name: Any, value: Any) -> tuple[str, float]:
     if not isinstance(value, _Number) and (fields := _fields(value)):  # vLLM keys its records by the token's id.
-        name, value = _first_of(fields, _NAME_FIELDS), _first_of(fields, _VALUE_FIELDS)
+        name = _first_of(fields, _NAME_FIELDS)
+        value = _first_of(fields, _VALUE_FIELDS)
     if name is None or value is None:
         raise InputError("has an entry that lacks a token and its logprob, or a label and its score")
     with contextlib.suppress(ValueError):
@@ -86,7 +87,8 @@ def named_values(cell: Any, depth: int = 0) -> list[Pairs]:
     fields = _fields(cell)
     for key in (key for key in _WRAPPERS if key in fields):
         return [] if fields[key] is None else named_values(fields[key], depth + 1)
-    names, values = _first_of(fields, _NAME_FIELDS), _first_of(fields, _VALUE_FIELDS)
+    names = _first_of(fields, _NAME_FIELDS)
+    values = _first_of(fields, _VALUE_FIELDS)
     if isinstance(names, _List):
         if not isinstance(values, _List) or len(names) != len(values):
             raise InputError("must have one score for each class in that row's list")

@@ -10,7 +10,9 @@ from typing import Any
 from adats_jax.errors import InputError
 
 HEX_PREFIX = "\\x"  # As PostgreSQL writes bytes.
-_SHOWN_NAMES, _SHOWN_CHARACTERS = 30, 40  # They keep a message to a few lines.
+# These keep a message to a few lines.
+_SHOWN_NAMES = 30
+_SHOWN_CHARACTERS = 40
 
 
 def as_text(value: Any) -> str:
@@ -36,7 +38,8 @@ def plain(name: str) -> str:
 
 
 def listing(names: Sequence[str]) -> str:
-    shown, more = [name[:_SHOWN_CHARACTERS] or "(unnamed)" for name in names[:_SHOWN_NAMES]], len(names) - _SHOWN_NAMES
+    shown = [name[:_SHOWN_CHARACTERS] or "(unnamed)" for name in names[:_SHOWN_NAMES]]
+    more = len(names) - _SHOWN_NAMES
     return ", ".join(shown) + (f" and {more:,} more" if more > 0 else "") if names else "nothing"
 
 
@@ -69,7 +72,8 @@ def without_prefix(names: Sequence[str]) -> tuple[str, ...]:
 def positions(found: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
     """Where each wanted name is among the found ones, or None if one is missing or could be either of two."""
     for spelling in (str, _tidied):
-        keys, wanted_keys = list(map(spelling, found)), list(map(spelling, wanted))
+        keys = list(map(spelling, found))
+        wanted_keys = list(map(spelling, wanted))
         index = {key: position for position, key in enumerate(keys)}
         if len(index) == len(keys) and len(set(wanted_keys)) == len(wanted) and index.keys() >= set(wanted_keys):
             return [index[key] for key in wanted_keys]

@@ -81,10 +81,8 @@ def check_costs(costs: Any, schema: Schema) -> Any:
         costs = _in_class_order(costs, schema)
     elif isinstance(costs, Mapping):
         costs = _from_mapping(costs, schema)
-    table, rows = (
-        as_numbers(costs, "costs"),
-        [(2,), (schema.num_classes, 2)] if schema.multilabel else [(schema.num_classes,)],
-    )
+    table = as_numbers(costs, "costs")
+    rows = [(2,), (schema.num_classes, 2)] if schema.multilabel else [(schema.num_classes,)]
     if table.shape[:-1] not in rows or table.shape[-1] < 2:
         wanted = (
             "no and one for yes (or such a table for each label)"

@@ -15,7 +15,10 @@ from adats_jax.inputs.names import as_text
 Period = int | datetime.date
 _MANY_PERIODS = 50  # More, with under two rows each, are times such as the milliseconds that pandas writes in JSON.
 _DAYS_AHEAD = 100  # A period may be named by the day on which it ends, and that may be a quarter's.
-_STRAY_ROWS, _STRAY_SHARE, _STRAY_DAYS = 50, 0.01, 300  # So few rows, so far from all others, have the wrong year.
+# So few rows, so far from all others, have the wrong year.
+_STRAY_ROWS = 50
+_STRAY_SHARE = 0.01
+_STRAY_DAYS = 300
 
 
 def parse_period(value: Any) -> Period | None:
@@ -56,7 +59,8 @@ def check_periods(period: Any, rows: int) -> dict[Period, np.ndarray]:
 def refuse_stray_dates(counts: Mapping[Any, int], first_rows: Mapping[Any, int], known: list[int]) -> None:
     """`counts` are the new rows of each date, and `known` the ordinals of the dates that were there before."""
     days = np.array([date.toordinal() for date in counts])
-    rows, all_days = np.array(list(counts.values())), np.array([*known, *days])
+    rows = np.array(list(counts.values()))
+    all_days = np.array([*known, *days])
     for date in sorted(date for date in counts if date.toordinal() not in known):
         day = date.toordinal()
         is_ahead = day - all_days[all_days < day].max(initial=datetime.date.today().toordinal()) > _DAYS_AHEAD

@@ -39,7 +39,8 @@ def _to_float32(values: np.ndarray, top: np.ndarray) -> np.ndarray:
     """Keeps the size of the logits, which novelty reads, unless an offset would drown their differences."""
     offset = np.where(np.abs(top) > np.minimum(1e3 * (top - values.min(axis=-1, keepdims=True)), 1e4), top, 0)
     with np.errstate(over="ignore"):
-        narrow, ceiling = (values - offset).astype(np.float32), (top - offset).astype(np.float32)
+        narrow = (values - offset).astype(np.float32)
+        ceiling = (top - offset).astype(np.float32)
     # Rounding must not tie a runner-up with the top class.
     return np.where(values < top, np.minimum(narrow, ceiling - np.maximum(np.abs(np.spacing(ceiling)), 1e-30)), narrow)
 
@@ -231,7 +232,8 @@ def arrange(
             is_named = hasattr(logits, "columns")
             lone_row = lone_row and (is_named or (features is not None and features.ndim == 1))
         scores = scores if lone_row else scores[..., None]
-    leading, columns = scores.shape[:-1], scores.shape[-1]
+    leading = scores.shape[:-1]
+    columns = scores.shape[-1]
     if columns == 0:
         raise InputError(f"{name} have shape {scores.shape}, with no classes")
     rows = math.prod(leading)

@@ -31,7 +31,8 @@ class NamedColumns(np.ndarray):
         return with_columns(array, self.columns) if hasattr(self, "columns") else array
 
     def __getitem__(self, index: Any) -> Any:
-        chosen, rest = super().__getitem__(index), index[1:] if isinstance(index, tuple) else ()
+        chosen = super().__getitem__(index)
+        rest = index[1:] if isinstance(index, tuple) else ()
         are_rows = all(one is Ellipsis or (isinstance(one, slice) and one == slice(None)) for one in rest)
         return (
             self._naming(chosen) if are_rows and self.ndim == 2 and np.shape(chosen)[-1:] == self.shape[1:] else chosen
@@ -108,7 +109,10 @@ def _row_logits(row: Any, spellings: _Spellings, count: int) -> tuple[np.ndarray
 
 
 def option_logits(rows: Iterable[Any], options: Sequence[str], first_row: int = 0) -> np.ndarray:
-    spellings, logits, is_listed, unanswered = _Spellings(options), [], np.zeros(len(options), bool), []
+    spellings = _Spellings(options)
+    logits = []
+    is_listed = np.zeros(len(options), bool)
+    unanswered = []
     for number, row in enumerate(rows, first_row):
         try:
             own, listed = _row_logits(row, spellings, len(options))

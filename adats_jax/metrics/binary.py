@@ -46,15 +46,18 @@ def _overlap(values: PerRow, outcomes: Flags, weights: Weights) -> Array:
 def logistic_slope(values: PerRow, outcomes: Flags, weights: Weights) -> Scalar:
     """The b for which sigmoid(a + b * values) is likeliest; NaN if there is none."""
     centred = values - weighted_mean(values, weights)
-    spread, exists = jnp.sqrt(weighted_mean(centred**2, weights)), _overlap(values, outcomes, weights)
-    standard, rate = centred / spread, weighted_mean(outcomes, weights)
+    spread = jnp.sqrt(weighted_mean(centred**2, weights))
+    exists = _overlap(values, outcomes, weights)
+    standard = centred / spread
+    rate = weighted_mean(outcomes, weights)
 
     def advance(search: _Search) -> _Search:
         candidate = search.parameters - search.step
         log_odds = candidate[0] + candidate[1] * standard
         loss = weighted_mean(jax.nn.softplus(jnp.where(outcomes, -log_odds, log_odds)), weights)
         probability = jax.nn.sigmoid(log_odds)
-        errors, variances = probability - outcomes, probability * (1 - probability)
+        errors = probability - outcomes
+        variances = probability * (1 - probability)
         # About the centre of the curvature, the Hessian is diagonal.
         curvature = weighted_mean(variances, weights)
         centre = weighted_mean(variances * standard, weights) / curvature
@@ -86,7 +89,8 @@ class PositiveRows(NamedTuple):
         values = at_least_float32(probabilities).reshape(len(labels), -1)
         if values.shape[1] > 2:
             raise ValueError(f"this score is for two classes, and the probabilities have {values.shape[1]} columns")
-        yes, no = values[:, -1], values[:, 0] if values.shape[1] == 2 else 1 - values[:, 0]
+        yes = values[:, -1]
+        no = values[:, 0] if values.shape[1] == 2 else 1 - values[:, 0]
         return cls(yes, jnp.log(yes) - jnp.log(no), jnp.asarray(labels) == 1)
 
     def _if_both_classes(self, score: Scalar, weights: Weights) -> Scalar:

@@ -49,14 +49,16 @@ class ReliabilityBins(NamedTuple):
 
 def equal_width_index(confidence: PerRow, bins: int) -> Labels:
     # Edges are rounded as the confidences are, so a confidence of 0.6 is on the edge 9/15 and not above it.
-    confidence, edges = confidence.astype(jnp.float32), jnp.asarray(np.arange(bins + 1) / bins, jnp.float32)
+    confidence = confidence.astype(jnp.float32)
+    edges = jnp.asarray(np.arange(bins + 1) / bins, jnp.float32)
     nearest_edge = jnp.round(confidence * bins).astype(jnp.int32).clip(0, bins)
     return (nearest_edge - (confidence <= edges[nearest_edge])).clip(0, bins - 1)
 
 
 def equal_count_index(confidence: PerRow, weights: Weights, bins: int) -> Labels:
     ordered, ordered_weights = jax.lax.sort((jnp.where(weights > 0, confidence, jnp.inf), weights), num_keys=1)
-    reached, steps = jnp.cumsum(ordered_weights), jnp.arange(1, bins + 1)
+    reached = jnp.cumsum(ordered_weights)
+    steps = jnp.arange(1, bins + 1)
     if jnp.issubdtype(weights.dtype, jnp.integer):
         whole, rest = jnp.divmod(reached[-1], bins)
         wanted = steps * whole - (-steps * rest) // bins  # ceil(step * rows / bins), in a form that cannot overflow.
@@ -96,7 +98,9 @@ def smoothed_error(confidence: PerRow, correct: Flags, weights: Weights) -> Scal
         return jnp.abs(jnp.fft.irfft(spectrum * gaussian)).sum() / 2
 
     def bisect(_: int, search: Array) -> Array:
-        low, high, width = search[0], search[1], search[:2].mean()
+        low = search[0]
+        high = search[1]
+        width = search[:2].mean()
         error = error_at(width)
         return jnp.where(error > width, jnp.stack([width, high, error]), jnp.stack([low, width, error]))
 

@@ -22,7 +22,9 @@ class ThresholdCurve(NamedTuple):
 
 def threshold_curve(scores: PerRow, is_positive: Flags, weights: Weights) -> ThresholdCurve:
     order = jnp.argsort(-scores)  # Sorted apart from the weights, so that a `vmap` over those sorts once.
-    keys, is_positive, weights = -scores[order], is_positive[order], weights[order]
+    keys = -scores[order]
+    is_positive = is_positive[order]
+    weights = weights[order]
     hits, false_alarms = (jnp.pad(jnp.cumsum(weights * kind), (1, 0)) for kind in (is_positive, ~is_positive))
     tie_start, tie_end = (jnp.searchsorted(keys, keys, side=side) for side in ("left", "right"))
     false_rates = ratio(false_alarms, false_alarms[-1])

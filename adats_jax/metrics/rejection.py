@@ -25,7 +25,9 @@ def rejection_curve(certainty: PerRow, correct: Flags, weights: Weights) -> tupl
     """From the most certain row down: each row's weight, and the accuracy so far. Tied rows count at their mean."""
     uncertainty = jnp.nan_to_num(-certainty)
     order = jnp.argsort(uncertainty)  # Sorted apart from the weights, so that a `vmap` over those sorts once.
-    uncertainty, weights, correct = uncertainty[order], weights[order], correct[order]
+    uncertainty = uncertainty[order]
+    weights = weights[order]
+    correct = correct[order]
     kept, hits = (jnp.pad(jnp.cumsum(values), (1, 0)) for values in (weights, weights * correct))
     tie_start, tie_end = (jnp.searchsorted(uncertainty, uncertainty, side=side) for side in ("left", "right"))
     share_of_tie = ratio(kept[1:] - kept[tie_start], kept[tie_end] - kept[tie_start])

@@ -20,9 +20,11 @@ from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.softmax import FAR, Logits, PerRow, at_labels, log_softmax, scale, softmax
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
-_TEMPERATURES, _BISECTIONS = (0.25, 16.0), 12  # The range searched, and enough steps to find T to 0.1%.
+_TEMPERATURES = (0.25, 16.0)  # The range that is searched.
+_BISECTIONS = 12  # Enough to find T to 0.1%.
 # Labels choose among priors with these deviations, from next to no change to a large one.
-_SLOPE_DEVIATIONS, _BIAS_DEVIATIONS = (0.03, 0.15, 0.5), (0.001, 0.3, 1.0, 2.5)
+_SLOPE_DEVIATIONS = (0.03, 0.15, 0.5)
+_BIAS_DEVIATIONS = (0.001, 0.3, 1.0, 2.5)
 _TRUSTED_WIDTH = 0.1  # An accuracy whose interval is this wide counts as much as the confidence that was learnt.
 _ABSENT_BIAS = -1e4  # For a class whose share is given as 0. No logit outweighs it, and files hold finite numbers only.
 
@@ -54,7 +56,8 @@ class Adjustment:
 def _label_shift_bias(reference: Reference, found: Detection) -> np.ndarray:
     """log(new share / old share) for each class, shrunk towards 0 by its sampling variance (empirical Bayes)."""
     old_shares = np.asarray(reference.class_shares)
-    ratios, noise = np.log(found.class_shares / old_shares), 1 / (reference.effective_size * old_shares)
+    ratios = np.log(found.class_shares / old_shares)
+    noise = 1 / (reference.effective_size * old_shares)
     if not found.shares_are_known:
         # A probability that varies less than the label would carries that much less information about the share.
         information = np.clip(reference.variances / (old_shares * (1 - old_shares) + 1e-9), 0.05, 1)
@@ -85,7 +88,8 @@ def _temperature_for(logs: Logits, rows: ClassifierOutputs, accuracy: float) -> 
 
 def _temperature_without_labels(logs: Logits, rows: ClassifierOutputs, estimate: AccuracyEstimate) -> float:
     """It never raises confidence, and leaves a gap alone if that is within one standard error."""
-    gap, variance = _mean_confidence(logs, rows) - estimate.value, (estimate.sampling_error / 2) ** 2
+    gap = _mean_confidence(logs, rows) - estimate.value
+    variance = (estimate.sampling_error / 2) ** 2
     return _temperature_for(logs, rows, estimate.value + variance / gap) if gap > variance**0.5 else 1.0
 
 
@@ -106,12 +110,16 @@ def _learn_from_labels(
 ) -> tuple[float, np.ndarray]:
     """One more temperature, and the bias before it: the experts' mean, by how well each foresaw the labels."""
     assert batch.labelled is not None
-    labelled, found = batch.labelled, representation(batch, reference)
-    logs, weights = logs_of(labelled), effective_weights(found.weights[:, 0], labelled.groups)
+    labelled = batch.labelled
+    found = representation(batch, reference)
+    logs = logs_of(labelled)
+    weights = effective_weights(found.weights[:, 0], labelled.groups)
     targets = float32(labelled.labels[:, None] == np.arange(labelled.num_classes))
     if len(left_out := np.flatnonzero(found.is_left_out)):
-        anchors, shares = logs_of(batch.sample.take(left_out)), batch.sample.row_weights[left_out]
-        logs, targets = np.r_[logs, anchors], np.r_[targets, softmax(anchors)]
+        anchors = logs_of(batch.sample.take(left_out))
+        shares = batch.sample.row_weights[left_out]
+        logs = np.r_[logs, anchors]
+        targets = np.r_[targets, softmax(anchors)]
         weights = np.r_[weights, ANCHOR_WEIGHT * weights.sum() * shares / shares.sum()]
     priors = itertools.product(_SLOPE_DEVIATIONS, _BIAS_DEVIATIONS[:1] if keeps_class else _BIAS_DEVIATIONS)
     family = ExpertFamily(np.asarray(reference.class_shares), 1, np.array(list(priors)))
@@ -129,7 +137,8 @@ def fit_adjustment(
     keeps_class: bool,
 ) -> Adjustment | None:
     """None if nothing needs to change. `predict` gives the probabilities that are to be adjusted."""
-    kind, sample = found.kind, batch.sample
+    kind = found.kind
+    sample = batch.sample
     fallback = reference.temperature if found.features_broken else None
     bias = _without_absent_classes(_label_shift_bias(reference, found) if kind == "classes" else None, found)
     temperature = 1.0
@@ -153,7 +162,8 @@ def fit_adjustment(
         bias = float32(temperature * learnt + (0 if bias is None else bias))
     temperature *= more
     if keeps_class:  # The likeliest temperature can leave confidence off accuracy, with no bias to make up for it.
-        logs, (accuracy, (low, high)) = logs_of(sample), accuracy_from_labels(batch, reference)
+        logs = logs_of(sample)
+        (accuracy, (low, high)) = accuracy_from_labels(batch, reference)
         trust = 1 / (1 + ((high - low) / _TRUSTED_WIDTH) ** 2)
         temperature *= _temperature_for(logs, sample, trust * accuracy + (1 - trust) * _mean_confidence(logs, sample))
     return Adjustment(float32(temperature), bias, fallback, float32(KINDS.index(kind)))

@@ -33,7 +33,9 @@ class _Reservoir:
     """A uniform sample of a stream: the rows with the lowest random keys."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._rng, self._largest_key = size, np.random.default_rng(0), 1.0
+        self._size = size
+        self._rng = np.random.default_rng(0)
+        self._largest_key = 1.0
         self._pieces: list[list[Any]] = []
 
     def add(self, arrays: list[Any], wanted: np.ndarray) -> None:
@@ -66,7 +68,9 @@ class BatchSampler:
     def __init__(self, classes: int, with_features: bool = True) -> None:
         self.with_features = with_features
         self._everything, self._labelled = (_Reservoir(sample_size(classes, MAX_ROWS)) for _ in range(2))
-        self._seen, self._counted, self._has_raw_logits = 0, 0, True
+        self._seen = 0
+        self._counted = 0
+        self._has_raw_logits = True
         self._with_labels = 0
 
     def add(
@@ -75,8 +79,10 @@ class BatchSampler:
         """`labels` are as in `ClassifierOutputs`, with -1 where there is none. A row of weight 0 is left out."""
         rows = rows if self.with_features else dataclasses.replace(rows, features=None)
         rows.refuse_probabilities_as_logits(expects_logits=self._seen > 0)
-        groups, weights = rows.aligned(groups, "groups"), rows.aligned(weights, "sample_weight")
-        ids, weights = group_ids(groups, rows.leading, self._seen), given_weights(weights, rows.leading, self._seen)
+        groups = rows.aligned(groups, "groups")
+        weights = rows.aligned(weights, "sample_weight")
+        ids = group_ids(groups, rows.leading, self._seen)
+        weights = given_weights(weights, rows.leading, self._seen)
         ids = self._seen + np.arange(len(rows)) if ids is None else ids
         weights = np.ones(len(rows)) if weights is None else weights
         unknown = np.broadcast_to(np.int32(-1), rows.scores.shape if rows.multilabel else len(rows))
@@ -85,11 +91,13 @@ class BatchSampler:
         )
         parts = list(chunk_slices(len(rows), rows.num_classes + (rows.feature_width or 0)))
         for part in with_progress(parts, "Sampling"):
-            logits, rest = rows.logits(part), [rows.checked_features(part), ids[part], weights[part]]
+            logits = rows.logits(part)
+            rest = [rows.checked_features(part), ids[part], weights[part]]
             self._everything.add([logits, unknown[part], *rest], weights[part] > 0)
             if labels is not None:
                 self._labelled.add([logits, labels[part], *rest], is_labelled[part])
-        self._seen, self._counted = self._seen + len(rows), self._counted + int(np.count_nonzero(weights))
+        self._seen = self._seen + len(rows)
+        self._counted = self._counted + int(np.count_nonzero(weights))
         self._with_labels += int(np.count_nonzero(is_labelled))
         self._has_raw_logits = not rows.are_probabilities
 

@@ -11,7 +11,8 @@ MAX_CLASSES = 1024  # Of more, only the commonest are tested: the rest have too 
 FALSE_ALARMS = 0.01
 # A gap counts if it is this share of the rarer side's rate, or of an outcome's standard deviation: 1.5 points at a
 # rate of 50%. Mending a smaller one saves under about 0.5% of NLL.
-_SHARE_OF_RATE, _SHARE_OF_DEVIATION = 0.2, 0.03
+_SHARE_OF_RATE = 0.2
+_SHARE_OF_DEVIATION = 0.03
 
 
 def class_outcomes(

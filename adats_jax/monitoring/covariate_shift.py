@@ -54,7 +54,8 @@ def _centred(values: AnyArray, weights: np.ndarray) -> tuple[AnyArray, float]:
 
 def _correlation_terms(measured: AnyArray, expected: AnyArray, weights: np.ndarray) -> np.ndarray:
     """Their mean over rows is the correlation between the measurements and those that the logits predict."""
-    (first, first_variance), (second, second_variance) = _centred(measured, weights), _centred(expected, weights)
+    first, first_variance = _centred(measured, weights)
+    second, second_variance = _centred(expected, weights)
     return np.asarray((first * second).sum(axis=1) / np.sqrt(first_variance * second_variance + 1e-20))
 
 
@@ -84,7 +85,8 @@ class ResidualTest:
         `reference_variance` is the variance of each entry of `offset`.
         """
         residuals = self._residuals(measurements, posterior)
-        degrees, mean = float(self.degrees), np.average(residuals, axis=0, weights=weights)
+        degrees = float(self.degrees)
+        mean = np.average(residuals, axis=0, weights=weights)
         variance = max(_centred(residuals, weights)[1], degrees / 2) / weights.sum() + degrees * reference_variance
         return float(np.square(mean).sum() / variance / (_MARGIN * chi_squared_limit(degrees)))
 
@@ -93,7 +95,8 @@ class ResidualTest:
     ) -> bool:
         """Corruption harms features and logits together. Another encoder, or shuffled rows, pulls them apart."""
         terms = _correlation_terms(measurements @ self.whitening, posterior @ self.class_means, weights)
-        now, before = np.average(terms, weights=weights), float(self.correlation)
+        now = np.average(terms, weights=weights)
+        before = float(self.correlation)
         reach = standard_error(terms, weights, units) * errors_for_95_percent(weights, units)
         return bool(now < _BROKEN_CORRELATION * before and before - now > 3 * reach + _LEAST_LOST_CORRELATION)
 
@@ -125,7 +128,8 @@ def residual_test_about(
     # Few rows understate the smallest variances, and whitening would then blow up plain noise.
     shrunk = np.maximum(variances, 0) + 0.01 + len(variances) / weights.sum()
     whitening = float32(axes / np.sqrt(shrunk) / spreads[:, None])
-    degrees, class_means = max(1.0, (variances / shrunk).sum()), means @ whitening
+    degrees = max(1.0, (variances / shrunk).sum())
+    class_means = means @ whitening
     correlation = np.average(
         _correlation_terms(measurements @ whitening, posterior @ class_means, weights), weights=weights
     )

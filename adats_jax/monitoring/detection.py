@@ -17,7 +17,8 @@ KINDS = get_args(Kind)
 # Features come from another encoder if, under logits that have not moved, they are this far past their limit, and
 # their mean has moved this far. On the development data of docs/results.md corruption moves the logits too, and a
 # table's ordinary drift moves the mean by 0.5 at most.
-_FEATURES_ALONE, _FEATURES_ALONE_DISTANCE = 10.0, 0.75
+_FEATURES_ALONE = 10.0
+_FEATURES_ALONE_DISTANCE = 0.75
 
 
 class Detection(NamedTuple):
@@ -45,7 +46,8 @@ def _variance_inflation(reference: Reference, shares: np.ndarray) -> float:
 
 def _class_drift(reference: Reference, probabilities: np.ndarray, weights: np.ndarray, shares: np.ndarray) -> float:
     """A chi-squared test of the mean probabilities against `shares`, as a multiple of its limit."""
-    size, reference_size = weights.sum(), float(reference.effective_size)
+    size = weights.sum()
+    reference_size = float(reference.effective_size)
     difference = np.average(probabilities, axis=0, weights=weights) - shares
     # Half a row is added to each variance, since a rare class's mean is far from Gaussian.
     variances = (reference.variances + 0.5 / min(size, reference_size)) * (1 / size + 1 / reference_size)
@@ -62,7 +64,8 @@ def feature_drift(
 ) -> tuple[float, bool]:
     """How far the features have moved, and whether they no longer belong with the logits."""
     assert sample.groups is not None
-    weights, test = sample.row_weights, reference.feature_test
+    weights = sample.row_weights
+    test = reference.feature_test
     if sample.features is None or reference.projection is None or test is None:
         return 0.0, False
     measurements = covariate_shift.feature_measurements(*project(reference.projection, sample.features))
@@ -82,17 +85,20 @@ def feature_drift(
 
 def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: np.ndarray | None) -> Detection:
     """`sample` is that of a `Batch`, preprocessed. Both it and the reference are on the host."""
-    weights, old_shares = sample.row_weights, np.asarray(reference.class_shares, np.float64)
+    weights = sample.row_weights
+    old_shares = np.asarray(reference.class_shares, np.float64)
     plain, entropy = map_rows(Partial(covariate_shift.probabilities_and_entropy, reference.temperature), sample.logits)
     corrected = reweighted(plain, np.asarray(reference.class_weights))
     shares = estimate_shares(corrected, weights, old_shares)
-    posterior, reference_size = reweighted(corrected, shares / old_shares), float(reference.effective_size)
+    posterior = reweighted(corrected, shares / old_shares)
+    reference_size = float(reference.effective_size)
     reference_variance = _variance_inflation(reference, shares) / reference_size
 
     of_logits = covariate_shift.logit_measurements(plain, entropy, reference.columns)
     logit_drift = reference.logit_test.drift(of_logits, posterior, weights, reference_variance)
     if known_shares is not None:  # If the known shares do not explain the probabilities, the inputs must have moved.
-        shares, explained = known_shares, reweighted(corrected, known_shares / old_shares)
+        shares = known_shares
+        explained = reweighted(corrected, known_shares / old_shares)
         unexplained = _class_drift(reference, explained, weights, shares) / max(
             1, _variance_inflation(reference, shares)
         )

@@ -92,7 +92,8 @@ class Drift:
         }[self.kind]
 
     def __str__(self) -> str:
-        (low, high), interval = self.accuracy_interval, "a rule of thumb:" if self.kind == "inputs" else "95% interval"
+        low, high = self.accuracy_interval
+        interval = "a rule of thumb:" if self.kind == "inputs" else "95% interval"
         interval = f"from {self.labelled:,} labels, 95% interval" if self.labelled else interval
         estimate = (
             f"Estimated accuracy on these {self.rows:,} rows: {self.accuracy:.1%} ({interval} {low:.1%} to {high:.1%})"
@@ -143,7 +144,8 @@ def describe_drift(
     reference: AnyReference, found: Detection, estimate: AccuracyEstimate, batch: Batch, judged: Judgement
 ) -> Drift:
     """The rows of `batch` are preprocessed."""
-    accuracy, interval = estimate.value, (0.0, 1.0) if estimate.is_blind else estimate.interval
+    accuracy = estimate.value
+    interval = (0.0, 1.0) if estimate.is_blind else estimate.interval
     if batch.labelled is not None:
         accuracy, interval = accuracy_from_labels(batch, reference)
     kind: Any = "inputs" if found.features_broken else found.kind

@@ -10,7 +10,9 @@ from adats_jax.monitoring.reference import Reference
 
 # Under moved inputs the estimate is a heuristic. These were set on the development batches of docs/results.md.
 _LEAST_ERROR = 0.01
-_ERROR_PER_LOSS, _ERROR_PER_LOSS_WITH_SHARES = 0.5, 0.2  # The error grows with the accuracy that was lost.
+# The error grows with the accuracy that was lost.
+_ERROR_PER_LOSS = 0.5
+_ERROR_PER_LOSS_WITH_SHARES = 0.2
 _ENTROPY_OPTIMISM = 0.15  # The estimate by entropy is too high by this share of its gap to the mean confidence.
 _LEAST_VISIBLE_LOSS = 0.03  # Set on the development streams of docs/results.md.
 
@@ -23,7 +25,8 @@ class AccuracyEstimate(NamedTuple):
 
 
 def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimate:
-    weights, old_shares = found.weights, np.asarray(reference.class_shares, np.float64)
+    weights = found.weights
+    old_shares = np.asarray(reference.class_shares, np.float64)
     predicted = np.arange(len(weights)), found.plain.argmax(axis=1)
 
     def expected_accuracy(class_weights: np.ndarray) -> float:
@@ -32,7 +35,9 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
 
     if found.kind != "inputs":
         accuracy = expected_accuracy((old_shares if found.kind == "none" else found.class_shares) / old_shares)
-        lowest, heuristic_error, is_blind = accuracy, 0.0, False
+        lowest = accuracy
+        heuristic_error = 0.0
+        is_blind = False
     else:
         shares = found.class_shares if found.shares_are_known else old_shares
         accuracy = if_shares_held = expected_accuracy(restoring_weights(found.corrected, weights, shares))
@@ -51,7 +56,8 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
         # its rule no longer holds, and stay as sure as ever.
         is_blind = not found.has_embedding and if_shares_held > float(reference.accuracy) - _LEAST_VISIBLE_LOSS
 
-    accuracy, size = float(np.clip(accuracy, 0, 1)), float(weights.sum())
+    accuracy = float(np.clip(accuracy, 0, 1))
+    size = float(weights.sum())
     sampling_error = 1.96 * (accuracy * (1 - accuracy) * (1 / size + found.reference_variance) + 1 / size**2) ** 0.5
     interval = max(0.0, lowest - sampling_error), min(1.0, accuracy + sampling_error + heuristic_error)
     return AccuracyEstimate(accuracy, sampling_error, interval, is_blind)

@@ -104,10 +104,12 @@ class ExpertFamily:
     """
 
     def __init__(self, class_shares: np.ndarray, width: int, deviations: np.ndarray) -> None:
-        self._width, self._classes = width, len(class_shares)
+        self._width = width
+        self._classes = len(class_shares)
         self._own = np.sort(np.argsort(-class_shares, kind="stable")[: _MAX_COEFFICIENTS // width])
         kinds = np.r_[0, np.tile([1] + [2] * (width - 1), len(self._own))]
-        self.is_bias, deviations = kinds == 1, deviations[:, kinds]
+        self.is_bias = kinds == 1
+        deviations = deviations[:, kinds]
         self.prior = Belief(np.zeros_like(deviations), deviations[:, None] ** 2 * np.eye(deviations.shape[1]))
 
     def coefficients(self, parameters: np.ndarray, width: int) -> np.ndarray:
@@ -124,8 +126,11 @@ class ExpertFamily:
 
     def update(self, belief: Belief, rows: Examples) -> tuple[Belief, np.ndarray]:
         """Each expert's posterior, and the log of the likelihood that it gave these labels beforehand."""
-        logs, weights = float32(rows.logs)[:, None], float32(rows.weights)
-        means, covariances, evidence = [], [], []
+        logs = float32(rows.logs)[:, None]
+        weights = float32(rows.weights)
+        means = []
+        covariances = []
+        evidence = []
         for mean, precision in zip(belief.means, np.linalg.inv(belief.covariances), strict=True):
             problem = SoftmaxRegression(
                 offset=logs,

@@ -44,7 +44,8 @@ def restoring_weights(probabilities: np.ndarray, weights: np.ndarray, shares: np
     counts = weights.sum() * shares
     # A class that is due only a row or two may well have none, so its count stays near what the probabilities give.
     counts = (counts * counts + 2 * (weights @ probabilities)) / (counts + 2)
-    is_present, class_weights = shares > ABSENT_SHARE, np.full(len(shares), 1e-30)
+    is_present = shares > ABSENT_SHARE
+    class_weights = np.full(len(shares), 1e-30)
     present = reweighted(probabilities[:, is_present] + np.float32(1e-25), np.ones(1))
     counts = counts[is_present] * (weights.sum() / counts[is_present].sum())
     class_weights[is_present] = balancing_weights(present, weights, counts, 1e-6)
@@ -56,7 +57,8 @@ def estimate_shares(probabilities: np.ndarray, weights: np.ndarray, shares: np.n
 
     A prior of half a row a class, and at most a tenth of the rows in all, keeps every share above 0.
     """
-    estimate, prior = shares, shares * min(0.5 * len(shares), 0.1 * weights.sum())
+    estimate = shares
+    prior = shares * min(0.5 * len(shares), 0.1 * weights.sum())
     for _ in range(_MAX_STEPS):
         counts = _class_mass(probabilities, weights, estimate / shares) * estimate / shares + prior
         estimate, previous = counts / counts.sum(), estimate

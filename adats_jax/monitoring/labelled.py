@@ -41,7 +41,8 @@ def _scored(logits: np.ndarray, reference: AnyReference) -> tuple[np.ndarray, np
 
 def representation(batch: Batch, reference: AnyReference) -> Representation:
     assert batch.labelled is not None
-    sample, labelled = batch.sample, batch.labelled
+    sample = batch.sample
+    labelled = batch.labelled
     predicted, confidence = _scored(sample.logits, reference)
     labelled_predicted, labelled_confidence = _scored(labelled.logits, reference)
     is_known = labelled.labels.reshape(len(labelled), -1) >= 0
@@ -66,7 +67,9 @@ def representation(batch: Batch, reference: AnyReference) -> Representation:
 def accuracy_from_labels(batch: Batch, reference: AnyReference) -> tuple[float, tuple[float, float]]:
     """With a 95% interval."""
     assert batch.labelled is not None and batch.labelled.groups is not None
-    sample, labelled, found = batch.sample, batch.labelled, representation(batch, reference)
+    sample = batch.sample
+    labelled = batch.labelled
+    found = representation(batch, reference)
     predicted, confidence = _scored(labelled.logits, reference)
     correct = predicted == labelled.labels.reshape(predicted.shape)
     cells = np.nonzero(found.weights)
@@ -102,10 +105,12 @@ def labels_contradict(
     A calibrator that keeps the class may have missed the counts from the start. So beside its probabilities stand
     some that fit the counts of the calibration rows.
     """
-    weights, directions = effective_weights(weights, units), []
+    weights = effective_weights(weights, units)
+    directions = []
     for probabilities in beliefs:
         totals = _tallies(probabilities, labels, weights, units)
-        rate, said = totals.rate[0], totals.mean_probability[0]
+        rate = totals.rate[0]
+        said = totals.mean_probability[0]
         # The fit has an error of its own, from its calibration rows of like scores.
         errors = totals.standard_errors()[0] / np.sqrt(1 + totals.weight[0] / (reference.labelled_size * represented))
         is_off = np.abs(errors) > errors_by_chance(FALSE_ALARMS, len(errors))
@@ -117,7 +122,9 @@ def labels_contradict(
 def labels_show_harm(batch: Batch, probabilities: np.ndarray, reference: AnyReference) -> bool:
     """Whether the labels contradict a calibrator's `probabilities`, or are likelier under the classifier's own."""
     assert batch.labelled is not None and batch.labelled.groups is not None
-    rows, units, found = batch.labelled, batch.labelled.groups, representation(batch, reference)
+    rows = batch.labelled
+    units = batch.labelled.groups
+    found = representation(batch, reference)
     weights = effective_weights(found.weights.sum(axis=1), units)
     is_known = found.weights > 0
     ours, theirs = (

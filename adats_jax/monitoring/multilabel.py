@@ -28,7 +28,8 @@ _FARTHEST = 20.0  # In log-odds. Beyond this, a few far-off cells would decide a
 
 
 def _log_odds(logits: Logits, temperature: AnyArray) -> AnyArray:
-    xp, tempered = namespace(logits), scale(centre(logits), temperature)
+    xp = namespace(logits)
+    tempered = scale(centre(logits), temperature)
     return xp.maximum(tempered[..., 1], -_FARTHEST) - xp.maximum(tempered[..., 0], -_FARTHEST)
 
 
@@ -113,11 +114,10 @@ def fit_label_reference(
     chosen = rng.permutation(len(outputs))[: sample_size(2 * outputs.num_classes, MAX_ROWS)]
     rows = outputs.take(chosen)
     assert rows.groups is not None
-    log_odds, weights = (
-        np.asarray(_log_odds(rows.logits, temperature)),
-        effective_weights(rows.row_weights, rows.groups),
-    )
-    bias, known = np.zeros(rows.num_classes, np.float32), rows.labels >= 0
+    log_odds = np.asarray(_log_odds(rows.logits, temperature))
+    weights = effective_weights(rows.row_weights, rows.groups)
+    bias = np.zeros(rows.num_classes, np.float32)
+    known = rows.labels >= 0
     for label, own in enumerate(weights * known.T):
         counts = np.bincount(rows.labels[:, label].clip(0), own, 2)
         bias[label] = np.diff(np.log(balancing_weights(_pairs(log_odds[:, label]), own, counts, PRIOR_ROWS)))[0]
@@ -126,10 +126,8 @@ def fit_label_reference(
     shown = without_rare_classes(rows.labels, rows.groups, 2, rows_in_a_mean)
     filled = np.where(shown >= 0, shown, posterior)
     capped = capped_weights(weights, shown[:, 0], rows_in_a_mean)
-    columns, (offset, error) = (
-        np.argsort(-shares)[: covariate_shift.MEASURED_COLUMNS],
-        _surplus_accuracy(rows, log_odds, posterior),
-    )
+    columns = np.argsort(-shares)[: covariate_shift.MEASURED_COLUMNS]
+    offset, error = _surplus_accuracy(rows, log_odds, posterior)
     components = None if projected is None else projected.components[chosen]
     is_embedding = projection is not None and projection.is_embedding
     reference = LabelReference(
@@ -160,7 +158,8 @@ def fit_label_reference(
 
 def _label_drift(reference: LabelReference, corrected: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Each label's squared change of mean probability, as a multiple of what the worst label reaches by chance."""
-    size, reference_size = weights.sum(), float(reference.effective_size)
+    size = weights.sum()
+    reference_size = float(reference.effective_size)
     means = np.average(corrected, axis=0, weights=weights)
     spreads = np.average(np.square(corrected - means), axis=0, weights=weights)
     # The pooled variance and half a row, since a rare label's mean is far from Gaussian.
@@ -174,7 +173,8 @@ def detect_in_labels(reference: LabelReference, sample: ClassifierOutputs) -> tu
     """As `detect_drift` and `estimate_accuracy`."""
     weights = sample.row_weights
     log_odds = np.asarray(_log_odds(sample.logits, reference.temperature))
-    corrected, old_shares = _pairs(log_odds + reference.bias), np.column_stack([1 - reference.shares, reference.shares])
+    corrected = _pairs(log_odds + reference.bias)
+    old_shares = np.column_stack([1 - reference.shares, reference.shares])
     shares = np.array([estimate_shares(corrected[:, label], weights, old) for label, old in enumerate(old_shares)])
     posterior = np.column_stack(
         [reweighted(corrected[:, label], ratio)[:, 1] for label, ratio in enumerate(shares / old_shares)]

@@ -41,17 +41,20 @@ class Novelty:
         landmark's, so the two parts' squared lengths add to the squared distance.
         """
         assert self.landmarks is not None and self.is_embedding is not None
-        xp, used = namespace(components), components[:, : self.landmarks.points.shape[0]]
+        xp = namespace(components)
+        used = components[:, : self.landmarks.points.shape[0]]
         missed = 2 - (used * used).sum(axis=-1, keepdims=True) - xp.minimum(self.landmarks.squared_lengths, 1)
         return -xp.sqrt((squared_distances + self.is_embedding * missed).min(axis=-1) + 1e-4)
 
     def __call__(self, logits: Logits, components: Components | None, temperature: AnyArray, are_raw: bool) -> PerRow:
-        kind, has_features = int(are_raw), 0
+        kind = int(are_raw)
+        has_features = 0
         score = logits.max(axis=-1) / temperature if are_raw else confidence_log_odds(temperature, logits)
         typicality = score * self.scales[kind, 0]
         if self.landmarks is not None and components is not None:
             nearness = self.nearness(components, self.landmarks.squared_distances(components))
-            typicality, has_features = typicality + nearness * self.scales[kind, 1], 1
+            typicality = typicality + nearness * self.scales[kind, 1]
+            has_features = 1
         lead = self.quantiles[kind, has_features] - typicality[:, None]
         # Tied rows count for half. The ramp keeps rounding from deciding a tie.
         return (0.5 + namespace(logits).clip(lead / _TIE, -0.5, 0.5)).mean(axis=-1)

@@ -32,7 +32,8 @@ def residual(
 ) -> Residual:
     """For labelled rows: what happened, its probability, and the chance that the row had of getting its label."""
     shares = weights / weights.sum(dtype=np.float64)
-    rate, mean = shares @ outcomes, shares @ (outcomes - said)
+    rate = shares @ outcomes
+    mean = shares @ (outcomes - said)
     # Only the rows without a label add error.
     leverage = shares * np.sqrt(1 - chances.clip(max=1))
     if_units_agree = np.square(np.bincount(units, leverage)).sum()

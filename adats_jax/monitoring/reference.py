@@ -83,7 +83,8 @@ def component_deviations(reference: Reference) -> np.ndarray:
     """About the standard deviation of each leading component of the features: within classes and between them."""
     assert reference.feature_test is not None
     unwhitening = np.linalg.inv(np.asarray(reference.feature_test.whitening, np.float64))
-    means, shares = reference.feature_test.class_means @ unwhitening, np.asarray(reference.class_shares)
+    means = reference.feature_test.class_means @ unwhitening
+    shares = np.asarray(reference.class_shares)
     deviations = np.sqrt(np.square(unwhitening).sum(axis=0) + shares @ np.square(means - shares @ means))[:-1]
     return np.maximum(deviations, 0.02 * deviations[0])  # A component that hardly varied must not become all noise.
 
@@ -108,7 +109,8 @@ def fit_reference(
 ) -> Reference:
     """The groups of `outputs` are its independent units, and `log_odds` those of their confidence at `temperature`."""
     assert outputs.groups is not None
-    rows, classes = rng.permutation(len(outputs))[:MAX_ROWS], outputs.num_classes
+    rows = rng.permutation(len(outputs))[:MAX_ROWS]
+    classes = outputs.num_classes
     novelty = fit_novelty(
         (log_odds[rows], outputs.logits.max(axis=1)[rows] / temperature),
         None if projected is None else projected.components[rows],
@@ -119,14 +121,17 @@ def fit_reference(
     )
 
     rows = rows[: sample_size(classes, MAX_ROWS)]
-    labels, weights = outputs.labels[rows], effective_weights(outputs.row_weights[rows], outputs.groups[rows])
+    labels = outputs.labels[rows]
+    weights = effective_weights(outputs.row_weights[rows], outputs.groups[rows])
     plain, entropies = map_rows(Partial(probabilities_and_entropy, temperature), outputs.logits, rows=rows)
-    counts, predicted = np.bincount(labels, weights, classes), plain.argmax(axis=1)
+    counts = np.bincount(labels, weights, classes)
+    predicted = plain.argmax(axis=1)
     columns = np.argsort(-counts, kind="stable")[: covariate_shift.MEASURED_COLUMNS]
     of_logits = covariate_shift.logit_measurements(plain, entropies, columns)
     class_weights = balancing_weights(plain, weights, counts, PRIOR_ROWS)
     corrected = reweighted(plain, class_weights, out=plain)
-    shares, accuracy = weights @ corrected / weights.sum() + 1e-12, np.average(predicted == labels, weights=weights)
+    shares = weights @ corrected / weights.sum() + 1e-12
+    accuracy = np.average(predicted == labels, weights=weights)
     units = outputs.groups[rows]
     threshold = quantiles_of_means(entropies, weights, units, np.array([accuracy]), rows_in_a_mean)[0] * (1 + 1e-4)
     shown = without_rare_classes(labels, units, classes, rows_in_a_mean)

@@ -22,7 +22,8 @@ def segment_outcomes(
     classes, said, outcomes = class_outcomes(probabilities, labels, positive)
     if labels.ndim == 2:
         return classes, said, outcomes
-    confidence, correct = probabilities.max(axis=1), probabilities.argmax(axis=1) == labels
+    confidence = probabilities.max(axis=1)
+    correct = probabilities.argmax(axis=1) == labels
     return np.append(classes, CONFIDENCE), np.column_stack([said, confidence]), np.column_stack([outcomes, correct])
 
 
@@ -36,7 +37,8 @@ def _is_shared(totals: Tally) -> np.ndarray:
 
 def judge_segments(classes: np.ndarray, totals: Tally, class_names: tuple[str, ...] | None) -> list[dict[str, Any]]:
     """For each segment: its worst test as a multiple of what chance allows, and a `finding` if that is over 1."""
-    looked_at, is_class = int((totals.rows > 0).any(axis=1).sum()), classes != CONFIDENCE
+    looked_at = int((totals.rows > 0).any(axis=1).sum())
+    is_class = classes != CONFIDENCE
     of_classes, of_confidence = (
         errors_by_chance(_FALSE_ALARMS / 2, looked_at * int(one)) for one in (is_class.sum(), 1)
     )

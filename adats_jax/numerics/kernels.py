@@ -31,7 +31,8 @@ class Landmarks:
 
         |x|^2 - 2 x.p + |p|^2 is one matrix product, because ONNX would take a pass over the result for each sum.
         """
-        xp, used = namespace(components), components[:, : self.points.shape[0]]
+        xp = namespace(components)
+        used = components[:, : self.points.shape[0]]
         own = (used * used).sum(axis=-1, keepdims=True)
         rows = xp.concatenate([-2 * used, own, xp.ones_like(own)], axis=1)
         lengths = self.squared_lengths[None]

@@ -28,15 +28,18 @@ def matching_factor(logits: Logits, target: Probabilities, stop_early: bool = Fa
     It takes Newton steps within a shrinking bracket. Their number is fixed, so that ONNX and gradients can follow
     them, unless it may `stop_early` once every row has converged.
     """
-    xp, centred = namespace(logits), centre(logits)
-    finite, clipped = unmasked(centred), xp.maximum(centred, -MASKED_GAP)  # A gradient through -inf would be NaN.
+    xp = namespace(logits)
+    centred = centre(logits)
+    finite = unmasked(centred)  # A gradient through -inf would be NaN.
+    clipped = xp.maximum(centred, -MASKED_GAP)
     wanted = xp.log(_TINY - (target * finite).sum(axis=-1))
 
     def step(search: _Search) -> _Search:
         factor, _, low, high, steps = search
         _, mean, variance = moments(clipped, finite, factor)
         excess = xp.log(_TINY - mean) - wanted  # In logarithms the equation is nearly linear in a.
-        low, high = xp.where(excess > 0, factor, low), xp.where(excess < 0, factor, high)
+        low = xp.where(excess > 0, factor, low)
+        high = xp.where(excess < 0, factor, high)
         newton = xp.clip(factor + excess / (xp.maximum(variance, 0) / (_TINY - mean) + 1e-3), *_RANGE)
         inside = xp.where((newton >= low) & (newton <= high), newton, xp.sqrt(low * high))
         return _Search(inside, factor, low, high, steps + 1)

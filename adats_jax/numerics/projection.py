@@ -38,9 +38,11 @@ class Projection:
 
     def __call__(self, features: Features) -> tuple[Components, Float[AnyArray, "rows 1"]]:
         """The components of each row, and the log of its length."""
-        xp, limit = namespace(features), 1e6 if self.limit is None else self.limit
+        xp = namespace(features)
+        limit = 1e6 if self.limit is None else self.limit
         centred = xp.clip((features - self.mean) * self.inverse_scale, -limit, limit)
-        size, components = length(centred), centred @ self.basis
+        size = length(centred)
+        components = centred @ self.basis
         return components / size if self.is_embedding else components, xp.log(size)
 
 
@@ -96,7 +98,8 @@ def fit_projection(features: np.ndarray, rng: np.random.Generator) -> Projection
     if limit is None:  # Its columns keep their relative sizes, which carry information; only outsized ones are tamed.
         unit = np.maximum(spread, 2 * np.median(spread[alive]))
     else:  # Standardised, a rare one-hot column would outweigh all others.
-        low, high = sample.min(axis=0), sample.max(axis=0)
+        low = sample.min(axis=0)
+        high = sample.max(axis=0)
         unit = np.where(((sample == low) | (sample == high)).all(axis=0), high - low, spread)
     inverse_scale = float32(np.where(alive, 1 / np.maximum(unit, 1e-30), 0))
     centred *= inverse_scale

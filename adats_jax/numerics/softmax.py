@@ -25,7 +25,8 @@ def _traced_largest(values: Any) -> Any:
 @_traced_largest.defjvp
 def _largest_and_its_slope(primals: tuple, tangents: tuple) -> tuple:
     """JAX's own rule looks for values equal to the largest. XLA may round the two apart, and then it gives 0 / 0."""
-    (values,), (tangent,) = primals, tangents
+    (values,) = primals
+    (tangent,) = tangents
     return _traced_largest(values), at_labels(tangent, values.argmax(axis=-1))[..., None]
 
 
@@ -98,6 +99,7 @@ def moments(centred: Logits, finite: Logits, inverse_temperature: Any) -> tuple[
     `finite` is `unmasked(centred)`, which callers that iterate work out once.
     """
     weights = flushed_exp(centred * inverse_temperature[..., None])
-    total, weighted = weights.sum(axis=-1), weights * finite
+    total = weights.sum(axis=-1)
+    weighted = weights * finite
     mean = weighted.sum(axis=-1) / total
     return 1 / total, mean, (weighted * finite).sum(axis=-1) / total - mean * mean

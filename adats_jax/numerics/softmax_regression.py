@@ -38,7 +38,8 @@ class SoftmaxRegression(NamedTuple):
         logits = self.offset + np.tensordot(slopes, self.predictors, 1)
         shifts = np.dot(self.covariates, coefficients.reshape(-1, self.covariates.shape[1]).T)
         logits[..., self.own_classes] += shifts.reshape(*logits.shape[:2], -1)
-        logs, moved = log_softmax(logits), parameters - self.prior_mean
+        logs = log_softmax(logits)
+        moved = parameters - self.prior_mean
         nll = -weights.astype(np.float64) @ np.einsum("rtc,rtc->r", unmasked(logs), self.targets)
         return float(nll + moved @ self.precision @ moved / 2), np.asarray(flushed_exp(np.maximum(logs, LOWEST_LOG)))
 
@@ -53,7 +54,8 @@ class SoftmaxRegression(NamedTuple):
 
     def _coefficient_hessian(self, probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """For one task. A class's own block is summed from the others', since p - p^2 would round to below 0."""
-        own, width = probabilities[:, self.own_classes], self.covariates.shape[1]
+        own = probabilities[:, self.own_classes]
+        width = self.covariates.shape[1]
         scaled = np.sqrt(weights)[:, None] * self.covariates
         spread = (own[..., None] * scaled[:, None]).reshape(len(own), -1)
         overlaps = (spread.T @ spread).astype(np.float64).reshape(own.shape[1], width, own.shape[1], width)
@@ -73,7 +75,8 @@ class SoftmaxRegression(NamedTuple):
         hessian = linalg.block_diag(
             among, *(self._coefficient_hessian(task, weights) for task in probabilities.transpose(1, 0, 2))
         )
-        hessian[:count, count:], hessian[count:, :count] = across, across.T
+        hessian[:count, count:] = across
+        hessian[count:, :count] = across.T
         return hessian
 
     def solve(
@@ -84,10 +87,12 @@ class SoftmaxRegression(NamedTuple):
         tolerance: float = _TOLERANCE,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The best parameters for rows with these weights, and the last Hessian. That of a like problem saves time."""
-        parameters, (loss, probabilities) = start, self.loss(start, weights)
+        parameters = start
+        loss, probabilities = self.loss(start, weights)
         hessian = self._hessian(probabilities, weights) if nearby_hessian is None else nearby_hessian
         for step in range(1, _MAX_STEPS + 1):
-            gradient, direction = self._gradient(parameters, probabilities, weights), np.zeros_like(start)
+            gradient = self._gradient(parameters, probabilities, weights)
+            direction = np.zeros_like(start)
             free = ~(self.is_nonnegative & (parameters <= 0) & (gradient > 0))
             direction[free] = np.linalg.solve((hessian + self.precision)[np.ix_(free, free)], gradient[free])
             if gradient @ direction < tolerance:
@@ -96,7 +101,8 @@ class SoftmaxRegression(NamedTuple):
                 candidate = parameters - size * direction
                 candidate[self.is_nonnegative & (candidate < 0)] = 0
                 if (result := self.loss(candidate, weights))[0] < loss:
-                    parameters, (loss, probabilities) = candidate, result
+                    parameters = candidate
+                    loss, probabilities = result
                     break
             else:
                 break

@@ -47,9 +47,11 @@ class Tally(NamedTuple):
 
     def standard_errors(self) -> np.ndarray:
         """How many the observed sum is above the expected one: the signed root of the likelihood-ratio statistic."""
-        event_weight, surplus = self._event_weight(), self.observed - self.expected
+        event_weight = self._event_weight()
+        surplus = self.observed - self.expected
         surplus = np.sign(surplus) * np.maximum(np.abs(surplus) - event_weight / 2, 0)  # Counts come in steps.
-        hits, misses = self.rare_hits + _TINY, self.rare_misses + _TINY
+        hits = self.rare_hits + _TINY
+        misses = self.rare_misses + _TINY
         # The factor f for which hits * f - misses / f is what was seen, in the form that does not cancel.
         seen = hits - misses + surplus
         reach = np.sqrt(seen**2 + 4 * hits * misses) + np.abs(seen)
@@ -77,7 +79,8 @@ def tally(
     """The first two are (rows, outcomes), with -1 for an unknown outcome. `segments` are codes below `count`."""
     from scipy.sparse import csr_array
 
-    rows, segments = np.arange(len(weights)), np.zeros(len(weights), int) if segments is None else segments
+    rows = np.arange(len(weights))
+    segments = np.zeros(len(weights), int) if segments is None else segments
     keys, clusters = np.unique(units.astype(np.int64) * count + segments, return_inverse=True)
     by_segment, weighted = (
         csr_array((values, (segments, rows)), (count, len(rows))) for values in (np.ones(len(rows)), float64(weights))
@@ -86,9 +89,11 @@ def tally(
     of_clusters = csr_array((np.ones(len(keys)), (keys % count, np.arange(len(keys)))), (count, len(keys)))
 
     def some_columns(part: slice) -> list[np.ndarray]:
-        known, hits = float64(outcomes[:, part] >= 0), float64(outcomes[:, part] > 0)
+        known = float64(outcomes[:, part] >= 0)
+        hits = float64(outcomes[:, part] > 0)
         said = probabilities[:, part] * known
-        residuals, is_low = hits - said, said < 0.5
+        residuals = hits - said
+        is_low = said < 0.5
         sums = known, hits, said, said * is_low, (1 - said) * ~is_low, said * (1 - said), residuals**2
         return [*(weighted @ one for one in sums), of_clusters @ (by_cluster @ residuals) ** 2, by_segment @ known]
 

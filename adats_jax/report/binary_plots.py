@@ -75,7 +75,8 @@ def rates_before_and_after(predicted: SetPredictions, method: str, bins: int) ->
     before, after = curves = _curves(predicted, (UNCALIBRATED, method), bins).values()
     with style.styled():
         figure = Figure((4.2, 4.0))
-        axes, limits = figure.add_axes((0.17, 0.12, 0.8, 0.76)), rate_limits(curves)
+        axes = figure.add_axes((0.17, 0.12, 0.8, 0.76))
+        limits = rate_limits(curves)
         for own, colour, when in (
             (before, style.INK, "before"),
             (after, style.colour(method), f"with {style.short(method)}"),

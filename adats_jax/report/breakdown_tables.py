@@ -11,7 +11,9 @@ from adats_jax.report.table import Cell, Table, heading, percent_cell, score_cel
 
 _MAIN_SCORES = ("accuracy", "nll", "ece")
 _MAIN_BINARY_SCORES = ("observed_to_expected", "nll", "auroc")
-_PRINTED_SEGMENTS, _NAME_LENGTH = 20, 28  # They keep the table to a screen.
+# These keep the table to a screen.
+_PRINTED_SEGMENTS = 20
+_NAME_LENGTH = 28
 _MAX_COVERED_CLASSES = 100
 
 

@@ -24,7 +24,8 @@ ByMethod = dict[str, Curves]
 
 
 def draw_curve(axes: Axes, own: Curves, colour: Any, label: str | None = None, band: bool = True) -> None:
-    used, steady = own.rows > 0, own.rows >= _ROWS_FOR_A_LINE
+    used = own.rows > 0
+    steady = own.rows >= _ROWS_FOR_A_LINE
     (line,) = axes.plot(own.confidence[steady], own.accuracy[steady], color=colour, linewidth=1, label=label)
     if band:
         axes.fill_between(own.confidence[steady], *own.chance_band[:, steady], color=line.get_color(), alpha=0.15, lw=0)
@@ -43,7 +44,8 @@ def by_method(each: dict[str, Curves], set_name: str, name: str = "reliability")
     for index, (method, own) in enumerate(each.items()):
         row, column = divmod(index, columns)
         curve, counts = (strips[row].add_subplot(grids[row][part, column]) for part in (0, 1))
-        bins, colour = len(own.rows), style.colour(method)
+        bins = len(own.rows)
+        colour = style.colour(method)
         draw_curve(curve, own, colour)
         curve.set(title=f"{style.short(method)}: ECE {own.ece:.2%}", xticklabels=[])
         counts.bar((np.arange(bins) + 0.5) / bins, own.rows, 0.85 / bins, color=colour, log=True)
@@ -93,7 +95,8 @@ def rejection(curves: ByMethod) -> Plot:
     for index, (method, own) in enumerate(curves.items()):
         count = len(own.kept_share)
         shown = np.unique(np.linspace(max(1, count // 20), count, 200).astype(int)) - 1
-        rejected, accuracy = 1 - own.kept_share[shown], own.kept_accuracy[shown]
+        rejected = 1 - own.kept_share[shown]
+        accuracy = own.kept_accuracy[shown]
         look = style.curve(method, index, len(curves)) | {"markevery": (3 * index, 24), "markersize": 4}
         axes.plot(100 * rejected, 100 * accuracy, label=style.short(method, 30), **look)
     axes.set(xlabel="least confident rows rejected, %", ylabel="accuracy of the rest, %")

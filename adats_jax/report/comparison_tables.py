@@ -31,7 +31,8 @@ def _positive_table(rows: list[dict[str, Any]], index: int) -> Table:
         "Observed / expected is the rate of positives over their mean probability, and the slope is below 1 if the "
         "probabilities are too extreme; both are best at 1. With rare positives, accuracy and ECE say little."
     )
-    name, rate = rows[0]["positive_class"], rows[0]["positive_rate"]
+    name = rows[0]["positive_class"]
+    rate = rows[0]["positive_rate"]
     title = f"The positive class, {name}, on {rows[0]['dataset']}, at a rate of {100 * rate:.3g}%"
     columns = ["Method", *map(heading, _BINARY)]
     return Table(f"positive_{index}", title, guide, columns, body, 1)
@@ -124,7 +125,8 @@ def plain_answers(
     answers: dict[str, dict[str, str]] = {}
     by_method = {row["method"]: row for row in rows if row["dataset"] == rows[0]["dataset"]}
     for method in dict.fromkeys(filter(None, [UNCALIBRATED, verdict.recommended, verdict.if_class_may_change])):
-        row, when = by_method[method], "Before" if method == UNCALIBRATED else f"After, with {method}"
+        row = by_method[method]
+        when = "Before" if method == UNCALIBRATED else f"After, with {method}"
         at_90 = row["accuracy_at_90"]
         own = {}
         if "positive_rate" in row:
@@ -137,7 +139,8 @@ def plain_answers(
             "it seldom says so" if at_90 is None else f"{at_90:.0%} of the time"
         )
         if row["set_size"] is not None:
-            target, right = row["target_accuracy"], row["accuracy_kept"]
+            target = row["target_accuracy"]
+            right = row["accuracy_kept"]
             own[f"How many rows can it answer, if {100 * target:g}% of its answers must be right?"] = (
                 "none can be promised"
                 if right is None

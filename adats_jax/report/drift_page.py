@@ -43,7 +43,8 @@ def _series_plot(series: list[tuple[str, Drift]]) -> "Plot":
     from adats_jax.report import style
 
     figure, (accuracy, moved) = style.panels(2, 1, 2.8, sharex=True)
-    steps, drifts = range(len(series)), [drift for _, drift in series]
+    steps = range(len(series))
+    drifts = [drift for _, drift in series]
     low, high = zip(*(drift.accuracy_interval for drift in drifts), strict=True)
     accuracy.vlines(steps, [100 * end for end in low], [100 * end for end in high], style.SKY, linewidth=4)
     estimates = [100 * drift.accuracy if drift.has_estimate else math.nan for drift in drifts]
@@ -69,7 +70,8 @@ def drift_page(series: Series, summaries: Mapping[str, str], config: Mapping[str
     from adats_jax.report.style import styled
 
     judged = judged_files(series)
-    (name, last), kinds = judged[-1], collections.Counter(drift.kind for _, drift in judged)
+    name, last = judged[-1]
+    kinds = collections.Counter(drift.kind for _, drift in judged)
     finding, *rest = str(last).splitlines()
     verdict = [f"{name}: {finding}", *rest]
     if len(series) > 1:

@@ -41,7 +41,8 @@ def _coverage_so_far(history: History, target: float) -> str:
     covered = shares @ [one["coverage"] for one in known]
     ends = np.array([one["coverage_interval"] for one in known])
     reach = np.linalg.norm(shares * np.abs(ends.T - [one["coverage"] for one in known]).max(axis=0))
-    low, high = max(0, covered - reach), min(1, covered + reach)
+    low = max(0, covered - reach)
+    high = min(1, covered + reach)
     return f" {target * 100:g}% sets covered {covered:.1%} (95% interval {low:.1%} to {high:.1%})."
 
 
@@ -71,12 +72,15 @@ def _newest_with_segments(history: History) -> dict[str, Any] | None:
 def history_verdict(history: History, coverage: float) -> list[str]:
     if not history:
         return ["No rows have been observed yet."]
-    last, scored = history[-1], [one for one in history if one["nll_after"] is not None]
-    (low, high), labels = last["accuracy_interval"], sum(one["labelled"] for one in history)
+    last = history[-1]
+    scored = [one for one in history if one["nll_after"] is not None]
+    low, high = last["accuracy_interval"]
+    labels = sum(one["labelled"] for one in history)
     if not scored:
         first = "No usable labels have arrived, so the calibrator is the original fit, and accuracy is only a guess."
         return [first, f"The last period is {last['period']}. {_MOVED[last['drift']]}", *_waiting(history)]
-    before, after = _mean(history, "nll_before"), _mean(history, "nll_after")
+    before = _mean(history, "nll_before")
+    after = _mean(history, "nll_after")
     verdict = [
         f"In period {last['period']} the classifier's accuracy was about {last['accuracy']:.1%} (95% interval "
         f"{low:.1%} to {high:.1%}). {_MOVED[last['drift']]}",

@@ -16,7 +16,8 @@ _AFTER: Any = {"color": style.BLUE, "marker": "o", "markersize": 3}
 
 class _Timeline:
     def __init__(self, history: Sequence[dict[str, Any]]) -> None:
-        self._history, self.steps = history, np.arange(len(history))
+        self._history = history
+        self.steps = np.arange(len(history))
 
     def __getitem__(self, field: str) -> np.ndarray:
         """With NaN, which leaves a gap in a line, where a period has no value."""

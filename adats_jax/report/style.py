@@ -15,8 +15,14 @@ from matplotlib.figure import Figure
 from adats_jax.calibrators.methods import AS_PUBLISHED
 from adats_jax.report.rendering import one_line
 
-BLUE, SKY, GREEN, ORANGE, VERMILION, PURPLE = "#0072B2", "#56B4E9", "#009E73", "#E69F00", "#D55E00", "#CC79A7"
-GREY, INK = "#8C8C8C", "#222222"
+BLUE = "#0072B2"
+SKY = "#56B4E9"
+GREEN = "#009E73"
+ORANGE = "#E69F00"
+VERMILION = "#D55E00"
+PURPLE = "#CC79A7"
+GREY = "#8C8C8C"
+INK = "#222222"
 _METHODS = {
     "none": (GREY, "x"),
     "temperature": (ORANGE, "s"),

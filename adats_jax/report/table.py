@@ -55,7 +55,8 @@ def score_cell(score: str, values: Sequence[float], percent_sign: str = "") -> N
     """The mean of a score over seeds, with the sample standard deviation if they differ."""
     if not values:
         return None
-    is_percent, digits = SCORES[score].is_percent, SCORES[score].digits
+    is_percent = SCORES[score].is_percent
+    digits = SCORES[score].digits
     scaled = [value * (100 if is_percent else 1) for value in values]
     spread = statistics.stdev(scaled) if len(set(scaled)) > 1 else None
     return Number(statistics.fmean(scaled), digits, spread, percent_sign * is_percent)

@@ -33,7 +33,8 @@ def softmax_at_temperatures(predicted: SetPredictions) -> Plot:
 
 
 def latents(predicted: SetPredictions, calibrators: Mapping[str, Calibrator], contributions: np.ndarray) -> Plot | None:
-    labels, features = predicted.outputs.labels, predicted.outputs.features
+    labels = predicted.outputs.labels
+    features = predicted.outputs.features
     classes = list(dict.fromkeys(label for pair in confused_pairs(predicted.outputs) for label in pair))[:_MAX_CLASSES]
     rows = np.flatnonzero(np.isin(labels, classes))
     rows = np.random.default_rng(0).permutation(rows)[:_MAX_EMBEDDED_ROWS]
@@ -43,7 +44,8 @@ def latents(predicted: SetPredictions, calibrators: Mapping[str, Calibrator], co
     maps = {method: points for method, one in calibrators.items() if (points := latent_map(one, shown)) is not None}
     if not maps:
         return None
-    contribution, wrong = contributions[rows], ~predicted.row_scores[UNCALIBRATED].correct[rows]
+    contribution = contributions[rows]
+    wrong = ~predicted.row_scores[UNCALIBRATED].correct[rows]
     reach = max(0.01, float(np.quantile(np.abs(contribution), 0.95)))
     figure, axes = style.panels(len(maps), 2, 4.4)
     for panel, (method, points) in zip(axes, maps.items(), strict=True):
@@ -66,7 +68,8 @@ def latents(predicted: SetPredictions, calibrators: Mapping[str, Calibrator], co
 
 
 def interpolation(predicted: SetPredictions, calibrators: Mapping[str, Calibrator]) -> Plot | None:
-    outputs, pairs = predicted.outputs, confused_pairs(predicted.outputs)
+    outputs = predicted.outputs
+    pairs = confused_pairs(predicted.outputs)
     if (
         outputs.features is None
         or not pairs
@@ -114,10 +117,8 @@ def right_and_wrong(sets: list[SetPredictions], methods: list[str]) -> Plot:
         low, high = np.quantile(everything, [0.005, 0.995])
         edges = np.linspace(0.99 * low, 1.01 * high, 31)
         for predicted, panel in zip(sets, panels, strict=False):
-            temperatures, right = (
-                predicted.predictions[method].temperatures.clip(low, high),
-                predicted.row_scores[method].correct,
-            )
+            temperatures = predicted.predictions[method].temperatures.clip(low, high)
+            right = predicted.row_scores[method].correct
             for rows, label, filled in ((right, "right", True), (~right, "wrong", False)):
                 shares = 100 * np.histogram(temperatures[rows], edges)[0] / max(1, rows.sum())
                 panel.stairs(

@@ -74,10 +74,12 @@ def chunk_results(
         chunk = jax.tree.map(functools.partial(pad_rows, length=size), read(part))
         return part, function(*(chunk if mesh is None else jax.device_put(chunk, by_rows(mesh))))
 
-    running, later = start(slice(0, min(rows, size))), list(row_slices(rows, size))[1:]
+    running = start(slice(0, min(rows, size)))
+    later = list(row_slices(rows, size))[1:]
     for part in with_progress(later, "Working through the rows") if later else ():
         # Starting a chunk before the last is collected lets the host read rows while the device works.
-        finished, running = running, start(part)
+        finished = running
+        running = start(part)
         yield finished
     yield running
 
@@ -106,7 +108,8 @@ def map_rows(
     `function` takes either kind of array, and gives a pytree with a result for each row. It must be a pytree itself,
     such as a `jax.tree_util.Partial`. Give `width` if its results are wider than `values`.
     """
-    count, width = len(values if rows is None else rows), max(width, values[0].size)
+    count = len(values if rows is None else rows)
+    width = max(width, values[0].size)
 
     def read(part: slice) -> tuple:
         return values[part if rows is None else rows[part]], *(None if one is None else one[part] for one in aligned)

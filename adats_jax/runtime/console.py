@@ -11,7 +11,10 @@ from typing import Any
 
 from adats_jax.errors import InputError, RunError
 
-FAILED, BAD_INPUT, DRIFTED, INTERRUPTED = 1, 2, 3, 130
+FAILED = 1
+BAD_INPUT = 2
+DRIFTED = 3
+INTERRUPTED = 130
 TERMINATED = 143  # 128 + SIGTERM, which tells a launcher to start the same command again.
 _BAD_CACHE_ENTRY = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '(.+?)'")
 
@@ -27,7 +30,8 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
 
 def show_progress(level: int) -> None:
     logger = logging.getLogger("adats_jax")
-    logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.propagate = False
     logger.setLevel(level)
     warnings.showwarning = _show_warning
 
@@ -38,9 +42,11 @@ def exit_status(command: Callable[[], int | None]) -> int:
         status = command() or 0
         sys.stdout.flush()
     except InputError as error:
-        message, status = str(error), BAD_INPUT
+        message = str(error)
+        status = BAD_INPUT
     except RunError as error:
-        message, status = str(error), FAILED
+        message = str(error)
+        status = FAILED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
         return FAILED
@@ -50,9 +56,11 @@ def exit_status(command: Callable[[], int | None]) -> int:
         message = f"{error.filename}: {cause}" if error.filename and cause else cause or str(error)
         status = FAILED if is_full or error.errno == errno.EFBIG else BAD_INPUT
     except MemoryError:
-        message, status = "there is not enough memory for this many rows", FAILED
+        message = "there is not enough memory for this many rows"
+        status = FAILED
     except KeyboardInterrupt:
-        message, status = "interrupted", INTERRUPTED
+        message = "interrupted"
+        status = INTERRUPTED
     else:
         return status
     print(f"error: {message}", file=sys.stderr)

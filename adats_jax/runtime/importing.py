@@ -58,7 +58,8 @@ def _imported_names(file: Path, package: str | None) -> Iterator[str]:
 
 def users_files(definition: Any) -> set[Path]:
     """The file of a class or a function, and all that it imports in turn, apart from installed libraries."""
-    files, names = set[Path](), [definition.__module__]
+    files = set[Path]()
+    names = [definition.__module__]
     while names:
         module = sys.modules.get(names.pop())
         file = Path(getattr(module, "__file__", None) or "")

@@ -35,12 +35,15 @@ allocate_as_needed()
 
 __all__ = ["AdaTSClassifier"]
 # Wider sparse features are reduced, to as many components as the neighbours use.
-_WIDEST_SPARSE, _SPARSE_COMPONENTS = 1024, 128
+_WIDEST_SPARSE = 1024
+_SPARSE_COMPONENTS = 128
 
 
 def _unrouted_parameters(estimator: Any, weights: Any, groups: Any) -> dict[str, Any]:
     """Without metadata routing, the classifier gets weights if it takes them, and groups if it splits by them."""
-    last, prefix, parameters = estimator, "", {}
+    last = estimator
+    prefix = ""
+    parameters = {}
     while isinstance(last, Pipeline):
         last, prefix = last.steps[-1][1], f"{prefix}{last.steps[-1][0]}__"
     if weights is not None and has_fit_parameter(last, "sample_weight"):
@@ -126,8 +129,12 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         positive: int | str | None = None,
         store_features: bool = False,
     ) -> None:
-        self.estimator, self.method, self.cv, self.features = estimator, method, cv, features
-        self.n_jobs, self.random_state = n_jobs, random_state
+        self.estimator = estimator
+        self.method = method
+        self.cv = cv
+        self.features = features
+        self.n_jobs = n_jobs
+        self.random_state = random_state
         self.positive = positive
         self.store_features = store_features
 
@@ -160,8 +167,10 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         return routes.estimator.fit, {"groups": groups, **routes.splitter.split}
 
     def __sklearn_tags__(self) -> Tags:
-        tags, inner = super().__sklearn_tags__(), get_tags(self._base()).input_tags
-        tags.input_tags.sparse, tags.input_tags.allow_nan = inner.sparse, inner.allow_nan
+        tags = super().__sklearn_tags__()
+        inner = get_tags(self._base()).input_tags
+        tags.input_tags.sparse = inner.sparse
+        tags.input_tags.allow_nan = inner.allow_nan
         tags.input_tags.pairwise = inner.pairwise
         return tags
 
@@ -171,10 +180,12 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         return last_steps_input(estimator, X) if self.features is None else self.features(X)
 
     def _calibrate(self, estimator: Any, scores: dict[str, Any], X: Any, per_row: dict[str, Any], rows: Any) -> _Member:
-        features, reducer = self._features(estimator, _safe_indexing(X, rows)), None
+        features = self._features(estimator, _safe_indexing(X, rows))
+        reducer = None
         if sparse.issparse(features) and features.shape[1] > _WIDEST_SPARSE:
             reducer = TruncatedSVD(min(_SPARSE_COMPONENTS, len(rows) - 1), random_state=0).fit(features)
-        columns, scale = usable_columns(features), logit_scale(scores)
+        columns = usable_columns(features)
+        scale = logit_scale(scores)
         arguments: Any = scaled(scores, scale) | {
             name: values[rows] for name, values in per_row.items() if values is not None
         }
@@ -216,12 +227,14 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         find_method(self.method)
         if not (self.features is None or self.features is False or callable(self.features)):
             raise InputError(f"features must be None, False or a function of X, not {self.features!r}")
-        base, labels = self._base(), column_or_1d(y, warn=True)
+        base = self._base()
+        labels = column_or_1d(y, warn=True)
         check_classification_targets(labels)
         X, labels = indexable(X, labels)
         weights = None if sample_weight is None else np.asarray(sample_weight)
         check_weights(weights, labels.shape)
-        is_frozen, everything = isinstance(base, FrozenEstimator), np.arange(len(labels))
+        is_frozen = isinstance(base, FrozenEstimator)
+        everything = np.arange(len(labels))
         groups = None if groups is None else np.asarray(groups)
         for_fit, for_split = ({}, {}) if is_frozen else self._routed(weights, groups, fit_params)
         final = base if is_frozen else clone(base).fit(X, labels, **for_fit)
@@ -250,10 +263,8 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
                 each = zip(fits, scores, tests, strict=True)
                 self._members = [self._calibrate(fit, own, X, per_row, rows) for fit, own, rows in each]
             else:
-                rows, joined = (
-                    np.concatenate(tests),
-                    {name: np.concatenate([one[name] for one in scores]) for name in scores[0]},
-                )
+                rows = np.concatenate(tests)
+                joined = {name: np.concatenate([one[name] for one in scores]) for name in scores[0]}
                 if groups is None and len(np.unique(rows)) < len(rows):  # A row that is tested twice is one group.
                     per_row["groups"] = everything
                 self._members = [self._calibrate(final, joined, X, per_row, rows)]

@@ -18,13 +18,15 @@ _LARGEST_SCORE = 1e4  # Far above any logit, and far below the gap that `fit` ta
 def _one_against_the_rest(margins: np.ndarray, classes: int) -> np.ndarray:
     """Each class's wins, plus under a third of a win for its margins, as `decision_function_shape="ovr"` gives."""
     first, second = np.eye(classes)[np.transpose(list(itertools.combinations(range(classes), 2)))]
-    wins, totals = (margins >= 0) @ first + (margins < 0) @ second, margins @ (first - second)
+    wins = (margins >= 0) @ first + (margins < 0) @ second
+    totals = margins @ (first - second)
     return wins + totals / (3 * (np.abs(totals) + 1))
 
 
 def class_scores(estimator: Any, X: Any, classes: np.ndarray) -> dict[str, np.ndarray]:
     """With a column for each of the `classes`, even one that a fold's classifier never saw."""
-    as_logits, known = hasattr(estimator, "decision_function"), np.asarray(estimator.classes_).tolist()
+    as_logits = hasattr(estimator, "decision_function")
+    known = np.asarray(estimator.classes_).tolist()
     own = np.asarray(estimator.decision_function(X) if as_logits else estimator.predict_proba(X), np.float64)
     if as_logits and len(known) > 2 and is_one_against_one(estimator):
         own = _one_against_the_rest(own, len(known))

@@ -127,7 +127,8 @@ def collect(
     import torch
 
     device = next((weight.device for weight in model.parameters()), "cpu")
-    calls, watched = collections.deque[tuple[Any, Any]](maxlen=_LAST_CALLS), _watched_layers(model, layer)
+    calls = collections.deque[tuple[Any, Any]](maxlen=_LAST_CALLS)
+    watched = _watched_layers(model, layer)
 
     def moved(value: Any) -> Any:
         return value.to(device) if isinstance(value, torch.Tensor) else value

@@ -55,7 +55,8 @@ def _candidates(head: Any, given: Any, output: Any, logits: Any) -> Iterator[tup
 def used_features(head: Any, given: Any, logits: Any) -> Any:
     """From what the `head` was `given`. None if no form of that explains the logits."""
     output = head.forward(given)  # Calling the module itself would run its hooks.
-    tolerance, logits = max(1e-4, _ROUNDINGS * torch.finfo(output.dtype).eps), logits.float()
+    tolerance = max(1e-4, _ROUNDINGS * torch.finfo(output.dtype).eps)
+    logits = logits.float()
     if len(given) == len(logits) and _explains(output, logits, tolerance):
         return given if logits.ndim > 2 else given.reshape(len(given), -1)
     for features, pooled in _candidates(head, given, output, logits):

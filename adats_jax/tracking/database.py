@@ -26,7 +26,8 @@ class Database:
     def __init__(self, path: Path | None) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
             raise RunError(f"a tracker needs SQLite 3.25 or newer, and this Python has {sqlite3.sqlite_version}")
-        self.name, self._lock = "the tracker" if path is None else str(path), threading.Lock()
+        self.name = "the tracker" if path is None else str(path)
+        self._lock = threading.Lock()
         with self._explaining_errors():
             self.connection = sqlite3.connect(
                 path or ":memory:", _ATTEMPT_SECONDS, isolation_level=None, check_same_thread=False
@@ -43,7 +44,8 @@ class Database:
             raise InputError(f"{self.name} is damaged, or is not a tracker's store ({error})") from error
 
     def _run_when_free(self, query: str) -> None:
-        deadline, has_said = time.monotonic() + _WAIT_SECONDS, False
+        deadline = time.monotonic() + _WAIT_SECONDS
+        has_said = False
         while True:
             try:
                 self.run(query)

@@ -39,7 +39,8 @@ def _are_contradicted(recent: Sequence[PeriodSummary]) -> bool:
     for one in reversed(recent):
         if one.residual is not None and labels < _ENOUGH_LABELS:
             size = 1 / (one.noise + 4 * one.outcome_variance + 1e-9)
-            labels, surplus = labels + size, surplus + size * one.residual
+            labels = labels + size
+            surplus = surplus + size * one.residual
     return abs(surplus / labels) > errors_by_chance(FALSE_ALARMS, 1) * (4 * labels) ** -0.5 + _FIT_ERROR
 
 

@@ -10,7 +10,9 @@ from adats_jax.tracking.period_rows import PeriodRows
 from adats_jax.tracking.priority_sampling import chances, cutoff_for, review_sizes, surprise_sizes, uniforms
 
 # Experts learn from a period's labels thinned to these. More would cost time, and tell little more about its drift.
-_MAX_EXAMPLES, _MIN_EXAMPLES, _MAX_EXAMPLE_VALUES = 2048, 128, 2**19
+_MAX_EXAMPLES = 2048
+_MIN_EXAMPLES = 128
+_MAX_EXAMPLE_VALUES = 2**19
 
 
 class LabelWeights(NamedTuple):
@@ -30,7 +32,8 @@ def _are_complaints(rows: PeriodRows) -> np.ndarray:
 
     Then other outcomes have no chance of a label, and no weights can make up for that.
     """
-    by_chance, stand_for_few = rows.propensity < 1, with_propensity(rows).represented < 1
+    by_chance = rows.propensity < 1
+    stand_for_few = with_propensity(rows).represented < 1
     are_alike = not rows.correct[by_chance].any() or not np.ptp(rows.labels[rows.is_labelled][by_chance])
     return by_chance & (stand_for_few and are_alike)
 
@@ -51,8 +54,10 @@ def rates_by_score(rows: PeriodRows, eligible: np.ndarray, counted: np.ndarray) 
 
 def _estimated_chances(rows: PeriodRows, cutoff: float) -> np.ndarray:
     """For labels without a propensity. They came because `to_label` asked, or for some other reason."""
-    labelled, lacks_propensity = rows.is_labelled, np.isnan(rows.propensity)
-    is_open, was_asked = np.ones(len(labelled), bool), rows.review_priority < cutoff
+    labelled = rows.is_labelled
+    lacks_propensity = np.isnan(rows.propensity)
+    is_open = np.ones(len(labelled), bool)
+    was_asked = rows.review_priority < cutoff
     is_open[labelled] = lacks_propensity
     unasked = _label_chances(rows, is_open & ~was_asked, lacks_propensity & ~was_asked[labelled])
     if not (is_open & was_asked).any():
@@ -78,13 +83,17 @@ def asked_alone(rows: PeriodRows, cutoff: float) -> tuple[PeriodRows, float]:
 
 def weigh_labels(rows: PeriodRows, cutoff: float) -> LabelWeights:
     """`cutoff` is that of `to_label` in this period, or 0."""
-    count, is_given, is_complaint = len(rows.labels), ~np.isnan(rows.propensity), _are_complaints(rows)
+    count = len(rows.labels)
+    is_given = ~np.isnan(rows.propensity)
+    is_complaint = _are_complaints(rows)
     chance = np.where(is_given, rows.propensity, _estimated_chances(rows, cutoff)).clip(1 / count)
     # Complaints stand only for themselves. They count once other labels stand for all the rows that did not complain.
     others = LabelSample(1 / chance[~is_complaint], count - int(is_complaint.sum()), rows.units[~is_complaint])
-    is_used, chance = ~is_complaint | (others.represented == 1), np.where(is_complaint, 1, chance)
+    is_used = ~is_complaint | (others.represented == 1)
+    chance = np.where(is_complaint, 1, chance)
     sample = LabelSample(is_used / chance, count, rows.units)
-    likelihood, everyone = is_used * 1.0, np.ones(count, bool)
+    likelihood = is_used * 1.0
+    everyone = np.ones(count, bool)
     if (is_given & is_used).any() and np.ptp(chance[is_used]):
         # Stabilised weights: any function of the score may go over the chance, and this one keeps them near 1.
         likelihood *= _label_chances(rows, everyone, is_used) / chance
@@ -105,7 +114,8 @@ def learning_weights(rows: PeriodRows, weights: LabelWeights) -> np.ndarray:
     most = int(np.clip(_MAX_EXAMPLE_VALUES // rows.class_totals.shape[1], _MIN_EXAMPLES, _MAX_EXAMPLES))
     sizes = surprise_sizes(np.exp(-rows.served.nll))
     priorities = uniforms(0, len(sizes)) / sizes
-    cutoff, result = cutoff_for(priorities, most), np.zeros(len(rows.labels))
+    cutoff = cutoff_for(priorities, most)
+    result = np.zeros(len(rows.labels))
     result[rows.is_labelled] = weights.likelihood * (priorities < cutoff) / chances(sizes, cutoff)
     if len(anchors := weights.left_out[~rows.is_labelled[weights.left_out]]):
         anchors = anchors[:: len(anchors) // most + 1]

@@ -13,7 +13,8 @@ from adats_jax.numerics.softmax import log_softmax, softmax
 from adats_jax.runtime.records import float32
 
 # These were set on the development streams of docs/results.md.
-_LASTING, _FLEETING = 0.995, 0.7  # The share of a parameter that is left after a period. Only biases may be fleeting.
+_LASTING = 0.995  # The share of a parameter that is left after a period.
+_FLEETING = 0.7  # Only biases may be so.
 # Long-run deviations of the slope, a class's bias, and its coefficient for a component: without features, and with.
 _NARROW = (0.12, 0.4, 0), (0.12, 0.4, 0.12)
 _MIDDLING = (0.3, 1.0, 0), (0.3, 1.0, 0.3)
@@ -63,7 +64,9 @@ class Learner:
     def __init__(
         self, class_shares: np.ndarray, projection: Projection | None, keeps_class: bool, targets: np.ndarray
     ) -> None:
-        self._projection, self._keeps_class, self._targets = projection, keeps_class, targets
+        self._projection = projection
+        self._keeps_class = keeps_class
+        self._targets = targets
         self._width = 1 if projection is None else 1 + projection.basis.shape[1]
         self._memories, deviations = (np.array(column) for column in zip(*_EXPERTS, strict=True))
         widths = sorted({1, self._width})
@@ -99,7 +102,8 @@ class Learner:
 
     def mixture(self, learnt: Learnt) -> Mixture:
         """Before any label, all the weight is the frozen calibrator's."""
-        slopes, coefficients = [], []
+        slopes = []
+        coefficients = []
         for family, belief in zip(self._families, learnt.beliefs, strict=True):
             factors = (1 + _CAUTION * (self._memories == _LASTING) * family.uncertainty(belief)) ** -0.5
             slopes.append(factors * (1 + belief.means[:, 0]) - 1)

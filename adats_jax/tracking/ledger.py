@@ -36,7 +36,8 @@ class Ledger:
     """With `new` settings, an empty store is started."""
 
     def __init__(self, folder: Path | None, new: TrackerSettings | None = None) -> None:
-        self._folder, self._store = folder, Store(folder and folder / STORE_FILE)
+        self._folder = folder
+        self._store = Store(folder and folder / STORE_FILE)
         self._held: tuple[int, Calibrator] | None = None  # The newest committed calibrator, with its number.
         self._staged: int | None = None  # The number of the last one whose file this object wrote.
         with self._store.reading():
@@ -73,7 +74,8 @@ class Ledger:
 
     def _newest(self, store: Store) -> tuple[int, Calibrator]:
         """Another process may have made it."""
-        number, held = store.newest_serving(), self._held
+        number = store.newest_serving()
+        held = self._held
         if held is not None and held[0] == number:
             return held
         return number, publishing.published(store, self._replay, self.frozen, self.settings)
@@ -95,7 +97,9 @@ class Ledger:
             number, calibrator = newest = self._newest(self._store)
             if folder is not None and (number != self._staged or not (folder / publishing.CURRENT_FILE).exists()):
                 calibrator.save(publishing.staged_file(folder, number))
-        self._held, self._staged = newest, number  # Only now: a failed write's number is used again.
+        # Only now, since a failed write's number is used again.
+        self._held = newest
+        self._staged = number
         if folder is not None:
             publishing.promote(folder, number)
 
@@ -131,18 +135,23 @@ class Ledger:
 
     def label(self, chunks: Iterable[Labels]) -> int:
         """Gives the number of labels that are new or corrected. Of two for one id, the later counts."""
-        store, latest = self._store, dict[str, tuple[int, float]]()
+        store = self._store
+        latest = dict[str, tuple[int, float]]()
         for ids, labels, propensity in chunks:
             pairs = zip(labels.tolist(), propensity.tolist(), strict=True)
             latest.update((text, pair) for text, pair in zip(ids.texts, pairs, strict=True) if pair[0] >= 0)
-        texts, values = list(latest), np.array(list(latest.values())).reshape(-1, 2)
+        texts = list(latest)
+        values = np.array(list(latest.values())).reshape(-1, 2)
         with self._writing():
-            found, is_unknown = list(store.find(texts)), np.ones(len(texts), bool)
+            found = list(store.find(texts))
+            is_unknown = np.ones(len(texts), bool)
             for _, rows, _ in found:
                 is_unknown[rows] = False
             if is_unknown.any():
                 self._report_unknown([texts[row] for row in np.flatnonzero(is_unknown)], len(texts))
-            now, changed, count = store.moment(), set[int](), 0
+            now = store.moment()
+            changed = set[int]()
+            count = 0
             for batch, rows, positions in found:
                 if own := store.set_labels(batch, now, positions, values[rows, 0].astype(int), values[rows, 1]):
                     count += own
@@ -156,7 +165,8 @@ class Ledger:
 
     def remove(self, period: Any) -> int:
         """Gives the number of rows that the period had."""
-        store, (period,) = self._store, check_periods(period, 1)
+        store = self._store
+        (period,) = check_periods(period, 1)
         with self._writing():
             number = store.number(period)
             if (is_expired := store.is_expired(number)) is None:
@@ -184,9 +194,11 @@ class Ledger:
             return choose_rows(self._store, count)
 
     def history(self) -> list[dict[str, Any]]:
-        store, records = self._store, []
+        store = self._store
+        records = []
         with store.reading():
-            sampled, waiting = set(store.periods_in("samples")), store.waiting()
+            sampled = set(store.periods_in("samples"))
+            waiting = store.waiting()
             for period, summary, drift in store.findings():
                 summary = self._replay.summary(period) if summary is None else summary
                 drift = observing.drift_of(store, self.frozen, period) if period in sampled else drift

@@ -10,7 +10,9 @@ from adats_jax.limits import DEFAULT_RECALL
 from adats_jax.tracking.store import NEW_IN_VERSION_3, VERSION, Store, optional, pack, unpack
 
 _FORMER_DEFAULT_EXPIRY = 48  # It was stored as if it had been given.
-_FORMER_ERRORS, _FORMER_FIT_ERROR = 3.3, 0.02  # Beyond these, labels were said to contradict the fit.
+# Beyond these, labels were said to contradict the fit.
+_FORMER_ERRORS = 3.3
+_FORMER_FIT_ERROR = 0.02
 
 
 def _summary(old: dict[str, Any]) -> dict[str, Any]:

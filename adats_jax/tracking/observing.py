@@ -26,8 +26,11 @@ from adats_jax.tracking.store import Arrays, Store, joined, optional
 
 # Running a classifier again, or saving its scores as text, moves a probability by less than the first of these. It
 # moves the log of one that is above the last by less than the second.
-_SAME_PROBABILITY, _SAME_LOG, _ROUNDED_AWAY = 0.02, 0.3, 1e-3
-_SAMPLE_ROWS, _SAMPLE_VALUES = 1000, 2**22  # As many rows as `monitor` advises, in 16 MiB at most.
+_SAME_PROBABILITY = 0.02
+_SAME_LOG = 0.3
+_ROUNDED_AWAY = 1e-3
+_SAMPLE_ROWS = 1000  # As many as `monitor` advises.
+_SAMPLE_VALUES = 2**22  # 16 MiB.
 _BATCH_VALUES = 2**22  # Of the scores in one stored batch, which is read whole.
 
 
@@ -41,7 +44,8 @@ class Observed(NamedTuple):
 
 def _refuse_other_rows(ids: Ids, rows: np.ndarray, logs: np.ndarray, earlier: np.ndarray, moved: np.ndarray) -> None:
     """`moved` says which of these rows are now in another period."""
-    now, before = np.exp(logs, dtype=np.float32), np.exp(earlier, dtype=np.float32)
+    now = np.exp(logs, dtype=np.float32)
+    before = np.exp(earlier, dtype=np.float32)
     log_gaps = np.abs(np.log((now + _ROUNDED_AWAY) / (before + _ROUNDED_AWAY)))
     differs = ((np.abs(now - before) > _SAME_PROBABILITY) | (log_gaps > _SAME_LOG)).any(axis=1)
     for is_other, how in ((differs, "with other scores"), (moved, "of another period")):
@@ -100,7 +104,8 @@ def _add_batches(
     store: Store, period: int, serving: int, chunk: Observed, chosen: np.ndarray, arrays: Arrays, names: list[str]
 ) -> None:
     for part in row_slices(len(chosen), max(1, _BATCH_VALUES // chunk.rows.num_classes)):
-        own, used = {name: values[chosen[part]] for name, values in arrays.items()}, np.arange(0)
+        own = {name: values[chosen[part]] for name, values in arrays.items()}
+        used = np.arange(0)
         if names:
             used, own["segments"] = np.unique(own["segments"], return_inverse=True)
         store.add_rows(period, serving, chunk.ids.take(chosen[part]), own, [names[code] for code in used])
@@ -111,10 +116,15 @@ def _add_batches(
 
 def record(store: Store, serving: int, calibrator: Calibrator, coverage: float, chunks: Iterable[Observed]) -> int:
     """Gives the number of new rows."""
-    expired, today, before = store.last_expired(), datetime.date.today(), store.kept_periods()
-    added, first_rows, too_old = collections.Counter[Period](), dict[Period, int](), set[Period]()
+    expired = store.last_expired()
+    today = datetime.date.today()
+    before = store.kept_periods()
+    added = collections.Counter[Period]()
+    first_rows = dict[Period, int]()
+    too_old = set[Period]()
     for chunk in chunks:
-        rows, names = chunk.rows, []
+        rows = chunk.rows
+        names = []
         periods = check_periods(today if chunk.period is None else chunk.period, len(rows))
         arrays = stored_form(serve(calibrator, rows.flattened(), coverage), rows.predicted_classes())
         if chunk.by is not None:
@@ -127,7 +137,8 @@ def record(store: Store, serving: int, calibrator: Calibrator, coverage: float, 
             numbers[members] = store.number(period)
         is_new = _unseen_rows(store, chunk.ids, arrays["frozen_logs"], numbers, chunk.period is not None)
         for period, members in periods.items():
-            number, members = int(numbers[members[0]]), members[is_new[members]]
+            number = int(numbers[members[0]])
+            members = members[is_new[members]]
             if not len(members):
                 continue
             first_rows.setdefault(period, rows.first_row + int(members[0]))
@@ -150,7 +161,8 @@ def record(store: Store, serving: int, calibrator: Calibrator, coverage: float, 
 
 def drift_of(store: Store, frozen: Frozen, period: int) -> dict[str, Any] | None:
     """From the period's sample, unless an earlier one was larger. None if there were too few rows."""
-    earlier, sample = store.finding(period, "drift"), store.get("samples", period)
+    earlier = store.finding(period, "drift")
+    sample = store.get("samples", period)
     if sample is None or len(sample["keys"]) < max(MIN_ROWS, earlier["rows"] + 1 if earlier else 0):
         return earlier
     found = frozen.detect(sample["logits"], sample.get("features"), unit_codes(optional(sample, "groups")))

@@ -18,8 +18,11 @@ _STEP = 0.125
 _SHIFTS = np.arange(-6, 3, _STEP)
 _MANY_LABELS = 300  # They place a shift more finely than the grid, and need no help from other periods.
 # These were set on the development streams of docs/results.md. Deviations are in log-odds.
-_WANDERING, _JUMP_CHANCES, _OWN_DEVIATIONS = 0.1, (0.005, 0.08), (0.1, 0.4, 0.8)
-_LARGE_DEVIATION, _LARGE_CHANCE = 1.5, 0.04  # The first is that of a jump too.
+_WANDERING = 0.1
+_JUMP_CHANCES = (0.005, 0.08)
+_OWN_DEVIATIONS = (0.1, 0.4, 0.8)
+_LARGE_DEVIATION = 1.5  # That of a jump too.
+_LARGE_CHANCE = 0.04
 
 
 def _spread(deviation: float) -> np.ndarray:
@@ -53,14 +56,16 @@ def _posteriors(summaries: Sequence[PeriodSummary], rates: np.ndarray) -> np.nda
     """The chances of each period's shifts, by forward-backward. A belief is (jump chances, own parts, shifts)."""
     likelihoods = list(map(_likelihoods, summaries, rates))
     belief = np.tile(_AFRESH, (len(_TRANSITIONS), len(_OWN_DEVIATIONS), 1))
-    forecasts, log_evidence = [], np.zeros(belief.shape[:2])
+    forecasts = []
+    log_evidence = np.zeros(belief.shape[:2])
     for summary, likelihood in zip(summaries, likelihoods, strict=True):
         forecasts.append(belief)
         belief = belief * (_own_parts(summary) @ likelihood + 1e-30)
         log_evidence += np.log(total := belief.sum(axis=-1))
         belief = belief / total[..., None] @ _TRANSITIONS
     weights = softmax(log_evidence.ravel()).reshape(log_evidence.shape)
-    later, posteriors = np.ones(belief.shape), []
+    later = np.ones(belief.shape)
+    posteriors = []
     for summary, likelihood, forecast in reversed(list(zip(summaries, likelihoods, forecasts, strict=True))):
         own_parts = _own_parts(summary)
         joint = ((forecast * later)[:, :, None] @ own_parts)[:, :, 0] * likelihood
@@ -73,7 +78,8 @@ def _posteriors(summaries: Sequence[PeriodSummary], rates: np.ndarray) -> np.nda
 def _among_represented(summaries: Sequence[PeriodSummary]) -> np.ndarray:
     """For each period: its accuracy, and the ends of a 95% interval, were all its rows like the labelled ones."""
     confidence = np.clip([one.confidence_before for one in summaries], 0.005, 0.995)
-    rates, figures = expit(logit(confidence)[:, None] + _SHIFTS), []
+    rates = expit(logit(confidence)[:, None] + _SHIFTS)
+    figures = []
     for summary, own, chances in zip(summaries, rates, _posteriors(summaries, rates), strict=True):
         low, high = np.interp([0.025, 0.975], np.cumsum(chances) - chances / 2, own)
         # Log-odds never reach an end, but a period's rows may all be right.
@@ -107,12 +113,14 @@ def estimate_accuracies(summaries: Sequence[PeriodSummary]) -> list[tuple[float,
         [(one.rows, one.labelled, one.correct, one.confidence_after, one.represented) for one in summaries]
     ).T
     # A period without labels is taken to be as well represented as its neighbours.
-    steps, known = np.arange(len(rows)), np.flatnonzero(represented)
+    steps = np.arange(len(rows))
+    known = np.flatnonzero(represented)
     represented = np.interp(steps, known, represented[known]) if len(known) else np.ones(len(rows))
     estimates = represented * middles + (1 - represented) * after
     more = ERRORS_FOR_95_PERCENT * np.hypot((1 - represented) * UNREPRESENTED_ERROR, _lasting_errors(summaries))
     lows = estimates - np.hypot(represented * (middles - lows), more)
     highs = estimates + np.hypot(represented * (highs - middles), more)
-    least, most = correct / rows, (correct + rows - labelled) / rows
+    least = correct / rows
+    most = (correct + rows - labelled) / rows
     estimates, lows, highs = np.clip([estimates if len(known) else after, lows, highs], least, most).tolist()
     return list(zip(estimates, zip(lows, highs, strict=True), strict=True))

@@ -118,9 +118,13 @@ _OF_ROWS = [name for name in PeriodRows._fields if name not in (*_OF_TOTALS, *_O
 
 
 def _batch_rows(batch: StoredBatch, segment_codes: list[int]) -> PeriodRows:
-    arrays, count, labelled = batch.arrays, len(batch.labels), np.flatnonzero(batch.labels >= 0)
-    predicted, labels = arrays["predicted"], batch.labels[labelled]
-    frozen_logs, served_logs = arrays["frozen_logs"], arrays["served_logs"]
+    arrays = batch.arrays
+    count = len(batch.labels)
+    labelled = np.flatnonzero(batch.labels >= 0)
+    predicted = arrays["predicted"]
+    labels = batch.labels[labelled]
+    frozen_logs = arrays["frozen_logs"]
+    served_logs = arrays["served_logs"]
     probabilities = np.exp(served_logs, dtype=np.float32)
     segments = np.array([*segment_codes, -1])[optional(arrays, "segments")]
     return PeriodRows(
@@ -151,7 +155,9 @@ def _batch_rows(batch: StoredBatch, segment_codes: list[int]) -> PeriodRows:
 
 def read_period(store: Store, period: int) -> PeriodRows:
     """A segment has the spelling that it first came with."""
-    parts, codes, names = [], dict[str, int](), dict[int, str]()
+    parts = []
+    codes = dict[str, int]()
+    names = dict[int, str]()
     for batch in map(store.batch, store.batches_of(period)):
         own = [codes.setdefault(category_key(name), len(codes)) for name in batch.segment_names]
         names = dict(zip(own[::-1], batch.segment_names[::-1], strict=True)) | names

@@ -59,8 +59,10 @@ def _weighted_ece(answers: Answers, weights: np.ndarray) -> float:
 
 def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample) -> PeriodSummary:
     """`rows` are the same as `everything`, with only the labels that are trusted."""
-    count, labelled = len(rows.labels), rows.is_labelled
-    shares, units = rows.class_totals.sum(axis=0) / count, effective_size(np.ones(count), unit_codes(rows.groups))
+    count = len(rows.labels)
+    labelled = rows.is_labelled
+    shares = rows.class_totals.sum(axis=0) / count
+    units = effective_size(np.ones(count), unit_codes(rows.groups))
     summary = PeriodSummary(
         rows=count,
         labelled=len(rows.correct),
@@ -123,7 +125,8 @@ def stored_summary(everything: PeriodRows, rows: PeriodRows, weights: LabelWeigh
             frozen.reference,
         )
     for code, name in enumerate(rows.segment_names):
-        own, is_own = rows.of_segment(code), rows.segments[rows.is_labelled] == code
+        own = rows.of_segment(code)
+        is_own = rows.segments[rows.is_labelled] == code
         own_sample = LabelSample(sample.stands_for[is_own], len(own.labels), own.units)
         totals = _segment_tally(own, weights.likelihood[is_own], frozen.schema.positive_column)
         stored.setdefault("segments", {})[name] = {

@@ -16,13 +16,15 @@ from adats_jax.tracking.replay import SERVED_FIELDS, Replay
 from adats_jax.tracking.store import Arrays, Store, TrackerSettings, joined
 
 CURRENT_FILE = "current.adats"
-_MAX_RECENT_ROWS, _MAX_RECENT_VALUES = 4096, 2**16
+_MAX_RECENT_ROWS = 4096
+_MAX_RECENT_VALUES = 2**16
 _MIN_RECENT_ROWS = 256  # They place a set's threshold to about a point.
 
 
 def _recent_probabilities(store: Store, mixture: Mixture, with_frozen: bool) -> np.ndarray:
     """A stack of what `mixture`, and perhaps the frozen calibrator, give for a sample of the newest rows."""
-    classes, pieces = mixture.coefficients.shape[-1], []
+    classes = mixture.coefficients.shape[-1]
+    pieces = []
     wanted = int(np.clip(_MAX_RECENT_VALUES // classes, _MIN_RECENT_ROWS // 4, _MAX_RECENT_ROWS))
     for period in reversed(store.kept_periods()):
         stride = store.rows_in(period) // wanted + 1
@@ -48,8 +50,11 @@ def publish(
     store: Store, replay: Replay, frozen: Frozen, settings: TrackerSettings, keeps_probabilities: bool = False
 ) -> None:
     """Store the calibrator for the period after the newest. After a migration, only its thresholds are new."""
-    learnt, staleness, recent = replay.learner.prior, 1, None
-    mixture, account = replay.learner.mixture(learnt), "Tracked, with no labels yet."
+    learnt = replay.learner.prior
+    staleness = 1
+    recent = None
+    mixture = replay.learner.mixture(learnt)
+    account = "Tracked, with no labels yet."
     if checkpoints := store.periods_in("checkpoints"):
         newest = (store.kept_periods() or checkpoints)[-1]
         learnt = replay.forecast(checkpoints[-1], newest, 1)

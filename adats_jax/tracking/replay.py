@@ -56,7 +56,9 @@ def _warn_of_propensities(period: Period, rows: PeriodRows, weights: LabelWeight
 
 class Replay:
     def __init__(self, store: Store, frozen: Frozen, settings: TrackerSettings) -> None:
-        self._store, self._frozen, self._classes = store, frozen, frozen.schema.num_classes
+        self._store = store
+        self._frozen = frozen
+        self._classes = frozen.schema.num_classes
         self._targets = np.append(settings.coverage, np.full(self._classes, settings.recall))
         projection = frozen.projection(component_count(self._classes))
         self.learner = Learner(frozen.class_shares, projection, frozen.keeps_class, self._targets)
@@ -80,11 +82,13 @@ class Replay:
         """The rows that have a weight, and the first two fields of their `Feedback`."""
         pieces = []
         for number in np.unique(rows.batch[weights > 0]).tolist():
-            batch, chosen = self._store.batch(number), (rows.batch == number) & (weights > 0)
+            batch = self._store.batch(number)
+            chosen = (rows.batch == number) & (weights > 0)
             logs, covariates = (
                 float32(batch.arrays[name][rows.position[chosen]]) for name in ("frozen_logs", "covariates")
             )
-            labels, serving = rows.labels[chosen, None], self._store.serving(batch.serving)
+            labels = rows.labels[chosen, None]
+            serving = self._store.serving(batch.serving)
             targets = float32(np.where(labels < 0, softmax(logs), labels == np.arange(self._classes)))
             examples = Examples(np.asarray(floored(logs)), covariates, targets, weights[chosen])
             likelihoods = served_log_likelihoods(self.mixture(serving), logs, examples)
@@ -112,7 +116,8 @@ class Replay:
 
     def _learn_period(self, period: int, learnt: Learnt, is_waiting: bool, is_changed: bool) -> Learnt | None:
         """None if the period has nothing to teach."""
-        store, stored = self._store, None if is_changed else self._store.finding(period, "summary")
+        store = self._store
+        stored = None if is_changed else self._store.finding(period, "summary")
         if stored is not None and stored["coverage"] is None:
             return None
         everything, rows, weights = self._trusted(period, is_waiting)
@@ -151,7 +156,9 @@ class Replay:
         """Learn again from the earliest period that changed, or that began or ceased to wait."""
         store = self._store
         changed = changed | settling.settle(store, self._frozen.schema.class_names)
-        checkpoints, first, waiting = store.periods_in("checkpoints"), min(changed), store.waiting()
+        checkpoints = store.periods_in("checkpoints")
+        first = min(changed)
+        waiting = store.waiting()
         previous = max((period for period in checkpoints if period < first), default=None)
         again = changed.union(period for period in checkpoints if period > first)
         for period in sorted(again.intersection(store.kept_periods())):

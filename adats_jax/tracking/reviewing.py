@@ -10,12 +10,14 @@ from adats_jax.tracking.store import Store
 
 def choose_rows(store: Store, count: int) -> Ids:
     """The ids of unlabelled rows of the newest period, and of earlier ones if it has too few."""
-    texts, kinds = list[str](), set[IdKind]()
+    texts = list[str]()
+    kinds = set[IdKind]()
     for period in reversed(store.kept_periods()):
         if len(texts) == count:
             break
         rows = read_period(store, period)
-        unlabelled, priority = np.flatnonzero(~rows.is_labelled), rows.review_priority
+        unlabelled = np.flatnonzero(~rows.is_labelled)
+        priority = rows.review_priority
         cutoff = cutoff_for(priority[unlabelled], count - len(texts))
         store.set_finding(period, "cutoff", max(cutoff, store.finding(period, "cutoff") or 0))
         # In this order the first few are a sample of the same kind, in case the reviewer stops early.

@@ -22,8 +22,11 @@ _USUAL_SHARE = 0.75  # A class with more of the calibration rows may be given as
 _COST_OF_A_RARE_LABEL = 9.0  # So the rare classes count as absent below about a ninth of their expected labels.
 _NO_LABEL_EVIDENCE = 3.0
 _STRATA_COST = 10.0  # One for each rate that choosing rows by their scores has to fit.
-_LEAST_SWITCH_COST, _MOST_SWITCH_COST = 2.0, 4.0  # Of labels' turning unfair, or fair. It grows with the record.
-_PERIOD_COST, _SETTLED_COST = 0.1, 0.5  # Of doubting a period; and one whose late labels should have come by now.
+# The cost of labels' turning unfair, or fair. It grows with the record.
+_LEAST_SWITCH_COST = 2.0
+_MOST_SWITCH_COST = 4.0
+_PERIOD_COST = 0.1  # Of doubting a period.
+_SETTLED_COST = 0.5  # Of doubting one whose late labels should have come by now.
 
 
 def _choice_evidence(lift: np.ndarray, is_chosen: np.ndarray, weights: np.ndarray) -> float:
@@ -37,13 +40,15 @@ def _absence_evidence(probabilities: np.ndarray, labels: np.ndarray, shares: np.
     """Poisson's log-likelihood ratio that rare classes have next to no labels; halved, as drift can do that too."""
     if shares.max() < _USUAL_SHARE:
         return 0.0
-    expected, seen = (1 - probabilities[:, shares.argmax()]).sum(), (labels != shares.argmax()).sum()
+    expected = (1 - probabilities[:, shares.argmax()]).sum()
+    seen = (labels != shares.argmax()).sum()
     return float(expected - _COST_OF_A_RARE_LABEL * seen) / 2
 
 
 def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights, shares: np.ndarray) -> Suspicion:
     """It looks at the labels that came unasked and with no propensity; or, if there are none, at those with one."""
-    labelled, sample = rows.is_labelled, weights.sample
+    labelled = rows.is_labelled
+    sample = weights.sample
     is_open = rows.review_priority >= (store.finding(period, "cutoff") or 0)
     counted = is_open[labelled] & (sample.stands_for > 0)
     chances = np.ones(len(counted))
@@ -53,8 +58,10 @@ def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights, 
         chances = rows.propensity
     if not counted.any():
         return Suspicion(0.0, 0.0, 0, 1.0)
-    is_open[labelled], own = counted, effective_weights(1 / chances[counted])
-    labels, probabilities = rows.labels[is_open & labelled], np.exp(rows.frozen_logs[counted], dtype=np.float32)
+    is_open[labelled] = counted
+    own = effective_weights(1 / chances[counted])
+    labels = rows.labels[is_open & labelled]
+    probabilities = np.exp(rows.frozen_logs[counted], dtype=np.float32)
     # The odds that would explain the labels' counts, were they each class's chance of a label.
     counts = np.bincount(labels, own, probabilities.shape[1])
     odds = balancing_weights(probabilities, own, counts, 1.0)
@@ -63,7 +70,8 @@ def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights, 
         by_class = _choice_evidence(lift / lift.mean(), labelled[is_open], own)
         by_score = _choice_evidence(rates_by_score(rows, is_open, counted).of_rows[is_open], labelled[is_open], own)
     else:  # Weighted, they should be like all rows.
-        by_class, by_score = float(own @ np.log(lift[labelled[is_open]] / lift.mean())), 0.0
+        by_class = float(own @ np.log(lift[labelled[is_open]] / lift.mean()))
+        by_score = 0.0
     design_effect = sample.design_effect(rows.residuals)
     by_scores = (by_class - max(0, by_score - _STRATA_COST)) / design_effect
     # A class with no label at all, where chance gives that once in twenty times, is more often late than gone.
@@ -76,11 +84,13 @@ def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights, 
 def _suspect_runs(evidence: np.ndarray) -> np.ndarray:
     """The likeliest account of which periods' labels are unfair (Viterbi). A few labels tell only in a run."""
     switch = min(_LEAST_SWITCH_COST + np.log(len(evidence)) / 2, _MOST_SWITCH_COST)
-    leads, lead = [], -switch  # That of the best account which ends unfair, over the best which ends fair.
+    leads = []
+    lead = -switch  # That of the best account which ends unfair, over the best which ends fair.
     for own in evidence.tolist():
         leads.append(lead + own)
         lead = max(-switch, min(leads[-1], switch))
-    is_unfair, needed = [], 0.0
+    is_unfair = []
+    needed = 0.0
     for lead in reversed(leads):
         is_unfair.append(lead > needed)
         needed = -switch if is_unfair[-1] else switch
@@ -107,7 +117,8 @@ def _settling_age(arrivals: np.ndarray, ages: np.ndarray, design_effects: np.nda
     for age in reversed(range(when[when > first[places]].max(initial=0))):
         early = counts_by(age) * (ages > age)[:, None]
         sizes = early.sum(axis=1, keepdims=True)
-        surplus, information = (early - sizes * shares).sum(axis=0), sizes * shares * (1 - shares)
+        surplus = (early - sizes * shares).sum(axis=0)
+        information = sizes * shares * (1 - shares)
         variance = design_effects @ (information * (totals - sizes) / (totals - 1).clip(1)) + 1
         is_off = np.abs(surplus) > errors_by_chance(FALSE_ALARMS, shape[1] - 1) * np.sqrt(variance)
         if (is_off & (np.abs(surplus) > _LEAST_BIAS * information.sum(axis=0))).any():
@@ -117,7 +128,8 @@ def _settling_age(arrivals: np.ndarray, ages: np.ndarray, design_effects: np.nda
 
 def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
     """Decide anew which periods wait. Gives those for which that changed."""
-    suspicions, before = store.suspicions(), store.waiting()
+    suspicions = store.suspicions()
+    before = store.waiting()
     if not suspicions:
         return set()
     periods = list(suspicions)
@@ -134,7 +146,8 @@ def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
     settled, late = _settling_age(arrivals, ages, design_effects)
 
     costs = np.where((settled > 0) & (ages >= settled), _SETTLED_COST, _PERIOD_COST)
-    is_unfair, changed = _suspect_runs(by_scores - costs) | _suspect_runs(by_absence - costs), set()
+    is_unfair = _suspect_runs(by_scores - costs) | _suspect_runs(by_absence - costs)
+    changed = set()
     for place, period in enumerate(periods):
         waiting = None
         if ages[place] < settled:

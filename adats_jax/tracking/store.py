@@ -220,10 +220,12 @@ class Store(Database):
         number = self.value(f"SELECT batch FROM batches WHERE {alike}", period, serving, ids.kind)
         earlier: list[str] = []
         if number is not None:
-            before, earlier = self.batch(number), self.ids(number).texts
+            before = self.batch(number)
+            earlier = self.ids(number).texts
             if segment_names:
                 arrays = arrays | {"segments": arrays["segments"] + len(before.segment_names)}
-            arrays, segment_names = joined(before.arrays, arrays), [*before.segment_names, *segment_names]
+            arrays = joined(before.arrays, arrays)
+            segment_names = [*before.segment_names, *segment_names]
         texts = earlier + ids.texts
         values = period, serving, len(texts), ids.kind, json.dumps(texts), pack(arrays), json.dumps(segment_names)
         self.run("INSERT OR REPLACE INTO batches VALUES (?, ?, ?, ?, ?, ?, ?, ?)", number, *values)
@@ -250,7 +252,8 @@ class Store(Database):
         serving, rows, arrays, segments = self.run(query, number)[0]
         given = self.run("SELECT position, label, propensity FROM labels WHERE batch = ?", number)
         positions, *values = np.array(given, np.float64).reshape(-1, 3).T
-        labels, propensity = np.full(rows, -1), np.full(rows, np.nan)
+        labels = np.full(rows, -1)
+        propensity = np.full(rows, np.nan)
         labels[positions.astype(int)], propensity[positions.astype(int)] = values
         return StoredBatch(number, serving, unpack(arrays), json.loads(segments), labels, propensity)
 

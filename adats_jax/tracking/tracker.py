@@ -147,8 +147,10 @@ class Tracker:
             >>> tracker.history()[0]["labelled"]
             200
         """
-        checked, schema = check_ids(ids), self._ledger.frozen.schema
-        count, labels = len(checked.texts), [labels] if np.isscalar(labels) else labels  # type: ignore[assignment]
+        checked = check_ids(ids)
+        schema = self._ledger.frozen.schema
+        count = len(checked.texts)
+        labels = [labels] if np.isscalar(labels) else labels  # type: ignore[assignment]
         indices = optional_class_indices(labels, (count,), schema.num_classes, schema.class_names, ignore_label, "ids")
         self._ledger.label([ledger.Labels(checked, indices, check_propensity(propensity, indices >= 0))])
 

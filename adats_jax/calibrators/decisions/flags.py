@@ -15,9 +15,12 @@ TARGETS = ("precision", "recall", "share")
 _LEVEL = 0.025
 # Two sequences start where this many rows are flagged for each positive one. The third starts where it is strongest.
 _STARTS = (0.25, 0.75)
-_MAX_VALUES, _MIN_CANDIDATES, _MAX_CANDIDATES = 2**14, 32, 1024  # A table takes 64 KiB, up to 512 classes.
+_MAX_VALUES = 2**14  # A table takes 64 KiB, up to 512 classes.
+_MIN_CANDIDATES = 32
+_MAX_CANDIDATES = 1024
 # For a class under this share, candidates stop where 95% of the rows are flagged (log-odds of 3): nobody flags more.
-_RARE_SHARE, _RARE_REACH = 0.1, 3.0
+_RARE_SHARE = 0.1
+_RARE_REACH = 3.0
 
 
 @weights_record
@@ -45,7 +48,8 @@ class Flags:
 
     def best(self, name: str, label: int) -> float:
         """The hardest target that a class can meet, short of flagging every row for a recall."""
-        bounds, is_proper = np.asarray(getattr(self, name))[label], np.asarray(self.threshold)[label] > 0
+        bounds = np.asarray(getattr(self, name))[label]
+        is_proper = np.asarray(self.threshold)[label] > 0
         return float(bounds.min() if name == "share" else bounds.max(where=is_proper | (name != "recall"), initial=0))
 
 
@@ -73,7 +77,10 @@ def _class_table(
     if not len(score):
         return np.repeat([[0], [0], [0], [1]], count, axis=1)
     order = np.argsort(-score)
-    score, is_class, weights, units = score[order], is_class[order], float64(weights[order]), units[order]
+    score = score[order]
+    is_class = is_class[order]
+    weights = float64(weights[order])
+    units = units[order]
     threshold, ends = _candidates(score, units, count, size)
     flagged, hits, expected = (np.cumsum(weights * values)[ends] for values in (1, is_class, score))
     sizes = sizes_when_kept(is_class, weights, units, ends)
@@ -97,14 +104,17 @@ def fit_flags(rows: AllClasses, inputs: np.ndarray, size: int, final: np.ndarray
     `final` are the final model's probabilities, for one that has steps. A step can tie rows that the folds kept apart,
     and all of them would then count against a budget.
     """
-    is_multilabel, classes = rows.labels.ndim == 2, rows.probabilities.shape[1]
-    count, repeats = int(np.clip(_MAX_VALUES // classes, _MIN_CANDIDATES, _MAX_CANDIDATES)), np.bincount(inputs)[inputs]
+    is_multilabel = rows.labels.ndim == 2
+    classes = rows.probabilities.shape[1]
+    count = int(np.clip(_MAX_VALUES // classes, _MIN_CANDIDATES, _MAX_CANDIDATES))
+    repeats = np.bincount(inputs)[inputs]
     tables = []
     for label in range(classes):
         score = rows.probabilities[:, label, 1] if is_multilabel else rows.probabilities[:, label]
         outcome = rows.labels[:, label] if is_multilabel else rows.labels == label
         # Equal rows from different folds differ a little, but the final model flags all of them or none.
-        score, known = np.bincount(inputs, score)[inputs] / repeats, outcome >= 0
+        score = np.bincount(inputs, score)[inputs] / repeats
+        known = outcome >= 0
         final_score = None if final is None else final[:, label]
         tables.append(
             _class_table(

@@ -117,7 +117,8 @@ def learn_then_test(seen: np.ndarray, said: np.ndarray, sizes: np.ndarray, start
     the probabilities `said` were true. The others have the given `starts`, in case that meets a few mistakes at once.
     """
     level = (1 - CONFIDENCE_LEVEL) / (1 + len(starts))
-    bounds, certified = lower_bound(seen, sizes, level), np.zeros(len(seen))
+    bounds = lower_bound(seen, sizes, level)
+    certified = np.zeros(len(seen))
     for start in (int(np.argmax(lower_bound(said, sizes, level))), *starts):
         certified[start:] = np.maximum(certified[start:], np.minimum.accumulate(bounds[start:]))
     return certified
@@ -133,10 +134,14 @@ def accept_table(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `confidence` and `accuracy` of `Thresholds`. Sequences of tests also start at these shares of the rows."""
     order = np.argsort(-confidence)
-    confidence, correct, weights, units = confidence[order], correct[order], weights[order], units[order]
+    confidence = confidence[order]
+    correct = correct[order]
+    weights = weights[order]
+    units = units[order]
     cuts, ends = cuts_between(confidence, units, size)
     kept, hits, expected = (np.cumsum(weights * values)[ends] for values in (1, correct, confidence))
-    sizes, places = sizes_when_kept(correct, weights, units, ends), np.searchsorted(kept / kept[-1], starts)
+    sizes = sizes_when_kept(correct, weights, units, ends)
+    places = np.searchsorted(kept / kept[-1], starts)
     # `for_accuracy` takes ROUNDING off a threshold, so it is added here.
     return cuts + ROUNDING, learn_then_test(hits / kept, expected / kept, sizes, places.tolist())
 
@@ -177,7 +182,8 @@ def _padded(columns: list[np.ndarray], rows: int) -> list[np.ndarray]:
 
 def _with_ties_broken(results: OutOfFold, outputs: ClassifierOutputs) -> tuple[np.ndarray, np.ndarray]:
     """The score of each row's label, and the `tie_order`, which falls from 1 to a half as classes get rarer."""
-    labels, step = outputs.labels[results.rows], 0.5 / outputs.num_classes
+    labels = outputs.labels[results.rows]
+    step = 0.5 / outputs.num_classes
     counts = np.bincount(outputs.labels, outputs.row_weights, outputs.num_classes)
     order = 1 - step * np.argsort(np.argsort(-counts, kind="stable"))
     is_tied = at_labels(map_rows(Partial(is_tied_last), outputs.logits, rows=results.rows), labels)
@@ -191,8 +197,10 @@ def fit_thresholds(
 ) -> Thresholds:
     """The groups of `outputs` are its independent units."""
     assert outputs.groups is not None
-    labels, units = outputs.labels[results.rows], outputs.groups[results.rows]
-    weights, correct = results.weights(outputs).astype(np.float64), results.predicted == labels
+    labels = outputs.labels[results.rows]
+    units = outputs.groups[results.rows]
+    weights = results.weights(outputs).astype(np.float64)
+    correct = results.predicted == labels
 
     score, tie_order = _with_ties_broken(results, outputs) if breaks_ties else (np.exp(results.log_probability), None)
     score = np.where(correct, ALWAYS_IN, score)
@@ -215,8 +223,11 @@ def fit_label_thresholds(rows: AllClasses, size: int) -> Thresholds:
     at, labels = np.nonzero(rows.labels > 0)
     score = rows.probabilities[at, labels, 1]
     by_score = np.argsort(-score)
-    at, labels, score = at[by_score], labels[by_score], score[by_score]
-    weights, units = rows.weights[at].astype(np.float64), rows.units[at]
+    at = at[by_score]
+    labels = labels[by_score]
+    score = score[by_score]
+    weights = rows.weights[at].astype(np.float64)
+    units = rows.units[at]
     for_sets = np.zeros((4, 0))
     if len(at):
         coverage = np.minimum(*(conformal_coverage(one, units) for one in (weights, weights / np.bincount(at)[at])))

@@ -30,7 +30,9 @@ _Table = TypeVar("_Table", Thresholds, Flags)
 _MIN_LABELS_TO_CERTIFY = 200  # With no mistake, they certify an accuracy of 98.5%.
 _ENTRIES = LABELS_TO_CERTIFY // 2  # Room for the means of twice that many rows.
 _STARTS = (0.15, 0.5)  # One more than a fit has, since rows that were served before a drift was learnt look the surest.
-_FLAG_VALUES, _MIN_CANDIDATES, _MAX_CANDIDATES = 2**14, 32, 256  # For all classes, and for each.
+_FLAG_VALUES = 2**14  # For all classes together.
+_MIN_CANDIDATES = 32  # For each class.
+_MAX_CANDIDATES = 256
 
 
 @weights_record
@@ -106,7 +108,8 @@ def tracked_flags(recent: np.ndarray | None, offsets: np.ndarray, recall: float)
         scores = scores[:, np.argsort(-scores[0])]
         rows = scores.shape[1]
         thresholds, ends = _candidates(scores[0], count)
-        hits, flagged = np.cumsum(scores, axis=1, dtype=np.float64)[:, ends] + 1e-30, ends + 1
+        hits = np.cumsum(scores, axis=1, dtype=np.float64)[:, ends] + 1e-30
+        flagged = ends + 1
         recalled = _targets_met((hits / hits[:, -1:]).min(axis=0), offsets[label], recall)
         share = 1 - lower_bound(1 - flagged / rows, rows, 1 - CONFIDENCE_LEVEL)
         table[:, label] = thresholds, hits[0] / flagged, recalled, share

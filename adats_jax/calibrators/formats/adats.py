@@ -193,10 +193,13 @@ def write(state: State, target: str | os.PathLike[str] | IO[bytes]) -> None:
 
 def read(source: str | os.PathLike[str] | IO[bytes]) -> State:
     if isinstance(source, str | os.PathLike):
-        where, size = source, Path(source).stat().st_size
+        where = source
+        size = Path(source).stat().st_size
         pieces = [Path(source).read_bytes()] if size <= MAX_BYTES else []
     else:
-        where, size, pieces = "the file", 0, []
+        where = "the file"
+        size = 0
+        pieces = []
         while size <= MAX_BYTES and (piece := _binary(source, "read").read(2**24)):
             pieces.append(piece)
             size += len(piece)

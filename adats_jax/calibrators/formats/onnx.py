@@ -16,12 +16,14 @@ from adats_jax.calibrators.inference import Predictor
 from adats_jax.calibrators.prediction import answer
 from adats_jax.files.atomic import write_atomically
 
-_OPSET, _IR_VERSION = 18, 8  # The oldest in which every reduction takes its axes as an input.
+_OPSET = 18  # The oldest in which every reduction takes its axes as an input.
+_IR_VERSION = 8
 _OUTPUT_ORDER = ("probabilities", "temperature", "novelty", "prediction_set", "accepted", "action", "flagged")
 
 
 def export(predictor: Predictor, path: str | os.PathLike[str]) -> None:
-    schema, method = predictor.state.schema, predictor.state.summary.method
+    schema = predictor.state.schema
+    method = predictor.state.summary.method
 
     def outputs(logits: Any, features: Any = None) -> dict[str, Any]:
         if schema.multilabel:

@@ -66,7 +66,8 @@ class Graph:
         left_rank, right_rank = (variable.aval.ndim for variable in equation.invars)
         if not left_batch and right_rank == 2 and (*left_summed, *right_summed) == (left_rank - 1, 0):
             return self.node("MatMul", left, right)
-        first, second = string.ascii_lowercase[:left_rank], list(string.ascii_lowercase[left_rank:][:right_rank])
+        first = string.ascii_lowercase[:left_rank]
+        second = list(string.ascii_lowercase[left_rank:][:right_rank])
         for mine, theirs in zip((*left_summed, *left_batch), (*right_summed, *right_batch), strict=True):
             second[theirs] = first[mine]
         free = [axis for axis in (*first, *second) if (axis in first) != (axis in second)]
@@ -97,7 +98,9 @@ class Graph:
         self.constants = [constant for constant in self.constants if constant.name in needed]
 
     def _translate(self, equation: Any, inputs: list[_Value]) -> str:
-        name, options, result = equation.primitive.name, equation.params, equation.outvars[0].aval
+        name = equation.primitive.name
+        options = equation.params
+        result = equation.outvars[0].aval
         one = np.ones((), result.dtype)
         if name in ("max", "min") and result.dtype == np.float32:
             source, bound = inputs if isinstance(inputs[0], str) else inputs[::-1]

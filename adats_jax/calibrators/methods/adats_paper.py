@@ -44,7 +44,8 @@ class PaperScaler(Scaler, kind="paper"):
 
     def _predictor(self) -> TemperatureModel:
         """Its sizes are read from the weights."""
-        encoder, head = self._kernels("encoder.body."), self._kernels("head.")
+        encoder = self._kernels("encoder.body.")
+        head = self._kernels("head.")
         classes, latent = self.weights["priors.mean"].shape
         hidden = tuple(kernel.shape[1] for kernel in encoder)
         head_hidden = tuple(kernel.shape[1] for kernel in head[:-1])
@@ -108,7 +109,8 @@ def _rescaled(fitted: Fitted, task: Task) -> Fitted:
 
     Adam's last steps shake the mean temperature, and little else. This takes that noise out.
     """
-    scaler, rows = cast(PaperScaler, fitted.scaler), task.rows.clean
+    scaler = cast(PaperScaler, fitted.scaler)
+    rows = task.rows.clean
     assert rows.features is not None
     temperatures = map_rows(Partial(PaperScaler.temperatures, scaler), rows.features)
     scaled = np.asarray(scale(centre(rows.logits), temperatures))

@@ -89,7 +89,8 @@ def _accepts(function: Any, *arguments: Any, **keywords: Any) -> bool:
 
 
 def _check_scaler(scaler: Scaler, method: str, rows: ClassifierOutputs) -> None:
-    logits, name = centre(jnp.asarray(rows.logits)), f"the scaler of {method}"
+    logits = centre(jnp.asarray(rows.logits))
+    name = f"the scaler of {method}"
     features = jnp.asarray(rows.features) if scaler.uses_features and rows.features is not None else None
     hint = ". It got no features: that needs rows that have them, and a uses_features that is True"
     with _explaining(f"{name} could not be called", hint if features is None else ""):
@@ -107,7 +108,8 @@ def _check_scaler(scaler: Scaler, method: str, rows: ClassifierOutputs) -> None:
 
 
 def _fit_rows(fit: Callable[..., Any], task: Task, rows: ClassifierOutputs, takes_weights: bool) -> Scaler:
-    method, options = task.summary.method, {"sample_weight": np.array(rows.weights)} if takes_weights else {}
+    method = task.summary.method
+    options = {"sample_weight": np.array(rows.weights)} if takes_weights else {}
     with _explaining(f"{method} could not be fitted", ". The rows have no features" if rows.features is None else ""):
         # Copies, since a function may work in place.
         predict = fit(*jax.tree.map(np.array, (rows.logits, rows.labels, rows.features)), **options)

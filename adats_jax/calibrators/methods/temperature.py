@@ -36,7 +36,8 @@ def _best_on_grid(outputs: ClassifierOutputs, start: int, bins: int) -> int:
     ECE is at least the gap between mean confidence and accuracy, and confidence falls as T rises. So the search
     walks from `start` in each direction until that gap alone is larger than the best ECE so far.
     """
-    correct, weights = outputs.logits.argmax(axis=1) == outputs.labels, outputs.row_weights.astype(np.float64)
+    correct = outputs.logits.argmax(axis=1) == outputs.labels
+    weights = outputs.row_weights.astype(np.float64)
     errors: dict[int, float] = {}
     for direction, indices in ((1, range(start, len(_GRID))), (-1, range(start - 1, -1, -1))):
         for index in indices:

@@ -31,7 +31,8 @@ def _flops(program: Any) -> int:
         if name == "cond":  # A choice by platform. The last branch is the plain convolution.
             total += _flops(equation.params["branches"][-1])
         elif name in ("conv_general_dilated", "dot_general"):
-            kernel, output = equation.invars[1].aval.shape, equation.outvars[0].aval.shape
+            kernel = equation.invars[1].aval.shape
+            output = equation.outvars[0].aval.shape
             summed = equation.params["dimension_numbers"][0][1] if name == "dot_general" else range(len(kernel) - 1)
             total += 2 * math.prod(kernel[axis] for axis in summed) * math.prod(output)
     return total
@@ -72,7 +73,8 @@ class Backbone:
             return own_network(self.model, jax.ShapeDtypeStruct((3, *self.input_shape), self.dtype), self.num_classes)
         family, depth, width, stem, layout = architecture
         channels = self.input_shape[-1]
-        network, more = pkgutil.resolve_name(FAMILIES[family].network), {"layout": layout} if layout else {}
+        network = pkgutil.resolve_name(FAMILIES[family].network)
+        more = {"layout": layout} if layout else {}
         return NnxNetwork(functools.partial(network, self.num_classes, channels, depth, width, stem, **more))
 
     @functools.cached_property

@@ -35,7 +35,8 @@ def _overlap(side: int, offset: int, stride: int) -> _Overlap | None:
     inside = [output for output in range(outputs) if 0 <= output * stride + offset < side]
     if not inside:
         return None
-    first, last = inside[0], inside[-1]
+    first = inside[0]
+    last = inside[-1]
     return _Overlap(slice(first * stride + offset, last * stride + offset + 1, stride), (first, outputs - 1 - last))
 
 

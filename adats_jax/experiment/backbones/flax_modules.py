@@ -49,7 +49,8 @@ class NnxNetwork:
     def apply(self, variables: Variables, pixels: Array, training: bool, key: Array) -> tuple[Any, dict[str, Array]]:
         """What the module returns, and its new batch statistics. Its random streams start afresh from `key`."""
         graph, state = nnx.split(self._abstract)
-        values, filled = variables.parameters | variables.batch_statistics, []
+        values = variables.parameters | variables.batch_statistics
+        filled = []
         for index, (path, leaf) in enumerate(nnx.to_flat_state(state)):
             if isinstance(leaf, nnx.RngKey):
                 value = jax.random.split(jax.random.fold_in(key, index), leaf.shape)
@@ -58,7 +59,8 @@ class NnxNetwork:
             filled.append((path, leaf.replace(value) if isinstance(leaf, nnx.Variable) else value))
         model = nnx.merge(graph, nnx.from_flat_state(filled), copy=True)
         model.set_attributes(use_running_average=not training, deterministic=not training, raise_if_not_found=False)
-        outputs, statistics = model(pixels, **_mode(model, training)), _nnx_variables(model).batch_statistics
+        outputs = model(pixels, **_mode(model, training))
+        statistics = _nnx_variables(model).batch_statistics
         return outputs, {name: statistics[name] for name in variables.batch_statistics}
 
 

@@ -78,9 +78,13 @@ def stated_preprocessing(weights: Path) -> ExpectedImages | None:
         return None
     try:
         if timm := _read_json(weights.with_name(TIMM_CONFIG)).get("pretrained_cfg"):
-            size, mean, std = timm["input_size"][-1], timm["mean"], timm["std"]
+            size = timm["input_size"][-1]
+            mean = timm["mean"]
+            std = timm["std"]
         elif transformers := _read_json(weights.with_name(_TRANSFORMERS_CONFIG)):
-            size, mean, std = transformers["size"], transformers["image_mean"], transformers["image_std"]
+            size = transformers["size"]
+            mean = transformers["image_mean"]
+            std = transformers["image_std"]
             size = min(size.values()) if isinstance(size, dict) else size
         else:
             return None

@@ -37,7 +37,8 @@ class BatchNorm(nnx.BatchNorm):
         assert self.scale is not None and self.bias is not None
         values = maps.astype(jnp.float32)
         if self.use_running_average:
-            mean, variance = self.mean[...], self.var[...]
+            mean = self.mean[...]
+            variance = self.var[...]
         else:
             mean = values.mean(axis=(0, 1, 2))
             variance = jnp.maximum(jnp.square(values).mean(axis=(0, 1, 2)) - jnp.square(mean), 0)

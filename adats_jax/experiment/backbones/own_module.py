@@ -78,7 +78,8 @@ def _check_predictions(name: str, network: NnxNetwork | LinenNetwork, pixels: ja
 
 def own_network(model: ModelSettings, pixels: jax.ShapeDtypeStruct, classes: int) -> NnxNetwork | LinenNetwork:
     """It is traced for training and for prediction, and then tried on a few random images."""
-    module, key = module_class(model.name), jax.random.key(0)
+    module = module_class(model.name)
+    key = jax.random.key(0)
     offered = {"num_classes": classes, "image_shape": pixels.shape[1:], "dtype": pixels.dtype}
     build = functools.partial(module, **_arguments(model, module, offered))
     with _explaining(model.name, f"built for images of shape {pixels.shape[1:]}"):

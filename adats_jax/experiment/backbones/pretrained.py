@@ -104,12 +104,14 @@ def torch_arrays(variables: Variables, architecture: Architecture) -> dict[str, 
 
 def load_torch_weights(backbone: Backbone, path: Path, with_head: bool = True) -> Variables:
     """Every array of the file must find its place, so that a variant of the network is refused, and not misread."""
-    stored, architecture = _open(path), backbone.architecture
+    stored = _open(path)
+    architecture = backbone.architecture
     assert architecture is not None
     unlike = f"{path} looks like a {architecture.label}, but"
 
     def convert(name: str, wanted: tuple[int, ...]) -> np.ndarray:
-        source, is_head = _name_in_file(name, architecture), name.startswith(_HEAD)
+        source = _name_in_file(name, architecture)
+        is_head = name.startswith(_HEAD)
         if source not in stored:
             missing = "last layer, named fc or linear" if is_head and "fc.weight" not in stored else source
             raise InputError(f"{unlike} has no {missing}. The loader knows {_KNOWN}")

@@ -10,15 +10,23 @@ from adats_jax.experiment.backbones.layers import TORCH_DEFAULT, Layers, Maps, g
 
 class Block(nnx.Module):
     def __init__(self, inputs: int, stage: Stage, stride: int, layout: ResNetLayout, make: Layers) -> None:
-        width, outputs = stage.width, stage.outputs
-        self.is_bottleneck, self.stride, self.outputs = layout.is_bottleneck, stride, outputs
+        width = stage.width
+        outputs = stage.outputs
+        self.is_bottleneck = layout.is_bottleneck
+        self.stride = stride
+        self.outputs = outputs
         if self.is_bottleneck:
-            self.conv1, self.bn1 = make.conv(inputs, width, 1), make.norm(width)
-            self.conv2, self.bn2 = make.conv(width, width, 3, stride), make.norm(width)
-            self.conv3, self.bn3 = make.conv(width, outputs, 1), make.norm(outputs)
+            self.conv1 = make.conv(inputs, width, 1)
+            self.bn1 = make.norm(width)
+            self.conv2 = make.conv(width, width, 3, stride)
+            self.bn2 = make.norm(width)
+            self.conv3 = make.conv(width, outputs, 1)
+            self.bn3 = make.norm(outputs)
         else:
-            self.conv1, self.bn1 = make.conv(inputs, width, 3, stride), make.norm(width)
-            self.conv2, self.bn2 = make.conv(width, outputs, 3), make.norm(outputs)
+            self.conv1 = make.conv(inputs, width, 3, stride)
+            self.bn1 = make.norm(width)
+            self.conv2 = make.conv(width, outputs, 3)
+            self.bn2 = make.norm(outputs)
         reshapes = stride > 1 or inputs != outputs
         self.pads = reshapes and layout.pads_shortcut
         projects = reshapes and not self.pads
@@ -49,11 +57,13 @@ class ResNet(nnx.Module):
         rngs: nnx.Rngs,
         layout: ResNetLayout | None = None,
     ) -> None:
-        make, layout = Layers(rngs, TORCH_DEFAULT), layout or ResNetLayout.standard(depth, width)
+        make = Layers(rngs, TORCH_DEFAULT)
+        layout = layout or ResNetLayout.standard(depth, width)
         self.pools = stem == "imagenet"
         self.conv1 = make.conv(channels, width, 7, 2) if self.pools else make.conv(channels, width, 3)
         self.bn1 = make.norm(width)
-        stages, inputs = [list[Block]() for _ in range(4)], width
+        stages = [list[Block]() for _ in range(4)]
+        inputs = width
         for index, stage in enumerate(layout.stages):
             for block in range(stage.blocks):
                 stages[index].append(Block(inputs, stage, 2 if index and not block else 1, layout, make))

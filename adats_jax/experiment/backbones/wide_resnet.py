@@ -8,8 +8,10 @@ from adats_jax.experiment.backbones.layers import HE_FAN_OUT, Layers, Maps, glob
 
 class WideBlock(nnx.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, make: Layers) -> None:
-        self.bn1, self.conv1 = make.norm(inputs), make.conv(inputs, outputs, 3, stride)
-        self.bn2, self.conv2 = make.norm(outputs), make.conv(outputs, outputs, 3)
+        self.bn1 = make.norm(inputs)
+        self.conv1 = make.conv(inputs, outputs, 3, stride)
+        self.bn2 = make.norm(outputs)
+        self.conv2 = make.conv(outputs, outputs, 3)
         self.shortcut = make.conv(inputs, outputs, 1, stride) if stride > 1 or inputs != outputs else None
 
     def __call__(self, maps: Maps) -> Maps:
@@ -22,7 +24,8 @@ class WideResNet(nnx.Module):
     def __init__(self, classes: int, channels: int, depth: int, width: int, stem: str, rngs: nnx.Rngs) -> None:
         make = Layers(rngs, HE_FAN_OUT)
         self.stem = make.conv(channels, 16, 3)
-        blocks, inputs = [], 16
+        blocks = []
+        inputs = 16
         for stage in range(3):
             for block in range((depth - 4) // 6):
                 outputs = 16 * width * 2**stage

@@ -69,7 +69,8 @@ class Cifar100Corrupted(tfds.core.GeneratorBasedBuilder):
 
     def _generate_examples(self, folder: Any) -> _Examples:
         corruption, severity = self.builder_config.name.rsplit("_", 1)
-        images, labels = np.load(folder / f"{CIFAR_C[corruption]}.npy", mmap_mode="r"), np.load(folder / "labels.npy")
+        images = np.load(folder / f"{CIFAR_C[corruption]}.npy", mmap_mode="r")
+        labels = np.load(folder / "labels.npy")
         count = len(labels) // len(SEVERITIES)  # Each file stacks the severities, mildest first.
         for row in range((int(severity) - 1) * count, int(severity) * count):
             yield row % count, {"image": np.asarray(images[row]), "label": int(labels[row])}

@@ -61,7 +61,8 @@ def _posterise(image: Image, strength: Array, key: Array) -> Image:
 
 
 def _occlude(image: Image, strength: Array, key: Array) -> Image:
-    (rows, columns), size = _grid(image), jnp.asarray(image.shape[:2])
+    rows, columns = _grid(image)
+    size = jnp.asarray(image.shape[:2])
     row, column = jax.random.uniform(key, (2,), minval=-0.35, maxval=0.35) * size
     half = 0.3 * strength * size
     return jnp.where(((abs(rows - row) < half[0]) & (abs(columns - column) < half[1]))[..., None], 0.5, image)

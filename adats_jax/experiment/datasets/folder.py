@@ -48,7 +48,8 @@ class ImageFolder:
     ) -> None:
         """`class_names` and `value_ranges` are the training set's, when this folder is only evaluated on."""
         self._value_ranges = value_ranges
-        self.name, self._root = root.resolve().name, root
+        self.name = root.resolve().name
+        self._root = root
         folders = {child.name.lower(): child for child in _subfolders(root)}
         # "train" may also be a class, beside "car" and "plane".
         has_splits = "train" in folders and bool(_subfolders(folders["train"]))

@@ -9,15 +9,22 @@ from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.datasets.pixels import ImageReader
 
 # Small enough for the quickstart to train in under a minute on a CPU.
-_CLASSES, _STYLES, _CORNERS, _SIDE = 10, 3, 4, 12
+_CLASSES = 10
+_STYLES = 3
+_CORNERS = 4
+_SIDE = 12
 _SIZES = {"train": 10_000, "test": 4_000}
-_TREMOR, _DRIFT, _PEN, _GRAIN = 0.8, 0.6, 0.6, 0.1  # The first three are in pixels.
+_TREMOR = 0.8  # In pixels, as are the next two.
+_DRIFT = 0.6
+_PEN = 0.6
+_GRAIN = 0.1
 
 
 def _ink(corners: np.ndarray) -> np.ndarray:
     """Each row's corners, joined by strokes, as pixels from 0 to 1."""
     pixels = np.indices((_SIDE, _SIDE), np.float32).reshape(2, -1).T
-    starts, strokes = corners[:, :-1, None], np.diff(corners, axis=1)[:, :, None]
+    starts = corners[:, :-1, None]
+    strokes = np.diff(corners, axis=1)[:, :, None]
     along = ((pixels - starts) * strokes).sum(axis=-1) / (np.square(strokes).sum(axis=-1) + 1e-6)
     distances = np.square(pixels - starts - along.clip(0, 1)[..., None] * strokes).sum(axis=-1).min(axis=1)
     return np.exp(-np.minimum(distances / (2 * _PEN**2), 30)).reshape(-1, _SIDE, _SIDE, 1)
@@ -52,7 +59,8 @@ class Glyphs:
     def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
         # The legacy generator's stream never changes.
         alphabet = np.random.RandomState(0).uniform(1.5, _SIDE - 2.5, (_CLASSES, _STYLES, _CORNERS, 2))
-        rng, count = np.random.RandomState(1 + list(_SIZES).index(split)), _SIZES[split]
+        rng = np.random.RandomState(1 + list(_SIZES).index(split))
+        count = _SIZES[split]
         labels = rng.randint(_CLASSES, size=count)
         corners = alphabet[labels, rng.randint(_STYLES, size=count)] + rng.normal(0, _TREMOR, (count, _CORNERS, 2))
         ink = _ink((corners + rng.normal(0, _DRIFT, (count, 1, 2))).astype(np.float32))

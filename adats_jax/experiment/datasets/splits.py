@@ -66,7 +66,8 @@ class Splits:
 
     def __init__(self, source: Source, data: DataSettings, trains: bool = True, input_size: int = 0) -> None:
         """Images that exceed the network's `input_size`, vary or are not square are brought to it as they are read."""
-        self.source, sizes = source, source.split_sizes()
+        self.source = source
+        sizes = source.split_sizes()
         test_split = data.test_split or find_test_split(source)
         for key, split in (("train_split", data.train_split), ("test_split", test_split)):
             if split is not None and split not in sizes:
@@ -124,5 +125,6 @@ class Splits:
 
     def whole_test_split(self) -> tuple[ImageSet, np.ndarray]:
         """With the indices of those rows of it that are calibrated on."""
-        test_split, (split, rows) = self._parts["test"][0], self._parts["calibration"]
+        test_split = self._parts["test"][0]
+        split, rows = self._parts["calibration"]
         return self._load(test_split), rows if split == test_split else rows[:0]

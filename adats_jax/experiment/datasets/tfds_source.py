@@ -170,7 +170,8 @@ class TfdsSource:
             part = slice(start, start + len(images))
             is_ready = images.dtype == np.uint8 and images.shape[1:] == shape
             pixels[part] = images if is_ready else [reader.read(image, shape) for image in images]
-            labels[part], start = batch_labels, part.stop
+            labels[part] = batch_labels
+            start = part.stop
         if start != count:
             raise InputError(f"{self._stored} has {start} rows in {split}, but its {_MARKER} says {count}")
         if labels.min() < 0:

@@ -29,7 +29,8 @@ def find_originals(copies: ImageSet, clean: ImageSet) -> tuple[np.ndarray, bool]
     """For each copy, the most alike clean image of its class, or -1; and whether that looks like a true match."""
     originals = np.full(len(copies), -1)
     for label in np.intersect1d(copies.labels, clean.labels):
-        own, candidates = np.flatnonzero(copies.labels == label), np.flatnonzero(clean.labels == label)
+        own = np.flatnonzero(copies.labels == label)
+        candidates = np.flatnonzero(clean.labels == label)
         likeness = _edges(copies.images(own)) @ _edges(clean.images(candidates)).T
         originals[own] = candidates[likeness.argmax(axis=1)]
     return originals, len(np.unique(originals)) >= _DISTINCT_SHARE * len(copies)
@@ -39,7 +40,8 @@ class UnseenCopies:
     """The sets of a family share one order. So it is matched once, on the first of `mildest` that matches well."""
 
     def __init__(self, splits: Splits, mildest: Sequence[Callable[[], ImageSet]]) -> None:
-        self._splits, self._mildest = splits, mildest
+        self._splits = splits
+        self._mildest = mildest
 
     def _match(self, copies: ImageSet) -> tuple[np.ndarray, bool]:
         clean, calibration_rows = self._splits.whole_test_split()

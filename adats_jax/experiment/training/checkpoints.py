@@ -40,7 +40,8 @@ def _by_name(tree: Any) -> dict[str, Any]:
 
 class Checkpoints:
     def __init__(self, backbone_folder: epath.Path) -> None:
-        self._backbone, self._folder = backbone_folder, backbone_folder / "checkpoints"
+        self._backbone = backbone_folder
+        self._folder = backbone_folder / "checkpoints"
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -75,7 +76,8 @@ class Checkpoints:
     def wait(self, block: bool = True) -> None:
         """Raise what the last write raised."""
         if self._writing is not None and (block or self._writing.done()):
-            writing, self._writing = self._writing, None
+            writing = self._writing
+            self._writing = None
             writing.result()
 
     def _read(self, step: int, template: Any) -> Any:

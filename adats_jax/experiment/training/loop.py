@@ -79,7 +79,8 @@ def train_backbone(
 
     Otherwise it starts from the `initial` weights, and from random ones for whatever those lack.
     """
-    mesh, steps_per_epoch = cluster.mesh(), len(images) // train.batch_size
+    mesh = cluster.mesh()
+    steps_per_epoch = len(images) // train.batch_size
     total = total_steps(len(images), train)
     checkpoints = Checkpoints(folder)
     state = checkpoints.restore(jax.eval_shape(functools.partial(initial_state, backbone, train), np.uint32(seed)))
@@ -89,7 +90,8 @@ def train_backbone(
         _logger.info("Resuming from step %d.", state.step)
     state = cluster.replicate(state, mesh)
     start = int(cluster.to_host(state.step))
-    take_step, flops = make_step(backbone, train, total, mesh), backbone.training_flops
+    take_step = make_step(backbone, train, total, mesh)
+    flops = backbone.training_flops
     running = no_metrics = jax.jit(TrainMetrics.empty, out_shardings=replicated(mesh))()
     runs = dispatches(range(start, total), steps_per_dispatch(run))
     feed = training_batches(images, train.batch_size, seed, runs, mesh, run.resident_megabytes * 10**6)
@@ -100,7 +102,8 @@ def train_backbone(
         progress_bar(desc=f"{backbone.label}, seed {seed}", initial=start, total=total, unit="step") as bar,
         stop_when_safe() as stop_requested,
     ):
-        last_look, next_look = start, start + 1
+        last_look = start
+        next_look = start + 1
         looked_at = saved_at = time.monotonic()
         queued: collections.deque[Any] = collections.deque(maxlen=_DISPATCHES_QUEUED)
         step = start
@@ -116,7 +119,8 @@ def train_backbone(
             if step < next_look and step < total:
                 continue
 
-            means, running = _means(running), no_metrics
+            means = _means(running)
+            running = no_metrics
             now = time.monotonic()
             if not math.isfinite(means["loss"]):
                 raise _diverged(step, checkpoints)
@@ -142,7 +146,9 @@ def train_backbone(
             if stopping:
                 stop_requested.set()
                 break
-            last_look, looked_at, next_look = step, now, step + int(votes[0, 2])
+            last_look = step
+            looked_at = now
+            next_look = step + int(votes[0, 2])
         checkpoints.wait()
         cluster.barrier("saved")
 

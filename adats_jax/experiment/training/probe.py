@@ -22,15 +22,18 @@ def _logistic_regression(features: np.ndarray, labels: np.ndarray, classes: int)
     spread = features.std(axis=0).mean() + 1e-6
     rows = np.vstack([(features - centre) / spread, np.zeros((classes, len(centre)))])
     fitted = LogisticRegression(C=0.1, max_iter=1000).fit(rows, np.append(labels, range(classes)))
-    slopes, intercepts = fitted.coef_, fitted.intercept_
+    slopes = fitted.coef_
+    intercepts = fitted.intercept_
     if classes == 2:  # scikit-learn gives only the log-odds of the second.
-        slopes, intercepts = np.vstack([-slopes, slopes]) / 2, np.append(-intercepts, intercepts) / 2
+        slopes = np.vstack([-slopes, slopes]) / 2
+        intercepts = np.append(-intercepts, intercepts) / 2
     kernel = slopes.T / spread
     return {"fc.kernel": kernel.astype(np.float32), "fc.bias": (intercepts - centre @ kernel).astype(np.float32)}
 
 
 def with_probed_head(backbone: Backbone, variables: Variables, images: ImageSet, batch_size: int) -> Variables:
-    images, on_devices = limit_rows(images, _MOST_ROWS), cluster.replicate(variables, cluster.mesh())
+    images = limit_rows(images, _MOST_ROWS)
+    on_devices = cluster.replicate(variables, cluster.mesh())
     batches = extraction.extract(backbone, on_devices, images, batch_size)
     features = np.concatenate([np.asarray(batch.features) for batch in batches])
     head = cluster.from_leader(_logistic_regression(features, images.labels, backbone.num_classes))

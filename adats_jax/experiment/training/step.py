@@ -92,7 +92,8 @@ def make_step(backbone: Backbone, train: TrainSettings, last_step: int, mesh: Me
         images = jax.lax.optimization_barrier(augment(images, key, train.crop_padding, train.flip))
 
         def mean_loss(parameters: Any) -> tuple[Array, tuple]:
-            variables, network_key = state.variables._replace(parameters=parameters), jax.random.fold_in(key, 2**31)
+            variables = state.variables._replace(parameters=parameters)
+            network_key = jax.random.fold_in(key, 2**31)
             _, logits, statistics = backbone.apply(variables, images, True, network_key)
             losses = row_losses(train, logits, labels)
             return losses.mean(), (losses, logits, statistics)
@@ -107,7 +108,8 @@ def make_step(backbone: Backbone, train: TrainSettings, last_step: int, mesh: Me
     def steps(state: TrainState, running: Any, batches: Batches) -> tuple[TrainState, Any]:
         images, labels, indices = batches
         if indices is not None:
-            images, labels = images[indices].reshape(*indices.shape, *backbone.image_shape), labels[indices]
+            images = images[indices].reshape(*indices.shape, *backbone.image_shape)
+            labels = labels[indices]
 
         def one(carried: tuple, batch: tuple[Array, Array]) -> tuple[tuple, None]:
             return step(*carried, *jax.lax.with_sharding_constraint(batch, by_rows(mesh))), None

@@ -101,12 +101,14 @@ def _summaries(logits: Any, scores: list[Array]) -> tuple[list[Array], Array]:
     confidence = 1 / (1 + jnp.exp(-log_odds))
     rest = confidence * jnp.exp(-log_odds)
     mean_logit = rest * rival_logit
-    entropy, rival_entropy = -jnp.log(confidence) - mean_logit, -log_odds - rival_logit
+    entropy = -jnp.log(confidence) - mean_logit
+    rival_entropy = -log_odds - rival_logit
     summaries = [jnp.log1p(-runner_up), jnp.arcsinh(log_odds), confidence, entropy, rival_entropy]
     logit_variance = rest * _total(rivals * logits**2) - mean_logit**2
     for score in scores:
         lead = _total(jnp.where(is_top, score, 0)) - score
-        mean_lead, least_lead = _total(rivals * lead), -_largest(jnp.where(possible & ~is_top, -lead, -1e9))
+        mean_lead = _total(rivals * lead)
+        least_lead = -_largest(jnp.where(possible & ~is_top, -lead, -1e9))
         covariance = rest * (mean_logit * mean_lead - _total(rivals * lead * logits))
         summaries += [
             mean_lead,
@@ -137,7 +139,8 @@ class CrossFitted(Scaler, kind="cross-fitted"):
         if self.projection is not None and self.encoder is not None:
             components, log_length = map(jnp.asarray, self.projection(features))
             latents = self.encoder.latents(components)
-            overlap, mean_size = latents @ self.encoder.class_means, jnp.square(self.encoder.class_means).sum(axis=0)
+            overlap = latents @ self.encoder.class_means
+            mean_size = jnp.square(self.encoder.class_means).sum(axis=0)
             scores = [overlap - 0.5 * mean_size, overlap / (length(latents) * jnp.sqrt(mean_size + 1e-6))]
         parts, is_top = _summaries(logits / self.temperature, scores)
         if scores and self.heads.detector is not None:

@@ -36,7 +36,8 @@ def fit_base(
     biases = logs[0].size
     parameters = np.zeros(1 + biases)
     variance = 1.0
-    hessian, ones = None, np.ones((len(logs), 1), np.float32)
+    hessian = None
+    ones = np.ones((len(logs), 1), np.float32)
     for _ in range(_ROUNDS):
         penalties = np.repeat([_SLOPE_PENALTY, 1 / variance], [1, biases])
         problem = SoftmaxRegression(logs, values, ones, targets, np.diag(penalties), np.zeros(1 + biases, bool))

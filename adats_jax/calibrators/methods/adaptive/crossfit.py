@@ -98,7 +98,8 @@ class _CrossValidation:
 
     def results(self, correction: AnyArray, copy: int = 0) -> OutOfFold:
         """Of the method, given each row's out-of-fold correction."""
-        outputs, rows = (self.task.sample.clean, *self.task.sample.copies)[copy], self.stacking.rows
+        outputs = (self.task.sample.clean, *self.task.sample.copies)[copy]
+        rows = self.stacking.rows
         function = Partial(_tempered_results) if self.keeps_class else Partial(_fused_results, self.stacking.floor)
         function = Partial(function, self.stacking.temperature, self.stacking.pooling)
         results = map_rows(function, outputs.logits, outputs.labels[rows], correction, rows=rows)
@@ -117,7 +118,8 @@ def _fit_perturbation(
     validation: _CrossValidation, clean_stack: CrossFittedStack, baseline: OutOfFold
 ) -> tuple[Perturbation, list[OutOfFold]]:
     """Fit the detector and the second stack. Also returns the results on the clean rows and on each copy."""
-    stacking, folds = validation.stacking, validation.stacking.folds
+    stacking = validation.stacking
+    folds = validation.stacking.folds
     logs = [one.logs for one in stacking.inputs]
     projected = [one.projected for one in stacking.inputs if one.projected]
     detector, log_odds = fit_detector(logs, projected, stacking.weights, folds, validation.task.rows_in_a_mean)

@@ -24,13 +24,15 @@ class Gaussians:
     def predictors(self, components: Components) -> Predictors:
         """With z whitened: likelihood_k = z . m_k - |m_k|^2 / 2, and alignment_k = cos(z, m_k)."""
         whitened = components @ self.whitening
-        overlap, sizes = whitened @ self.means, length(self.means.T)[:, 0]
+        overlap = whitened @ self.means
+        sizes = length(self.means.T)[:, 0]
         return {"likelihood": overlap - 0.5 * sizes * sizes, "alignment": overlap / (length(whitened) * (sizes + 1e-3))}
 
 
 def _sums(components: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray:
     """Weighted products of (components, one-hot labels) with (components, 1). Sums over folds simply add."""
-    width, columns = components.shape[1], labels.shape[1] * classes
+    width = components.shape[1]
+    columns = labels.shape[1] * classes
     sums = np.zeros((width + columns, width + 1))
     for part in row_slices(len(labels), _ROWS_AT_ONCE):
         weighted = np.column_stack([components[part] * weights[part, None], weights[part]])
@@ -41,8 +43,11 @@ def _sums(components: np.ndarray, labels: np.ndarray, weights: np.ndarray, class
 
 def _from_sums(sums: np.ndarray, tasks: int) -> Gaussians:
     width = sums.shape[1] - 1
-    scatter, totals, counts = sums[:width, :width], sums[width:, :width], sums[width:, width:]
-    rows, means = max(counts.sum() / tasks, 1.0), totals / (counts + _ROWS_AT_THE_ORIGIN)
+    scatter = sums[:width, :width]
+    totals = sums[width:, :width]
+    counts = sums[width:, width:]
+    rows = max(counts.sum() / tasks, 1.0)
+    means = totals / (counts + _ROWS_AT_THE_ORIGIN)
     covariance = (scatter - means.T @ totals / tasks) / rows
     shrinkage = max(_MIN_SHRINKAGE, width / (width + rows))
     covariance = (1 - shrinkage) * covariance + (shrinkage * np.trace(covariance) / width + 1e-8) * np.eye(width)
@@ -57,5 +62,6 @@ def fit_gaussians(
     each = (folds == fold for fold in range(folds.max() + 1))
     weights = weights * (labels >= 0).any(axis=1)
     sums = [_sums(components[rows], labels[rows], weights[rows], classes) for rows in each]
-    whole, tasks = np.sum(sums, axis=0), labels.shape[1]
+    whole = np.sum(sums, axis=0)
+    tasks = labels.shape[1]
     return _from_sums(whole, tasks), [_from_sums(whole - own, tasks) for own in sums]

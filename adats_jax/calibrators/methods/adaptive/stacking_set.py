@@ -86,7 +86,8 @@ def _smoothed(hot: np.ndarray, floor: np.ndarray, logs: np.ndarray) -> np.ndarra
 
 def _from_logits(task: Task, labels: np.ndarray, pooling: Pooling | None, folds: np.ndarray) -> StackingSet:
     """A sample of the rows, the base model, and the predictors that need no fitting."""
-    clean, copies = task.sample.clean, task.sample.copies
+    clean = task.sample.clean
+    copies = task.sample.copies
     assert clean.groups is not None
     classes = clean.logits.shape[-1] if pooling is None else len(pooling.kept) + 1
     count = max(_MIN_ROWS, _MAX_VALUES // (labels.shape[1] * classes * (1 + len(copies))))

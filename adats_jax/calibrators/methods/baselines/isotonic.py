@@ -19,8 +19,10 @@ _RESOLUTION = 2.0**-7
 
 def _log_odds(logits: Logits) -> Logits:
     """Of each class against the rest. Unlike a probability, it keeps its precision near 1."""
-    xp, centred = namespace(logits), namespace(logits).maximum(centre(logits), -FAR)
-    weights, is_top = xp.exp(centred), centred == largest(centred)
+    xp = namespace(logits)
+    centred = namespace(logits).maximum(centre(logits), -FAR)
+    weights = xp.exp(centred)
+    is_top = centred == largest(centred)
     small, ties = (
         values.sum(axis=1, keepdims=True) for values in (xp.where(is_top, 0, weights), xp.where(is_top, weights, 0))
     )
@@ -47,7 +49,8 @@ def _fit_class(levels: np.ndarray, weights: np.ndarray, hits: np.ndarray, classe
 
     levels, hits, weights = (values[weights > 0] for values in (levels, hits, weights))
     firsts = isotonic_regression(hits / weights, weights=weights).blocks[:-1]
-    block_hits, block_weights = np.add.reduceat(hits, firsts), np.add.reduceat(weights, firsts)
+    block_hits = np.add.reduceat(hits, firsts)
+    block_weights = np.add.reduceat(weights, firsts)
     rates = block_hits / block_weights
     # A block with no row of the class would give it a probability of 0, and a later row an infinite loss. It gets
     # half a row, shared among the classes.
@@ -58,12 +61,14 @@ def _fit_class(levels: np.ndarray, weights: np.ndarray, hits: np.ndarray, classe
 
 def _fit(task: Task) -> Fitted:
     outputs = calibration_rows(task)
-    weights, classes = effective_weights(outputs.row_weights).astype(np.float64), outputs.num_classes
+    weights = effective_weights(outputs.row_weights).astype(np.float64)
+    classes = outputs.num_classes
     rounded = np.round(_log_odds(outputs.logits).T / _RESOLUTION) * _RESOLUTION
     distinct = [np.unique(scores, return_inverse=True) for scores in rounded]
 
     def fit(chosen: np.ndarray) -> Isotonic:
-        kept, fits = weights * (np.bincount(chosen, minlength=len(weights)) > 0), []
+        kept = weights * (np.bincount(chosen, minlength=len(weights)) > 0)
+        fits = []
         for label, (levels, index) in enumerate(distinct):
             totals, hits = (np.bincount(index, values) for values in (kept, kept * (outputs.labels == label)))
             fits.append(_fit_class(levels, totals, hits, classes))

@@ -46,10 +46,12 @@ class _Scales(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, penalty: float | None) -> "_Scales":
-        logs, probabilities = rows.inputs, softmax(rows.inputs)
+        logs = rows.inputs
+        probabilities = softmax(rows.inputs)
         curvature = rows.weights[:, None] * (probabilities * (1 - probabilities) + 1e-6)
         totals = curvature.sum(axis=0)
-        centres, means = (curvature * logs).sum(axis=0) / totals, np.average(logs, axis=0, weights=rows.weights)
+        centres = (curvature * logs).sum(axis=0) / totals
+        means = np.average(logs, axis=0, weights=rows.weights)
         precisions = [(curvature * np.square(logs - centres)).sum(axis=0) + 1, totals + 1]
         if penalty is not None:
             precisions.append(np.square(logs - means).T @ curvature + penalty)
@@ -117,7 +119,9 @@ def _choose_penalty(task: Task, rows: Rows) -> float:
     """It is weakened for as long as that helps two folds, when fitted on the other three."""
     if (folds := deal_folds(task)) is None:
         return _OFF_DIAGONAL_PENALTIES[0]
-    fitted_on, held_out, best = rows.take(folds >= 2), rows.take(folds < 2), (np.inf, 0.0)
+    fitted_on = rows.take(folds >= 2)
+    held_out = rows.take(folds < 2)
+    best = (np.inf, 0.0)
     for penalty in _OFF_DIAGONAL_PENALTIES:
         logs = log_softmax(np.where(held_out.is_masked, -1e4, _logits(held_out.inputs, *_solve(fitted_on, penalty))))
         if (nll := -held_out.weights @ logs[np.arange(len(logs)), held_out.labels]) >= best[0]:

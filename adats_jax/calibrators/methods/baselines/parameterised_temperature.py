@@ -14,8 +14,10 @@ from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.numerics.softmax import FAR, PerRow, centre
 from adats_jax.runtime.records import AnyArray, float32
 
-_TOP_LOGITS, _HIDDEN = 10, 5  # As published, with two hidden layers.
-_INPUT_SCALE, _MAX_LOG_FACTOR = 5.0, 3.0  # Tempered logits span about this, and T stays within a factor of 20.
+_TOP_LOGITS = 10  # As published.
+_HIDDEN = 5  # As published, in each of two layers.
+_INPUT_SCALE = 5.0  # Tempered logits span about this.
+_MAX_LOG_FACTOR = 3.0  # T stays within a factor of 20.
 # The precision of the prior on the weights. Out of fold, on the calibration rows of the sets in docs/results.md, 0.1
 # cost 17% of NLL, and 3 was as good but left nearly one temperature.
 _PENALTY = 1.0
@@ -63,7 +65,8 @@ def _fit(task: Task) -> Fitted:
     outputs = calibration_rows(task)
     tempered = np.maximum(centre(outputs.logits) / task.temperature, -1e4)
     top = np.maximum(np.sort(tempered, axis=1)[:, ::-1][:, :_TOP_LOGITS], -FAR)
-    rows, start = Rows.of(outputs, (tempered, top)), _starting_layers(top.shape[1], np.random.default_rng(task.seed))
+    rows = Rows.of(outputs, (tempered, top))
+    start = _starting_layers(top.shape[1], np.random.default_rng(task.seed))
 
     def fit(subset: Rows) -> ParameterisedTemperature:
         return ParameterisedTemperature(task.temperature, minimise(_loss, start, subset, steps=_STEPS))
