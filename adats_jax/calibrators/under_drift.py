@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from adats_jax.calibrators.inference import make_predictor
-from adats_jax.calibrators.methods import FUSED_METHOD
+from adats_jax.calibrators.methods import FUSED_METHOD, METHODS
 from adats_jax.calibrators.preprocessing import Preprocessing
-from adats_jax.calibrators.scaling import OneTemperature
+from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import SummaryLeaves
 from adats_jax.errors import InputError, warn
@@ -71,6 +71,14 @@ def _adjustment(state: State, reference: Reference, batch: Batch, found: Detecti
     if adjustment is None or state.scaler.keeps_class or not found.features_broken:
         return adjustment
     return dataclasses.replace(adjustment, changes_class=float32(1))
+
+
+def _with_its_freedom(state: State) -> State:
+    """A method that may change the class may do so in adapting, even if its fit was one temperature."""
+    method = METHODS.get(state.summary.method)
+    if method is not None and method.may_change_class and type(state.scaler) is OneTemperature:
+        return dataclasses.replace(state, scaler=FreeTemperature(state.scaler.temperature))
+    return state
 
 
 def _unreached_shares(adapted: State, batch: Batch, found: Detection) -> str:
@@ -162,6 +170,7 @@ def adapt(state: State, batch: Batch, class_shares: Any) -> State:
     """Always from the original fit, whatever `adapt` or a tracker added to `state`."""
     if state.tracked is not None:
         warn("adapt starts from the original fit, so the result has nothing of what the tracker learnt")
+    state = _with_its_freedom(state)
     reference, batch, found = detect(state, batch, class_shares)
     adjustment = _adjustment(state, reference, batch, found)
     account = ""

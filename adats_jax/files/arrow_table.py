@@ -14,7 +14,7 @@ from adats_jax.errors import InputError
 from adats_jax.inputs.columns import as_arrow, frame_names
 
 
-class Request(NamedTuple):
+class PieceRequest(NamedTuple):
     places: list[int]  # Of columns, in the header.
     size: int  # Of a piece, in bytes, roughly.
     numbers: Collection[int] = ()  # The places of those that should hold numbers.
@@ -57,7 +57,7 @@ class SourceTable:
         """The least that these columns take once they are read, if the file says."""
         return 0
 
-    def pieces(self, request: Request) -> Iterator[Piece]:
+    def pieces(self, request: PieceRequest) -> Iterator[Piece]:
         names = [self.header[place] for place in request.places]
         if len(set(self.header)) < len(self.header):
             for name in (name for name in names if self.header.count(name) > 1):

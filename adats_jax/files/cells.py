@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from adats_jax.errors import InputError
 from adats_jax.files.arrow_table import Piece, SourceTable
-from adats_jax.files.literals import is_literal, parse_vector
+from adats_jax.files.literals import is_literal, parse_literal, parse_vector
 from adats_jax.files.numbers import decimal_mark, looks_numeric, parse_number
 from adats_jax.inputs.arrays import refuse_many_bytes, text_array
 from adats_jax.inputs.columns import (
@@ -41,8 +41,13 @@ class Habits:
     is_category: dict[str, bool] = dataclasses.field(default_factory=dict)
 
 
+def _unquoted(text: str) -> str:
+    """After a delimiter and a space, Arrow leaves a cell its quotes."""
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
+
+
 def _is_number(cell: str) -> bool:
-    return looks_numeric(cell) or cell.strip().casefold() in _TRUTH or is_literal(cell)
+    return looks_numeric(cell) or cell.strip().casefold() in _TRUTH or parse_literal(cell) is not cell
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,7 +167,7 @@ class Cells:
         if pa.types.is_floating(cells.type):
             cells = pc.if_else(pc.is_nan(cells), None, cells)
         encoded = as_strings(cells).combine_chunks().dictionary_encode()
-        texts = [text.strip().strip('"') or missing or "" for text in encoded.dictionary.to_pylist()]
+        texts = [_unquoted(text.strip()) or missing or "" for text in encoded.dictionary.to_pylist()]
         codes = encoded.indices.to_numpy()
         if "" in texts:
             raise self.error(np.argmax(codes == texts.index("")), place, "is empty")

@@ -32,7 +32,7 @@ def _follow_columns(labels: Any, order: list[int], classes: _Classes, ignore_lab
     return labels
 
 
-def in_class_order(arrays: Arrays, file: OutputsFile, classes: _Classes | None, ignore_label: Any) -> Arrays:
+def with_classes_in_order(arrays: Arrays, file: OutputsFile, classes: _Classes | None, ignore_label: Any) -> Arrays:
     """The scores and any labels, and the `class_names`: those given, or else those that the file has."""
     scores = arrays[file.score_role]
     labels = arrays.get("labels")

@@ -32,15 +32,15 @@ def find_parts(folder: Path) -> dict[Path, dict[str, Any]]:
         parts = factory.finish(factory.inspect(fragments=0)).get_fragments()
     keys = {Path(part.path): pyarrow.dataset.get_partition_keys(part.partition_expression) for part in parts}
     paths = sorted((path for path in keys if path.suffix not in _NOTES), key=lambda path: natural_order(str(path)))
-    if not paths:
-        raise InputError("the folder holds neither .npy files nor Parquet parts")
+    if all(".csv" in path.suffixes for path in paths):
+        raise InputError("the folder holds neither .npy files nor Parquet parts; give CSV as one file")
     real = {path.resolve(): path for path in paths}
-    for path in (path for path in paths if real[path.resolve()] != path):
-        raise InputError(f"links lead twice to the part {path.resolve()}, so its rows would count twice")
+    if twice := set(paths).difference(real.values()):
+        raise InputError(f"links lead twice to the part {min(twice).resolve()}, so its rows would count twice")
     # Arrow passes over a link that leads nowhere.
     for place in {parent for path in paths for parent in path.parents if parent.is_relative_to(folder.resolve())}:
-        for link in (one for one in place.iterdir() if not one.exists() and one.name[0] not in "._"):
-            raise InputError(f"{link} is a link to nothing, so its rows would be missing")
+        if broken := [one for one in place.iterdir() if not one.exists() and one.name[0] not in "._"]:
+            raise InputError(f"{broken[0]} is a link to nothing, so its rows would be missing")
     return {path: keys[path] for path in paths}
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from adats_jax.errors import InputError
-from adats_jax.files.arrow_table import Piece, Request, SourceTable, reporting_damage
+from adats_jax.files.arrow_table import Piece, PieceRequest, SourceTable, reporting_damage
 from adats_jax.files.numbers import looks_numeric
 from adats_jax.files.text import TextBlock, TextFile
 from adats_jax.inputs.arrays import refuse_many_columns
@@ -22,6 +22,7 @@ _DELIMITERS = ",;\t|"
 _PADDING = ' \t\u00a0"'
 _HEADER_LINES = 59  # Room for any titles above the header.
 _HEADER_CHARACTERS = 2**15
+_TOO_MANY_CELLS = "are there decimal commas without quotes, quotes after a backslash, or unnamed row names?"
 
 
 class Row(NamedTuple):
@@ -131,16 +132,18 @@ class Delimited(SourceTable):
         width = 1 + max((place for place, name in enumerate(self.header) if name), default=0)
         header = plain(self._header_row.text)
         for row in _rows(block, self._delimiter):
+            if row.width > len(self.header) and ' "' in row.text:  # A space before a quote hides it from Arrow.
+                spaceless = row.text.replace(f'{self._delimiter} "', f'{self._delimiter}"')
+                row = next(_rows(TextBlock(row.line, f"{spaceless}\n".encode()), self._delimiter))
             text = row.text.rstrip(self._delimiter + " ")
             filled = row.width - row.text.count(self._delimiter, len(text))
             if not text.strip(self._delimiter + _PADDING):
-                empty += [row.line] * (row.width >= min(2, width))  # A blank line is no row, unless a row is one cell.
+                if row.width >= min(2, width):  # A blank line is no row, unless a row is one cell.
+                    empty.append(row.line)
             elif text.lstrip().startswith("#") and row.width < width:
                 continue
             elif row.width < width or filled > len(self.header):
-                cause = (
-                    "is it cut short, or a note?" if row.width < width else "are there decimal commas without quotes?"
-                )
+                cause = "is it cut short, or a note?" if row.width < width else _TOO_MANY_CELLS
                 raise InputError(f"line {row.line} has {row.width} cells, but the header has {width}; {cause}")
             elif looks_numeric(text.partition(self._delimiter)[0]) or plain(text) != header:  # Joined files repeat it.
                 self._refuse_a_stray_quote(row)
@@ -156,7 +159,7 @@ class Delimited(SourceTable):
             return not looks_numeric(name)
         return not pc.any(pc.is_in(pc.utf8_trim(table[0], _PADDING), pa.array(["", name]))).as_py()
 
-    def _read_block(self, request: Request, block: TextBlock) -> tuple[TextBlock, Any, int, list[int]]:
+    def _read_block(self, request: PieceRequest, block: TextBlock) -> tuple[TextBlock, Any, int, list[int]]:
         """The block, its table, a line at or before its last row of data, and its empty rows."""
         parse = functools.partial(_parse, delimiter=self._delimiter, width=len(self.header), places=request.places)
         # Most blocks hold plain numbers. Others have decimal commas or categories, and a few need tidying.
@@ -172,7 +175,7 @@ class Delimited(SourceTable):
     def _locate(self, block: TextBlock, row: int) -> str:
         return f"line {self._tidy(block)[0][row].line}"
 
-    def pieces(self, request: Request) -> Iterator[Piece]:
+    def pieces(self, request: PieceRequest) -> Iterator[Piece]:
         first_line = self._header_row.line + self._header_row.text.count("\n") + 1
         blocks = self._text.blocks(request.size, first_line, quote='"')
         empty_rows: list[int] = []

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from adats_jax.errors import InputError, TooFewRows
-from adats_jax.files.class_order import in_class_order
-from adats_jax.files.lone_column import PREDICTED, with_lone_column
+from adats_jax.files.class_order import with_classes_in_order
+from adats_jax.files.lone_column import with_lone_column
 from adats_jax.files.opening import describe, open_outputs
 from adats_jax.files.roles import Names, find_one
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming
@@ -19,7 +19,7 @@ from adats_jax.inputs.checks import Targets, check_calibration_set, check_target
 from adats_jax.inputs.names import listing
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.inputs.rows import UncheckedRows, arrange_like
-from adats_jax.inputs.schema import SCORE_ROLES, Schema
+from adats_jax.inputs.schema import PREDICTED, SCORE_ROLES, Schema
 from adats_jax.limits import IGNORE_LABEL
 from adats_jax.runtime.progress import with_progress
 
@@ -84,14 +84,14 @@ class Reader:
             raise InputError(
                 f"{file.name} has only the confidence of each row's predicted class, in "
                 f"{file.columns(file.score_role)[0]}; that allows evaluate alone, with no calibrator and no --by. "
-                "Save a probability or a logit for every class"
+                "Save a probability for every class, as raw_score=True does in PyCaret"
             )
         held = file.held(file.score_role, *roles)
         (self.tell if file.is_table else _logger.info)(file.account(held))
         return held + ["predicted"] * (file.lone is not None and file.lone.reading == PREDICTED)
 
     def _ordered(self, arrays: Arrays, file: OutputsFile) -> Arrays:
-        arrays.update(in_class_order(arrays, file, self.class_names, self.ignore_label))
+        arrays.update(with_classes_in_order(arrays, file, self.class_names, self.ignore_label))
         arrays.pop("predicted", None)
         return arrays
 

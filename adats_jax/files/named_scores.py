@@ -31,11 +31,12 @@ class NamedScores(NamedTuple):
     places: list[int]  # Of the scores, and then of their classes if those are a column of their own.
     is_top_few: bool
     first_classes: tuple[str, ...] = ()  # Those of the first row, sorted.
+    are_options_guessed: bool = False  # From the labels, in which one may never occur.
 
     def read(self, cells: Cells, classes: Sequence[str]) -> np.ndarray:
         columns = [map(parse_literal, cells[place].to_pylist()) for place in self.places]
         if self.is_top_few:
-            return option_logits(columns[0], classes, cells.first_row)
+            return option_logits(columns[0], classes, cells.first_row, self.are_options_guessed)
         scores = []
         orders: dict[tuple[str, ...], Any] = {}
         for row, parts in enumerate(zip(*columns, strict=True)):

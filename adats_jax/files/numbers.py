@@ -55,7 +55,7 @@ def plainest(cell: str) -> str:
     """A whole number in its plainest spelling, so that the labels 1, 1.0 and 1,0 are one. Other text stays."""
     with contextlib.suppress(ValueError):
         value = parse_number(cell, decimal_mark([cell]) or ".")
-        if value.is_integer() and abs(value) < 2**53:
+        if value.is_integer() and abs(value) < 2**53 and '"' not in cell:  # 7" is no number.
             return str(int(value))
     return cell
 

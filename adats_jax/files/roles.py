@@ -1,4 +1,4 @@
-"""The one step that gives columns or arrays their roles. A new tool's names go into the tables here."""
+"""The one step that gives columns or arrays their roles. A new tool's names of columns go into the tables here."""
 
 import dataclasses
 import re
@@ -27,7 +27,7 @@ _USUAL: dict[str, list[tuple[str, ...]]] = {
     ],
     "predicted": [
         tuple(f"{start}_{end}" for start in _PREDICTED for end in ("label", "class")),
-        (*_PREDICTED, "y_hat", "yhat"),
+        (*_PREDICTED, "predictions", "y_hat", "yhat"),
     ],
     "class_names": [("class_names", "classes")],
 }
@@ -43,6 +43,7 @@ _NESTED = (
     "choices",
     "candidates",
     "content",
+    "response",
 )
 CONFIDENCE = ("confidence", "conf", "prediction_score")
 # Roles of one column. A column that happens to be called weight must not change a result, so most have no usual name.
@@ -119,7 +120,11 @@ def _find_many(header: Sequence[str], role: str, names: Names) -> list[Match]:
     if role in _IF_NUMBERED:
         groups[0] += [match for match in prefixed(header, _IF_NUMBERED[role]) if match.suffix.isdecimal()]
     if role == "probabilities":
-        groups += [like(header, pattern) for pattern in _PROBABILITY_PATTERNS]
+        of_tools = _first(like(header, pattern) for pattern in _PROBABILITY_PATTERNS)
+        # Those tools keep every input column, and one may be called prob_rain.
+        own = [match.place for match in of_tools] or named(header, "prediction_score")
+        only(header, [match.place for match in _first(groups)[:1]] + own[:1], "probabilities", "--probabilities")
+        groups.append(of_tools)
     return in_order(header, _first(groups), role)
 
 
@@ -169,12 +174,12 @@ def array_roles(header: Sequence[str], names: Names) -> Places:
     return _with_predicted(header, places, names)
 
 
-def score_roles(header: Sequence[str], names: Names, is_nested: Callable[[int], bool]) -> Places:
+def find_scores(header: Sequence[str], names: Names, is_nested: Callable[[int], bool]) -> Places:
     return _find_scores(header, names, _find_many, is_nested)
 
 
 def table_roles(header: Sequence[str], scores: Places, names: Names, schema: Schema | None, multilabel: bool) -> Places:
-    """All the roles, given the `score_roles`. A column that a flag names is never taken for another usual role."""
+    """All the roles, given the `find_scores`. A column that a flag names is never taken for another usual role."""
     rest = _without(header, [match for found in scores.values() for match in found])
     free = _without(rest, _whole_names(header, "predicted", names) if names.predicted else ())
     places = dict(scores)
@@ -182,8 +187,8 @@ def table_roles(header: Sequence[str], scores: Places, names: Names, schema: Sch
         find = _find_many if multilabel and role == "labels" else find_one
         places[role] = find(free if role == "labels" else header, role, names)
     places["features"] = _find_features(header, names, schema)
-    for place in {match.place for match in places["features"]} & {match.place for match in places["labels"]}:
-        raise InputError(f"the column {header[place]} is the label, so it cannot also be a feature")
+    if both := {match.place for match in places["features"]} & {match.place for match in places["labels"]}:
+        raise InputError(f"the column {header[min(both)]} is the label, so it cannot also be a feature")
     return _with_predicted(header, places, names)
 
 
@@ -192,7 +197,7 @@ def count_roles(names: Names, cells: list[str]) -> int:
     cells = [cell.lstrip("# ") for cell in cells]
     names = names.recalling(list(dict.fromkeys(cells)))
     try:
-        scores = score_roles(cells, names, lambda _: True)
+        scores = find_scores(cells, names, lambda _: True)
         found = [cells[match.place] for match in _first(scores.values())]
         is_pattern = "*" in (names.logits or names.probabilities or "")
         if is_pattern and any(map(looks_numeric, found)) and (counting_order(found) is None or "." in found[0]):

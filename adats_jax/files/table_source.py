@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from adats_jax.errors import InputError
-from adats_jax.files.arrow_table import Request, SourceTable
+from adats_jax.files.arrow_table import PieceRequest, SourceTable
 from adats_jax.files.cells import Cells, Habits
 from adats_jax.files.column_names import Match, natural_order
 from adats_jax.files.delimited import Delimited
 from adats_jax.files.literals import parse_literal
 from adats_jax.files.named_scores import NamedScores, find_named_scores, holds_named_scores
 from adats_jax.files.numbers import plainest
-from adats_jax.files.roles import Names, score_roles, table_roles
+from adats_jax.files.roles import Names, find_scores, table_roles
 from adats_jax.files.source import Arrays, OutputsFile
 from adats_jax.inputs.arrays import LISTS_OF_LABELS, refuse_many_bytes, refuse_many_columns
 from adats_jax.inputs.columns import Columns, is_vector, join_columns
@@ -41,7 +41,11 @@ class TableSource(OutputsFile):
     def _labels(self, cells: Cells, places: list[int]) -> np.ndarray:
         """Text, unless they are one-hot or multi-label."""
         first = cells[places[0]]
-        is_list = is_vector(first) or isinstance(parse_literal(first[0].as_py()), list)
+        cell = parse_literal(first[0].as_py())
+        # A class may be called [0, 5].
+        is_list = is_vector(first) or (
+            isinstance(cell, list) and (self.multilabel or all(one in (0, 1) for one in cell))
+        )
         if not (self.multilabel or is_list):
             return cells.names(places[0], self.names.missing_label, plainest)
         try:
@@ -94,7 +98,9 @@ class TableSource(OutputsFile):
         positions = {place: position for position, place in enumerate(places)}
         habits = Habits(is_category=dict(self.is_category))
         first_row = 0
-        request = Request(places, _GLANCE_BYTES if is_glance else _PIECE_BYTES, self._numbers(roles, kept), aligned)
+        request = PieceRequest(
+            places, _GLANCE_BYTES if is_glance else _PIECE_BYTES, self._numbers(roles, kept), aligned
+        )
         for piece in self.table.pieces(request):
             cells = Cells(self.table, piece, positions, habits, first_row)
             carried = {name: cells[place] for name, place in kept.items()}
@@ -122,7 +128,7 @@ def _join(pieces: list[Any], role: str) -> Any:
 
 
 def _first_cell(table: SourceTable, place: int) -> Any:
-    piece = next(table.pieces(Request([place], _GLANCE_BYTES)), None)
+    piece = next(table.pieces(PieceRequest([place], _GLANCE_BYTES)), None)
     cell = piece and parse_literal(piece.table[0][0].as_py())
     return cell[0] if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], float) else cell
 
@@ -147,7 +153,7 @@ def from_table(
     refuse_many_columns(len(table.header))
     flags = names.recalling(table.header)
     first_cell = functools.cache(functools.partial(_first_cell, table))
-    scores = score_roles(table.header, flags, functools.partial(holds_named_scores, table.header, first_cell))
+    scores = find_scores(table.header, flags, functools.partial(holds_named_scores, table.header, first_cell))
     places = [match.place for found in scores.values() for match in found]
     named = find_named_scores(table.header, first_cell, places[0]) if len(places) == 1 else None
     if named is not None:
@@ -173,8 +179,13 @@ def from_table(
     if classes is None and schema is not None:  # A calibrator without names has the classes 0, 1, ...
         classes = tuple(map(str, range(schema.num_classes)))
     are_sorted = classes is None and not named.is_top_few
+    are_guessed = classes is None and named.is_top_few
     classes = classes or named.first_classes or _options(file)
     kind = "as top log-probabilities of the options" if named.is_top_few else "by the classes that each row names:"
     return dataclasses.replace(
-        file, class_names=classes, has_class_order=not are_sorted, how=f"{kind} {listing(classes)}"
+        file,
+        named=named._replace(are_options_guessed=are_guessed),
+        class_names=classes,
+        has_class_order=not are_sorted,
+        how=f"{kind} {listing(classes)}",
     )

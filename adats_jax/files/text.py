@@ -16,7 +16,7 @@ MAX_TEXT_BYTES = 2**36  # Four characters for each byte of numbers that can be l
 MAX_LINE_CHARACTERS = 2**24  # 16 characters for each column of the widest array.
 _MAX_EXPANSION = 200  # Tables of numbers shrink 2 to 50 times, and one line over and over up to 1,000 times.
 _FREE_BYTES = 2**22  # A small file may expand by any factor.
-_SAMPLE_BYTES = 2**15
+_SAMPLE_BYTES = 2**14
 # Left to choose among all encodings, a detector takes a short Western file for Korean.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
@@ -43,7 +43,7 @@ def _telling_sample(path: Path) -> bytes:
         packed = getattr(stream, "fileobj", stream)
         while part := stream.read(_SAMPLE_BYTES):
             if not sample and (not part.isascii() or b"\0" in part):
-                sample = part
+                sample = part + stream.read(_SAMPLE_BYTES)  # The first may end within its only accent.
             if stream.tell() > min(MAX_TEXT_BYTES, _FREE_BYTES + _MAX_EXPANSION * packed.tell()):
                 raise InputError(
                     f"the file unpacks past the limit of {_MAX_EXPANSION} times its size, or of "
@@ -78,7 +78,9 @@ class TextFile:
 
     def blocks(self, characters: int, first_line: int = 1, quote: str = "") -> Iterator[TextBlock]:
         """None ends between two of `quote`."""
-        with _unpacked(self._path) as stream, io.TextIOWrapper(stream, self._encoding) as text:
+        # Any other legacy encoding passes for Windows-1252, and must not stop a file from a column that is not used.
+        errors = "strict" if self._encoding.lower().startswith("utf") else "backslashreplace"
+        with _unpacked(self._path) as stream, io.TextIOWrapper(stream, self._encoding, errors) as text:
             for _ in range(first_line - 1):
                 _read_line(text)
             while block := text.read(characters):

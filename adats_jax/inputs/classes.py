@@ -20,7 +20,17 @@ from adats_jax.inputs.names import (
 
 _SCORE_PREFIX = re.compile(r"(y_)?(pred(ict|icted)?_)?(prob|logit|score|softmax|p_)|\.pred_", re.I)
 _SCORE_WORD = r"(p|pr|prob[a-z]*|pred[a-z]*|logits?|scores?|softmax|class)"
-_NO_AND_YES = (("0", "1"), ("false", "true"), ("no", "yes"), ("neg", "pos"), ("negative", "positive"))
+_NO_AND_YES = (
+    ("0", "1"),
+    ("false", "true"),
+    ("no", "yes"),
+    ("n", "y"),
+    ("neg", "pos"),
+    ("negative", "positive"),
+    ("0.0", "1.0"),
+    ("-1", "1"),
+    ("-1.0", "1.0"),
+)
 
 
 def check_class_names(class_names: Any, num_classes: int | None = None) -> tuple[str, ...] | None:
@@ -95,9 +105,18 @@ def warn_if_unmatched(found: tuple[str, ...], *known: tuple[str, ...] | None) ->
         warn(f"the columns {listing(found)} do not name the calibrator's classes, so they are taken in their order")
 
 
+def as_no_and_yes(classes: Sequence[str]) -> tuple[str, ...] | None:
+    """The two classes in that order, if they are such as no and yes, or 0 and 1."""
+    by_spelling = {folded(name): name for name in classes}
+    pair = next((pair for pair in _NO_AND_YES if set(pair) == by_spelling.keys()), None)
+    return None if pair is None else tuple(by_spelling[name] for name in pair)
+
+
 def classes_in_name(column: str, class_names: Sequence[str] | None) -> list[int]:
     """The class that the only column of a binary task is named after: none, one, or both if the name is unclear."""
     name, ends_in_score = re.subn(rf"[\W_]+{_SCORE_WORD}$", "", column.rstrip(")]"), flags=re.I)
+    if name.lower() == "y":  # As in y_prob, whatever the classes are called.
+        return []
     are_plain = class_names is None or [folded(one) for one in class_names] in (["0", "1"], ["false", "true"])
     for start in re.finditer(r"^|(?<=[\W_])|(?<=[^\W\d])(?=\d)", name):
         before = name[: start.start()]

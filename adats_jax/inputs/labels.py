@@ -67,11 +67,11 @@ def _flatten(labels: np.ndarray, leading: tuple[int, ...], num_classes: int, sco
     return (hot == 1).argmax(axis=1)
 
 
-def _look_up(labels: np.ndarray, names: Sequence[str] | None, ignore_label: Any) -> np.ndarray:
+def _look_up(labels: np.ndarray, names: Sequence[str] | None, ignore_label: Any, num_classes: int) -> np.ndarray:
     """Indices of labels that are names, with -1 for the ignored one."""
     comparable = cells_as_text(labels) if labels.dtype == object else labels
     distinct, first_row, inverse = np.unique(comparable, return_index=True, return_inverse=True)
-    known = {name: index for index, name in enumerate(names or ())}
+    known = {name: index for index, name in enumerate(names or map(str, range(num_classes)))}
     if set(map(str.casefold, known)) == set(_TRUTH):
         known |= {_TRUTH[name.casefold()]: index for name, index in known.items()}
     known[as_text(ignore_label)] = -1
@@ -79,10 +79,13 @@ def _look_up(labels: np.ndarray, names: Sequence[str] | None, ignore_label: Any)
     for row, text in sorted(zip(first_row, texts, strict=True)):
         if text in known:
             continue
+        if text.startswith("[") and not positions(names or (), [text]):
+            raise InputError(f"row {row} has the label {text[:40]!r}, which is no class. {LISTS_OF_LABELS}")
         if names is None:
             raise InputError(
                 f"row {row} has the label {text[:40]!r}, which is not a class index; for labels that are names, give "
-                "the classes in column order as class_names= (--class-names on the command line)"
+                "the classes in column order as class_names= (--class-names on the command line). If it marks a row "
+                "with no label, give it as ignore_label (--ignore-label)"
             )
         match = positions(names, [text]) or positions(names, [_TRUTH.get(text.casefold(), text)])
         if match is None:
@@ -147,7 +150,7 @@ def class_indices(
     given = as_array(labels, "labels")
     flat = _flatten(given, leading, num_classes, scores_name)
     if flat.size == given.size and _are_names(flat, class_names, ignore_label):  # One-hot rows are positions.
-        return _look_up(flat, class_names, ignore_label)
+        return _look_up(flat, class_names, ignore_label, num_classes)
     return _check_indices(flat, num_classes, ignore_label, scores_name)
 
 

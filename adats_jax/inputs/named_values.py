@@ -25,8 +25,9 @@ _WRAPPERS = (
     "choices",
     "outputs",
     "content",
+    "body",
 )
-_MAX_DEPTH = 16  # A whole response of OpenAI's or Gemini's is seven deep.
+_MAX_DEPTH = 16  # A line of OpenAI's batch output is eight deep.
 _LARGEST = 1e38  # Of float32. JSON may hold a whole number that no float does.
 _Number = int | float | np.number
 _List = list | tuple | np.ndarray

@@ -6,21 +6,10 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError
+from adats_jax.inputs.classes import as_no_and_yes
 from adats_jax.inputs.labels import class_indices
-from adats_jax.inputs.names import folded, listing
+from adats_jax.inputs.names import listing
 from adats_jax.inputs.schema import Schema
-
-_NO_AND_YES = (
-    ("0", "1"),
-    ("0.0", "1.0"),
-    ("-1", "1"),
-    ("-1.0", "1.0"),
-    ("false", "true"),
-    ("no", "yes"),
-    ("n", "y"),
-    ("negative", "positive"),
-    ("neg", "pos"),
-)
 
 
 def named_class(positive: Any, schema: Schema) -> int:
@@ -33,10 +22,10 @@ def named_class(positive: Any, schema: Schema) -> int:
 
 
 def _usual_positive(class_names: Sequence[str] | None, labels: np.ndarray, weights: np.ndarray | None) -> int:
-    names = [folded(name) for name in class_names or _NO_AND_YES[0]]
-    for no, yes in _NO_AND_YES:
-        if set(names) == {no, yes}:
-            return names.index(yes)
+    if class_names is None:
+        return 1
+    if (in_order := as_no_and_yes(class_names)) is not None:
+        return class_names.index(in_order[1])
     # Weights may have been chosen to balance the classes. The counts then say which is the rarer.
     shares = np.bincount(labels, weights, 2)
     shares = np.round(shares / shares.sum(), 2)

@@ -10,7 +10,7 @@ from adats_jax.errors import InputError, check_whole_number, warn
 from adats_jax.inputs.arrays import ONE_ARRAY_A_LABEL, as_array, as_numbers, is_one_array_a_label, is_traced
 from adats_jax.inputs.classes import class_order, classes_in_name, warn_if_unmatched
 from adats_jax.inputs.columns import Columns, feature_matrix, frame_columns, frame_names, is_frame, untyped_columns
-from adats_jax.inputs.schema import Schema
+from adats_jax.inputs.schema import PREDICTED, Schema
 from adats_jax.runtime.chunks import chunk_slices
 from adats_jax.runtime.records import namespace
 
@@ -267,20 +267,32 @@ def score_columns(scores: Any) -> tuple[str, ...] | None:
     return frame_names(scores) if is_frame(scores) else (name,) if isinstance(name, str) and name else None
 
 
+def _is_of_class_zero(column: str | None, schema: Schema) -> bool:
+    """For one score a row. Its name may say; if not, it is what such a score was in the fit, and usually of class 1."""
+    names = schema.class_names or ("0", "1")
+    # pandas calls an unnamed column 0, which says nothing about its class.
+    classes = [] if column is None or column == "0" else classes_in_name(column, schema.class_names)
+    if len(classes) > 1:
+        raise InputError(
+            f"the column {column} may be the score of class {names[0]} or of class {names[1]}; name it "
+            f"score_{names[0]} or score_{names[1]}"
+        )
+    remembered = dict(schema.source_names).get("probability_of")
+    if not classes and remembered == PREDICTED and PREDICTED not in names:
+        raise InputError(
+            "this calibrator was fitted on the confidence of each row's predicted class, and one score a row does not "
+            "say which class that is; give the probabilities of both classes"
+        )
+    return classes == [0] if classes else remembered == names[0]
+
+
 def in_class_order(rows: UncheckedRows, found: tuple[str, ...] | None, schema: Schema) -> UncheckedRows:
     """`found` are the names of a DataFrame's columns of scores."""
+    if rows.scores.shape[1] == 1 and not rows.multilabel:
+        column = found[0] if found and len(found) == 1 else None
+        return dataclasses.replace(rows, is_of_class_zero=_is_of_class_zero(column, schema))
     if found is None or len(found) != rows.scores.shape[1]:
         return rows
-    if len(found) == 1 and not rows.multilabel:
-        # pandas calls an unnamed column 0, which says nothing about its class.
-        classes = [] if found[0] == "0" else classes_in_name(found[0], schema.class_names)
-        if len(classes) > 1:
-            first, second = schema.class_names or ("0", "1")
-            raise InputError(
-                f"the column {found[0]} may be the score of class {first} or of class {second}; name it "
-                f"score_{first} or score_{second}"
-            )
-        return dataclasses.replace(rows, is_of_class_zero=classes == [0])
     order = class_order(found, schema.score_names, schema.class_names, may_rename=True)
     return rows if order is None else dataclasses.replace(rows, scores=rows.scores[:, order])
 

@@ -3,9 +3,10 @@
 import dataclasses
 
 Categories = tuple[str, ...] | None
+PREDICTED = "predicted"  # In place of a class: a lone score is of whichever class its row predicts.
 SCORE_ROLES = ("logits", "probabilities")
 REMEMBERED_ROLES = (*SCORE_ROLES, "labels", "features", "predicted", "probability_of")
-# Roles, such as "probabilities", and their columns or arrays. For "probability_of" it is a class.
+# Roles, such as "probabilities", and their columns or arrays. For "probability_of" it is the class of a lone score.
 SourceNames = tuple[tuple[str, str | tuple[str, ...]], ...]
 
 

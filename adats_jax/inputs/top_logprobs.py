@@ -91,9 +91,14 @@ def _at_the_answer(row: Any, spellings: _Spellings) -> Pairs:
     return steps[answers[0] if answers else 0]
 
 
-def _row_logits(row: Any, spellings: _Spellings, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _refuse_another_letter(listed: Pairs, spellings: _Spellings, options: Sequence[str]) -> None:
+    token = max(listed, key=lambda pair: pair[1])[0].strip(_AROUND_A_TOKEN)
+    if spellings.option_of(token) is None and token.isalnum() and {len(one) for one in (token, *options)} == {1}:
+        raise InputError(f"answers {token}, which no label is; give the options as --class-names, with or without it")
+
+
+def _row_logits(listed: Pairs, spellings: _Spellings, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Also which options it lists."""
-    listed = _at_the_answer(row, spellings)
     least = min((value for _, value in listed if value > _PLACEHOLDER), default=0)
     total = sum(math.exp(min(value, 1)) for _, value in listed)
     logits = np.full(count, -np.inf)
@@ -108,19 +113,25 @@ def _row_logits(row: Any, spellings: _Spellings, count: int) -> tuple[np.ndarray
     return logits, ~is_missing
 
 
-def option_logits(rows: Iterable[Any], options: Sequence[str], first_row: int = 0) -> np.ndarray:
+def option_logits(
+    rows: Iterable[Any], options: Sequence[str], first_row: int = 0, are_guessed: bool = False
+) -> np.ndarray:
     spellings = _Spellings(options)
     logits = []
     is_listed = np.zeros(len(options), bool)
     unanswered = []
     for number, row in enumerate(rows, first_row):
         try:
-            own, listed = _row_logits(row, spellings, len(options))
+            alternatives = _at_the_answer(row, spellings)
+            if are_guessed:
+                _refuse_another_letter(alternatives, spellings, options)
+            own, listed = _row_logits(alternatives, spellings, len(options))
         except InputError as error:
             raise InputError(f"row {number} of the top log-probabilities {error}") from None
         logits.append(own)
         is_listed |= listed
-        unanswered += [number] * bool(np.exp(own[listed]).sum() < _LEAST_ANSWER)
+        if np.exp(own[listed]).sum() < _LEAST_ANSWER:
+            unanswered.append(number)
     if len(logits) > 1 and not is_listed.any() and not first_row:
         raise InputError(f"no row lists any of the options {listing(options)}; each must be a single token")
     if len(logits) >= _ROWS_AN_OPTION * len(options) and not is_listed.all():

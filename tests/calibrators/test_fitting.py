@@ -8,7 +8,7 @@ from scipy.special import log_softmax, softmax
 
 import adats_jax
 from adats_jax.calibrators.methods import METHODS as METHOD_TABLE
-from adats_jax.calibrators.methods import Method, check_options
+from adats_jax.calibrators.methods import Method, Option, check_options
 from adats_jax.paper import algorithm as paper
 from adats_jax.paper.gaussian import Gaussian
 from adats_jax.paper.model import AdaTS, Sizes
@@ -231,7 +231,7 @@ def test_fit_seeds_takes_what_fit_takes():
         adats_jax.fit_seeds(*CLEAN, seeds=[0], epoch=3)
 
 
-def test_a_method_written_for_the_first_release_still_plugs_in(monkeypatch, tmp_path):
+def test_a_method_in_the_table_gets_its_options(monkeypatch, tmp_path):
     (tmp_path / "margin.py").write_text("""
 import jax.numpy as jnp
 from adats_jax.calibrators.scaling import Scaler, Scaling, weights_record
@@ -247,7 +247,9 @@ def fit(tasks, warmth=1):
     return [task.fitted(ByMargin(jnp.float32(warmth * task.summary.temperature))) for task in tasks]
 """)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(METHOD_TABLE, "margin", Method("warmer near a tie", "margin", "fit", ("warmth",)))
+    monkeypatch.setitem(
+        METHOD_TABLE, "margin", Method("warmer near a tie", "margin", "fit", {"warmth": Option(1.0, 10, "a factor")})
+    )
     adats_jax.fit(*CLEAN, method="margin", warmth=2).save(tmp_path / "margin.adats")
     temperatures = adats_jax.load(tmp_path / "margin.adats").temperature(TEST.logits)
     assert temperatures.min() == pytest.approx(2 * fitted("temperature").summary.temperature, rel=1e-3)

@@ -41,6 +41,11 @@ TOLD = {
     "the longer name": ({"prob_not_ok": OF_1, "y": LABELS}, "--probabilities prob_not_ok --class-names ok,not_ok"),
     "the first of 1 and 2": ({".pred_1": OF_0, "y": LABELS + 1}, "--probabilities .pred_1"),
     "the second of -1 and 1": ({"prob_1": OF_1, "y": 2 * LABELS - 1}, "--probabilities prob_1"),
+    "class 1 as yes": ({"y": np.array(["No", "Yes"])[LABELS], "prob": OF_1}, ""),
+    "a flag beside two predictions": (
+        {"y": LABELS, "pred": LABELS, "y_pred": LABELS, "p": OF_1},
+        "--probabilities p --probability-of 1",
+    ),
     "a flag against the name": ({"prob_0": OF_1, "y": LABELS}, "--probabilities prob_0 --probability-of 1"),
 }
 HIGH = np.array([0.55, 0.95, 0.6, 0.9, 0.7])
@@ -50,6 +55,8 @@ OPEN = {
     "an unknown name for the prediction": ({"y": LABELS, "answer": PREDICTED, "prob": CONFIDENCE}, ""),
     "the name against the data": ({"y": LABELS, "pred": PREDICTED, "prob_0": OF_1}, ""),
     "classes with no order": ({"y": NAMES[LABELS], "prob": OF_1}, ""),
+    "a rare class called confidence": ({"y": LABELS, "pred": 0 * LABELS, "confidence": OF_1 / 2}, ""),
+    "labels that point the other way": ({"y": np.tile(LABELS, 40), "prob_benign": np.tile(OF_0, 40)}, ""),
     "a negation": ({"y": NAMES[LABELS], "prob_not_good": OF_1}, ""),
     "a number that may count models": ({"y": LABELS, "model_0": OF_1}, "--probabilities model_0"),
 }
@@ -80,7 +87,7 @@ def test_what_is_left_open_is_refused_with_a_flag_for_each_reading(case, adats, 
     choices = re.findall(r"\((--probability-of [^)]+)\)", errors)
     assert status == 2 and len(choices) == 2
     first, second = (json.loads(adats(*command, *shlex.split(choice))[1]) for choice in choices)
-    assert first["nll"] != pytest.approx(second["nll"])
+    assert first["ece"] != pytest.approx(second["ece"]) or first["accuracy"] != second["accuracy"]
 
 
 def test_the_summary_says_how_it_was_read(adats, tmp_path):
@@ -100,6 +107,42 @@ def test_a_calibrator_reads_later_rows_as_it_read_its_own(case, adats, tmp_path)
         pd.DataFrame(columns)[row : row + 1].to_csv("later.csv")
         assert adats("apply", "m.adats", "later.csv", "-o", "out.npy")[0] == 0
         np.testing.assert_allclose(np.load("out.npy")[0], expected[row], atol=1e-5)
+
+
+@pytest.mark.parametrize("fitted_on", [("prob_good", ""), ("prob", "--probability-of good")])
+def test_later_scores_under_any_name_or_none_are_of_the_same_class(fitted_on, adats, tmp_path):
+    name, flags = fitted_on
+    path = save({"y": NAMES[LABELS], name: OF_0}, tmp_path / "a.csv")
+    assert adats("fit", path, "-o", "m.adats", "--method", "temperature", *flags.split())[0] == 0
+    calibrator = adats_jax.load("m.adats")
+    expected = calibrator.predict_proba(probabilities=SAID)
+    np.testing.assert_allclose(calibrator.predict_proba(probabilities=OF_0), expected, atol=1e-5)
+    for columns, suffix in (({"Prob": OF_0}, "csv"), ({"probability": OF_0}, "npz"), ({"prob_poor": OF_1}, "csv")):
+        assert adats("apply", "m.adats", save(columns, tmp_path / f"b.{suffix}"), "-o", "out.npy")[0] == 0
+        np.testing.assert_allclose(np.load("out.npy"), expected, atol=1e-5)
+
+
+def test_a_calibrator_of_confidences_refuses_them_without_their_classes(adats, tmp_path):
+    adats("fit", save(TOLD["PyCaret"][0], tmp_path / "a.csv"), "-o", "m.adats", "--method", "temperature")
+    assert "--predicted" in adats("apply", "m.adats", save({"prob": CONFIDENCE}, tmp_path / "b.csv"), "-o", "o.csv")[2]
+    with pytest.raises(adats_jax.InputError, match="probabilities of both classes"):
+        adats_jax.load("m.adats").predict_proba(probabilities=CONFIDENCE)
+
+
+def test_many_confidences_with_no_predictions_are_not_taken_for_class_1(adats, tmp_path):
+    path = save({"y": np.tile(LABELS, 400), "prob": np.tile(CONFIDENCE.clip(0.8), 400)}, tmp_path / "a.csv")
+    assert "--probability-of predicted --predicted COLUMN" in adats("evaluate", path)[2]
+
+
+def test_an_input_column_does_not_outrank_a_tools_own(adats, tmp_path):
+    path = save(TOLD["PyCaret"][0] | {"prob_rain": OF_0}, tmp_path / "a.csv")
+    assert "prob_rain and prediction_score could each be the probabilities" in adats("evaluate", path)[2]
+
+
+def test_a_label_that_is_missing_in_r_is_named_and_can_be_ignored(adats, tmp_path):
+    path = save({"y": [*LABELS, "NA"], "prob": [*OF_1, 0.5]}, tmp_path / "a.csv")
+    assert "row 5 has the label 'NA'" in adats("evaluate", path)[2]
+    assert_known_scores(adats("evaluate", path, "--json", "--ignore-label", "NA"))
 
 
 @pytest.mark.parametrize("order", ["pred", "y", "prob"])

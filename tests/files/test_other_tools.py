@@ -153,6 +153,10 @@ ANSWERS = {
         "logprobs",
         {"tokens": ["A"], "top_logprobs": [{k: np.log(v).item() for k, v in ANSWER.items()}]},
     ),
+    "OpenAI's batches": (
+        "response",
+        {"status_code": 200, "body": {"choices": [{"logprobs": {"content": [step(ANSWER)]}}]}},
+    ),
     "Gemini": ("logprobsResult", gemini(ANSWER, "topCandidates", "logProbability")),
     "Gemini's SDK": (
         "candidates",
@@ -173,6 +177,11 @@ def test_a_language_models_answer_gives_its_alternatives(tool, tmp_path):
     results = [Reader().outputs(source).logits for source in sources]
     for logits in (adats_jax.from_top_logprobs([answer], list("ABC"))["logits"], *results):
         np.testing.assert_allclose(softmax(logits[0]), list(ANSWER.values()), atol=1e-6)
+
+
+def test_an_answer_that_no_label_has_is_not_dropped_from_the_options():
+    with pytest.raises(adats_jax.InputError, match="answers A, which no label is; .* --class-names"):
+        Reader().outputs([{"logprobs": [step(ANSWER)], "label": label} for label in "BC"])
 
 
 def test_maps_of_records_and_a_clients_objects(tmp_path):

@@ -83,6 +83,8 @@ ORDINARY = {
     "savetxt.csv": saved(np.savetxt, FRAME.to_numpy(), delimiter=",", header=HEADER.strip()),
     "ragged.csv": HEADER + FIRST.replace("\n", ",,\n") + "# a note\n" + "".join(REST),
     "trailing commas.csv": HEADER + (FIRST + "".join(REST)).replace("\n", ",\n"),
+    "spaced quotes.csv": HEADER.replace("\n", ",text\n") + (FIRST + "".join(REST)).replace("\n", ', "a, b"\n'),
+    "japanese notes.csv": FRAME.assign(text="、あ").to_csv().encode("shift_jis"),
     "quoted names.csv": FRAME.assign(**{"a note,\nin two lines": "x"}).to_csv(quoting=1),
     "long cell.csv": FRAME.assign(text='"a",\n' * 30_000).to_csv(),
     "plain.parquet": saved(FRAME.to_parquet),
@@ -214,6 +216,19 @@ def test_an_accent_matches_however_it_is_encoded(tmp_path, adats):
     assert Reader(class_names=(apart, "tea")).outputs(path).logits.argmax(axis=1).tolist() == [0, 1]
     path = write(tmp_path, "b.csv", f"true_label,pred_label,confidence\n{apart},{whole},0.9\ntea,{whole},0.6\n")
     assert json.loads(adats("evaluate", path, "--json")[1])["accuracy"] == 0.5
+
+
+@pytest.mark.parametrize("shift", [-2, -1, 0])
+def test_an_accent_at_the_end_of_the_sample_is_still_utf_8(shift, tmp_path):
+    start = "label,logit,note\nTea,1,"
+    text = start + "x" * (2**14 + shift - len(start) - 2) + "\nKöln,2,x\n"
+    assert Reader(class_names=("Tea", "Köln")).outputs(write(tmp_path, "a.csv", text)).labels.tolist() == [0, 1]
+
+
+def test_intervals_and_inches_are_plain_names(tmp_path):
+    frame = pd.DataFrame({"label": ["[0, 5]", '7"'] * 5, "logit": 1.0, "feat_age": ["(40, 80]"] * 5 + ["[10-20)"] * 5})
+    rows = Reader(class_names=("[0, 5]", '7"')).calibration_set(write(tmp_path, "a.csv", frame.to_csv()))
+    assert rows.clean.labels.tolist() == [0, 1] * 5 and rows.schema.categories == (("(40, 80]", "[10-20)"),)
 
 
 def test_a_line_is_named_after_cells_of_several_lines_and_many_rows(tmp_path):

@@ -158,7 +158,7 @@ def from_bytes(content: bytes, where: object) -> State:
             raise ValueError("its weights are not finite")
         if has_checksum(header) and header["checksum"] != _checksum(arrays):
             raise ValueError("its weights do not match their checksum")
-        header, arrays = upgraded(header, arrays)
+        arrays = upgraded(header, arrays)
         summary = Summary(**header["summary"])
         kind = _scaler_class(header["kind"], summary.method, where)
         str(summary)  # A field of the wrong type fails here, and not later.

@@ -1,4 +1,4 @@
-"""The arrays and the header of an earlier format, as today's would have them."""
+"""The arrays of an earlier format, as today's would have them."""
 
 import importlib
 import re
@@ -59,7 +59,7 @@ def has_checksum(header: dict[str, Any]) -> bool:
     return header["version"] > 1
 
 
-def upgraded(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def upgraded(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Also defines the file's kind of scaler, if it is an old one. Such a scaler may have been saved again since."""
     if header["kind"] in _MODULES_OF_KINDS:
         importlib.import_module(_MODULES_OF_KINDS[header["kind"]], __package__)
@@ -67,7 +67,4 @@ def upgraded(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> tuple[dic
         arrays = {_path_in_version_3(path): array for path, array in arrays.items()}
     if "+tracked/targets" in arrays:
         arrays = _with_tracked_tables(arrays)
-    # An adats-fused that fell back was saved as a temperature that must keep the class, though adapting need not.
-    if header["version"] < 5 and header["summary"]["method"] == "adats-fused" and header["kind"] == "one-temperature":
-        header = header | {"kind": "free-temperature"}
-    return header, arrays
+    return arrays
