@@ -15,8 +15,8 @@ os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parent.parent / ".pytest_cache
 
 def pytest_configure(config):
     gc.set_threshold(100_000)  # Tracing makes so many objects that collecting them often is slow.
-    # Most tests spend their time compiling tiny programs. The others run them optimised, as users do.
-    if "not external and not processes" in config.getoption("markexpr"):
+    # The quick tests spend their time compiling tiny programs. All others run them optimised, as users do.
+    if "not slow" in config.getoption("markexpr"):
         os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 

@@ -96,7 +96,7 @@ class Calibrator:
 
     def __repr__(self) -> str:
         counts = self._state.summary.counts
-        account = self.method if is_traced(counts) or np.ndim(counts) != 1 else " ".join(str(self.summary).split())
+        account = self.method if is_traced(counts) or np.ndim(counts) != 1 else " ".join(self.summary.findings.split())
         return f"<Calibrator for {self.num_classes} classes: {account}>"
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -28,6 +28,7 @@ class Summary:
 
     Examples:
         >>> print(Summary("temperature", rows=1000, temperature=2.5))
+        Check it on later rows with evaluate, and then use predict_proba (or adats apply).
         temperature, fitted on 1,000 rows; the best single temperature is 2.5.
         It changed no predictions.
     """
@@ -43,12 +44,24 @@ class Summary:
     cross_entropy: tuple[float, ...] = ()
     adaptation: str = ""
 
+    def _next_step(self) -> str:
+        if self.adaptation:
+            return "Use it on rows like those that it was adapted to, and fit again once you have their labels."
+        if self.gain_interval is not None and self.gain_interval[1] < 0:
+            return "Fit again with the method temperature: one temperature did better on these rows."
+        return "Check it on later rows with evaluate, and then use predict_proba (or adats apply)."
+
     def __str__(self) -> str:
+        return f"{self._next_step()}\n{self.findings}"
+
+    @property
+    def findings(self) -> str:
+        """What `str` says after its first line, which is what to do next."""
         lines = [f"{self.method}, fitted on {self.rows:,} rows; the best single temperature is {self.temperature:.4g}."]
         if self.gain is not None and self.gain_interval is not None:
             low, high = self.gain_interval
             lines.append(
-                f"Out-of-fold NLL gain over one temperature: {self.gain:.2%} (95% interval {low:.2%} to {high:.2%}). "
+                f"It saves {self.gain:.2%} of one temperature's log loss (95% interval {low:.2%} to {high:.2%}). "
                 "Each stretch of the rows was scored by a fit on the others."
             )
         if self.elbo:

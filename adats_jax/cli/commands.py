@@ -245,5 +245,5 @@ def show(flags: Namespace) -> None:
         monitors: "yes" if internal.can_monitor(calibrator) else lacking,
         "Flags": "yes" if internal.can_flag(calibrator) else lacking,
     }
-    lines = [*str(calibrator.summary).splitlines(), "", *(f"{name}: {fact}" for name, fact in facts.items())]
+    lines = [*calibrator.summary.findings.splitlines(), "", *(f"{name}: {fact}" for name, fact in facts.items())]
     print("\n".join(map(one_line, lines)))

@@ -74,7 +74,7 @@ def monitor(flags: Namespace) -> int:
         print(last if len(series) == 1 else f"{as_text(drift_table(series))}\n\n{one_line(name)}: {last}", flush=True)
     if flags.report:
         config = {"calibrator": flags.calibrator, "class shares": flags.class_shares or "unknown"}
-        write_atomically(flags.report, drift_page(series, {calibrator.method: str(calibrator.summary)}, config))
+        write_atomically(flags.report, drift_page(series, {calibrator.method: calibrator.summary.findings}, config))
         _logger.info("Wrote %s.", flags.report)
     return DRIFTED if flags.fail_on_drift and any(drift.kind != "none" for _, drift in judged) else 0
 

@@ -55,7 +55,7 @@ def calibrate(plan: Plan, ensemble: Member | None = None) -> None:
         sets = [_calibration_set(plan, member, method) for member in group]
         fitted = fit_sets(sets, [member.fit_seed for member in group], method.method, **method.options)
         for member, calibrator in zip(group, fitted, strict=True):
-            account = " ".join(str(calibrator.summary).splitlines())
+            account = " ".join(calibrator.summary.findings.splitlines())
             repeat = f", fit seed {member.fit_seed}" * (member.fit_seed != member.seed)
             _logger.info("%s, seed %d%s: %s", member.backbone, member.seed, repeat, account)
             if not remote.exists(member.calibrator_path(method)):

@@ -170,7 +170,7 @@ def write_experiment_report(
         tables=tables,
         plots=plots,
         plots_are_of=f"Of {_model_name(first)}, seed {member.seed}. The severity figure is a mean over seeds.",
-        summaries={label: str(calibrator.summary) for label, calibrator in calibrators.items()},
+        summaries={label: calibrator.summary.findings for label, calibrator in calibrators.items()},
         config={"code": describe_code(first.settings)} | (configs if len(plans) > 1 else configs[_model_name(first)]),
         answers=plain_answers(decided, verdicts[0], []) if len(plans) == 1 else {},
         lead=lead,

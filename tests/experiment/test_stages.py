@@ -326,3 +326,12 @@ def test_corrupted_sets_get_adapted_rows_and_each_table_says_what_they_saw(workd
     assert adapted["accuracy"] == plain["accuracy"] and adapted["mean_temperature"] > plain["mean_temperature"]
     for table in experiment_tables(rows):
         assert ("without its labels" in table.guide) == table.name.startswith("table2")
+
+
+def test_the_quickstart_ends_in_a_report(tmp_path):
+    """Cut short. tests/test_main.py runs the whole of it."""
+    shorter = flags(train__epochs=1, data__calibration_rows=200, data__test_rows=100, evaluate__corrupted="none")
+    fewer = flags(calibrate__methods="temperature", calibrate__augmented=False)
+    assert main(["--config=quickstart", f"--workdir={tmp_path}", *shorter, *fewer]) == 0
+    assert "<svg" in (page := (tmp_path / "report.html").read_text()) or "<img" in page
+    assert {row["method"] for row in rows_of(tmp_path)} == {"none", "temperature"}

@@ -205,3 +205,10 @@ def test_flags_keep_their_promise_for_nine_calibration_sets_in_ten(kind, method)
     *kept, has_flags, recall, share = np.mean(results, axis=0)
     assert min(kept) >= 0.9 - 2 * np.sqrt(0.9 * 0.1 / 40), kept
     assert has_flags > 0.7 and recall < 0.95 and share > 0.13  # It does not get there by flagging all or none.
+
+
+def test_flags_recall_what_they_promise_in_nine_fits_of_ten():
+    new = population(two_classes, 20_000)
+    fits = (adats_jax.fit(**rows, method="temperature") for rows in draws(two_classes, 1000, 20))
+    recalls = np.array([one.flag(**inputs(new), recall=0.8, positive=1)[new["labels"] == 1].mean() for one in fits])
+    assert np.mean(recalls >= 0.8) >= 0.9 - 2 * np.sqrt(0.9 * 0.1 / 20) and recalls.mean() < 0.87

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import pickle
 import pickletools
@@ -11,15 +12,16 @@ import pytest
 import safetensors.numpy
 
 import adats_jax
+from adats_jax.calibrators.formats.adats import _checksum
 from tests.classifiers import ROOT, VARIANTS, fit, fitted, noise_only, outputs, shifted
 
 TEST = outputs(1, rows=300)
 FIXTURES = ROOT / "tests" / "fixtures"
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
-@pytest.mark.slow
-@every_variant
+@pytest.mark.parametrize("variant", [one if one == "adats-fused" else slow(one) for one in VARIANTS])
 def test_onnx_agrees_at_any_batch_size(variant, tmp_path):
     calibrator = fitted(variant)
     calibrator.export_onnx(tmp_path / "model.onnx")
@@ -64,9 +66,10 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(FIXTURES.glob("calibrators-[23]/*.adats")), ids=lambda path: path.parent.name + path.stem
+    "path",
+    [one if one.stem == "adats-fused" else slow(one) for one in sorted(FIXTURES.glob("calibrators-[23]/*.adats"))],
+    ids=lambda path: path.parent.name + path.stem,
 )
-@pytest.mark.slow
 def test_files_of_formats_two_and_three_still_open(path):
     """These files stand for what users have stored. They must never be written again."""
     calibrator, name = adats_jax.load(path), path.stem
@@ -105,26 +108,28 @@ def test_a_file_of_format_two_still_exports(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "header", "arrays"),
+    ("file", "header", "arrays", "cause"),
     [
-        ("adats", {"class_names": ["a", "b"]}, {}),
-        ("adats", {"num_classes": 5}, {}),
-        ("temperature", {"num_classes": "4"}, {}),
-        ("temperature", {}, {"temperature": np.array(-2, "f4")}),
-        ("temperature", {}, {"temperature": np.ones(2, "f4")}),
-        ("adats-fused", {}, {"heads/class_bias": np.zeros((5, 0), "f4")}),
-        ("adats-fused", {}, {"heads/class_bias": np.zeros((5, 1), "f4")}),
+        ("1/adats", {"class_names": ["a", "b"]}, {}, "class names are not 4"),
+        ("2/adats", {"num_classes": 5}, {}, "has shape"),
+        ("2/temperature", {"num_classes": "4"}, {}, "not whole numbers"),
+        *((f"{one}/temperature", {}, {"temperature": np.array(-2, "f4")}, "not positive") for one in (1, 2)),
+        *((f"{one}/temperature", {}, {"temperature": np.ones(2, "f4")}, "broadcast") for one in (1, 2)),
+        ("1/adats-fused", {}, {"heads/class_bias": np.zeros((5, 0), "f4")}, "class_bias is empty"),
+        ("1/adats-fused", {}, {"heads/class_bias": np.zeros((5, 1), "f4")}, "class_bias has shape"),
+        ("2/adats-fused", {}, {"stack/bias": np.zeros((1, 0), "f4")}, "bias is empty"),
+        ("3/adats-fused", {}, {"+reference/class_shares": np.ones(1, "f4")}, "class_shares has shape"),
+        ("2/temperature", {"checksum": 0}, {}, "checksum"),
     ],
 )
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_altered_calibrator_is_damaged(version, name, header, arrays, tmp_path):
-    with safetensors.safe_open(FIXTURES / f"calibrators-{version}" / f"{name}.adats", "numpy") as file:
-        weights, stored = (
-            {key: file.get_tensor(key) for key in file.offset_keys()},
-            json.loads(file.metadata()["adats"]),
-        )
-    safetensors.numpy.save_file(weights | arrays, tmp_path / "model.adats", {"adats": json.dumps(stored | header)})
-    with pytest.raises(adats_jax.InputError, match="damaged"):
+def test_an_altered_calibrator_is_damaged(file, header, arrays, cause, tmp_path):
+    """The checksum is made anew, so that each case reaches the check that it is for."""
+    path = FIXTURES / f"calibrators-{file}.adats"
+    weights = safetensors.numpy.load_file(path) | arrays
+    with safetensors.safe_open(path, "numpy") as opened:
+        stored = json.loads(opened.metadata()["adats"]) | {"checksum": _checksum(weights)}
+    safetensors.numpy.save_file(weights, tmp_path / "model.adats", {"adats": json.dumps(stored | header)})
+    with pytest.raises(adats_jax.InputError, match=f"damaged .*{cause}"):
         adats_jax.load(tmp_path / "model.adats")
 
 

@@ -20,7 +20,7 @@ import adats_jax
 from adats_jax.files.loading import Reader
 from adats_jax.files.roles import Names
 from benchmarks.files import PAST_A_LIMIT, long_cell, new_keys
-from tests.files.test_reading import ORDINARY
+from tests.files.test_loading import ORDINARY
 
 POOLS = []  # Arrow's buffers may outlive a test, and still point to their pool.
 

@@ -226,7 +226,7 @@ def test_an_accent_at_the_end_of_the_sample_is_still_utf_8(shift, tmp_path):
 
 
 def test_intervals_and_inches_are_plain_names(tmp_path):
-    frame = pd.DataFrame({"label": ["[0, 5]", '7"'] * 5, "logit": 1.0, "feat_age": ["(40, 80]"] * 5 + ["[10-20)"] * 5})
+    frame = pd.DataFrame({"label": ["[0, 5]", '7"'] * 5, "logit": 2.0, "feat_age": ["(40, 80]"] * 5 + ["[10-20)"] * 5})
     rows = Reader(class_names=("[0, 5]", '7"')).calibration_set(write(tmp_path, "a.csv", frame.to_csv()))
     assert rows.clean.labels.tolist() == [0, 1] * 5 and rows.schema.categories == (("(40, 80]", "[10-20)"),)
 
