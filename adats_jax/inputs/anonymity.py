@@ -1,7 +1,7 @@
 """What may be stored of the calibration rows: by default, only means of at least five distinct ones.
 
 `size` is that least number of rows: `MIN_ROWS_IN_A_MEAN`, or 1 with `store_features=True`. Categories of fewer rows
-are merged into one, since such a value may be a name. docs/deployment.md says what this does and does not protect.
+are merged into one, since such a value may be a name. docs/privacy.md says what this does and does not protect.
 """
 
 import dataclasses

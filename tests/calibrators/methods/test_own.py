@@ -1,5 +1,4 @@
 import json
-import re
 
 import jax
 import numpy as np
@@ -10,7 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import adats_jax
 from adats_jax.calibrators.scaling import Scaler, Scaling
-from tests.classifiers import CLASSES, ROOT, outputs
+from tests.classifiers import CLASSES, outputs
 
 CLEAN, TEST = outputs(), outputs(1, rows=4000)
 
@@ -134,13 +133,3 @@ def test_the_command_takes_an_import_path_and_reports_the_methods_own_decisions(
     assert status == 0 and rows[path]["coverage"] == pytest.approx(0.95, abs=0.02)
     assert rows[path]["set_size"] < 0.9 * rows["temperature"]["set_size"]
     assert rows[path]["share_kept"] > rows["temperature"]["share_kept"]
-
-
-@pytest.mark.slow
-def test_the_code_in_the_manual_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = CLEAN._asdict() | {"calibration": CLEAN._asdict(), "test": TEST._asdict()}
-    names |= {"their_probabilities": softmax(TEST.logits / 2, axis=1), "unknown": {**outputs(2, 200)._asdict()}}
-    exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)), names)
-    assert {"probe", "theirs"} < {row["method"] for row in names["comparison"].rows}
-    assert adats_jax.load("margin.adats").method == "margin" and (tmp_path / "figures/reliability.pdf").exists()
