@@ -30,8 +30,11 @@ def apply(flags: Namespace) -> None:
         raise InputError("a .npy file holds only the probabilities; for more, write an .npz or a table")
     reader = make_reader(flags, calibrator, labels=None)
     file = reader.open(flags.outputs)
-    file.require(file.score_role, *["features"] * calibrator.uses_features)
-    stream = reader.stream(file, *["features"] * predictor.reads_features, keep=flags.keep, aligned=True)
+    file.require(file.score_role)
+    if calibrator.uses_features:
+        file.require("features")
+    roles = ["features"] if predictor.reads_features else []
+    stream = reader.stream(file, *roles, keep=flags.keep, aligned=True)
 
     def chunks(first: tuple) -> Iterator[writing.Chunk]:
         done = 0

@@ -127,7 +127,8 @@ def _scores(flags: Namespace, tell: Callable[[str], None]) -> tuple[dict[str, di
     options: Any = {"ignore_label": flags.ignore_label, "multilabel": reader.multilabel, "positive": flags.positive}
     with naming(file.name):
         needs_features = calibrator is not None and calibrator.uses_features
-        file.require(*["features"] * needs_features)
+        if needs_features:
+            file.require("features")
         arrays = reader.file_arrays(file, roles=[role for role in EXTRA_ROLES if needs_features or role != "features"])
         counts = _label_counts(arrays["labels"], flags.ignore_label, reader.multilabel)
         if calibrator is None and "probabilities" in arrays:  # As they are: a softmax could move one across a bin edge.
@@ -213,7 +214,7 @@ def export(flags: Namespace) -> None:
     check_output(flags.output, [flags.calibrator])
     calibrator = load(flags.calibrator)
     calibrator.export_onnx(flags.output, **answer_options(flags))
-    features = f" and features (batch, {calibrator.feature_width})" * (calibrator.feature_width is not None)
+    features = "" if calibrator.feature_width is None else f" and features (batch, {calibrator.feature_width})"
     _logger.info("Wrote %s. It takes logits (batch, %d)%s.", flags.output, calibrator.num_classes, features)
 
 

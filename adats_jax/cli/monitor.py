@@ -30,8 +30,13 @@ def _read_batch(flags: Namespace, calibrator: Calibrator, path: str, labels: str
     file = reader.open(path)
     require_named_columns(flags, file)
     reads_features = sampler.with_features and calibrator.feature_width is not None
-    file.require(*["features"] * (reads_features and flags.command == "adapt"))
-    roles = ["groups", "sample_weight", *["features"] * reads_features, *["labels"] * (labels is not None)]
+    if reads_features and flags.command == "adapt":
+        file.require("features")
+    roles = ["groups", "sample_weight"]
+    if reads_features:
+        roles.append("features")
+    if labels is not None:
+        roles.append("labels")
     with naming(file.name):
         for rows, arrays in reader.stream(file, *roles):
             indices = None

@@ -90,8 +90,11 @@ def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
     reader = make_reader(flags, ledger.frozen.calibrator, **names)
     file = reader.open(flags.rows)
     require_named_columns(flags, file)
-    file.require(*["features"] * ledger.calibrator().uses_features)
-    roles = ["ids", "periods", "by", "groups", *["features"] * (ledger.frozen.schema.feature_width is not None)]
+    if ledger.calibrator().uses_features:
+        file.require("features")
+    roles = ["ids", "periods", "by", "groups"]
+    if ledger.frozen.schema.feature_width is not None:
+        roles.append("features")
 
     def observed(rows: UncheckedRows, arrays: Arrays) -> Observed:
         ids = _ids(arrays["ids"], len(rows), rows.first_row, file)

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.columns import as_arrow, frame_names
+from adats_jax.inputs.names import repeated
 
 
 class PieceRequest(NamedTuple):
@@ -59,14 +60,14 @@ class SourceTable:
 
     def pieces(self, request: PieceRequest) -> Iterator[Piece]:
         names = [self.header[place] for place in request.places]
-        if len(set(self.header)) < len(self.header):
-            for name in (name for name in names if self.header.count(name) > 1):
-                raise InputError(f"two columns are named {name!r}")
+        wanted = set(names)
+        if (twice := repeated([name for name in self.header if name in wanted])) is not None:
+            raise InputError(f"two columns are named {twice!r}")
         first_row = 0
         with reporting_damage(self.kind):
             for batch in filter(len, self.batches(names, request.size)):
                 table = pa.table(batch)
-                for name in set(names).difference(table.column_names):
+                for name in wanted.difference(table.column_names):
                     table = table.append_column(name, pa.nulls(len(table)))
                 yield Piece(table.select(names), functools.partial(_row_at, first_row))
                 first_row += len(batch)

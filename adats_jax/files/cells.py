@@ -145,10 +145,9 @@ class Cells:
     def features(self, places: Sequence[int]) -> Columns | np.ndarray:
         names = tuple(self.table.header[place] for place in places)
         is_typed_text = self.table.has_types and is_text(self[places[0]])
-        if (
-            not (is_typed_text or any(map(self.habits.is_category.get, names)))
-            and (whole := self._cast(places)) is not None
-        ):
+        has_categories = is_typed_text or any(map(self.habits.is_category.get, names))
+        whole = None if has_categories else self._cast(places)
+        if whole is not None:
             self.habits.is_category.update(dict.fromkeys(names, False))
             with np.errstate(over="ignore"):
                 return Columns(names, whole.astype(np.float32, order="C"), {})

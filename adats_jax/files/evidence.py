@@ -19,6 +19,7 @@ Classes = tuple[str, ...] | None  # None stands for 0 and 1.
 _CLASSES_TO_WEIGH = 10
 _SAMPLE_OF_A_PIECE = 1000
 _NO_RANGE = math.inf, -math.inf
+_USUAL_BIAS = 0.1  # A classifier's mean probability may well be this far above the rate.
 _STANDARD_ERRORS = 5  # Chance does not go so far.
 
 
@@ -48,13 +49,11 @@ class Evidence:
             return False
         is_one, scores = np.array(pairs, float).T
         covariance = np.cov(is_one, scores)
-        if covariance[0, 1] * math.sqrt(len(pairs)) < -_STANDARD_ERRORS * math.sqrt(
-            covariance[0, 0] * covariance[1, 1]
-        ):
-            return True
-        return bool(
-            self.lowest >= 0.5 and (scores - is_one).mean() > 0.1 + _STANDARD_ERRORS * 0.5 / math.sqrt(len(pairs))
-        )
+        covariance_error = math.sqrt(covariance[0, 0] * covariance[1, 1] / len(pairs))
+        points_the_other_way = covariance[0, 1] < -_STANDARD_ERRORS * covariance_error
+        rate_error = 0.5 / math.sqrt(len(pairs))
+        is_far_too_high = (scores - is_one).mean() > _USUAL_BIAS + _STANDARD_ERRORS * rate_error
+        return bool(points_the_other_way or (self.lowest >= 0.5 and is_far_too_high))
 
 
 def _distinct(values: np.ndarray) -> set[str]:
@@ -64,7 +63,9 @@ def _distinct(values: np.ndarray) -> set[str]:
 def survey(file: OutputsFile, roles: Sequence[str], ignored: Collection[str]) -> Evidence:
     """Reads the scores and these roles for as long as more rows could change the reading, as in a sorted file."""
     found = Evidence()
-    for piece in file.pieces([file.score_role, *roles], is_glance=True) if roles else ():
+    if not roles:
+        return found
+    for piece in file.pieces([file.score_role, *roles], is_glance=True):
         scores = piece[file.score_role].ravel().astype(np.float64)
         probabilities = (1 + np.tanh(scores / 2)) / 2 if file.score_role == "logits" else scores
         found.lowest = probabilities.min(initial=found.lowest)

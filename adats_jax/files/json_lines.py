@@ -52,10 +52,9 @@ class JsonLines(SourceTable):
         options = pyarrow.json.ParseOptions(explicit_schema=types, unexpected_field_behavior="ignore")
         for first_line, block in self._text.blocks(size):
             content = pa.py_buffer(block.strip())
+            whole_block = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
             try:
-                table = pyarrow.json.read_json(
-                    pa.BufferReader(content), pyarrow.json.ReadOptions(False, len(content) + 1), options
-                )
+                table = pyarrow.json.read_json(pa.BufferReader(content), whole_block, options)
             except pa.ArrowException as error:  # There are objects, or values of several types.
                 if "specified twice" in str(error):
                     raise

@@ -52,7 +52,7 @@ def parse_literal(cell: Any) -> Any:
         return list(map(float, text.removeprefix("[").removesuffix("]").replace(",", " ").split()))
     if len(text) < _MAX_LITERAL:
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            with_commas = _ITEM.sub(lambda item: item[1] + "," * bool(item[2]), text)
+            with_commas = _ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], text)
             return _value(ast.parse(with_commas, mode="eval").body)
     return cell
 

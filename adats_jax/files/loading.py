@@ -54,7 +54,10 @@ class Reader:
         file = open_outputs(data, names, self.schema, self.multilabel, self.class_names)
         # Rows that come after the calibration rows need not have groups or weights. Only scored rows need segments.
         needed = [*SCORE_ROLES, "features", "predicted", "ids", "periods", "propensity"]
-        needed += ["labels"] * (not may_lack_labels) + ["groups", "sample_weight"] * (self.schema is None)
+        if not may_lack_labels:
+            needed.append("labels")
+        if self.schema is None:
+            needed += ["groups", "sample_weight"]
         for role in filter(names.given, needed):
             # Top log-probabilities become logits, whichever flag names them.
             if (file.score_role if role in SCORE_ROLES else role) not in file.roles:
@@ -87,8 +90,10 @@ class Reader:
                 "Save a probability for every class, as raw_score=True does in PyCaret"
             )
         held = file.held(file.score_role, *roles)
-        (self.tell if file.is_table else _logger.info)(file.account(held))
-        return held + ["predicted"] * (file.lone is not None and file.lone.reading == PREDICTED)
+        tell = self.tell if file.is_table else _logger.info
+        tell(file.account(held))
+        needs_predicted = file.lone is not None and file.lone.reading == PREDICTED
+        return [*held, "predicted"] if needs_predicted else held
 
     def _ordered(self, arrays: Arrays, file: OutputsFile) -> Arrays:
         arrays.update(with_classes_in_order(arrays, file, self.class_names, self.ignore_label))
@@ -111,7 +116,9 @@ class Reader:
         return arrays | {"class_names": self.class_names}
 
     def file_arrays(self, file: OutputsFile, labelled: bool = True, roles: Sequence[str] = EXTRA_ROLES) -> Arrays:
-        file.require(file.score_role, *["labels"] * labelled)
+        file.require(file.score_role)
+        if labelled:
+            file.require("labels")
         return self._ordered(file.read(self._roles_to_read(file, roles)), file)
 
     def calibration_set(self, data: Data, augmented: Data | None = None, **overrides: Any) -> CalibrationSet:

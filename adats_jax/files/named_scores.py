@@ -61,7 +61,9 @@ def _has_names(cell: Any) -> bool:
 def _class_list(header: Sequence[str], place: int, first_cell: Callable[[int], Any]) -> list[int]:
     """The column that lists the classes of a list of scores: with names, or with a different number for each score."""
     scores = first_cell(place)
-    for other in named(header, *_CLASS_LISTS) if isinstance(scores, list) else ():
+    if not isinstance(scores, list):
+        return []
+    for other in named(header, *_CLASS_LISTS):
         if other != place and isinstance(classes := first_cell(other), list):
             # [0, 1] beside two logits is a one-hot label, but beside a pipeline's scores it is their classes.
             least = 2 if plain(header[place]) == "scores" else 3

@@ -65,8 +65,9 @@ def _start(path: Path) -> bytes:
         raise InputError("a .npy file holds one array; give a folder with logits.npy and labels.npy, or an .npz")
     if suffix == ".adats":
         raise InputError("this is a calibrator, where a file of classifier outputs was expected")
-    for kind in (kind for magic, kind in _NOT_READ.items() if start.startswith(magic)):
-        raise InputError(f"this is {kind}; {_FORMATS}")
+    for magic, kind in _NOT_READ.items():
+        if start.startswith(magic):
+            raise InputError(f"this is {kind}; {_FORMATS}")
     if (start.startswith(b"\x80") or suffix in _PICKLE_SUFFIXES) and start[4:9] != _SAFETENSORS:
         raise stored.refuse_pickle(path, from_torch=suffix in (".pt", ".pth"))
     return start

@@ -82,12 +82,12 @@ class OutputsFile:
 
     def kept(self, keep: Sequence[str]) -> dict[str, int]:
         places = {name: only(self.header, named(self.header, name), f"{name!r} to keep") for name in keep}
-        for name in (name for name, found in places.items() if not found):
-            raise InputError(f"there is no {name!r} to keep, among {listing(self.header)}")
+        if missing := [name for name, found in places.items() if not found]:
+            raise InputError(f"there is no {missing[0]!r} to keep, among {listing(self.header)}")
         return {self.header[place]: place for (place,) in places.values()}
 
-    def require(self, *roles: str) -> None:
-        for role in (role for role in roles if role not in self.roles):
+    def require(self, role: str) -> None:
+        if role not in self.roles:
             wanted = SCORE_ROLES if role in SCORE_ROLES else (role,)
             flags = " or ".join(f"--{one}" for one in wanted)
             raise InputError(

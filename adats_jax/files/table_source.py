@@ -43,9 +43,8 @@ class TableSource(OutputsFile):
         first = cells[places[0]]
         cell = parse_literal(first[0].as_py())
         # A class may be called [0, 5].
-        is_list = is_vector(first) or (
-            isinstance(cell, list) and (self.multilabel or all(one in (0, 1) for one in cell))
-        )
+        is_list_as_text = isinstance(cell, list) and (self.multilabel or all(one in (0, 1) for one in cell))
+        is_list = is_vector(first) or is_list_as_text
         if not (self.multilabel or is_list):
             return cells.names(places[0], self.names.missing_label, plainest)
         try:
@@ -80,8 +79,10 @@ class TableSource(OutputsFile):
         text = set(kept.values())
         for role in roles:
             for match in self.roles[role]:
-                is_number = role in _NUMERIC_ROLES and not self.is_category.get(self.header[match.place])
-                (numbers if is_number else text).add(match.place)
+                if role in _NUMERIC_ROLES and not self.is_category.get(self.header[match.place]):
+                    numbers.add(match.place)
+                else:
+                    text.add(match.place)
         return numbers - text
 
     def check_size(self, roles: Collection[str], limit: int = MAX_LOADED_BYTES) -> None:
@@ -98,10 +99,8 @@ class TableSource(OutputsFile):
         positions = {place: position for position, place in enumerate(places)}
         habits = Habits(is_category=dict(self.is_category))
         first_row = 0
-        request = PieceRequest(
-            places, _GLANCE_BYTES if is_glance else _PIECE_BYTES, self._numbers(roles, kept), aligned
-        )
-        for piece in self.table.pieces(request):
+        size = _GLANCE_BYTES if is_glance else _PIECE_BYTES
+        for piece in self.table.pieces(PieceRequest(places, size, self._numbers(roles, kept), aligned)):
             cells = Cells(self.table, piece, positions, habits, first_row)
             carried = {name: cells[place] for name, place in kept.items()}
             yield {role: self._convert(cells, role) for role in roles} | {"kept": carried}

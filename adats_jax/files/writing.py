@@ -69,7 +69,8 @@ def _write_delimited(file: IO[bytes], tables: Iterable[Any], delimiter: str) -> 
         lines: list[str] = []
         # The writer quotes a carriage return only if its lines end in one, so that is cut off afterwards.
         writer = csv.writer(types.SimpleNamespace(write=lines.append), delimiter=delimiter, lineterminator="\r\n")
-        writer.writerows([map(inert, table.column_names)] * (index == 0))
+        if index == 0:
+            writer.writerow(map(inert, table.column_names))
         writer.writerows(zip(*map(_cells, table.columns), strict=True))
         file.write("".join(f"{line[:-2]}\n" for line in lines).encode())
 

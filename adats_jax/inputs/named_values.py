@@ -86,8 +86,9 @@ def named_values(cell: Any, depth: int = 0) -> list[Pairs]:
         # Parquet gives every row the keys of all rows, with nothing in those that it lacks.
         return [[_pair(name, value) for name, value in cell.items() if value is not None]]
     fields = _fields(cell)
-    for key in (key for key in _WRAPPERS if key in fields):
-        return [] if fields[key] is None else named_values(fields[key], depth + 1)
+    for key in _WRAPPERS:
+        if key in fields:
+            return [] if fields[key] is None else named_values(fields[key], depth + 1)
     names = _first_of(fields, _NAME_FIELDS)
     values = _first_of(fields, _VALUE_FIELDS)
     if isinstance(names, _List):

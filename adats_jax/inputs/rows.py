@@ -120,7 +120,7 @@ class UncheckedRows:
             return self.paired(np.maximum(1 - values, 0), values)
         if (is_off := ~_sum_to_one(values)).any():
             total = values[np.argmax(is_off)].sum()
-            missing = "is a class missing? For just the top few, see from_top_logprobs. Or " * bool(total < 1)
+            missing = "is a class missing? For just the top few, see from_top_logprobs. Or " if total < 1 else ""
             self._refuse(is_off, part, f"{self.name} do not sum to 1, but to {total:.3g} ({missing}{_ONE_VS_REST})")
         return values
 
