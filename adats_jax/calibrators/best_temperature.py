@@ -13,18 +13,20 @@ _SEARCH_FACTOR = 1e4  # The search reaches this far either side of the logits' o
 _MAX_STEPS = 60  # Bisection alone would need under 20.
 _TOLERANCE = 2e-3  # On a Newton step's relative size. The error that it leaves is about its square.
 SAMPLE_VALUES = 2**22  # A sample of this many logits takes NumPy a few hundredths of a second.
-_MIN_MISTAKES = 5  # With fewer, a label's own temperature runs towards 0, so it gets that of all labels.
+# In a multi-label task, a label with fewer mistakes would get a temperature near 0. It gets the pooled one instead.
+_MIN_MISTAKES = 5
 
 
 def top_two_margins(logits: np.ndarray, rows: int = 1024) -> np.ndarray:
     """The gap between the two largest logits, in evenly spaced rows."""
     rows = max(16, min(rows, SAMPLE_VALUES // logits[0].size))
-    top_two = np.partition(logits[:: max(1, len(logits) // rows)], -2, axis=-1)[..., -2:]
+    stride = max(1, len(logits) // rows)
+    top_two = np.partition(logits[::stride], -2, axis=-1)[..., -2:]
     return (top_two[..., 1].astype(np.float64) - top_two[..., 0]).ravel()
 
 
 def _nll_derivatives(margin: AnyArray, inverse: AnyArray, logits: Logits, labels: AnyArray) -> tuple[PerRow, PerRow]:
-    """Each row's slope and curvature with respect to `inverse`, which is margin / T."""
+    """The first and second derivatives of each row's NLL with respect to `inverse`, which is margin / T."""
     centred = centre(logits) / margin
     finite = unmasked(centred)
     _, mean, variance = moments(centred, finite, inverse)
@@ -52,12 +54,16 @@ def _newton(outputs: ClassifierOutputs, margin: float, inverse: np.ndarray) -> n
 
 
 def best_temperature(outputs: ClassifierOutputs) -> np.ndarray:
-    """A scalar; in a multi-label task, one for each label."""
+    """The temperature with the lowest NLL: a scalar, or in a multi-label task one for each label.
+
+    The search is in units of the usual margin between the top two logits, so the logits may have any scale.
+    """
     margins = top_two_margins(outputs.logits, 256)
     margins = margins[(margins > 0) & (margins < MASKED_GAP)]
     margin = float(np.median(margins)) if len(margins) else 1.0
     inverse = np.full(outputs.labels.shape[1:], 2.0)
-    if (stride := outputs.logits.size // (2 * SAMPLE_VALUES)) > 1:  # A start from a sample saves passes over all rows.
+    stride = outputs.logits.size // (2 * SAMPLE_VALUES)
+    if stride > 1:  # Starting from a sample's answer saves passes over all rows.
         inverse = _newton(outputs.take(slice(None, None, stride)), margin, inverse)
     temperature = float32(margin / _newton(outputs, margin, inverse))
     if outputs.multilabel:

@@ -12,7 +12,6 @@ import numpy as np
 from adats_jax.calibrators import under_drift
 from adats_jax.calibrators.formats import adats
 from adats_jax.calibrators.inference import make_predictor
-from adats_jax.calibrators.request import Request
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary
 from adats_jax.errors import warn
@@ -29,10 +28,12 @@ Shares = Literal["same"] | Values | Mapping[str, float] | None
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Calibrator:
-    """An immutable pytree, made by `fit` or `load`.
+    """Turns a classifier's outputs into calibrated probabilities and decisions. It is made by `fit` or `load`.
 
-    Pass it to `jax.jit` as an argument, and a refit needs no compiling. In the examples here, `logits`, `labels` and
-    `features` are 1,000 rows from a classifier of four classes, and `calibrator` was fitted on others like them.
+    It is an immutable pytree. Pass it to `jax.jit` as an argument, and a refit needs no compiling.
+
+    In the examples here, `logits`, `labels` and `features` are 1,000 rows from a classifier of four classes, and
+    `calibrator` was fitted on others like them.
 
     Examples:
         >>> calibrator.method, calibrator.num_classes, calibrator.feature_width, calibrator.keeps_class
@@ -72,11 +73,13 @@ class Calibrator:
         schema = self._state.schema
         if schema.multilabel or (schema.positive is None and schema.num_classes > 2):
             return None
-        return schema.positive_column if schema.class_names is None else schema.class_names[schema.positive_column]
+        if schema.class_names is None:
+            return schema.positive_column
+        return schema.class_names[schema.positive_column]
 
     @property
     def feature_names(self) -> tuple[str, ...] | None:
-        """The columns of the features, if they came in a table."""
+        """The names of the features' columns, if they came in a table."""
         return self._state.schema.feature_names
 
     @property
@@ -96,7 +99,9 @@ class Calibrator:
 
     def __repr__(self) -> str:
         counts = self._state.summary.counts
-        account = self.method if is_traced(counts) or np.ndim(counts) != 1 else " ".join(self.summary.findings.split())
+        account = self.method
+        if not is_traced(counts) and np.ndim(counts) == 1:  # Inside `jit`, or stacked with others, it has no summary.
+            account = " ".join(self.summary.findings.split())
         return f"<Calibrator for {self.num_classes} classes: {account}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -107,9 +112,10 @@ class Calibrator:
         return arrange_like(self._state.schema, logits, probabilities, features, class_axis=class_axis)
 
     def _answer(self, name: str, rows: UncheckedRows, key: jax.Array | None = None, **targets: Any) -> Any:
-        return rows.restored(make_predictor(self._state, name, **targets)(rows, key)[name])
+        predictor = make_predictor(self._state, name, **targets)
+        return rows.restored(predictor(rows, key)[name])
 
-    def _indices(self, labels: Any, rows: UncheckedRows, ignore_label: Any) -> np.ndarray | None:
+    def _label_indices(self, labels: Any, rows: UncheckedRows, ignore_label: Any) -> np.ndarray | None:
         if labels is None:
             return None
         labels = rows.aligned(labels, "labels")
@@ -196,7 +202,8 @@ class Calibrator:
             features: as for `predict_proba`.
             probabilities: in place of `logits`.
             class_axis: as for `predict_proba`.
-            coverage: the share of sets that should hold the true class. By default 0.95, or else its tracker's.
+            coverage: the share of sets that should hold the true class. By default it is 0.95, or the target of the
+                `Tracker` that made this calibrator.
             per_class: keep that promise within each true class. It needs 1 / (1 - coverage) rows of each.
 
         Returns:
@@ -229,7 +236,8 @@ class Calibrator:
         model = make_predictor(self._state, "accepted", accuracy=accuracy).model
         if model.threshold_temperature is not None:
             warn(
-                f"{self.method} has no out-of-fold probabilities, so this threshold is on one temperature's; use accept"
+                f"do not compare this threshold with predict_proba; call accept instead. {self.method} was not "
+                "cross-validated, so the threshold applies to the confidence under a single temperature"
             )
         threshold: Any = model.accept_threshold
         return threshold if is_traced(threshold) else float(threshold)
@@ -317,7 +325,8 @@ class Calibrator:
             probabilities: in place of `logits`.
             class_axis: as for `predict_proba`.
             precision: at least this share of the flagged rows should be of the class.
-            recall: or, at least this share of the class's rows should be flagged. By default, its tracker's.
+            recall: or, at least this share of the class's rows should be flagged. A calibrator from a `Tracker` has
+                that tracker's target as its default.
             share: or, at most this share of all rows should be flagged.
             positive: the class, as its label. By default it is the calibrator's `positive`.
 
@@ -340,13 +349,14 @@ class Calibrator:
         probabilities: Values | None = None,
         class_axis: int | None = None,
     ) -> np.ndarray | jax.Array:
-        """The share of calibration rows that are more typical than each row.
+        """How unusual each row is: the share of calibration rows that are more typical than it.
 
-        It reads the largest logit and, if features are given, the distance to the nearest calibration row.
+        It reads the largest logit and, if features are given, the distance to the nearest stored mean of a few
+        calibration rows. After a fit with `store_features=True`, that is the nearest stored row.
 
         Args:
             logits: as for `predict_proba`.
-            features: optional, and much the stronger with them.
+            features: optional. With them, the score tells unusual rows apart much better.
             probabilities: in place of `logits`.
             class_axis: as for `predict_proba`.
 
@@ -398,7 +408,7 @@ class Calibrator:
         """
         sampler = under_drift.batch_sampler(self._state, "monitor")
         rows = self._rows(logits, probabilities, features, class_axis)
-        sampler.add(rows, self._indices(labels, rows, ignore_label), groups, sample_weight)
+        sampler.add(rows, self._label_indices(labels, rows, ignore_label), groups, sample_weight)
         return under_drift.monitor(self._state, sampler.batch(), class_shares)
 
     def adapt(
@@ -416,9 +426,9 @@ class Calibrator:
     ) -> "Calibrator":
         """A new calibrator for rows like these. It starts from the original fit, and is that fit if nothing moved.
 
-        Moved class shares get a bias for each class. A network's moved inputs get a temperature that brings the
-        mean confidence down to the estimated accuracy; a table's need labels. It keeps the predicted class if its
-        parent does.
+        If the class shares have changed, it adds a bias for each class. If the inputs to a network have changed, it
+        sets a temperature that brings the mean confidence down to the estimated accuracy; for tabular features,
+        that takes labels. It keeps the predicted class if the original calibrator does.
 
         Args:
             logits: at least 50 rows; a thousand is a good number.
@@ -441,7 +451,7 @@ class Calibrator:
         """
         sampler = under_drift.batch_sampler(self._state, "adapt")
         rows = self._rows(logits, probabilities, features, class_axis)
-        sampler.add(rows, self._indices(labels, rows, ignore_label), groups, sample_weight)
+        sampler.add(rows, self._label_indices(labels, rows, ignore_label), groups, sample_weight)
         return Calibrator(under_drift.adapt(self._state, sampler.batch(), class_shares).on_device())
 
     def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
@@ -488,8 +498,21 @@ class Calibrator:
         """
         from adats_jax.calibrators.formats.onnx import export
 
-        targets = Request(novelty, coverage, per_class, accuracy, costs, precision, recall, share, positive)
-        export(make_predictor(self._state, "probabilities", "temperature", **targets._asdict()), path)
+        predictor = make_predictor(
+            self._state,
+            "probabilities",
+            "temperature",
+            novelty=novelty,
+            coverage=coverage,
+            per_class=per_class,
+            accuracy=accuracy,
+            costs=costs,
+            precision=precision,
+            recall=recall,
+            share=share,
+            positive=positive,
+        )
+        export(predictor, path)
 
 
 def load(path: str | os.PathLike[str] | IO[bytes]) -> Calibrator:

@@ -4,7 +4,8 @@ import numpy as np
 
 from adats_jax.runtime.records import float32
 
-# Of the sample. Three common rows for each rare one give 75% of the precision that any number of them would.
+# The share of the sample that is kept for rare classes. Three common rows for each rare one give 75% of the precision
+# that any number of them would.
 _RARE_PART = 0.25
 
 
@@ -16,10 +17,12 @@ def sample_rows(labels: np.ndarray, classes: int, size: int, rng: np.random.Gene
     order = rng.permutation(len(labels))
     if len(labels) <= size or labels.ndim > 1:
         return order[:size], np.ones(len(order[:size]), np.float32)
-    is_rare = (np.bincount(labels) < _RARE_PART * len(labels) / classes)[labels[order]]
+    is_rare_class = np.bincount(labels) < _RARE_PART * len(labels) / classes
+    is_rare = is_rare_class[labels[order]]
     rare = min(int(is_rare.sum()), int(_RARE_PART * size))
     is_taken = np.where(is_rare, np.cumsum(is_rare) <= rare, np.cumsum(~is_rare) <= size - rare)
-    factor = is_rare.sum() / max(1, rare) * (size - rare) / (~is_rare).sum()
+    rare_factor = is_rare.sum() / max(1, rare) * (size - rare) / (~is_rare).sum()
+    factors = float32(np.where(is_rare[is_taken], rare_factor, 1))
     # The common rows that were taken all come early in `order`, so the sample is shuffled again.
     shuffled = rng.permutation(size) if rare else np.arange(size)
-    return order[is_taken][shuffled], float32(np.where(is_rare[is_taken], factor, 1))[shuffled]
+    return order[is_taken][shuffled], factors[shuffled]

@@ -7,10 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from adats_jax.calibrators.folds import FOLDS, MIN_BLOCKS, assign_folds, fold_blocks
-from adats_jax.calibrators.methods import (
-    find_method,
-)
+from adats_jax.calibrators.folds import FOLDS, MIN_BLOCKS, assign_folds, fold_blocks, unsort_folds
+from adats_jax.calibrators.methods import find_method
 from adats_jax.calibrators.out_of_fold import OutOfFold, row_results
 from adats_jax.calibrators.scaling import LogitMap, OneTemperature, Scaler, scaling_of
 from adats_jax.calibrators.task import Fitted, Task
@@ -19,7 +17,7 @@ from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.softmax import Logits, scale
 from adats_jax.runtime.chunks import bulk_size, chunk_results, join_chunks
 
-_LOWEST_LOG = -69.0  # Of a label's probability, as in `metrics.nll`.
+_LOWEST_LOG = -69.0  # A label's log-probability counts as no lower than this, as in `metrics.nll`.
 
 
 @jax.jit
@@ -29,16 +27,21 @@ def _chunk_results(scaler: Scaler, logits: Logits, features: Any, mapped: Logits
 
 
 def scaler_results(scaler: Scaler, outputs: ClassifierOutputs) -> OutOfFold:
+    """A fitted scaler's results on these rows. They are out of fold only if it was fitted on other rows."""
     features = outputs.features if scaler.uses_features else None
     on_host = scaler if isinstance(scaler, LogitMap) and scaler.runs_on_host else None
     compiled = scaler if on_host is None else on_host.without_function()
 
     def read(part: slice) -> tuple:
         logits = outputs.logits[part]
-        own = None if features is None else features[part]
-        return logits, own, None if on_host is None else on_host.mapped(logits, own), outputs.labels[part]
+        chunk_features = None if features is None else features[part]
+        mapped = None if on_host is None else on_host.mapped(logits, chunk_features)
+        return logits, chunk_features, mapped, outputs.labels[part]
 
-    size = bulk_size(len(outputs), outputs.logits[0].size + (0 if features is None else features.shape[1]))
+    width = outputs.logits[0].size
+    if features is not None:
+        width += features.shape[1]
+    size = bulk_size(len(outputs), width)
     chunks = chunk_results(lambda *rows: _chunk_results(compiled, *rows), read, len(outputs), size)
     log_probability, log_odds, predicted, probabilities = join_chunks(chunks, len(outputs))
     if scaler.keeps_class:  # Rounding may have tied two classes.
@@ -48,16 +51,20 @@ def scaler_results(scaler: Scaler, outputs: ClassifierOutputs) -> OutOfFold:
 
 
 def task_of_rows(task: Task, rows: np.ndarray) -> Task:
-    """For these rows of the task's sample. The one temperature and the projection stay those of all rows."""
+    """The task, cut down to these rows of its sample. It keeps the temperature and the projection of all rows."""
     sample = task.sample.take(rows)
     assert sample.clean.groups is not None
-    sample = dataclasses.replace(
-        sample, clean=dataclasses.replace(sample.clean, groups=dense_codes(sample.clean.groups))
+    renumbered = dataclasses.replace(sample.clean, groups=dense_codes(sample.clean.groups))
+    sample = dataclasses.replace(sample, clean=renumbered)
+    return dataclasses.replace(
+        task,
+        rows=sample,
+        sample=sample,
+        sampling_factors=task.sampling_factors[rows],
+        baseline=task.baseline.take(rows)._replace(rows=np.arange(len(rows))),
+        projected=jax.tree.map(lambda values: values[rows], task.projected),
+        cache={},
     )
-    baseline = task.baseline.take(rows)._replace(rows=np.arange(len(rows)))
-    projected = jax.tree.map(lambda values: values[rows], task.projected)
-    parts = {"baseline": baseline, "projected": projected, "sampling_factors": task.sampling_factors[rows]}
-    return dataclasses.replace(task, rows=sample, sample=sample, cache={}, **parts)
 
 
 def deal_folds(task: Task) -> np.ndarray | None:
@@ -70,30 +77,43 @@ def deal_folds(task: Task) -> np.ndarray | None:
     return assign_folds(clean, blocks, FOLDS, np.random.default_rng(task.seed))
 
 
-def with_changes(task: Task, fitted: Fitted, results: OutOfFold) -> Fitted:
-    """With the count of changed predictions in its summary."""
+def _with_changed_count(task: Task, fitted: Fitted, results: OutOfFold) -> Fitted:
+    """The fit, with its summary saying how many predictions it changes."""
     return fitted._replace(summary=dataclasses.replace(fitted.summary, changed=task.changed_rows(results)))
 
 
 def fold_results(task: Task, refit: Callable[[np.ndarray], Scaler]) -> OutOfFold | None:
-    """`refit` fits the method to some rows of the task's sample. None if there are too few rows for folds."""
+    """Each row's results from a fit on the other folds, or None if there are too few rows for folds.
+
+    `refit` takes indices into the task's sample, and fits the method to those rows.
+    """
     clean = task.sample.clean
-    if (folds := deal_folds(task)) is None:
+    folds = deal_folds(task)
+    if folds is None:
         return None
-    parts = [scaler_results(refit(np.flatnonzero(folds != fold)), clean.take(folds == fold)) for fold in range(FOLDS)]
-    order = np.argsort(np.argsort(folds, kind="stable"))
-    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[order], *parts)._replace(rows=np.arange(len(clean)))
+    by_fold = []
+    for fold in range(FOLDS):
+        scaler = refit(np.flatnonzero(folds != fold))
+        by_fold.append(scaler_results(scaler, clean.take(folds == fold)))
+    order = unsort_folds(folds)
+    joined = jax.tree.map(lambda *pieces: np.concatenate(pieces)[order], *by_fold)
+    return joined._replace(rows=np.arange(len(clean)))
 
 
 def with_fold_results(task: Task, fitted: Fitted, held_out: OutOfFold | None) -> Fitted:
+    """The fit with what `fold_results` gave. If that is None, a note in its summary says what follows."""
     if held_out is not None:
-        return with_changes(task, fitted._replace(held_out=held_out), held_out)
-    note = "There are too few independent rows for folds, so its sets and thresholds are one temperature's."
+        return _with_changed_count(task, fitted._replace(held_out=held_out), held_out)
+    note = (
+        "There are too few independent rows to cross-validate it, so its prediction sets and thresholds come from a "
+        "single temperature instead."
+    )
     fitted = fitted._replace(summary=dataclasses.replace(fitted.summary, notes=(*fitted.summary.notes, note)))
-    return with_changes(task, fitted, scaler_results(fitted.scaler, task.sample.clean))
+    return _with_changed_count(task, fitted, scaler_results(fitted.scaler, task.sample.clean))
 
 
 def cross_fitted(task: Task, fitted: Fitted, refit: Callable[[np.ndarray], Scaler]) -> Fitted:
+    """The fit with its out-of-fold results, which its sets and thresholds need. `refit` is as for `fold_results`."""
     return with_fold_results(task, fitted, fold_results(task, refit))
 
 
@@ -102,7 +122,13 @@ def with_held_out(task: Task, fitted: Fitted, method: str, options: dict[str, An
     if fitted.held_out is not None or isinstance(fitted.scaler, OneTemperature) or task.rows.schema.multilabel:
         return fitted
     entry = find_method(method)
+    if entry.is_slow and fitted.scaler.keeps_class:
+        return fitted
     if entry.is_slow:
-        keeps = fitted.scaler.keeps_class
-        return fitted if keeps else with_changes(task, fitted, scaler_results(fitted.scaler, task.sample.clean))
-    return cross_fitted(task, fitted, lambda rows: entry.load()([task_of_rows(task, rows)], **options)[0].scaler)
+        return _with_changed_count(task, fitted, scaler_results(fitted.scaler, task.sample.clean))
+
+    def refit(rows: np.ndarray) -> Scaler:
+        fit_tasks = entry.load()
+        return fit_tasks([task_of_rows(task, rows)], **options)[0].scaler
+
+    return cross_fitted(task, fitted, refit)

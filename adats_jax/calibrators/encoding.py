@@ -25,7 +25,7 @@ class Encoding:
 
     def __call__(self, features: Features) -> Features:
         xp = namespace(features)
-        missing = features != features
+        missing = features != features  # Only NaN differs from itself.
         numbers = xp.where(missing, self.fill, features) * self.is_number
         if not len(self.codes):
             return numbers
@@ -34,12 +34,15 @@ class Encoding:
 
 
 def fit_encoding(features: np.ndarray, schema: Schema) -> Encoding:
+    """Learn each numeric column's mean, and an indicator for each category and each column with missing values."""
     missing = np.isnan(features)
     counts = (~missing).sum(axis=0)
-    # The mean of a column that only a few rows fill in would show their values, so it only says who is missing.
+    # The mean of a column that only a few rows fill in would reveal their values. Such a column gets only an indicator.
     is_number = np.array([names is None for names in schema.categories]) & (counts >= MIN_ROWS_IN_A_MEAN)
     fill = is_number * features.sum(axis=0, where=~missing, dtype=np.float64) / np.maximum(1, counts)
-    flags = [(column, code) for column, names in enumerate(schema.categories) for code in range(len(names or ()))]
-    flags += [(column, _MISSING) for column in np.flatnonzero(missing.any(axis=0)).tolist()]
-    sources, codes = float32(flags).reshape(-1, 2).T
+    indicators: list[tuple[int, int]] = []
+    for column, categories in enumerate(schema.categories):
+        indicators += [(column, code) for code in range(len(categories or ()))]
+    indicators += [(column, _MISSING) for column in np.flatnonzero(missing.any(axis=0)).tolist()]
+    sources, codes = float32(indicators).reshape(-1, 2).T
     return Encoding(float32(fill), float32(is_number), sources, codes)

@@ -14,33 +14,51 @@ from adats_jax.runtime.records import AnyArray, float32, namespace
 _SEARCH_VALUES = 2**19  # A sample of this many logits is searched.
 _HIGHEST_FILLER = -99.0  # People fill with -99, -100, -1000 or -9999. No softmax in float32 can tell them from -inf.
 _HIGHEST_ROUND_FILLER = -999.0  # In half precision, real logits above this may be whole numbers too.
-_FILLED_ROWS = 0.01
-_NEAR_THE_FILLER = 0.75
+_FILLED_ROWS = 0.01  # A value that is not round must be in this share of the rows.
+_NEAR_THE_FILLER = 0.75  # A logit below this fraction of the filler counts as the filler.
 
 
 def without_filler(filler: AnyArray, logits: Logits) -> Logits:
-    """Half precision moves a filler a little, so whatever is near it counts. A row's largest logit always stays."""
+    """The logits with -inf in place of the filler.
+
+    Half precision moves a filler a little, so whatever is near it counts too. A row's largest logit always stays.
+    """
     is_filler = (logits < _NEAR_THE_FILLER * filler) & (logits < largest(logits))
     return namespace(logits).where(is_filler, MASKED, logits)
 
 
 def find_filler(outputs: ClassifierOutputs, gaps: np.ndarray) -> np.ndarray | None:
-    """A very low logit with nothing else half as low, which is a round number or is in many rows. See `label_gaps`."""
+    """The placeholder among the logits, or None if there is none. `gaps` are from `label_gaps`.
+
+    It is a very low value that stands far apart from all other logits, and is either round or in many rows.
+    """
     if outputs.multilabel:
         return None
-    # One label that lands on a filler is enough to ruin a fit, so the sample holds the worst row.
+    # One label that lands on a filler is enough to ruin a fit, so the search includes the row with the largest gap.
     sample = outputs.logits[:: max(1, outputs.logits.size // _SEARCH_VALUES)]
-    logits = np.vstack([sample, outputs.logits[np.where(np.isfinite(gaps), gaps, 0).argmax()]])
+    worst_row = np.where(np.isfinite(gaps), gaps, 0).argmax()
+    logits = np.vstack([sample, outputs.logits[worst_row]])
     finite = logits[logits > -MASKED_GAP]
-    if (lowest := finite.min(initial=0)) > _HIGHEST_FILLER or (finite[finite != lowest] <= lowest / 2).any():
+    lowest = finite.min(initial=0)
+    if lowest > _HIGHEST_FILLER:
         return None
+    others = finite[finite != lowest]
+    if (others <= lowest / 2).any():  # It does not stand apart.
+        return None
+
+    is_round = lowest <= _HIGHEST_ROUND_FILLER and lowest % 1 == 0
+    rows_with_it = (sample == lowest).any(axis=1).sum()
     # The score of a binary task may have been clipped at such a value, so there only a round one counts.
-    is_common = outputs.num_classes > 2 and (sample == lowest).any(axis=1).sum() >= max(3, _FILLED_ROWS * len(sample))
-    return float32(lowest) if is_common or (lowest <= _HIGHEST_ROUND_FILLER and lowest % 1 == 0) else None
+    is_common = outputs.num_classes > 2 and rows_with_it >= max(3, _FILLED_ROWS * len(sample))
+    return float32(lowest) if is_round or is_common else None
 
 
 def mask_filler(rows: CalibrationSet, filler: np.ndarray) -> CalibrationSet:
-    return rows.map(lambda one: dataclasses.replace(one, logits=map_rows(Partial(without_filler, filler), one.logits)))
+    def mask(outputs: ClassifierOutputs) -> ClassifierOutputs:
+        logits = map_rows(Partial(without_filler, filler), outputs.logits)
+        return dataclasses.replace(outputs, logits=logits)
+
+    return rows.map(mask)
 
 
 def label_gaps(outputs: ClassifierOutputs) -> np.ndarray:

@@ -48,18 +48,23 @@ def _check_method(method: str, sets: Sequence[CalibrationSet]) -> None:
 
 
 def _fit_scalers(prepared: Sequence[Prepared], method: str, augmented: bool, options: dict[str, Any]) -> list[Fitted]:
-    """The method gets all the tasks at once, so that it may `vmap` over them."""
+    """Step 2. The method gets all the tasks at once, so that it may `vmap` over them."""
     tasks = [one.task_for(method, augmented) for one in prepared]
     with_mistakes = [task for task, one in zip(tasks, prepared, strict=True) if one.has_mistakes]
-    learnt = iter(find_method(method).load()(with_mistakes, **options))
-    return [
-        with_held_out(task, next(learnt), method, options) if one.has_mistakes else task.one_temperature()
-        for task, one in zip(tasks, prepared, strict=True)
-    ]
+    fit_tasks = find_method(method).load()
+    learnt = iter(fit_tasks(with_mistakes, **options))
+
+    fitted = []
+    for task, one in zip(tasks, prepared, strict=True):
+        if one.has_mistakes:
+            fitted.append(with_held_out(task, next(learnt), method, options))
+        else:  # There is nothing to learn from.
+            fitted.append(task.one_temperature())
+    return fitted
 
 
 def _finish(prepared: Prepared, fitted: Fitted, method: str, warns_of_bias: bool = False) -> Calibrator:
-    """Steps 3 and 4."""
+    """Steps 3 and 4: add the thresholds of decisions and the reference for `monitor`, and make the calibrator."""
     must_keep_class = fitted.scaler.keeps_class and method != DEFAULT_METHOD
     decisions = fit_decisions(prepared, fitted, must_keep_class)
     reference = prepared.reference
@@ -96,7 +101,9 @@ def identity_calibrator(prepared: Prepared) -> Calibrator:
     """The calibrator that leaves the classifier as it is."""
     task = prepared.task_for(BASELINE_METHOD, augmented=False)
     scaler = OneTemperature(np.ones_like(task.temperature))
-    return _finish(prepared, task.fitted(scaler, "It is set to a temperature of 1."), BASELINE_METHOD)
+    return _finish(
+        prepared, task.fitted(scaler, "Its temperature is set to 1, so it changes nothing."), BASELINE_METHOD
+    )
 
 
 def fit_sets(
@@ -140,7 +147,8 @@ def fit(
     Calibrated probabilities are softmax(logits / T), with one T for all rows or one for each. By default, where that
     would do clearly worse, a correction is added to the logits instead, and the predicted class may change.
 
-    Keep the rows in the order in which they came. The fit then learns what lasts from one stretch of them to another.
+    Keep the rows in the order in which they came. The fit is cross-validated on consecutive stretches of them, so it
+    learns only what carries over from one stretch to another.
 
     Args:
         logits: `(..., classes)`, or one column for a binary task. A DataFrame's columns name the classes.
@@ -236,7 +244,8 @@ def fit_seeds(
         >>> len(adats.fit_seeds([[4.0, 0.0]] * 4, [0, 0, 0, 1], seeds=[0, 1, 2]))
         3
     """
-    about_rows = {name: arguments.pop(name) for name in check_calibration_set.__kwdefaults__ or () if name in arguments}
+    row_arguments = check_calibration_set.__kwdefaults__ or {}  # Such as `groups`. The rest are the method's options.
+    about_rows = {name: arguments.pop(name) for name in row_arguments if name in arguments}
     store_features = bool(arguments.pop("store_features", False))
     check_options(method, arguments)
     rows = check_calibration_set(logits, labels, features, **about_rows)  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ _NATS_TO_MOVE = 2.0  # The default gives way to a floor that gains this much: a 
 
 @weights_record
 class Floor:
-    """Makes log p into log(p + floor). Unless it `smooths` (1 or 0), only zeros are changed."""
+    """Raises probabilities of 0. If `smooths` is 1, every p becomes p + floor; if it is 0, only zeros change."""
 
     log_floor: Float[AnyArray, ""]
     smooths: Float[AnyArray, ""]
@@ -32,6 +32,7 @@ class Floor:
 
 
 def _total_nll(cells: ClassifierOutputs, log_floor: float) -> float:
+    """The NLL with this floor and its best temperature, summed over the effective number of rows."""
     floored = np.asarray(Floor(float32(log_floor), float32(1))(cells.logits))
     scaled = scale(floored, best_temperature(dataclasses.replace(cells, logits=floored)))
     mean = np.average(-at_labels(log_softmax(scaled), cells.labels), weights=cells.row_weights)
@@ -45,12 +46,15 @@ def fit_floor(outputs: ClassifierOutputs, has_impossible_labels: bool) -> Floor:
     logs = log_softmax(centre(cells.logits))
     default = min(float(logs[logs > MASKED].min()), -1.0) - _BELOW_THE_SMALLEST
     if not has_impossible_labels and (logs > MASKED).all():
-        return Floor(float32(default), float32(0))
+        return Floor(float32(default), smooths=float32(0))
     # If no label has a probability of 0, a lower floor would always seem better.
     lowest = 2 * default if has_impossible_labels else default
-    nll = {float(value): _total_nll(cells, value) for value in (*-np.geomspace(1.5, -lowest, 10), default)}
-    for step in (1.15, 1.06):
+    grid = (*-np.geomspace(1.5, -lowest, 10), default)
+    nll = {float(value): _total_nll(cells, value) for value in grid}
+    for step in (1.15, 1.06):  # Refine on both sides of the best so far.
         best = min(nll, key=nll.__getitem__)
-        nll |= {value: _total_nll(cells, value) for value in (best / step, max(lowest, best * step))}
+        for value in (best / step, max(lowest, best * step)):
+            nll[value] = _total_nll(cells, value)
     best = min(nll, key=nll.__getitem__)
-    return Floor(float32(best if nll[best] < nll[default] - _NATS_TO_MOVE else default), float32(1))
+    is_clearly_better = nll[best] < nll[default] - _NATS_TO_MOVE
+    return Floor(float32(best if is_clearly_better else default), smooths=float32(1))

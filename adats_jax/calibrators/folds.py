@@ -14,8 +14,8 @@ from adats_jax.numerics.softmax import at_labels, log_softmax
 
 FOLDS = 5  # As in scikit-learn.
 MIN_BLOCKS = 2 * FOLDS  # With fewer, a fold would be a single block.
-_PAIRS = 512  # Of rows, compared to tell whether a file is sorted by score.
-_MIN_PAIRS = 20  # This many all rise, or all fall, in two shuffled files in a million.
+_PAIRS = 512  # This many pairs of rows are compared, to tell whether a file is sorted by score.
+_MIN_PAIRS = 20  # The chance that this many pairs all rise, or all fall, in a shuffled file is two in a million.
 _SORTED_SHARE = 0.95  # Drift moves scores too, but never so steadily.
 _SORTED_COLUMNS = 32  # Nobody sorts by the score of one class among more.
 
@@ -31,26 +31,28 @@ def _joined_units(units: np.ndarray, inputs: np.ndarray, links: np.ndarray) -> n
 
 
 class Blocks(NamedTuple):
+    """The sets of rows that no fold may split."""
+
     codes: np.ndarray  # Rows with the same code are held out together.
     is_memorised: np.ndarray  # Rows of a common input. It is in every fold, so a model can simply remember it.
 
 
 def fold_blocks(outputs: ClassifierOutputs, units: np.ndarray) -> Blocks:
-    """The rows of one unit are a block, and units that share an input are joined, whatever their labels.
+    """Group the rows into blocks. A unit's rows are one block, and units that share an input are joined.
 
-    The exception is an input that new rows will have too, because it is common or the features are coarse. Holding it
-    out whole would set the thresholds by a model that had never seen it: on four yes/no features, 95% sets then
-    covered 88%. Without features, no model can recognise a row.
+    Their labels play no part. The exception is an input that new rows will have too, because it is common or the
+    features are coarse. Holding it out whole would set the thresholds by a model that had never seen it: on four
+    yes/no features, 95% sets then covered 88%. Without features, no model can recognise a row.
     """
-    nowhere = np.zeros(len(units), bool)
-    if (
-        outputs.features is None
-        or (inputs := input_codes(outputs)).max() + 1 == len(units)
-        or is_coarse(outputs, inputs)
-    ):
-        return Blocks(units, nowhere)
+    as_given = Blocks(units, is_memorised=np.zeros(len(units), bool))
+    if outputs.features is None:
+        return as_given
+    inputs = input_codes(outputs)
+    are_all_distinct = inputs.max() + 1 == len(units)
+    if are_all_distinct or is_coarse(outputs, inputs):
+        return as_given
     first_in_unit = np.unique(units.astype(np.int64) * len(units) + inputs, return_index=True)[1]
-    recurrences = np.bincount(inputs[first_in_unit])[inputs]
+    recurrences = np.bincount(inputs[first_in_unit])[inputs]  # The number of units that have each row's input.
     is_memorised = is_common(inputs) & (recurrences > 1)
     # Overlapping windows would chain into one block. So stop joining through the most widespread inputs until no block
     # is over a tenth of the rows. Each of those inputs becomes a block of its own.
@@ -62,7 +64,9 @@ def fold_blocks(outputs: ClassifierOutputs, units: np.ndarray) -> Blocks:
         if np.bincount(joined).max() <= largest_block:
             break
         most_recurrences //= 2
-    return Blocks(dense_codes(np.where(is_link | is_memorised, joined, joined.max() + 1 + inputs)), is_memorised)
+    block_of_input = joined.max() + 1 + inputs
+    codes = np.where(is_link | is_memorised, joined, block_of_input)
+    return Blocks(dense_codes(codes), is_memorised)
 
 
 def _sort_keys(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -74,18 +78,25 @@ def _sort_keys(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _is_sorted_by_score(outputs: ClassifierOutputs, rows: np.ndarray, strata: np.ndarray) -> bool:
-    """Whether some score nearly always rises, or falls, from one of `rows` to the row of its stratum a fold later."""
+    """Whether the `rows` seem to be sorted by some score.
+
+    Each row is paired with the row of its stratum that comes a fold's length later. In a sorted file, some score rises
+    in nearly all of those pairs, or falls in nearly all.
+    """
     order = np.argsort(strata, kind="stable")
-    later = np.arange(len(order)) + np.ceil(np.bincount(strata) / FOLDS).astype(int)[strata[order]]
-    earlier = np.flatnonzero(later < np.cumsum(np.bincount(strata))[strata[order]])
+    sizes = np.bincount(strata)
+    fold_length = np.ceil(sizes / FOLDS).astype(int)[strata[order]]
+    end_of_stratum = np.cumsum(sizes)[strata[order]]
+    later = np.arange(len(order)) + fold_length
+    earlier = np.flatnonzero(later < end_of_stratum)
     if len(earlier) < _MIN_PAIRS:
         return False
     pairs = max(4 * _MIN_PAIRS, min(_PAIRS, 2**20 // outputs.logits[0].size))
     earlier = earlier[:: max(1, len(earlier) // pairs)]
-    before, after = (
-        _sort_keys(outputs.logits[side], outputs.labels[side])
-        for side in (rows[order[earlier]], rows[order[later[earlier]]])
-    )
+    first_rows = rows[order[earlier]]
+    second_rows = rows[order[later[earlier]]]
+    before = _sort_keys(outputs.logits[first_rows], outputs.labels[first_rows])
+    after = _sort_keys(outputs.logits[second_rows], outputs.labels[second_rows])
     rises = (after > before).sum(axis=0)
     falls = (after < before).sum(axis=0)
     is_steady = np.maximum(rises, falls) > _SORTED_SHARE * (rises + falls)
@@ -93,9 +104,17 @@ def _is_sorted_by_score(outputs: ClassifierOutputs, rows: np.ndarray, strata: np
 
 
 def _strata(labels: np.ndarray) -> np.ndarray:
-    """The class, or in a multi-label task the first label. Classes too small to reach every fold go together."""
+    """Each row's stratum: its class, or in a multi-label task its first label.
+
+    Classes that are too small to reach every fold share one stratum.
+    """
     classes = labels.reshape(len(labels), -1)[:, 0] + 1
     return dense_codes(np.where(np.bincount(classes)[classes] < FOLDS, -1, classes))
+
+
+def unsort_folds(folds: np.ndarray) -> np.ndarray:
+    """The indices that put results back in the order of the rows, after they were joined one fold after another."""
+    return np.argsort(np.argsort(folds, kind="stable"))
 
 
 def assign_folds(outputs: ClassifierOutputs, blocks: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:

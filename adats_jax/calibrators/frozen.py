@@ -26,7 +26,10 @@ Arrays = dict[str, np.ndarray]
 
 
 class Served(NamedTuple):
-    """What a tracker's calibrator answered for some rows, and what its experts read."""
+    """What a tracker's calibrator answered for some rows, and what its experts read.
+
+    `frozen` are the original fit's probabilities, and `probabilities` are those after the tracker's correction.
+    """
 
     frozen: np.ndarray
     covariates: np.ndarray
@@ -35,7 +38,7 @@ class Served(NamedTuple):
 
 
 class Frozen:
-    """A calibrator, without what any earlier tracker added to it."""
+    """The fitted calibrator that a tracker builds on, without what any earlier tracker added to it."""
 
     def __init__(self, calibrator: Calibrator) -> None:
         state = calibrator._state
@@ -47,21 +50,25 @@ class Frozen:
         self.calibrator = Calibrator(state)
         self.schema = state.schema
         self.class_shares = np.asarray(self.reference.class_shares)
-        # A fit that is only one temperature still has the freedoms of the method that was asked for.
+        # If the method may change the class or read features, so may the tracker, even if the fit did neither.
         method = METHODS.get(state.summary.method)
         self.keeps_class = state.scaler.keeps_class and not (method and method.may_change_class)
         may_read = state.scaler.uses_features or bool(method and method.takes_features)
         self._projection = self.reference.projection if may_read and not state.distrusts_features else None
 
     def projection(self, count: int) -> Projection | None:
-        """To at most `count` components of the features, each of about unit variance."""
+        """A projection onto at most `count` components of the features, each of about unit variance."""
         if self._projection is None or count < 1:
             return None
         deviations = component_deviations(self.reference)[:count]
         return dataclasses.replace(self._projection, basis=float32(self._projection.basis[:, :count] / deviations))
 
     def beliefs(self, probabilities: np.ndarray) -> list[np.ndarray]:
-        """For `labels_contradict`, from its own probabilities. Only one that keeps the class can have missed counts."""
+        """The sets of probabilities that `labels_contradict` tests labels against, given the calibrator's own.
+
+        One that keeps the class may have missed the class counts of its calibration rows, so it also gets a set that is
+        reweighted to match them.
+        """
         if not self.calibrator.keeps_class:
             return [probabilities]
         return [probabilities, reweighted(probabilities, np.asarray(self.reference.class_weights))]
@@ -69,17 +76,24 @@ class Frozen:
     def tables(
         self, recent: np.ndarray | None, answers: Arrays | None, offsets: np.ndarray, coverage: float, recall: float
     ) -> tuple[Arrays, np.ndarray]:
-        """A tracker's thresholds by name; and each class's at the recall, or NaN. For `recent`, see `tracked_flags`."""
+        """The tracker's tables of thresholds by name, and each class's threshold for the target `recall`.
+
+        The latter are NaN until there are `recent` rows, which are as for `tracked_flags`. `answers` is as for
+        `tracked_thresholds`. The first of the `offsets` is for coverage, and the rest for each class's recall.
+        """
         thresholds = tracked_thresholds(None if recent is None else recent[0], offsets[0], coverage, answers)
         tables = {f"thresholds/{name}": column for name, column in vars(thresholds).items() if column is not None}
         at_recall = np.full(self.schema.num_classes, np.nan, np.float32)
         if self._state.flags is not None:
             flags = tracked_flags(recent, offsets[1:], recall)
             tables |= {f"flags/{name}": column for name, column in vars(flags).items()}
-            at_recall = at_recall if recent is None else np.asarray(flags.for_recall(recall))
+            if recent is not None:
+                at_recall = np.asarray(flags.for_recall(recall))
         return tables, at_recall
 
     def extended(self, mixture: Mixture, tables: Arrays, coverage: float, recall: float, account: str) -> Calibrator:
+        """The calibrator with what a tracker has learnt. `account` says that in words, for the summary."""
+
         def columns(prefix: str) -> Arrays:
             return {name.removeprefix(prefix): column for name, column in tables.items() if name.startswith(prefix)}
 
@@ -92,11 +106,15 @@ class Frozen:
     def detect(self, logits: np.ndarray, features: np.ndarray | None, groups: np.ndarray) -> Detection:
         """The drift of checked rows since calibration."""
         sampler = under_drift.batch_sampler(self._state, "monitor")
-        rows = UncheckedRows(logits, features, False, (len(logits),), feature_names=self.schema.feature_names)
+        rows = UncheckedRows(
+            logits, features, are_probabilities=False, leading=(len(logits),), feature_names=self.schema.feature_names
+        )
         sampler.add(rows, groups=groups)
-        return under_drift.detect(self._state, sampler.batch(), None)[2]
+        _, _, detection = under_drift.detect(self._state, sampler.batch(), shares=None)
+        return detection
 
 
 def serve(calibrator: Calibrator, rows: UncheckedRows, coverage: float) -> Served:
-    """`calibrator` is from `Frozen.extended`."""
-    return Served(**make_predictor(calibrator._state, *Served._fields, coverage=coverage)(rows))
+    """Predict with a calibrator from `Frozen.extended`, and keep all that a tracker will learn from."""
+    predictor = make_predictor(calibrator._state, *Served._fields, coverage=coverage)
+    return Served(**predictor(rows))

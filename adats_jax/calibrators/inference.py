@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adats_jax.calibrators.look_up import model_for
+from adats_jax.calibrators.look_up import Request, model_for
 from adats_jax.calibrators.prediction import Model, answer
 from adats_jax.calibrators.preprocessing import Preprocessing
-from adats_jax.calibrators.request import Request
 from adats_jax.calibrators.scaling import LogitMap
 from adats_jax.calibrators.state import State
 from adats_jax.errors import InputError, warn
@@ -27,30 +26,44 @@ _answer = jax.jit(answer, static_argnames=("wanted", "are_raw_logits"))
 
 
 def _traced_logits(rows: UncheckedRows) -> jax.Array:
+    """The rows' logits inside `jit`, where their values cannot be checked."""
     scores = jnp.asarray(rows.scores, jnp.float32)
-    if rows.is_paired:
-        scores = rows.paired(1 - scores if rows.are_probabilities else jnp.zeros_like(scores), scores)
+    if rows.is_paired:  # Each score is for "yes", and needs one for "no" beside it.
+        no = 1 - scores if rows.are_probabilities else jnp.zeros_like(scores)
+        scores = rows.paired(no, scores)
     return jnp.log(scores) if rows.are_probabilities else scores
 
 
 def _warn_of_new_missing_values(state: State, rows: UncheckedRows) -> None:
     encoding = state.preprocessing.encoding
     schema = state.schema
-    if encoding is None or rows.features is None or not (missing := np.isnan(rows.features).any(axis=0)).any():
+    if encoding is None or rows.features is None:
         return
-    missing[np.asarray(encoding.sources, int)] = False
+    missing = np.isnan(rows.features).any(axis=0)
+    if not missing.any():
+        return
+    missing[np.asarray(encoding.sources, int)] = False  # These columns have indicators.
     if missing.any():
         names = [name for name, is_new in zip(schema.feature_names or (), missing, strict=True) if is_new]
-        warn(f"these features had no missing values in calibration, and now get their mean: {listing(names)}")
+        warn(
+            "these features had no missing values in calibration, so each missing one is replaced by the feature's "
+            f"mean: {listing(names)}"
+        )
 
 
 def _with_mapped(
     read: Callable[[slice], tuple], preprocessing: Preprocessing, scaler: LogitMap
 ) -> Callable[[slice], tuple]:
+    """Extend `read` to run a user's Python function on each chunk, since that cannot run inside `jit`."""
+
     def read_and_map(part: slice) -> tuple:
         logits, features, keys = read(part)
-        own = None if features is None or not scaler.uses_features else features.astype(np.float32)
-        return logits, features, keys, scaler.mapped(*jax.tree.map(np.asarray, preprocessing)(logits, own))
+        used_features = None
+        if features is not None and scaler.uses_features:
+            used_features = features.astype(np.float32)
+        on_host = jax.tree.map(np.asarray, preprocessing)
+        mapped = scaler.mapped(*on_host(logits, used_features))
+        return logits, features, keys, mapped
 
     return read_and_map
 
@@ -68,7 +81,7 @@ class Predictor(NamedTuple):
 
     @property
     def reads_features(self) -> bool:
-        """Novelty reads features if it is given them, and does without otherwise."""
+        """Whether features are used when given. Novelty uses them if it can, but does not need them."""
         reference = self.model.reference
         has_landmarks = reference is not None and reference.novelty.landmarks is not None
         return self.needs_features or (has_landmarks and not self.state.distrusts_features)
@@ -76,31 +89,33 @@ class Predictor(NamedTuple):
     def _features(self, features: Any) -> Any:
         if features is None and self.needs_features:
             raise InputError(
-                f"this calibrator needs features, {self.state.schema.feature_width} wide, and none were given"
+                f"this calibrator needs features, {self.state.schema.feature_width} for each row, and none were given"
             )
         return features if self.reads_features else None
 
     def _in_chunks(
-        self, read: Callable[[slice], tuple], rows: int, logits: int, features: int | None, are_raw: bool
+        self, read: Callable[[slice], tuple], rows: int, logit_width: int, feature_width: int | None, are_raw: bool
     ) -> dict[str, np.ndarray]:
-        """`logits` and `features` are how many a row has."""
-        width = logits * self.model.softmaxes + (features or 0)
+        """The answers in NumPy. `read` gives the logits, features and keys of a slice of the rows."""
+        width = logit_width * self.model.softmaxes + (feature_width or 0)
         model = self.model
         scaler = self.model.scaler
         if isinstance(scaler, LogitMap) and scaler.runs_on_host:
             model = model._replace(scaler=scaler.without_function())
-            read = _with_mapped(read, model.preprocessing, scaler) if model.calibrates_for(self.wanted) else read
+            if model.calibrates_for(self.wanted):
+                read = _with_mapped(read, model.preprocessing, scaler)
         function = functools.partial(_answer, model, wanted=self.wanted, are_raw_logits=are_raw)
         answers = join_chunks(chunk_results(function, read, rows, serving_size(rows, width)), rows)
         return {name: answers[name] for name in self.wanted}
 
     def on_checked(self, outputs: ClassifierOutputs) -> dict[str, np.ndarray]:
+        """The answers for rows that have been checked already."""
         features = self._features(outputs.features)
 
         def read(part: slice) -> tuple:
             return outputs.logits[part], None if features is None else features[part], None
 
-        return self._in_chunks(read, len(outputs), outputs.logits[0].size, outputs.feature_width, True)
+        return self._in_chunks(read, len(outputs), outputs.logits[0].size, outputs.feature_width, are_raw=True)
 
     def __call__(self, rows: UncheckedRows, key: jax.Array | None = None) -> dict[str, Any]:
         """The answers, with the leading axes that the rows came with."""
@@ -110,7 +125,8 @@ class Predictor(NamedTuple):
         answers = None
 
         def read(part: slice) -> tuple:
-            return rows.logits(part), rows.device_features(part), None if keys is None else np.asarray(keys)[part]
+            chunk_keys = None if keys is None else np.asarray(keys)[part]
+            return rows.logits(part), rows.device_features(part), chunk_keys
 
         if not is_traced(rows.scores, rows.features, keys, self.state.summary.counts):
             rows.refuse_probabilities_as_logits(expects_logits=not self.state.schema.from_probabilities)
@@ -127,7 +143,7 @@ class Predictor(NamedTuple):
 
 
 def make_predictor(state: State, *wanted: str, **options: Any) -> Predictor:
-    """It gives the `wanted` answers, which are as for `answer`, and those that the `Request` in `options` ask for."""
-    targets = Request(**options)
-    wanted = tuple(dict.fromkeys([*wanted, *targets.answers]))
-    return Predictor(state, model_for(state, wanted, targets), wanted)
+    """A predictor of the `wanted` outputs of `answer`, and of any that the `options`, a `Request`'s fields, ask for."""
+    request = Request(**options)
+    wanted = tuple(dict.fromkeys([*wanted, *request.answers]))  # Each once, in order.
+    return Predictor(state, model_for(state, wanted, request), wanted)

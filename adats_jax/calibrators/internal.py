@@ -43,6 +43,7 @@ def has_own_decisions(calibrator: Calibrator) -> bool:
 
 
 def is_own_function(calibrator: Calibrator) -> bool:
+    """Whether it holds a user's Python function, and so cannot be saved."""
     scaler = calibrator._state.scaler
     return isinstance(scaler, LogitMap) and scaler.runs_on_host
 
@@ -61,7 +62,7 @@ def from_bytes(content: bytes, where: object) -> Calibrator:
 
 
 def predictor(calibrator: Calibrator, *wanted: str, **options: Any) -> Predictor:
-    """It gives the `wanted` answers, and those that the options ask for, as in `export_onnx`."""
+    """A predictor of the `wanted` answers, and of any that the `options` ask for, which are as in `export_onnx`."""
     return make_predictor(calibrator._state, *wanted, **options)
 
 
@@ -73,7 +74,7 @@ def latents(calibrator: Calibrator, outputs: ClassifierOutputs) -> np.ndarray | 
 
 
 def batch_sampler(calibrator: Calibrator, action: str) -> BatchSampler:
-    """`action` is `monitor` or `adapt`."""
+    """What collects rows, a chunk at a time, for an `action` that is `monitor` or `adapt`."""
     return under_drift.batch_sampler(calibrator._state, action)
 
 

@@ -29,15 +29,17 @@ _MIN_ROWS = 64
 class OutOfFold(NamedTuple):
     """Results for the `rows` of a set. In a multi-label task they have a second axis, for the labels."""
 
-    rows: np.ndarray
-    log_probability: np.ndarray  # Of the label.
-    log_odds: np.ndarray  # Of the confidence. Unlike the confidence itself, it keeps its precision near 1.
-    predicted: np.ndarray
-    probabilities: np.ndarray | None = None  # Of every class, unless they are too many.
-    sampling_factors: np.ndarray | None = None  # On the weights, if the rows are a sample that favours rare classes.
+    rows: np.ndarray  # Their indices in the set.
+    log_probability: np.ndarray  # The log-probability of the true label.
+    log_odds: np.ndarray  # log(c / (1 - c)) for the confidence c. Unlike c itself, it keeps its precision near 1.
+    predicted: np.ndarray  # The most probable class.
+    probabilities: np.ndarray | None = None  # Every class's probability, unless there are too many classes.
+    sampling_factors: np.ndarray | None = None  # Factors on the weights, if the rows favour rare classes.
 
     def weights(self, outputs: ClassifierOutputs) -> np.ndarray:
-        return outputs.row_weights[self.rows] * (1 if self.sampling_factors is None else self.sampling_factors)
+        """How much each of these rows counts. `outputs` is the whole set."""
+        factors = 1 if self.sampling_factors is None else self.sampling_factors
+        return outputs.row_weights[self.rows] * factors
 
     @property
     def nll(self) -> np.ndarray:
@@ -52,22 +54,23 @@ class OutOfFold(NamedTuple):
 
 
 def row_results(logits: Logits, labels: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray | None]:
-    """From calibrated logits: the label's log-probability, the confidence's log-odds, the class, and probabilities."""
+    """The fields of `OutOfFold` from `log_probability` to `probabilities`, given calibrated logits."""
     logs = log_softmax(logits)
     probabilities = flushed_exp(logs) if logits.shape[1] <= MAX_FLAGGED_CLASSES else None
     return at_labels(logs, labels), confidence_log_odds(np.float32(1), logits), logits.argmax(axis=-1), probabilities
 
 
 def one_temperature_results(outputs: ClassifierOutputs, temperature: np.ndarray) -> OutOfFold:
-    """One temperature is a single parameter, so its own rows can stand in for held-out ones."""
+    """The results of one temperature. It is a single parameter, so its own rows can stand in for held-out ones."""
     log_odds = map_rows(Partial(confidence_log_odds, temperature), outputs.logits)
     predicted = outputs.logits.argmax(axis=-1)
     gaps = np.subtract(at_labels(outputs.logits, predicted), at_labels(outputs.logits, outputs.labels))
-    return OutOfFold(np.arange(len(outputs)), -gaps / temperature - np.logaddexp(0, -log_odds), log_odds, predicted)
+    log_probability = -gaps / temperature - np.logaddexp(0, -log_odds)  # The second term gives the log-confidence.
+    return OutOfFold(np.arange(len(outputs)), log_probability, log_odds, predicted)
 
 
 class AllClasses(NamedTuple):
-    """Out-of-fold probabilities, shaped like the logits, and what is needed to count them."""
+    """The out-of-fold probability of every class for a bounded sample of rows, with their labels and weights."""
 
     probabilities: np.ndarray
     labels: np.ndarray
@@ -77,7 +80,10 @@ class AllClasses(NamedTuple):
 
     @classmethod
     def of(cls, results: OutOfFold, outputs: ClassifierOutputs, temperature: np.ndarray) -> "AllClasses":
-        """If the results have no probabilities, those of one `temperature` stand in. The groups are the units."""
+        """Sample the `results`. If they hold no probabilities, those of one `temperature` stand in.
+
+        The groups of `outputs` must be its independent units.
+        """
         assert outputs.groups is not None
         most = max(_MIN_ROWS, _MAX_VALUES // outputs.num_classes)
         chosen = np.sort(np.random.default_rng(0).permutation(len(results.rows))[:most])
@@ -90,4 +96,5 @@ class AllClasses(NamedTuple):
         return cls(probabilities, outputs.known_labels[rows], weights, outputs.groups[rows], rows)
 
     def bias(self, positive: int) -> Bias:
+        """The test of whether each class comes as often as its probabilities say."""
         return Bias.of(self.probabilities, self.labels, self.weights, self.units, positive)

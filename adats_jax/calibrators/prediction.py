@@ -48,7 +48,7 @@ class Model(NamedTuple):
 
     @property
     def softmaxes(self) -> int:
-        """How many a row takes, which sets the size of a chunk."""
+        """How many softmaxes are worked out for each row, which sets the size of a chunk."""
         return 1 if self.mixture is None else self.mixture.weights.shape[0]
 
     def calibrates_for(self, wanted: Collection[str]) -> bool:
@@ -58,23 +58,29 @@ class Model(NamedTuple):
 
 
 def _softmax(logits: Logits) -> Probabilities:
-    """The small terms are summed apart from the top one, whose rounding would make the total depend on their order."""
+    """A softmax whose total does not depend on the order of the classes, as rounding would otherwise make it.
+
+    For that, the small terms are summed apart from the top one.
+    """
     weights = jnp.exp(logits - largest(logits))
     small = jnp.where(weights < 1, weights, 0)
     return weights / (small.sum(axis=-1, keepdims=True) + (weights - small).sum(axis=-1, keepdims=True))
 
 
 def _cheapest_action(probabilities: Probabilities, costs: AnyArray) -> AnyArray:
+    """The action of least expected cost. In a multi-label task, `costs` has a matrix for each label."""
     if costs.ndim == 2:
-        return (-(probabilities @ costs)).argmax(axis=-1)
-    yes = probabilities[..., None]
-    return (-((1 - yes) * costs[:, 0] + yes * costs[:, 1])).argmax(axis=-1)
+        expected_costs = probabilities @ costs
+    else:
+        yes = probabilities[..., None]
+        expected_costs = (1 - yes) * costs[:, 0] + yes * costs[:, 1]
+    return (-expected_costs).argmax(axis=-1)  # The ONNX translation has argmax, and no argmin.
 
 
 def _prediction_set(model: Model, logits: Logits, probabilities: Probabilities) -> AnyArray:
-    """With one label a row, the predicted class is always in, so no set is empty."""
+    """Which classes reach the threshold. With one label a row the predicted class is always in, so no set is empty."""
     assert model.set_threshold is not None
-    if logits.ndim == 3:
+    if logits.ndim == 3:  # A multi-label task.
         return probabilities >= model.set_threshold
     is_predicted = jnp.arange(probabilities.shape[-1]) == probabilities.argmax(axis=-1)[:, None]
     if model.tie_order is not None:
@@ -93,13 +99,16 @@ def answer(
     wanted: tuple[str, ...],
     are_raw_logits: bool = True,
 ) -> dict[str, AnyArray]:
-    """Those `wanted` of `probabilities`, `temperature`, `action`, `novelty` and the `THRESHOLDED`, for each row.
+    """The `wanted` answers for each row, by name.
 
-    A tracker also asks for its experts' inputs, `frozen` and `covariates`. `mapped` is as for `scaling_of`.
-    The last two arguments are static.
+    The names are `probabilities`, `temperature`, `action`, `novelty` and those in `THRESHOLDED`. A tracker also asks
+    for its experts' inputs, `frozen` and `covariates`. `mapped` is as for `scaling_of`. The last two arguments are
+    static.
     """
     is_runner_up = logits < logits.max(axis=-1, keepdims=True)
-    logits, features = model.preprocessing(logits, None if features is None else features.astype(jnp.float32))
+    if features is not None:
+        features = features.astype(jnp.float32)
+    logits, features = model.preprocessing(logits, features)
     centred = centre(logits)
     answers = dict[str, AnyArray]()
 
@@ -120,11 +129,15 @@ def answer(
             # Rounding can tie a runner-up with the predicted class, and argmax might then pick the wrong one.
             ceiling = largest(probabilities) * _JUST_BELOW_ONE
             probabilities = jnp.where(is_runner_up, jnp.minimum(probabilities, ceiling), probabilities)
-        return probabilities[..., 1] if logits.ndim == 3 else probabilities, temperature
+        if logits.ndim == 3:  # A multi-label task gives only the probability of "yes".
+            probabilities = probabilities[..., 1]
+        return probabilities, temperature
 
     with jax.default_matmul_precision("highest"):  # Accelerators would multiply in bfloat16 or TF32.
         if model.calibrates_for(wanted):
-            answers["probabilities"], answers["temperature"] = probabilities, _ = calibrate(model.scaler)
+            probabilities, temperature = calibrate(model.scaler)
+            answers["probabilities"] = probabilities
+            answers["temperature"] = temperature
         if model.costs is not None:
             answers["action"] = _cheapest_action(probabilities, model.costs)
         if model.threshold_temperature is not None:

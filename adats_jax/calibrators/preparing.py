@@ -65,6 +65,7 @@ class Prepared:
         )
 
     def task_for(self, method: str, augmented: bool) -> Task:
+        """The task as one method gets it: with the augmented copies of the rows, or without."""
         task = self.task.named(method)
         if augmented:
             return task
@@ -72,26 +73,33 @@ class Prepared:
 
 
 def _sample(rows: CalibrationSet, rng: np.random.Generator) -> tuple[CalibrationSet, np.ndarray]:
-    """At most `_SAMPLE_ROWS` rows, whose groups are the independent units; and the factors on their weights."""
+    """At most `_SAMPLE_ROWS` rows, and the factors on their weights from `sample_rows`.
+
+    The groups of the result are its independent units.
+    """
     units = independent_units(rows.clean)
     weights = rows.clean.weights
     factors = np.ones(len(rows.clean), np.float32)
     if len(units) > _SAMPLE_ROWS:
         chosen, factors = sample_rows(rows.clean.labels, rows.clean.num_classes, _SAMPLE_ROWS, rng)
-        chosen, factors = np.sort(chosen), factors[np.argsort(chosen)]
+        in_file_order = np.argsort(chosen)
+        chosen = chosen[in_file_order]
+        factors = factors[in_file_order]
         rows = rows.take(chosen)
         units = dense_codes(units[chosen])
         weights = rows.clean.row_weights * factors
-    return dataclasses.replace(rows, clean=dataclasses.replace(rows.clean, groups=units, weights=weights)), factors
+    clean = dataclasses.replace(rows.clean, groups=units, weights=weights)
+    return dataclasses.replace(rows, clean=clean), factors
 
 
 def _count_distinct(sample: ClassifierOutputs) -> int:
-    """Rows are distinct if they differ, or if they are equal only by chance."""
+    """The number of distinct rows. Rows that are equal only by chance count as distinct too."""
     assert sample.groups is not None
     return int(max(input_codes(sample).max(), sample.groups.max())) + 1
 
 
 def prepare(rows: CalibrationSet, seed: int, store_features: bool = False) -> Prepared:
+    """Clean up checked rows, warn of what looks odd, and fit the temperature and projection that methods share."""
     refuse_if_forked()
     seed = check_whole_number(seed, "seed", 0, MAX_SEED)
 
@@ -102,7 +110,9 @@ def prepare(rows: CalibrationSet, seed: int, store_features: bool = False) -> Pr
     if filler is not None:
         rows = mask_filler(rows, filler)
         gaps = label_gaps(rows.clean)
-    impossible_labels = sum(int(np.isinf(one).sum()) for one in (gaps, *map(label_gaps, rows.copies)))
+    impossible_labels = int(np.isinf(gaps).sum())  # Those that the classifier gave a probability of 0.
+    for copy in rows.copies:
+        impossible_labels += int(np.isinf(label_gaps(copy)).sum())
     preprocessing, rows = preprocess(rows, impossible_labels > 0)
 
     unmasked, sampling_factors = _sample(rows, np.random.default_rng([seed, _SAMPLE_STREAM]))

@@ -21,19 +21,25 @@ class Preprocessing:
     filler: Float[AnyArray, ""] | None = None  # A logit such as -9999 that stands for -inf.
 
     def __call__(self, logits: Logits, features: Any) -> tuple[Logits, Any]:
-        logits = logits if self.filler is None else without_filler(self.filler, logits)
-        return (
-            logits if self.floor is None else self.floor(logits),
-            features if self.encoding is None or features is None else self.encoding(features),
-        )
+        if self.filler is not None:
+            logits = without_filler(self.filler, logits)
+        if self.floor is not None:
+            logits = self.floor(logits)
+        if self.encoding is not None and features is not None:
+            features = self.encoding(features)
+        return logits, features
 
 
 def preprocess(rows: CalibrationSet, has_impossible_labels: bool) -> tuple[Preprocessing, CalibrationSet]:
     """Learn the preprocessing, and apply it. Zeros get a floor, and so does -inf if some label has that logit."""
     schema = rows.schema
     features = rows.clean.features
-    floor = fit_floor(rows.clean, has_impossible_labels) if has_impossible_labels or schema.from_probabilities else None
-    encoding = None if schema.feature_names is None or features is None else fit_encoding(features, schema)
+    floor = None
+    if has_impossible_labels or schema.from_probabilities:
+        floor = fit_floor(rows.clean, has_impossible_labels)
+    encoding = None
+    if schema.feature_names is not None and features is not None:
+        encoding = fit_encoding(features, schema)
 
     def apply(outputs: ClassifierOutputs) -> ClassifierOutputs:
         if floor is not None:

@@ -24,7 +24,7 @@ def _evenly_spaced(outputs: ClassifierOutputs, rows: int) -> ClassifierOutputs:
 
 
 def refuse_huge_scores(outputs: ClassifierOutputs, gaps: np.ndarray) -> None:
-    """A gap of 1e8 between logits means a mask, so scores of that size cannot be told from masks."""
+    """Refuse logits that are too far apart to be told from masks, since a gap of 1e8 is read as a masked class."""
     margins = top_two_margins(outputs.logits)
     is_huge = np.isfinite(margins) & (margins > MASKED_GAP)
     is_nearly = (margins > MASKED_GAP / 10) & (margins <= MASKED_GAP)
@@ -38,7 +38,10 @@ def refuse_huge_scores(outputs: ClassifierOutputs, gaps: np.ndarray) -> None:
 
 
 def _mean_auroc(sample: ClassifierOutputs) -> tuple[float, float]:
-    """Of each class against the rest, weighted by precision; and its standard error if the labels were shuffled."""
+    """The mean AUROC of each class against the rest, and its standard error if the labels were shuffled.
+
+    Each class is weighted by the inverse of its AUROC's variance, as in Mann and Whitney's test.
+    """
     from scipy.stats import rankdata
 
     _, scores, outcomes = class_outcomes(np.asarray(log_softmax(centre(sample.logits))), sample.known_labels)
@@ -48,10 +51,12 @@ def _mean_auroc(sample: ClassifierOutputs) -> tuple[float, float]:
         is_known = outcomes[:, column] >= 0
         ranks = rankdata(scores[is_known, column])
         is_class = outcomes[is_known, column] > 0
-        if pairs := float(is_class.sum()) * float((~is_class).sum()):  # Mann and Whitney's test.
-            own = 12 * pairs / (len(ranks) + 1)
-            total += own * (ranks[is_class].mean() - (is_class.sum() + 1) / 2) / (~is_class).sum()
-            precision += own
+        pairs = float(is_class.sum()) * float((~is_class).sum())
+        if pairs:
+            class_precision = 12 * pairs / (len(ranks) + 1)
+            negatives_below = ranks[is_class].mean() - (is_class.sum() + 1) / 2  # For the average row of the class.
+            total += class_precision * negatives_below / (~is_class).sum()
+            precision += class_precision
     return total / precision, precision**-0.5
 
 
@@ -71,7 +76,7 @@ def _is_like_chance(outputs: ClassifierOutputs) -> bool:
 
 
 def outlier_notes(outputs: ClassifierOutputs, gaps: np.ndarray) -> list[str]:
-    """`gaps` are how far each label's logit is below its row's largest."""
+    """A note if a few rows are so wrong that they decide the fit. `gaps` are from `label_gaps`."""
     worst = gaps.max(where=np.isfinite(gaps), initial=0)
     margins = top_two_margins(_evenly_spaced(outputs, 2048).logits)
     if worst < _OUTLYING_GAP * max(1, np.quantile(margins.clip(max=MASKED_GAP), 0.9)):
@@ -83,12 +88,15 @@ def outlier_notes(outputs: ClassifierOutputs, gaps: np.ndarray) -> list[str]:
 
 
 def label_notes(rows: CalibrationSet, impossible: int, has_mistakes: bool, filler: np.ndarray | None) -> list[str]:
-    """`impossible` counts the labels whose logit is -inf."""
+    """Notes on how the labels and the logits agree. `impossible` counts the labels whose logit is -inf."""
     notes = []
     if filler is not None:
-        notes.append(f"Some logits are exactly {filler:g}, which is taken as a filler and read as -inf.")
+        notes.append(f"Some logits are exactly {filler:g}, which is taken as a filler for -inf: a class ruled out.")
     if impossible and not rows.schema.from_probabilities:
-        notes.append(f"{impossible:,} labels have a logit of -inf, so -inf is given a floor and masks no class.")
+        notes.append(
+            f"{impossible:,} labels have a logit of -inf, so the classifier ruled out their true class. -inf is "
+            "therefore given a floor: such classes get a small probability, and not 0."
+        )
     if notes:
         notes = [" ".join([*notes, "If only the top few log-probabilities are known, from_top_logprobs does better."])]
     if not has_mistakes:
@@ -114,5 +122,8 @@ def independence_notes(sample: ClassifierOutputs) -> list[str]:
             "independent, as if new rows will have them as often; if they are stray copies, remove them."
         )
     if size < min(_FEW_EFFECTIVE_ROWS, len(sample) / 2):
-        notes.append(f"Given their groups, copies and weights, the rows are worth only {size:.0f} independent ones.")
+        notes.append(
+            f"Given their groups, copies and weights, the rows are worth only {size:.0f} independent ones, so the fit "
+            "is uncertain. Add rows from more groups if you can."
+        )
     return notes

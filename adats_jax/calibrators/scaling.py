@@ -14,7 +14,7 @@ __all__ = ["Features", "Logits", "OneTemperature", "Scaler", "Scaling", "weights
 
 
 class Scaling(NamedTuple):
-    """Calibrated logits are `logits / temperature + correction`.
+    """What a `Scaler` gives for some rows. Calibrated logits are `logits / temperature + correction`.
 
     Attributes:
         temperature: one positive number for each row.
@@ -30,7 +30,9 @@ class Scaling(NamedTuple):
 
 
 class Scaler:
-    """A fitted model. A subclass is a `weights_record`, and names its `kind`, which saved files hold.
+    """The base class of fitted models, which map rows to a `Scaling`.
+
+    A subclass is a `weights_record`, and gives a unique `kind`. A saved file finds its class by that name.
 
     Examples:
         >>> OneTemperature(jnp.float32(2))(jnp.zeros((3, 4)), None).temperature.tolist()
@@ -74,6 +76,16 @@ class Scaler:
 
 @weights_record
 class OneTemperature(Scaler, kind="one-temperature"):
+    """The scaler of plain temperature scaling, which gives every row the same temperature.
+
+    Attributes:
+        temperature: a positive scalar; in a multi-label task, one for each label.
+
+    Examples:
+        >>> OneTemperature(jnp.float32(2))(jnp.zeros((3, 4)), None).temperature.tolist()
+        [2.0, 2.0, 2.0]
+    """
+
     temperature: Float[AnyArray, "*labels"]
 
     def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
@@ -108,21 +120,28 @@ class LogitMap(Scaler, kind="logit-map"):
         return False
 
     def without_function(self) -> "LogitMap":
+        """A copy that can be passed to `jit`, since it holds no Python function."""
         return self
 
     def mapped(self, logits: Logits, features: Features | None) -> Logits:
-        """These `logits` are not centred."""
+        """The calibrated logits. Unlike those that a `Scaler` is called with, the given `logits` are not centred."""
         raise NotImplementedError
 
 
 def scaling_of(
     scaler: Scaler, logits: Logits, features: Features | None, keys: jax.Array | None, mapped: Logits | None = None
 ) -> tuple[Logits, PerRow, Logits | None]:
-    """The arguments of `scale`, for either kind of model. `mapped` is given if the host has worked it out."""
+    """The logits, temperature and correction to pass to `scale`, for any scaler.
+
+    `mapped` is the result of a `LogitMap`, if that was already worked out on the host.
+    """
     centred = centre(logits)
     features = features if scaler.uses_features else None
     if not isinstance(scaler, LogitMap):
         return centred, *scaler(centred, features, keys)  # type: ignore[arg-type]
-    mapped = centre(jnp.where(centred == MASKED, MASKED, scaler.mapped(logits, features) if mapped is None else mapped))
+    if mapped is None:
+        mapped = scaler.mapped(logits, features)
+    mapped = centre(jnp.where(centred == MASKED, MASKED, mapped))
     temperature = jnp.broadcast_to(scaler.temperature, logits.shape[:-1])
-    return mapped * scaler.temperature, temperature, None if scaler.keeps_class else jnp.zeros_like(mapped)
+    correction = None if scaler.keeps_class else jnp.zeros_like(mapped)
+    return mapped * scaler.temperature, temperature, correction  # `scale` divides by the temperature again.

@@ -26,7 +26,10 @@ _Part = TypeVar("_Part")
 
 @weights_record
 class State:
-    """Only the schema and the method's name are static, so a refit of the same shapes needs no compiling."""
+    """A calibrator's parts.
+
+    Only the schema and the method's name are static under `jit`, so a refit of the same shapes needs no compiling.
+    """
 
     scaler: Scaler
     summary: SummaryLeaves
@@ -46,20 +49,22 @@ class State:
 
     @property
     def model(self) -> Model:
+        """The parts that prediction reads, before any threshold is looked up."""
         scaler = self.scaler
         adjustment = self.adjustment
-        if adjustment is not None and (fallback := adjustment.temperature_without_features) is not None:
-            scaler = (OneTemperature if adjustment.changes_class is None else FreeTemperature)(fallback)
-        return Model(
-            scaler, self.preprocessing, self.adjustment, None if self.tracked is None else self.tracked.mixture
-        )
+        if adjustment is not None and adjustment.temperature_without_features is not None:
+            fallback = OneTemperature if adjustment.changes_class is None else FreeTemperature
+            scaler = fallback(adjustment.temperature_without_features)
+        mixture = None if self.tracked is None else self.tracked.mixture
+        return Model(scaler, self.preprocessing, adjustment, mixture)
 
     def on_device(self) -> "State":
-        """The summary stays on the host, where it is read, and so keeps its double precision."""
+        """The state with its arrays on the default device, but for the summary, which needs the host's float64."""
         refuse_if_forked()
         return dataclasses.replace(jax.device_put(self), summary=self.summary)
 
     def _required(self, part: _Part | None, action: str) -> _Part:
+        """The `part`, or an error that says why this calibrator cannot do the `action` without it."""
         if part is None and self.schema.multilabel and self.schema.num_classes > MAX_FLAGGED_CLASSES:
             raise InputError(f"{action} takes up to {MAX_FLAGGED_CLASSES:,} labels")
         if part is None:
@@ -81,7 +86,7 @@ class State:
         return self._required(self.reference or self.label_reference, action)
 
     def require_reference(self, action: str) -> tuple[Reference, Thresholds]:
-        """For what only a single-label task has."""
+        """The reference and the thresholds, for an `action` that only a single-label task allows."""
         if self.schema.multilabel:
             raise InputError(f"{action} needs one label a row, and this calibrator is multi-label")
         return self._required(self.reference, action), self.require_thresholds(action)

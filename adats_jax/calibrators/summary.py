@@ -61,8 +61,8 @@ class Summary:
         if self.gain is not None and self.gain_interval is not None:
             low, high = self.gain_interval
             lines.append(
-                f"It saves {self.gain:.2%} of one temperature's log loss (95% interval {low:.2%} to {high:.2%}). "
-                "Each stretch of the rows was scored by a fit on the others."
+                f"It saves {self.gain:.2%} of one temperature's log loss (95% interval {low:.2%} to {high:.2%}), "
+                "measured by cross-validation."
             )
         if self.elbo:
             lines.append(f"Last epoch: ELBO {self.elbo[-1]:.4g}, cross-entropy {self.cross_entropy[-1]:.4g}.")
@@ -70,7 +70,10 @@ class Summary:
             lines.append(f"It changed {self.changed:,} of {self.rows:,} predictions ({self.changed / self.rows:.1%}).")
         else:
             lines.append("It changed no predictions.")
-        return "\n".join([*lines, *self.notes, *filter(None, [self.adaptation])])
+        lines += self.notes
+        if self.adaptation:
+            lines.append(self.adaptation)
+        return "\n".join(lines)
 
 
 @weights_record
@@ -91,20 +94,22 @@ class SummaryLeaves:
     @classmethod
     def of(cls, summary: Summary) -> "SummaryLeaves":
         text = "".join(f"{line}\0" for line in (summary.adaptation, *summary.notes)).encode()
+        low, high = summary.gain_interval or (0, 0)
         return cls(
-            np.array([summary.rows, summary.changed, summary.gain is not None], np.int64),
-            np.array(summary.temperature, np.float64),
-            np.array([summary.gain or 0, *(summary.gain_interval or (0, 0))], np.float64),
-            np.array(summary.elbo, np.float64),
-            np.array(summary.cross_entropy, np.float64),
-            np.frombuffer(text.ljust(_TEXT_BYTES, b"\0"), np.uint8),
-            summary.method,
+            counts=np.array([summary.rows, summary.changed, summary.gain is not None], np.int64),
+            temperature=np.array(summary.temperature, np.float64),
+            gain=np.array([summary.gain or 0, low, high], np.float64),
+            elbo=np.array(summary.elbo, np.float64),
+            cross_entropy=np.array(summary.cross_entropy, np.float64),
+            text=np.frombuffer(text.ljust(_TEXT_BYTES, b"\0"), np.uint8),
+            method=summary.method,
         )
 
     def read(self) -> Summary:
         rows, changed, has_gain = np.asarray(self.counts, int).tolist()
         gain, low, high = self.gain.tolist()
-        adaptation, *notes = np.asarray(self.text, np.uint8).tobytes().decode().rstrip("\0").split("\0")
+        text = np.asarray(self.text, np.uint8).tobytes().decode()
+        adaptation, *notes = text.rstrip("\0").split("\0")
         return Summary(
             method=self.method,
             rows=rows,

@@ -15,6 +15,8 @@ from adats_jax.runtime.records import float64
 
 
 class Fitted(NamedTuple):
+    """A method's result: its model, its account of the fit, and its out-of-fold results if it has any."""
+
     scaler: Scaler
     summary: Summary
     held_out: OutOfFold | None = None
@@ -22,7 +24,7 @@ class Fitted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """One fit. `summary` already holds the best single temperature; a method adds its own findings."""
+    """The input of one fit. `summary` already holds the best single temperature; a method adds its own findings."""
 
     rows: CalibrationSet
     seed: int
@@ -33,27 +35,33 @@ class Task:
     baseline: OutOfFold  # The results of `temperature` on the sample's clean rows.
     projection: Projection | None
     projected: Projected | None  # Of the sample's clean rows.
-    rows_in_a_mean: int  # The least that anything stored may rest on. It is 1 if single rows may be stored.
+    rows_in_a_mean: int  # For privacy, any stored mean covers at least this many rows. It is 1 with `store_features`.
     cache: dict[Any, Any] = dataclasses.field(default_factory=dict)  # Shared by the methods that `compare` fits.
 
     def fitted(self, scaler: Scaler, *notes: str, held_out: OutOfFold | None = None, **findings: Any) -> Fitted:
-        """Without `held_out` results of its own, a method's sets and thresholds rest on one temperature."""
+        """Wrap a scaler as this task's result. The `notes` and `findings` go into its summary.
+
+        Sets and thresholds come from the `held_out` results, or from one temperature if a method ends up with none.
+        """
         summary = dataclasses.replace(self.summary, notes=self.summary.notes + notes, **findings)
         return Fitted(scaler, summary, held_out)
 
     def one_temperature(self) -> Fitted:
-        """For rows with nothing to learn from. A method that may change the class keeps that freedom, for `adapt`."""
-        is_free = self.summary.method in METHODS and METHODS[self.summary.method].may_change_class
+        """The result for rows with nothing to learn from: just the task's temperature."""
+        method = METHODS.get(self.summary.method)
         task = self.named(ADATS_METHOD) if self.summary.method == DEFAULT_METHOD else self
-        return task.fitted((FreeTemperature if is_free else OneTemperature)(self.temperature))
+        if method is not None and method.may_change_class:  # So that `adapt` may still change it.
+            return task.fitted(FreeTemperature(self.temperature))
+        return task.fitted(OneTemperature(self.temperature))
 
     def changed_rows(self, results: OutOfFold) -> int:
         """How many of all the calibration rows would get another class."""
         is_changed = (results.predicted != self.baseline.predicted[results.rows]).reshape(len(results.rows), -1)
-        factors = self.sampling_factors[results.rows] * (
-            1 if results.sampling_factors is None else results.sampling_factors
-        )
-        return round(np.average(is_changed.any(axis=1), weights=float64(factors)) * len(self.rows.clean))
+        factors = self.sampling_factors[results.rows]
+        if results.sampling_factors is not None:
+            factors = factors * results.sampling_factors
+        share = np.average(is_changed.any(axis=1), weights=float64(factors))
+        return round(share * len(self.rows.clean))
 
     def named(self, method: str) -> "Task":
         return dataclasses.replace(self, summary=dataclasses.replace(self.summary, method=method))

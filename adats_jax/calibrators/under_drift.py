@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -29,14 +29,20 @@ from adats_jax.numerics.tally import errors_by_chance
 from adats_jax.runtime.records import float32
 
 _WHAT_MOVED = {"none": "no drift in their logits", "classes": "other class shares", "inputs": "moved inputs"}
-_STALE_LOSS = 0.05  # Of expected NLL. Two adaptations to like batches of 1,000 rows differ by less.
+# An adaptation is stale if a new one would lower the expected NLL by about this share. Two adaptations to similar
+# batches of 1,000 rows differ by less.
+_STALE_LOSS = 0.05
 _LEAST_CHANGE = 1e-3  # The share of probability that adapting must move, to be worth advising.
 
 
 def batch_sampler(state: State, action: str) -> BatchSampler:
-    """`adapt` ignores features that the method does not use, so that they cannot move its probabilities."""
-    (state.require_any_reference if action == "monitor" else state.require_reference)(action)
-    return BatchSampler(state.schema.num_classes, with_features=action == "monitor" or state.scaler.uses_features)
+    """What collects the rows for an `action` that is `monitor` or `adapt`."""
+    if action == "monitor":
+        state.require_any_reference(action)
+        return BatchSampler(state.schema.num_classes, with_features=True)
+    state.require_reference(action)
+    # `adapt` ignores features that the method does not use, so that they cannot move its probabilities.
+    return BatchSampler(state.schema.num_classes, with_features=state.scaler.uses_features)
 
 
 def _preprocessed(state: State, batch: Batch) -> Batch:
@@ -46,13 +52,13 @@ def _preprocessed(state: State, batch: Batch) -> Batch:
         logits, features = preprocessing(rows.logits, rows.features)
         return dataclasses.replace(rows, logits=logits, features=features)
 
-    return batch._replace(
-        sample=apply(batch.sample), labelled=None if batch.labelled is None else apply(batch.labelled)
-    )
+    sample = apply(batch.sample)
+    labelled = None if batch.labelled is None else apply(batch.labelled)
+    return batch._replace(sample=sample, labelled=labelled)
 
 
 def detect(state: State, batch: Batch, shares: Any) -> tuple[Reference, Batch, Detection]:
-    """Also gives the reference on the host, and the preprocessed batch."""
+    """Test a batch for drift. Returns the reference in NumPy, the preprocessed batch, and what the tests found."""
     reference = jax.device_get(state.require_reference("monitoring")[0])
     batch = _preprocessed(state, batch)
     known = check_class_shares(shares, np.asarray(reference.class_shares, np.float64), state.schema.class_names)
@@ -64,7 +70,7 @@ def _probabilities(state: State, rows: ClassifierOutputs) -> np.ndarray:
 
 
 def _adjustment(state: State, reference: Reference, batch: Batch, found: Detection) -> Adjustment | None:
-    """Always from the original fit. The rows of `batch` are preprocessed."""
+    """The correction for this drift, on top of the original fit; None if none is due. `batch` is preprocessed."""
     scaler = OneTemperature(reference.temperature) if found.features_broken else state.scaler
     predict = functools.partial(_probabilities, State(scaler, state.summary, state.schema))
     adjustment = fit_adjustment(reference, batch, found, predict, state.scaler.keeps_class)
@@ -73,8 +79,8 @@ def _adjustment(state: State, reference: Reference, batch: Batch, found: Detecti
     return dataclasses.replace(adjustment, changes_class=float32(1))
 
 
-def _with_its_freedom(state: State) -> State:
-    """A method that may change the class may do so in adapting, even if its fit was one temperature."""
+def _free_to_change_class(state: State) -> State:
+    """If the method may change the predicted class, let `adapt` do so, even if the fit was one temperature."""
     method = METHODS.get(state.summary.method)
     if method is not None and method.may_change_class and type(state.scaler) is OneTemperature:
         return dataclasses.replace(state, scaler=FreeTemperature(state.scaler.temperature))
@@ -82,7 +88,7 @@ def _with_its_freedom(state: State) -> State:
 
 
 def _unreached_shares(adapted: State, batch: Batch, found: Detection) -> str:
-    """A sentence if it was told the shares, but cannot reach them without changing a class."""
+    """A warning if the given class shares cannot be reached without changing a predicted class; otherwise ""."""
     if not (found.shares_are_known and adapted.model.keeps_class):
         return ""
     probabilities = _probabilities(dataclasses.replace(adapted, preprocessing=Preprocessing()), batch.sample)
@@ -90,38 +96,55 @@ def _unreached_shares(adapted: State, batch: Batch, found: Detection) -> str:
     shares = found.class_shares
     errors = np.sqrt(np.maximum(means, shares) / found.weights.sum())
     is_off = np.abs(means - shares) > errors_by_chance(FALSE_ALARMS, len(means)) * errors
-    if (sizes := gap_sizes(shares, means) * is_off).max() <= 1:
+    sizes = gap_sizes(shares, means) * is_off
+    if sizes.max() <= 1:
         return ""
     label = int(np.argmax(np.where(sizes > 1, means / shares, 0)))
     return (
-        f" It keeps the predicted class, so {class_phrase(label, adapted.schema.class_names)} still gets a "
+        f"It keeps the predicted class, so {class_phrase(label, adapted.schema.class_names)} still gets a "
         f"mean probability of {means[label]:.3g}, and not {shares[label]:.3g}; {FUSED_METHOD} can reach that."
     )
 
 
 def _as_adapt_sees(state: State, reference: Reference, batch: Batch, found: Detection) -> Detection:
-    """It ignores features that the method does not use."""
+    """The drift as `adapt` would find it. Unlike `monitor`, it ignores features that the method does not use."""
     if batch.sample.features is None or state.scaler.uses_features:
         return found
     unseen = dataclasses.replace(batch.sample, features=None)
     return detect_drift(reference, unseen, found.class_shares if found.shares_are_known else None)
 
 
-def _beside_adapting(state: State, reference: Reference, batch: Batch, found: Detection) -> tuple[bool, bool]:
-    """Whether `adapt` on these rows would rightly change the probabilities; and whether by much of the NLL."""
+class _EffectOfAdapting(NamedTuple):
+    is_advisable: bool  # It would change the probabilities, and for the right reason.
+    is_large: bool  # It would lower the expected NLL by much.
+
+
+def _effect_of_adapting(state: State, reference: Reference, batch: Batch, found: Detection) -> _EffectOfAdapting:
+    """Compare the calibrator's probabilities with those that it would give after `adapt` on these rows."""
     as_adapt_sees = _as_adapt_sees(state, reference, batch, found)
     fresh = dataclasses.replace(state, adjustment=_adjustment(state, reference, batch, as_adapt_sees))
-    served, due = (_probabilities(one, batch.sample) for one in (state, fresh))
+    served = _probabilities(state, batch.sample)
+    adapted = _probabilities(fresh, batch.sample)
     weights = batch.sample.row_weights
-    change = np.average(np.abs(served - due).sum(axis=1) / 2, weights=weights)
-    served_nll, due_nll = (-weights @ (due * np.log(one + 1e-12)).sum(axis=1) for one in (served, due))
+
+    def expected_nll(probabilities: np.ndarray) -> float:
+        """If the adapted probabilities are the true ones."""
+        return -weights @ (adapted * np.log(probabilities + 1e-12)).sum(axis=1)
+
+    total_variation = np.average(np.abs(served - adapted).sum(axis=1) / 2, weights=weights)
     # Without the features, `adapt` may take moved inputs for other shares.
     is_misled = as_adapt_sees.kind != found.kind and batch.labelled is None
-    return bool(change > _LEAST_CHANGE) and not is_misled, bool(served_nll > (1 + _STALE_LOSS) * due_nll)
+    return _EffectOfAdapting(
+        is_advisable=bool(total_variation > _LEAST_CHANGE) and not is_misled,
+        is_large=bool(expected_nll(served) > (1 + _STALE_LOSS) * expected_nll(adapted)),
+    )
 
 
 def _judge(state: State, reference: Reference, batch: Batch, found: Detection) -> Judgement:
-    """The rows of `batch` are preprocessed. If they lack features that it needs, one temperature stands in for it."""
+    """Whether this calibrator still suits the rows: whether their labels contradict it, and `adapt` would help.
+
+    `batch` is preprocessed. If it lacks features that the calibrator needs, one temperature is judged in its place.
+    """
     given = dataclasses.replace(state, preprocessing=Preprocessing())
     adjustment = state.adjustment
     if batch.sample.features is None and (state.scaler.uses_features or state.model.uses_features):
@@ -132,16 +155,18 @@ def _judge(state: State, reference: Reference, batch: Batch, found: Detection) -
         return Judgement("tracked", is_contradicted)
     if adjustment is None:
         has_moved = found.kind != "none" or found.features_broken
-        return Judgement("original", is_contradicted, has_moved and _beside_adapting(given, reference, batch, found)[0])
-    would_adapt, is_far_off = _beside_adapting(given, reference, batch, found)
+        would_adapt = has_moved and _effect_of_adapting(given, reference, batch, found).is_advisable
+        return Judgement("original", is_contradicted, would_adapt)
+    effect = _effect_of_adapting(given, reference, batch, found)
     # If it was adapted to such rows with labels, those showed more than these rows can.
     knew_more = labelled is None and adjustment.labelled_kind == KINDS.index(found.kind)
     adapted_to: Kind = "inputs" if adjustment.bias is None else "classes"
-    return Judgement("stale" if is_far_off and not knew_more else "adapted", is_contradicted, would_adapt, adapted_to)
+    is_stale = effect.is_large and not knew_more
+    return Judgement("stale" if is_stale else "adapted", is_contradicted, effect.is_advisable, adapted_to)
 
 
 def _monitor_labels(state: State, batch: Batch) -> Drift:
-    """For a multi-label task, which cannot be adapted or tracked."""
+    """`monitor` for a multi-label task, whose calibrator cannot be adapted or tracked."""
     reference = jax.device_get(state.label_reference)
     batch = _preprocessed(state, batch)
     rows = batch.labelled
@@ -166,23 +191,32 @@ def monitor(state: State, batch: Batch, class_shares: Any) -> Drift:
     return describe_drift(reference, found, estimate_accuracy(reference, found), batch, judged)
 
 
+def _describe_adaptation(batch: Batch, found: Detection, adjustment: Adjustment) -> str:
+    labels = "no" if batch.labelled is None else f"{len(batch.labelled):,}"
+    sentences = [f"Adapted to {batch.rows:,} rows with {_WHAT_MOVED[found.kind]}, using {labels} labels."]
+    if adjustment.changes_nothing:
+        sentences.append("They give no ground for a change, so its probabilities stay as they were.")
+    if found.shares_are_known:
+        sentences.append("The class shares were given.")
+    if found.features_broken:
+        sentences.append("Their features look broken, so it no longer reads features.")
+    return " ".join(sentences)
+
+
 def adapt(state: State, batch: Batch, class_shares: Any) -> State:
-    """Always from the original fit, whatever `adapt` or a tracker added to `state`."""
+    """The state adapted to a batch. It starts from the original fit, whatever `adapt` or a tracker had added."""
     if state.tracked is not None:
         warn("adapt starts from the original fit, so the result has nothing of what the tracker learnt")
-    state = _with_its_freedom(state)
+    state = _free_to_change_class(state)
     reference, batch, found = detect(state, batch, class_shares)
     adjustment = _adjustment(state, reference, batch, found)
-    account = ""
     adapted = dataclasses.replace(state, adjustment=adjustment, tracked=None)
+
+    account = ""
     if adjustment is not None:
-        labels = "no" if batch.labelled is None else f"{len(batch.labelled):,}"
-        account = f"Adapted to {batch.rows:,} rows with {_WHAT_MOVED[found.kind]}, using {labels} labels."
-        account += " They give no ground for a change, so its probabilities stay." * adjustment.changes_nothing
-        account += " The class shares were given." * found.shares_are_known
-        account += " Their features were broken, so it no longer reads features." * found.features_broken
+        account = _describe_adaptation(batch, found, adjustment)
         if shortfall := _unreached_shares(adapted, batch, found):
-            warn(shortfall.strip())
-            account += shortfall
+            warn(shortfall)
+            account += f" {shortfall}"
     summary = SummaryLeaves.of(dataclasses.replace(state.summary.read(), adaptation=account))
     return dataclasses.replace(adapted, summary=summary)

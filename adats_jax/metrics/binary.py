@@ -23,7 +23,7 @@ from adats_jax.metrics.sums import (
 
 _MAX_STEPS = 60  # Halved steps count too. Rows that overlap need about ten.
 _TOLERANCE = 1e-4  # On a step, for a variable of unit variance. The error that it leaves is about its square.
-_ROUNDING = 1e-5  # Of the loss in float32, relatively.
+_ROUNDING = 1e-5  # The relative error that float32 may leave in the loss.
 BinaryProbabilities = Float[Array, "rows 2"] | PerRow
 
 
@@ -35,16 +35,16 @@ class _Search(NamedTuple):
 
 
 def _overlap(values: PerRow, outcomes: Flags, weights: Weights) -> Array:
-    """Whether no threshold parts the two outcomes. If one does, the likeliest slope is infinite."""
-    ranges = [
-        (values.min(where=kind, initial=jnp.inf), values.max(where=kind, initial=-jnp.inf))
-        for kind in (outcomes & (weights > 0), ~outcomes & (weights > 0))
-    ]
-    return (ranges[0][0] < ranges[1][1]) & (ranges[1][0] < ranges[0][1])
+    """Whether the values of the two outcomes overlap. If a threshold separates them, the best slope is infinite."""
+    is_yes = outcomes & (weights > 0)
+    is_no = ~outcomes & (weights > 0)
+    yes_reaches_below = values.min(where=is_yes, initial=jnp.inf) < values.max(where=is_no, initial=-jnp.inf)
+    no_reaches_below = values.min(where=is_no, initial=jnp.inf) < values.max(where=is_yes, initial=-jnp.inf)
+    return yes_reaches_below & no_reaches_below
 
 
 def logistic_slope(values: PerRow, outcomes: Flags, weights: Weights) -> Scalar:
-    """The b for which sigmoid(a + b * values) is likeliest; NaN if there is none."""
+    """The maximum-likelihood slope b of sigmoid(a + b * values), by Newton's method; NaN if there is none."""
     centred = values - weighted_mean(values, weights)
     spread = jnp.sqrt(weighted_mean(centred**2, weights))
     exists = _overlap(values, outcomes, weights)
@@ -70,15 +70,17 @@ def logistic_slope(values: PerRow, outcomes: Flags, weights: Weights) -> Scalar:
         return jax.tree.map(lambda better, worse: jnp.where(is_better, better, worse), forward, halved)
 
     def goes_on(search: _Search) -> Array:
-        return exists & (search.steps < _MAX_STEPS) & ((search.steps == 0) | (jnp.abs(search.step).max() > _TOLERANCE))
+        is_moving = (search.steps == 0) | (jnp.abs(search.step).max() > _TOLERANCE)
+        return exists & (search.steps < _MAX_STEPS) & is_moving
 
     start = jnp.stack([jnp.log(rate / (1 - rate)), 0 * rate]).astype(standard.dtype)
-    found = jax.lax.while_loop(goes_on, advance, _Search(start, 0 * start, start[1] + jnp.inf, jnp.array(0)))
+    first = _Search(parameters=start, step=0 * start, loss=start[1] + jnp.inf, steps=jnp.array(0))
+    found = jax.lax.while_loop(goes_on, advance, first)
     return jnp.where(exists, (found.parameters - found.step)[1] / spread, jnp.nan)
 
 
 class PositiveRows(NamedTuple):
-    """Each score is NaN if the rows leave it undefined."""
+    """The rows of a binary task, as its scores read them. A score is NaN if the rows leave it undefined."""
 
     probability: PerRow
     log_odds: PerRow  # Unlike the probability, they keep rows near 1 apart.
@@ -119,7 +121,7 @@ class PositiveRows(NamedTuple):
 def observed_to_expected(
     probabilities: BinaryProbabilities, labels: Labels, mask: Flags | None = None, *, weights: Weights | None = None
 ) -> Scalar:
-    """The rate of class 1 over its mean probability.
+    """The observed rate of class 1, divided by its mean predicted probability.
 
     Args:
         probabilities: `(rows, 2)`, or `(rows,)` for class 1.
@@ -141,7 +143,9 @@ def observed_to_expected(
 def calibration_slope(
     probabilities: BinaryProbabilities, labels: Labels, mask: Flags | None = None, *, weights: Weights | None = None
 ) -> Scalar:
-    """The b of the logistic regression sigmoid(a + b log(p / (1 - p))) of the label. Rows at 0 or 1 are left out.
+    """The slope b of a logistic regression of the label on the predicted log-odds: sigmoid(a + b log(p / (1 - p))).
+
+    Rows with a probability of exactly 0 or 1 are left out.
 
     Args:
         probabilities: `(rows, 2)`, or `(rows,)` for class 1.
@@ -172,7 +176,9 @@ def positive_ece(
     *,
     weights: Weights | None = None,
 ) -> Scalar:
-    """sum_b (rows_b / rows) |probability_b - rate_b| of class 1, over bins b of equal count. Ties share a bin.
+    """The calibration error of class 1's probability: sum_b (rows_b / rows) |probability_b - rate_b|.
+
+    The bins b hold equal numbers of rows, except that tied rows share a bin.
 
     Args:
         probabilities: `(rows, 2)`, or `(rows,)` for class 1.

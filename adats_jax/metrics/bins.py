@@ -48,6 +48,7 @@ class ReliabilityBins(NamedTuple):
 
 
 def equal_width_index(confidence: PerRow, bins: int) -> Labels:
+    """Each row's bin, of `bins` that divide 0 to 1 evenly."""
     # Edges are rounded as the confidences are, so a confidence of 0.6 is on the edge 9/15 and not above it.
     confidence = confidence.astype(jnp.float32)
     edges = jnp.asarray(np.arange(bins + 1) / bins, jnp.float32)
@@ -56,6 +57,7 @@ def equal_width_index(confidence: PerRow, bins: int) -> Labels:
 
 
 def equal_count_index(confidence: PerRow, weights: Weights, bins: int) -> Labels:
+    """Each row's bin, of `bins` that hold equal shares of the weight. Tied rows share a bin."""
     ordered, ordered_weights = jax.lax.sort((jnp.where(weights > 0, confidence, jnp.inf), weights), num_keys=1)
     reached = jnp.cumsum(ordered_weights)
     steps = jnp.arange(1, bins + 1)
@@ -64,15 +66,19 @@ def equal_count_index(confidence: PerRow, weights: Weights, bins: int) -> Labels
         wanted = steps * whole - (-steps * rest) // bins  # ceil(step * rows / bins), in a form that cannot overflow.
     else:
         wanted = reached[-1] * (steps / bins - 4 * jnp.finfo(reached.dtype).eps)  # Rounding must not add a row.
-    return jnp.searchsorted(ordered[jnp.searchsorted(reached, wanted)], confidence).clip(max=bins - 1)
+    upper_edges = ordered[jnp.searchsorted(reached, wanted)]
+    return jnp.searchsorted(upper_edges, confidence).clip(max=bins - 1)
 
 
 def fill_bins(confidence: PerRow, correct: Array, weights: Weights, index: Labels, bins: int) -> ReliabilityBins:
+    """The count, mean confidence and accuracy of each bin, given each row's bin as `index`."""
     count = bin_sums(weights, index, bins)
     # Summing offsets from a value inside the bin keeps the rounding error far below the bin's width.
     anchor = bin_maxima(jnp.nan_to_num(confidence).clip(0, 1), index, bins)
-    hits, offset = (bin_sums(weighted(one, weights), index, bins) for one in (correct, confidence - anchor[index]))
-    return ReliabilityBins(count, jnp.where(count > 0, anchor + ratio(offset, count), 0), ratio(hits, count))
+    hits = bin_sums(weighted(correct, weights), index, bins)
+    offset = bin_sums(weighted(confidence - anchor[index], weights), index, bins)
+    mean_confidence = jnp.where(count > 0, anchor + ratio(offset, count), 0)
+    return ReliabilityBins(count, mean_confidence, ratio(hits, count))
 
 
 def equal_width_bins(confidence: PerRow, correct: Array, weights: Weights, bins: int) -> ReliabilityBins:
@@ -89,6 +95,7 @@ def confidence_gaps(confidence: PerRow, filled: ReliabilityBins) -> PerRow:
 
 
 def smoothed_error(confidence: PerRow, correct: Flags, weights: Weights) -> Scalar:
+    """Smooth ECE. It smooths the errors on a grid, and bisects for the kernel width that equals the result."""
     errors = weighted(confidence - correct, weights)
     cells = ratio(bin_sums(errors, equal_width_index(confidence, _SMOOTHING_CELLS), _SMOOTHING_CELLS), weights.sum())
     spectrum = jnp.fft.rfft(jnp.concatenate([cells, cells[::-1]]))  # The mirror image reflects the kernel at 0 and 1.
@@ -119,6 +126,10 @@ def class_gap_sums(
 
 
 def mean_class_error(gap_sums: Float[Array, "classes bins"], total_weight: Array) -> Scalar:
-    """`total_weight` is one for all classes, or one for each. A class with none is left out."""
+    """Classwise ECE, from the result of `class_gap_sums`.
+
+    `total_weight` is one number for all classes, or one for each. A class with no weight is left out of the mean.
+    """
     totals = jnp.broadcast_to(total_weight, len(gap_sums))
-    return ratio(ratio(jnp.abs(gap_sums).sum(axis=1), totals).sum(), (totals > 0).sum())
+    class_errors = ratio(jnp.abs(gap_sums).sum(axis=1), totals)
+    return ratio(class_errors.sum(), (totals > 0).sum())

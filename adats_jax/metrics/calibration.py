@@ -94,7 +94,7 @@ def ada_ece(
     *,
     weights: Weights | None = None,
 ) -> Scalar:
-    """As `ece`, over bins of equal count. Rows of equal confidence share a bin.
+    """Adaptive ECE: as `ece`, over bins of equal count. Rows of equal confidence share a bin.
 
     Args:
         probabilities: `(rows, classes)`.
@@ -126,7 +126,7 @@ def max_calibration_error(
     *,
     weights: Weights | None = None,
 ) -> Scalar:
-    """max_b |confidence_b - accuracy_b|, over equal-width bins b.
+    """The largest gap in any bin: max_b |confidence_b - accuracy_b|, over equal-width bins b.
 
     Args:
         probabilities: `(rows, classes)`.
@@ -185,7 +185,7 @@ def classwise_ece(
 def smooth_ece(
     probabilities: Probabilities, labels: Labels, mask: Flags | None = None, *, weights: Weights | None = None
 ) -> Scalar:
-    """A calibration error without bins: confidence less outcome, smoothed by a Gaussian as wide as the score itself.
+    """A calibration error without bins: confidence minus outcome, smoothed by a Gaussian as wide as the error itself.
 
     Args:
         probabilities: `(rows, classes)`.
@@ -215,7 +215,7 @@ def contributions(
     *,
     weights: Weights | None = None,
 ) -> PerRow:
-    """Each row's confidence less the accuracy of its bin.
+    """Each row's contribution to the calibration error: its confidence minus the accuracy of its bin.
 
     Args:
         probabilities: `(rows, classes)`.
@@ -236,4 +236,5 @@ def contributions(
     """
     confidence, correct = top_label(probabilities, labels)
     weights = row_weights(labels, mask, weights)
-    return jnp.where(weights > 0, confidence_gaps(confidence, equal_width_bins(confidence, correct, weights, bins)), 0)
+    filled = equal_width_bins(confidence, correct, weights, bins)
+    return jnp.where(weights > 0, confidence_gaps(confidence, filled), 0)

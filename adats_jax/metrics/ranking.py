@@ -4,20 +4,20 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from adats_jax.metrics.sums import Flags, PerRow, Scalar, Weights, ratio, weighted_mean
+from adats_jax.metrics.sums import Flags, PerRow, Scalar, Weights, ratio, running_total, weighted_mean
 
-_ROUNDING = 1e-6  # Of a share in float32.
+_ROUNDING = 1e-6  # The error that float32 may leave in a recall.
 
 
 class ThresholdCurve(NamedTuple):
-    """For each row, from the highest score down: what happens if it and its ties are the last to be flagged."""
+    """The ROC and precision-recall curves. Entry i is for a threshold at the i-th highest score, ties included."""
 
     threshold: PerRow
     recall: PerRow
     precision: PerRow
     false_positive_rate: PerRow
-    false_positive_rate_before: PerRow  # Just before its ties.
-    positive_weights: Weights  # Its weight if it is positive.
+    false_positive_rate_before: PerRow  # For a threshold just above this score.
+    positive_weights: Weights  # The row's weight if it is positive, and otherwise 0.
 
 
 def threshold_curve(scores: PerRow, is_positive: Flags, weights: Weights) -> ThresholdCurve:
@@ -25,8 +25,10 @@ def threshold_curve(scores: PerRow, is_positive: Flags, weights: Weights) -> Thr
     keys = -scores[order]
     is_positive = is_positive[order]
     weights = weights[order]
-    hits, false_alarms = (jnp.pad(jnp.cumsum(weights * kind), (1, 0)) for kind in (is_positive, ~is_positive))
-    tie_start, tie_end = (jnp.searchsorted(keys, keys, side=side) for side in ("left", "right"))
+    hits = running_total(weights * is_positive)
+    false_alarms = running_total(weights * ~is_positive)
+    tie_start = jnp.searchsorted(keys, keys, side="left")
+    tie_end = jnp.searchsorted(keys, keys, side="right")
     false_rates = ratio(false_alarms, false_alarms[-1])
     return ThresholdCurve(
         threshold=-keys,
@@ -50,6 +52,6 @@ def average_precision(scores: PerRow, is_positive: Flags, weights: Weights) -> S
 
 
 def false_positive_rate(scores: PerRow, is_positive: Flags, weights: Weights, recall: float) -> Scalar:
-    """At the highest threshold that flags at least this share of the positive rows."""
+    """The share of negative rows that are flagged, at the highest threshold that reaches this `recall`."""
     curve = threshold_curve(scores, is_positive, weights)
     return jnp.where(curve.recall >= recall - _ROUNDING, curve.false_positive_rate, 1).min()

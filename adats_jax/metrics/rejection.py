@@ -17,6 +17,7 @@ from adats_jax.metrics.sums import (
     on_any_mesh,
     ratio,
     row_weights,
+    running_total,
     weighted_mean,
 )
 
@@ -28,13 +29,17 @@ def rejection_curve(certainty: PerRow, correct: Flags, weights: Weights) -> tupl
     uncertainty = uncertainty[order]
     weights = weights[order]
     correct = correct[order]
-    kept, hits = (jnp.pad(jnp.cumsum(values), (1, 0)) for values in (weights, weights * correct))
-    tie_start, tie_end = (jnp.searchsorted(uncertainty, uncertainty, side=side) for side in ("left", "right"))
+    kept = running_total(weights)
+    hits = running_total(weights * correct)
+    tie_start = jnp.searchsorted(uncertainty, uncertainty, side="left")
+    tie_end = jnp.searchsorted(uncertainty, uncertainty, side="right")
     share_of_tie = ratio(kept[1:] - kept[tie_start], kept[tie_end] - kept[tie_start])
-    return weights, ratio(hits[tie_start] + share_of_tie * (hits[tie_end] - hits[tie_start]), kept[1:])
+    hits_so_far = hits[tie_start] + share_of_tie * (hits[tie_end] - hits[tie_start])
+    return weights, ratio(hits_so_far, kept[1:])
 
 
 def aurra(certainty: PerRow, correct: Flags, weights: Weights) -> Scalar:
+    """The area under the rejection curve."""
     weights, accuracy = rejection_curve(certainty, correct, weights)
     return weighted_mean(accuracy, weights)
 
@@ -45,7 +50,10 @@ def negative_entropy(probabilities: Probabilities) -> PerRow:
 
 
 def log_evidence(logits: Float[Array, "rows classes"]) -> PerRow:
-    """Orders rows as the Dempster-Shafer score K / (K + sum(exp(logits))) does, reversed, without overflow."""
+    """log(sum(exp(logits))), which rises as the Dempster-Shafer score K / (K + sum(exp(logits))) falls.
+
+    So it ranks rows by that score, and cannot overflow.
+    """
     return jax.nn.logsumexp(at_least_float32(logits), axis=-1)
 
 
@@ -96,9 +104,8 @@ def aurra_entropy(
         >>> round(float(aurra_entropy(jnp.array([[0.9, 0.1], [0.7, 0.3]]), jnp.array([0, 1]))), 3)
         0.75
     """
-    return aurra(
-        negative_entropy(probabilities), top_label(probabilities, labels)[1], row_weights(labels, mask, weights)
-    )
+    _, correct = top_label(probabilities, labels)
+    return aurra(negative_entropy(probabilities), correct, row_weights(labels, mask, weights))
 
 
 @on_any_mesh

@@ -48,19 +48,24 @@ def at_least_float32(values: Array) -> Array:
 
 
 def row_weights(labels: Labels, mask: Flags | None, weights: Weights | None) -> Weights:
-    """0 for padding. Unweighted rows get the integer 1, so that counts of them are exact."""
+    """Each row's weight, which is 0 for padding. Unweighted rows get the integer 1, so that counts are exact."""
     weights = jnp.ones(len(labels), jnp.int32) if weights is None else at_least_float32(weights)
     return weights if mask is None else jnp.where(jnp.asarray(mask, bool), weights, 0)
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:
-    """0 where the denominator is 0."""
+    """numerator / denominator, where 0 / 0 is 0."""
     return numerator / jnp.where(denominator > 0, denominator, 1)
 
 
 def weighted(values: Shaped[Array, " rows"], weights: Weights) -> Array:
-    """A row of no weight gives 0, even if its value is NaN."""
+    """values * weights. A row of no weight gives 0, even if its value is NaN."""
     return jnp.where(weights > 0, values, jnp.zeros_like(values)) * weights
+
+
+def running_total(values: Shaped[Array, " rows"]) -> Array:
+    """The sums of the first 0, 1, 2, ... values, so there is one more of them than there are rows."""
+    return jnp.pad(jnp.cumsum(values), (1, 0))
 
 
 def _in_blocks(values: Shaped[Array, " rows"]) -> Shaped[Array, "blocks block"]:
@@ -74,12 +79,15 @@ def weighted_mean(values: Shaped[Array, " rows"], weights: Weights) -> Scalar:
 
 
 def _spread_over_bins(values: Array, index: Array, bins: int) -> Array:
-    """With a last axis for the bins, which is 0 but for each row's own. The compiler never stores it."""
+    """The values with a last axis for the bins, which is 0 outside a row's own bin. The compiler never stores it."""
     return jnp.where(index[..., None] == jnp.arange(bins), values[..., None], 0)
 
 
 def bin_sums(values: Shaped[Array, " rows"], index: Labels, bins: int) -> Shaped[Array, " bins"]:
-    """A TPU may run a scatter as a loop over rows, so there each row is compared with every bin."""
+    """The sum of the values in each bin.
+
+    A TPU may run a scatter as a loop over rows, so there each row is compared with every bin instead.
+    """
 
     def by_comparing(values: Array, index: Array) -> Array:
         return _spread_over_bins(values, index, bins).sum(axis=-2, dtype=values.dtype)
@@ -90,7 +98,7 @@ def bin_sums(values: Shaped[Array, " rows"], index: Labels, bins: int) -> Shaped
 
 
 def bin_maxima(values: PerRow, index: Labels, bins: int) -> Float[Array, " bins"]:
-    """Of values that are not negative. An empty bin has 0."""
+    """The largest value in each bin, or 0 in an empty one. The values must not be negative."""
     return jax.lax.platform_dependent(
         values,
         index,

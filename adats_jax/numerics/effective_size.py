@@ -42,7 +42,9 @@ def design_effect(residuals: np.ndarray, weights: np.ndarray, units: np.ndarray)
     if np.bincount(units).max() == 1:
         return 1.0
     weighted = weights[:, None] * (residuals - np.average(residuals, axis=0, weights=weights))
-    return max(1.0, float(np.square(cell_sums(weighted, units)).sum() / (np.square(weighted).sum() + 1e-30)))
+    clustered_variance = np.square(cell_sums(weighted, units)).sum()
+    independent_variance = np.square(weighted).sum() + 1e-30
+    return max(1.0, float(clustered_variance / independent_variance))
 
 
 def standard_error(values: np.ndarray, weights: np.ndarray, units: np.ndarray) -> float:
@@ -52,7 +54,7 @@ def standard_error(values: np.ndarray, weights: np.ndarray, units: np.ndarray) -
 
 
 def errors_for_95_percent(weights: np.ndarray, units: np.ndarray) -> float:
-    """The half-width of a 95% interval in standard errors: 1.96 for many units, and more for few.
+    """The half-width of a 95% interval, in standard errors: 1.96 for many units, and more for few (Student's t).
 
     A variance is a sum of squares, so its degrees of freedom come from the squared weights (Satterthwaite).
     """

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.numerics.projection import Components
-from adats_jax.runtime.chunks import pad_rows
+from adats_jax.runtime.chunks import pad_rows, round_up
 from adats_jax.runtime.records import AnyArray, float64, namespace, weights_record
 
 OUT_OF_REACH = 1e12  # The squared distance to padding: past any real one, and finite so that 0 times it is 0.
@@ -14,12 +14,14 @@ _JITTER = 1e-2  # Keeps the penalty positive definite when centres nearly coinci
 
 
 def padded_count(count: int) -> int:
-    """Fits on about as many rows get the same shapes, and so share a compiled program."""
-    return -(-count // _BLOCK) * _BLOCK
+    """The number of landmarks after padding. Fits of similar size get the same shapes, and share a compiled program."""
+    return round_up(count, _BLOCK)
 
 
 @weights_record
 class Landmarks:
+    """Stored points that rows are compared with, one in each column. Padding is `OUT_OF_REACH` of any row."""
+
     points: Float[AnyArray, "nearby landmarks"]
     squared_lengths: Float[AnyArray, " landmarks"]
 
@@ -60,7 +62,7 @@ def kernel(squared_distances: AnyArray, inverse_width: AnyArray) -> AnyArray:
 
 
 def typical_distance(squared_distances: np.ndarray) -> float:
-    """The median, less equal points and those that are out of reach."""
+    """The median squared distance, leaving out pairs that coincide or are out of reach."""
     apart = squared_distances[(squared_distances > 1e-6) & (squared_distances < 1e9)]
     return float(np.median(apart)) if len(apart) else 1.0
 

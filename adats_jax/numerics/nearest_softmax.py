@@ -15,6 +15,8 @@ _TINY = 1e-15  # Its square must be a float32 too, for the gradient.
 
 
 class _Search(NamedTuple):
+    """The state of the root search for each row: its estimate, the one before, and a bracket around the root."""
+
     factor: PerRow
     previous: PerRow
     low: PerRow
@@ -40,16 +42,20 @@ def matching_factor(logits: Logits, target: Probabilities, stop_early: bool = Fa
         excess = xp.log(_TINY - mean) - wanted  # In logarithms the equation is nearly linear in a.
         low = xp.where(excess > 0, factor, low)
         high = xp.where(excess < 0, factor, high)
-        newton = xp.clip(factor + excess / (xp.maximum(variance, 0) / (_TINY - mean) + 1e-3), *_RANGE)
+        steepness = xp.maximum(variance, 0) / (_TINY - mean) + 1e-3  # Minus the derivative of `excess`.
+        newton = xp.clip(factor + excess / steepness, *_RANGE)
         inside = xp.where((newton >= low) & (newton <= high), newton, xp.sqrt(low * high))
         return _Search(inside, factor, low, high, steps + 1)
 
     def goes_on(search: _Search) -> bool:
-        has_moved = (xp.abs(search.factor - search.previous) > _TOLERANCE * search.factor).any() if stop_early else True
-        return (search.steps < _STEPS) & has_moved
+        has_steps_left = search.steps < _STEPS
+        if not stop_early:
+            return has_steps_left
+        has_moved = xp.abs(search.factor - search.previous) > _TOLERANCE * search.factor
+        return has_steps_left & has_moved.any()
 
     ones = xp.ones_like(wanted)
-    search = _Search(ones, 0 * ones, _RANGE[0] * ones, _RANGE[1] * ones, 0)
+    search = _Search(factor=ones, previous=0 * ones, low=_RANGE[0] * ones, high=_RANGE[1] * ones, steps=0)
     if not isinstance(logits, jax.Array):
         while goes_on(search):
             search = step(search)

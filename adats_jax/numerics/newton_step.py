@@ -5,13 +5,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-_IGNORED_CURVATURE = 0.01  # Of the total. A good classifier is sure of most rows, and together they have no more.
+# A Hessian skips the flattest rows, up to this share of the total curvature. A good classifier is sure of most rows,
+# so that skips most of them.
+_IGNORED_CURVATURE = 0.01
 
 
 class Step(NamedTuple):
     """Coefficients, shaped (basis, columns)."""
 
-    whole: np.ndarray
+    whole: np.ndarray  # Fitted on all rows.
     by_fold: list[np.ndarray]  # Each fitted without that fold.
 
     def out_of_fold(self, basis: np.ndarray, folds: np.ndarray) -> np.ndarray:

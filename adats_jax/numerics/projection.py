@@ -20,6 +20,7 @@ _TABLE_LIMIT = 10.0  # In standard deviations. It keeps one wild value from swam
 
 
 def length(vectors: Any) -> Any:
+    """The Euclidean length of each vector, as a column. It is never quite 0, so it is safe to divide by."""
     return namespace(vectors).sqrt((vectors * vectors).sum(axis=-1, keepdims=True) + 1e-12)
 
 
@@ -43,7 +44,9 @@ class Projection:
         centred = xp.clip((features - self.mean) * self.inverse_scale, -limit, limit)
         size = length(centred)
         components = centred @ self.basis
-        return components / size if self.is_embedding else components, xp.log(size)
+        if self.is_embedding:
+            components = components / size
+        return components, xp.log(size)
 
 
 class Projected(NamedTuple):
@@ -57,7 +60,7 @@ class Projected(NamedTuple):
 
 
 def project(projection: Projection, features: np.ndarray) -> Projected:
-    """On the host, a chunk at a time."""
+    """Apply a projection in NumPy, a chunk of rows at a time."""
     chunks = (projection(features[part]) for part in chunk_slices(*features.shape))
     return Projected(*map(np.concatenate, zip(*chunks, strict=True)))
 
@@ -70,7 +73,10 @@ def _principal_axes(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _principal_directions(directions: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    """Subspace iteration. Importing scikit-learn for its randomised SVD takes 1.6 s, as long as a whole fit."""
+    """The leading principal axes of wide data, by subspace iteration from a random `basis`.
+
+    scikit-learn has a randomised SVD, but importing it takes 1.6 s, as long as a whole fit.
+    """
     for _ in range(_POWER_ITERATIONS):
         basis = directions.T @ (directions @ basis)
         sizes, axes = _principal_axes(basis)
@@ -79,7 +85,7 @@ def _principal_directions(directions: np.ndarray, basis: np.ndarray) -> np.ndarr
 
 
 def _is_embedding(sample: np.ndarray, spread: np.ndarray) -> bool:
-    """Many columns of continuous values and of similar size, unlike a table's."""
+    """Whether features look like a network's: many columns, of continuous values and of similar spread."""
     if len(spread) < _NARROWEST_EMBEDDING:
         return False
     distinct = (np.diff(np.sort(sample[:256], axis=0), axis=0) != 0).sum(axis=0)
@@ -87,26 +93,38 @@ def _is_embedding(sample: np.ndarray, spread: np.ndarray) -> bool:
     return bool(np.median(distinct) >= min(8, len(sample) // 4) and high < 20 * low)
 
 
+def _column_units(sample: np.ndarray, spread: np.ndarray, varies: np.ndarray, is_embedding: bool) -> np.ndarray:
+    """What each column is divided by."""
+    if is_embedding:  # Its columns keep their relative sizes, which carry information; only outsized ones are tamed.
+        return np.maximum(spread, 2 * np.median(spread[varies]))
+    # A column of two values is divided by its range. Standardised, a rare one-hot column would outweigh all others.
+    low = sample.min(axis=0)
+    high = sample.max(axis=0)
+    has_two_values = ((sample == low) | (sample == high)).all(axis=0)
+    return np.where(has_two_values, high - low, spread)
+
+
 def fit_projection(features: np.ndarray, rng: np.random.Generator) -> Projection:
+    """Principal component analysis of a sample of the rows, after scaling them as an embedding or as a table."""
     rows, width = features.shape
-    sample = features if rows <= SAMPLE_ROWS else features[np.sort(rng.choice(rows, SAMPLE_ROWS, replace=False))]
+    sample = features
+    if rows > SAMPLE_ROWS:
+        sample = features[np.sort(rng.choice(rows, SAMPLE_ROWS, replace=False))]
+
     mean = sample.mean(axis=0, dtype=np.float64).astype(np.float32)
     centred = sample - mean
     spread = np.sqrt(np.einsum("rw,rw->w", centred, centred, dtype=np.float64) / len(sample))
-    alive = spread > 1e-6 * np.abs(mean) + 1e-30
-    limit = None if _is_embedding(sample[:256, alive], spread[alive]) else float32(_TABLE_LIMIT)
-    if limit is None:  # Its columns keep their relative sizes, which carry information; only outsized ones are tamed.
-        unit = np.maximum(spread, 2 * np.median(spread[alive]))
-    else:  # Standardised, a rare one-hot column would outweigh all others.
-        low = sample.min(axis=0)
-        high = sample.max(axis=0)
-        unit = np.where(((sample == low) | (sample == high)).all(axis=0), high - low, spread)
-    inverse_scale = float32(np.where(alive, 1 / np.maximum(unit, 1e-30), 0))
+    varies = spread > 1e-6 * np.abs(mean) + 1e-30
+    is_embedding = _is_embedding(sample[:256, varies], spread[varies])
+    limit = None if is_embedding else float32(_TABLE_LIMIT)
+    unit = _column_units(sample, spread, varies, is_embedding)
+    inverse_scale = float32(np.where(varies, 1 / np.maximum(unit, 1e-30), 0))
     centred *= inverse_scale
     if limit is None:
         centred /= np.sqrt(np.einsum("rw,rw->r", centred, centred) + 1e-12)[:, None]
     else:
         centred = centred.clip(-limit, limit)
+
     count = min(_MAX_COMPONENTS, width, max(_ROWS_PER_COMPONENT, rows // _ROWS_PER_COMPONENT))
     if width <= 2 * count:
         basis = _principal_axes(centred)[1][:, :count]

@@ -33,10 +33,11 @@ def _along_widest_direction(points: np.ndarray, cells: np.ndarray) -> np.ndarray
 def cut_into_cells(points: np.ndarray, size: int, parts: np.ndarray | None = None) -> np.ndarray:
     """A cell for each point. Cells are cut in two across their widest direction, while both sides keep `size` points.
 
-    No cell spans two of the `parts`. One has under `size` points only if its whole part has.
+    No cell spans two of the `parts`. A cell has fewer than `size` points only if its whole part does.
     """
     cells = np.unique(np.zeros(len(points)) if parts is None else parts, return_inverse=True)[1]
-    while (counts := np.bincount(cells)).max() >= 2 * size:
+    counts = np.bincount(cells)
+    while counts.max() >= 2 * size:
         order = np.lexsort((_along_widest_direction(points, cells), cells))
         starts = np.cumsum(counts) - counts
         ranks = np.argsort(order) - starts[cells]
@@ -44,4 +45,5 @@ def cut_into_cells(points: np.ndarray, size: int, parts: np.ndarray | None = Non
         final_cells = np.maximum(counts // size, 1)
         first_side = counts * (final_cells // 2) // final_cells
         cells = np.unique(2 * cells + (ranks >= first_side[cells]), return_inverse=True)[1]
+        counts = np.bincount(cells)
     return cells

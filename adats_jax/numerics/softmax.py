@@ -24,13 +24,17 @@ def _traced_largest(values: Any) -> Any:
 
 @_traced_largest.defjvp
 def _largest_and_its_slope(primals: tuple, tangents: tuple) -> tuple:
-    """JAX's own rule looks for values equal to the largest. XLA may round the two apart, and then it gives 0 / 0."""
+    """The derivative of a maximum, taken at the argmax.
+
+    JAX's own rule looks for values equal to the largest. XLA may round the two apart, and the rule then gives 0 / 0.
+    """
     (values,) = primals
     (tangent,) = tangents
     return _traced_largest(values), at_labels(tangent, values.argmax(axis=-1))[..., None]
 
 
 def largest(values: Any) -> Any:
+    """Each row's maximum, as a column."""
     return values.max(axis=-1, keepdims=True) if isinstance(values, np.ndarray) else _traced_largest(values)
 
 
@@ -41,13 +45,19 @@ def centre(logits: Logits) -> Logits:
 
 
 def unmasked(logits: Logits) -> Logits:
+    """The logits with 0 in place of -inf, so that a product with them cannot be NaN."""
     return namespace(logits).where(logits == MASKED, 0.0, logits)
 
 
 def scale(logits: Logits, temperature: Any, correction: Logits | None = None) -> Logits:
-    """logits / temperature + correction. Masked classes keep NaN out of the gradient."""
+    """logits / temperature + correction. Without a correction the class stays (the paper's equations 8 and 9).
+
+    Masked classes are set aside during the division, to keep NaN out of the gradient.
+    """
     scaled = unmasked(logits) / temperature[..., None]
-    return namespace(logits).where(logits == MASKED, MASKED, scaled if correction is None else scaled + correction)
+    if correction is not None:
+        scaled = scaled + correction
+    return namespace(logits).where(logits == MASKED, MASKED, scaled)
 
 
 def flushed_exp(centred: Logits) -> Probabilities:
@@ -71,11 +81,16 @@ def log_softmax(logits: Logits) -> Logits:
 
 
 def confidence_log_odds(temperature: Any, logits: Logits) -> PerRow:
-    """log(c / (1 - c)), for the confidence c under softmax(logits / T). The other classes are summed on their own."""
+    """log(c / (1 - c)), for the confidence c under softmax(logits / T).
+
+    The other classes are summed apart from the top one, so that 1 - c keeps its precision when c is near 1.
+    """
     xp = namespace(logits)
     weights = flushed_exp((logits - logits.max(axis=-1, keepdims=True)) / temperature[..., None])
     small = xp.where(weights < 1, weights, 0)
-    return -xp.log(small.sum(axis=-1) + ((weights - small).sum(axis=-1) - 1) + 1e-20)
+    below_the_top = small.sum(axis=-1)
+    tied_with_the_top = (weights - small).sum(axis=-1) - 1
+    return -xp.log(below_the_top + tied_with_the_top + 1e-20)
 
 
 def is_tied_last(logits: Logits) -> Any:
@@ -85,11 +100,12 @@ def is_tied_last(logits: Logits) -> Any:
 
 
 def at_labels(values: Logits, labels: Any) -> PerRow:
+    """Each row's entry in the column of its label."""
     return namespace(values).take_along_axis(values, labels[..., None], axis=-1)[..., 0]
 
 
 def one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
-    """With a last axis for the classes. A label of -1 gives all zeros."""
+    """One-hot labels, with a new last axis for the classes. A label of -1 gives all zeros."""
     return (labels[..., None] == np.arange(classes)).astype(np.float32)
 
 
@@ -102,4 +118,6 @@ def moments(centred: Logits, finite: Logits, inverse_temperature: Any) -> tuple[
     total = weights.sum(axis=-1)
     weighted = weights * finite
     mean = weighted.sum(axis=-1) / total
-    return 1 / total, mean, (weighted * finite).sum(axis=-1) / total - mean * mean
+    confidence = 1 / total
+    variance = (weighted * finite).sum(axis=-1) / total - mean * mean
+    return confidence, mean, variance

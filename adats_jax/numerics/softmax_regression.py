@@ -27,13 +27,13 @@ class SoftmaxRegression(NamedTuple):
     predictors: np.ndarray  # Stacked on a first axis.
     covariates: np.ndarray  # (rows, covariates). A column of ones gives each class a bias.
     targets: np.ndarray  # One-hot labels, which may be smoothed.
-    precision: np.ndarray  # Of the prior, as a matrix.
-    is_nonnegative: np.ndarray
+    precision: np.ndarray  # The prior's inverse covariance matrix.
+    is_nonnegative: np.ndarray  # For each parameter, whether it must stay at 0 or above.
     prior_mean: np.ndarray | float = 0.0
-    own_classes: np.ndarray | slice = slice(None)  # Those that have a part of B. The others' is 0.
+    own_classes: np.ndarray | slice = slice(None)  # The classes that have coefficients in B. The rest get 0.
 
     def loss(self, parameters: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        """Also gives the probabilities."""
+        """The weighted total NLL plus the prior's penalty, and the probabilities behind it."""
         slopes, coefficients = np.split(float32(parameters), [len(self.predictors)])
         logits = self.offset + np.tensordot(slopes, self.predictors, 1)
         shifts = np.dot(self.covariates, coefficients.reshape(-1, self.covariates.shape[1]).T)
@@ -41,7 +41,9 @@ class SoftmaxRegression(NamedTuple):
         logs = log_softmax(logits)
         moved = parameters - self.prior_mean
         nll = -weights.astype(np.float64) @ np.einsum("rtc,rtc->r", unmasked(logs), self.targets)
-        return float(nll + moved @ self.precision @ moved / 2), np.asarray(flushed_exp(np.maximum(logs, LOWEST_LOG)))
+        penalty = moved @ self.precision @ moved / 2
+        probabilities = np.asarray(flushed_exp(np.maximum(logs, LOWEST_LOG)))
+        return float(nll + penalty), probabilities
 
     def _along_coefficients(self, by_class: np.ndarray) -> np.ndarray:
         """From a derivative by each logit, to the derivative by each entry of B."""
@@ -53,7 +55,10 @@ class SoftmaxRegression(NamedTuple):
         return np.append(of_slopes, self._along_coefficients(errors)) + self.precision @ (parameters - self.prior_mean)
 
     def _coefficient_hessian(self, probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """For one task. A class's own block is summed from the others', since p - p^2 would round to below 0."""
+        """The Hessian of one task's NLL with respect to its part of B.
+
+        A class's diagonal block is summed from its blocks with the other classes, since p - p^2 could round to below 0.
+        """
         own = probabilities[:, self.own_classes]
         width = self.covariates.shape[1]
         scaled = np.sqrt(weights)[:, None] * self.covariates
@@ -66,7 +71,7 @@ class SoftmaxRegression(NamedTuple):
         return -overlaps.reshape(spread.shape[1], -1)
 
     def _hessian(self, probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Of the NLL: the covariance, under the probabilities, of the predictors and of each class's covariates."""
+        """The NLL's Hessian: the covariance, under the probabilities, of the predictors and the covariates."""
         count = len(self.predictors)
         centred = self.predictors - np.einsum("prtc,rtc->prt", self.predictors, probabilities)[..., None]
         spread = centred * (probabilities * weights[:, None, None])
@@ -86,7 +91,10 @@ class SoftmaxRegression(NamedTuple):
         nearby_hessian: np.ndarray | None = None,
         tolerance: float = _TOLERANCE,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The best parameters for rows with these weights, and the last Hessian. That of a like problem saves time."""
+        """The best parameters for rows with these weights, and the last Hessian that was used.
+
+        `nearby_hessian` is the Hessian of a similar problem. Starting from it saves working out a new one at each step.
+        """
         parameters = start
         loss, probabilities = self.loss(start, weights)
         hessian = self._hessian(probabilities, weights) if nearby_hessian is None else nearby_hessian
@@ -97,12 +105,14 @@ class SoftmaxRegression(NamedTuple):
             direction[free] = np.linalg.solve((hessian + self.precision)[np.ix_(free, free)], gradient[free])
             if gradient @ direction < tolerance:
                 break
-            for size in 0.5 ** np.arange(12):
+            for size in 0.5 ** np.arange(12):  # Halve the step until the loss falls.
                 candidate = parameters - size * direction
                 candidate[self.is_nonnegative & (candidate < 0)] = 0
-                if (result := self.loss(candidate, weights))[0] < loss:
+                candidate_loss, candidate_probabilities = self.loss(candidate, weights)
+                if candidate_loss < loss:
                     parameters = candidate
-                    loss, probabilities = result
+                    loss = candidate_loss
+                    probabilities = candidate_probabilities
                     break
             else:
                 break

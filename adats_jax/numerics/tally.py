@@ -25,7 +25,7 @@ class Tally(NamedTuple):
     variance: np.ndarray  # The sum of p (1 - p).
     row_squares: np.ndarray  # The sum of w (y - p)^2.
     unit_squares: np.ndarray  # The sum over units of (sum of w (y - p))^2.
-    rows: np.ndarray  # This one is not weighted.
+    rows: np.ndarray  # The number of rows, without their weights.
 
     @property
     def rate(self) -> np.ndarray:
@@ -46,7 +46,10 @@ class Tally(NamedTuple):
         return np.maximum(own, relative * pooled)
 
     def standard_errors(self) -> np.ndarray:
-        """How many the observed sum is above the expected one: the signed root of the likelihood-ratio statistic."""
+        """How many standard errors the observed sum is above the expected one.
+
+        It is the signed square root of the likelihood-ratio statistic.
+        """
         event_weight = self._event_weight()
         surplus = self.observed - self.expected
         surplus = np.sign(surplus) * np.maximum(np.abs(surplus) - event_weight / 2, 0)  # Counts come in steps.
@@ -62,7 +65,10 @@ class Tally(NamedTuple):
 
 
 def errors_by_chance(false_alarms: float, tests: int) -> float:
-    """The standard errors that the worst of so many tests exceeds this often, at most (Bonferroni)."""
+    """The critical value, in standard errors, for the worst of several two-sided tests (Bonferroni).
+
+    By chance alone, any of the `tests` exceeds it with a probability of at most `false_alarms`.
+    """
     from scipy.special import ndtri
 
     return float(-ndtri(false_alarms / 2 / max(1, tests)))
@@ -76,25 +82,38 @@ def tally(
     segments: np.ndarray | None = None,
     count: int = 1,
 ) -> Tally:
-    """The first two are (rows, outcomes), with -1 for an unknown outcome. `segments` are codes below `count`."""
+    """Sum up the probabilities and the outcomes in each segment.
+
+    Both are shaped (rows, outcomes), and an unknown outcome is -1. `segments` has a code below `count` for each row.
+    """
     from scipy.sparse import csr_array
 
     rows = np.arange(len(weights))
     segments = np.zeros(len(weights), int) if segments is None else segments
+    # A cluster is the rows of one unit in one segment. Multiplying by each sparse matrix below takes one kind of sum.
     keys, clusters = np.unique(units.astype(np.int64) * count + segments, return_inverse=True)
-    by_segment, weighted = (
-        csr_array((values, (segments, rows)), (count, len(rows))) for values in (np.ones(len(rows)), float64(weights))
-    )
-    by_cluster = csr_array((float64(weights), (clusters, rows)))
-    of_clusters = csr_array((np.ones(len(keys)), (keys % count, np.arange(len(keys)))), (count, len(keys)))
+    by_segment = csr_array((np.ones(len(rows)), (segments, rows)), (count, len(rows)))
+    weighted_by_segment = csr_array((float64(weights), (segments, rows)), (count, len(rows)))
+    weighted_by_cluster = csr_array((float64(weights), (clusters, rows)))
+    clusters_by_segment = csr_array((np.ones(len(keys)), (keys % count, np.arange(len(keys)))), (count, len(keys)))
 
-    def some_columns(part: slice) -> list[np.ndarray]:
+    def tally_columns(part: slice) -> Tally:
         known = float64(outcomes[:, part] >= 0)
         hits = float64(outcomes[:, part] > 0)
-        said = probabilities[:, part] * known
-        residuals = hits - said
-        is_low = said < 0.5
-        sums = known, hits, said, said * is_low, (1 - said) * ~is_low, said * (1 - said), residuals**2
-        return [*(weighted @ one for one in sums), of_clusters @ (by_cluster @ residuals) ** 2, by_segment @ known]
+        predicted = probabilities[:, part] * known
+        residuals = hits - predicted
+        is_low = predicted < 0.5
+        return Tally(
+            weight=weighted_by_segment @ known,
+            observed=weighted_by_segment @ hits,
+            expected=weighted_by_segment @ predicted,
+            rare_hits=weighted_by_segment @ (predicted * is_low),
+            rare_misses=weighted_by_segment @ ((1 - predicted) * ~is_low),
+            variance=weighted_by_segment @ (predicted * (1 - predicted)),
+            row_squares=weighted_by_segment @ residuals**2,
+            unit_squares=clusters_by_segment @ (weighted_by_cluster @ residuals) ** 2,
+            rows=by_segment @ known,
+        )
 
-    return Tally(*np.concatenate([some_columns(part) for part in chunk_slices(outcomes.shape[1], len(rows))], axis=-1))
+    chunks = [tally_columns(part) for part in chunk_slices(outcomes.shape[1], len(rows))]
+    return Tally(*np.concatenate(chunks, axis=-1))

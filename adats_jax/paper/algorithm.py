@@ -1,4 +1,4 @@
-"""The paper's Algorithm 1: Adam on the cross-entropy less the ELBO. Several seeds train at once, under `vmap`."""
+"""The paper's Algorithm 1: Adam on the cross-entropy minus the ELBO. Several seeds train at once, under `vmap`."""
 
 import functools
 import math
@@ -19,6 +19,8 @@ from adats_jax.runtime.progress import with_progress
 
 
 class Training(NamedTuple):
+    """The optimiser's settings. In the paper, `elbo_weight` is 1."""
+
     epochs: int
     learning_rate: float
     batch_size: int
@@ -27,6 +29,7 @@ class Training(NamedTuple):
 
 @functools.cache
 def _graph(sizes: Sizes) -> Any:
+    """The model's structure without its weights, which `nnx.merge` fills in."""
     return nnx.graphdef(nnx.eval_shape(lambda: AdaTS(sizes, np.random.default_rng(0))))
 
 
@@ -40,7 +43,11 @@ def initial_state(sizes: Sizes, rng: np.random.Generator) -> tuple[Any, Any]:
 def train_step(
     sizes: Sizes, state: Any, batch: Example, weight: Array, noise: Array, learning_rate: Array, elbo_weight: Array
 ) -> tuple[Any, Array]:
-    """One Adam step on the weighted mean loss. Also returns the summed ELBO and cross-entropy."""
+    """One Adam step on the batch's mean loss, which is the negative of equation 4.
+
+    `weight` is how much each row counts, and is 0 for padding. Returns the new parameters and moments, and the batch's
+    total ELBO and cross-entropy.
+    """
     parameters, moments = state
     graph = _graph(sizes)
     batch = batch._replace(logits=jnp.asarray(centre(batch.logits)))
@@ -71,9 +78,13 @@ def train_epoch(
     mesh: Mesh | None,
     row_weights: Array | None = None,
 ) -> tuple[Any, Array]:
-    """`rows` holds every member's rows, one after another: a TPU would copy a stacked set to take one out."""
+    """One pass over the rows for each seed's model. Returns the new states, and the mean ELBO and cross-entropy.
 
-    def one_member(state: Any, order: Array, noise: Array) -> tuple[Any, Array]:
+    `order` holds the row indices of each seed's batches. `rows` holds every seed's rows, one set after another, because
+    a TPU would copy a stacked array to take one set out of it.
+    """
+
+    def one_seed(state: Any, order: Array, noise: Array) -> tuple[Any, Array]:
         def step(state: Any, draw: tuple[Array, Array, Array]) -> tuple[Any, Array]:
             indices, step_noise, step_weight = draw
             batch = jax.tree.map(lambda column: column[indices], rows)
@@ -87,9 +98,10 @@ def train_epoch(
         return state, totals.sum(axis=0) / weight.sum()
 
     if len(order) > 1:
-        return jax.vmap(one_member)(state, order, noise)
-    # Unbatched matrix products are faster than batches of one.
-    return jax.tree.map(lambda leaf: leaf[None], one_member(*jax.tree.map(lambda leaf: leaf[0], (state, order, noise))))
+        return jax.vmap(one_seed)(state, order, noise)
+    # With one seed, drop the seed axis and put it back: unbatched matrix products are faster than batches of one.
+    unbatched = jax.tree.map(lambda leaf: leaf[0], (state, order, noise))
+    return jax.tree.map(lambda leaf: leaf[None], one_seed(*unbatched))
 
 
 def train(
@@ -110,7 +122,8 @@ def train(
     state = jax.tree.map(lambda *leaves: np.stack(leaves), *states)
     state, rows = jax.device_put((state, rows), None if mesh is None else sharding.replicated(mesh))
     # The last batch is filled with rows of weight 0, so every row counts once an epoch.
-    weight = (np.arange(steps * training.batch_size) < count).reshape(steps, -1).astype(np.float32)
+    is_real_row = np.arange(steps * training.batch_size) < count
+    weight = is_real_row.reshape(steps, -1).astype(np.float32)
     first_rows = count * np.arange(len(seeds), dtype=np.int32)[:, None, None]
     learning_rate = np.float32(training.learning_rate)
     elbo_weight = np.float32(training.elbo_weight)

@@ -8,10 +8,13 @@ from jaxtyping import Array, Float
 
 
 class Gaussian(NamedTuple):
+    """A Gaussian with a diagonal covariance. `scale` is the standard deviation on each axis."""
+
     mean: Float[Array, "*batch latent"]
     scale: Float[Array, "*batch latent"]
 
     def sample(self, noise: Float[Array, "*batch latent"]) -> Float[Array, "*batch latent"]:
+        """The reparameterisation trick: turn standard normal `noise` into a draw that gradients pass through."""
         return self.mean + self.scale * noise
 
     def log_density(self, point: Float[Array, "*batch latent"]) -> Float[Array, "*batch"]:
@@ -21,4 +24,5 @@ class Gaussian(NamedTuple):
     def kl(self, other: "Gaussian") -> Float[Array, "*batch"]:
         """KL(self || other), in closed form."""
         ratio = self.scale / other.scale
-        return (0.5 * (ratio**2 + ((self.mean - other.mean) / other.scale) ** 2 - 1) - jnp.log(ratio)).sum(axis=-1)
+        shift = (self.mean - other.mean) / other.scale
+        return (0.5 * (ratio**2 + shift**2 - 1) - jnp.log(ratio)).sum(axis=-1)

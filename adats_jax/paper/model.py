@@ -1,4 +1,7 @@
-"""The paper's networks and loss (its equations 3 and 4), written for one example."""
+"""The paper's networks and loss (its equations 3 and 4), written for one example.
+
+In the paper's notation, Phi(x) is `features`, s is `logits`, y is `label` and z is `latent`.
+"""
 
 import itertools
 import math
@@ -14,18 +17,22 @@ from jaxtyping import Array, Float, Int
 from adats_jax.numerics.softmax import scale
 from adats_jax.paper.gaussian import Gaussian
 
-FLOOR = 1e-3  # Of each scale, and of the temperature, as in the authors' release.
+FLOOR = 1e-3  # The smallest standard deviation and the smallest temperature, as in the authors' release.
 
 
 class Sizes(NamedTuple):
+    """The widths of the model's inputs and layers."""
+
     features: int
     classes: int
     latent: int
-    hidden: tuple[int, ...]  # Of the encoder, and of the decoder.
-    head_hidden: tuple[int, ...]
+    hidden: tuple[int, ...]  # The hidden layers of the encoder, and also of the decoder.
+    head_hidden: tuple[int, ...]  # The hidden layers of the temperature network.
 
 
 class Example(NamedTuple):
+    """What the frozen classifier gave for one input, with its true class; or a batch of those."""
+
     logits: Float[Array, "*batch classes"]
     features: Float[Array, "*batch width"]
     label: Int[Array, "*batch"]
@@ -61,7 +68,7 @@ class MLP(nnx.Module):
 
 
 class Encoder(nnx.Module):
-    """q(z | features)."""
+    """The approximate posterior of equation 3: q(z | Phi(x))."""
 
     def __init__(self, sizes: Sizes, rng: np.random.Generator) -> None:
         self.body = MLP((sizes.features, *sizes.hidden), rng)
@@ -74,7 +81,10 @@ class Encoder(nnx.Module):
 
 
 class ClassPriors(nnx.Module):
-    """p(z | k) for every class k. They start as linear maps of the one-hot class would, as the authors' do."""
+    """The conditional prior of equation 3: a Gaussian p(z | y) for each class y.
+
+    The means and scales are initialised as a linear layer on the one-hot class would be, as in the authors' release.
+    """
 
     def __init__(self, classes: int, latent: int, rng: np.random.Generator) -> None:
         self.mean = nnx.Param(_initial_weights(classes, (classes, latent), rng))
@@ -85,7 +95,7 @@ class ClassPriors(nnx.Module):
 
 
 class TemperatureModel(nnx.Module):
-    """The parts that prediction needs."""
+    """The parts that prediction needs: the encoder, the class priors and the temperature network (`head`)."""
 
     def __init__(self, sizes: Sizes, rng: np.random.Generator) -> None:
         self.encoder = Encoder(sizes, rng)
@@ -93,28 +103,41 @@ class TemperatureModel(nnx.Module):
         self.head = MLP((sizes.classes, *sizes.head_hidden, 1), rng)
 
     def temperature(self, latent: Float[Array, " latent"]) -> Float[Array, ""]:
-        return _positive(self.head(self.priors().log_density(latent))).sum()
+        """The temperature of equation 4: T = g(q~), where q~ holds log p(z | y) for every class y."""
+        class_log_densities = self.priors().log_density(latent)
+        return _positive(self.head(class_log_densities)).sum()  # The sum only drops an axis of length 1.
 
 
 class AdaTS(nnx.Module):
+    """The whole model: the parts that predict a temperature, and the VAE's decoder, which only training needs."""
+
     def __init__(self, sizes: Sizes, rng: np.random.Generator) -> None:
         self.predictor = TemperatureModel(sizes, rng)
         self.decoder = MLP((sizes.latent, *sizes.hidden, sizes.features), rng)
 
     def log_likelihood(self, features: Float[Array, " width"], latent: Float[Array, " latent"]) -> Float[Array, ""]:
-        """log p(features | z): Laplace with scale 1."""
+        """The decoder's term of equation 3: log p(Phi(x) | z), for a Laplace distribution of scale 1."""
         return -(jnp.abs(features - self.decoder(latent)) + math.log(2)).sum()
 
 
 def example_terms(model: AdaTS, example: Example, noise: Float[Array, " latent"]) -> tuple[Array, Array]:
-    """The ELBO, and the cross-entropy of the scaled logits. Training minimises the second less the first."""
+    """The two terms of equation 4: the ELBO, and the cross-entropy of the scaled logits.
+
+    The paper maximises the ELBO minus the cross-entropy. `noise` is one draw from a standard normal.
+    """
     posterior = model.predictor.encoder(example.features)
     latent = posterior.sample(noise)
+
+    # p(z | y) for the true class. A one-hot product picks it, because the gradient of an index is a loop on a TPU.
     priors = model.predictor.priors()
-    is_label = jax.nn.one_hot(example.label, len(priors.mean))  # The gradient of an index is a loop on a TPU.
+    is_label = jax.nn.one_hot(example.label, len(priors.mean))
     prior = Gaussian(is_label @ priors.mean, is_label @ priors.scale)
+
+    # Equation 3: ELBO = E_q[log p(Phi(x) | z)] - KL(q(z | Phi(x)) || p(z | y)). One sample estimates the expectation.
     elbo = model.log_likelihood(example.features, latent) - posterior.kl(prior)
 
-    scaled = scale(example.logits, model.predictor.temperature(latent))
+    # Equation 4, its second term negated: -log Cat(y | softmax(s / T)).
+    temperature = model.predictor.temperature(latent)
+    scaled = scale(example.logits, temperature)
     cross_entropy = jax.nn.logsumexp(scaled) - jnp.where(is_label > 0, scaled, 0).sum()
     return elbo, cross_entropy

@@ -24,6 +24,7 @@ _JIT_FROM_VALUES = 2**22  # Below this, NumPy finishes a pass in less time than 
 
 
 def pad_rows(array: np.ndarray, length: int) -> np.ndarray:
+    """The array with rows of zeros added at its end, up to `length` rows."""
     if len(array) == length:
         return array
     padded = np.zeros((length, *array.shape[1:]), array.dtype)
@@ -31,9 +32,18 @@ def pad_rows(array: np.ndarray, length: int) -> np.ndarray:
     return padded
 
 
+def round_up(count: int, block: int) -> int:
+    """The smallest multiple of `block` that is at least `count`."""
+    return -(-count // block) * block
+
+
 def padded_length(rows: int) -> int:
-    """A length that sets of about as many rows share: a power of two from 1,024, or past 2**20 a multiple of that."""
-    return max(1024, min(2 ** (rows - 1).bit_length(), -(-rows // 2**20) * 2**20))
+    """The length to pad to, so that sets of similar size share a compiled program.
+
+    It is a power of two from 1,024 on, and past 2**20 a multiple of that.
+    """
+    power_of_two = 2 ** (rows - 1).bit_length()
+    return max(1024, min(power_of_two, round_up(rows, 2**20)))
 
 
 def padded(arrays: Any) -> Any:
@@ -51,12 +61,19 @@ def chunk_slices(rows: int, width: int) -> Iterator[slice]:
 
 
 def serving_size(rows: int, width: int) -> int:
+    """The chunk size for predictions: the smallest that covers the rows in a few calls, within the memory limit."""
     sizes = [size for size in _SERVING_SIZES if size * width <= _MAX_SERVING_VALUES] or [1]
-    return next((size for size in sizes if rows <= _MOST_CHUNKS[size] * size), sizes[-1])
+    for size in sizes:
+        if rows <= _MOST_CHUNKS[size] * size:
+            return size
+    return sizes[-1]
 
 
 def bulk_size(rows: int, width: int) -> int:
-    return min(padded_length(rows), 2 ** (max(1, _BULK_CHUNK_VALUES // width).bit_length() - 1))
+    """The chunk size for a pass over all rows in a fit or a score: the largest power of two that fits in a chunk."""
+    rows_that_fit = max(1, _BULK_CHUNK_VALUES // width)
+    power_of_two = 2 ** (rows_that_fit.bit_length() - 1)
+    return min(padded_length(rows), power_of_two)
 
 
 def chunk_results(
@@ -68,11 +85,14 @@ def chunk_results(
     """
     refuse_if_forked()
     mesh = local_mesh(rows)
-    size *= 1 if mesh is None else mesh.size
+    if mesh is not None:
+        size *= mesh.size
 
     def start(part: slice) -> tuple[slice, Any]:
         chunk = jax.tree.map(functools.partial(pad_rows, length=size), read(part))
-        return part, function(*(chunk if mesh is None else jax.device_put(chunk, by_rows(mesh))))
+        if mesh is not None:
+            chunk = jax.device_put(chunk, by_rows(mesh))
+        return part, function(*chunk)
 
     running = start(slice(0, min(rows, size)))
     later = list(row_slices(rows, size))[1:]
@@ -112,11 +132,13 @@ def map_rows(
     width = max(width, values[0].size)
 
     def read(part: slice) -> tuple:
-        return values[part if rows is None else rows[part]], *(None if one is None else one[part] for one in aligned)
+        chosen = part if rows is None else rows[part]
+        others = [None if array is None else array[part] for array in aligned]
+        return values[chosen], *others
 
     if count * width < _JIT_FROM_VALUES:
-        return join_chunks(((part, function(*read(part))) for part in chunk_slices(count, width)), count)
+        on_host = ((part, function(*read(part))) for part in chunk_slices(count, width))
+        return join_chunks(on_host, count)
     with default_settings():
-        return join_chunks(
-            chunk_results(functools.partial(_call, function), read, count, bulk_size(count, width)), count
-        )
+        on_device = chunk_results(functools.partial(_call, function), read, count, bulk_size(count, width))
+        return join_chunks(on_device, count)

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 @contextlib.contextmanager
 def default_settings(double_precision: bool = False) -> Iterator[None]:
-    """A user's own JAX settings must not change a fit or a score."""
+    """Run with fixed JAX settings, so that a user's own cannot change a fit or a score."""
     with jax.enable_x64(double_precision), jax.numpy_rank_promotion("allow"):
         yield
 
@@ -22,7 +22,11 @@ def user_cache() -> Path:
 
 
 def use_persistent_cache(is_alone: bool = True) -> None:
-    """Only process 0 writes the cache. In a cluster it alone would skip compiling, and leave the others waiting."""
+    """Keep compiled programs on disk between runs, unless the user has set up a cache already.
+
+    `is_alone` is False in a cluster, which gets no cache. Only process 0 would write one, so it alone would skip
+    compiling, and leave the others waiting.
+    """
     if not is_alone or jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = user_cache() / "compiled"
@@ -46,7 +50,10 @@ def forget_compiled(program: str) -> bool:
 
 
 def convolution_options(mesh: Mesh) -> dict[str, str] | None:
-    """On a CPU, YNNPACK sums several times faster than XLA's older kernels, but its convolutions are slower."""
+    """Compiler options for a convolutional network on a CPU; None on other devices.
+
+    YNNPACK sums several times faster than XLA's older kernels, but its convolutions are slower, so it gets only sums.
+    """
     if not isinstance(mesh, Mesh) or mesh.devices.flat[0].platform != "cpu":
         return None
     options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}

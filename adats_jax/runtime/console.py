@@ -20,6 +20,7 @@ _BAD_CACHE_ENTRY = re.compile(r"Error (?:reading|writing) persistent compilation
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    """Print a warning as one line. One about a damaged entry of our compile cache deletes that entry instead."""
     if entry := _BAD_CACHE_ENTRY.match(str(message)):
         from adats_jax.runtime.compilation import forget_compiled
 
@@ -53,7 +54,9 @@ def exit_status(command: Callable[[], int | None]) -> int:
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full; free some space and run the same command again" if is_full else error.strerror
-        message = f"{error.filename}: {cause}" if error.filename and cause else cause or str(error)
+        message = cause or str(error)
+        if error.filename and cause:
+            message = f"{error.filename}: {cause}"
         status = FAILED if is_full or error.errno == errno.EFBIG else BAD_INPUT
     except MemoryError:
         message = "there is not enough memory for this many rows"

@@ -4,5 +4,8 @@ import os
 
 
 def allocate_as_needed() -> None:
-    """JAX would take 75% of a GPU's memory when it starts. This has no effect once it has, or if the user chose."""
+    """Stop JAX from taking 75% of a GPU's memory when it starts.
+
+    This has no effect once JAX has started, or if the user has set the variable.
+    """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -25,18 +25,22 @@ def is_import_path(name: Any) -> bool:
 
 
 def _is_users(file: str) -> bool:
+    """Whether a file is the user's own, and not part of Python, of an installed library or of this package."""
     return not _LIBRARY_FOLDERS & set(Path(file).parts) and not file.startswith(("<", os.path.dirname(os.__file__)))
 
 
 def describe_error(error: Exception) -> str:
-    """With the last line of the user's own code that it passed through."""
+    """The error's type and message, with the last line of the user's own code that it passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
     place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
     return f"{type(error).__name__}{place}: {error}"
 
 
 def resolve(path: str) -> Any:
-    """The current folder is searched too, as `python -m` does and an installed command does not."""
+    """Import the object that `path` names.
+
+    The current folder is searched too. `python -m` does that by itself, but an installed command does not.
+    """
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
@@ -63,14 +67,15 @@ def users_files(definition: Any) -> set[Path]:
     while names:
         module = sys.modules.get(names.pop())
         file = Path(getattr(module, "__file__", None) or "")
-        if module and file.suffix == ".py" and file.is_file() and _is_users(str(file)) and file not in files:
+        is_source = file.suffix == ".py" and file.is_file()
+        if module and is_source and _is_users(str(file)) and file not in files:
             files.add(file)
             names += _imported_names(file, module.__package__)
     return files
 
 
 def source_digest(definition: Any) -> str:
-    """It changes with the code of the file that defines a class or a function, and not with its comments."""
+    """A hash of the file that defines a class or a function. It changes with the code, and not with comments."""
     try:
         source = Path(inspect.getfile(inspect.unwrap(definition))).read_bytes()
     except (OSError, TypeError):

@@ -16,8 +16,11 @@ class Preempted(BaseException):
 
 @contextlib.contextmanager
 def _handling(handler: Callable[[int, Any], None], on_interrupt: bool = True) -> Iterator[None]:
-    is_main = threading.current_thread() is threading.main_thread()
-    signals = [signal.SIGTERM, *[signal.SIGINT] * on_interrupt] if is_main else []
+    signals = []
+    if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler.
+        signals.append(signal.SIGTERM)
+        if on_interrupt:
+            signals.append(signal.SIGINT)
     previous = {number: signal.signal(number, handler) for number in signals}
     try:
         yield
@@ -32,7 +35,10 @@ def _stop(number: int, frame: Any) -> None:
 
 @contextlib.contextmanager
 def _resending_lost_stops() -> Iterator[None]:
-    """Python drops an exception raised in a finaliser, or in a garbage collection callback such as JAX's."""
+    """Send a stop signal again if its exception was dropped.
+
+    Python drops an exception raised in a finaliser, or in a garbage collection callback such as JAX's.
+    """
     report = sys.unraisablehook
 
     def resend(lost: "sys.UnraisableHookArgs") -> None:
@@ -51,6 +57,7 @@ def _resending_lost_stops() -> Iterator[None]:
 
 @contextlib.contextmanager
 def stop_at_once(on_interrupt: bool = True) -> Iterator[None]:
+    """Raise `Preempted` as soon as SIGTERM comes; with `on_interrupt`, on Ctrl-C too."""
     with _resending_lost_stops(), _handling(_stop, on_interrupt):
         yield
 

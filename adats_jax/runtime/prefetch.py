@@ -11,6 +11,7 @@ _Result = TypeVar("_Result")
 
 
 def in_background(function: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
+    """Start `function(*arguments)` on a thread of its own."""
     pool = ThreadPoolExecutor(1)
     future = pool.submit(function, *arguments)
     pool.shutdown(wait=False)

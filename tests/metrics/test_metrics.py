@@ -1,51 +1,16 @@
+"""Every metric, against formulas and published figures."""
+
 import functools
 
 import jax
 import numpy as np
 import pytest
-from scipy.special import softmax
-from scipy.stats import entropy
-from sklearn.metrics import brier_score_loss, log_loss
+from sklearn.metrics import log_loss
 
 import adats_jax
 from adats_jax import metrics
-from adats_jax.evaluation.score_table import score_confidences
-from tests.classifiers import SHARED, needs_shared, outputs
-
-LOGITS, LABELS, _ = outputs(rows=600)
-PROBABILITIES = softmax(LOGITS / 2, axis=1)
-CONFIDENCE, CORRECT = PROBABILITIES.max(axis=1).astype(np.float64), PROBABILITIES.argmax(axis=1) == LABELS
-
-
-def width_bins(values):
-    index = np.clip(np.ceil(values * 15) - 1, 0, 14)
-    return [np.flatnonzero(index == bin) for bin in np.unique(index)]
-
-
-def gaps(values, hits, groups):
-    return [(len(rows) / len(values), abs(values[rows].mean() - hits[rows].mean())) for rows in groups]
-
-
-def binned_error(values, hits, groups):
-    return sum(share * gap for share, gap in gaps(values, hits, groups))
-
-
-def area(certainty):
-    return np.mean(np.cumsum(CORRECT[np.argsort(-certainty)]) / np.arange(1, len(CORRECT) + 1))
-
-
-COLUMNS = PROBABILITIES.astype(np.float64).T
-EXPECTED = {
-    "accuracy": CORRECT.mean(),
-    "nll": log_loss(LABELS, PROBABILITIES),
-    "brier": brier_score_loss(LABELS, PROBABILITIES),
-    "ece": binned_error(CONFIDENCE, CORRECT, width_bins(CONFIDENCE)),
-    "ada_ece": binned_error(CONFIDENCE, CORRECT, np.split(np.argsort(CONFIDENCE), 15)),
-    "max_calibration_error": max(gap for _, gap in gaps(CONFIDENCE, CORRECT, width_bins(CONFIDENCE))),
-    "classwise_ece": np.mean([binned_error(p, k == LABELS, width_bins(p)) for k, p in enumerate(COLUMNS)]),
-    "aurra_confidence": area(CONFIDENCE),
-    "aurra_entropy": area(-entropy(COLUMNS)),
-}
+from tests.classifiers import SHARED, needs_shared
+from tests.metrics.formulas import EXPECTED, LABELS, LOGITS, PROBABILITIES, area
 
 
 def test_evaluate_matches_float64_formulas():
@@ -66,25 +31,6 @@ def test_masked_rows_count_for_nothing_under_jit_and_vmap(name):
     np.testing.assert_allclose(result, [expected] * 2, atol=2e-6)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(set(metrics.__all__) - {"PROBABILITY_FLOOR", "ReliabilityBins"}))
-def test_sharded_and_weighted_rows_give_the_unsharded_result(name):
-    metric, weights = getattr(metrics, name), np.float32(np.arange(600) % 3)
-    by_rows = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), jax.P("rows"))
-    rows = (PROBABILITIES[:, 1], np.int32(LABELS == 1)) if "binary" in metric.__module__ else (PROBABILITIES, LABELS)
-    probabilities, labels, sharded_weights = jax.device_put((*rows, weights), by_rows)
-    found = jax.jit(metric)(probabilities, labels, weights=sharded_weights)
-    expected = jax.jit(metric)(*rows, weights=weights)
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)
-
-
-def test_only_the_probabilities_need_be_sharded():
-    by_rows = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), jax.P("rows"))
-    assert jax.jit(metrics.ece)(jax.device_put(PROBABILITIES, by_rows), LABELS) == pytest.approx(
-        EXPECTED["ece"], abs=2e-6
-    )
-
-
 def test_evaluate_gives_what_the_metrics_give_with_weights():
     weights = np.random.default_rng(0).lognormal(size=600).astype(np.float32)
     for name, score in adats_jax.evaluate(PROBABILITIES, LABELS, sample_weight=weights).items():
@@ -92,15 +38,6 @@ def test_evaluate_gives_what_the_metrics_give_with_weights():
     assert metrics.nll(PROBABILITIES, LABELS, weights=weights) == pytest.approx(
         log_loss(LABELS, PROBABILITIES, sample_weight=weights)
     )
-
-
-def test_reliability_bins_and_contributions_follow_each_bin():
-    bins = jax.jit(metrics.reliability_bins)(PROBABILITIES, LABELS)
-    contributions = jax.jit(metrics.contributions)(PROBABILITIES, LABELS)
-    for index, rows in zip(np.flatnonzero(bins.count), width_bins(CONFIDENCE), strict=True):
-        expected = len(rows), CONFIDENCE[rows].mean(), CORRECT[rows].mean()
-        assert [float(part[index]) for part in bins] == pytest.approx(expected, abs=1e-6)
-        np.testing.assert_allclose(np.asarray(contributions)[rows], CONFIDENCE[rows] - CORRECT[rows].mean(), atol=1e-6)
 
 
 def test_probabilities_of_exactly_one_and_zero():
@@ -118,26 +55,6 @@ def test_one_column_is_the_probability_of_class_one():
 
 def test_classes_come_from_the_columns():
     assert adats_jax.evaluate([[0.7, 0.2, 0.1], [0.1, 0.3, 0.6]], [2, 2])["ece"] == pytest.approx(0.55)
-
-
-def test_a_confidence_on_an_edge_belongs_to_the_bin_below():
-    assert adats_jax.evaluate([[0.6, 0.4], [0.55, 0.45]], [0, 1])["ece"] == pytest.approx(0.075)
-
-
-def test_tied_rows_share_a_bin_and_their_mean_accuracy():
-    confidence = np.array([1, 1, 1, 0.6])
-    for correct in ([1, 1, 0, 1], [0, 1, 1, 1]):
-        scores = score_confidences(confidence, np.array(correct, bool), bins=4)
-        assert scores["ada_ece"] == pytest.approx(0.75 / 3 + 0.25 * 0.4)
-        assert scores["aurra_confidence"] == pytest.approx((3 * 2 / 3 + 0.75) / 4)
-
-
-@pytest.mark.slow
-def test_twenty_million_rows_do_not_saturate_float32():
-    rows = 20_000_000
-    probabilities, labels = np.tile(np.float32([0.9, 0.1]), (rows, 1)), (np.arange(rows, dtype=np.int32) % 5 == 0) * 1
-    assert jax.jit(metrics.ece)(probabilities, labels) == pytest.approx(0.1, abs=1e-5)
-    assert jax.jit(metrics.accuracy)(probabilities, labels) == pytest.approx(0.8, abs=1e-5)
 
 
 @pytest.mark.slow
@@ -158,15 +75,3 @@ def test_published_figures(adats, name, ece):
     status, output, _ = adats("evaluate", SHARED / "predictions" / f"{name}.csv", "--bins", 10)
     assert status == 0
     assert ["ECE", f"{ece:.2f}%"] in [line.split() for line in output.splitlines()]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(set(metrics.__all__) - {"PROBABILITY_FLOOR", "ReliabilityBins"}))
-def test_a_tpu_gets_no_scatter_and_the_same_result(name, monkeypatch):
-    metric = getattr(metrics, name)
-    rows = (PROBABILITIES[:, 1], np.int32(LABELS == 1)) if "binary" in metric.__module__ else (PROBABILITIES, LABELS)
-    assert "stablehlo.scatter" not in jax.jit(metric).trace(*rows).lower(lowering_platforms=("tpu",)).as_text()
-    expected = jax.jit(metric)(*rows)
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, tpu, default: tpu(*arguments))
-    found = jax.jit(lambda *rows: metric(*rows))(*rows)  # A new function, so that it is traced again.
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)

@@ -13,7 +13,8 @@ from adats_jax.runtime.records import AnyArray, float32, float64, weights_record
 TARGETS = ("precision", "recall", "share")
 # Recall and share need one test. At this level, a new batch as large as the first meets them 92 times in 100.
 _LEVEL = 0.025
-# Two sequences start where this many rows are flagged for each positive one. The third starts where it is strongest.
+# Precision has three sequences of tests. Two start where this many rows are flagged for each positive one; see
+# `learn_then_test` for the third.
 _STARTS = (0.25, 0.75)
 _MAX_VALUES = 2**14  # A table takes 64 KiB, up to 512 classes.
 _MIN_CANDIDATES = 32
@@ -34,23 +35,27 @@ class Flags:
 
     @jax.jit
     def for_precision(self, target: float) -> Array:
-        """Infinite, which flags nothing, for a class with no certified threshold."""
+        """Each class's lowest threshold that promises this precision. With none it is infinite, and flags nothing."""
         return jnp.where(self.precision >= target, self.threshold, jnp.inf).min(axis=-1)
 
     @jax.jit
     def for_recall(self, target: float) -> Array:
-        """0, which flags every row, for a class with no certified threshold."""
+        """Each class's highest threshold that promises this recall. With none it is 0, and flags every row."""
         return jnp.where(self.recall >= target, self.threshold, 0).max(axis=-1)
 
     @jax.jit
     def for_share(self, target: float) -> Array:
+        """Each class's lowest threshold that flags at most this share of rows. With none it is infinite."""
         return jnp.where(self.share <= target, self.threshold, jnp.inf).min(axis=-1)
 
     def best(self, name: str, label: int) -> float:
         """The hardest target that a class can meet, short of flagging every row for a recall."""
         bounds = np.asarray(getattr(self, name))[label]
-        is_proper = np.asarray(self.threshold)[label] > 0
-        return float(bounds.min() if name == "share" else bounds.max(where=is_proper | (name != "recall"), initial=0))
+        if name == "share":
+            return float(bounds.min())
+        if name == "recall":
+            bounds = bounds[np.asarray(self.threshold)[label] > 0]
+        return float(bounds.max(initial=0))
 
 
 def _candidates(score: np.ndarray, units: np.ndarray, count: int, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -60,7 +65,8 @@ def _candidates(score: np.ndarray, units: np.ndarray, count: int, size: int) -> 
         return thresholds, ends
     reach = np.log(len(score))
     log_odds = np.linspace(-reach, _RARE_REACH if score.mean() < _RARE_SHARE else reach, count - 1)
-    chosen = np.unique([*np.searchsorted(ends, (len(score) - 1) / (1 + np.exp(-log_odds)) - 1), len(ends) - 1])
+    wanted_ends = (len(score) - 1) / (1 + np.exp(-log_odds)) - 1
+    chosen = np.unique([*np.searchsorted(ends, wanted_ends), len(ends) - 1])
     return thresholds[chosen], ends[chosen]
 
 
@@ -73,7 +79,10 @@ def _class_table(
     count: int,
     size: int,
 ) -> np.ndarray:
-    """One class's row of each field of `Flags`."""
+    """One class's thresholds, and the precision, recall and share that each promises, shaped (4, count).
+
+    `score` is the class's out-of-fold probability in each row, and `final_score` is as `final` in `fit_flags`.
+    """
     if not len(score):
         return np.repeat([[0], [0], [0], [1]], count, axis=1)
     order = np.argsort(-score)
@@ -82,27 +91,36 @@ def _class_table(
     weights = float64(weights[order])
     units = units[order]
     threshold, ends = _candidates(score, units, count, size)
-    flagged, hits, expected = (np.cumsum(weights * values)[ends] for values in (1, is_class, score))
+    flagged = np.cumsum(weights)[ends]
+    hits = np.cumsum(weights * is_class)[ends]
+    expected = np.cumsum(weights * score)[ends]
     sizes = sizes_when_kept(is_class, weights, units, ends)
 
     starts = np.searchsorted(flagged, np.multiply(_STARTS, hits[-1])).tolist()
     precision = learn_then_test(hits / flagged, expected / flagged, sizes, starts)
-    recall = lower_bound(hits / hits[-1], effective_size(weights * is_class, units), _LEVEL) if hits[-1] else 0 * hits
+
+    recall = np.zeros_like(hits)
+    if hits[-1]:
+        positives = effective_size(weights * is_class, units)
+        recall = lower_bound(hits / hits[-1], positives, _LEVEL)
     shares = flagged / flagged[-1]
     most_flagged = shares
     if final_score is not None:
         rising = np.argsort(final_score[order])
-        below = np.append(0, np.cumsum(weights[rising]))[np.searchsorted(final_score[order][rising], threshold)]
-        most_flagged = np.maximum(shares, 1 - below / flagged[-1])
+        rows_below = np.searchsorted(final_score[order][rising], threshold)
+        weight_below = np.append(0, np.cumsum(weights[rising]))[rows_below]
+        most_flagged = np.maximum(shares, 1 - weight_below / flagged[-1])
     share = 1 - lower_bound(1 - most_flagged, sizes / shares, _LEVEL)
     return np.pad([threshold, precision, recall, share], ((0, 0), (0, count - len(ends))), "edge")
 
 
 def fit_flags(rows: AllClasses, inputs: np.ndarray, size: int, final: np.ndarray | None = None) -> Flags:
-    """`inputs` has a code for each row, shared by equal rows. A threshold is a mean of `size` rows or more.
+    """The thresholds of `flag` for every class and every target, from out-of-fold probabilities.
 
-    `final` are the final model's probabilities, for one that has steps. A step can tie rows that the folds kept apart,
-    and all of them would then count against a budget.
+    `inputs` has a code for each row, shared by equal rows. For privacy, a threshold is a mean of `size` rows or more.
+
+    `final` are the final model's probabilities, for a model that has steps, as isotonic regression does. A step can tie
+    rows that the folds kept apart, and all of them would then count against a budget.
     """
     is_multilabel = rows.labels.ndim == 2
     classes = rows.probabilities.shape[1]
@@ -116,9 +134,7 @@ def fit_flags(rows: AllClasses, inputs: np.ndarray, size: int, final: np.ndarray
         score = np.bincount(inputs, score)[inputs] / repeats
         known = outcome >= 0
         final_score = None if final is None else final[:, label]
-        tables.append(
-            _class_table(
-                score[known], final_score, outcome[known] > 0, rows.weights[known], rows.units[known], count, size
-            )
-        )
+        is_class = outcome[known] > 0
+        table = _class_table(score[known], final_score, is_class, rows.weights[known], rows.units[known], count, size)
+        tables.append(table)
     return Flags(*float32(np.stack(tables, axis=1)))

@@ -7,9 +7,7 @@ import numpy as np
 from adats_jax.calibrators.cross_fitting import scaler_results
 from adats_jax.calibrators.decisions.flags import Flags, fit_flags
 from adats_jax.calibrators.decisions.thresholds import Thresholds, fit_label_thresholds, fit_thresholds
-from adats_jax.calibrators.methods import (
-    DEFAULT_METHOD,
-)
+from adats_jax.calibrators.methods import DEFAULT_METHOD
 from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold, one_temperature_results
 from adats_jax.calibrators.preparing import Prepared
 from adats_jax.calibrators.scaling import LogitMap, OneTemperature
@@ -19,34 +17,40 @@ from adats_jax.limits import MAX_FLAGGED_CLASSES
 
 
 class Decisions(NamedTuple):
-    thresholds: Thresholds | None  # Of sets, and of `accept`.
-    flags: Flags | None
+    thresholds: Thresholds | None  # For `predict_set` and `accept`.
+    flags: Flags | None  # For `flag`.
     bias_note: str | None  # If the probabilities have a class bias that the method was not allowed to mend.
 
 
-def _results_to_decide_by(task: Task, fitted: Fitted) -> tuple[OutOfFold, np.ndarray, bool]:
-    """Out-of-fold results; the temperature behind them, if one is; and whether they are the method's own."""
-    scaler = fitted.scaler
-    if fitted.held_out is not None or not isinstance(scaler, OneTemperature):
-        return fitted.held_out or task.baseline, task.temperature, fitted.held_out is not None
-    if np.array_equal(scaler.temperature, task.temperature):
-        return task.baseline, task.temperature, True
-    return (
-        one_temperature_results(task.sample.clean, np.asarray(scaler.temperature)),
-        np.asarray(scaler.temperature),
-        True,
-    )
+class _Evidence(NamedTuple):
+    """The out-of-fold results that thresholds are set by."""
+
+    results: OutOfFold
+    temperature: np.ndarray  # It gives every class's probability, if the results do not hold those.
+    are_own: bool  # False if the method has no such results, and those of one temperature stand in.
+
+
+def _results_to_decide_by(task: Task, fitted: Fitted) -> _Evidence:
+    if fitted.held_out is not None:
+        return _Evidence(fitted.held_out, task.temperature, are_own=True)
+    if not isinstance(fitted.scaler, OneTemperature):
+        return _Evidence(task.baseline, task.temperature, are_own=False)
+    temperature = np.asarray(fitted.scaler.temperature)
+    if np.array_equal(temperature, task.temperature):
+        return _Evidence(task.baseline, task.temperature, are_own=True)
+    return _Evidence(one_temperature_results(task.sample.clean, temperature), temperature, are_own=True)
 
 
 def _bias_note(fitted: Fitted, finding: str, are_own: bool) -> str:
     subject = fitted.summary.method if are_own and not isinstance(fitted.scaler, OneTemperature) else "One temperature"
     return (
-        f"{subject} leaves the probabilities biased: it {finding}. Keeping the predicted class cannot mend that; "
-        f"the default method, {DEFAULT_METHOD}, can."
+        f"{subject} leaves the probabilities biased: it {finding}. A method that keeps the predicted class cannot "
+        f"correct that, but the default method, {DEFAULT_METHOD}, can: fit again with it."
     )
 
 
 def fit_decisions(prepared: Prepared, fitted: Fitted, must_keep_class: bool) -> Decisions:
+    """The thresholds of a fit. If its method `must_keep_class`, this also tests for a class bias that it left."""
     task = prepared.task
     clean = task.sample.clean
     results, temperature, are_own = _results_to_decide_by(task, fitted)
@@ -66,6 +70,8 @@ def fit_decisions(prepared: Prepared, fitted: Fitted, must_keep_class: bool) -> 
         thresholds = fit_label_thresholds(every_class, task.rows_in_a_mean)
 
     bias_note = None
-    if must_keep_class and prepared.has_mistakes and (bias := every_class.bias(clean.positive)).worst is not None:
-        bias_note = _bias_note(fitted, bias.finding(clean.class_names), are_own)
+    if must_keep_class and prepared.has_mistakes:
+        bias = every_class.bias(clean.positive)
+        if bias.worst is not None:
+            bias_note = _bias_note(fitted, bias.finding(clean.class_names), are_own)
     return Decisions(thresholds, flags, bias_note)

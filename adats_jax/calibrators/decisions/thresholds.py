@@ -23,13 +23,12 @@ from adats_jax.numerics.softmax import at_labels, is_tied_last
 from adats_jax.runtime.chunks import map_rows, pad_rows, padded_length
 from adats_jax.runtime.records import AnyArray, float32, weights_record
 
-CONFIDENCE_LEVEL = 0.9  # Of the promise of `accept`.
+CONFIDENCE_LEVEL = 0.9  # The chance, over calibration sets, that `accept` meets its target.
 ROUNDING = 1e-6  # Probabilities this close are tied: the size of a batch can move them by about as much.
 _MAX_ENTRIES = 65_536  # Past about this many, a multi-label task takes means of more rows.
 ALWAYS_IN = 2.0  # The score of a label that is the predicted class. It is above any probability.
-_TPU_ERROR = (
-    0.01  # Up to the v5e, a logarithm may be off by 5e-4 of itself (JAX's docs/accuracy.md), and exp widens that.
-)
+# On TPUs up to the v5e, a logarithm may be off by 5e-4 of itself (JAX's docs/accuracy.md), and exp widens that.
+_TPU_ERROR = 0.01
 
 
 @weights_record
@@ -40,7 +39,7 @@ class Thresholds:
     score: Float[AnyArray, " entries"]
     label: Float[AnyArray, " entries"]
     coverage: Float[AnyArray, " entries"]
-    class_coverage: Float[AnyArray, " entries"]  # Among the rows with that label.
+    class_coverage: Float[AnyArray, " entries"]  # The coverage among the rows whose true class is `label`.
     # For `accept`: thresholds on the confidence, and the highest target accuracy that each is certified for.
     confidence: Float[AnyArray, " entries"]
     accuracy: Float[AnyArray, " entries"]
@@ -53,10 +52,12 @@ class Thresholds:
     @functools.partial(jax.jit, static_argnames=("classes", "per_class"))
     def for_coverage(self, coverage: float, classes: int, per_class: bool) -> Array:
         """The least probability of a class in a set: one for all classes, or one for each. 0 if none is enough."""
-        scores = jnp.where((self.class_coverage if per_class else self.coverage) >= coverage - 1e-7, self.score, 0)
+        promised = self.class_coverage if per_class else self.coverage
+        scores = jnp.where(promised >= coverage - 1e-7, self.score, 0)
         highest = jnp.zeros(classes).at[self.label.astype("int32")].max(scores) if per_class else scores.max()
         # A threshold can be the very score of many tied rows, and they must reach it on any device.
-        return highest * (1 - (_TPU_ERROR if jax.default_backend() == "tpu" else 10 * ROUNDING))
+        slack = _TPU_ERROR if jax.default_backend() == "tpu" else 10 * ROUNDING
+        return highest * (1 - slack)
 
     @jax.jit
     def for_accuracy(self, accuracy: float) -> Array:
@@ -74,16 +75,17 @@ def conformal_coverage(weights: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 
 def sizes_when_kept(correct: np.ndarray, weights: np.ndarray, units: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """The effective size of the rows down to each of `ends`.
+    """The effective sample size of the rows that each threshold keeps, which are those down to each of `ends`.
 
-    They may miss the heavy units by chance. So their size, per weight, is capped by that of all rows, and by that of
-    the mistakes, whose weights may be larger.
+    The kept rows may miss the heavy units by chance. So their size per unit of weight is capped by that of all rows,
+    and by that of the mistakes, whose weights may be larger.
     """
     size_per_weight = min(effective_size(one, units) / one.sum() for one in (weights, weights * ~correct) if one.any())
     return np.minimum(running_effective_size(weights, units), size_per_weight * np.cumsum(weights))[ends]
 
 
 def _last_reaching(falling: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """For each threshold, the index of the last of the `falling` scores that is at or above it."""
     return np.searchsorted(-falling, -thresholds, side="right") - 1
 
 
@@ -101,25 +103,31 @@ def cuts_between(falling: np.ndarray, units: np.ndarray, size: int) -> tuple[np.
 
 
 def lower_bound(rate: np.ndarray, size: np.ndarray | float, level: float) -> np.ndarray:
-    """Clopper and Pearson's, which is too high with a chance of `level` at most."""
+    """The Clopper-Pearson lower bound on a `rate` that was seen in `size` trials.
+
+    The chance that the true rate is below it is at most `level`.
+    """
     from scipy.special import betaincinv
 
     hits = size * np.clip(rate, 1e-9, 1)
     return betaincinv(hits, size - hits + 1, level)
 
 
-def learn_then_test(seen: np.ndarray, said: np.ndarray, sizes: np.ndarray, starts: Sequence[int]) -> np.ndarray:
-    """For ever lower thresholds, whose rows are right at the rates `seen`: the highest target that each passes.
+def learn_then_test(observed: np.ndarray, expected: np.ndarray, sizes: np.ndarray, starts: Sequence[int]) -> np.ndarray:
+    """The highest target accuracy that each of some falling thresholds is certified for.
+
+    The rows that a threshold keeps are right at the `observed` rate, and their probabilities give the `expected` one.
 
     This is Learn then Test with fixed sequences (Angelopoulos et al.). A sequence gives each threshold an exact
     binomial test, and ends at its first failure. So a threshold passes for any target up to the lowest bound since
-    the start. The sequences share the allowed error. One starts where the bound would be highest if the rates that
-    the probabilities `said` were true. The others have the given `starts`, in case that meets a few mistakes at once.
+    the start. The sequences share the allowed error. One starts where the bound would be highest if the `expected`
+    rates were true. The others have the given `starts`, in case that one meets a few mistakes at once.
     """
     level = (1 - CONFIDENCE_LEVEL) / (1 + len(starts))
-    bounds = lower_bound(seen, sizes, level)
-    certified = np.zeros(len(seen))
-    for start in (int(np.argmax(lower_bound(said, sizes, level))), *starts):
+    bounds = lower_bound(observed, sizes, level)
+    most_promising = int(np.argmax(lower_bound(expected, sizes, level)))
+    certified = np.zeros(len(observed))
+    for start in (most_promising, *starts):
         certified[start:] = np.maximum(certified[start:], np.minimum.accumulate(bounds[start:]))
     return certified
 
@@ -132,14 +140,19 @@ def accept_table(
     size: int,
     starts: Sequence[float] = (0.5,),
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The `confidence` and `accuracy` of `Thresholds`. Sequences of tests also start at these shares of the rows."""
+    """Thresholds on the confidence, and the accuracy that each is certified for: two fields of `Thresholds`.
+
+    `starts` are the shares of the rows at which further sequences of tests begin.
+    """
     order = np.argsort(-confidence)
     confidence = confidence[order]
     correct = correct[order]
     weights = weights[order]
     units = units[order]
     cuts, ends = cuts_between(confidence, units, size)
-    kept, hits, expected = (np.cumsum(weights * values)[ends] for values in (1, correct, confidence))
+    kept = np.cumsum(weights)[ends]
+    hits = np.cumsum(weights * correct)[ends]
+    expected = np.cumsum(weights * confidence)[ends]
     sizes = sizes_when_kept(correct, weights, units, ends)
     places = np.searchsorted(kept / kept[-1], starts)
     # `for_accuracy` takes ROUNDING off a threshold, so it is added here.
@@ -162,7 +175,10 @@ def _set_candidates(falling: np.ndarray, units: np.ndarray, size: int) -> tuple[
 def _set_table(
     falling: np.ndarray, labels: np.ndarray, coverage: np.ndarray, weights: np.ndarray, units: np.ndarray, size: int
 ) -> np.ndarray:
-    """The first four fields of `Thresholds`: entries for all rows, whose `coverage` is given, and for each class."""
+    """The `score`, `label`, `coverage` and `class_coverage` of `Thresholds`, stacked.
+
+    The first entries are for all rows together, whose `coverage` is given. Those of each class follow.
+    """
     scores, ends = _set_candidates(falling, units, size)
     parts = [np.stack([scores, 0 * scores, coverage[ends], 0 * scores])]
     by_class = np.argsort(labels, kind="stable")
@@ -175,7 +191,7 @@ def _set_table(
 
 
 def _padded(columns: list[np.ndarray], rows: int) -> list[np.ndarray]:
-    """To a length that fits on as many rows share, so that a refit needs no compiling."""
+    """Pad the columns to a length that depends on little but the number of `rows`, so a refit needs no compiling."""
     length = padded_length(max(rows, *map(len, columns)))
     return [pad_rows(float32(column), length) for column in columns]
 
@@ -189,20 +205,28 @@ def _with_ties_broken(results: OutOfFold, outputs: ClassifierOutputs) -> tuple[n
     is_tied = at_labels(map_rows(Partial(is_tied_last), outputs.logits, rows=results.rows), labels)
     doubt = 1 / (1 + np.exp(results.log_odds.astype(np.float64)))
     # Half a step lower, so that rounding cannot put a class just below its own threshold.
-    return np.exp(results.log_probability) * np.where(is_tied, doubt * (order[labels] - step / 2), 1), float32(order)
+    factor = np.where(is_tied, doubt * (order[labels] - step / 2), 1)
+    return np.exp(results.log_probability) * factor, float32(order)
 
 
 def fit_thresholds(
     results: OutOfFold, outputs: ClassifierOutputs, temperature: np.ndarray | None, size: int, breaks_ties: bool = False
 ) -> Thresholds:
-    """The groups of `outputs` are its independent units."""
+    """The tables for `predict_set` and `accept`, from out-of-fold `results` on the `outputs`.
+
+    The groups of `outputs` must be its independent units. `temperature` is as in `Thresholds`, and `breaks_ties` gives
+    the result a `tie_order`.
+    """
     assert outputs.groups is not None
     labels = outputs.labels[results.rows]
     units = outputs.groups[results.rows]
     weights = results.weights(outputs).astype(np.float64)
     correct = results.predicted == labels
 
-    score, tie_order = _with_ties_broken(results, outputs) if breaks_ties else (np.exp(results.log_probability), None)
+    score = np.exp(results.log_probability)
+    tie_order = None
+    if breaks_ties:
+        score, tie_order = _with_ties_broken(results, outputs)
     score = np.where(correct, ALWAYS_IN, score)
     by_score = np.argsort(-score)
     coverage = conformal_coverage(weights[by_score], units[by_score])
@@ -211,7 +235,8 @@ def fit_thresholds(
     # Equal rows from different folds differ a little in confidence, but the final model accepts all of them or none.
     inputs = input_codes(outputs)[results.rows]
     confidence = np.bincount(inputs, results.confidence)[inputs] / np.bincount(inputs)[inputs]
-    columns = _padded([*for_sets, *accept_table(confidence, correct, weights, units, size)], len(labels))
+    for_accept = accept_table(confidence, correct, weights, units, size)
+    columns = _padded([*for_sets, *for_accept], len(labels))
     return Thresholds(*columns, temperature, tie_order)  # type: ignore[call-arg]
 
 
@@ -220,16 +245,18 @@ def fit_label_thresholds(rows: AllClasses, size: int) -> Thresholds:
 
     Coverage is the lower of two shares: that of all true labels, and the mean of each row's own.
     """
-    at, labels = np.nonzero(rows.labels > 0)
-    score = rows.probabilities[at, labels, 1]
+    row_of_yes, labels = np.nonzero(rows.labels > 0)
+    score = rows.probabilities[row_of_yes, labels, 1]
     by_score = np.argsort(-score)
-    at = at[by_score]
+    row_of_yes = row_of_yes[by_score]
     labels = labels[by_score]
     score = score[by_score]
-    weights = rows.weights[at].astype(np.float64)
-    units = rows.units[at]
+    weights = rows.weights[row_of_yes].astype(np.float64)
+    units = rows.units[row_of_yes]
     for_sets = np.zeros((4, 0))
-    if len(at):
-        coverage = np.minimum(*(conformal_coverage(one, units) for one in (weights, weights / np.bincount(at)[at])))
-        for_sets = _set_table(score, labels, coverage, weights, units, max(size, 2 * len(at) // _MAX_ENTRIES))
+    if len(score):
+        yeses_in_row = np.bincount(row_of_yes)[row_of_yes]
+        coverage = np.minimum(conformal_coverage(weights, units), conformal_coverage(weights / yeses_in_row, units))
+        rows_in_a_mean = max(size, 2 * len(score) // _MAX_ENTRIES)
+        for_sets = _set_table(score, labels, coverage, weights, units, rows_in_a_mean)
     return Thresholds(*_padded([*for_sets, np.zeros(0), np.zeros(0)], len(rows.labels)))

@@ -37,11 +37,11 @@ _MAX_CANDIDATES = 256
 
 @weights_record
 class Tracked:
-    """A column of its tables is all 0 until labels have given it a ground."""
+    """What a tracker has learnt. A column of its tables is all 0 until there are enough labels to fill it."""
 
     mixture: Mixture
     thresholds: Thresholds
-    coverage: Float[AnyArray, ""]  # The targets that feedback holds.
+    coverage: Float[AnyArray, ""]  # This and `recall` are the targets that feedback from labels steers towards.
     recall: Float[AnyArray, ""] | None = None
     flags: Flags | None = None
 
@@ -71,11 +71,17 @@ def _candidates(falling: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray
 
 
 def _targets_met(promised: np.ndarray, offset: float, held: float) -> np.ndarray:
-    """Feedback scales the misses of every target alike. A small offset adds about itself to the `held` one."""
-    return (1 - (1 - promised) * np.exp(min(offset / (1 - held), 30))).clip(0, 1)
+    """The coverage or recall that each threshold really gives, from what the probabilities `promised`.
+
+    `offset` is the feedback from labels. It scales the miss rate of every threshold by the same factor, which is such
+    that a small offset moves the `held` target by about the offset itself.
+    """
+    factor = np.exp(min(offset / (1 - held), 30))
+    return (1 - (1 - promised) * factor).clip(0, 1)
 
 
 def _set_columns(probabilities: np.ndarray, offset: float, coverage: float) -> list[np.ndarray]:
+    """The `score` and `coverage` of `Thresholds`, taking the probabilities of recent rows at their word."""
     ordered = np.sort(probabilities, axis=1)
     falling = np.sort(ordered[:, :-1], axis=None)[::-1]  # The predicted class is always in.
     thresholds, ends = _candidates(falling, _ENTRIES - 1)
@@ -86,25 +92,36 @@ def _set_columns(probabilities: np.ndarray, offset: float, coverage: float) -> l
 def tracked_thresholds(
     probabilities: np.ndarray | None, offset: float, coverage: float, answers: dict[str, np.ndarray] | None
 ) -> Thresholds:
-    """`answers` are the newest labelled rows, as they were served. What there is no ground for stays 0."""
-    score = promised = confidence = accuracy = nothing = np.zeros(_ENTRIES, np.float32)
+    """A tracker's tables for sets, from recent rows' `probabilities`, and for `accept`, from `answers`.
+
+    `answers` are the newest labelled rows, as they were served. A table stays 0 while it lacks the rows for it.
+    """
+    zeros = np.zeros(_ENTRIES, np.float32)
+    table = Thresholds(score=zeros, label=zeros, coverage=zeros, class_coverage=zeros, confidence=zeros, accuracy=zeros)
     if probabilities is not None:
-        score, promised = map(float32, _set_columns(probabilities, offset, coverage))
+        score, promised = _set_columns(probabilities, offset, coverage)
+        table = dataclasses.replace(table, score=float32(score), coverage=float32(promised))
     if answers is not None and len(answers["correct"]) >= _MIN_LABELS_TO_CERTIFY:
-        rows = answers["confidence"], answers["correct"], answers["weights"], answers["units"]
-        columns = accept_table(*rows, MIN_ROWS_IN_A_MEAN, _STARTS)
-        confidence, accuracy = (pad_rows(float32(column), _ENTRIES) for column in columns)
-    return Thresholds(score, nothing, promised, nothing, confidence, accuracy)
+        confidence, accuracy = accept_table(
+            answers["confidence"], answers["correct"], answers["weights"], answers["units"], MIN_ROWS_IN_A_MEAN, _STARTS
+        )
+        table = dataclasses.replace(
+            table, confidence=pad_rows(float32(confidence), _ENTRIES), accuracy=pad_rows(float32(accuracy), _ENTRIES)
+        )
+    return table
 
 
 def tracked_flags(recent: np.ndarray | None, offsets: np.ndarray, recall: float) -> Flags:
-    """`recent` stacks the tracked probabilities, and any others by which a recall must hold too. If None, all is 0.
+    """A tracker's table for `flag`, from the probabilities of `recent` rows. It is all 0 if those are None.
 
-    `offsets` has one for each class.
+    `recent` is shaped (versions, rows, classes). The first version is the tracked probabilities, and a recall must hold
+    under any others too. `offsets` has the feedback from labels for each class.
     """
     count = int(np.clip(_FLAG_VALUES // len(offsets), _MIN_CANDIDATES, _MAX_CANDIDATES))
     table = np.zeros((4, len(offsets), count), np.float32)
-    for label, scores in enumerate([] if recent is None else recent.transpose(2, 0, 1)):
+    if recent is None:
+        return Flags(*table)
+    for label, scores in enumerate(recent.transpose(2, 0, 1)):
         scores = scores[:, np.argsort(-scores[0])]
         rows = scores.shape[1]
         thresholds, ends = _candidates(scores[0], count)
@@ -112,5 +129,6 @@ def tracked_flags(recent: np.ndarray | None, offsets: np.ndarray, recall: float)
         flagged = ends + 1
         recalled = _targets_met((hits / hits[:, -1:]).min(axis=0), offsets[label], recall)
         share = 1 - lower_bound(1 - flagged / rows, rows, 1 - CONFIDENCE_LEVEL)
-        table[:, label] = thresholds, hits[0] / flagged, recalled, share
+        precision = hits[0] / flagged
+        table[:, label] = thresholds, precision, recalled, share
     return Flags(*table)

@@ -68,17 +68,18 @@ def to_bytes(state: State) -> bytes:
             "return a Scaler, as docs/extending.md shows"
         )
     trees = {"": state.scaler} | {f"+{name}/": getattr(state, name) for name in _PARTS}
-    arrays = {
-        prefix + jax.tree_util.keystr(path, simple=True, separator="/"): np.array(leaf, order="C")
-        for prefix, tree in trees.items()
-        for path, leaf in jax.tree_util.tree_leaves_with_path(tree)
-    }
+    arrays = {}
+    for prefix, tree in trees.items():
+        for path, leaf in jax.tree_util.tree_leaves_with_path(tree):
+            name = prefix + jax.tree_util.keystr(path, simple=True, separator="/")
+            arrays[name] = np.array(leaf, order="C")
     header = {"version": VERSION, "kind": state.scaler.kind, **dataclasses.asdict(state.schema)}
     header |= {"summary": dataclasses.asdict(state.summary.read()), "checksum": _checksum(arrays)}
     return safetensors.numpy.save(arrays, {_HEADER_KEY: json.dumps(header)})
 
 
 def _under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The arrays whose paths start with `prefix`, by the rest of their paths."""
     return {path.removeprefix(prefix): array for path, array in arrays.items() if path.startswith(prefix)}
 
 
@@ -91,7 +92,8 @@ def _rebuild(record: Any, arrays: dict[str, np.ndarray]) -> Any:
             nested = next(filter(dataclasses.is_dataclass, kinds), None)
             values[field.name] = inner if nested is None else _rebuild(nested, inner)
         elif field.name in arrays:
-            values[field.name] = array = arrays[field.name]
+            array = arrays[field.name]
+            values[field.name] = array
             if not array.size and field.name not in ("sources", "codes"):
                 raise ValueError(f"{field.name} is empty")
             if "temperature" in field.name and record.__module__.startswith("adats_jax.") and array.min() <= 0:
@@ -105,25 +107,27 @@ def _check_class_axes(record: Any, classes: int) -> None:
         value = getattr(record, field.name)
         if dataclasses.is_dataclass(value):
             _check_class_axes(value, classes)
-        for kind in (field.type, *typing.get_args(field.type)) if isinstance(value, np.ndarray) else ():
+        if not isinstance(value, np.ndarray):
+            continue
+        for kind in (field.type, *typing.get_args(field.type)):
             axes = getattr(kind, "dim_str", "*").split()
-            fits = len(axes) == value.ndim and ("classes" not in axes or value.shape[axes.index("classes")] == classes)
-            if not fits and not any(axis.startswith("*") for axis in axes):
+            if any(axis.startswith("*") for axis in axes):  # It may have any shape.
+                continue
+            if len(axes) != value.ndim or ("classes" in axes and value.shape[axes.index("classes")] != classes):
                 raise ValueError(f"{field.name} has shape {value.shape}")
 
 
 def _check_fit_together(state: State) -> None:
+    """Refuse a state whose arrays do not match its schema. It traces a prediction for three rows to find out."""
     schema = state.schema
     schema.check()
     for part in filter(None, [state.scaler, *(getattr(state, name) for name in _PARTS)]):
         _check_class_axes(part, schema.num_classes)
-    logits, features = (
-        jax.ShapeDtypeStruct((3, *shape), "float32") for shape in (schema.logits_shape, [schema.feature_width or 1])
-    )
+    logits = jax.ShapeDtypeStruct((3, *schema.logits_shape), "float32")
+    features = jax.ShapeDtypeStruct((3, schema.feature_width or 1), "float32")
     answers = jax.eval_shape(functools.partial(answer, wanted=("probabilities",)), state.model, logits, features, None)
-    if answers["probabilities"].shape != (3, schema.num_classes) or (
-        state.model.uses_features and not schema.feature_width
-    ):
+    lacks_features = state.model.uses_features and not schema.feature_width
+    if answers["probabilities"].shape != (3, schema.num_classes) or lacks_features:
         raise ValueError("its weights do not fit its classes and features")
 
 
@@ -139,7 +143,7 @@ def _read_header(content: bytes, where: object) -> dict[str, Any]:
 
 
 def _scaler_class(kind: str, method: str, where: object) -> type[Scaler]:
-    """Importing a method registers its kind of scaler."""
+    """The class of scaler that a file names. Importing a method registers its kind, so it is imported if need be."""
     if kind not in Scaler.kinds and method in METHODS:
         METHODS[method].load()
     if kind not in Scaler.kinds:
@@ -162,10 +166,12 @@ def from_bytes(content: bytes, where: object) -> State:
         summary = Summary(**header["summary"])
         kind = _scaler_class(header["kind"], summary.method, where)
         str(summary)  # A field of the wrong type fails here, and not later.
-        schema = Schema(
-            **{field.name: header[field.name] for field in dataclasses.fields(Schema) if field.name in header}
-        )
-        parts = {name: _rebuild(record, own) for name, record in _PARTS.items() if (own := _under(f"+{name}/", arrays))}
+        schema_fields = [field.name for field in dataclasses.fields(Schema)]
+        schema = Schema(**{name: header[name] for name in schema_fields if name in header})
+        parts = {}
+        for name, record in _PARTS.items():
+            if part_arrays := _under(f"+{name}/", arrays):
+                parts[name] = _rebuild(record, part_arrays)
         state = State(_rebuild(kind, arrays), SummaryLeaves.of(summary), schema, **parts)
         _check_fit_together(state)
         return state
@@ -200,7 +206,10 @@ def read(source: str | os.PathLike[str] | IO[bytes]) -> State:
         where = "the file"
         size = 0
         pieces = []
-        while size <= MAX_BYTES and (piece := _binary(source, "read").read(2**24)):
+        while size <= MAX_BYTES:
+            piece = _binary(source, "read").read(2**24)
+            if not piece:
+                break
             pieces.append(piece)
             size += len(piece)
     if size > MAX_BYTES:

@@ -22,6 +22,7 @@ _OUTPUT_ORDER = ("probabilities", "temperature", "novelty", "prediction_set", "a
 
 
 def export(predictor: Predictor, path: str | os.PathLike[str]) -> None:
+    """Trace `answer` for this predictor, translate the trace to ONNX, and write the model."""
     schema = predictor.state.schema
     method = predictor.state.summary.method
 
@@ -30,7 +31,9 @@ def export(predictor: Predictor, path: str | os.PathLike[str]) -> None:
             logits = jnp.stack([jnp.minimum(-logits, 0), jnp.minimum(logits, 0)], axis=-1)
         return answer(predictor.model, logits, features, None, wanted=predictor.wanted)
 
-    widths = {"logits": schema.num_classes} | ({"features": schema.feature_width} if schema.feature_width else {})
+    widths = {"logits": schema.num_classes}
+    if schema.feature_width:
+        widths["features"] = schema.feature_width
     used = ["logits", "features"] if predictor.reads_features else ["logits"]
     graph = Graph()
     with jax.enable_x64(False), jax.disable_jit():  # Without `jit`, a loop of fixed length is unrolled.

@@ -17,28 +17,30 @@ from adats_jax.errors import InputError
 
 # Traced as the batch size, and wider than any other axis. A symbolic size would turn slices into gathers.
 BATCH = 2_000_003
+# JAX primitives that are one ONNX operator, with the same inputs.
 _SAME = {
     **{name: name.capitalize() for name in ("abs", "add", "and", "asinh", "div", "exp", "log", "max", "min")},
     **{name: name.capitalize() for name in ("mul", "neg", "not", "or", "pow", "sign", "sqrt", "sub", "tanh")},
-    **{
-        "eq": "Equal",
-        "lt": "Less",
-        "le": "LessOrEqual",
-        "gt": "Greater",
-        "ge": "GreaterOrEqual",
-        "logistic": "Sigmoid",
-    },
-    **dict.fromkeys(("copy", "stop_gradient"), "Identity"),
+    "eq": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+    "logistic": "Sigmoid",
+    "copy": "Identity",
+    "stop_gradient": "Identity",
 }
 _REDUCTIONS = {"reduce_sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
 _Value = str | np.ndarray  # The name of a node's output, or a constant.
 
 
 class UntranslatableError(InputError, NotImplementedError):
-    """Only a user's own method can cause it."""
+    """A JAX primitive has no ONNX translation here. Only a user's own method can cause it."""
 
 
 class Graph:
+    """The nodes and constants of an ONNX model, as they are added."""
+
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
@@ -52,6 +54,7 @@ class Graph:
         return self.constants[-1].name
 
     def node(self, kind: str, *inputs: _Value | list[int], output: str | None = None, **attributes: Any) -> str:
+        """Add a node, and return the name of its output."""
         output = output or f"{kind}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, [self._name(value) for value in inputs], [output], **attributes))
         return output
@@ -76,7 +79,8 @@ class Graph:
 
     def _top_k(self, source: _Value, count: int) -> list[_Value]:
         values = self.node("TopK", source, [count])
-        self.nodes[-1].output.append(indices := f"{values}_indices")
+        indices = f"{values}_indices"
+        self.nodes[-1].output.append(indices)
         return [values, self.node("Cast", indices, to=onnx.TensorProto.INT32)]
 
     def _bounded(self, kind: str, source: str, bound: np.ndarray) -> str:
@@ -98,6 +102,7 @@ class Graph:
         self.constants = [constant for constant in self.constants if constant.name in needed]
 
     def _translate(self, equation: Any, inputs: list[_Value]) -> str:
+        """Add the nodes for one equation of a jaxpr, and return the name of its result."""
         name = equation.primitive.name
         options = equation.params
         result = equation.outvars[0].aval
@@ -123,13 +128,11 @@ class Graph:
                 return self.node("Mul", inputs[0], inputs[0])
             case "select_n":
                 return self.node("Where", inputs[0], inputs[2], inputs[1])
-            case "argmax" | "convert_element_type":
-                source = (
-                    self.node("ArgMax", inputs[0], axis=options["axes"][0], keepdims=0)
-                    if name == "argmax"
-                    else inputs[0]
-                )
-                return self.node("Cast", source, to=helper.np_dtype_to_tensor_dtype(result.dtype))
+            case "argmax":
+                index = self.node("ArgMax", inputs[0], axis=options["axes"][0], keepdims=0)
+                return self.node("Cast", index, to=helper.np_dtype_to_tensor_dtype(result.dtype))
+            case "convert_element_type":
+                return self.node("Cast", inputs[0], to=helper.np_dtype_to_tensor_dtype(result.dtype))
             case "concatenate":
                 return self.node("Concat", *inputs, axis=options["dimension"])
             case "stack":
@@ -154,16 +157,15 @@ class Graph:
         )
 
     def run(self, closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
+        """Translate a closed jaxpr, and return its outputs. What does not depend on the inputs becomes a constant."""
         jaxpr = closed.jaxpr
         values: dict[Any, _Value] = dict(zip(jaxpr.constvars, map(np.asarray, closed.consts), strict=True))
         values.update(zip(jaxpr.invars, arguments, strict=True))
 
         def value_of(variable: Any) -> _Value:
-            return (
-                np.asarray(variable.val, cast(Any, variable.aval).dtype)
-                if isinstance(variable, core.Literal)
-                else values[variable]
-            )
+            if isinstance(variable, core.Literal):
+                return np.asarray(variable.val, cast(Any, variable.aval).dtype)
+            return values[variable]
 
         for equation in jaxpr.eqns:
             inputs = [value_of(variable) for variable in equation.invars]

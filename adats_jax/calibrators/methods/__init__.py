@@ -19,7 +19,7 @@ _MOST_LAYERS = 8
 class Option(NamedTuple):
     """A setting that a method takes. It has the type of its default, and becomes a flag and a config key.
 
-    A number is positive, up to `largest`. So is each of a tuple, which holds the widths of layers.
+    A number must be positive and at most `largest`. A tuple holds the widths of layers, and each has that same range.
     """
 
     default: bool | int | float | tuple[int, ...]
@@ -28,6 +28,7 @@ class Option(NamedTuple):
     may_be_zero: bool = False
 
     def check(self, value: Any, name: str) -> Any:
+        """The value as the option's own type, or an `InputError` that gives its range."""
         if isinstance(self.default, bool):
             if value not in (True, False):
                 raise InputError(f"{name} must be True or False, not {value!r}")
@@ -60,8 +61,8 @@ class Method:
         takes_multilabel: whether it fits several labels a row.
         is_slow: whether it is too slow to fit again for each fold. `compare` then runs it only when it is named.
         takes_features: whether it reads features if it is given them.
-        may_change_class: whether it may change the predicted class. A tracker has these two freedoms even if the fit
-            did without them.
+        may_change_class: whether it may change the predicted class. If this or `takes_features` is set, a tracker may
+            do so too, even if the fit did not.
         only_if_named: whether `compare` leaves it out by default.
         own_fit: the user's function, for a method from `register_method`.
 
@@ -84,6 +85,7 @@ class Method:
     own_fit: Callable[..., Any] | None = None
 
     def load(self) -> Callable[..., Any]:
+        """Import the method's function."""
         function = getattr(importlib.import_module(self.module), self.function)
         return function if self.own_fit is None else functools.partial(function, self.own_fit)
 
@@ -178,8 +180,9 @@ def register_method(name: str, fit: Callable[..., Callable[..., Any]]) -> None:
 
     Args:
         name: of letters, digits, `-`, `_` and `.`. Using a name of your own again replaces that method.
-        fit: a function of NumPy `(logits, labels, features)`, where `features` may be None. It returns a function of
-            `(logits, features)` that gives probabilities.
+        fit: a function of NumPy `(logits, labels, features)`, where `features` may be None. It returns either a
+            function of `(logits, features)` that gives probabilities, or a `Scaler`. Only with a `Scaler` can the
+            calibrator be saved.
 
     Examples:
         >>> import adats_jax as adats
@@ -196,7 +199,7 @@ def register_method(name: str, fit: Callable[..., Callable[..., Any]]) -> None:
 
 
 def find_method(name: Any) -> Method:
-    """An import path, such as my_package.methods:fit, names a user's own function."""
+    """The method of this name. An import path, such as my_package.methods:fit, names a user's own function."""
     if is_import_path(name):
         return _own_method(name, resolve(name), only_if_named=True)
     if not isinstance(name, str) or name not in METHODS:
@@ -209,6 +212,8 @@ def find_method(name: Any) -> Method:
 def check_options(method: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options of a fit, with their defaults filled in."""
     entry = find_method(method)
-    for name in given.keys() - set(entry.options):
-        raise InputError(f"{method} has no option {name!r}; its options are: {', '.join(entry.options) or 'none'}")
+    unknown = [name for name in given if name not in entry.options]
+    if unknown:
+        known = ", ".join(entry.options) or "none"
+        raise InputError(f"{method} has no option {unknown[0]!r}; its options are: {known}")
     return {name: option.check(given.get(name, option.default), name) for name, option in entry.options.items()}

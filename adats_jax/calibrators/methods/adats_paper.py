@@ -25,6 +25,7 @@ _LARGEST_FEATURE = 1e15  # Past this, the weights that undo their size are too s
 
 
 def dotted(path: tuple) -> str:
+    """The path of a parameter as one name, such as `priors.mean`."""
     return ".".join(map(str, path))
 
 
@@ -43,7 +44,7 @@ class PaperScaler(Scaler, kind="paper"):
         return [self.weights[name] for name in sorted(self.weights) if name.startswith(network) and "kernel" in name]
 
     def _predictor(self) -> TemperatureModel:
-        """Its sizes are read from the weights."""
+        """The Flax model that holds these weights. Its sizes are read from their shapes."""
         encoder = self._kernels("encoder.body.")
         head = self._kernels("head.")
         classes, latent = self.weights["priors.mean"].shape
@@ -55,16 +56,18 @@ class PaperScaler(Scaler, kind="paper"):
         return nnx.merge(graph, nnx.from_flat_state(filled))
 
     def latents(self, features: Features) -> Array:
+        """The mean of each row's posterior."""
         return self._predictor().encoder(jnp.asarray(features)).mean
 
     def temperatures(self, features: Features, key: Array | None = None) -> Array:
-        """From the posterior's mean; or, with a key for each row, from a draw of it."""
+        """Each row's temperature, at the mean of its posterior; or, with a key for each row, at a draw from it."""
         predictor = self._predictor()
         with jax.default_matmul_precision("highest"):
             posterior = predictor.encoder(jnp.asarray(features))
             latent = posterior.mean
             if key is not None:
-                latent = posterior.sample(jax.vmap(lambda row_key: jax.random.normal(row_key, latent.shape[1:]))(key))
+                noise = jax.vmap(lambda row_key: jax.random.normal(row_key, latent.shape[1:]))(key)
+                latent = posterior.sample(noise)
             temperatures = jax.vmap(predictor.temperature)(latent)
         return temperatures if self.temperature_factor is None else temperatures * self.temperature_factor
 
@@ -73,21 +76,21 @@ class PaperScaler(Scaler, kind="paper"):
 
 
 def _feature_shrinkage(features: np.ndarray) -> np.ndarray:
-    """Ones, except for columns far larger than a network's activations, on which Adam would diverge."""
+    """A factor for each column of features. It is 1, unless the column is so large that Adam would diverge on it."""
     size = np.sqrt(np.einsum("rw,rw->w", features, features, dtype=np.float64) / len(features))
     return np.where(size > _USUAL_FEATURE_SIZE, 1 / np.maximum(size, 1), 1).astype(np.float32)
 
 
 def _fit_together(tasks: list[Task], sizes: Sizes, training: Training) -> list[Fitted]:
+    """Train one model for each task, all under one `vmap`. The tasks' rows must have the same shapes."""
     sets: list[Any] = [task.rows.clean for task in tasks]
     if max(np.abs(outputs.features).max() for outputs in sets) > _LARGEST_FEATURE:
         raise InputError(f"adats-paper takes features up to {_LARGEST_FEATURE:g}; scale them down, or use adats")
     shrinkage = [_feature_shrinkage(outputs.features) for outputs in sets]
-    rows = Example(
-        np.concatenate([outputs.logits for outputs in sets]),  # type: ignore[arg-type]
-        np.concatenate([outputs.features * shrink for outputs, shrink in zip(sets, shrinkage, strict=True)]),  # type: ignore[arg-type]
-        np.concatenate([outputs.labels for outputs in sets]),  # type: ignore[arg-type]
-    )
+    logits: Any = np.concatenate([outputs.logits for outputs in sets])
+    features: Any = np.concatenate([outputs.features * shrink for outputs, shrink in zip(sets, shrinkage, strict=True)])
+    labels: Any = np.concatenate([outputs.labels for outputs in sets])
+    rows = Example(logits, features, labels)
     row_weights = None
     if any(outputs.weights is not None for outputs in sets):
         row_weights = np.concatenate([outputs.row_weights / outputs.row_weights.mean() for outputs in sets])
@@ -98,6 +101,7 @@ def _fit_together(tasks: list[Task], sizes: Sizes, training: Training) -> list[F
     fitted = []
     for index, task in enumerate(tasks):
         weights = {dotted(path): value[...][index] for path, value in nnx.to_flat_state(predictors)}
+        # The first layer takes over the shrinkage, so that prediction reads the features as they are.
         weights["encoder.body.layers.0.kernel"] = weights["encoder.body.layers.0.kernel"] * shrinkage[index][:, None]
         elbo, cross_entropy = map(tuple, curves[index].tolist())
         fitted.append(task.fitted(PaperScaler(weights), elbo=elbo, cross_entropy=cross_entropy))
@@ -105,7 +109,7 @@ def _fit_together(tasks: list[Task], sizes: Sizes, training: Training) -> list[F
 
 
 def _rescaled(fitted: Fitted, task: Task) -> Fitted:
-    """With the one factor on all temperatures that minimises the NLL of the calibration rows.
+    """The fit, with all its temperatures multiplied by the one factor that minimises the calibration rows' NLL.
 
     Adam's last steps shake the mean temperature, and little else. This takes that noise out.
     """
@@ -127,8 +131,9 @@ def fit_paper(
     **training: Any,
 ) -> list[Fitted]:
     shapes = {(task.rows.clean.logits.shape, task.rows.clean.feature_width) for task in tasks}
+    groups = [tasks] if len(shapes) == 1 else [[task] for task in tasks]  # Only equal shapes can train together.
     fitted = []
-    for group in [tasks] if len(shapes) == 1 else [[task] for task in tasks]:
+    for group in groups:
         rows: Any = group[0].rows.clean
         sizes = Sizes(rows.feature_width, rows.num_classes, latent, hidden, head_hidden)
         fitted += _fit_together(group, sizes, Training(**training))

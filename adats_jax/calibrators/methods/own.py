@@ -27,6 +27,7 @@ _CHECKED_ROWS = 4096  # A scaler is tried on this many, outside `jit`.
 
 @contextlib.contextmanager
 def _explaining(failure: str, hint: str = "") -> Iterator[None]:
+    """Turn any error in the user's code into an `InputError` that says what failed, and on which line."""
     try:
         yield
     except Exception as error:  # It is the user's code.
@@ -35,7 +36,7 @@ def _explaining(failure: str, hint: str = "") -> Iterator[None]:
 
 @weights_record
 class OwnFunction(LogitMap, kind="own-function"):
-    """Outside `jit` the function gets NumPy arrays, so it may use any library."""
+    """The scaler around a user's function. Outside `jit` that gets NumPy arrays, so it may use any library."""
 
     function: Callable[..., Any] | None = dataclasses.field(default=None, metadata={"static": True})
     method: str = dataclasses.field(default="", metadata={"static": True})
@@ -67,18 +68,20 @@ class OwnFunction(LogitMap, kind="own-function"):
         with _explaining(f"{self.method} could not predict"):
             returned = self.function(np.array(logits), None if features is None else np.array(features, np.float32))
         wanted = f"the function that {self.method} returns must give probabilities of shape {logits.shape}"
+        if returned is None:
+            raise InputError(f"{wanted}, but gave None")
         try:
-            rows = arrange(None, returned, None) if returned is not None else None
-            probabilities = None if rows is None else rows.probabilities(slice(None))
+            probabilities = arrange(None, returned, None).probabilities(slice(None))
         except InputError as error:
             raise InputError(f"{wanted}, but its {error}") from error
-        if probabilities is None or probabilities.shape != logits.shape:
-            hint = "; a fold may lack a rare class" * (probabilities is not None and len(probabilities) == len(logits))
-            raise InputError(f"{wanted}, but gave {None if returned is None else np.shape(returned)}{hint}")
+        if probabilities.shape != logits.shape:
+            hint = "; a fold may lack a rare class" if len(probabilities) == len(logits) else ""
+            raise InputError(f"{wanted}, but gave {np.shape(returned)}{hint}")
         return float32(np.log(np.maximum(probabilities, _SMALLEST_PROBABILITY)))
 
 
 def _accepts(function: Any, *arguments: Any, **keywords: Any) -> bool:
+    """Whether `function` can be called with these arguments, going by its signature."""
     try:
         inspect.signature(function).bind(*arguments, **keywords)
     except TypeError:
@@ -89,6 +92,7 @@ def _accepts(function: Any, *arguments: Any, **keywords: Any) -> bool:
 
 
 def _check_scaler(scaler: Scaler, method: str, rows: ClassifierOutputs) -> None:
+    """Try a user's scaler on some rows, and say plainly if it breaks the contract of `Scaler`."""
     logits = centre(jnp.asarray(rows.logits))
     name = f"the scaler of {method}"
     features = jnp.asarray(rows.features) if scaler.uses_features and rows.features is not None else None
@@ -108,9 +112,11 @@ def _check_scaler(scaler: Scaler, method: str, rows: ClassifierOutputs) -> None:
 
 
 def _fit_rows(fit: Callable[..., Any], task: Task, rows: ClassifierOutputs, takes_weights: bool) -> Scaler:
+    """Call the user's `fit` on these rows, and give what it returns as a scaler."""
     method = task.summary.method
     options = {"sample_weight": np.array(rows.weights)} if takes_weights else {}
-    with _explaining(f"{method} could not be fitted", ". The rows have no features" if rows.features is None else ""):
+    hint = ". The rows have no features" if rows.features is None else ""
+    with _explaining(f"{method} could not be fitted", hint):
         # Copies, since a function may work in place.
         predict = fit(*jax.tree.map(np.array, (rows.logits, rows.labels, rows.features)), **options)
     if isinstance(predict, Scaler):
@@ -118,7 +124,7 @@ def _fit_rows(fit: Callable[..., Any], task: Task, rows: ClassifierOutputs, take
         return predict
     if not _accepts(predict, None, None):
         raise InputError(f"{method} must return a function of (logits, features), but returned {predict!r:.80}")
-    return OwnFunction(task.temperature, predict, method, rows.features is not None)
+    return OwnFunction(task.temperature, function=predict, method=method, has_features=rows.features is not None)
 
 
 def _fit(fit: Callable[..., Any], task: Task) -> Fitted:
@@ -128,15 +134,18 @@ def _fit(fit: Callable[..., Any], task: Task) -> Fitted:
     if has_weights and not takes_weights:
         notes.append(f"{task.summary.method} takes no sample_weight, so its fit ignores the weights.")
         warn(notes[0])
-    # A function that gets no weights must see rare classes at their own rate.
-    is_usable = takes_weights | (
-        np.random.default_rng(task.seed).random(len(task.sample.clean)) < task.sampling_factors
-    )
-    held_out = fold_results(
-        task, lambda rows: _fit_rows(fit, task, task.sample.clean.take(rows[is_usable[rows]]), takes_weights)
-    )
+    # The sample favours rare classes. A function that gets no weights must see them at their own rate, so thin them.
+    sample = task.sample.clean
+    survives_thinning = np.random.default_rng(task.seed).random(len(sample)) < task.sampling_factors
+    is_usable = takes_weights | survives_thinning
+
+    def refit(rows: np.ndarray) -> Scaler:
+        return _fit_rows(fit, task, sample.take(rows[is_usable[rows]]), takes_weights)
+
+    held_out = fold_results(task, refit)
     # All rows come last, so that a function that reuses one estimator is not left with a fold's fit.
-    return with_fold_results(task, task.fitted(_fit_rows(fit, task, task.rows.clean, takes_weights), *notes), held_out)
+    scaler = _fit_rows(fit, task, task.rows.clean, takes_weights)
+    return with_fold_results(task, task.fitted(scaler, *notes), held_out)
 
 
 def fit_own(fit: Callable[..., Any], tasks: list[Task]) -> list[Fitted]:

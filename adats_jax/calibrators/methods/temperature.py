@@ -14,10 +14,11 @@ from adats_jax.numerics.softmax import PerRow, centre, flushed_exp
 from adats_jax.runtime.chunks import map_rows, padded
 from adats_jax.runtime.records import AnyArray, float32
 
-_GRID = np.arange(1, 101) / 10  # The paper's.
+_GRID = np.arange(1, 101) / 10  # The temperatures that the paper tries: 0.1, 0.2, ..., 10.
 
 
 def fit_by_nll(tasks: list[Task]) -> list[Fitted]:
+    """The method `temperature`. Every task comes with its best temperature by NLL, so nothing is left to fit."""
     return [task.fitted(OneTemperature(task.temperature)) for task in tasks]
 
 
@@ -43,15 +44,24 @@ def _best_on_grid(outputs: ClassifierOutputs, start: int, bins: int) -> int:
         for index in indices:
             confidence = map_rows(Partial(_confidence, float32(_GRID[index])), outputs.logits)
             errors[index] = float(_ece(*padded((confidence, correct, outputs.row_weights)), bins))
-            if direction * np.average(correct - confidence, weights=weights) > min(errors.values()):
+            underconfidence = np.average(correct - confidence, weights=weights)
+            if direction * underconfidence > min(errors.values()):
                 break
     return min(sorted(errors), key=errors.__getitem__)
 
 
 def fit_by_ece(tasks: list[Task], bins: int) -> list[Fitted]:
+    """The method `temperature-ece`: the paper's baseline, "Vanilla TS"."""
     fitted = []
     for task in tasks:
-        best = _best_on_grid(task.rows.clean, int(np.argmin(np.abs(_GRID - task.temperature))), bins)
-        notes = ["The best temperature is at the end of the grid, 0.1 to 10."] * (best in (0, len(_GRID) - 1))
-        fitted.append(task.fitted(OneTemperature(float32(_GRID[best])), *notes, temperature=float(_GRID[best])))
+        start = int(np.argmin(np.abs(_GRID - task.temperature)))
+        best = _best_on_grid(task.rows.clean, start, bins)
+        notes = []
+        if best in (0, len(_GRID) - 1):
+            notes.append(
+                "The best temperature is at the end of the grid, 0.1 to 10, so a better one may lie outside it. "
+                "The method temperature searches further."
+            )
+        scaler = OneTemperature(float32(_GRID[best]))
+        fitted.append(task.fitted(scaler, *notes, temperature=float(_GRID[best])))
     return fitted

@@ -17,7 +17,10 @@ _SHARPENING_DEGREES = 4
 
 
 def _shrunk(log_temperature: float, error: float) -> float:
-    """A temperature under 1 rests on mistakes that were not seen, and few rows may lack them by luck."""
+    """Pull a log-temperature below 0 towards 0, by more when its standard `error` is large.
+
+    A temperature under 1 rests on mistakes that were not seen, and few rows may lack them by luck.
+    """
     if log_temperature >= 0:
         return log_temperature
     prior_variance = (_SHARPENING_DEGREES * _SHARPENING_DEVIATION**2 + log_temperature**2) / (_SHARPENING_DEGREES + 1)
@@ -40,7 +43,14 @@ def fit_base(
     ones = np.ones((len(logs), 1), np.float32)
     for _ in range(_ROUNDS):
         penalties = np.repeat([_SLOPE_PENALTY, 1 / variance], [1, biases])
-        problem = SoftmaxRegression(logs, values, ones, targets, np.diag(penalties), np.zeros(1 + biases, bool))
+        problem = SoftmaxRegression(
+            offset=logs,
+            predictors=values,
+            covariates=ones,
+            targets=targets,
+            precision=np.diag(penalties),
+            is_nonnegative=np.zeros(1 + biases, bool),
+        )
         parameters, hessian = problem.solve(parameters, weights, hessian)
         posterior_variances = np.diag(np.linalg.inv(hessian + np.diag(penalties)))
         well_determined = max(0, biases - posterior_variances[1:].sum() / variance)
@@ -50,4 +60,5 @@ def fit_base(
     relative_error = np.sqrt(posterior_variances[0]) / (spread * slope)
     typical = np.median(temperature)  # A multi-label task has one for each label.
     factor = np.exp(_shrunk(np.log(typical / slope), relative_error)) / typical
-    return float32(temperature * factor), Prior(float32(parameters[1:]).reshape(logs.shape[1:]), variance)
+    bias = float32(parameters[1:]).reshape(logs.shape[1:])
+    return float32(temperature * factor), Prior(bias, variance)

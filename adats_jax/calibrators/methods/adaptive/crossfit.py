@@ -32,7 +32,7 @@ from adats_jax.numerics.softmax import Logits, PerRow, flushed_exp, log_softmax,
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import AnyArray, float32
 
-_NEGLIGIBLE_COST = 0.002  # Of the NLL. `auto` keeps the predicted class if that costs less.
+_NEGLIGIBLE_COST = 0.002  # `auto` keeps the predicted class if that raises the NLL by less than this share.
 _PRIOR_LOG_ODDS = (-5.0, 3.0)  # From a gate that is nearly always shut to one nearly always open.
 _BISECTIONS = 7
 # With augmented rows, clean rows may end up as far behind one temperature as they were ahead. These two bounds on that
@@ -51,6 +51,7 @@ class _Gain(NamedTuple):
 def _tempered_results(
     temperature: AnyArray, pooling: Pooling | None, logits: Logits, labels: AnyArray, correction: Logits
 ) -> tuple:
+    """The `row_results` of `adats`, which turns the correction into a temperature for each row."""
     logs = tempered_logs(temperature, logits)
     factor = nearest_factor(logs, from_stack(pooling, correction, logs), stop_early=True)
     return row_results(scale(logs, 1 / factor), labels)
@@ -64,6 +65,7 @@ def _fused_results(
     labels: AnyArray,
     correction: Logits,
 ) -> tuple:
+    """The `row_results` of `adats-fused`, which adds the correction to the logits."""
     logs = tempered_logs(temperature, logits)
     correction = with_floor(floor, for_stack(pooling, logs), correction)
     return row_results(logs + from_stack(pooling, correction, logs), labels)
@@ -91,13 +93,14 @@ class _CrossValidation:
     is_memorised: np.ndarray  # For each row of the task's sample. Remembering an input is claimed as no gain.
 
     def baseline(self, copy: int = 0) -> OutOfFold:
+        """The results of one temperature, which the gain is measured against."""
         if copy == 0:
             return self.task.baseline.take(self.stacking.rows)
         results = one_temperature_results(self.task.sample.copies[copy - 1], self.task.temperature)
         return results.take(self.stacking.rows)
 
     def results(self, correction: AnyArray, copy: int = 0) -> OutOfFold:
-        """Of the method, given each row's out-of-fold correction."""
+        """The method's results, given each row's out-of-fold correction."""
         outputs = (self.task.sample.clean, *self.task.sample.copies)[copy]
         rows = self.stacking.rows
         function = Partial(_tempered_results) if self.keeps_class else Partial(_fused_results, self.stacking.floor)
@@ -106,6 +109,7 @@ class _CrossValidation:
         return OutOfFold(rows, *results)._replace(sampling_factors=self.stacking.sampling_factors)
 
     def gain(self, baseline_nll: np.ndarray, nll: np.ndarray) -> _Gain:
+        """The share of the baseline's NLL that the method saves, from each row's NLL under both."""
         weights = self.stacking.weights
         saved = (baseline_nll - nll) / max(np.average(baseline_nll, weights=weights), 1e-12)
         saved[self.is_memorised[self.stacking.rows]] = 0
@@ -131,12 +135,12 @@ def _fit_perturbation(
     perturbed_stack = fit_stack(
         np.concatenate(logs[1:]), joined, targets, weights, np.tile(folds, copies), stacking.prior
     )
-    if_clean, if_perturbed = (
-        [one.out_of_fold(own, folds) for own in predictors] for one in (clean_stack, perturbed_stack)
-    )
+    if_clean = [clean_stack.out_of_fold(one, folds) for one in predictors]
+    if_perturbed = [perturbed_stack.out_of_fold(one, folds) for one in predictors]
 
     def results(prior: float, copy: int = 0) -> OutOfFold:
-        return validation.results(mixed(if_clean[copy], if_perturbed[copy], log_odds[copy] + float32(prior)), copy)
+        correction = mixed(if_clean[copy], if_perturbed[copy], log_odds[copy] + float32(prior))
+        return validation.results(correction, copy)
 
     # Bisect for the largest prior log-odds of perturbation at which the gain on clean rows stays above `least_gain`.
     clean_gain = validation.gain(baseline.nll, results(-np.inf).nll).value
@@ -145,7 +149,10 @@ def _fit_perturbation(
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         gain = validation.gain(baseline.nll, results(middle).nll).value
-        low, high = (middle, high) if gain > least_gain else (low, middle)
+        if gain > least_gain:
+            low = middle
+        else:
+            high = middle
     each = [results(low, copy) for copy in range(copies + 1)]
     return Perturbation(detector, perturbed_stack.whole, float32(low)), each
 
@@ -155,12 +162,12 @@ class _Stacked(NamedTuple):
 
     stacking: StackingSet
     stack: CrossFittedStack
-    correction: np.ndarray  # Of each clean row, out of fold.
+    correction: np.ndarray  # The stack's out-of-fold correction to each clean row.
     is_memorised: np.ndarray
 
 
 def _stacked(task: Task) -> _Stacked:
-    """It is cached, so that a comparison of the methods works it out once."""
+    """Fit the stack. The result is cached on the task, so that a comparison of the methods fits it only once."""
     clean = task.sample.clean
     assert clean.groups is not None
     if clean.multilabel and clean.num_classes > MAX_COLUMNS:
@@ -180,9 +187,14 @@ def _fit(task: Task, keeps_class: bool, *notes: str) -> Fitted:
     if task.sample.clean.features is None:
         notes += ("No features were given, so it works from the logits alone.",)
     if len(stacking.rows) < len(task.rows.clean):
-        notes += (f"Its stack was fitted on a sample of {len(stacking.rows):,} of the rows.",)
+        notes += (
+            f"Part of it was fitted on a sample of {len(stacking.rows):,} of the rows, to bound time and memory.",
+        )
     if is_memorised.any():
-        notes += (f"The gain counts nothing for the {is_memorised.mean():.0%} of rows that have a common input.",)
+        notes += (
+            f"{is_memorised.mean():.0%} of the rows repeat a common input, which a model can simply remember, so the "
+            "saving in log loss counts nothing for them.",
+        )
 
     validation = _CrossValidation(task, stacking, keeps_class, is_memorised)
     baseline = validation.baseline()
@@ -190,17 +202,18 @@ def _fit(task: Task, keeps_class: bool, *notes: str) -> Fitted:
         perturbation, (held_out, *copies) = _fit_perturbation(validation, stack, baseline)
         before = np.mean([validation.baseline(copy + 1).nll for copy in range(len(copies))], axis=0)
         after = np.mean([copy.nll for copy in copies], axis=0)
-        notes += (f"On the augmented rows it gains {validation.gain(before, after).value:.2%}.",)
+        augmented_gain = validation.gain(before, after).value
+        notes += (f"On the augmented rows it gains {augmented_gain:.2%} of one temperature's log loss.",)
     else:
         perturbation = None
         held_out = validation.results(correction)
 
     gain, error = validation.gain(baseline.nll, held_out.nll)
-    reach = error * errors_for_95_percent(stacking.weights, stacking.units)
-    gain, low, high = float32(
-        [gain, gain - reach, min(1, gain + reach)]
-    ).tolist()  # As they would come back from `jit`.
-    scaler = (StackedTemperature if keeps_class else StackedPosterior)(
+    half_width = error * errors_for_95_percent(stacking.weights, stacking.units)
+    # Rounded to float32, so that the summary is the same after the calibrator has passed through `jit`.
+    gain, low, high = float32([gain, gain - half_width, min(1, gain + half_width)]).tolist()
+    scaler_class = StackedTemperature if keeps_class else StackedPosterior
+    scaler = scaler_class(
         temperature=stacking.temperature,
         stack=stack.whole,
         pooling=stacking.pooling,
@@ -236,11 +249,14 @@ def _cost_of_keeping_class(task: Task) -> float:
 def _fit_auto(task: Task) -> Fitted:
     cost = _cost_of_keeping_class(task)
     if cost < _NEGLIGIBLE_COST:
-        why = f"auto chose {ADATS_METHOD}, which keeps the predicted class: that costs only about {cost:.2%} of NLL."
+        why = (
+            f"auto chose {ADATS_METHOD}, which keeps the predicted class: that adds only about {cost:.2%} to the log "
+            "loss."
+        )
         return _fit(task.named(ADATS_METHOD), True, why)
     why = (
-        f"auto chose {FUSED_METHOD}, which may change the predicted class: keeping it would cost about {cost:.1%} of "
-        f"NLL. The method {ADATS_METHOD} always keeps it."
+        f"auto chose {FUSED_METHOD}, which may change the predicted class: keeping it would add about {cost:.1%} to "
+        f"the log loss. The method {ADATS_METHOD} always keeps it."
     )
     return _fit(task.named(FUSED_METHOD), False, why)
 

@@ -26,11 +26,16 @@ class Gaussians:
         whitened = components @ self.whitening
         overlap = whitened @ self.means
         sizes = length(self.means.T)[:, 0]
-        return {"likelihood": overlap - 0.5 * sizes * sizes, "alignment": overlap / (length(whitened) * (sizes + 1e-3))}
+        likelihood = overlap - 0.5 * sizes * sizes
+        alignment = overlap / (length(whitened) * (sizes + 1e-3))
+        return {"likelihood": likelihood, "alignment": alignment}
 
 
 def _sums(components: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray:
-    """Weighted products of (components, one-hot labels) with (components, 1). Sums over folds simply add."""
+    """The sufficient statistics of the Gaussians, in one matrix. Those of different folds simply add.
+
+    They are the weighted products of (components, one-hot labels) with (components, 1).
+    """
     width = components.shape[1]
     columns = labels.shape[1] * classes
     sums = np.zeros((width + columns, width + 1))
@@ -50,7 +55,8 @@ def _from_sums(sums: np.ndarray, tasks: int) -> Gaussians:
     means = totals / (counts + _ROWS_AT_THE_ORIGIN)
     covariance = (scatter - means.T @ totals / tasks) / rows
     shrinkage = max(_MIN_SHRINKAGE, width / (width + rows))
-    covariance = (1 - shrinkage) * covariance + (shrinkage * np.trace(covariance) / width + 1e-8) * np.eye(width)
+    spherical = (shrinkage * np.trace(covariance) / width + 1e-8) * np.eye(width)
+    covariance = (1 - shrinkage) * covariance + spherical
     whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
     return Gaussians(float32(whitening), float32((means @ whitening).T))
 
@@ -59,9 +65,9 @@ def fit_gaussians(
     components: np.ndarray, labels: np.ndarray, weights: np.ndarray, folds: np.ndarray, classes: int
 ) -> tuple[Gaussians, list[Gaussians]]:
     """The Gaussians of all rows, and for each fold those of the other folds. A label of -1 is of no class."""
-    each = (folds == fold for fold in range(folds.max() + 1))
+    members = [folds == fold for fold in range(folds.max() + 1)]
     weights = weights * (labels >= 0).any(axis=1)
-    sums = [_sums(components[rows], labels[rows], weights[rows], classes) for rows in each]
+    sums = [_sums(components[rows], labels[rows], weights[rows], classes) for rows in members]
     whole = np.sum(sums, axis=0)
     tasks = labels.shape[1]
     return _from_sums(whole, tasks), [_from_sums(whole - own, tasks) for own in sums]

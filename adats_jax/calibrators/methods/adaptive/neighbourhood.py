@@ -1,5 +1,9 @@
-"""The votes of the voters near a row. A voter is the mean of a few rows of one class, or if allowed a single row."""
+"""A nearest-neighbour predictor: stored points, the voters, vote for the classes of the rows near them.
 
+A voter is the mean of a few calibration rows of one class, or with `store_features` a single row.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,7 +23,7 @@ _MAX_MEANS = 1024  # Past this many, each takes more rows.
 _MAX_ROWS = 8192  # Their components take 4 MiB.
 _MULTIPLICATIONS = 1_000_000  # For the votes of single rows on one row: some 40,000 rows a second on two cores.
 # These two were chosen on the development data of docs/results.md.
-_VOTE_WIDTH = 0.08  # Of the median squared distance to the tenth nearest voter.
+_VOTE_WIDTH = 0.08  # As a share of the median squared distance to the tenth nearest voter.
 _VOTE_FLOOR = 0.0003
 
 
@@ -51,6 +55,7 @@ class _Voters(NamedTuple):
 
 
 def _single_rows(components: np.ndarray, counts: np.ndarray) -> _Voters:
+    """The first rows as voters, as many as prediction has time for."""
     most = np.clip(_MULTIPLICATIONS // (components.shape[1] + counts.shape[1]), 2 * _MAX_MEANS, _MAX_ROWS)
     return _Voters(components[:most], counts[:most])
 
@@ -61,17 +66,21 @@ def _means(components: np.ndarray, counts: np.ndarray, parts: np.ndarray, size: 
         return _Voters(components, counts)
     copies = dense_codes(row_hashes(np.column_stack([components, float32(parts)])))
     distinct = np.unique(copies, return_index=True)[1]
-    cells = cut_into_cells(components[distinct], max(size, -(-len(distinct) // _MAX_MEANS)), parts[distinct])
+    rows_in_a_cell = max(size, math.ceil(len(distinct) / _MAX_MEANS))
+    cells = cut_into_cells(components[distinct], rows_in_a_cell, parts[distinct])
     is_large = np.bincount(cells) >= size
-    return _Voters(blurred_means(components[distinct], cells)[is_large], cell_sums(counts, cells[copies])[is_large])
+    means = blurred_means(components[distinct], cells)
+    class_counts = cell_sums(counts, cells[copies])
+    return _Voters(means[is_large], class_counts[is_large])
 
 
 def fit_neighbourhood(
     sets: Sequence[np.ndarray], hot: np.ndarray, weights: np.ndarray, folds: np.ndarray, size: int
 ) -> tuple[Neighbourhood | None, list[Predictors]]:
-    """`sets` are the components of the clean rows, in random order, and then of each perturbed copy of them.
+    """The voters of all rows, and each set's out-of-fold votes. There are none if the rows are too few.
 
-    Also returns the out-of-fold predictors of each set. There are none if the rows are too few to give voters.
+    `sets` are the components of the clean rows, in random order, and then of each perturbed copy of them. `hot` are the
+    one-hot labels, and `size` is the least number of rows in a voter.
     """
     _, tasks, classes = hot.shape
     counts = (hot * weights[:, None, None]).reshape(len(hot), -1)
@@ -88,7 +97,8 @@ def fit_neighbourhood(
     by_fold = [voters(folds != fold) for fold in range(folds.max() + 1)]
     if not all(len(one.points) for one in by_fold):
         return None, [{} for _ in sets]
-    distances = np.sort(as_landmarks(by_fold[0].points).squared_distances(sets[0][folds == 0][:512]), axis=1)
+    some_held_out = sets[0][folds == 0][:512]
+    distances = np.sort(as_landmarks(by_fold[0].points).squared_distances(some_held_out), axis=1)
     tenth_nearest = typical_distance(distances[:, min(10, len(by_fold[0].points)) - 1])
     inverse_width = float32(1 / (_VOTE_WIDTH * tenth_nearest))
 
@@ -99,4 +109,5 @@ def fit_neighbourhood(
         for part in chunk_slices(len(own), len(others.points)):
             for index, components in enumerate(sets):
                 votes[index, own[part]] = neighbourhood.predictors(components[own[part]], classes)["votes"]
-    return voters(folds >= 0).neighbourhood(inverse_width), [{"votes": one} for one in votes]
+    of_all_rows = voters(np.ones(len(folds), bool))
+    return of_all_rows.neighbourhood(inverse_width), [{"votes": one} for one in votes]

@@ -4,6 +4,7 @@ The correction is (1 - g) * clean + g * perturbed, where the gate g rises with t
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -22,7 +23,7 @@ _COMPONENTS = 128
 _MAX_CENTRES = 1024
 # These two were chosen on the development data of docs/results.md.
 _RIDGE = 0.2
-_WIDTH = 0.5  # Of the median squared distance from a row to a centre.
+_WIDTH = 0.5  # The kernel's, as a share of the median squared distance from a row to a centre.
 _NO_PRIOR = Prior(np.zeros((1, 2), np.float32), bias_variance=1e3)
 
 
@@ -35,6 +36,7 @@ def _detector_predictors(logs: Logits, of_features: Predictors) -> Predictors:
 
 
 def _position(components: AnyArray, log_length: AnyArray) -> AnyArray:
+    """Where a row lies for the detector: its leading components, and the log of its length."""
     return namespace(components).concatenate([components[:, :_COMPONENTS], log_length], axis=1)
 
 
@@ -48,13 +50,17 @@ def with_severity(predictors: Predictors, log_odds: AnyArray) -> Predictors:
 
 
 def mixed(clean: Logits, perturbed: Logits, log_odds: AnyArray) -> Logits:
+    """Blend the two stacks' corrections by the log-odds that each row is perturbed."""
     gate = 0.5 + 0.5 * namespace(clean).tanh(log_odds)  # sigmoid(2 * log_odds), without overflow.
     return clean + gate * (perturbed - clean)
 
 
 @weights_record
 class Detector:
-    """With features, it has a kernel ridge regression of being perturbed on the standardised components."""
+    """Gives the log-odds that a row is perturbed, from the entropy of its probabilities.
+
+    With features, it also has a kernel ridge regression of being perturbed on their standardised components.
+    """
 
     stack: Stack
     inverse_spreads: Float[AnyArray, " _"] | None = None  # Damage often shows in components of little variance.
@@ -74,6 +80,8 @@ class Detector:
 
 @weights_record
 class Perturbation:
+    """The detector and the stack for perturbed rows. `prior_log_odds` sets how readily that stack takes over."""
+
     detector: Detector
     stack: Stack
     prior_log_odds: Float[AnyArray, ""]
@@ -93,12 +101,13 @@ def _interleaved(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 def _fit_regression(
     position: np.ndarray, is_perturbed: np.ndarray, weights: np.ndarray, folds: np.ndarray, sets: int, size: int
-) -> tuple[tuple, np.ndarray] | None:
-    """The fields of a `Detector` after its stack, and the regression out of fold. None if there are too few rows."""
+) -> tuple[dict[str, Any], np.ndarray] | None:
+    """The kernel regression as fields of a `Detector`, and its values out of fold. None if there are too few rows."""
     inverse_spreads = float32(1 / (position.std(axis=0) + 1e-3))
     points = position * inverse_spreads
     # A row and its copies are alike, so together they count as one distinct row.
-    distinct = points.reshape(-1, sets, points.shape[1])[distinct_rows(points[::sets])].reshape(-1, points.shape[1])
+    with_their_copies = points.reshape(-1, sets, points.shape[1])
+    distinct = with_their_copies[distinct_rows(points[::sets])].reshape(-1, points.shape[1])
     centres = choose_centres(distinct, _MAX_CENTRES, size if size == 1 else size * sets)
     if not len(centres):
         return None
@@ -109,32 +118,39 @@ def _fit_regression(
     # For squared error, one Newton step is the whole solution.
     residuals = float32(weights * (2 * is_perturbed - 1))[:, None]
     step = newton_step(basis, residuals, weights[:, None], _RIDGE * kernel_penalty(centres, inverse_width), folds)
-    coefficients = pad_rows(step.whole, len(landmarks.squared_lengths))
-    return (inverse_spreads, landmarks, inverse_width, coefficients), step.out_of_fold(basis, folds)
+    fields = {
+        "inverse_spreads": inverse_spreads,
+        "landmarks": landmarks,
+        "inverse_width": inverse_width,
+        "coefficients": pad_rows(step.whole, len(landmarks.squared_lengths)),
+    }
+    return fields, step.out_of_fold(basis, folds)
 
 
 def fit_detector(
     logs: Sequence[np.ndarray], projected: Sequence[Projected], weights: np.ndarray, folds: np.ndarray, size: int
 ) -> tuple[Detector, list[AnyArray]]:
-    """The first set is clean, and the others perturbed. `projected` is empty to work from the logits alone.
+    """The detector, and each set's out-of-fold log-odds of being perturbed.
 
-    `size` is the least number of rows in a stored mean. Also returns each set's out-of-fold log-odds.
+    The first set is clean, and the others are perturbed. `projected` is empty to work from the logits alone. `size` is
+    the least number of rows in a stored mean.
     """
     sets = len(logs)
     is_perturbed = np.arange(sets * len(weights)) % sets > 0
     folds = np.repeat(folds, sets)
     balanced = float32(np.repeat(weights, sets) / np.where(is_perturbed, sets - 1, 1))
-    parts: tuple = ()
+    regression_fields: dict[str, Any] = {}
     of_features: Predictors = {}
     if projected:
         components, log_length = map(_interleaved, zip(*projected, strict=True))
         position = np.asarray(_position(components, log_length))
         if found := _fit_regression(position, is_perturbed, balanced, folds, sets, size):
-            parts, regression = found
+            regression_fields, regression = found
             of_features = {"log_length": log_length, "regression": regression}
     even_odds = np.full((len(balanced), 1, 2), np.log(0.5), np.float32)
     predictors = _detector_predictors(_interleaved(logs), of_features)
     targets = float32(np.column_stack([~is_perturbed, is_perturbed]))[:, None]
     stack = fit_stack(even_odds, predictors, targets, balanced, folds, _NO_PRIOR, fitted=["regression"])
     scores = stack.out_of_fold(predictors, folds)
-    return Detector(stack.whole, *parts), [_log_odds(scores[index::sets]) for index in range(sets)]
+    log_odds = [_log_odds(scores[index::sets]) for index in range(sets)]
+    return Detector(stack.whole, **regression_fields), log_odds

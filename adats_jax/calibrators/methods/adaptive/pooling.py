@@ -15,15 +15,19 @@ _MIN_ROWS = 10
 
 @weights_record
 class Pooling:
+    """`kept` lists the classes that have a column of their own. All others share the last column."""
+
     kept: Float[AnyArray, " kept"]
     column_of_class: Float[AnyArray, " classes"]
 
     def pool(self, logs: Logits) -> Logits:
+        """From the log-probability of each class to that of each column."""
         xp = namespace(logs)
         rest = (flushed_exp(logs) * (self.column_of_class == len(self.kept))).sum(axis=-1, keepdims=True)
         return xp.concatenate([logs[..., self.kept.astype("int32")], xp.log(rest + 1e-30)], axis=-1)
 
     def spread(self, correction: Logits) -> Logits:
+        """From the correction of each column to that of each class."""
         return correction[..., self.column_of_class.astype("int32")]
 
 
@@ -31,7 +35,8 @@ def fit_pooling(labels: np.ndarray, classes: int) -> Pooling | None:
     if classes <= MAX_COLUMNS:
         return None
     counts = np.bincount(labels.ravel(), minlength=classes)
-    kept = np.argsort(-counts, kind="stable")[: max(1, min(_MAX_KEPT, np.count_nonzero(counts >= _MIN_ROWS)))]
+    common_classes = int(np.count_nonzero(counts >= _MIN_ROWS))
+    kept = np.argsort(-counts, kind="stable")[: max(1, min(_MAX_KEPT, common_classes))]
     column_of_class = np.full(classes, len(kept))
     column_of_class[kept] = np.arange(len(kept))
     return Pooling(float32(kept), float32(column_of_class))

@@ -46,6 +46,8 @@ def logit_predictors(logs: Logits) -> Predictors:
 
 @weights_record
 class Stack:
+    """A weight for each predictor, by name, and a bias for each class."""
+
     weights: dict[str, AnyArray]
     bias: Float[AnyArray, "_ _"]
 
@@ -73,7 +75,7 @@ class Prior(NamedTuple):
 
 
 def standardised(predictors: Collection[AnyArray], logits: Logits) -> tuple[np.ndarray, np.ndarray]:
-    """Stacked, with a mean of 0 and a variance of 1 under softmax(logits). Also gives their old spreads."""
+    """The predictors in one array, each of mean 0 and variance 1 under softmax(logits); and their old spreads."""
     values = np.stack(list(predictors))
     probabilities = softmax(logits)
     values -= np.einsum("prtc,rtc->prt", values, probabilities)[..., None]
@@ -92,23 +94,37 @@ def fit_stack(
     prior: Prior,
     fitted: Collection[str] = FITTED_PREDICTORS,
 ) -> CrossFittedStack:
-    """With no `folds`, only the stack of all rows is fitted. `fitted` is as `FITTED_PREDICTORS`."""
+    """Fit softmax(logs + correction) to the `targets`: on all rows, and without each of the `folds`, if given.
+
+    `fitted` names the predictors that were fitted on labels, whose weights may not be negative.
+    """
     values, spreads = standardised(predictors.values(), logs + prior.bias)
     is_fitted = np.array([name in fitted for name in predictors])
     variances = np.where(is_fitted, _FITTED_DEVIATION, _LOGIT_DEVIATION) ** 2
     penalties = 1 / np.append(variances, np.full(prior.bias.size, prior.bias_variance))
     is_nonnegative = np.append(is_fitted, np.zeros(prior.bias.size, bool))
-    ones = np.ones((len(logs), 1), np.float32)
-    problem = SoftmaxRegression(logs, values, ones, targets, np.diag(penalties), is_nonnegative)
+    problem = SoftmaxRegression(
+        offset=logs,
+        predictors=values,
+        covariates=np.ones((len(logs), 1), np.float32),
+        targets=targets,
+        precision=np.diag(penalties),
+        is_nonnegative=is_nonnegative,
+    )
 
     def as_stack(parameters: np.ndarray) -> Stack:
         slopes, bias = np.split(parameters, [len(values)])
         named: Predictors = dict(zip(predictors, map(float32, slopes / spreads), strict=True))
         return Stack(named, float32(bias).reshape(logs.shape[1:]))
 
-    best, hessian = problem.solve(np.concatenate([np.zeros(len(values)), prior.bias.ravel()]), weights)
+    start = np.concatenate([np.zeros(len(values)), prior.bias.ravel()])
+    best, hessian = problem.solve(start, weights)
+    if folds is None:
+        return CrossFittedStack(as_stack(best), by_fold=[])
     by_fold = []
-    for fold in () if folds is None else with_progress(range(folds.max() + 1), "Cross-validating"):
-        others = weights * (folds != fold)
-        by_fold.append(as_stack(problem.solve(best, others, hessian * (others.sum() / weights.sum()))[0]))
+    for fold in with_progress(range(folds.max() + 1), "Cross-validating"):
+        weights_without_fold = weights * (folds != fold)
+        nearby_hessian = hessian * (weights_without_fold.sum() / weights.sum())
+        parameters, _ = problem.solve(best, weights_without_fold, nearby_hessian)
+        by_fold.append(as_stack(parameters))
     return CrossFittedStack(as_stack(best), by_fold)

@@ -22,13 +22,16 @@ def tempered_logs(temperature: AnyArray, logits: Logits) -> Logits:
 
 
 def for_stack(pooling: Pooling | None, logs: Logits) -> Logits:
-    """Pooled if the classes are very many, and shaped (rows, tasks, columns)."""
+    """Log-probabilities as a stack takes them: shaped (rows, tasks, columns), and pooled if classes are very many."""
     logs = logs if pooling is None else pooling.pool(logs)
     return logs if logs.ndim == 3 else logs[:, None]
 
 
 def from_stack(pooling: Pooling | None, correction: Logits, like: Logits) -> Logits:
-    """The reverse: a stack's correction, shaped like the logits. XLA is three times slower with an axis of length 1."""
+    """The reverse of `for_stack`: a stack's correction, shaped `like` the logits.
+
+    A single task loses its axis, because XLA is three times slower with an axis of length 1.
+    """
     correction = correction if like.ndim == 3 else correction[:, 0]
     return correction if pooling is None else pooling.spread(correction)
 
@@ -47,7 +50,7 @@ def with_floor(floor: AnyArray, logs: Logits, correction: Logits) -> Logits:
 
 @weights_record
 class StackedTemperature(Scaler, kind="nearest-temperature"):
-    """Gives each row the temperature that comes nearest to the posterior."""
+    """The scaler of `adats`. It gives each row the temperature that comes nearest to the stack's posterior."""
 
     temperature: Float[AnyArray, "*labels"]
     stack: Stack
@@ -70,6 +73,7 @@ class StackedTemperature(Scaler, kind="nearest-temperature"):
         return self.projection(features)[0] @ self.gaussians.whitening
 
     def correction(self, tempered: Logits, features: Features) -> Logits:
+        """What the stack adds to the `tempered` log-probabilities to get its posterior."""
         logs = for_stack(self.pooling, tempered)
         predictors = logit_predictors(logs)
         fitted = {} if self.root_steps is None else self.root_steps.predictors(predictors)
@@ -96,7 +100,7 @@ class StackedTemperature(Scaler, kind="nearest-temperature"):
 
 @weights_record
 class StackedPosterior(StackedTemperature, kind="posterior"):
-    """Gives the posterior itself."""
+    """The scaler of `adats-fused`. It gives the stack's posterior itself, so the predicted class may change."""
 
     @property
     def keeps_class(self) -> bool:

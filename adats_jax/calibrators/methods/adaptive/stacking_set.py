@@ -7,7 +7,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from adats_jax.calibrators.class_sampling import sample_rows
-from adats_jax.calibrators.folds import FOLDS, assign_folds
+from adats_jax.calibrators.folds import FOLDS, assign_folds, unsort_folds
 from adats_jax.calibrators.methods.adaptive import steps
 from adats_jax.calibrators.methods.adaptive.base import fit_base
 from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians, fit_gaussians
@@ -28,18 +28,19 @@ from adats_jax.runtime.records import AnyArray, float32
 _MAX_ROWS_WITH_FEATURES = 16_384  # Their kernel matrix takes 48 MiB.
 _MAX_VALUES = 2**22  # In one predictor, over all rows and copies: 16 MiB.
 _MIN_ROWS = 4096  # However many classes there are, the stack gets this many rows if they exist.
-# Spread over the classes that a row is not of. Few rows cannot show that those are very unlikely, or impossible.
+# Label smoothing: this many imaginary rows are spread over the wrong classes. A few real rows cannot show that those
+# are very unlikely, or impossible.
 _IMAGINARY_MISTAKES = 0.35
 
 
-class Inputs(NamedTuple):
+class StackInputs(NamedTuple):
     """What the stack and the detector read of the clean rows, or of one perturbed copy of them."""
 
     logs: np.ndarray
     predictors: Predictors
     projected: Projected | None = None
 
-    def with_more(self, predictors: Predictors) -> "Inputs":
+    def with_more(self, predictors: Predictors) -> "StackInputs":
         shaped = {name: values.reshape(self.logs.shape) for name, values in predictors.items()}
         return self._replace(predictors=self.predictors | shaped)
 
@@ -52,8 +53,8 @@ class StackingSet:
     sampling_factors: np.ndarray  # They are part of the weights.
     units: np.ndarray
     folds: np.ndarray
-    inputs: list[Inputs]  # The clean rows first, and then each perturbed copy.
-    temperature: np.ndarray  # Behind `logs`. Unlike the task's, it allows for a class bias.
+    inputs: list[StackInputs]  # The clean rows first, and then each perturbed copy.
+    temperature: np.ndarray  # The one that `logs` are scaled by. Unlike the task's, it allows for a class bias.
     prior: Prior
     floor: np.ndarray  # Each column's share of the imaginary rows, as a probability.
     pooling: Pooling | None
@@ -63,7 +64,7 @@ class StackingSet:
     kernel_steps: KernelSteps | None = None
 
     def with_more(self, each: list[Predictors], **parts: object) -> "StackingSet":
-        """With the out-of-fold predictors of a part, for each of the `inputs`, and that part as fitted on all rows."""
+        """Add a part, as fitted on all rows, and its out-of-fold predictors for `each` of the `inputs`."""
         inputs = [one.with_more(more) for one, more in zip(self.inputs, each, strict=True)]
         return dataclasses.replace(self, inputs=inputs, **parts)  # type: ignore[arg-type]
 
@@ -73,13 +74,19 @@ def _pooled_logs(temperature: AnyArray, pooling: Pooling | None, logits: Logits)
 
 
 def _floor(hot: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """An imaginary row weighs as much as the real rows of its class, so that it cannot swamp a class weighted down."""
+    """The probability that label smoothing gives each class.
+
+    An imaginary row weighs as much as the real rows of its class, so that it cannot swamp a class weighted down.
+    """
     row_weights = (np.tensordot(weights, hot, 1) + 1e-6 * weights.mean()) / (hot.sum(axis=0) + 1e-6)
     return float32(_IMAGINARY_MISTAKES / (hot.shape[-1] - 1) * row_weights / weights.sum())
 
 
 def _smoothed(hot: np.ndarray, floor: np.ndarray, logs: np.ndarray) -> np.ndarray:
-    """A class that the logits all but rule out gets nothing: one far-off logit would decide the temperature."""
+    """The one-hot labels, smoothed by the `floor`.
+
+    A class that the logits all but rule out gets nothing, or one far-off logit would decide the temperature.
+    """
     imaginary = floor * (logs > LOWEST_LOG)
     return (hot + imaginary) / (1 + imaginary.sum(axis=-1, keepdims=True))
 
@@ -91,7 +98,8 @@ def _from_logits(task: Task, labels: np.ndarray, pooling: Pooling | None, folds:
     assert clean.groups is not None
     classes = clean.logits.shape[-1] if pooling is None else len(pooling.kept) + 1
     count = max(_MIN_ROWS, _MAX_VALUES // (labels.shape[1] * classes * (1 + len(copies))))
-    count = count if task.projection is None else min(count, _MAX_ROWS_WITH_FEATURES)
+    if task.projection is not None:
+        count = min(count, _MAX_ROWS_WITH_FEATURES)
     rows, factors = sample_rows(clean.labels, clean.num_classes, count, np.random.default_rng([task.seed, 0]))
 
     logs = map_rows(Partial(_pooled_logs, task.temperature, pooling), clean.logits, rows=rows)
@@ -110,7 +118,7 @@ def _from_logits(task: Task, labels: np.ndarray, pooling: Pooling | None, folds:
         sampling_factors=factors,
         units=clean.groups[rows],
         folds=folds[rows],
-        inputs=[Inputs(one, logit_predictors(one)) for one in each],
+        inputs=[StackInputs(one, logit_predictors(one)) for one in each],
         temperature=temperature,
         prior=prior,
         floor=floor,
@@ -119,7 +127,7 @@ def _from_logits(task: Task, labels: np.ndarray, pooling: Pooling | None, folds:
 
 
 def _first_residuals(stacking: StackingSet, hot: np.ndarray) -> Residuals:
-    """Of a first stack, on the logits alone."""
+    """The errors that are left by a first stack, which reads only the logits. The steps are fitted to these."""
     logs, predictors, _ = stacking.inputs[0]
     first = fit_stack(logs, predictors, stacking.targets, stacking.weights, None, stacking.prior).whole
     probabilities = np.asarray(softmax(logs + first.correction(predictors)))
@@ -127,6 +135,7 @@ def _first_residuals(stacking: StackingSet, hot: np.ndarray) -> Residuals:
 
 
 def _with_projected(stacking: StackingSet, task: Task) -> StackingSet:
+    """The set, with the components of the features added to each of its inputs."""
     assert task.projection is not None and task.projected is not None
     each = [task.projected.take(stacking.rows)]
     for copy in task.sample.copies:
@@ -139,22 +148,28 @@ def _with_projected(stacking: StackingSet, task: Task) -> StackingSet:
 def _out_of_fold_gaussians(
     by_fold: list[Gaussians], components: np.ndarray, folds: np.ndarray, is_embedding: bool
 ) -> Predictors:
-    """An angle means something among embeddings, which have unit length, but not among a table's rows."""
+    """Each row's predictors from the Gaussians that left out its fold.
+
+    Only embeddings get `alignment`. An angle means something among them, as they have unit length, but not in a table.
+    """
     parts = [gaussians.predictors(components[folds == fold]) for fold, gaussians in enumerate(by_fold)]
-    order = np.argsort(np.argsort(folds, kind="stable"))
+    order = unsort_folds(folds)
     names = ("likelihood", "alignment") if is_embedding else ("likelihood",)
     return {name: np.concatenate([part[name] for part in parts])[order] for name in names}
 
 
 def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
+    """Fit every predictor, on all rows and out of fold. Rows with the same code in `blocks` share a fold."""
     clean = task.sample.clean
     pooling = fit_pooling(clean.labels, clean.logits.shape[-1])
     labels = clean.labels.reshape(len(clean), -1)
-    labels = labels if pooling is None else np.asarray(pooling.column_of_class, int)[labels]
+    if pooling is not None:
+        labels = np.asarray(pooling.column_of_class, int)[labels]
     folds = assign_folds(clean, blocks, FOLDS, np.random.default_rng(task.seed))
     stacking = _from_logits(task, labels, pooling, folds)
 
-    # The parts below are stored, and have numbers for each class. A label of -1 takes no part in them.
+    # The parts below are stored, with numbers for each class, which would give away the rows of a very rare one.
+    # Those rows get the label -1, and so take no part.
     _, tasks, classes = stacking.targets.shape
     known = clean.known_labels if clean.multilabel else labels
     shown = without_rare_classes(known, blocks, classes, task.rows_in_a_mean)
@@ -176,7 +191,8 @@ def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
     neighbourhood, each = fit_neighbourhood(sets, hot, stacking.weights, stacking.folds, task.rows_in_a_mean)
     stacking = stacking.with_more(each, neighbourhood=neighbourhood)
 
-    if len(centres := choose_centres(sets[0], steps.MAX_CENTRES, task.rows_in_a_mean)):
+    centres = choose_centres(sets[0], steps.MAX_CENTRES, task.rows_in_a_mean)
+    if len(centres):
         kernel_steps, each = steps.fit_kernel_steps(sets, centres, residuals)
         stacking = stacking.with_more(each, kernel_steps=kernel_steps)
     return stacking

@@ -30,18 +30,18 @@ class _Kernel(NamedTuple):
     width: float  # As a share of the median squared distance from a row to a centre.
     penalty: float
     most_centres: int  # A wide kernel is smooth, so it needs fewer.
-    precision: type  # Of its solves. A wide kernel's columns are nearly alike, so rounding would show in float32.
+    precision: type  # The dtype to solve in. A wide kernel's columns are nearly alike, so float32 would not do.
 
 
 # In float64, the narrow kernel would make a fit up to half as long again, and move no probability by 0.0001.
 _KERNELS = {
-    "wide_step": _Kernel(1.0, 0.02, 256, np.float64),
-    "narrow_step": _Kernel(0.25, 0.01, MAX_CENTRES, np.float32),
+    "wide_step": _Kernel(width=1.0, penalty=0.02, most_centres=256, precision=np.float64),
+    "narrow_step": _Kernel(width=0.25, penalty=0.01, most_centres=MAX_CENTRES, precision=np.float32),
 }
 
 
 class Residuals(NamedTuple):
-    """What the first stack leaves, with q for its probabilities. The rows' weights are in both arrays."""
+    """The derivatives of the first stack's log-likelihood, for its probabilities q. Both include row weights."""
 
     gradients: np.ndarray  # The one-hot label less q.
     curvatures: np.ndarray  # q (1 - q).
@@ -50,16 +50,19 @@ class Residuals(NamedTuple):
 
     @classmethod
     def of(cls, probabilities: np.ndarray, hot: np.ndarray, weights: np.ndarray, folds: np.ndarray) -> "Residuals":
-        """A cell with no label in `hot` counts for nothing, and nor does a class that has no rows there."""
+        """From the one-hot labels `hot`. A cell with no label counts for nothing, and nor does a class with no rows."""
         counts = weights[:, None, None] * hot.any(axis=-1, keepdims=True)
         gradients = counts * (hot - probabilities) * hot.any(axis=0)
         curvatures = counts * np.maximum(probabilities * (1 - probabilities), _LEAST_CURVATURE)
         return cls(gradients.reshape(len(hot), -1), curvatures.reshape(len(hot), -1), hot.shape[-1], folds)
 
     def step(self, basis: np.ndarray, penalty: np.ndarray) -> Step:
+        """One Newton step of a logistic regression on the columns of `basis`, for each class."""
         columns = self.gradients.shape[1]
         solves = columns // 2 if self.classes == 2 else columns  # A yes and its no have the same curvature.
-        shared = self.curvatures.reshape(len(basis), solves if solves <= _MAX_SOLVES else 1, -1).mean(axis=-1)
+        if solves > _MAX_SOLVES:
+            solves = 1
+        shared = self.curvatures.reshape(len(basis), solves, -1).mean(axis=-1)
         return newton_step(basis, self.gradients, shared, penalty, self.folds)
 
 
@@ -78,9 +81,9 @@ class RootSteps:
 
 
 def fit_root_steps(sets: Sequence[Predictors], residuals: Residuals) -> tuple[RootSteps, list[Predictors]]:
-    """`sets` are the `logit_predictors` of the clean rows, and then of each perturbed copy of them.
+    """The steps as fitted on all rows, and the out-of-fold predictors of each set.
 
-    Also returns the out-of-fold predictors of each set.
+    `sets` are the `logit_predictors` of the clean rows, and then of each perturbed copy of them.
     """
     steps = RootSteps({}, {})
     out_of_fold: list[Predictors] = [{} for _ in sets]
@@ -99,6 +102,8 @@ def fit_root_steps(sets: Sequence[Predictors], residuals: Residuals) -> tuple[Ro
 
 @weights_record
 class KernelSteps:
+    """Each class's step is a kernel regression on the features, so it learns where the classifier errs."""
+
     centres: Landmarks
     inverse_widths: dict[str, AnyArray]
     coefficients: dict[str, Float[AnyArray, "_ columns"]]  # For the first centres.
@@ -121,7 +126,8 @@ def fit_kernel_steps(
     median = typical_distance(distances[0][:512])
     out_of_fold: list[Predictors] = [{} for _ in sets]
     for name, (width, penalty, most_centres, precision) in _KERNELS.items():
-        steps.inverse_widths[name] = inverse_width = float32(1 / (width * median))
+        inverse_width = float32(1 / (width * median))
+        steps.inverse_widths[name] = inverse_width
         bases = [np.asarray(kernel(one[:, :most_centres], inverse_width)) for one in distances]
         roughness = kernel_penalty(centres[:most_centres], inverse_width)
         step = residuals.step(np.asarray(bases[0], precision), penalty * roughness)

@@ -16,12 +16,12 @@ _START = (0.0, -3.0, -5.0)  # The logits of the shares: nearly the one temperatu
 
 
 def _members(logits: Logits, temperature: AnyArray) -> list[AnyArray]:
-    is_open = (centre(logits) > MASKED).astype("float32")
-    return [
-        tempered_softmax(temperature, logits),
-        softmax(centre(logits)),
-        is_open / is_open.sum(axis=1, keepdims=True),
-    ]
+    """The three distributions that are mixed."""
+    is_possible = (centre(logits) > MASKED).astype("float32")
+    tempered = tempered_softmax(temperature, logits)
+    original = softmax(centre(logits))
+    uniform = is_possible / is_possible.sum(axis=1, keepdims=True)
+    return [tempered, original, uniform]
 
 
 @weights_record
@@ -49,7 +49,11 @@ def _fit(task: Task) -> Fitted:
         return EnsembleTemperature(task.temperature, softmax(minimise(_loss, float32(_START), subset)))
 
     scaler = fit(rows)
-    note = "Its shares are {:.3f} tempered, {:.3f} original and {:.3f} uniform.".format(*scaler.shares)
+    tempered, original, uniform = scaler.shares
+    note = (
+        f"It mixes three sets of probabilities: {tempered:.1%} temperature-scaled, {original:.1%} original and "
+        f"{uniform:.1%} uniform."
+    )
     return cross_fitted(task, task.fitted(scaler, note), lambda chosen: fit(rows.take(chosen)))
 
 

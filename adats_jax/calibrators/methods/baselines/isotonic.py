@@ -10,6 +10,7 @@ from adats_jax.calibrators.scaling import Features, LogitMap, Logits, weights_re
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.softmax import FAR, centre, largest
+from adats_jax.runtime.chunks import round_up
 from adats_jax.runtime.records import AnyArray, float32, namespace
 
 _STEP_BLOCK = 16  # Steps are padded to a multiple of this, so that refits seldom need compiling.
@@ -18,15 +19,15 @@ _RESOLUTION = 2.0**-7
 
 
 def _log_odds(logits: Logits) -> Logits:
-    """Of each class against the rest. Unlike a probability, it keeps its precision near 1."""
+    """The log-odds of each class against the rest. Unlike a probability, they keep their precision near 1."""
     xp = namespace(logits)
-    centred = namespace(logits).maximum(centre(logits), -FAR)
+    centred = xp.maximum(centre(logits), -FAR)
     weights = xp.exp(centred)
     is_top = centred == largest(centred)
-    small, ties = (
-        values.sum(axis=1, keepdims=True) for values in (xp.where(is_top, 0, weights), xp.where(is_top, weights, 0))
-    )
-    return centred - xp.log(xp.where(is_top, small + (ties - 1), small + (ties - weights)))
+    below_the_top = xp.where(is_top, 0, weights).sum(axis=1, keepdims=True)
+    at_the_top = xp.where(is_top, weights, 0).sum(axis=1, keepdims=True)
+    rest = xp.where(is_top, below_the_top + (at_the_top - 1), below_the_top + (at_the_top - weights))
+    return centred - xp.log(rest)
 
 
 @weights_record
@@ -54,7 +55,9 @@ def _fit_class(levels: np.ndarray, weights: np.ndarray, hits: np.ndarray, classe
     rates = block_hits / block_weights
     # A block with no row of the class would give it a probability of 0, and a later row an infinite loss. It gets
     # half a row, shared among the classes.
-    rates[0] = rates[0] or min(1 / classes / (block_weights[0] + 1), *rates[1:2], 1)
+    if rates[0] == 0:
+        next_rate = rates[1] if len(rates) > 1 else 1
+        rates[0] = min(1 / classes / (block_weights[0] + 1), next_rate, 1)
     starts = levels[firsts[1:] - 1]
     return rates[0], np.stack([starts, levels[firsts[1:]] - starts, np.diff(rates)])
 
@@ -70,16 +73,19 @@ def _fit(task: Task) -> Fitted:
         kept = weights * (np.bincount(chosen, minlength=len(weights)) > 0)
         fits = []
         for label, (levels, index) in enumerate(distinct):
-            totals, hits = (np.bincount(index, values) for values in (kept, kept * (outputs.labels == label)))
+            totals = np.bincount(index, kept)
+            hits = np.bincount(index, kept * (outputs.labels == label))
             fits.append(_fit_class(levels, totals, hits, classes))
         longest = max(1, *(steps.shape[1] for _, steps in fits))
-        table = np.zeros((3, -(-longest // _STEP_BLOCK) * _STEP_BLOCK, classes), np.float32)
-        table[1] = 1
+        table = np.zeros((3, round_up(longest, _STEP_BLOCK), classes), np.float32)
+        table[1] = 1  # A padded step has a width of 1 and no rise.
         for label, (_, steps) in enumerate(fits):
             table[:, : steps.shape[1], label] = steps
         return Isotonic(task.temperature, float32([lowest for lowest, _ in fits]), *table)
 
-    return cross_fitted(task, task.fitted(fit(np.arange(len(weights))), *warn_of_absent_classes(task)), fit)
+    scaler = fit(np.arange(len(weights)))
+    fitted = task.fitted(scaler, *warn_of_absent_classes(task))
+    return cross_fitted(task, fitted, fit)
 
 
 def fit_isotonic(tasks: list[Task]) -> list[Fitted]:

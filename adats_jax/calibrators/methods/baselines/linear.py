@@ -37,12 +37,12 @@ class Linear(LogitMap, kind="linear"):
 
 
 class _Scales(NamedTuple):
-    """L-BFGS sees each parameter in units of about its standard error, and so needs a fraction of the steps."""
+    """A preconditioner. L-BFGS sees each parameter in units of about its standard error, so it needs few steps."""
 
-    centres: AnyArray  # Of each class's log-probability, where its slope is felt. Slopes turn about these.
-    means: AnyArray  # Over all rows, for the off-diagonal weights.
-    units: Any  # Of the slopes, the bias and any off-diagonal weights.
-    penalty: AnyArray
+    centres: AnyArray  # Each class's mean log-probability, weighted by curvature. Its slope turns about this point.
+    means: AnyArray  # Each class's mean log-probability over all rows. The off-diagonal weights turn about these.
+    units: Any  # The standard errors of the slopes, the bias and any off-diagonal weights.
+    penalty: AnyArray  # The precision of the prior on the off-diagonal weights.
 
     @classmethod
     def of(cls, rows: Rows, penalty: float | None) -> "_Scales":
@@ -58,11 +58,12 @@ class _Scales(NamedTuple):
         return cls(float32(centres), float32(means), [float32(one**-0.5) for one in precisions], float32(penalty or 0))
 
     def changes(self, parameters: list[Any]) -> list[Any]:
-        """From the one temperature's slopes of 1, and its bias and off-diagonal weights of 0."""
+        """How far the weights are from one temperature's: slopes of 1, and a bias and off-diagonal weights of 0."""
         slopes, bias, *matrix = (one * unit for one, unit in zip(parameters, self.units, strict=True))
         return [slopes, bias, *(one * (1 - np.eye(len(slopes), dtype=np.float32)) for one in matrix)]
 
     def weights(self, parameters: list[Any]) -> list[Any]:
+        """The slopes, the bias and any off-diagonal weights, as `Linear` holds them."""
         slopes, bias, *matrix = self.changes(parameters)
         return [1 + slopes, bias - slopes * self.centres - sum(self.means @ one for one in matrix), *matrix]
 
@@ -78,6 +79,7 @@ def _loss(parameters: list[Any], rows: Rows, scales: _Scales) -> jax.Array:
 
 
 def _solve(rows: Rows, penalty: float | None) -> list[np.ndarray]:
+    """The best weights: of vector scaling if `penalty` is None, and otherwise of Dirichlet calibration."""
     scales = _Scales.of(rows, penalty)
     return scales.weights(minimise(_loss, jax.tree.map(np.zeros_like, scales.units), rows, scales))
 
@@ -89,7 +91,7 @@ def _platt_loss(parameters: jax.Array, rows: Rows) -> jax.Array:
 
 
 def _solve_platt(rows: Rows) -> list[np.ndarray]:
-    """With Platt's targets, which count one more row of each outcome for each class."""
+    """Platt scaling for two classes, with Platt's targets, which count one more row of each outcome in each class."""
     negatives, positives = np.bincount(rows.labels, rows.weights, 2)
     targets = float32([1 / (negatives + 2), (positives + 1) / (positives + 2)])[rows.labels]
     weights = rows.weights * ~rows.is_masked.any(axis=1)
@@ -107,27 +109,32 @@ def _fit_vector(task: Task) -> Fitted:
     rows = _rows(task)
 
     def fit(subset: Rows) -> Linear:
-        return Linear(
-            task.temperature, *(_solve_platt(subset) if subset.inputs.shape[1] == 2 else _solve(subset, None))
-        )
+        is_binary = subset.inputs.shape[1] == 2
+        weights = _solve_platt(subset) if is_binary else _solve(subset, penalty=None)
+        return Linear(task.temperature, *weights)
 
     fitted = task.fitted(fit(rows), *warn_of_absent_classes(task))
     return cross_fitted(task, fitted, lambda chosen: fit(rows.take(chosen)))
 
 
 def _choose_penalty(task: Task, rows: Rows) -> float:
-    """It is weakened for as long as that helps two folds, when fitted on the other three."""
-    if (folds := deal_folds(task)) is None:
+    """The off-diagonal penalty. It is weakened for as long as a fit on three folds does better on the other two."""
+    folds = deal_folds(task)
+    if folds is None:
         return _OFF_DIAGONAL_PENALTIES[0]
     fitted_on = rows.take(folds >= 2)
     held_out = rows.take(folds < 2)
-    best = (np.inf, 0.0)
+    best_nll = np.inf
+    best_penalty = 0.0
     for penalty in _OFF_DIAGONAL_PENALTIES:
-        logs = log_softmax(np.where(held_out.is_masked, -1e4, _logits(held_out.inputs, *_solve(fitted_on, penalty))))
-        if (nll := -held_out.weights @ logs[np.arange(len(logs)), held_out.labels]) >= best[0]:
+        logits = _logits(held_out.inputs, *_solve(fitted_on, penalty))
+        logs = log_softmax(np.where(held_out.is_masked, -1e4, logits))
+        nll = -held_out.weights @ logs[np.arange(len(logs)), held_out.labels]
+        if nll >= best_nll:
             break
-        best = nll, penalty
-    return best[1]
+        best_nll = nll
+        best_penalty = penalty
+    return best_penalty
 
 
 def _fit_dirichlet(task: Task) -> Fitted:
@@ -137,9 +144,8 @@ def _fit_dirichlet(task: Task) -> Fitted:
     def fit(subset: Rows) -> Linear:
         return Linear(task.temperature, *_solve(subset, penalty))
 
-    fitted = task.fitted(
-        fit(rows), f"The penalty on its off-diagonal weights is {penalty:g}.", *warn_of_absent_classes(task)
-    )
+    note = f"The L2 penalty on its off-diagonal weights, which link one class to another, is {penalty:g}."
+    fitted = task.fitted(fit(rows), note, *warn_of_absent_classes(task))
     return cross_fitted(task, fitted, lambda chosen: fit(rows.take(chosen)))
 
 

@@ -26,6 +26,7 @@ _Layers = dict[str, Any]
 
 
 def _factor(layers: _Layers, top: Logits) -> PerRow:
+    """The network: from each row's largest logits to a factor on the one temperature."""
     hidden = top / _INPUT_SCALE
     for name in ("first", "second"):
         hidden = jnp.maximum(hidden @ layers[f"{name}_kernel"] + layers[f"{name}_bias"], 0)
@@ -53,11 +54,12 @@ def _loss(layers: _Layers, rows: Rows) -> jax.Array:
 
 
 def _starting_layers(inputs: int, rng: np.random.Generator) -> _Layers:
-    """The last layer is 0, so it starts as the one temperature."""
+    """He's initialisation, except that the last layer is 0, so that the network starts as the one temperature."""
     layers = {}
     for name, rows, columns in (("first", inputs, _HIDDEN), ("second", _HIDDEN, _HIDDEN), ("last", _HIDDEN, 1)):
-        layers[f"{name}_kernel"] = float32(rng.normal(size=(rows, columns)) * np.sqrt(2 / rows) * (name != "last"))
-        layers[f"{name}_bias"] = np.full(columns, 0.5 * (name != "last"), np.float32)
+        size = 0.0 if name == "last" else 1.0
+        layers[f"{name}_kernel"] = float32(rng.normal(size=(rows, columns)) * np.sqrt(2 / rows) * size)
+        layers[f"{name}_bias"] = np.full(columns, 0.5 * size, np.float32)
     return layers
 
 

@@ -14,7 +14,7 @@ from adats_jax.errors import InputError, warn
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.softmax import FAR, MASKED, Logits, centre, log_softmax
-from adats_jax.runtime.chunks import pad_rows
+from adats_jax.runtime.chunks import pad_rows, round_up
 from adats_jax.runtime.records import AnyArray, float32, namespace
 
 MAX_CLASSES = 1024  # A fit holds all its rows at once, and Dirichlet calibration a weight for each pair of classes.
@@ -24,7 +24,7 @@ _ROW_BLOCK = 512  # Rows are padded to a multiple of this, so that folds share o
 
 
 def calibration_rows(task: Task) -> ClassifierOutputs:
-    """Without their features, which no baseline reads."""
+    """The task's sample without its features, which no baseline reads."""
     clean = task.sample.clean
     if clean.num_classes > MAX_CLASSES:
         raise InputError(
@@ -34,7 +34,7 @@ def calibration_rows(task: Task) -> ClassifierOutputs:
 
 
 def warn_of_absent_classes(task: Task) -> list[str]:
-    """For a method with weights for each class. Returns the warning, if any, as notes for the summary."""
+    """Warn of classes with no rows, for a method that has weights for each. Returns the warning as summary notes."""
     clean = task.sample.clean
     absent = np.flatnonzero(np.bincount(clean.labels, clean.row_weights, clean.num_classes) == 0)
     if not len(absent):
@@ -52,6 +52,8 @@ def finite_logs(logits: Logits, temperature: AnyArray) -> Logits:
 
 
 class Rows(NamedTuple):
+    """What a baseline's loss reads. `inputs` is any pytree of arrays with an entry for each row."""
+
     inputs: Any
     is_masked: Any
     labels: Any
@@ -68,7 +70,7 @@ class Rows(NamedTuple):
         return log_softmax(jnp.where(self.is_masked, -1e4, logits))
 
     def nll(self, logits: Logits) -> jax.Array:
-        """In total."""
+        """The weighted total of the rows' NLL."""
         is_label = self.labels[:, None] == jnp.arange(logits.shape[1])
         return -self.weights @ jnp.where(is_label, self.logs(logits), 0).sum(axis=1)
 
@@ -85,8 +87,9 @@ def minimise(loss: Callable[..., Any], start: Any, rows: Rows, *arguments: Any, 
     from scipy.optimize import minimize
 
     flat, unravel = ravel_pytree(start)
-    length = -(-len(rows.labels) // _ROW_BLOCK) * _ROW_BLOCK
-    on_device = jax.device_put((jax.tree.map(functools.partial(pad_rows, length=length), rows), *arguments))
+    length = round_up(len(rows.labels), _ROW_BLOCK)
+    padded_rows = jax.tree.map(functools.partial(pad_rows, length=length), rows)
+    on_device = jax.device_put((padded_rows, *arguments))
 
     def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
         result = np.asarray(_value_and_gradient(loss, unravel, float32(point), *on_device), np.float64)
