@@ -22,7 +22,7 @@ from adats_jax.runtime.records import AnyArray, float32, weights_record
 
 _TEMPERATURES = (0.25, 16.0)  # The range that is searched.
 _BISECTIONS = 12  # Enough to find T to 0.1%.
-# Labels choose among priors with these deviations, from next to no change to a large one.
+# Standard deviations of the priors that the labels choose among, from next to no change to a large one.
 _SLOPE_DEVIATIONS = (0.03, 0.15, 0.5)
 _BIAS_DEVIATIONS = (0.001, 0.3, 1.0, 2.5)
 _TRUSTED_WIDTH = 0.1  # An accuracy whose interval is this wide counts as much as the confidence that was learnt.
@@ -31,7 +31,10 @@ _ABSENT_BIAS = -1e4  # For a class whose share is given as 0. No logit outweighs
 
 @weights_record
 class Adjustment:
-    """Makes logits s into (s + bias) / temperature. A calibrator that keeps the class takes the nearest s / T."""
+    """Turns logits s into (s + bias) / temperature.
+
+    A calibrator that must keep the predicted class cannot add a bias, so it uses the s / T that is nearest to that.
+    """
 
     temperature: Float[AnyArray, ""]
     bias: Float[AnyArray, " classes"] | None = None
@@ -67,13 +70,16 @@ def _label_shift_bias(reference: Reference, found: Detection) -> np.ndarray:
 
 
 def _biased(logs: Logits, bias: np.ndarray | None, keeps_class: bool) -> Logits:
+    """Log-probabilities with the bias added; or, to keep the predicted class, rescaled to come nearest to that."""
     if bias is None:
         return logs
-    return logs * matching_factor(logs, softmax(logs + bias))[:, None] if keeps_class else logs + bias
+    if keeps_class:
+        return logs * matching_factor(logs, softmax(logs + bias))[:, None]
+    return logs + bias
 
 
 def _mean_confidence(logs: Logits, rows: ClassifierOutputs) -> float:
-    """In the classifier's own predictions."""
+    """The mean probability that `logs` give to the class that the classifier itself predicted."""
     return float(np.average(at_labels(softmax(logs), rows.logits.argmax(axis=1)), weights=rows.row_weights))
 
 
@@ -82,48 +88,69 @@ def _temperature_for(logs: Logits, rows: ClassifierOutputs, accuracy: float) -> 
     low, high = _TEMPERATURES
     for _ in range(_BISECTIONS):
         middle = (low * high) ** 0.5
-        low, high = (middle, high) if _mean_confidence(logs / middle, rows) > accuracy else (low, middle)
+        if _mean_confidence(logs / middle, rows) > accuracy:
+            low = middle
+        else:
+            high = middle
     return (low * high) ** 0.5
 
 
 def _temperature_without_labels(logs: Logits, rows: ClassifierOutputs, estimate: AccuracyEstimate) -> float:
-    """It never raises confidence, and leaves a gap alone if that is within one standard error."""
+    """The temperature that lowers the mean confidence towards the estimated accuracy.
+
+    It never raises confidence, and it leaves a gap of under one standard error alone.
+    """
     gap = _mean_confidence(logs, rows) - estimate.value
     variance = (estimate.sampling_error / 2) ** 2
-    return _temperature_for(logs, rows, estimate.value + variance / gap) if gap > variance**0.5 else 1.0
+    if gap > variance**0.5:
+        return _temperature_for(logs, rows, estimate.value + variance / gap)
+    return 1.0
 
 
 def _shows_damage(reference: Reference) -> bool:
-    """Whether moved inputs are likely to be worse ones, as a network's are. A table's rows have mostly just moved."""
+    """Whether moved inputs should be taken to lower accuracy.
+
+    A network's inputs that move are usually degraded ones. A table's rows have mostly just moved.
+    """
     if reference.projection is not None:
         return reference.projection.is_embedding
     return len(reference.class_shares) > 2  # Of two classes, damage looks just like other shares.
 
 
 def _without_absent_classes(bias: np.ndarray | None, found: Detection) -> np.ndarray | None:
+    """The bias, changed to rule out each class whose share the user gave as 0."""
     is_absent = found.shares_are_known & (found.class_shares <= ABSENT_SHARE)
-    return float32(np.where(is_absent, _ABSENT_BIAS, 0 if bias is None else bias)) if is_absent.any() else bias
+    if not is_absent.any():
+        return bias
+    of_present = 0 if bias is None else bias
+    return float32(np.where(is_absent, _ABSENT_BIAS, of_present))
 
 
 def _learn_from_labels(
     reference: Reference, batch: Batch, logs_of: Callable[[ClassifierOutputs], np.ndarray], keeps_class: bool
 ) -> tuple[float, np.ndarray]:
-    """One more temperature, and the bias before it: the experts' mean, by how well each foresaw the labels."""
+    """A further temperature, and the bias to add before it.
+
+    One softmax regression is fitted for each prior, and they are averaged by their marginal likelihood.
+    """
     assert batch.labelled is not None
     labelled = batch.labelled
     found = representation(batch, reference)
     logs = logs_of(labelled)
     weights = effective_weights(found.weights[:, 0], labelled.groups)
     targets = float32(labelled.labels[:, None] == np.arange(labelled.num_classes))
-    if len(left_out := np.flatnonzero(found.is_left_out)):
+    left_out = np.flatnonzero(found.is_left_out)
+    if len(left_out):  # Rows unlike any labelled one are held near the probabilities that they have.
         anchors = logs_of(batch.sample.take(left_out))
         shares = batch.sample.row_weights[left_out]
         logs = np.r_[logs, anchors]
         targets = np.r_[targets, softmax(anchors)]
         weights = np.r_[weights, ANCHOR_WEIGHT * weights.sum() * shares / shares.sum()]
-    priors = itertools.product(_SLOPE_DEVIATIONS, _BIAS_DEVIATIONS[:1] if keeps_class else _BIAS_DEVIATIONS)
-    family = ExpertFamily(np.asarray(reference.class_shares), 1, np.array(list(priors)))
-    belief, evidence = family.update(family.prior, Examples(logs, np.ones((len(logs), 1), "f4"), targets, weights))
+    bias_deviations = _BIAS_DEVIATIONS[:1] if keeps_class else _BIAS_DEVIATIONS
+    priors = np.array(list(itertools.product(_SLOPE_DEVIATIONS, bias_deviations)))
+    family = ExpertFamily(np.asarray(reference.class_shares), width=1, deviations=priors)
+    examples = Examples(logs=logs, covariates=np.ones((len(logs), 1), np.float32), targets=targets, weights=weights)
+    belief, evidence = family.update(family.prior, examples)
     parameters = np.asarray(softmax(evidence)) @ belief.means
     temperature = 1 / np.clip(1 + parameters[0], 1 / _TEMPERATURES[1], 1 / _TEMPERATURES[0])
     return temperature, temperature * family.coefficients(parameters[None], 1)[0, 0]
@@ -136,15 +163,20 @@ def fit_adjustment(
     predict: Callable[[ClassifierOutputs], np.ndarray],
     keeps_class: bool,
 ) -> Adjustment | None:
-    """None if nothing needs to change. `predict` gives the probabilities that are to be adjusted."""
+    """The correction for the drift that was `found`, or None if nothing needs to change.
+
+    It first corrects what can be corrected without labels, and then refines that with any labels that the batch has.
+    `predict` gives the probabilities that are to be adjusted.
+    """
     kind = found.kind
     sample = batch.sample
     fallback = reference.temperature if found.features_broken else None
-    bias = _without_absent_classes(_label_shift_bias(reference, found) if kind == "classes" else None, found)
+    bias = _label_shift_bias(reference, found) if kind == "classes" else None
+    bias = _without_absent_classes(bias, found)
     temperature = 1.0
 
     def logs_of(rows: ClassifierOutputs) -> np.ndarray:
-        """As adjusted so far."""
+        """The rows' log-probabilities, with the bias and the temperature that have been found so far."""
         logs = np.log(np.maximum(predict(rows), np.exp(float32(-FAR))))
         return float32(np.maximum(log_softmax(_biased(logs, bias, keeps_class)), -FAR) / temperature)
 
@@ -156,14 +188,23 @@ def fit_adjustment(
 
     if batch.labelled is None or (kind == "none" and not labels_show_harm(batch, predict(batch.labelled), reference)):
         is_needless = kind != "inputs" and bias is None and fallback is None
-        return None if is_needless else Adjustment(float32(temperature), bias, fallback)
-    more, learnt = _learn_from_labels(reference, batch, logs_of, keeps_class)
+        if is_needless:
+            return None
+        return Adjustment(temperature=float32(temperature), bias=bias, temperature_without_features=fallback)
+
+    learnt_temperature, learnt_bias = _learn_from_labels(reference, batch, logs_of, keeps_class)
     if not keeps_class:
-        bias = float32(temperature * learnt + (0 if bias is None else bias))
-    temperature *= more
+        bias = float32(temperature * learnt_bias + (0 if bias is None else bias))
+    temperature *= learnt_temperature
     if keeps_class:  # The likeliest temperature can leave confidence off accuracy, with no bias to make up for it.
         logs = logs_of(sample)
-        (accuracy, (low, high)) = accuracy_from_labels(batch, reference)
+        accuracy, (low, high) = accuracy_from_labels(batch, reference)
         trust = 1 / (1 + ((high - low) / _TRUSTED_WIDTH) ** 2)
-        temperature *= _temperature_for(logs, sample, trust * accuracy + (1 - trust) * _mean_confidence(logs, sample))
-    return Adjustment(float32(temperature), bias, fallback, float32(KINDS.index(kind)))
+        wanted_confidence = trust * accuracy + (1 - trust) * _mean_confidence(logs, sample)
+        temperature *= _temperature_for(logs, sample, wanted_confidence)
+    return Adjustment(
+        temperature=float32(temperature),
+        bias=bias,
+        temperature_without_features=fallback,
+        labelled_kind=float32(KINDS.index(kind)),
+    )

@@ -20,10 +20,10 @@ MAX_ROWS = 10_000  # More would add little: the reference has noise of its own.
 
 
 class Batch(NamedTuple):
-    """The weights of each sample add up to its effective size."""
+    """Two random samples of the rows that were given. In each, the weights add up to the effective sample size."""
 
-    sample: ClassifierOutputs  # Of all rows, without their labels.
-    labelled: ClassifierOutputs | None  # Of the rows that have a label.
+    sample: ClassifierOutputs  # Drawn from all rows, with their labels removed.
+    labelled: ClassifierOutputs | None  # Drawn from the rows that have a label.
     rows: int
     has_raw_logits: bool
     labelled_rows: int
@@ -40,7 +40,8 @@ class _Reservoir:
 
     def add(self, arrays: list[Any], wanted: np.ndarray) -> None:
         keys = self._rng.random(len(wanted))
-        if (taken := (keys < self._largest_key) & wanted).any():
+        taken = (keys < self._largest_key) & wanted
+        if taken.any():
             self._pieces.append([None if array is None else array[taken] for array in (keys, *arrays)])
         if sum(len(piece[0]) for piece in self._pieces) > 2 * self._size:
             self._prune()
@@ -57,7 +58,9 @@ class _Reservoir:
             return None
         self._prune()
         _, logits, labels, features, ids, weights = self._pieces[0]
-        outputs = ClassifierOutputs(logits, labels, features, None, group_codes(ids), relative_weights(weights))
+        outputs = ClassifierOutputs(
+            logits, labels, features, groups=group_codes(ids), weights=relative_weights(weights)
+        )
         units = independent_units(outputs)
         return dataclasses.replace(outputs, groups=units, weights=effective_weights(outputs.row_weights, units))
 
@@ -67,7 +70,8 @@ class BatchSampler:
 
     def __init__(self, classes: int, with_features: bool = True) -> None:
         self.with_features = with_features
-        self._everything, self._labelled = (_Reservoir(sample_size(classes, MAX_ROWS)) for _ in range(2))
+        self._everything = _Reservoir(sample_size(classes, MAX_ROWS))
+        self._labelled = _Reservoir(sample_size(classes, MAX_ROWS))
         self._seen = 0
         self._counted = 0
         self._has_raw_logits = True
@@ -86,9 +90,10 @@ class BatchSampler:
         ids = self._seen + np.arange(len(rows)) if ids is None else ids
         weights = np.ones(len(rows)) if weights is None else weights
         unknown = np.broadcast_to(np.int32(-1), rows.scores.shape if rows.multilabel else len(rows))
-        is_labelled = (weights > 0) & (
-            False if labels is None else (labels >= 0).any(axis=tuple(range(1, labels.ndim)))
-        )
+        is_labelled = np.zeros(len(rows), bool)
+        if labels is not None:
+            has_a_label = (labels >= 0).any(axis=tuple(range(1, labels.ndim)))
+            is_labelled = (weights > 0) & has_a_label
         parts = list(chunk_slices(len(rows), rows.num_classes + (rows.feature_width or 0)))
         for part in with_progress(parts, "Sampling"):
             logits = rows.logits(part)
@@ -96,8 +101,8 @@ class BatchSampler:
             self._everything.add([logits, unknown[part], *rest], weights[part] > 0)
             if labels is not None:
                 self._labelled.add([logits, labels[part], *rest], is_labelled[part])
-        self._seen = self._seen + len(rows)
-        self._counted = self._counted + int(np.count_nonzero(weights))
+        self._seen += len(rows)
+        self._counted += int(np.count_nonzero(weights))
         self._with_labels += int(np.count_nonzero(is_labelled))
         self._has_raw_logits = not rows.are_probabilities
 
@@ -107,4 +112,10 @@ class BatchSampler:
             which = "rows" if self._counted == self._seen else "rows with a weight above 0"
             message = f"{self._counted} {which} are too few to say anything about drift; give at least {MIN_ROWS}"
             raise TooFewRows(message, self._counted)
-        return Batch(sample, self._labelled.outputs(), self._counted, self._has_raw_logits, self._with_labels)
+        return Batch(
+            sample=sample,
+            labelled=self._labelled.outputs(),
+            rows=self._counted,
+            has_raw_logits=self._has_raw_logits,
+            labelled_rows=self._with_labels,
+        )

@@ -7,10 +7,11 @@ import numpy as np
 from adats_jax.inputs.names import listing
 from adats_jax.numerics.tally import Tally, errors_by_chance, tally
 
-MAX_CLASSES = 1024  # Of more, only the commonest are tested: the rest have too few rows to show anything.
+MAX_CLASSES = 1024  # With more classes, only the commonest are tested: the rest have too few rows to show anything.
 FALSE_ALARMS = 0.01
-# A gap counts if it is this share of the rarer side's rate, or of an outcome's standard deviation: 1.5 points at a
-# rate of 50%. Mending a smaller one saves under about 0.5% of NLL.
+# A gap between a class's rate and its mean probability matters if it reaches this share of the rate (or of 1 - rate, if
+# that is less), or this share of an outcome's standard deviation, which is 1.5 points at a rate of 50%. Mending a
+# smaller gap saves under about 0.5% of NLL.
 _SHARE_OF_RATE = 0.2
 _SHARE_OF_DEVIATION = 0.03
 
@@ -20,21 +21,23 @@ def class_outcomes(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The classes worth testing, and for each row their probabilities and outcomes, as `tally` takes them.
 
-    `probabilities` are shaped like the logits of `ClassifierOutputs`. Of two classes, the positive one says it all.
+    `probabilities` are shaped like the logits of `ClassifierOutputs`. With two classes, only the positive is tested.
     """
-    if is_multilabel := labels.ndim == 2:
+    is_multilabel = labels.ndim == 2
+    if is_multilabel:
         probabilities = probabilities[..., 1]
-    classes = (
-        np.array([positive]) if probabilities.shape[1] == 2 and not is_multilabel else np.arange(probabilities.shape[1])
-    )
+    classes = np.arange(probabilities.shape[1])
+    if len(classes) == 2 and not is_multilabel:
+        classes = np.array([positive])
     if len(classes) > MAX_CLASSES:
         counts = (labels > 0).sum(axis=0) if is_multilabel else np.bincount(labels, minlength=len(classes))
         classes = np.sort(np.argsort(-np.maximum(counts, probabilities.sum(axis=0)))[:MAX_CLASSES])
-    return classes, probabilities[:, classes], labels[:, classes] if is_multilabel else labels[:, None] == classes
+    outcomes = labels[:, classes] if is_multilabel else labels[:, None] == classes
+    return classes, probabilities[:, classes], outcomes
 
 
 def gap_sizes(rates: np.ndarray, mean_probabilities: np.ndarray) -> np.ndarray:
-    """Each gap, as a multiple of the least that counts."""
+    """|rate - mean probability| of each class, as a multiple of the smallest gap that matters."""
     middle = (rates + mean_probabilities) / 2
     rarer = np.minimum(middle, 1 - middle).clip(1e-12)
     least = np.minimum(_SHARE_OF_RATE * rarer, _SHARE_OF_DEVIATION * np.sqrt(rarer * (1 - rarer)))
@@ -50,7 +53,7 @@ def _is_beyond_chance(totals: Tally) -> np.ndarray:
 
 
 class Bias(NamedTuple):
-    """How each of `classes` did, on rows that a method was not fitted on."""
+    """The observed and expected counts of each of `classes`, on rows that a method was not fitted on."""
 
     classes: np.ndarray
     totals: Tally
@@ -72,12 +75,12 @@ class Bias(NamedTuple):
 
     @property
     def worst(self) -> int | None:
-        """The place in `classes` of the largest gap that counts and is beyond chance. None means unbiased."""
+        """The index in `classes` of the largest gap that both matters and is significant. None if there is no bias."""
         sizes = self.sizes * _is_beyond_chance(self.totals)
         return int(sizes.argmax()) if sizes.max() > 1 else None
 
     def finding(self, class_names: tuple[str, ...] | None) -> str:
-        """What follows the method's name in a sentence."""
+        """The worst bias in words, to follow the method's name in a sentence."""
         place = self.worst
         assert place is not None
         name = class_phrase(self.classes[place], class_names)

@@ -19,8 +19,10 @@ _LOWEST_LOG = -20.0  # Below this, a few far-off classes would decide the mean o
 FALSE_ALARMS = 1e-3  # For each test. A daily job then raises about one false alarm a year.
 # These three were set on the development batches of docs/results.md.
 _MARGIN = 1.3  # On the chi-squared limit: measurements are not Gaussian, and estimated shares add some noise.
-_BROKEN_CORRELATION = 0.18  # Of the calibration rows'. Corrupted images keep more than this.
-_LEAST_LOST_CORRELATION = 0.05  # Beyond three times the reach of a 95% interval.
+# Features count as broken if their correlation with the logits falls below this share of what it was in calibration.
+# Corrupted images keep more than this.
+_BROKEN_CORRELATION = 0.18
+_LEAST_LOST_CORRELATION = 0.05  # The fall must also exceed three margins of error (at 95%) by this much.
 _CONSTANT_TOLERANCE = 0.01  # Relative. Storing a constant in bfloat16 changes it by up to 0.4%.
 
 
@@ -30,12 +32,16 @@ def probabilities_and_entropy(temperature: AnyArray, logits: Logits) -> tuple[Pr
 
 
 def logit_measurements(probabilities: np.ndarray, entropy: np.ndarray, columns: AnyArray) -> np.ndarray:
+    """What is tested of the logits: the log-probabilities of some classes, the entropy and the confidence."""
     logs = np.maximum(np.log(probabilities[:, np.asarray(columns, int)] + 1e-30), _LOWEST_LOG)
     return np.column_stack([logs, entropy, probabilities.max(axis=1)])
 
 
 def feature_measurements(components: np.ndarray, log_length: np.ndarray) -> np.ndarray:
-    """Added noise leaves the mean of the components where it was, but shows in the length."""
+    """What is tested of the features: their leading principal components, and the log of their length.
+
+    Added noise leaves the mean of the components where it was, but shows in the length.
+    """
     return np.column_stack([components[:, :MEASURED_COLUMNS], log_length])
 
 
@@ -53,7 +59,10 @@ def _centred(values: AnyArray, weights: np.ndarray) -> tuple[AnyArray, float]:
 
 
 def _correlation_terms(measured: AnyArray, expected: AnyArray, weights: np.ndarray) -> np.ndarray:
-    """Their mean over rows is the correlation between the measurements and those that the logits predict."""
+    """Each row's term in the correlation between the measurements and those that the logits predict.
+
+    The weighted mean of the terms is that correlation.
+    """
     first, first_variance = _centred(measured, weights)
     second, second_variance = _centred(expected, weights)
     return np.asarray((first * second).sum(axis=1) / np.sqrt(first_variance * second_variance + 1e-20))
@@ -61,7 +70,10 @@ def _correlation_terms(measured: AnyArray, expected: AnyArray, weights: np.ndarr
 
 @weights_record
 class ResidualTest:
-    """After `whitening`, the calibration rows' residuals have mean `offset` and unit covariance."""
+    """A chi-squared test that the mean residual is still what it was in calibration.
+
+    After `whitening`, the calibration rows' residuals have mean `offset` and unit covariance.
+    """
 
     whitening: Float[AnyArray, "_ _"]
     class_means: Float[AnyArray, "classes _"]
@@ -73,38 +85,49 @@ class ResidualTest:
         return np.asarray(measurements @ self.whitening - posterior @ self.class_means - self.offset)
 
     def distance(self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray) -> float:
-        """The mean residual's length, as a share of one row's. Unlike `drift`, it does not grow with the rows."""
+        """An effect size: the length of the mean residual, over the typical length of one row's residual.
+
+        Unlike `drift`, it does not grow with the number of rows.
+        """
         mean = np.average(self._residuals(measurements, posterior), axis=0, weights=weights)
         return float(np.sqrt(np.square(mean).sum() / self.degrees))
 
     def drift(
         self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray, reference_variance: float
     ) -> float:
-        """The squared mean residual, as a multiple of its limit.
+        """The test statistic, divided by its critical value, so that above 1 is more than chance.
 
         `reference_variance` is the variance of each entry of `offset`.
         """
         residuals = self._residuals(measurements, posterior)
         degrees = float(self.degrees)
         mean = np.average(residuals, axis=0, weights=weights)
-        variance = max(_centred(residuals, weights)[1], degrees / 2) / weights.sum() + degrees * reference_variance
-        return float(np.square(mean).sum() / variance / (_MARGIN * chi_squared_limit(degrees)))
+        row_variance = max(_centred(residuals, weights)[1], degrees / 2)
+        variance_of_mean = row_variance / weights.sum() + degrees * reference_variance
+        return float(np.square(mean).sum() / variance_of_mean / (_MARGIN * chi_squared_limit(degrees)))
 
     def has_lost_correlation(
         self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray, units: np.ndarray
     ) -> bool:
-        """Corruption harms features and logits together. Another encoder, or shuffled rows, pulls them apart."""
+        """Whether the measurements have stopped agreeing with what the logits predict for them.
+
+        Corruption harms features and logits together. Another encoder, or shuffled rows, pulls them apart.
+        """
         terms = _correlation_terms(measurements @ self.whitening, posterior @ self.class_means, weights)
         now = np.average(terms, weights=weights)
         before = float(self.correlation)
-        reach = standard_error(terms, weights, units) * errors_for_95_percent(weights, units)
-        return bool(now < _BROKEN_CORRELATION * before and before - now > 3 * reach + _LEAST_LOST_CORRELATION)
+        margin_of_error = standard_error(terms, weights, units) * errors_for_95_percent(weights, units)
+        is_clear_fall = before - now > 3 * margin_of_error + _LEAST_LOST_CORRELATION
+        return bool(now < _BROKEN_CORRELATION * before and is_clear_fall)
 
 
 def fit_residual_test(
     measurements: np.ndarray, posterior: np.ndarray, labels: np.ndarray, weights: np.ndarray
 ) -> ResidualTest:
-    """A class with no rows gets the mean of all. A label of -1 is of no class."""
+    """Fit the test from each class's mean measurements.
+
+    A class with no rows gets the mean of all rows. A row whose label is -1 counts towards no class.
+    """
     middle = np.average(measurements, axis=0, weights=weights)
     means = np.tile(float32(middle), (posterior.shape[1], 1))
     known = labels >= 0
@@ -118,7 +141,7 @@ def fit_residual_test(
 def residual_test_about(
     means: np.ndarray, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray
 ) -> ResidualTest:
-    """`means` are what each class adds to the expected measurements."""
+    """Fit the test, given `means`: what each class adds to a row's expected measurements."""
     residuals = measurements - posterior @ means
     offset = np.average(residuals, axis=0, weights=weights)
     spreads = np.sqrt(np.average(np.square(residuals - offset), axis=0, weights=weights))
@@ -130,10 +153,14 @@ def residual_test_about(
     whitening = float32(axes / np.sqrt(shrunk) / spreads[:, None])
     degrees = max(1.0, (variances / shrunk).sum())
     class_means = means @ whitening
-    correlation = np.average(
-        _correlation_terms(measurements @ whitening, posterior @ class_means, weights), weights=weights
+    terms = _correlation_terms(measurements @ whitening, posterior @ class_means, weights)
+    return ResidualTest(
+        whitening=whitening,
+        class_means=class_means,
+        offset=float32(offset @ whitening),
+        degrees=float32(degrees),
+        correlation=float32(np.average(terms, weights=weights)),
     )
-    return ResidualTest(whitening, class_means, float32(offset @ whitening), float32(degrees), float32(correlation))
 
 
 def constant_column_drift(

@@ -15,10 +15,20 @@ from adats_jax.runtime.chunks import chunk_slices
 _NOVEL_FROM = 0.95  # The usual operating point in out-of-distribution detection.
 
 _CHECK_FEATURES = "Check that the features come from the same encoder, in the same order of rows and columns."
-_STALE = "Use adapt again, which starts from the original fit."
+_STALE = "Use adapt again, on these rows. It starts afresh from the original fit."
+_NO_GUARANTEE = (
+    "Prediction sets and thresholds no longer keep their promised rates; to restore those, fit again on new labelled "
+    "rows."
+)
 _ALREADY = {
-    "adapted": "This calibrator is already adapted to rows like these. Its sets and thresholds promise nothing.",
-    "tracked": "This calibrator follows a tracker's labels. Its history estimates accuracy better than this.",
+    "adapted": f"Keep using this calibrator, which is already adapted to rows like these. {_NO_GUARANTEE}",
+    "tracked": "Read the history of this calibrator's tracker, which has labels and so estimates accuracy better.",
+}
+_FINDINGS = {
+    "none": "Nothing has moved since calibration.",
+    "classes": "The class shares have moved since calibration, but the rows of each class look as they did.",
+    "inputs": "The inputs have moved since calibration.",
+    "labels": "The inputs have not moved, but their labels contradict the calibrator.",
 }
 
 
@@ -26,14 +36,14 @@ class Judgement(NamedTuple):
     """How the calibrator that was given suits the rows."""
 
     fit: Literal["original", "adapted", "stale", "tracked"]
-    is_contradicted: bool  # By the rows' labels.
+    is_contradicted: bool  # Whether the rows' labels contradict its probabilities.
     would_adapt: bool = False  # Whether `adapt` on these rows would change its probabilities.
     adapted_to: Kind = "none"  # What a stale calibrator takes to have moved.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Drift:
-    """What `Calibrator.monitor` found. Print it for an account in plain words.
+    """What `Calibrator.monitor` found. Print it for what to do next, and why.
 
     Attributes:
         kind: `none`; `classes` if only the class shares moved; `inputs` if the rows themselves did. It is
@@ -81,39 +91,40 @@ class Drift:
     def finding(self) -> str:
         """What moved, as a sentence."""
         if self.features_broken:
-            return "The features no longer belong with the logits."
+            return "The features no longer match the logits that they came with."
         if self.is_stale:
             return "These rows are unlike those that the calibrator was adapted to."
-        return {
-            "none": "Nothing has moved since calibration.",
-            "classes": "The class shares have moved, and the rows of each class have not.",
-            "inputs": "The inputs have moved since calibration.",
-            "labels": "The inputs have not moved, but their labels contradict the calibrator.",
-        }[self.kind]
+        return _FINDINGS[self.kind]
+
+    def _accuracy_in_words(self) -> str:
+        before = f"On the calibration rows it was {self.calibration_accuracy:.1%}."
+        if not self.has_estimate:
+            return (
+                f"Accuracy on these {self.rows:,} rows cannot be estimated without labels, since the classifier may "
+                f"be as confident as ever and yet wrong more often. {before}"
+            )
+        if self.labelled:
+            basis = f"from {self.labelled:,} labels, 95% interval"
+        elif self.kind == "inputs":
+            basis = "a rule of thumb:"
+        else:
+            basis = "95% interval"
+        low, high = self.accuracy_interval
+        interval = f"{basis} {low:.1%} to {high:.1%}"
+        return f"Estimated accuracy on these {self.rows:,} rows: {self.accuracy:.1%} ({interval}). {before}"
 
     def __str__(self) -> str:
-        low, high = self.accuracy_interval
-        interval = "a rule of thumb:" if self.kind == "inputs" else "95% interval"
-        interval = f"from {self.labelled:,} labels, 95% interval" if self.labelled else interval
-        estimate = (
-            f"Estimated accuracy on these {self.rows:,} rows: {self.accuracy:.1%} ({interval} {low:.1%} to {high:.1%})"
-        )
-        if not self.has_estimate:
-            estimate = (
-                f"Accuracy on these {self.rows:,} rows cannot be estimated without labels, since the classifier's "
-                "confidence does not show what the move has cost"
-            )
-        return (
-            f"{self.finding}\n{estimate}; it was {self.calibration_accuracy:.1%}.\n"
-            f"About {self.novel_share:.0%} of the rows are novel.\n{self.advice}"
-        )
+        novel = f"About {self.novel_share:.0%} of the rows are novel, that is, unlike the calibration rows."
+        return "\n".join([self.advice, self.finding, self._accuracy_in_words(), novel])
 
 
 def _novel_share(reference: AnyReference, batch: Batch, features_broken: bool) -> float:
-    novelty = [
-        reference.row_novelty(part.logits, None if features_broken else part.features, batch.has_raw_logits)
-        for part in map(batch.sample.take, chunk_slices(len(batch.sample), 4096))  # Its distances and quantiles.
-    ]
+    """The estimated share of novel rows, net of the 5% of ordinary rows that pass the threshold by chance."""
+    novelty = []
+    for part in chunk_slices(len(batch.sample), 4096):  # A row takes about this many distances and quantiles.
+        rows = batch.sample.take(part)
+        features = None if features_broken else rows.features
+        novelty.append(reference.row_novelty(rows.logits, features, batch.has_raw_logits))
     novel = float(np.average(np.concatenate(novelty) > _NOVEL_FROM, weights=batch.sample.row_weights))
     return max(0.0, novel - (1 - _NOVEL_FROM)) / _NOVEL_FROM
 
@@ -122,28 +133,30 @@ def _advice(found: Detection, judged: Judgement) -> str:
     if judged.fit == "stale":
         return _STALE
     if found.features_broken:
-        return _CHECK_FEATURES + " Until then, use adapt, which stops trusting them." * judged.would_adapt
+        if judged.would_adapt:
+            return f"{_CHECK_FEATURES} Until then, use adapt, which stops trusting them."
+        return _CHECK_FEATURES
     if judged.is_contradicted and (found.kind == "none" or judged.fit != "original"):
         return "Fit again on new labelled rows, or let a Tracker follow the labels."
     if judged.fit == "tracked" or (judged.fit == "adapted" and found.kind != "none"):
         return _ALREADY[judged.fit]
-    if found.kind == "none" and (size := round(float(found.weights.sum()))) < MIN_ROWS:
-        return f"But these rows are worth only {size} independent ones, too few to rule out drift. Give more groups."
     if found.kind == "none":
+        size = round(float(found.weights.sum()))
+        if size < MIN_ROWS:
+            return f"Give more groups: these rows are worth only {size} independent ones, too few to rule out drift."
         return "Keep using the calibrator as it is."
-    void = "Sets and thresholds no longer keep their promise; for that, fit again on new labelled rows."
     if not judged.would_adapt:
-        return f"These rows alone give no ground to change the probabilities; more labels could. {void}"
+        return f"Get more labels: these rows alone give no reason to change the probabilities. {_NO_GUARANTEE}"
     if found.kind == "classes":
-        return f"Use adapt, which corrects for the new shares. {void}"
+        return f"Use adapt, which corrects for the new class shares. {_NO_GUARANTEE}"
     better = "a few labels" if found.shares_are_known else "the class shares, if you know them, or a few labels"
-    return f"Use adapt to bring confidence in line with accuracy; it does better with {better}. {void}"
+    return f"Use adapt to bring confidence in line with accuracy; it does better with {better}. {_NO_GUARANTEE}"
 
 
 def describe_drift(
     reference: AnyReference, found: Detection, estimate: AccuracyEstimate, batch: Batch, judged: Judgement
 ) -> Drift:
-    """The rows of `batch` are preprocessed."""
+    """Gather the tests, the estimate of accuracy and the advice. The rows of `batch` are already preprocessed."""
     accuracy = estimate.value
     interval = (0.0, 1.0) if estimate.is_blind else estimate.interval
     if batch.labelled is not None:

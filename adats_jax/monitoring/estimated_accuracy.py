@@ -21,10 +21,11 @@ class AccuracyEstimate(NamedTuple):
     value: float
     sampling_error: float  # Half the width of a 95% interval.
     interval: tuple[float, float]
-    is_blind: bool  # Whether the inputs moved in a way that leaves the estimate no ground.
+    is_blind: bool  # Whether the inputs moved in a way that confidence does not show, so that `value` says nothing.
 
 
 def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimate:
+    """The mean probability of the predicted class, corrected for the drift that was `found`."""
     weights = found.weights
     old_shares = np.asarray(reference.class_shares, np.float64)
     predicted = np.arange(len(weights)), found.plain.argmax(axis=1)
@@ -34,20 +35,23 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
         return float(np.average(confidence, weights=weights) + reference.accuracy_offset)
 
     if found.kind != "inputs":
-        accuracy = expected_accuracy((old_shares if found.kind == "none" else found.class_shares) / old_shares)
+        shares = old_shares if found.kind == "none" else found.class_shares
+        accuracy = expected_accuracy(shares / old_shares)
         lowest = accuracy
         heuristic_error = 0.0
         is_blind = False
     else:
         shares = found.class_shares if found.shares_are_known else old_shares
-        accuracy = if_shares_held = expected_accuracy(restoring_weights(found.corrected, weights, shares))
+        if_shares_held = expected_accuracy(restoring_weights(found.corrected, weights, shares))
+        accuracy = if_shares_held
         if not found.shares_are_known:
             # That is too low if the shares moved too. Counting the rows of low entropy (Garg et al.) needs no shares.
             confidence = float(np.average(found.plain[predicted], weights=weights))
             below = np.average(found.entropy <= reference.entropy_threshold, weights=weights)
             by_entropy = float(reference.accuracy + below - reference.share_below_threshold)
             by_entropy -= _ENTROPY_OPTIMISM * max(0, confidence - by_entropy)
-            accuracy = min(max(if_shares_held, by_entropy), confidence + max(0, float(reference.accuracy_offset)))
+            highest = confidence + max(0, float(reference.accuracy_offset))
+            accuracy = min(max(if_shares_held, by_entropy), highest)
         error_per_loss = _ERROR_PER_LOSS_WITH_SHARES if found.shares_are_known else _ERROR_PER_LOSS
         heuristic_error = _LEAST_ERROR + error_per_loss * abs(float(reference.accuracy) - accuracy)
         # Rows that lean to one class may be sure and wrong, or the shares may have moved. The interval allows both.
@@ -58,6 +62,7 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
 
     accuracy = float(np.clip(accuracy, 0, 1))
     size = float(weights.sum())
-    sampling_error = 1.96 * (accuracy * (1 - accuracy) * (1 / size + found.reference_variance) + 1 / size**2) ** 0.5
+    variance = accuracy * (1 - accuracy) * (1 / size + found.reference_variance) + 1 / size**2
+    sampling_error = 1.96 * variance**0.5
     interval = max(0.0, lowest - sampling_error), min(1.0, accuracy + sampling_error + heuristic_error)
     return AccuracyEstimate(accuracy, sampling_error, interval, is_blind)

@@ -29,15 +29,18 @@ _COMPONENT_LIMIT = 5.0  # In standard deviations.
 ANCHOR_WEIGHT = 0.5
 _MAX_COMPONENTS = 16
 _MAX_COEFFICIENTS = 160  # For one expert. An update takes time as the square of this.
-_TOLERANCE = 0.002  # In nats. A few labels gain little, and over many periods that adds up.
+_TOLERANCE = 0.002  # Newton's, in nats. It is tight since a few labels gain little, which adds up over many periods.
 
 
 def floored(logs: Logits) -> Logits:
+    """Log-probabilities with the smallest ones raised, so that one far-off row cannot sway an expert."""
     return namespace(logs).maximum(logs, _LOG_OF_RAISED_MASS - math.log(logs.shape[-1]))
 
 
 @weights_record
 class Mixture:
+    """The weighted mean of a frozen calibrator's probabilities and the experts'. It is what a tracker serves."""
+
     weights: Float[AnyArray, " members"]  # The frozen calibrator's, and then each expert's.
     slopes: Float[AnyArray, " experts"]
     coefficients: Float[AnyArray, "experts covariates classes"]
@@ -51,9 +54,8 @@ class Mixture:
         if self.projection is None:
             return ones
         assert features is not None
-        return xp.concatenate(
-            [ones, xp.clip(self.projection(features)[0], -_COMPONENT_LIMIT, _COMPONENT_LIMIT)], axis=1
-        )
+        components = xp.clip(self.projection(features)[0], -_COMPONENT_LIMIT, _COMPONENT_LIMIT)
+        return xp.concatenate([ones, components], axis=1)
 
     def expert_logits(self, logs: Logits, covariates: Covariates) -> Float[AnyArray, "rows experts classes"]:
         experts, width, classes = self.coefficients.shape
@@ -77,7 +79,7 @@ class Mixture:
 
 
 class Belief(NamedTuple):
-    """For each expert of a family: the slope, and then the coefficients of each class in turn."""
+    """A Gaussian over the parameters of each expert of a family: the slope, then each class's coefficients in turn."""
 
     means: np.ndarray
     covariances: np.ndarray
@@ -93,27 +95,30 @@ class Examples(NamedTuple):
 
 
 def component_count(classes: int) -> int:
+    """How many principal components of the features an expert can afford, with this many classes."""
     return min(_MAX_COMPONENTS, _MAX_COEFFICIENTS // classes - 1)
 
 
 class ExpertFamily:
-    """Experts that read the first `width` covariates. Each row of `deviations` is the prior of one of them.
+    """Experts that read the first `width` covariates, and differ only in their priors.
 
-    Its entries are for the slope, the biases and the other coefficients. Only the commonest classes have
-    coefficients of their own. The rest are pooled, at 0.
+    `deviations` has a row for each expert: the prior's standard deviations for the slope, the biases and the other
+    coefficients. Only the commonest classes have coefficients of their own. Those of the rest are fixed at 0.
     """
 
     def __init__(self, class_shares: np.ndarray, width: int, deviations: np.ndarray) -> None:
         self._width = width
         self._classes = len(class_shares)
         self._own = np.sort(np.argsort(-class_shares, kind="stable")[: _MAX_COEFFICIENTS // width])
-        kinds = np.r_[0, np.tile([1] + [2] * (width - 1), len(self._own))]
+        # For each parameter, its column of `deviations`: 0 for the slope, 1 for a bias, 2 for a feature's coefficient.
+        kinds_of_one_class = [1] + [2] * (width - 1)
+        kinds = np.r_[0, np.tile(kinds_of_one_class, len(self._own))]
         self.is_bias = kinds == 1
         deviations = deviations[:, kinds]
         self.prior = Belief(np.zeros_like(deviations), deviations[:, None] ** 2 * np.eye(deviations.shape[1]))
 
     def coefficients(self, parameters: np.ndarray, width: int) -> np.ndarray:
-        """As a `Mixture` of `width` covariates holds them."""
+        """The parameters without the slope, shaped (experts, `width`, classes) as a `Mixture` holds them."""
         dense = np.zeros((len(parameters), width, self._classes), np.float32)
         dense[:, : self._width, self._own] = parameters[:, 1:].reshape(len(dense), -1, self._width).transpose(0, 2, 1)
         return dense
@@ -125,7 +130,7 @@ class ExpertFamily:
         return 2 * (np.einsum("ecwcw->e", blocks) - np.einsum("ecwdw->e", blocks) / count) / (count - 1)
 
     def update(self, belief: Belief, rows: Examples) -> tuple[Belief, np.ndarray]:
-        """Each expert's posterior, and the log of the likelihood that it gave these labels beforehand."""
+        """Each expert's posterior, and its log marginal likelihood of these labels, by Laplace's approximation."""
         logs = float32(rows.logs)[:, None]
         weights = float32(rows.weights)
         means = []
@@ -146,5 +151,6 @@ class ExpertFamily:
             covariance = np.linalg.inv(precision + hessian)
             means.append(mode)
             covariances.append((covariance + covariance.T) / 2)
-            evidence.append(np.linalg.slogdet(precision @ covariance)[1] / 2 - problem.loss(mode, weights)[0])
+            log_occam_factor = np.linalg.slogdet(precision @ covariance)[1] / 2
+            evidence.append(log_occam_factor - problem.loss(mode, weights)[0])
         return Belief(np.array(means), np.array(covariances)), np.array(evidence)

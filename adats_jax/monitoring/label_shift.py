@@ -12,6 +12,7 @@ _TOLERANCE = 1e-3  # On the change of a log-weight: far below the sampling error
 
 
 def reweighted(probabilities: np.ndarray, class_weights: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Multiply each class's probability by its weight, and make each row add up to 1 again."""
     weighted = np.multiply(probabilities, class_weights.astype(probabilities.dtype), out=out)
     weighted /= weighted.sum(axis=1, keepdims=True) + 1e-30
     return weighted
@@ -53,7 +54,7 @@ def restoring_weights(probabilities: np.ndarray, weights: np.ndarray, shares: np
 
 
 def estimate_shares(probabilities: np.ndarray, weights: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """EM (Saerens et al.), for probabilities that are right under `shares`.
+    """The class shares of these rows, by EM (Saerens et al.). `probabilities` are calibrated for the old `shares`.
 
     A prior of half a row a class, and at most a tenth of the rows in all, keeps every share above 0.
     """
@@ -61,7 +62,8 @@ def estimate_shares(probabilities: np.ndarray, weights: np.ndarray, shares: np.n
     prior = shares * min(0.5 * len(shares), 0.1 * weights.sum())
     for _ in range(_MAX_STEPS):
         counts = _class_mass(probabilities, weights, estimate / shares) * estimate / shares + prior
-        estimate, previous = counts / counts.sum(), estimate
+        previous = estimate
+        estimate = counts / counts.sum()
         if np.abs(np.log(estimate / previous)).max() < _TOLERANCE:
             break
     return estimate

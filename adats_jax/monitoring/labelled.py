@@ -15,16 +15,17 @@ from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.softmax import softmax
 from adats_jax.numerics.tally import Tally, errors_by_chance, tally
 
-_LEAST_HARM = 0.01  # Of NLL. The noise of a fit may cost a classifier that was calibrated already about this much.
+# As a share of the NLL. The noise of a fit may cost a classifier that was calibrated already about this much.
+_LEAST_HARM = 0.01
 
 
 class Representation(NamedTuple):
     """How a batch's labels stand for its rows. Arrays have a column for each label of a multi-label task, or one."""
 
-    chances: np.ndarray  # Of getting a label, for each labelled row. 0 where its cell has none.
-    weights: np.ndarray  # With these, the labelled rows stand for all rows of a like score.
-    is_left_out: np.ndarray  # For each row of the sample: whether no label has a score like its own.
-    share: float  # That of the rows which are not left out.
+    chances: np.ndarray  # Each labelled row's chance of getting a label. 0 where its cell has none.
+    weights: np.ndarray  # Inverse-probability weights, with which the labelled rows stand for all of a like score.
+    is_left_out: np.ndarray  # For each row of the sample: whether no labelled row has a score like its own.
+    share: float  # The share of the rows that are not left out.
 
 
 def _at(probabilities: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -40,22 +41,23 @@ def _scored(logits: np.ndarray, reference: AnyReference) -> tuple[np.ndarray, np
 
 
 def representation(batch: Batch, reference: AnyReference) -> Representation:
+    """Estimate from their scores which rows tend to get labels, and weight the labelled ones to undo that."""
     assert batch.labelled is not None
     sample = batch.sample
     labelled = batch.labelled
     predicted, confidence = _scored(sample.logits, reference)
     labelled_predicted, labelled_confidence = _scored(labelled.logits, reference)
     is_known = labelled.labels.reshape(len(labelled), -1) >= 0
-    chances, weights = np.zeros((2, *is_known.shape))
+    chances = np.zeros(is_known.shape)
+    weights = np.zeros(is_known.shape)
     is_left_out = np.ones(predicted.shape, bool)
     for cell in np.flatnonzero(is_known.any(axis=0)):
         known = is_known[:, cell]
-        found = label_rates(
-            ServedScores(predicted[:, cell], confidence[:, cell], sample.row_weights),
-            ServedScores(
-                labelled_predicted[known, cell], labelled_confidence[known, cell], labelled.row_weights[known]
-            ),
+        of_sample = ServedScores(predicted[:, cell], confidence[:, cell], sample.row_weights)
+        of_labelled = ServedScores(
+            labelled_predicted[known, cell], labelled_confidence[known, cell], labelled.row_weights[known]
         )
+        found = label_rates(of_sample, of_labelled)
         is_left_out[:, cell] = found.of_rows == 0
         chances[known, cell] = found.of_labelled * known.sum() / batch.rows
         own = labelled.row_weights[known] / found.of_labelled
@@ -65,7 +67,7 @@ def representation(batch: Batch, reference: AnyReference) -> Representation:
 
 
 def accuracy_from_labels(batch: Batch, reference: AnyReference) -> tuple[float, tuple[float, float]]:
-    """With a 95% interval."""
+    """The classifier's accuracy on all the batch's rows, estimated from the labelled ones, and a 95% interval."""
     assert batch.labelled is not None and batch.labelled.groups is not None
     sample = batch.sample
     labelled = batch.labelled
@@ -82,8 +84,9 @@ def accuracy_from_labels(batch: Batch, reference: AnyReference) -> tuple[float, 
 
 
 def _tallies(probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray, units: np.ndarray) -> Tally:
-    """A column for each class's count, and a last one for being right."""
-    of_classes = tally(*class_outcomes(probabilities, labels)[1:], weights, units)
+    """Observed against expected counts: a column for each class, and a last one for correct predictions."""
+    _, said, outcomes = class_outcomes(probabilities, labels)
+    of_classes = tally(said, outcomes, weights, units)
     known = np.nonzero(labels >= 0)
     correct = (probabilities.argmax(axis=-1) == labels)[known]
     confidence = probabilities.max(axis=-1)[known]
@@ -100,10 +103,11 @@ def labels_contradict(
     represented: float,
     reference: AnyReference,
 ) -> bool:
-    """Whether a class's count, or accuracy, is off beyond chance in the same direction from all the `beliefs`.
+    """Whether a class's count, or the accuracy, differs significantly from what all the `beliefs` expect.
 
-    A calibrator that keeps the class may have missed the counts from the start. So beside its probabilities stand
-    some that fit the counts of the calibration rows.
+    Each belief is an array of probabilities for these rows, and all must be off in the same direction. There are
+    several because a calibrator that keeps the predicted class may have missed the class counts from the start, which
+    is no drift. So callers add probabilities that fit the counts of the calibration rows.
     """
     weights = effective_weights(weights, units)
     directions = []
@@ -112,10 +116,11 @@ def labels_contradict(
         rate = totals.rate[0]
         said = totals.mean_probability[0]
         # The fit has an error of its own, from its calibration rows of like scores.
-        errors = totals.standard_errors()[0] / np.sqrt(1 + totals.weight[0] / (reference.labelled_size * represented))
-        is_off = np.abs(errors) > errors_by_chance(FALSE_ALARMS, len(errors))
+        inflation = np.sqrt(1 + totals.weight[0] / (reference.labelled_size * represented))
+        z_scores = totals.standard_errors()[0] / inflation
+        is_off = np.abs(z_scores) > errors_by_chance(FALSE_ALARMS, len(z_scores))
         matters = (gap_sizes(rate, said) > 1) & (np.abs(rate - said) > abs(float(reference.accuracy_offset)))
-        directions.append(np.sign(errors) * (is_off & matters))
+        directions.append(np.sign(z_scores) * (is_off & matters))
     return bool((np.abs(np.sum(directions, axis=0)) == len(beliefs)).any())
 
 
@@ -127,11 +132,13 @@ def labels_show_harm(batch: Batch, probabilities: np.ndarray, reference: AnyRefe
     found = representation(batch, reference)
     weights = effective_weights(found.weights.sum(axis=1), units)
     is_known = found.weights > 0
-    ours, theirs = (
-        -weights @ (np.log(_at(one, rows.labels) + 1e-6) * is_known).sum(axis=1)
-        for one in (probabilities, np.asarray(softmax(rows.logits)))
-    )
+
+    def total_nll(of: np.ndarray) -> float:
+        return -weights @ (np.log(_at(of, rows.labels) + 1e-6) * is_known).sum(axis=1)
+
+    calibrated_nll = total_nll(probabilities)
+    uncalibrated_nll = total_nll(np.asarray(softmax(rows.logits)))
     # If the calibrator is right, a likelihood ratio against it reaches k at most once in k times (Markov).
-    is_behind = ours - theirs > max(-np.log(FALSE_ALARMS), _LEAST_HARM * theirs)
+    is_behind = calibrated_nll - uncalibrated_nll > max(-np.log(FALSE_ALARMS), _LEAST_HARM * uncalibrated_nll)
     beliefs = probabilities, reference.corrected(rows.logits)
     return bool(is_behind) or labels_contradict(beliefs, rows.labels, weights, units, found.share, reference)

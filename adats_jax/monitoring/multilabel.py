@@ -13,7 +13,7 @@ from adats_jax.inputs.anonymity import capped_weights, without_rare_classes
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
 from adats_jax.monitoring.covariate_shift import ResidualTest, residual_test_about
-from adats_jax.monitoring.detection import Detection, feature_drift
+from adats_jax.monitoring.detection import Detection, feature_drift, kind_of_drift
 from adats_jax.monitoring.estimated_accuracy import AccuracyEstimate
 from adats_jax.monitoring.label_shift import balancing_weights, estimate_shares, reweighted
 from adats_jax.monitoring.novelty import Novelty, fit_novelty
@@ -34,12 +34,16 @@ def _log_odds(logits: Logits, temperature: AnyArray) -> AnyArray:
 
 
 def _pairs(log_odds: np.ndarray) -> np.ndarray:
+    """The probabilities of no and yes, on a new last axis."""
     return np.asarray(softmax(np.stack([np.zeros_like(log_odds), log_odds], axis=-1)))
 
 
 @weights_record
 class LabelReference:
-    """Corrected probabilities are each label's under its temperature, with a `bias` that fits its count."""
+    """What a multi-label calibrator remembers of its calibration rows.
+
+    A label's corrected probability is the one after its `temperature`, and a `bias` that fits its count of yeses.
+    """
 
     temperature: Float[AnyArray, " classes"]
     bias: Float[AnyArray, " classes"]
@@ -64,7 +68,7 @@ class LabelReference:
         return _pairs(np.asarray(_log_odds(logits, self.temperature) + self.bias))
 
     def row_novelty(self, logits: Logits, features: Features | None, are_raw: bool) -> PerRow:
-        """The largest log-odds take the place of the largest logit."""
+        """Each row's novelty. Its largest log-odds take the place of the largest logit."""
         components = None if features is None or self.projection is None else self.projection(features)[0]
         return self.novelty(_log_odds(logits, self.temperature), components, float32(1), True)
 
@@ -72,7 +76,10 @@ class LabelReference:
 def _residual_test(
     measurements: np.ndarray, posterior: np.ndarray, filled: np.ndarray, weights: np.ndarray
 ) -> ResidualTest:
-    """`filled` are the labels, with the posterior where they are not known."""
+    """Fit the test, with a ridge regression of the measurements on the labels.
+
+    `filled` holds the labels, and the posterior in place of any that is not known.
+    """
     centred = (filled - np.average(filled, axis=0, weights=weights)) * np.sqrt(weights)[:, None]
     precision = centred.T @ centred + PRIOR_ROWS * np.eye(filled.shape[1])
     effects = np.linalg.solve(precision, centred.T @ (measurements * np.sqrt(weights)[:, None]))
@@ -80,12 +87,12 @@ def _residual_test(
 
 
 def _chance_right(log_odds: np.ndarray, posterior: np.ndarray) -> np.ndarray:
-    """Of the classifier's own yes or no."""
+    """For each cell, the probability that the classifier's own yes or no is right."""
     return np.where(log_odds > 0, posterior, 1 - posterior)
 
 
 def _cell_weights(rows: ClassifierOutputs) -> np.ndarray:
-    """Each label counts alike, however few of its cells are known."""
+    """Weights for the known cells, with which each label counts alike, however few of its cells are known."""
     weights = rows.row_weights[:, None] * (rows.labels >= 0)
     return weights / weights.sum(axis=0).clip(1e-30)
 
@@ -93,13 +100,14 @@ def _cell_weights(rows: ClassifierOutputs) -> np.ndarray:
 def _surplus_accuracy(rows: ClassifierOutputs, log_odds: np.ndarray, posterior: np.ndarray) -> tuple[float, float]:
     """How much more often the known cells are right than their posterior says, and the standard error of that."""
     assert rows.groups is not None
-    at, _ = known = np.nonzero(rows.labels >= 0)
+    known = np.nonzero(rows.labels >= 0)
+    row_of_cell = known[0]
     residuals = ((log_odds > 0) == rows.labels)[known] - _chance_right(log_odds, posterior)[known]
     weights = _cell_weights(rows)[known]
-    # One cell more that may be wrong keeps the interval open when all agree.
-    return float(np.average(residuals, weights=weights)), float(
-        np.hypot(standard_error(residuals, weights, rows.groups[at]), 1 / len(at))
-    )
+    error = standard_error(residuals, weights, rows.groups[row_of_cell])
+    # Allowing for one more cell that may be wrong keeps the interval open when all agree.
+    error = np.hypot(error, 1 / len(row_of_cell))
+    return float(np.average(residuals, weights=weights)), float(error)
 
 
 def fit_label_reference(
@@ -110,7 +118,11 @@ def fit_label_reference(
     rng: np.random.Generator,
     rows_in_a_mean: int,
 ) -> LabelReference:
-    """The groups of `outputs` are its independent units. Its unknown cells have their own logits, and the label -1."""
+    """Summarise the calibration rows of a multi-label task.
+
+    The groups of `outputs` are its independent units. A cell whose label is not known has its real logits, and the
+    label -1.
+    """
     chosen = rng.permutation(len(outputs))[: sample_size(2 * outputs.num_classes, MAX_ROWS)]
     rows = outputs.take(chosen)
     assert rows.groups is not None
@@ -118,9 +130,10 @@ def fit_label_reference(
     weights = effective_weights(rows.row_weights, rows.groups)
     bias = np.zeros(rows.num_classes, np.float32)
     known = rows.labels >= 0
-    for label, own in enumerate(weights * known.T):
-        counts = np.bincount(rows.labels[:, label].clip(0), own, 2)
-        bias[label] = np.diff(np.log(balancing_weights(_pairs(log_odds[:, label]), own, counts, PRIOR_ROWS)))[0]
+    for label, label_weights in enumerate(weights * known.T):
+        counts = np.bincount(rows.labels[:, label].clip(0), label_weights, 2)
+        no, yes = np.log(balancing_weights(_pairs(log_odds[:, label]), label_weights, counts, PRIOR_ROWS))
+        bias[label] = yes - no
     posterior = _pairs(log_odds + bias)[..., 1]
     shares = np.average(posterior, axis=0, weights=weights)
     shown = without_rare_classes(rows.labels, rows.groups, 2, rows_in_a_mean)
@@ -130,6 +143,7 @@ def fit_label_reference(
     offset, error = _surplus_accuracy(rows, log_odds, posterior)
     components = None if projected is None else projected.components[chosen]
     is_embedding = projection is not None and projection.is_embedding
+    largest = log_odds.max(axis=1)  # It serves as both of novelty's logit scores.
     reference = LabelReference(
         temperature=temperature,
         bias=bias,
@@ -143,7 +157,7 @@ def fit_label_reference(
         columns=float32(columns),
         logit_test=_residual_test(log_odds[:, columns], posterior, filled, capped),
         novelty=fit_novelty(
-            (log_odds.max(axis=1),) * 2, components, is_embedding, rows.groups, rows.row_weights, rows_in_a_mean
+            (largest, largest), components, is_embedding, rows.groups, rows.row_weights, rows_in_a_mean
         ),
     )
     if projection is None or projected is None:
@@ -170,7 +184,7 @@ def _label_drift(reference: LabelReference, corrected: np.ndarray, weights: np.n
 
 
 def detect_in_labels(reference: LabelReference, sample: ClassifierOutputs) -> tuple[Detection, AccuracyEstimate]:
-    """As `detect_drift` and `estimate_accuracy`."""
+    """Test a multi-label sample for drift and estimate its accuracy, as `detect_drift` and `estimate_accuracy` do."""
     weights = sample.row_weights
     log_odds = np.asarray(_log_odds(sample.logits, reference.temperature))
     corrected = _pairs(log_odds + reference.bias)
@@ -182,14 +196,13 @@ def detect_in_labels(reference: LabelReference, sample: ClassifierOutputs) -> tu
 
     reference_size = float(reference.effective_size)
     variance = float((shares**2 / (old_shares + 1 / reference_size)).sum(axis=1).mean()) / reference_size
-    logit_drift = reference.logit_test.drift(
-        log_odds[:, np.asarray(reference.columns, int)], posterior, weights, variance
-    )
+    of_logits = log_odds[:, np.asarray(reference.columns, int)]
+    logit_drift = reference.logit_test.drift(of_logits, posterior, weights, variance)
     class_drift = float(_label_drift(reference, corrected[..., 1], weights).max())
     of_features, is_broken = feature_drift(reference, sample, posterior, variance, logit_drift, class_drift)
     input_drift = max(logit_drift, of_features)
     found = Detection(
-        kind="inputs" if input_drift > 1 or is_broken else "classes" if class_drift > 1 else "none",
+        kind=kind_of_drift(input_drift > 1 or is_broken, class_drift),
         features_broken=is_broken,
         input_drift=input_drift,
         class_drift=class_drift,
@@ -199,8 +212,9 @@ def detect_in_labels(reference: LabelReference, sample: ClassifierOutputs) -> tu
 
     chances = _chance_right(log_odds, posterior if found.kind == "classes" else corrected[..., 1])
     accuracy = float(np.clip(np.average(chances.mean(axis=1), weights=weights) + reference.accuracy_offset, 0, 1))
-    # Rows vary as they did in calibration. Estimated shares add about as much again.
-    reach = 1.96 * float(reference.accuracy_error) * (1 + reference_size / float(weights.sum())) ** 0.5
-    reach *= 1 + (found.kind == "classes")
-    interval = max(0.0, accuracy - reach), min(1.0, accuracy + reach)
-    return found, AccuracyEstimate(accuracy, reach, interval, is_blind=found.kind == "inputs")
+    # Rows are taken to vary as they did in calibration.
+    margin_of_error = 1.96 * float(reference.accuracy_error) * (1 + reference_size / float(weights.sum())) ** 0.5
+    if found.kind == "classes":  # Estimating the shares adds about as much error again.
+        margin_of_error *= 2
+    interval = max(0.0, accuracy - margin_of_error), min(1.0, accuracy + margin_of_error)
+    return found, AccuracyEstimate(accuracy, margin_of_error, interval, is_blind=found.kind == "inputs")

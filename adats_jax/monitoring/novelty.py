@@ -23,8 +23,10 @@ _TIE = 1e-4  # Scores this close are tied: float32 rounding moves one by less.
 
 @weights_record
 class Novelty:
-    """The first axis of `scales` and `quantiles` is the logit score: the log-odds of the confidence, or the
-    largest logit over T. The second says more, but only of raw logits.
+    """The distribution of typicality over the calibration rows. Typicality is a scaled logit score plus nearness.
+
+    The first axis of `scales` and `quantiles` chooses the logit score: the log-odds of the confidence, or the largest
+    logit over T. The second score says more, but needs raw logits.
 
     The second axis of `scales` is (logit score, nearness), and that of `quantiles` is (without features, with them).
     """
@@ -65,14 +67,14 @@ def _inverse_spread(values: np.ndarray) -> float:
     return 1 / max(high - low, 1e-3)
 
 
-def _about(points: np.ndarray, is_embedding: bool) -> Novelty:
-    """Enough of one to measure nearness with."""
+def _with_landmarks(points: np.ndarray, is_embedding: bool) -> Novelty:
+    """A `Novelty` that can measure nearness to these points, and has no scales or quantiles yet."""
     return Novelty(float32(0), float32(0), as_landmarks(points), float32(is_embedding))
 
 
 def _nearness_to_rows(components: np.ndarray, is_embedding: bool, units: np.ndarray) -> tuple[Novelty, np.ndarray]:
-    """With single rows as the landmarks; and each row's nearness to those of other units."""
-    novelty = _about(components[:_LANDMARKS], is_embedding)
+    """Take single rows as the landmarks. Also gives each row's nearness to the landmarks of other units."""
+    novelty = _with_landmarks(components[:_LANDMARKS], is_embedding)
     assert novelty.landmarks is not None
     nearness = np.zeros(len(units))
     for part in chunk_slices(len(units), _LANDMARKS):
@@ -85,15 +87,16 @@ def _nearness_to_rows(components: np.ndarray, is_embedding: bool, units: np.ndar
 def _nearness_to_means(
     components: np.ndarray, is_embedding: bool, units: np.ndarray, size: int
 ) -> tuple[Novelty, np.ndarray] | None:
-    """With means of half the units as the landmarks; and each row's nearness to the means of the other half.
+    """Take means of rows as the landmarks. Also gives each row's nearness. None if the rows are too few.
 
-    A row is nearer to a mean that it is part of than a new row would be. None if the rows are too few.
+    A row is nearer to a mean that it is part of than a new row would be. So the units are split in two, and each half
+    is measured against the means of the other. The first half's means are kept.
     """
     halves = dense_codes(units) % 2
     centres = [choose_centres(components[halves == half], _LANDMARKS, size) for half in (0, 1)]
     if not all(map(len, centres)):
         return None
-    of_halves = [_about(points, is_embedding) for points in centres]
+    of_halves = [_with_landmarks(points, is_embedding) for points in centres]
     nearness = np.zeros(len(units))
     for half, novelty in enumerate(of_halves):
         assert novelty.landmarks is not None
@@ -112,7 +115,10 @@ def fit_novelty(
     weights: np.ndarray,
     size: int,
 ) -> Novelty:
-    """The rows are in random order, and `scores` are their two logit scores. A stored mean has `size` rows or more."""
+    """Record how typical the calibration rows are. They come in random order, with their two logit `scores`.
+
+    So that no single row can be read from a calibrator's file, each stored value is a mean of `size` rows or more.
+    """
     found: tuple[Novelty, np.ndarray] | None = None
     if components is not None and size == 1:
         found = _nearness_to_rows(components, is_embedding, units)
@@ -121,11 +127,11 @@ def fit_novelty(
     novelty, nearness = found or (Novelty(float32(0), float32(0)), np.zeros(len(units)))
     scales = float32([[_inverse_spread(score), _inverse_spread(nearness)] for score in scores])
     levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
-    quantiles = [
-        [
-            quantiles_of_means(typicality, weights, units, levels, size)
-            for typicality in (score * score_scale, score * score_scale + nearness * nearness_scale)
-        ]
-        for score, (score_scale, nearness_scale) in zip(scores, scales, strict=True)
-    ]
+    quantiles = []
+    for score, (score_scale, nearness_scale) in zip(scores, scales, strict=True):
+        without_features = score * score_scale
+        with_features = without_features + nearness * nearness_scale
+        quantiles.append(
+            [quantiles_of_means(one, weights, units, levels, size) for one in (without_features, with_features)]
+        )
     return dataclasses.replace(novelty, scales=scales, quantiles=float32(quantiles))

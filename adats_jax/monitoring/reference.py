@@ -49,16 +49,19 @@ class AnyReference(Protocol):
 
 @weights_record
 class Reference:
-    """Corrected probabilities are one temperature's, reweighted by `class_weights` to fit the class counts."""
+    """What a calibrator remembers of its calibration rows, in a task with one label a row.
+
+    The corrected probabilities are those of temperature scaling, reweighted by `class_weights` to fit the class counts.
+    """
 
     temperature: Float[AnyArray, ""]
     class_weights: Float[AnyArray, " classes"]
     class_shares: Float[AnyArray, " classes"]  # The mean of the corrected probabilities.
-    variances: Float[AnyArray, " classes"]  # Their variance.
+    variances: Float[AnyArray, " classes"]  # The variance of the corrected probabilities.
     effective_size: Float[AnyArray, ""]
     accuracy: Float[AnyArray, ""]
     accuracy_offset: Float[AnyArray, ""]  # The accuracy, less the mean corrected probability of the predicted class.
-    entropy_threshold: Float[AnyArray, ""]  # About as many rows are below it as are right.
+    entropy_threshold: Float[AnyArray, ""]  # The share of rows with a lower entropy is about the accuracy.
     share_below_threshold: Float[AnyArray, ""]
     columns: Float[AnyArray, " _"]  # The classes whose log-probabilities `logit_test` reads.
     logit_test: ResidualTest
@@ -85,7 +88,9 @@ def component_deviations(reference: Reference) -> np.ndarray:
     unwhitening = np.linalg.inv(np.asarray(reference.feature_test.whitening, np.float64))
     means = reference.feature_test.class_means @ unwhitening
     shares = np.asarray(reference.class_shares)
-    deviations = np.sqrt(np.square(unwhitening).sum(axis=0) + shares @ np.square(means - shares @ means))[:-1]
+    within = np.square(unwhitening).sum(axis=0)
+    between = shares @ np.square(means - shares @ means)
+    deviations = np.sqrt(within + between)[:-1]  # The last measurement is the length, and no component.
     return np.maximum(deviations, 0.02 * deviations[0])  # A component that hardly varied must not become all noise.
 
 
@@ -107,17 +112,21 @@ def fit_reference(
     has_raw_logits: bool,
     rows_in_a_mean: int,
 ) -> Reference:
-    """The groups of `outputs` are its independent units, and `log_odds` those of their confidence at `temperature`."""
+    """Summarise the calibration rows, for `monitor` and `adapt` to compare later rows with.
+
+    The groups of `outputs` are its independent units. `log_odds` are the log-odds of each row's confidence at
+    `temperature`.
+    """
     assert outputs.groups is not None
     rows = rng.permutation(len(outputs))[:MAX_ROWS]
     classes = outputs.num_classes
     novelty = fit_novelty(
-        (log_odds[rows], outputs.logits.max(axis=1)[rows] / temperature),
-        None if projected is None else projected.components[rows],
-        projection is not None and projection.is_embedding,
-        outputs.groups[rows],
-        outputs.row_weights[rows],
-        rows_in_a_mean,
+        scores=(log_odds[rows], outputs.logits.max(axis=1)[rows] / temperature),
+        components=None if projected is None else projected.components[rows],
+        is_embedding=projection is not None and projection.is_embedding,
+        units=outputs.groups[rows],
+        weights=outputs.row_weights[rows],
+        size=rows_in_a_mean,
     )
 
     rows = rows[: sample_size(classes, MAX_ROWS)]
@@ -136,14 +145,16 @@ def fit_reference(
     threshold = quantiles_of_means(entropies, weights, units, np.array([accuracy]), rows_in_a_mean)[0] * (1 + 1e-4)
     shown = without_rare_classes(labels, units, classes, rows_in_a_mean)
     capped = capped_weights(weights, shown, rows_in_a_mean)
+    mean_squares = np.einsum("r,rc,rc->c", weights, corrected, corrected) / weights.sum()
+    confidence = corrected[np.arange(len(rows)), predicted]
     reference = Reference(
         temperature=temperature,
         class_weights=float32(class_weights),
         class_shares=float32(shares),
-        variances=float32((np.einsum("r,rc,rc->c", weights, corrected, corrected) / weights.sum() - shares**2).clip(0)),
+        variances=float32((mean_squares - shares**2).clip(0)),
         effective_size=float32(weights.sum()),
         accuracy=float32(accuracy),
-        accuracy_offset=float32(_accuracy_offset(accuracy, corrected[np.arange(len(rows)), predicted], weights)),
+        accuracy_offset=float32(_accuracy_offset(accuracy, confidence, weights)),
         entropy_threshold=float32(threshold),
         share_below_threshold=float32(np.average(entropies <= threshold, weights=weights)),
         columns=float32(columns),

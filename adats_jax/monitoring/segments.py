@@ -30,31 +30,40 @@ def segment_outcomes(
 def _is_shared(totals: Tally) -> np.ndarray:
     """For each segment and test: whether the other rows are clearly off the same way, by half as much in log-odds."""
     rest = Tally(*(values.sum(axis=0) - values for values in totals))
-    own, others = ((one.observed - one.expected) / one.variance.clip(1e-12) for one in (totals, rest))
+    # Each is one Newton step towards the shift in log-odds that would explain the counts.
+    own = (totals.observed - totals.expected) / totals.variance.clip(1e-12)
+    others = (rest.observed - rest.expected) / rest.variance.clip(1e-12)
     is_clear = np.sign(own) * rest.standard_errors() > errors_by_chance(_FALSE_ALARMS, 1)
     return is_clear & (np.abs(others) > np.abs(own) / 2)
 
 
+def _finding(label: int, rate: float, mean_probability: float, class_names: tuple[str, ...] | None) -> str:
+    if label == CONFIDENCE:
+        return f"it is right {rate:.1%} of the time, against a mean confidence of {mean_probability:.1%}"
+    return (
+        f"{class_phrase(label, class_names)} has a rate of {100 * rate:.3g}%, against a mean "
+        f"probability of {100 * mean_probability:.3g}%"
+    )
+
+
 def judge_segments(classes: np.ndarray, totals: Tally, class_names: tuple[str, ...] | None) -> list[dict[str, Any]]:
-    """For each segment: its worst test as a multiple of what chance allows, and a `finding` if that is over 1."""
+    """Test each segment. Its `miscalibration` is its largest z-score over the critical value for that test.
+
+    Above 1 the segment `is_off`, and has a `finding` in words.
+    """
     looked_at = int((totals.rows > 0).any(axis=1).sum())
     is_class = classes != CONFIDENCE
-    of_classes, of_confidence = (
-        errors_by_chance(_FALSE_ALARMS / 2, looked_at * int(one)) for one in (is_class.sum(), 1)
-    )
-    sizes = np.abs(totals.standard_errors()) / np.where(is_class, of_classes, of_confidence)
+    class_limit = errors_by_chance(_FALSE_ALARMS / 2, looked_at * int(is_class.sum()))
+    confidence_limit = errors_by_chance(_FALSE_ALARMS / 2, looked_at)
+    sizes = np.abs(totals.standard_errors()) / np.where(is_class, class_limit, confidence_limit)
     judged = []
     for own, rates, means, is_shared in zip(
         sizes, totals.rate, totals.mean_probability, _is_shared(totals), strict=True
     ):
         # With rare positives both tests find the same thing, and the class's rate is the plainer way to say it.
-        place = int(np.argmax(own * is_class if (own * is_class).max() > 1 else own))
-        finding = (
-            f"{class_phrase(classes[place], class_names)} has a rate of {100 * rates[place]:.3g}%, against a mean "
-            f"probability of {100 * means[place]:.3g}%"
-            if is_class[place]
-            else f"it is right {rates[place]:.1%} of the time, against a mean confidence of {means[place]:.1%}"
-        )
+        of_classes = own * is_class
+        place = int(np.argmax(of_classes if of_classes.max() > 1 else own))
+        finding = _finding(classes[place], rates[place], means[place], class_names)
         is_off = bool(own.max() > 1)
         judged.append(
             {
@@ -68,7 +77,7 @@ def judge_segments(classes: np.ndarray, totals: Tally, class_names: tuple[str, .
 
 
 def large_enough_to_show(segments: Mapping[Any, dict[str, Any]]) -> dict[Any, dict[str, Any]]:
-    """For a report, which gets passed around. The name and the scores of a tiny segment may be one person's."""
+    """The segments that a report may show. Reports get passed around, and a tiny segment may be one person."""
     return {name: one for name, one in segments.items() if one["rows"] >= MIN_ROWS_IN_A_MEAN}
 
 
@@ -77,9 +86,9 @@ def worst_first(segments: Mapping[Any, Mapping[str, Any]]) -> list[Any]:
 
 
 def segments_verdict(segments: Mapping[Any, Mapping[str, Any]]) -> str:
-    """`segments` have the fields of `judge_segments`, by name."""
+    """Which segments are miscalibrated, and what to do. `segments` maps names to the records of `judge_segments`."""
     off = [name for name in worst_first(segments) if segments[name]["is_off"]]
-    count = f"{len(segments):,} segment{'s' * (len(segments) != 1)}"
+    count = "1 segment" if len(segments) == 1 else f"{len(segments):,} segments"
     if not off:
         return f"Of {count}, none is off beyond chance."
     named = " ".join(f"In {listing([as_text(name)])}, {segments[name]['finding']}." for name in off[:_NAMED])
@@ -87,4 +96,5 @@ def segments_verdict(segments: Mapping[Any, Mapping[str, Any]]) -> str:
     advice = "Passing that column as a feature can mend this."
     if all(segments[name]["is_like_the_rest"] for name in off):
         advice = "The other rows are off in the same way, so first calibrate them all, with the default method."
-    return f"Of {count}, {len(off):,} {'is' if len(off) == 1 else 'are'} off beyond chance. {named}{more} {advice}"
+    verb = "is" if len(off) == 1 else "are"
+    return f"Of {count}, {len(off):,} {verb} off beyond chance. {named}{more} {advice}"

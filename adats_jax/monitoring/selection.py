@@ -1,4 +1,4 @@
-"""Labels are seldom a random sample. This says how many rows each one stands for."""
+"""Selection bias: labelled rows are seldom a random sample, so this estimates how many rows each one stands for."""
 
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ from adats_jax.numerics.effective_size import design_effect, effective_size
 
 _DECILES = 10  # With a few dozen labels, finer strata would be mostly empty.
 _FALSE_ALARMS = 0.01  # Of each test for selection. An alarm costs only some precision.
-_ERRORS_IN_THE_SUM = 3.0  # Standard errors.
+_STANDARD_ERRORS_IN_THE_SUM = 3.0  # How far the number of rows that labels stand for may stray by chance.
 _PRIOR_UNITS = 5  # With fewer labelled groups than about this, the rows of a group are taken to agree.
-WELL_REPRESENTED = 0.8  # Of the rows. Labels can miss one decile by chance.
+WELL_REPRESENTED = 0.8  # Labels should stand for this share of the rows. They can miss one decile by chance.
 
 
 class ServedScores(NamedTuple):
@@ -30,25 +30,33 @@ class LabelRates(NamedTuple):
 
 
 def _counts(strata: list[np.ndarray], row_weights: np.ndarray, label_weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The labels in each stratum, and how many a random sample would have. `strata` are the rows' and the labels'."""
-    size = max(one.max() for one in strata) + 1
-    expected = np.bincount(strata[0], row_weights, size) * (label_weights.sum() / row_weights.sum())
-    return np.bincount(strata[1], label_weights, size), expected + 1e-9
+    """The number of labels in each stratum, and the number that a random sample would have.
+
+    `strata` holds two arrays: the stratum of each row, and that of each labelled row.
+    """
+    of_rows, of_labelled = strata
+    size = max(of_rows.max(), of_labelled.max()) + 1
+    expected = np.bincount(of_rows, row_weights, size) * (label_weights.sum() / row_weights.sum())
+    return np.bincount(of_labelled, label_weights, size), expected + 1e-9
 
 
 def label_rates(rows: ServedScores, labelled: ServedScores) -> LabelRates:
-    """They are 1 throughout, unless tests find that labels favour some predicted classes, or some deciles of the score.
+    """For each row, how often rows with a score like its own have a label, relative to the average.
 
-    The weights of `labelled` add up to its effective size.
+    The rates are all 1, unless a test finds that labels favour some predicted classes or some deciles of the score. The
+    weights of `labelled` add up to its effective sample size.
     """
     from scipy.special import chdtri, gammainc
 
     both = rows, labelled
     counts, expected = _counts([one.predicted for one in both], rows.weights, labelled.weights)
     poisson_tail = np.minimum(gammainc(counts, expected), 1 - gammainc(counts + 1, expected))
-    own_stratum = (poisson_tail < _FALSE_ALARMS / 2 / len(counts)) * np.arange(1, len(counts) + 1)
-    strata = [own_stratum[one.predicted] for one in both]
-    by_class = np.divide(*_counts(strata, rows.weights, labelled.weights))[strata[0]]
+    # A predicted class with too many or too few labels gets a stratum of its own. The others share stratum 0.
+    is_unusual = poisson_tail < _FALSE_ALARMS / 2 / len(counts)
+    stratum_of_class = np.where(is_unusual, np.arange(1, len(counts) + 1), 0)
+    strata = [stratum_of_class[one.predicted] for one in both]
+    counts, expected = _counts(strata, rows.weights, labelled.weights)
+    by_class = (counts / expected)[strata[0]]
 
     # With two classes, this score follows the probability of the rarer one.
     commonest = np.bincount(rows.predicted, rows.weights).argmax()
@@ -56,10 +64,12 @@ def label_rates(rows: ServedScores, labelled: ServedScores) -> LabelRates:
     edges = np.quantile(scores[0], np.arange(1, _DECILES) / _DECILES, weights=rows.weights, method="inverted_cdf")
     deciles = [np.searchsorted(edges, score) for score in scores]
     counts, expected = _counts(deciles, rows.weights * by_class + 1e-12, labelled.weights)
-    if (np.square(counts - expected) / expected).sum() > chdtri(_DECILES - 1, _FALSE_ALARMS):
+    chi_squared = (np.square(counts - expected) / expected).sum()
+    if chi_squared > chdtri(_DECILES - 1, _FALSE_ALARMS):
         strata = [_DECILES * stratum + decile for stratum, decile in zip(strata, deciles, strict=True)]
-    by_stratum = np.divide(*_counts(strata, rows.weights, labelled.weights))
-    return LabelRates(by_stratum[strata[0]], by_stratum[strata[1]])
+    counts, expected = _counts(strata, rows.weights, labelled.weights)
+    by_stratum = counts / expected
+    return LabelRates(of_rows=by_stratum[strata[0]], of_labelled=by_stratum[strata[1]])
 
 
 class LabelSample(NamedTuple):
@@ -73,7 +83,7 @@ class LabelSample(NamedTuple):
     def _margin(self) -> float:
         """How far chance may take the sum of `stands_for` from the number of rows."""
         by_unit = np.bincount(self.units, np.sqrt((self.stands_for * (self.stands_for - 1)).clip(0)))
-        return float(_ERRORS_IN_THE_SUM * np.linalg.norm(by_unit) + 1e-4 * self.rows)
+        return float(_STANDARD_ERRORS_IN_THE_SUM * np.linalg.norm(by_unit) + 1e-4 * self.rows)
 
     @property
     def represented(self) -> float:
@@ -83,6 +93,7 @@ class LabelSample(NamedTuple):
 
     @property
     def overcounts(self) -> bool:
+        """Whether the labels stand for more rows than there are, which means that their chances are too small."""
         return bool(self.stands_for.sum() - self._margin > self.rows)
 
     def mean(self, values: np.ndarray) -> float:

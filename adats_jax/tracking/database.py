@@ -21,7 +21,7 @@ _ATTEMPT_SECONDS = 0.5  # Ctrl-C is seen only between attempts.
 
 
 class Database:
-    """Without a path it is in memory."""
+    """An SQLite connection whose errors are explained in plain words. Without a path, the database is in memory."""
 
     def __init__(self, path: Path | None) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:

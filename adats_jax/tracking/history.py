@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,18 @@ _ENOUGH_LABELS = 300  # Pooling more would keep the alarm on for long after one 
 _FIT_ERROR = 0.03  # A fit on a thousand rows may miss their accuracy by this much, with no drift.
 
 
+class StoredPeriod(NamedTuple):
+    period: Period
+    summary: dict[str, Any]  # From `stored_summary`.
+    drift: dict[str, Any] | None  # From `drift_of`.
+    waiting: str | None  # What its labels are held back for, in words.
+
+
 def _coverage(summary: PeriodSummary) -> dict[str, Any]:
-    """Where labels stand for few rows, the estimate is mostly the calibrator's own claim."""
+    """The sets' coverage and its interval.
+
+    Both are None where labels stand for few rows, since the estimate would be mostly the calibrator's own claim.
+    """
     if summary.coverage is None or summary.represented < WELL_REPRESENTED:
         return {"coverage": None, "coverage_interval": None}
     ends = interval(summary.coverage, summary.coverage_noise, summary.represented)
@@ -32,16 +42,21 @@ def _coverage(summary: PeriodSummary) -> dict[str, Any]:
 
 
 def _are_contradicted(recent: Sequence[PeriodSummary]) -> bool:
-    """By the last period's labels; or, if those are few, by their accuracy together with that of the ones before."""
+    """Whether the last period's labels contradict the frozen calibrator.
+
+    If they are few, their accuracy is pooled with that of the periods before.
+    """
     if recent[-1].residual is None or recent[-1].is_contradicted:
         return recent[-1].is_contradicted
-    labels = surplus = 0.0
+    labels = 0.0  # The number of independent labels that these periods' are worth.
+    surplus = 0.0  # Right answers among those, beyond what the confidences expect.
     for one in reversed(recent):
         if one.residual is not None and labels < _ENOUGH_LABELS:
             size = 1 / (one.noise + 4 * one.outcome_variance + 1e-9)
-            labels = labels + size
-            surplus = surplus + size * one.residual
-    return abs(surplus / labels) > errors_by_chance(FALSE_ALARMS, 1) * (4 * labels) ** -0.5 + _FIT_ERROR
+            labels += size
+            surplus += size * one.residual
+    standard_error = (4 * labels) ** -0.5  # At an accuracy of 50%, where it is largest.
+    return abs(surplus / labels) > errors_by_chance(FALSE_ALARMS, 1) * standard_error + _FIT_ERROR
 
 
 def _kind(recent: Sequence[PeriodSummary], drift: dict[str, Any] | None) -> str | None:
@@ -50,7 +65,9 @@ def _kind(recent: Sequence[PeriodSummary], drift: dict[str, Any] | None) -> str 
 
 
 def _records(summaries: Sequence[PeriodSummary]) -> list[dict[str, Any]]:
-    """For a series of whole periods, or of one segment's parts of them."""
+    """A record for each of a series of whole periods, or of one segment's parts of them."""
+    if not summaries:
+        return []
     return [
         {
             "rows": summary.rows,
@@ -63,35 +80,39 @@ def _records(summaries: Sequence[PeriodSummary]) -> list[dict[str, Any]]:
             "set_size": summary.set_size,
             "class_shares": summary.class_shares,
         }
-        for summary, (accuracy, ends) in zip(
-            summaries, estimate_accuracies(summaries) if summaries else [], strict=True
-        )
+        for summary, (accuracy, ends) in zip(summaries, estimate_accuracies(summaries), strict=True)
     ]
 
 
 def _judged(recent: Sequence[dict[str, Any]], schema: Schema) -> list[dict[str, Any]]:
-    """The segments of the last of the `recent` periods, by their labels in all of those."""
+    """Test each segment of the last of the `recent` periods, on its labels in all of those periods."""
     classes = np.array([schema.positive_column, CONFIDENCE])[tested_columns(schema.num_classes)]
     totals = np.zeros((len(recent[-1]), len(Tally._fields), len(classes)))
     for place, name in enumerate(recent[-1]):
-        totals[place] += sum(np.array(one[name]["tally"] or 0) for one in recent if name in one)
+        tallies = [period[name]["tally"] for period in recent if name in period]
+        totals[place] += sum(np.array(one) for one in tallies if one)
     return judge_segments(classes, Tally(*totals.transpose(1, 0, 2)), schema.class_names)
 
 
 def _respelled(periods: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each segment under its first spelling. Two that a stored period holds apart stay so there."""
+    """The periods' segments, each renamed to the spelling that it had when it first came.
+
+    Two spellings that one stored period holds as separate segments stay separate in that period.
+    """
     first: dict[str, str] = {}
     respelled: list[dict[str, Any]] = []
     for segments in periods:
-        respelled.append({})
+        own: dict[str, Any] = {}
         for name, stored in segments.items():
             usual = first.setdefault(category_key(name), name)
-            respelled[-1][name if usual in segments or usual in respelled[-1] else usual] = stored
+            is_taken = usual in segments or usual in own
+            own[name if is_taken else usual] = stored
+        respelled.append(own)
     return respelled
 
 
 def _segment_records(periods: Sequence[dict[str, Any]], schema: Schema) -> list[dict[str, Any]]:
-    """From what is stored of each period's segments, by name."""
+    """For each period, its segments' records by name, from what is stored of them."""
     summaries = collections.defaultdict(list)
     for segments in periods:
         for name, stored in segments.items():
@@ -104,22 +125,23 @@ def _segment_records(periods: Sequence[dict[str, Any]], schema: Schema) -> list[
     return records
 
 
-def period_records(periods: Sequence[tuple[Period, Any, Any, str | None]], schema: Schema) -> list[dict[str, Any]]:
-    """From each period, its stored summary, its drift and what it waits for."""
-    summaries = [whole_period(stored) for _, stored, _, _ in periods]
-    records = _records(summaries)
-    segments = _segment_records(_respelled([stored.get("segments", {}) for _, stored, _, _ in periods]), schema)
-    return [
-        {
-            "period": period,
-            **record,
-            "waiting": waiting,
-            "drift": _kind(summaries[max(0, end - 2 * POOLED_PERIODS) : end], drift),
-            "input_drift": drift and drift["inputs"],
-            "class_drift": drift and drift["classes"],
-            **({"segments": own} if own else {}),
+def period_records(periods: Sequence[StoredPeriod], schema: Schema) -> list[dict[str, Any]]:
+    """A tracker's history: one record for each period, earliest first."""
+    summaries = [whole_period(stored.summary) for stored in periods]
+    figures = _records(summaries)
+    segments = _segment_records(_respelled([stored.summary.get("segments", {}) for stored in periods]), schema)
+    records = []
+    for index, stored in enumerate(periods):
+        recent = summaries[max(0, index + 1 - 2 * POOLED_PERIODS) : index + 1]
+        record = {
+            "period": stored.period,
+            **figures[index],
+            "waiting": stored.waiting,
+            "drift": _kind(recent, stored.drift),
+            "input_drift": None if stored.drift is None else stored.drift["inputs"],
+            "class_drift": None if stored.drift is None else stored.drift["classes"],
         }
-        for end, ((period, _, drift, waiting), record, own) in enumerate(
-            zip(periods, records, segments, strict=True), 1
-        )
-    ]
+        if segments[index]:
+            record["segments"] = segments[index]
+        records.append(record)
+    return records

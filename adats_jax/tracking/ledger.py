@@ -16,8 +16,8 @@ from adats_jax.inputs.ids import Ids
 from adats_jax.inputs.names import listing
 from adats_jax.inputs.periods import check_periods
 from adats_jax.limits import KEPT_DAYS, MAX_COUNT
-from adats_jax.tracking import observing, publishing
-from adats_jax.tracking.history import period_records
+from adats_jax.tracking import closing, observing, publishing
+from adats_jax.tracking.history import StoredPeriod, period_records
 from adats_jax.tracking.migration import migrate
 from adats_jax.tracking.replay import Replay
 from adats_jax.tracking.reviewing import choose_rows
@@ -33,11 +33,14 @@ class Labels(NamedTuple):
 
 
 class Ledger:
-    """With `new` settings, an empty store is started."""
+    """A tracker's store and learner, for `Tracker` and for `adats track`.
+
+    Given `new` settings, it starts a store if there is none. Without a folder, the store is in memory.
+    """
 
     def __init__(self, folder: Path | None, new: TrackerSettings | None = None) -> None:
         self._folder = folder
-        self._store = Store(folder and folder / STORE_FILE)
+        self._store = Store(None if folder is None else folder / STORE_FILE)
         self._held: tuple[int, Calibrator] | None = None  # The newest committed calibrator, with its number.
         self._staged: int | None = None  # The number of the last one whose file this object wrote.
         with self._store.reading():
@@ -73,18 +76,22 @@ class Ledger:
         publishing.publish(self._store, self._replay, self.frozen, self.settings)
 
     def _newest(self, store: Store) -> tuple[int, Calibrator]:
-        """Another process may have made it."""
+        """The number and the calibrator of the store's newest serving, which another process may have written."""
         number = store.newest_serving()
         held = self._held
         if held is not None and held[0] == number:
             return held
         return number, publishing.published(store, self._replay, self.frozen, self.settings)
 
+    def _lacks_current_file(self) -> bool:
+        return self._folder is not None and not (self._folder / publishing.CURRENT_FILE).exists()
+
     def calibrator(self) -> Calibrator:
         held = self._held
         if self._reader is not None:
             with self._reader.reading():
-                held = self._held = self._newest(self._reader)
+                held = self._newest(self._reader)
+                self._held = held
         assert held is not None
         return held[1]
 
@@ -94,11 +101,11 @@ class Ledger:
         folder = self._folder
         with self._store.writing():
             yield
-            number, calibrator = newest = self._newest(self._store)
-            if folder is not None and (number != self._staged or not (folder / publishing.CURRENT_FILE).exists()):
+            number, calibrator = self._newest(self._store)
+            if folder is not None and (number != self._staged or self._lacks_current_file()):
                 calibrator.save(publishing.staged_file(folder, number))
-        # Only now, since a failed write's number is used again.
-        self._held = newest
+        # These are set only after the commit, since a failed write's number is used again.
+        self._held = number, calibrator
         self._staged = number
         if folder is not None:
             publishing.promote(folder, number)
@@ -107,26 +114,32 @@ class Ledger:
         """Take a new expiry, and write the current file if it is missing. Only these need the writers' lock."""
         with self._store.reading():
             is_set = expire_after in (None, self._store.expire_after)
-        if not is_set or (self._folder is not None and not (self._folder / publishing.CURRENT_FILE).exists()):
+        if not is_set or self._lacks_current_file():
             with self._writing():
                 self._store.expire_after = expire_after or self._store.expire_after
 
     def observe(self, chunks: Iterable[observing.Observed]) -> int:
-        """Gives the number of new rows."""
+        """Record rows that have been served. Gives the number of new ones."""
         store = self._store
         with self._writing():
             before = store.kept_periods()
-            count = observing.record(store, *self._newest(store), self.settings.coverage, chunks)
+            serving, calibrator = self._newest(store)
+            count = observing.record(store, serving, calibrator, self.settings.coverage, chunks)
             if store.kept_periods() != before:  # More rows of a period leave the calibrator as it is.
-                observing.close_periods(store, self.frozen, self._replay.summary, before)
+                closing.close_periods(store, self.frozen, self._replay.summary, before)
                 self._publish()
         return count
 
     def _report_unknown(self, unknown: list[str], total: int) -> None:
         periods = self._store.expire_after
-        expiry = f"{periods} period{'s' * (periods > 1)}" if periods else f"{KEPT_DAYS} days or more"
+        expiry = f"{KEPT_DAYS} days or more"
+        if periods:
+            expiry = "1 period" if periods == 1 else f"{periods} periods"
+        examples = listing(unknown[:5])
+        if len(unknown) > 5:
+            examples += ", ..."
         message = (
-            f"{len(unknown):,} of {total:,} ids are unknown: {listing(unknown[:5])}{', ...' * (len(unknown) > 5)}. "
+            f"{len(unknown):,} of {total:,} ids are unknown: {examples}. "
             f"Rows must be observed before their labels, and they expire after {expiry}"
         )
         if len(unknown) == total:
@@ -134,14 +147,21 @@ class Ledger:
         warn(f"{message}. The other labels were recorded")
 
     def label(self, chunks: Iterable[Labels]) -> int:
-        """Gives the number of labels that are new or corrected. Of two for one id, the later counts."""
+        """Record labels and learn from them. Gives the number that are new or corrected.
+
+        Of two labels for one id, the later counts.
+        """
         store = self._store
         latest = dict[str, tuple[int, float]]()
-        for ids, labels, propensity in chunks:
-            pairs = zip(labels.tolist(), propensity.tolist(), strict=True)
-            latest.update((text, pair) for text, pair in zip(ids.texts, pairs, strict=True) if pair[0] >= 0)
+        for chunk in chunks:
+            for text, label, propensity in zip(
+                chunk.ids.texts, chunk.labels.tolist(), chunk.propensity.tolist(), strict=True
+            ):
+                if label >= 0:
+                    latest[text] = label, propensity
         texts = list(latest)
-        values = np.array(list(latest.values())).reshape(-1, 2)
+        labels = np.array([label for label, _ in latest.values()], int)
+        propensities = np.array([propensity for _, propensity in latest.values()], float)
         with self._writing():
             found = list(store.find(texts))
             is_unknown = np.ones(len(texts), bool)
@@ -153,8 +173,9 @@ class Ledger:
             changed = set[int]()
             count = 0
             for batch, rows, positions in found:
-                if own := store.set_labels(batch, now, positions, values[rows, 0].astype(int), values[rows, 1]):
-                    count += own
+                changed_labels = store.set_labels(batch, now, positions, labels[rows], propensities[rows])
+                if changed_labels:
+                    count += changed_labels
                     changed.add(store.period_of(batch))
             for period in sorted(changed):
                 self._replay.examine(period)
@@ -164,16 +185,19 @@ class Ledger:
         return count
 
     def remove(self, period: Any) -> int:
-        """Gives the number of rows that the period had."""
+        """Forget a period, and learn again without it. Gives the number of rows that it had."""
         store = self._store
         (period,) = check_periods(period, 1)
         with self._writing():
             number = store.number(period)
-            if (is_expired := store.is_expired(number)) is None:
+            is_expired = store.is_expired(number)
+            if is_expired is None:
                 warn(f"there is no period {period} to remove")
                 return 0
             if is_expired:
-                raise InputError(f"period {period} has expired, so what it taught cannot be undone")
+                raise InputError(
+                    f"period {period} has expired, so it cannot be removed: what the tracker learnt from it is final"
+                )
             count = store.rows_in(number)
             store.remove_rows(number)
             store.remove(number, "checkpoints", "periods")
@@ -200,9 +224,11 @@ class Ledger:
             sampled = set(store.periods_in("samples"))
             waiting = store.waiting()
             for period, summary, drift in store.findings():
-                summary = self._replay.summary(period) if summary is None else summary
-                drift = observing.drift_of(store, self.frozen, period) if period in sampled else drift
-                records.append((store.period(period), summary, drift, waiting.get(period)))
+                if summary is None:
+                    summary = self._replay.summary(period)
+                if period in sampled:
+                    drift = closing.drift_of(store, self.frozen, period)
+                records.append(StoredPeriod(store.period(period), summary, drift, waiting.get(period)))
         return period_records(records, self.frozen.schema)
 
     def last_begun(self) -> Any:
@@ -223,7 +249,7 @@ def _check_expiry(expire_after: int | None) -> int | None:
 def start(
     calibrator: Calibrator, coverage: float, recall: float, expire_after: int | None, folder: Path | None
 ) -> Ledger:
-    """Starting again with the same calibrator and targets opens what is there."""
+    """Start a tracker. Starting again with the same calibrator and targets opens the one that is there."""
     for name, target in {"coverage": coverage, "recall": recall}.items():
         if not isinstance(target, numbers.Real) or not 0 < target < 1:
             raise InputError(f"{name} is {target!r}, but must be a fraction such as 0.9")
@@ -237,8 +263,9 @@ def start(
     # An earlier release wrote the same calibrator as other bytes.
     held = ledger.settings._replace(calibrator=internal.to_bytes(ledger.frozen.calibrator))
     if held != wanted:
-        what = f"a coverage of {held.coverage} and a recall of {held.recall}"
-        what = what if held.calibrator == wanted.calibrator else "another calibrator"
+        what = "another calibrator"
+        if held.calibrator == wanted.calibrator:
+            what = f"a coverage of {held.coverage} and a recall of {held.recall}"
         raise InputError(f"{folder} already holds a tracker with {what}; open that one, or start in a new folder")
     ledger.resume(expire_after)
     return ledger

@@ -10,26 +10,28 @@ from adats_jax.limits import DEFAULT_RECALL
 from adats_jax.tracking.store import NEW_IN_VERSION_3, VERSION, Store, optional, pack, unpack
 
 _FORMER_DEFAULT_EXPIRY = 48  # It was stored as if it had been given.
-# Beyond these, labels were said to contradict the fit.
-_FORMER_ERRORS = 3.3
+# Labels were said to contradict the fit beyond this many standard errors, plus this allowance for the fit's own error.
+_FORMER_STANDARD_ERRORS = 3.3
 _FORMER_FIT_ERROR = 0.02
 
 
 def _summary(old: dict[str, Any]) -> dict[str, Any]:
-    """The rows may be gone, so the labels are taken for a plain random sample."""
+    """An old period's summary in today's form. Its rows may be gone, so its labels are taken for a random sample."""
     new = dict(old)
-    if (variance := new.pop("residual_variance")) is not None:
+    variance = new.pop("residual_variance")
+    if variance is not None:
         error = (variance + old["outcome_variance"] / old["represented"]) ** 0.5
-        new["is_contradicted"] = abs(old["residual"]) > _FORMER_ERRORS * error + _FORMER_FIT_ERROR
+        new["is_contradicted"] = abs(old["residual"]) > _FORMER_STANDARD_ERRORS * error + _FORMER_FIT_ERROR
         plain = 1 / old["labelled"] - 1 / old["rows"]
-        new["noise"] = new["coverage_noise"] = max(plain, 4 * variance)
+        new["noise"] = max(plain, 4 * variance)
+        new["coverage_noise"] = new["noise"]
     for segment in new.get("segments", {}).values():
         segment["summary"] = _summary(segment["summary"])
     return new
 
 
 def _migrate_batches(store: Store, names: list[str]) -> None:
-    """Each gets the names of its own segments, which one table held for all."""
+    """Give each batch the names of its own segments. Before, one table held the `names` for all batches."""
     moment = store.moment()
     for batch in store.column("SELECT batch FROM batches"):
         arrays = unpack(store.value("SELECT arrays FROM batches WHERE batch = ?", batch))
@@ -43,7 +45,7 @@ def _migrate_batches(store: Store, names: list[str]) -> None:
 
 
 def _migrate_learning(store: Store) -> None:
-    """Flags were not tracked: their offsets are 0, and how they were served is not known."""
+    """Add what flags need. They were not tracked, so their offsets are 0 and their past thresholds are unknown."""
     classes = store.serving(store.newest_serving())["coefficients"].shape[-1]
     for number in store.column("SELECT serving FROM servings"):
         arrays = store.serving(number)
@@ -61,7 +63,7 @@ def _migrate_learning(store: Store) -> None:
 
 
 def migrate(store: Store, version: int) -> None:
-    """Call it inside `writing`, and then publish a calibrator."""
+    """Upgrade the store in place. Call it inside `writing`, and then publish a calibrator."""
     names = [] if version == 1 else store.column("SELECT name FROM segments ORDER BY segment")
     for change in (
         "DROP TABLE IF EXISTS segments",

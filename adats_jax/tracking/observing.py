@@ -3,14 +3,13 @@
 import collections
 import datetime
 import hashlib
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.frozen import Frozen, serve
+from adats_jax.calibrators.frozen import serve
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.columns import category_key
 from adats_jax.inputs.ids import Ids
@@ -18,17 +17,16 @@ from adats_jax.inputs.names import as_text, listing
 from adats_jax.inputs.per_row import check_segments, group_ids, refuse_many_segments
 from adats_jax.inputs.periods import Period, check_periods, refuse_stray_dates
 from adats_jax.inputs.rows import UncheckedRows
-from adats_jax.limits import KEPT_DAYS, KEPT_PERIODS
 from adats_jax.monitoring.batch import MIN_ROWS
 from adats_jax.runtime.chunks import row_slices
-from adats_jax.tracking.period_rows import stored_form, unit_codes
+from adats_jax.tracking.period_rows import stored_form
 from adats_jax.tracking.store import Arrays, Store, joined, optional
 
-# Running a classifier again, or saving its scores as text, moves a probability by less than the first of these. It
-# moves the log of one that is above the last by less than the second.
+# A row that comes again is the same row if its probabilities moved no more than running the classifier again, or
+# saving its scores as text, would move them.
 _SAME_PROBABILITY = 0.02
 _SAME_LOG = 0.3
-_ROUNDED_AWAY = 1e-3
+_ROUNDED_AWAY = 1e-3  # Added before taking logs, since a smaller probability may have been rounded to 0.
 _SAMPLE_ROWS = 1000  # As many as `monitor` advises.
 _SAMPLE_VALUES = 2**22  # 16 MiB.
 _BATCH_VALUES = 2**22  # Of the scores in one stored batch, which is read whole.
@@ -42,18 +40,27 @@ class Observed(NamedTuple):
     groups: Any = None
 
 
+def _id_is_taken(text: str, how: str) -> InputError:
+    return InputError(
+        f"the id {text!r} already belongs to a row {how}. Each row needs an id of its own, in all periods; nothing "
+        "was recorded"
+    )
+
+
 def _refuse_other_rows(ids: Ids, rows: np.ndarray, logs: np.ndarray, earlier: np.ndarray, moved: np.ndarray) -> None:
-    """`moved` says which of these rows are now in another period."""
+    """Raise if any of `rows`, whose ids have been seen before, is not the row that had its id.
+
+    `logs` are their log-probabilities and `earlier` those that were recorded. `moved` says which are now in another
+    period.
+    """
     now = np.exp(logs, dtype=np.float32)
     before = np.exp(earlier, dtype=np.float32)
     log_gaps = np.abs(np.log((now + _ROUNDED_AWAY) / (before + _ROUNDED_AWAY)))
     differs = ((np.abs(now - before) > _SAME_PROBABILITY) | (log_gaps > _SAME_LOG)).any(axis=1)
-    for is_other, how in ((differs, "with other scores"), (moved, "of another period")):
-        if is_other.any():
-            raise InputError(
-                f"the id {ids.texts[rows[np.argmax(is_other)]]!r} already belongs to a row {how}. Each row needs an "
-                "id of its own, in all periods; nothing was recorded"
-            )
+    if differs.any():
+        raise _id_is_taken(ids.texts[rows[np.argmax(differs)]], "with other scores")
+    if moved.any():
+        raise _id_is_taken(ids.texts[rows[np.argmax(moved)]], "of another period")
 
 
 def _unseen_rows(store: Store, ids: Ids, logs: np.ndarray, periods: np.ndarray, are_stated: bool) -> np.ndarray:
@@ -74,25 +81,28 @@ def _unseen_rows(store: Store, ids: Ids, logs: np.ndarray, periods: np.ndarray, 
 
 
 def _hashed(groups: np.ndarray) -> np.ndarray:
-    """A code that is the same in every call, and above 0."""
+    """A code for each row's group: a hash of its name, so that it is the same in every call, and never negative."""
     names, places = np.unique(groups, return_inverse=True)
-    digests = (
-        hashlib.blake2b(repr(name if isinstance(name, bytes) else as_text(name)).encode(), digest_size=7)
-        for name in names.tolist()
-    )
-    return np.array([int.from_bytes(one.digest()) for one in digests], np.int64)[places]
+    codes = []
+    for name in names.tolist():
+        text = repr(name if isinstance(name, bytes) else as_text(name))
+        codes.append(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest()))
+    return np.array(codes, np.int64)[places]
 
 
 def _add_to_sample(store: Store, period: int, rows: UncheckedRows, chosen: np.ndarray, arrays: Arrays) -> None:
-    """The sample is the rows of the period with the lowest random keys."""
-    size = max(MIN_ROWS, min(_SAMPLE_ROWS, _SAMPLE_VALUES // (rows.num_classes + (rows.feature_width or 0))))
+    """Add the `chosen` rows to the period's sample, which holds the rows with the lowest random keys."""
+    values_in_a_row = rows.num_classes + (rows.feature_width or 0)
+    size = max(MIN_ROWS, min(_SAMPLE_ROWS, _SAMPLE_VALUES // values_in_a_row))
     keys = np.random.default_rng(store.rows_in(period)).random(len(chosen))
     lowest = np.argsort(keys)[:size]
     sample = {"keys": keys[lowest], "logits": rows.logits(chosen[lowest])}
     sample["groups"] = optional(arrays, "groups")[chosen[lowest]]
-    if (features := rows.checked_features(chosen[lowest])) is not None:
+    features = rows.checked_features(chosen[lowest])
+    if features is not None:
         sample["features"] = features
-    if (earlier := store.get("samples", period)) is not None:
+    earlier = store.get("samples", period)
+    if earlier is not None:
         if len(earlier["keys"]) >= size and keys.min() > earlier["keys"].max():
             return
         sample = joined(earlier, sample)
@@ -115,7 +125,7 @@ def _add_batches(
 
 
 def record(store: Store, serving: int, calibrator: Calibrator, coverage: float, chunks: Iterable[Observed]) -> int:
-    """Gives the number of new rows."""
+    """Store the rows that are new, with the answers that `calibrator` gave them. Gives their number."""
     expired = store.last_expired()
     today = datetime.date.today()
     before = store.kept_periods()
@@ -155,32 +165,6 @@ def record(store: Store, serving: int, calibrator: Calibrator, coverage: float, 
     if any(isinstance(period, datetime.date) for period in added):
         refuse_stray_dates(added, first_rows, before)
     if too_old:
-        warn(f"these periods have expired, so their rows were left out: {listing(sorted(map(str, too_old)))}")
+        names = sorted(map(str, too_old))
+        warn(f"these periods have expired, so their rows were left out: {listing(names)}")
     return added.total()
-
-
-def drift_of(store: Store, frozen: Frozen, period: int) -> dict[str, Any] | None:
-    """From the period's sample, unless an earlier one was larger. None if there were too few rows."""
-    earlier = store.finding(period, "drift")
-    sample = store.get("samples", period)
-    if sample is None or len(sample["keys"]) < max(MIN_ROWS, earlier["rows"] + 1 if earlier else 0):
-        return earlier
-    found = frozen.detect(sample["logits"], sample.get("features"), unit_codes(optional(sample, "groups")))
-    kind = "inputs" if found.features_broken else found.kind
-    return {"rows": len(sample["keys"]), "kind": kind, "inputs": found.input_drift, "classes": found.class_drift}
-
-
-def close_periods(store: Store, frozen: Frozen, summarise: Callable[[int], Any], before: list[int]) -> None:
-    """Test and summarise all periods but the newest, and expire the oldest rows."""
-    kept = store.kept_periods()
-    for period in set(store.periods_in("samples")) - {kept[-1]}:
-        store.set_finding(period, "drift", drift_of(store, frozen, period))
-        store.set_finding(period, "summary", store.finding(period, "summary") or summarise(period))
-        store.remove(period, "samples")
-    oldest_kept = time.time() - (0 if store.expire_after else datetime.timedelta(KEPT_DAYS).total_seconds())
-    for period in kept[: -(store.expire_after or KEPT_PERIODS)]:
-        # Periods that have only just come stay until the next call, so that their labels can follow.
-        if period not in before or store.finding(period, "recorded") > oldest_kept:
-            break
-        store.set_finding(period, "summary", store.finding(period, "summary") or summarise(period))
-        store.expire(period)

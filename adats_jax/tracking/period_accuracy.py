@@ -11,22 +11,22 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import expit, logit, softmax
 
-from adats_jax.monitoring.rates import ERRORS_FOR_95_PERCENT, UNREPRESENTED_ERROR, interval
+from adats_jax.monitoring.rates import STANDARD_ERRORS_FOR_95_PERCENT, UNREPRESENTED_ERROR, interval
 from adats_jax.tracking.period_summary import PeriodSummary
 
 _STEP = 0.125
 _SHIFTS = np.arange(-6, 3, _STEP)
 _MANY_LABELS = 300  # They place a shift more finely than the grid, and need no help from other periods.
-# These were set on the development streams of docs/results.md. Deviations are in log-odds.
-_WANDERING = 0.1
-_JUMP_CHANCES = (0.005, 0.08)
-_OWN_DEVIATIONS = (0.1, 0.4, 0.8)
-_LARGE_DEVIATION = 1.5  # That of a jump too.
-_LARGE_CHANCE = 0.04
+# These were set on the development streams of docs/results.md. Deviations are standard deviations, in log-odds.
+_WANDERING = 0.1  # The deviation of the lasting part's usual step.
+_JUMP_CHANCES = (0.005, 0.08)  # One for each model: the chance that the lasting part jumps in a period.
+_OWN_DEVIATIONS = (0.1, 0.4, 0.8)  # One for each model: the usual deviation of a period's own part.
+_LARGE_DEVIATION = 1.5  # That of a large own part, and of the shift after a jump.
+_LARGE_CHANCE = 0.04  # The chance that a period's own part is large.
 
 
 def _spread(deviation: float) -> np.ndarray:
-    """From each shift, the chances of the shifts after a Gaussian step."""
+    """The transition matrix of a Gaussian step on the grid of shifts."""
     chances = np.exp(-np.square(_SHIFTS - _SHIFTS[:, None]) / (2 * deviation**2))
     return chances / chances.sum(axis=1, keepdims=True)
 
@@ -37,14 +37,17 @@ _TRANSITIONS = np.array([(1 - jump) * _spread(_WANDERING) + jump * _AFRESH for j
 
 
 def _own_parts(summary: PeriodSummary) -> np.ndarray:
-    """For each of `_OWN_DEVIATIONS`: from the lasting shift to the period's. Few rows add luck of their own."""
+    """For each of `_OWN_DEVIATIONS`, the transition matrix from the lasting shift to the period's shift.
+
+    A period of few rows can stray by luck alone, so its sampling variance is added.
+    """
     luck = summary.outcome_variance / (summary.confidence_before * (1 - summary.confidence_before) + 0.01) ** 2
     usual = np.array([_spread((deviation**2 + luck) ** 0.5) for deviation in _OWN_DEVIATIONS])
     return (1 - _LARGE_CHANCE) * usual + _LARGE_CHANCE * _LARGE
 
 
 def _likelihoods(summary: PeriodSummary, rates: np.ndarray) -> np.ndarray:
-    """Binomial, for as many independent labels as the period's are worth."""
+    """The binomial likelihood of each accuracy in `rates`, for as many independent labels as the period's are worth."""
     if summary.residual is None:
         return np.ones(len(rates))
     seen = np.clip(summary.confidence_before + summary.residual, 0, 1)
@@ -53,7 +56,10 @@ def _likelihoods(summary: PeriodSummary, rates: np.ndarray) -> np.ndarray:
 
 
 def _posteriors(summaries: Sequence[PeriodSummary], rates: np.ndarray) -> np.ndarray:
-    """The chances of each period's shifts, by forward-backward. A belief is (jump chances, own parts, shifts)."""
+    """Each period's posterior over the shifts, by the forward-backward algorithm.
+
+    A belief has the axes (jump chances, own deviations, shifts).
+    """
     likelihoods = list(map(_likelihoods, summaries, rates))
     belief = np.tile(_AFRESH, (len(_TRANSITIONS), len(_OWN_DEVIATIONS), 1))
     forecasts = []
@@ -61,10 +67,12 @@ def _posteriors(summaries: Sequence[PeriodSummary], rates: np.ndarray) -> np.nda
     for summary, likelihood in zip(summaries, likelihoods, strict=True):
         forecasts.append(belief)
         belief = belief * (_own_parts(summary) @ likelihood + 1e-30)
-        log_evidence += np.log(total := belief.sum(axis=-1))
+        total = belief.sum(axis=-1)
+        log_evidence += np.log(total)
         belief = belief / total[..., None] @ _TRANSITIONS
     weights = softmax(log_evidence.ravel()).reshape(log_evidence.shape)
-    later = np.ones(belief.shape)
+
+    later = np.ones(belief.shape)  # The likelihood of the later periods' labels, given each lasting shift.
     posteriors = []
     for summary, likelihood, forecast in reversed(list(zip(summaries, likelihoods, forecasts, strict=True))):
         own_parts = _own_parts(summary)
@@ -96,7 +104,10 @@ def _among_represented(summaries: Sequence[PeriodSummary]) -> np.ndarray:
 
 
 def _lasting_errors(summaries: Sequence[PeriodSummary]) -> np.ndarray:
-    """If the same groups are labelled period after period, their quirks do not average out."""
+    """For each period, the standard error that pooling with other periods cannot remove.
+
+    If the same groups are labelled period after period, their quirks do not average out.
+    """
     labelled = {step: one for step, one in enumerate(summaries) if one.residual is not None}
     sketches = (set(one.group_sketch) for one in labelled.values())
     returning = [len(now & before) / len(now) for before, now in itertools.pairwise(sketches) if now]
@@ -109,18 +120,24 @@ def _lasting_errors(summaries: Sequence[PeriodSummary]) -> np.ndarray:
 def estimate_accuracies(summaries: Sequence[PeriodSummary]) -> list[tuple[float, tuple[float, float]]]:
     """Each period's accuracy, and a 95% interval. Neither goes beyond what the rows without a label allow."""
     middles, lows, highs = _among_represented(summaries)
-    rows, labelled, correct, after, represented = np.array(
-        [(one.rows, one.labelled, one.correct, one.confidence_after, one.represented) for one in summaries]
-    ).T
+    rows = np.array([one.rows for one in summaries], float)
+    labelled = np.array([one.labelled for one in summaries], float)
+    correct = np.array([one.correct for one in summaries], float)
+    served_confidence = np.array([one.confidence_after for one in summaries], float)
+    represented = np.array([one.represented for one in summaries], float)
     # A period without labels is taken to be as well represented as its neighbours.
     steps = np.arange(len(rows))
     known = np.flatnonzero(represented)
     represented = np.interp(steps, known, represented[known]) if len(known) else np.ones(len(rows))
-    estimates = represented * middles + (1 - represented) * after
-    more = ERRORS_FOR_95_PERCENT * np.hypot((1 - represented) * UNREPRESENTED_ERROR, _lasting_errors(summaries))
-    lows = estimates - np.hypot(represented * (middles - lows), more)
-    highs = estimates + np.hypot(represented * (highs - middles), more)
-    least = correct / rows
+    # Rows that no label stands for are taken to be right as often as the served confidence says.
+    estimates = represented * middles + (1 - represented) * served_confidence
+    other_errors = np.hypot((1 - represented) * UNREPRESENTED_ERROR, _lasting_errors(summaries))
+    other_margin = STANDARD_ERRORS_FOR_95_PERCENT * other_errors
+    lows = estimates - np.hypot(represented * (middles - lows), other_margin)
+    highs = estimates + np.hypot(represented * (highs - middles), other_margin)
+    if not len(known):
+        estimates = served_confidence
+    least = correct / rows  # If every row without a label were wrong.
     most = (correct + rows - labelled) / rows
-    estimates, lows, highs = np.clip([estimates if len(known) else after, lows, highs], least, most).tolist()
+    estimates, lows, highs = np.clip([estimates, lows, highs], least, most).tolist()
     return list(zip(estimates, zip(lows, highs, strict=True), strict=True))

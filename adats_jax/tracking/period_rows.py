@@ -16,12 +16,16 @@ from adats_jax.tracking.store import Arrays, Store, StoredBatch, optional
 _SMALLEST_PROBABILITY = 1e-30  # As in `metrics.nll`.
 
 
+def _half_precision_logs(probabilities: np.ndarray) -> np.ndarray:
+    """Logs in half precision keep three digits of a probability, even near 0 and 1."""
+    return np.log(np.maximum(probabilities, _SMALLEST_PROBABILITY)).astype(np.float16)
+
+
 def stored_form(served: Served, predicted: np.ndarray) -> Arrays:
-    """`predicted` are the classifier's own classes. Logs in half precision keep three digits even near 0 and 1."""
-    frozen, after = (np.log(np.maximum(one, _SMALLEST_PROBABILITY)) for one in (served.frozen, served.probabilities))
+    """The arrays that the store keeps for served rows. `predicted` are the classifier's own classes."""
     return {
-        "frozen_logs": frozen.astype(np.float16),
-        "served_logs": after.astype(np.float16),
+        "frozen_logs": _half_precision_logs(served.frozen),
+        "served_logs": _half_precision_logs(served.probabilities),
         "covariates": served.covariates.astype(np.float16),
         "sets": np.packbits(served.prediction_set, axis=1),
         "predicted": predicted.astype(np.int32),
@@ -45,16 +49,20 @@ class Answers(NamedTuple):
     @classmethod
     def of(cls, logs: np.ndarray, labels: np.ndarray) -> "Answers":
         logs = logs.astype(np.float32)
-        return cls(np.exp(logs.max(axis=1)), logs.argmax(axis=1) == labels, -np.asarray(at_labels(logs, labels)))
+        return cls(
+            confidence=np.exp(logs.max(axis=1)),
+            correct=logs.argmax(axis=1) == labels,
+            nll=-np.asarray(at_labels(logs, labels)),
+        )
 
 
 class PeriodRows(NamedTuple):
     """A few numbers for each row. Confidences are the probabilities of the classifier's own prediction."""
 
-    batch: np.ndarray
-    serving: np.ndarray
-    position: np.ndarray
-    uniform: np.ndarray
+    batch: np.ndarray  # The number of the stored batch that holds the row.
+    serving: np.ndarray  # The number of the calibrator that served it.
+    position: np.ndarray  # Its index in its batch.
+    uniform: np.ndarray  # Its random number for priority sampling.
     predicted: np.ndarray
     frozen_confidence: np.ndarray
     served_confidence: np.ndarray
@@ -85,17 +93,18 @@ class PeriodRows(NamedTuple):
 
     @property
     def residuals(self) -> np.ndarray:
-        """Of the frozen probabilities, for each labelled row and class."""
+        """The one-hot label less the frozen probabilities, for each labelled row and class."""
         labels = self.labels[self.is_labelled, None]
         return (labels == np.arange(self.frozen_logs.shape[1])) - np.exp(self.frozen_logs, dtype=np.float32)
 
     @property
     def units(self) -> np.ndarray:
-        """Those of the labelled rows."""
+        """The independent unit of each labelled row."""
         return unit_codes(self.groups[self.is_labelled])
 
     @property
     def review_priority(self) -> np.ndarray:
+        """`to_label` asks for the rows whose priority is lowest."""
         return self.uniform / priority_sampling.review_sizes(self.served_confidence)
 
     def taking(self, names: Sequence[str], kept: np.ndarray) -> "PeriodRows":
@@ -104,7 +113,8 @@ class PeriodRows(NamedTuple):
 
     def of_segment(self, segment: int) -> "PeriodRows":
         members = self.segments == segment
-        taken = self.taking(_OF_ROWS, members).taking(_OF_TOTALS, self.totalled_segments == segment)
+        taken = self.taking(_OF_ROWS, members)
+        taken = taken.taking(_OF_TOTALS, self.totalled_segments == segment)
         return taken.taking(_OF_LABELLED, members[self.is_labelled])
 
     def with_labels_of(self, kept: np.ndarray) -> "PeriodRows":
@@ -154,18 +164,19 @@ def _batch_rows(batch: StoredBatch, segment_codes: list[int]) -> PeriodRows:
 
 
 def read_period(store: Store, period: int) -> PeriodRows:
-    """A segment has the spelling that it first came with."""
+    """Join a period's stored batches. A segment keeps the spelling that it first came with."""
     parts = []
     codes = dict[str, int]()
     names = dict[int, str]()
     for batch in map(store.batch, store.batches_of(period)):
         own = [codes.setdefault(category_key(name), len(codes)) for name in batch.segment_names]
-        names = dict(zip(own[::-1], batch.segment_names[::-1], strict=True)) | names
+        for code, name in zip(own, batch.segment_names, strict=True):
+            names.setdefault(code, name)
         parts.append(_batch_rows(batch, own))
     rows = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
     return rows._replace(segment_names=tuple(names[code] for code in range(len(names))))
 
 
 def frozen_probabilities(store: Store, period: int) -> Iterator[np.ndarray]:
-    """Those of all the period's rows, a batch at a time."""
+    """The frozen calibrator's probabilities for all the period's rows, a batch at a time."""
     return (np.exp(store.batch(number).arrays["frozen_logs"], dtype=np.float32) for number in store.batches_of(period))

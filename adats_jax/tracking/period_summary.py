@@ -23,14 +23,17 @@ _SKETCHED_GROUPS = 16  # Enough to tell a fixed panel from new groups each perio
 
 
 class PeriodSummary(NamedTuple):
-    """Before is the frozen calibrator, and after is what was served. The fields with defaults need labels."""
+    """A period's figures. `_before` is for the frozen calibrator, and `_after` for what was served.
+
+    The fields with defaults need labels.
+    """
 
     rows: int
     labelled: int
     correct: int
     confidence_before: float
     confidence_after: float
-    outcome_variance: float  # That of the accuracy about the mean confidence, if the confidences were true.
+    outcome_variance: float  # The sampling variance of the period's accuracy, if its confidences are true.
     set_size: float
     class_shares: list[float]
     held_back: int = 0  # Labels that are not yet trusted. No other field counts them.
@@ -40,7 +43,7 @@ class PeriodSummary(NamedTuple):
     coverage: float | None = None
     coverage_noise: float = 0.0
     is_contradicted: bool = False  # Whether the labels contradict the frozen calibrator.
-    group_sketch: Sequence[int] = ()  # The last bits of the lowest codes of the labelled groups.
+    group_sketch: Sequence[int] = ()  # A MinHash of the labelled groups, to tell whether the same ones return.
     nll_before: float | None = None
     nll_after: float | None = None
     ece_before: float | None = None
@@ -58,7 +61,7 @@ def _weighted_ece(answers: Answers, weights: np.ndarray) -> float:
 
 
 def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample) -> PeriodSummary:
-    """`rows` are the same as `everything`, with only the labels that are trusted."""
+    """Summarise a period or one of its segments. `rows` is `everything`, with only the labels that are trusted."""
     count = len(rows.labels)
     labelled = rows.is_labelled
     shares = rows.class_totals.sum(axis=0) / count
@@ -80,8 +83,10 @@ def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample) ->
     of_accuracy = sample.residual(rows.correct, rows.frozen_confidence[labelled])
     of_coverage = sample.residual(rows.covered, rows.set_probability[labelled])
     groups = np.unique(rows.groups[labelled & (rows.groups >= 0)])
-    errors = np.bincount(rows.labels[labelled], sample.stands_for, len(shares)) - sample.stands_for @ rows.probabilities
-    shares = (shares + represented * errors / sample.stands_for.sum()).clip(0)
+    # The mean served probabilities are corrected by how far the labels' counts are from what those expect.
+    observed = np.bincount(rows.labels[labelled], sample.stands_for, len(shares))
+    expected = sample.stands_for @ rows.probabilities
+    shares = (shares + represented * (observed - expected) / sample.stands_for.sum()).clip(0)
     return summary._replace(
         class_shares=(shares / shares.sum()).round(6).tolist(),
         represented=represented,
@@ -98,8 +103,11 @@ def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample) ->
 
 
 def tested_columns(classes: int) -> slice:
-    """Of `segment_outcomes`: with many classes only the confidence, since their tallies are stored for good."""
-    return slice(None if classes == 2 else -1, None)
+    """Which columns of `segment_outcomes` a tracker tests.
+
+    With more than two classes it is only the confidence, since the tallies are stored for good.
+    """
+    return slice(None) if classes == 2 else slice(-1, None)
 
 
 def _segment_tally(rows: PeriodRows, weights: np.ndarray, positive: int) -> Tally | None:
@@ -131,7 +139,7 @@ def stored_summary(everything: PeriodRows, rows: PeriodRows, weights: LabelWeigh
         totals = _segment_tally(own, weights.likelihood[is_own], frozen.schema.positive_column)
         stored.setdefault("segments", {})[name] = {
             "summary": _summarise(everything.of_segment(code), own, own_sample)._asdict(),
-            "tally": totals and np.concatenate(totals).tolist(),
+            "tally": None if totals is None else np.concatenate(totals).tolist(),
         }
     return stored
 

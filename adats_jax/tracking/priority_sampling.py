@@ -11,17 +11,23 @@ _LEAST_SIZE = 0.1
 
 
 def uniforms(batch: int, rows: int) -> np.ndarray:
-    """A stream of their own: one from a plain small seed could be the very one that chose the user's labels."""
+    """A uniform random number for each row of a batch, the same every time.
+
+    They have a stream of their own: one from a plain small seed could be the very one that chose the user's labels.
+    """
     return np.random.default_rng(np.random.SeedSequence(batch, spawn_key=(0, 0, 1))).random(rows)
 
 
 def review_sizes(confidence: np.ndarray) -> np.ndarray:
-    """The standard deviation of being right. Such chances estimate accuracy best (Zrnic and Candès)."""
+    """Sizes for choosing rows to label: the standard deviation of whether each row is right.
+
+    Chances in proportion to that estimate accuracy best (Zrnic and Candès).
+    """
     return np.sqrt((confidence * (1 - confidence)).clip(0)) + _LEAST_SIZE
 
 
 def surprise_sizes(label_probability: np.ndarray) -> np.ndarray:
-    """For thinning a period's labels. It is about the size of a label's gradient, so rare classes are kept."""
+    """Sizes for thinning a period's labels: about the length of each label's gradient, so rare classes are kept."""
     return 1 - label_probability + _LEAST_SIZE
 
 

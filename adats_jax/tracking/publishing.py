@@ -11,8 +11,9 @@ from adats_jax.limits import LABELS_TO_CERTIFY
 from adats_jax.monitoring.experts import Mixture
 from adats_jax.monitoring.selection import WELL_REPRESENTED
 from adats_jax.runtime.records import float32
+from adats_jax.tracking.learner import SERVED_FIELDS
 from adats_jax.tracking.period_rows import unit_codes
-from adats_jax.tracking.replay import SERVED_FIELDS, Replay
+from adats_jax.tracking.replay import Replay
 from adats_jax.tracking.store import Arrays, Store, TrackerSettings, joined
 
 CURRENT_FILE = "current.adats"
@@ -24,26 +25,35 @@ _MIN_RECENT_ROWS = 256  # They place a set's threshold to about a point.
 def _recent_probabilities(store: Store, mixture: Mixture, with_frozen: bool) -> np.ndarray:
     """A stack of what `mixture`, and perhaps the frozen calibrator, give for a sample of the newest rows."""
     classes = mixture.coefficients.shape[-1]
-    pieces = []
+    log_pieces = []
+    covariate_pieces = []
     wanted = int(np.clip(_MAX_RECENT_VALUES // classes, _MIN_RECENT_ROWS // 4, _MAX_RECENT_ROWS))
     for period in reversed(store.kept_periods()):
         stride = store.rows_in(period) // wanted + 1
-        for arrays in (store.batch(number).arrays for number in store.batches_of(period)):
-            pieces.append([float32(arrays[name][::stride]) for name in ("frozen_logs", "covariates")])
-        if sum(len(logs) for logs, _ in pieces) >= min(_MIN_RECENT_ROWS, wanted / 4):
+        for number in store.batches_of(period):
+            arrays = store.batch(number).arrays
+            log_pieces.append(float32(arrays["frozen_logs"][::stride]))
+            covariate_pieces.append(float32(arrays["covariates"][::stride]))
+        if sum(map(len, log_pieces)) >= min(_MIN_RECENT_ROWS, wanted / 4):
             break
-    logs, covariates = map(np.concatenate, zip(*pieces, strict=True))
-    return np.stack([mixture.on_host(logs, covariates), *[np.exp(logs)] * with_frozen])
+    logs = np.concatenate(log_pieces)
+    probabilities = [mixture.on_host(logs, np.concatenate(covariate_pieces))]
+    if with_frozen:
+        probabilities.append(np.exp(logs))
+    return np.stack(probabilities)
 
 
 def _recent_answers(store: Store) -> Arrays | None:
+    """The stored answers of the newest periods, until there are enough labels to set the thresholds of `accept`."""
     answers = None
     for period in reversed(store.periods_in("answers")):
         own = store.get("answers", period) or {}
         answers = own if answers is None else joined(answers, own)
         if len(answers["correct"]) >= LABELS_TO_CERTIFY:
             break
-    return answers and answers | {"units": unit_codes(answers["groups"])}
+    if not answers:
+        return None
+    return answers | {"units": unit_codes(answers["groups"])}
 
 
 def publish(
@@ -55,15 +65,17 @@ def publish(
     recent = None
     mixture = replay.learner.mixture(learnt)
     account = "Tracked, with no labels yet."
-    if checkpoints := store.periods_in("checkpoints"):
+    checkpoints = store.periods_in("checkpoints")
+    if checkpoints:
         newest = (store.kept_periods() or checkpoints)[-1]
-        learnt = replay.forecast(checkpoints[-1], newest, 1)
+        learnt = replay.forecast(checkpoints[-1], newest, beyond=1)
         staleness += store.periods_between(checkpoints[-1], newest)
         mixture = replay.learner.mixture(learnt)
         if keeps_probabilities:
-            mixture = replay.mixture(store.serving(store.newest_serving()))
+            mixture = replay.learner.served_mixture(store.serving(store.newest_serving()))
         # Labels of the highest scores alone can raise those, and say nothing of the positives among the rest.
-        is_partial = (store.finding(checkpoints[-1], "summary") or {}).get("represented", 1) < WELL_REPRESENTED
+        summary = store.finding(checkpoints[-1], "summary") or {}
+        is_partial = summary.get("represented", 1) < WELL_REPRESENTED
         recent = _recent_probabilities(store, mixture, is_partial) if store.kept_periods() else None
         account = f"Tracked with late labels; the original fit has {mixture.weights[0]:.0%} of the weight."
     tables, flag_thresholds = frozen.tables(
@@ -75,18 +87,25 @@ def publish(
 
 
 def published(store: Store, replay: Replay, frozen: Frozen, settings: TrackerSettings) -> Calibrator:
+    """Rebuild the calibrator that `publish` stored last."""
     account, tables = store.newest_thresholds()
-    mixture = replay.mixture(store.serving(store.newest_serving()))
+    mixture = replay.learner.served_mixture(store.serving(store.newest_serving()))
     return frozen.extended(mixture, tables, settings.coverage, settings.recall, account)
 
 
 def staged_file(folder: Path, serving: int) -> Path:
-    """It is written before the commit, so that a full disk undoes both. After the commit only a rename is left."""
+    """Where a serving's calibrator is written before it becomes the current one.
+
+    It is written before the commit, so that a full disk undoes both. After the commit only a rename is left.
+    """
     return folder / f".staged-{serving}.adats"
 
 
 def promote(folder: Path, serving: int) -> None:
-    """Make a committed serving's file the current one. Earlier ones go first, so that a slow job's never wins."""
+    """Rename a committed serving's staged file to the current one.
+
+    Earlier staged files are deleted first, so that a slow job cannot put an older calibrator back.
+    """
     for path in folder.glob(".staged-*.adats"):
         if int(path.stem.removeprefix(".staged-")) < serving:
             path.unlink(missing_ok=True)

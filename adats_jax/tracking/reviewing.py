@@ -18,14 +18,15 @@ def choose_rows(store: Store, count: int) -> Ids:
         rows = read_period(store, period)
         unlabelled = np.flatnonzero(~rows.is_labelled)
         priority = rows.review_priority
-        cutoff = cutoff_for(priority[unlabelled], count - len(texts))
+        wanted = count - len(texts)
+        cutoff = cutoff_for(priority[unlabelled], wanted)
         store.set_finding(period, "cutoff", max(cutoff, store.finding(period, "cutoff") or 0))
         # In this order the first few are a sample of the same kind, in case the reviewer stops early.
-        chosen = unlabelled[np.argsort(priority[unlabelled])[: count - len(texts)]]
+        chosen = unlabelled[np.argsort(priority[unlabelled])[:wanted]]
         ids = {batch: store.ids(batch) for batch in np.unique(rows.batch[chosen]).tolist()}
-        texts += [
-            ids[batch].texts[position]
-            for batch, position in zip(rows.batch[chosen], rows.position[chosen], strict=True)
-        ]
+        for batch, position in zip(rows.batch[chosen], rows.position[chosen], strict=True):
+            texts.append(ids[batch].texts[position])
         kinds.update(one.kind for one in ids.values())
-    return Ids(texts, IdKind.TEXT if len(kinds) > 1 else next(iter(kinds), IdKind.NUMBERS))
+    if len(kinds) > 1:  # Ids of mixed kinds can only be given back as text.
+        return Ids(texts, IdKind.TEXT)
+    return Ids(texts, kinds.pop() if kinds else IdKind.NUMBERS)

@@ -20,24 +20,27 @@ _LEAST_BIAS = 0.1  # In log-odds. Learning a smaller one costs under 0.3% of NLL
 _USUAL_SHARE = 0.75  # A class with more of the calibration rows may be given as a label by default.
 # The rest are in nats, and were set on the development streams of docs/results.md.
 _COST_OF_A_RARE_LABEL = 9.0  # So the rare classes count as absent below about a ninth of their expected labels.
-_NO_LABEL_EVIDENCE = 3.0
-_STRATA_COST = 10.0  # One for each rate that choosing rows by their scores has to fit.
-# The cost of labels' turning unfair, or fair. It grows with the record.
+_NO_LABEL_EVIDENCE = 3.0  # Added if a class has none of the labels that it was expected to have.
+_STRATA_COST = 10.0  # The penalty on explaining the labels by the rows' scores: one for each rate that is fitted.
+# The penalty on a switch between fair and unfair labels, from one period to the next. It grows with the periods.
 _LEAST_SWITCH_COST = 2.0
 _MOST_SWITCH_COST = 4.0
-_PERIOD_COST = 0.1  # Of doubting a period.
-_SETTLED_COST = 0.5  # Of doubting one whose late labels should have come by now.
+_PERIOD_COST = 0.1  # The penalty on calling a period unfair.
+_SETTLED_COST = 0.5  # The same, for a period whose late labels should have come by now.
 
 
 def _choice_evidence(lift: np.ndarray, is_chosen: np.ndarray, weights: np.ndarray) -> float:
-    """The log-likelihood ratio of rows' having `lift` times the usual chance of being chosen, to even chances."""
+    """The log-likelihood ratio of two accounts of which rows were chosen for a label.
+
+    In the first each row has `lift` times the average chance, and in the second all have the same chance.
+    """
     share = is_chosen.mean()
     passed_over = (1 - share * lift[~is_chosen]).clip(1e-3 * (1 - share)) / max(1 - share, 1e-12)
     return float(weights @ np.log(lift[is_chosen].clip(1e-12)) + np.log(passed_over).sum())
 
 
 def _absence_evidence(probabilities: np.ndarray, labels: np.ndarray, shares: np.ndarray) -> float:
-    """Poisson's log-likelihood ratio that rare classes have next to no labels; halved, as drift can do that too."""
+    """The Poisson log-likelihood ratio that rare classes get almost no labels; halved, as drift can do that too."""
     if shares.max() < _USUAL_SHARE:
         return 0.0
     expected = (1 - probabilities[:, shares.argmax()]).sum()
@@ -46,18 +49,22 @@ def _absence_evidence(probabilities: np.ndarray, labels: np.ndarray, shares: np.
 
 
 def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights, shares: np.ndarray) -> Suspicion:
-    """It looks at the labels that came unasked and with no propensity; or, if there are none, at those with one."""
+    """Weigh the evidence that a period's labels favour some classes.
+
+    It looks at the labels that came unasked and with no propensity; or, if there are none, at those with one.
+    """
     labelled = rows.is_labelled
     sample = weights.sample
     is_open = rows.review_priority >= (store.finding(period, "cutoff") or 0)
     counted = is_open[labelled] & (sample.stands_for > 0)
-    chances = np.ones(len(counted))
-    if (plain := counted & np.isnan(rows.propensity)).any():
-        counted = plain
+    without_propensity = counted & np.isnan(rows.propensity)
+    if without_propensity.any():
+        counted = without_propensity
+        chances = np.ones(len(counted))
     else:
         chances = rows.propensity
     if not counted.any():
-        return Suspicion(0.0, 0.0, 0, 1.0)
+        return Suspicion(by_scores=0.0, by_absence=0.0, lacking=0, design_effect=1.0)
     is_open[labelled] = counted
     own = effective_weights(1 / chances[counted])
     labels = rows.labels[is_open & labelled]
@@ -65,11 +72,12 @@ def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights, 
     # The odds that would explain the labels' counts, were they each class's chance of a label.
     counts = np.bincount(labels, own, probabilities.shape[1])
     odds = balancing_weights(probabilities, own, counts, 1.0)
+    # Under those odds, how likely each row would be to get a label, up to a common factor.
     lift = np.concatenate([part @ odds for part in frozen_probabilities(store, period)])[is_open]
-    if plain.any():
+    if without_propensity.any():
         by_class = _choice_evidence(lift / lift.mean(), labelled[is_open], own)
         by_score = _choice_evidence(rates_by_score(rows, is_open, counted).of_rows[is_open], labelled[is_open], own)
-    else:  # Weighted, they should be like all rows.
+    else:  # Weighted by their propensities, the labelled rows should be like all rows.
         by_class = float(own @ np.log(lift[labelled[is_open]] / lift.mean()))
         by_score = 0.0
     design_effect = sample.design_effect(rows.residuals)
@@ -77,15 +85,20 @@ def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights, 
     # A class with no label at all, where chance gives that once in twenty times, is more often late than gone.
     if (own @ probabilities)[counts == 0].max(initial=0) / design_effect > np.log(20 * len(counts)):
         by_scores += _NO_LABEL_EVIDENCE
-    by_absence = _absence_evidence(probabilities, labels, shares) / design_effect if plain.any() else 0.0
-    return Suspicion(by_scores, by_absence, int(odds.argmin()), design_effect)
+    by_absence = 0.0
+    if without_propensity.any():
+        by_absence = _absence_evidence(probabilities, labels, shares) / design_effect
+    return Suspicion(by_scores, by_absence, lacking=int(odds.argmin()), design_effect=design_effect)
 
 
 def _suspect_runs(evidence: np.ndarray) -> np.ndarray:
-    """The likeliest account of which periods' labels are unfair (Viterbi). A few labels tell only in a run."""
+    """For each period, whether its labels are unfair on the likeliest path through all periods (Viterbi).
+
+    So weak evidence, as from a few labels, counts only if it runs through several periods.
+    """
     switch = min(_LEAST_SWITCH_COST + np.log(len(evidence)) / 2, _MOST_SWITCH_COST)
     leads = []
-    lead = -switch  # That of the best account which ends unfair, over the best which ends fair.
+    lead = -switch  # The score of the best path that ends unfair, less that of the best that ends fair.
     for own in evidence.tolist():
         leads.append(lead + own)
         lead = max(-switch, min(leads[-1], switch))
@@ -141,6 +154,7 @@ def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
 
     arrivals = store.arrivals()
     arrivals = arrivals[np.isin(arrivals[:, 0], periods)]  # A migrated period is not judged until its labels change.
+    # Each period becomes its index in `periods`, and each moment becomes that period's age at the time.
     arrivals[:, 0] = np.searchsorted(periods, arrivals[:, 0])
     arrivals[:, 1] = np.searchsorted(moments, arrivals[:, 1], "right") - born[arrivals[:, 0]]
     settled, late = _settling_age(arrivals, ages, design_effects)
@@ -151,9 +165,8 @@ def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
     for place, period in enumerate(periods):
         waiting = None
         if ages[place] < settled:
-            waiting = (
-                f"labels of {class_phrase(late, class_names)}, which take {settled} period{'s' * (settled > 1)} to come"
-            )
+            delay = "1 period" if settled == 1 else f"{settled} periods"
+            waiting = f"labels of {class_phrase(late, class_names)}, which take {delay} to come"
         elif is_unfair[place]:
             waiting = f"labels of {class_phrase(lacking[place], class_names)}, of which too few have come"
         if waiting != before.get(period):

@@ -1,4 +1,8 @@
-"""The tracker's tables, which docs/formats.md describes."""
+"""The tracker's tables, which docs/formats.md describes.
+
+A serving is one calibrator that the tracker published, and a batch is some rows of one period that one serving
+answered. A checkpoint is what had been learnt after a period. A finding is a JSON value about a period.
+"""
 
 import datetime
 import json
@@ -59,7 +63,10 @@ def optional(rows: Arrays, name: str) -> np.ndarray:
 
 
 def joined(first: Arrays, second: Arrays) -> Arrays:
-    names = first.keys() & second.keys() | {"segments", "groups"} & (first.keys() | second.keys())
+    """The rows of both, with the arrays that both have. Segments and groups are kept even if only one has them."""
+    shared = first.keys() & second.keys()
+    optional_names = {"segments", "groups"} & (first.keys() | second.keys())
+    names = shared | optional_names
     return {name: np.concatenate([optional(first, name), optional(second, name)]) for name in names}
 
 
@@ -81,16 +88,19 @@ class StoredBatch(NamedTuple):
 
 
 class Suspicion(NamedTuple):
-    """The first two are logs of how much likelier a period's labels are if they are unsettled."""
+    """The evidence that a period's labels are no fair sample yet. The first two fields are log-likelihood ratios."""
 
-    by_scores: float  # If rows got them by their class.
-    by_absence: float  # If the commonest class is only what rows are called until they prove otherwise.
+    by_scores: float  # For a row's chance of a label depending on its class.
+    by_absence: float  # For the commonest class being a default, given to rows until they prove otherwise.
     lacking: int  # The class that is then labelled least.
     design_effect: float
 
 
 class Store(Database):
-    """Periods are whole numbers here; a date is its ordinal. Call all of these inside `reading` or `writing`."""
+    """The queries on a tracker's database. Call all of them inside `reading` or `writing`.
+
+    Periods are whole numbers here; a date is its ordinal.
+    """
 
     def create(self, settings: TrackerSettings) -> None:
         for part in (*_TABLES, *NEW_IN_VERSION_3):
@@ -100,12 +110,13 @@ class Store(Database):
         self.run(f"PRAGMA user_version = {VERSION}")
 
     def version(self) -> int | None:
-        """None if the database is empty, as after a start that was killed."""
+        """The version of the store's layout. None if the database is empty, as after a start that was killed."""
         if not self.value("SELECT count(*) FROM sqlite_master"):
             return None
         if self.value("PRAGMA application_id") != _APPLICATION_ID:
             raise InputError(f"{self.name} is a database, but not a tracker's store")
-        check_version(version := self.value("PRAGMA user_version"), VERSION, self.name)
+        version = self.value("PRAGMA user_version")
+        check_version(version, VERSION, self.name)
         return version
 
     def settings(self) -> TrackerSettings:
@@ -113,7 +124,7 @@ class Store(Database):
 
     @property
     def expire_after(self) -> int:
-        """0 if none was given."""
+        """The number of newer periods after which a period expires. 0 if the user gave none."""
         return self.value("SELECT expire_after FROM settings")
 
     @expire_after.setter
@@ -124,7 +135,7 @@ class Store(Database):
         return datetime.date.fromordinal(number) if self.value("SELECT has_dates FROM settings") else number
 
     def number(self, period: Period) -> int:
-        """The first period settles whether all are dates."""
+        """The number under which a period is stored. The first period settles whether all are dates."""
         is_date = isinstance(period, datetime.date)
         self.run("UPDATE settings SET has_dates = ? WHERE NOT EXISTS (SELECT 1 FROM periods)", is_date)
         if self.value("SELECT has_dates FROM settings") != is_date:
@@ -139,22 +150,23 @@ class Store(Database):
         return unpack(self.value("SELECT arrays FROM servings WHERE serving = ?", number))
 
     def newest_thresholds(self) -> tuple[str, Arrays]:
-        """With the newest serving's account of itself."""
+        """The newest serving's description in words, and its tables of thresholds."""
         account, arrays = self.run("SELECT account, thresholds.arrays FROM thresholds JOIN servings USING (serving)")[0]
         return account, unpack(arrays)
 
     def add_serving(self, account: str, arrays: Arrays, thresholds: Arrays) -> None:
-        """Earlier ones stay for as long as rows that they served do, and without their thresholds."""
+        """Store a new serving. Earlier ones lose their thresholds, and are deleted once none of their rows are kept."""
         self.run("INSERT INTO servings VALUES (NULL, ?, ?)", account, pack(arrays))
         self.run("DELETE FROM thresholds")
-        self.run("INSERT INTO thresholds VALUES (?, ?)", newest := self.newest_serving(), pack(thresholds))
+        newest = self.newest_serving()
+        self.run("INSERT INTO thresholds VALUES (?, ?)", newest, pack(thresholds))
         self.run("DELETE FROM servings WHERE serving < ? AND serving NOT IN (SELECT serving FROM batches)", newest)
 
     def kept_periods(self) -> list[int]:
         return self.column("SELECT period FROM periods WHERE NOT is_expired ORDER BY period")
 
     def last_expired(self) -> int | None:
-        """Periods expire in order, so it is the one before the first that is kept."""
+        """The newest period that has expired. They expire in order, so it is the one before the first that is kept."""
         first_kept = "SELECT min(period) FROM periods WHERE NOT is_expired"
         return self.value(f"SELECT max(period) FROM periods WHERE period < coalesce(({first_kept}), period + 1)")
 
@@ -171,16 +183,18 @@ class Store(Database):
         return dict(self.run("SELECT period, min(batch) FROM batches GROUP BY period"))
 
     def moment(self) -> int:
-        """That of labels which arrive now: the beginning of the period that began last."""
+        """The moment that is recorded for labels which arrive now: the beginning of the period that began last."""
         return max(self.beginnings().values(), default=0)
 
     def findings(self) -> list[tuple[int, Any, Any]]:
         """Each period, with its summary and its drift. Either may be None."""
         found = self.run("SELECT period, summary, drift FROM periods ORDER BY period")
-        return [(period, *(json.loads(text or "null") for text in texts)) for period, *texts in found]
+        return [
+            (period, json.loads(summary or "null"), json.loads(drift or "null")) for period, summary, drift in found
+        ]
 
     def finding(self, period: int, column: str) -> Any:
-        """`column` is `summary`, `drift`, `cutoff` or `recorded`."""
+        """One stored fact about a period, or None. `column` is `summary`, `drift`, `cutoff` or `recorded`."""
         return json.loads(self.value(f"SELECT {column} FROM periods WHERE period = ?", period) or "null")
 
     def set_finding(self, period: int, column: str, value: Any) -> None:
@@ -251,11 +265,19 @@ class Store(Database):
         query = "SELECT serving, rows, arrays, segments FROM batches WHERE batch = ?"
         serving, rows, arrays, segments = self.run(query, number)[0]
         given = self.run("SELECT position, label, propensity FROM labels WHERE batch = ?", number)
-        positions, *values = np.array(given, np.float64).reshape(-1, 3).T
+        positions, given_labels, given_propensity = np.array(given, np.float64).reshape(-1, 3).T
         labels = np.full(rows, -1)
+        labels[positions.astype(int)] = given_labels
         propensity = np.full(rows, np.nan)
-        labels[positions.astype(int)], propensity[positions.astype(int)] = values
-        return StoredBatch(number, serving, unpack(arrays), json.loads(segments), labels, propensity)
+        propensity[positions.astype(int)] = given_propensity
+        return StoredBatch(
+            number=number,
+            serving=serving,
+            arrays=unpack(arrays),
+            segment_names=json.loads(segments),
+            labels=labels,
+            propensity=propensity,
+        )
 
     def count_arrivals(self, batch: int, moment: int, sign: int = 1) -> None:
         """Add the batch's labels to those that came at this moment, or take them away."""
@@ -266,7 +288,7 @@ class Store(Database):
     def set_labels(
         self, batch: int, moment: int, positions: np.ndarray, labels: np.ndarray, propensity: np.ndarray
     ) -> int:
-        """How many changed. A label that comes again without a propensity keeps the one that it had."""
+        """Store labels, and count those that changed. One that comes again without a propensity keeps its old one."""
         query = """INSERT INTO labels VALUES (?1, ?2, ?3, ?4)
             ON CONFLICT (batch, position) DO UPDATE SET label = ?3, propensity = coalesce(?4, propensity)
             WHERE label != ?3 OR propensity IS NOT coalesce(?4, propensity)"""
@@ -279,7 +301,7 @@ class Store(Database):
         return changed
 
     def arrivals(self) -> np.ndarray:
-        """Rows of a period, a moment, a class and the count that came then."""
+        """An array with the columns period, moment, class, and the number of such labels that came at that moment."""
         return np.array(self.run("SELECT period, moment, label, count FROM arrivals"))
 
     def set_suspicion(self, period: int, suspicion: Suspicion) -> None:
@@ -287,7 +309,7 @@ class Store(Database):
         self.run(f"REPLACE INTO settling VALUES (?1, ?2, ?3, ?4, ?5, ({waiting}))", period, *suspicion)
 
     def suspicions(self) -> dict[int, Suspicion]:
-        """Those of the kept periods that have labels, earliest first."""
+        """The suspicion of each kept period that has labels, earliest first."""
         query = f"SELECT period, {', '.join(Suspicion._fields)} FROM settling ORDER BY period"
         return {period: Suspicion(*fields) for period, *fields in self.run(query)}
 
@@ -306,7 +328,7 @@ class Store(Database):
         self.remove(period, "batches", "samples", "answers", "arrivals", "settling")
 
     def expire(self, period: int) -> None:
-        """Only its summary and drift stay, and the newest checkpoint of any expired period."""
+        """Delete a period's rows. Its summary and drift stay, as does the newest checkpoint of any expired period."""
         self.remove_rows(period)
         newest = "SELECT max(period) FROM checkpoints WHERE period <= ?"
         self.run(f"DELETE FROM checkpoints WHERE period < ({newest})", period)

@@ -27,9 +27,9 @@ class Tracker:
 
     Args:
         calibrator: where it starts. It stays frozen, and the tracker learns corrections to it.
-        coverage: the coverage that feedback holds for `predict_set`.
+        coverage: the share of rows whose `predict_set` should hold the true class. Labels steer the sets towards it.
         path: a folder for the store and for `current.adats`. Without one, all is in memory.
-        recall: the recall that feedback holds for `flag`.
+        recall: the share of each class's rows that `flag` should catch. Labels steer the flags towards it.
         expire_after: rows can get labels until this many newer periods have been observed. By default they can for
             at least 180 days.
 
@@ -83,12 +83,12 @@ class Tracker:
 
     @property
     def coverage(self) -> float:
-        """The coverage that it holds, which is its calibrator's default for `predict_set`."""
+        """The target coverage, which is its calibrator's default for `predict_set`."""
         return self._ledger.settings.coverage
 
     @property
     def recall(self) -> float:
-        """The recall that it holds for each class, which is its calibrator's default for `flag`."""
+        """The target recall for each class, which is its calibrator's default for `flag`."""
         return self._ledger.settings.recall
 
     def observe(
@@ -134,7 +134,7 @@ class Tracker:
         """Learn from the true classes of observed rows. A later label for the same id corrects the earlier one.
 
         Args:
-            ids: those of observed rows. Unknown ones get a warning, or an error if none is known.
+            ids: the ids of observed rows. Unknown ones get a warning, or an error if none is known.
             labels: class indices, one-hot rows, or names when the classes have names.
             propensity: each row's whole chance of getting a label. Give it if that chance depends on the true class.
                 Rows that were chosen by their scores or by `to_label` need none.
