@@ -25,7 +25,7 @@ _NEGLIGIBLE = 1e-4  # Rounding alone can make two copies of one method differ th
 
 
 class Difference(NamedTuple):
-    """A method less the baseline, with a 95% interval."""
+    """A method's score minus the baseline's, with a 95% interval."""
 
     value: float
     low: float
@@ -49,14 +49,14 @@ class Differences(NamedTuple):
 class Resampled(NamedTuple):
     scores: np.ndarray  # (3, draws): NLL, ECE and accuracy. The first draw is the rows as they are.
     ece_bias: float  # The most by which noise may have raised the ECE.
-    errors_wide: float  # How many standard errors a 95% interval reaches, for rows that are worth this many.
+    critical_value: float  # Half the width of a 95% interval in standard errors, at this effective sample size.
 
 
 _bin_index = jax.jit(equal_width_index, static_argnames="bins")
 
 
-def _resample(rows: RowScores, units: np.ndarray, draws: np.ndarray, bins: int, errors_wide: float) -> Resampled:
-    """`draws` says how often each unit was drawn, and is shaped (units, draws)."""
+def _resample(rows: RowScores, units: np.ndarray, draws: np.ndarray, bins: int, critical_value: float) -> Resampled:
+    """Score one method on each resample. `draws` counts how often each unit was drawn, shaped (units, draws)."""
 
     def mean_terms(values: np.ndarray, terms: np.ndarray) -> np.ndarray:
         """The weighted mean of `values` in each draw, split into the `terms` that the rows belong to."""
@@ -70,35 +70,42 @@ def _resample(rows: RowScores, units: np.ndarray, draws: np.ndarray, bins: int, 
     with default_settings():
         bin_of_row = np.asarray(_bin_index(padded(rows.confidence), bins))[: len(units)]
     gaps = mean_terms(confidence - correct, bin_of_row).T
-    nll, accuracy = (mean_terms(values, np.zeros_like(units))[0] for values in (np.asarray(rows.nll), correct))
+    one_term = np.zeros_like(units)
+    nll = mean_terms(np.asarray(rows.nll), one_term)[0]
+    accuracy = mean_terms(correct, one_term)[0]
     scores = np.stack([nll, np.abs(gaps).sum(axis=1), accuracy])
     # ECE is the sum of |gap| over bins. Noise e raises a bin's term by E|gap + e| - |gap|, which is largest for a
     # gap of 0. So each true gap is taken to be as near 0 as two standard errors allow.
     noise = gaps[1:] - gaps[0]
     least_gaps = np.maximum(np.abs(gaps[0]) - 2 * noise.std(axis=0), 0)
     raised = (np.abs(least_gaps + noise) + np.abs(least_gaps - noise)).mean(axis=0) / 2 - least_gaps
-    return Resampled(scores, float(raised.sum()), errors_wide)
+    return Resampled(scores, float(raised.sum()), critical_value)
 
 
-def _reach(resampled: np.ndarray, errors_wide: float) -> np.ndarray:
+def _margins_of_error(resampled: np.ndarray, critical_value: float) -> np.ndarray:
     """How far the interval of each score reaches below and above its value: (2, scores), from (scores, draws).
 
     A few confident mistakes skew a difference in NLL, so the side of the long tail gets Hall's correction for skewness.
     """
-    error = resampled.std(axis=1)
-    skewness = np.mean((resampled - resampled.mean(axis=1, keepdims=True)) ** 3, axis=1) / np.maximum(error, 1e-12) ** 3
-    return error * (errors_wide + np.maximum([-skewness, skewness], 0) * (2 * 1.96**2 + 1) / 6)
+    standard_error = resampled.std(axis=1)
+    third_moment = np.mean((resampled - resampled.mean(axis=1, keepdims=True)) ** 3, axis=1)
+    skewness = third_moment / np.maximum(standard_error, 1e-12) ** 3
+    correction = np.maximum([-skewness, skewness], 0) * (2 * 1.96**2 + 1) / 6
+    return standard_error * (critical_value + correction)
 
 
 def resample(rows: Mapping[Any, RowScores], units: np.ndarray, bins: int, seed: int) -> dict[Any, Resampled]:
-    """All of `rows` are scored on the same resamples. Those follow from the units and the seed, so calls pair up."""
+    """Score each of `rows` on the same bootstrap resamples.
+
+    The resamples depend only on the units and the seed, so the results of separate calls are paired too.
+    """
     rng = np.random.default_rng(seed)
-    errors_wide = errors_for_95_percent(next(iter(rows.values())).weights, units)
+    critical_value = errors_for_95_percent(next(iter(rows.values())).weights, units)
     merged = (rng.permutation(units.max() + 1) % _MAX_UNITS)[units]
     count = merged.max() + 1
     resamples = [np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES - 1)]
     draws = np.column_stack([np.ones(count), *resamples])
-    return {name: _resample(own, merged, draws, bins, errors_wide) for name, own in rows.items()}
+    return {name: _resample(own, merged, draws, bins, critical_value) for name, own in rows.items()}
 
 
 def mean_of(parts: Sequence[Resampled]) -> Resampled:
@@ -107,25 +114,27 @@ def mean_of(parts: Sequence[Resampled]) -> Resampled:
 
 
 def paired_differences(own: Sequence[Resampled], baseline: Sequence[Resampled]) -> Differences:
-    """A method less the baseline, in each of some independent runs on the same rows, such as seeds.
+    """A method's scores minus the baseline's, from one or more independent runs on the same rows, such as seeds.
 
-    The runs are averaged, and their spread widens the intervals. That of ECE is also widened by how much noise may have
-    raised each method's ECE, which resampling alone does not show.
+    The runs are averaged, and their spread widens the intervals. The interval of ECE is also widened by how much noise
+    may have raised each method's ECE, which resampling alone does not show.
     """
     base = np.array([run.scores for run in baseline], np.float64)
     changes = np.array([run.scores for run in own]) - base  # (runs, scores, draws)
     changes[:, 0] /= np.maximum(base[:, 0].mean(axis=0), 1e-12)
     value = changes[..., 0].mean(axis=0)
-    reach = _reach(changes[..., 1:].mean(axis=0), baseline[0].errors_wide)
-    if (runs := len(own)) > 1:
+    margins = _margins_of_error(changes[..., 1:].mean(axis=0), baseline[0].critical_value)
+    runs = len(own)
+    if runs > 1:
         of_seeds = stdtrit(runs - 1, 0.975) * changes[..., 0].std(axis=0, ddof=1) / np.sqrt(runs)
-        reach = np.hypot(reach, of_seeds)
-    low = value - reach[0]
-    high = value + reach[1]
+        margins = np.hypot(margins, of_seeds)
+    low = value - margins[0]
+    high = value + margins[1]
     if np.abs(changes).max() > _ROUNDING:  # A method that equals the baseline has the same bias.
         low[1] -= mean_of(own).ece_bias
         high[1] += mean_of(baseline).ece_bias
-    return Differences(*map(Difference, value.tolist(), low.tolist(), high.tolist()))
+    nll, ece, accuracy = map(Difference, value.tolist(), low.tolist(), high.tolist())
+    return Differences(nll, ece, accuracy)
 
 
 def paired_bootstrap(runs: Sequence[SetPredictions], baseline: str, bins: int, seed: int) -> dict[str, Differences]:
@@ -136,13 +145,14 @@ def paired_bootstrap(runs: Sequence[SetPredictions], baseline: str, bins: int, s
 
 @functools.partial(jax.jit, static_argnames="bins")
 def _mean_ece(confidence: jax.Array, outcomes: jax.Array, weights: jax.Array, bins: int) -> jax.Array:
-    return jax.vmap(lambda correct: equal_width_bins(confidence, correct, weights, bins).expected_error())(
-        outcomes
-    ).mean()
+    def ece(correct: jax.Array) -> jax.Array:
+        return equal_width_bins(confidence, correct, weights, bins).expected_error()
+
+    return jax.vmap(ece)(outcomes).mean()
 
 
 def ece_if_calibrated(rows: RowScores, bins: int, seed: int) -> float:
-    """The mean ECE of a model whose rows really are right with these probabilities, each on its own."""
+    """The ECE floor: the mean ECE of a perfectly calibrated model with these confidences, found by simulation."""
     confidence, weights = padded((rows.confidence, rows.weights))
     rng = np.random.default_rng(seed)
     draws = max(10, min(_LABEL_DRAWS, _MAX_DRAWN_LABELS // len(weights)))

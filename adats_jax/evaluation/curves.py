@@ -28,16 +28,16 @@ _threshold_curve = jax.jit(threshold_curve)
 
 
 class Curves(NamedTuple):
-    """One method on one set. The first four have an entry for each bin, and the last three one for each row."""
+    """The reliability diagram and the rejection curve of one method on one set."""
 
-    rows: np.ndarray
-    confidence: np.ndarray
+    rows: np.ndarray  # The number of rows in each bin.
+    confidence: np.ndarray  # Each bin's mean confidence.
     accuracy: np.ndarray
     chance_band: np.ndarray  # (2, bins)
     ece: float
-    contributions: np.ndarray
-    kept_share: np.ndarray  # From the most confident row down.
-    kept_accuracy: np.ndarray
+    contributions: np.ndarray  # Each row's confidence, less the accuracy of its bin.
+    kept_share: np.ndarray  # The share of rows that are kept, from the most confident row down.
+    kept_accuracy: np.ndarray  # The accuracy of those rows.
 
 
 @functools.partial(jax.jit, static_argnames="bins")
@@ -68,10 +68,16 @@ def row_curves(rows: RowScores, units: np.ndarray, bins: int) -> Curves:
     sizes = np.zeros(bins)
     for used in np.unique(index):
         sizes[used] = effective_size(rows.weights[index == used], units[index == used])
-    band = chance_band(filled.confidence, sizes)
-    count = np.bincount(index, minlength=bins)
-    kept_share = np.cumsum(weights) / weights.sum()
-    return Curves(count, filled.confidence, filled.accuracy, band, float(ece), contributions, kept_share, kept_accuracy)
+    return Curves(
+        rows=np.bincount(index, minlength=bins),
+        confidence=filled.confidence,
+        accuracy=filled.accuracy,
+        chance_band=chance_band(filled.confidence, sizes),
+        ece=float(ece),
+        contributions=contributions,
+        kept_share=np.cumsum(weights) / weights.sum(),
+        kept_accuracy=kept_accuracy,
+    )
 
 
 def confused_pairs(outputs: ClassifierOutputs) -> list[tuple[int, int]]:
@@ -80,7 +86,8 @@ def confused_pairs(outputs: ClassifierOutputs) -> list[tuple[int, int]]:
     predicted = outputs.logits.argmax(axis=1)
     present = np.unique(labels).tolist()
     wrong = (labels != predicted) & np.isin(predicted, present)
-    counts = collections.Counter(map(tuple, np.sort([labels[wrong], predicted[wrong]], axis=0).T.tolist()))
+    mistakes = np.sort([labels[wrong], predicted[wrong]], axis=0).T  # A pair counts the same either way round.
+    counts = collections.Counter(map(tuple, mistakes.tolist()))
     unconfused = [pair for pair in zip(present, present[1:], strict=False) if pair not in counts]
     return [pair for pair, _ in counts.most_common()] + unconfused
 
@@ -96,7 +103,8 @@ def temperatures_between(
         return np.concatenate([np.outer(1 - steps, means[start]) + np.outer(steps, means[end]) for start, end in pairs])
 
     # The last layer is linear, so the logits along the line are the same mix of the mean logits.
-    logits = line(np.maximum(outputs.logits, outputs.logits[outputs.logits > -MASKED_GAP].min()))
+    lowest_unmasked = outputs.logits[outputs.logits > -MASKED_GAP].min()
+    logits = line(np.maximum(outputs.logits, lowest_unmasked))
     along = ClassifierOutputs(logits, np.full(len(logits), -1), line(outputs.features))
     # The decisions are not needed, but the program that gives them is compiled already.
     return predict_with_decisions(calibrator, along, COVERAGE)[0]["temperature"].reshape(len(pairs), -1)
@@ -106,8 +114,11 @@ def latent_map(calibrator: Calibrator, outputs: ClassifierOutputs) -> np.ndarray
     """A point in the plane for each row: t-SNE of the method's latents, if it has any."""
     from sklearn.manifold import TSNE
 
+    latents = internal.latents(calibrator, outputs)
+    if latents is None:
+        return None
     embedding = TSNE(perplexity=min(30, len(outputs) / 4), max_iter=400, init="random", random_state=0)
-    return None if (latents := internal.latents(calibrator, outputs)) is None else embedding.fit_transform(latents)
+    return embedding.fit_transform(latents)
 
 
 class RateCurve(NamedTuple):
@@ -120,7 +131,10 @@ class RateCurve(NamedTuple):
 
 
 def rate_curve(rows: RowScores, units: np.ndarray, bins: int) -> RateCurve:
-    """Bins hold equal sums of sqrt(p (1 - p)). Bins of equal count would put all the likely rows in the last."""
+    """Bin the rows by the probability of the positive class, and find its observed rate in each bin.
+
+    Bins hold equal sums of sqrt(p (1 - p)). Bins of equal count would put all the likely rows in the last.
+    """
     probability = float64(rows.positive.probability)
     is_positive = rows.positive.is_positive
     weights = float64(rows.weights)
@@ -129,20 +143,22 @@ def rate_curve(rows: RowScores, units: np.ndarray, bins: int) -> RateCurve:
     mass = weights * (np.sqrt(probability * (1 - probability).clip(0)) + 1e-4)
     edges = np.quantile(probability, np.arange(1, bins) / bins, weights=mass, method="inverted_cdf")
     index = np.unique(np.searchsorted(edges, probability), return_inverse=True)[1]
-    said, rate = (
-        np.bincount(index, weights * values) / np.bincount(index, weights) for values in (probability, is_positive)
-    )
+    bin_weights = np.bincount(index, weights)
+    said = np.bincount(index, weights * probability) / bin_weights
+    rate = np.bincount(index, weights * is_positive) / bin_weights
     sizes = np.array([effective_size(weights[index == one], units[index == one]) for one in range(len(said))])
     hits = sizes * rate + 1e-9
     misses = sizes * (1 - rate) + 1e-9
+    # Clopper and Pearson's interval.
     interval = np.stack([betaincinv(hits, misses + 1, 0.025), betaincinv(hits + 1, misses, 0.975)])
-    return RateCurve(said, rate, interval, float(weights @ is_positive / max(weights @ probability, 1e-30)))
+    observed_to_expected = float(weights @ is_positive / max(weights @ probability, 1e-30))
+    return RateCurve(said, rate, interval, observed_to_expected)
 
 
 class Tradeoff(NamedTuple):
-    """What flagging the rows from each `threshold` up gives. The thresholds fall."""
+    """Precision and recall when rows are flagged from each `threshold` up. The thresholds are in falling order."""
 
-    rate: float  # Of the positive class.
+    rate: float  # The share of rows that are positive.
     threshold: np.ndarray
     precision: np.ndarray
     recall: np.ndarray
@@ -150,23 +166,26 @@ class Tradeoff(NamedTuple):
 
     @property
     def share(self) -> np.ndarray:
+        """The share of rows that are flagged at each threshold."""
         return self.rate * self.recall + (1 - self.rate) * self.false_positive_rate
 
     def cost(self, costs: np.ndarray) -> np.ndarray:
-        """The mean over rows. `costs` are those of passing and of flagging a negative row, and then a positive one."""
-        of_classes = (
-            own[0] + flagged * (own[1] - own[0])
-            for own, flagged in zip(costs, (self.false_positive_rate, self.recall), strict=True)
-        )
-        return np.array([1 - self.rate, self.rate]) @ np.stack(list(of_classes))
+        """The mean cost of a row at each threshold. `costs` is indexed by (is positive, is flagged)."""
+        (pass_negative, flag_negative), (pass_positive, flag_positive) = costs
+        of_negatives = pass_negative + self.false_positive_rate * (flag_negative - pass_negative)
+        of_positives = pass_positive + self.recall * (flag_positive - pass_positive)
+        return np.array([1 - self.rate, self.rate]) @ np.stack([of_negatives, of_positives])
 
 
 def tradeoff(rows: RowScores) -> Tradeoff:
+    rows_to_rank = padded((rows.positive.probability, rows.positive.is_positive, rows.weights))
     with default_settings():
-        curve = jax.device_get(
-            _threshold_curve(*padded((rows.positive.probability, rows.positive.is_positive, rows.weights)))
-        )
+        curve = jax.device_get(_threshold_curve(*rows_to_rank))
     distinct = np.flatnonzero(np.append(np.diff(curve.threshold) < 0, True))
-    columns = (curve.threshold, curve.precision, curve.recall, curve.false_positive_rate)
-    rate = float(np.average(rows.positive.is_positive, weights=rows.weights))
-    return Tradeoff(rate, *(float64(column[distinct]) for column in columns))
+    return Tradeoff(
+        rate=float(np.average(rows.positive.is_positive, weights=rows.weights)),
+        threshold=float64(curve.threshold[distinct]),
+        precision=float64(curve.precision[distinct]),
+        recall=float64(curve.recall[distinct]),
+        false_positive_rate=float64(curve.false_positive_rate[distinct]),
+    )

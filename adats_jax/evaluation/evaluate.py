@@ -15,9 +15,11 @@ from adats_jax.runtime.records import float32
 
 def name_of_positive(schema: Schema) -> dict[str, int | str]:
     """The entry that says which class the binary scores are of. Class 1 goes without saying, if it has no name."""
-    if schema.multilabel or schema.num_classes > 2 or (schema.class_names is None and schema.positive_column == 1):
+    if schema.multilabel or schema.num_classes > 2:
         return {}
-    return {"positive_class": schema.class_names[schema.positive_column] if schema.class_names else 0}
+    if schema.class_names:
+        return {"positive_class": schema.class_names[schema.positive_column]}
+    return {} if schema.positive_column == 1 else {"positive_class": 0}
 
 
 def evaluate(

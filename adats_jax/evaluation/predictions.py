@@ -35,17 +35,17 @@ class Prediction(NamedTuple):
 class Decisions(NamedTuple):
     """What a method decides for each row."""
 
-    threshold: np.ndarray  # It differs between the folds of a cross-validation.
+    threshold: np.ndarray  # The confidence that `accept` needs. It differs between the folds of a cross-validation.
     accepted: np.ndarray
     set_size: np.ndarray
-    covered: np.ndarray
-    set_size_per_class: np.ndarray  # These two are of the sets that `per_class=True` gives.
+    covered: np.ndarray  # Whether the row's prediction set holds its true class.
+    set_size_per_class: np.ndarray  # These two are for the sets that `per_class=True` gives.
     covered_per_class: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
 class SetPredictions:
-    """The dictionaries are by method. A multi-label set has no decisions."""
+    """Every method's predictions on one labelled set, in dictionaries by method. A multi-label set has no decisions."""
 
     name: str
     outputs: ClassifierOutputs
@@ -55,13 +55,19 @@ class SetPredictions:
 
     @functools.cached_property
     def row_scores(self) -> dict[str, RowScores]:
-        rows = self.outputs.labels, self.outputs.weights, DEFAULT_BINS, self.outputs.positive
-        return {name: score_rows(one.probabilities.__getitem__, *rows)[0] for name, one in self.predictions.items()}
+        outputs = self.outputs
+        scores = {}
+        for name, prediction in self.predictions.items():
+            read = prediction.probabilities.__getitem__
+            scores[name], _ = score_rows(read, outputs.labels, outputs.weights, DEFAULT_BINS, outputs.positive)
+        return scores
 
     @functools.cached_property
     def units(self) -> np.ndarray:
         """The independent unit of each entry of `row_scores`."""
-        return self.row_units.repeat(self.outputs.labels[0].size)[self.outputs.labels.ravel() >= 0]
+        labels = self.outputs.labels
+        cells_in_a_row = labels[0].size
+        return self.row_units.repeat(cells_in_a_row)[labels.ravel() >= 0]
 
     @functools.cached_property
     def row_units(self) -> np.ndarray:
@@ -69,16 +75,21 @@ class SetPredictions:
 
     @functools.cached_property
     def biases(self) -> dict[str, Bias]:
-        rows = self.outputs.labels, self.outputs.row_weights, self.row_units, self.outputs.positive
-        return {name: Bias.of(one.probabilities, *rows) for name, one in self.predictions.items()}
+        outputs = self.outputs
+        return {
+            name: Bias.of(
+                prediction.probabilities, outputs.labels, outputs.row_weights, self.row_units, outputs.positive
+            )
+            for name, prediction in self.predictions.items()
+        }
 
     @property
     def is_binary(self) -> bool:
-        """A multi-label set is too, cell by cell."""
+        """Whether there are two classes. A multi-label set counts, since each of its cells is a yes or a no."""
         return self.outputs.logits.shape[-1] == 2
 
     def actions(self, method: str, costs: np.ndarray) -> np.ndarray:
-        """As from `decide`, with one label a row."""
+        """Each row's action of least expected cost, as from `decide`. Not for a multi-label set."""
         return (self.predictions[method].probabilities @ costs).argmin(axis=1)
 
     def mean_cost(self, method: str, costs: np.ndarray) -> float:
@@ -94,17 +105,19 @@ class SetPredictions:
             return self
         cells = dataclasses.replace(self.outputs.as_cells(), groups=self.units, class_names=("no", "yes"))
         known = self.outputs.labels >= 0
-        each = self.predictions.items()
-        return SetPredictions(self.name, cells, {name: Prediction(one[0][known], one[1][known]) for name, one in each})
+        predictions = {
+            name: Prediction(prediction.probabilities[known], prediction.temperatures[known])
+            for name, prediction in self.predictions.items()
+        }
+        return SetPredictions(self.name, cells, predictions)
 
 
 def predict_one(calibrator: Calibrator, outputs: ClassifierOutputs) -> Prediction:
-    probabilities, temperatures = (
-        internal.predictor(calibrator, "probabilities", "temperature").on_checked(outputs).values()
-    )
-    return Prediction(
-        np.stack([1 - probabilities, probabilities], -1) if outputs.multilabel else probabilities, temperatures
-    )
+    answers = internal.predictor(calibrator, "probabilities", "temperature").on_checked(outputs)
+    probabilities = answers["probabilities"]
+    if outputs.multilabel:
+        probabilities = np.stack([1 - probabilities, probabilities], axis=-1)
+    return Prediction(probabilities, answers["temperature"])
 
 
 def predict_all(calibrators: Mapping[str, Calibrator], outputs: ClassifierOutputs) -> dict[str, Prediction]:
@@ -113,7 +126,7 @@ def predict_all(calibrators: Mapping[str, Calibrator], outputs: ClassifierOutput
 
 
 def changing_methods(calibrators: Mapping[str, Calibrator], predicted: SetPredictions) -> set[str]:
-    """Those that may change a class. A user's function cannot say, so it is judged by whether it ever did."""
+    """The methods that may change a predicted class. A user's function cannot say, so it counts if it ever did."""
 
     def may_change(method: str, calibrator: Calibrator) -> bool:
         if not internal.is_own_function(calibrator):
@@ -125,7 +138,7 @@ def changing_methods(calibrators: Mapping[str, Calibrator], predicted: SetPredic
 
 
 def default_target(outputs: ClassifierOutputs) -> float:
-    """A round accuracy that halves the errors, or better."""
+    """The default target for `accept`: the lowest round accuracy with under half the classifier's errors."""
     errors = np.mean(outputs.logits.argmax(axis=-1) != outputs.labels)
     return next((value for value in _ROUND_ACCURACIES if 1 - value < errors / 2), _ROUND_ACCURACIES[-1])
 
@@ -134,7 +147,8 @@ def face_value_threshold(confidence: np.ndarray, target: float) -> float:
     """The lowest threshold whose kept rows would reach the target, if their confidences were true."""
     ordered = np.sort(confidence)[::-1].astype(np.float64)
     promised = np.cumsum(ordered) / np.arange(1, len(ordered) + 1)
-    enough = np.flatnonzero((promised >= target) & np.append(ordered[1:] < ordered[:-1], True))
+    is_last_of_its_tie = np.append(ordered[1:] < ordered[:-1], True)
+    enough = np.flatnonzero((promised >= target) & is_last_of_its_tie)
     return float(ordered[enough[-1]]) if len(enough) else np.inf
 
 
@@ -159,14 +173,15 @@ def _summarised(
 
 
 def at_face_value(predicted: SetPredictions, more: Mapping[str, Prediction], target: float) -> SetPredictions:
-    """With predictions that have no calibration rows behind them, so that their decisions trust their probabilities."""
+    """Add `more` predictions. They have no calibration rows, so their decisions just trust their probabilities."""
     decisions = dict(predicted.decisions)
     outputs = predicted.outputs
-    for name, (probabilities, _) in () if outputs.multilabel else more.items():
-        confidence = probabilities.max(axis=1)
-        threshold = face_value_threshold(confidence, target)
-        sets = _face_value_sets(probabilities)
-        decisions[name] = _summarised(outputs.labels, threshold, confidence >= threshold, sets, sets)
+    if not outputs.multilabel:
+        for name, prediction in more.items():
+            confidence = prediction.probabilities.max(axis=1)
+            threshold = face_value_threshold(confidence, target)
+            sets = _face_value_sets(prediction.probabilities)
+            decisions[name] = _summarised(outputs.labels, threshold, confidence >= threshold, sets, per_class=sets)
     decided_by = {name: predicted.decided_by.get(name, name) for name in decisions}
     return SetPredictions(predicted.name, outputs, {**predicted.predictions, **more}, decisions, decided_by)
 
@@ -189,19 +204,20 @@ def _sets_per_class(calibrator: Calibrator, outputs: ClassifierOutputs) -> np.nd
 def predict_and_decide(
     name: str, calibrators: Mapping[str, Calibrator], outputs: ClassifierOutputs, target: float
 ) -> SetPredictions:
-    """With each calibrator's `accept` and `predict_set`. The uncalibrated probabilities are taken at face value."""
+    """Each calibrator's probabilities, `accept` and `predict_set`, beside the uncalibrated ones at face value."""
     if outputs.multilabel:
         return SetPredictions(name, outputs, predict_all(calibrators, outputs))
     plain = at_face_value(SetPredictions(name, outputs, {}), predict_all({}, outputs), target)
     predictions = plain.predictions
     decisions = plain.decisions
+    decided_by = plain.decided_by
     for method, calibrator in calibrators.items():
         answers, threshold = predict_with_decisions(calibrator, outputs, target)
         predictions[method] = Prediction(answers["probabilities"], answers["temperature"])
-        sets = answers["prediction_set"], _sets_per_class(calibrator, outputs)
-        decisions[method] = _summarised(outputs.labels, threshold, answers["accepted"], *sets)
-    decided_by = {
-        method: method if method == UNCALIBRATED or internal.has_own_decisions(calibrators[method]) else BASELINE_METHOD
-        for method in decisions
-    }
+        per_class = _sets_per_class(calibrator, outputs)
+        decisions[method] = _summarised(
+            outputs.labels, threshold, answers["accepted"], answers["prediction_set"], per_class
+        )
+        has_own = method == UNCALIBRATED or internal.has_own_decisions(calibrator)
+        decided_by[method] = method if has_own else BASELINE_METHOD
     return SetPredictions(name, outputs, predictions, decisions, decided_by)

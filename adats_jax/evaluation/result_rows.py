@@ -22,25 +22,32 @@ def _decision_figures(decisions: Decisions | None, rows: RowScores) -> dict[str,
     if decisions is None:
         return dict.fromkeys(_DECISIONS)
     finite = decisions.threshold[np.isfinite(decisions.threshold)]
-    threshold = float(np.median(finite)) if len(finite) else None
-    figures = (
-        threshold,
-        _mean(decisions.accepted, rows.weights),
-        _mean(rows.correct, rows.weights * decisions.accepted),
-        _mean(decisions.set_size, rows.weights),
-        _mean(decisions.covered, rows.weights),
-        _mean(decisions.set_size_per_class, rows.weights),
-    )
-    return dict(zip(_DECISIONS, figures, strict=True))
+    return {
+        "threshold": float(np.median(finite)) if len(finite) else None,
+        "share_kept": _mean(decisions.accepted, rows.weights),
+        "accuracy_kept": _mean(rows.correct, rows.weights * decisions.accepted),
+        "set_size": _mean(decisions.set_size, rows.weights),
+        "coverage": _mean(decisions.covered, rows.weights),
+        "set_size_per_class": _mean(decisions.set_size_per_class, rows.weights),
+    }
+
+
+def _accuracy_at_90(rows: RowScores) -> float | None:
+    """The accuracy of the rows whose confidence is within five points of 90%."""
+    is_near = np.abs(rows.confidence - 0.9) <= 0.05
+    if is_near.sum() < _MIN_ROWS_NEAR_90:
+        return None
+    return _mean(rows.correct, rows.weights * is_near)
 
 
 def _positive_figures(rows: RowScores, positive_class: int | str) -> dict[str, Any]:
     if rows.positive is None:
         return {}
-    rate, mean = (
-        _mean(values, rows.weights) for values in (rows.positive.is_positive, float64(rows.positive.probability))
-    )
-    return {"positive_class": positive_class, "positive_rate": rate, "mean_probability": mean}
+    return {
+        "positive_class": positive_class,
+        "positive_rate": _mean(rows.positive.is_positive, rows.weights),
+        "mean_probability": _mean(float64(rows.positive.probability), rows.weights),
+    }
 
 
 def _cost_figures(predicted: SetPredictions, method: str, costs: np.ndarray) -> dict[str, Any]:
@@ -62,23 +69,18 @@ def comparison_rows(
     for method, prediction in predicted.predictions.items():
         rows = predicted.row_scores[method]
         changes = differences[method]._asdict()
-        near_90 = np.abs(rows.confidence - 0.9) <= 0.05
-        table.append(
-            {
-                **{"dataset": predicted.name, "method": method, "seed": seed, "rows": len(outputs)},
-                **score_probabilities(
-                    prediction.probabilities, outputs.labels, outputs.weights, bins, positive=outputs.positive
-                ),
-                **{f"{score}_change": change.value for score, change in changes.items()},
-                **{f"{score}_change_interval": change[1:] for score, change in changes.items()},
-                "ece_if_calibrated": ece_if_calibrated(rows, bins, seed),
-                "accuracy_at_90": _mean(rows.correct, rows.weights * near_90 * (near_90.sum() >= _MIN_ROWS_NEAR_90)),
-                "target_accuracy": target,
-                "decided_by": predicted.decided_by.get(method),
-                **_decision_figures(predicted.decisions.get(method), rows),
-                "is_biased": predicted.biases[method].worst is not None,
-                **_positive_figures(rows, "yes" if outputs.multilabel else outputs.positive_label),
-                **({} if costs is None else _cost_figures(predicted, method, costs)),
-            }
-        )
+        row: dict[str, Any] = {"dataset": predicted.name, "method": method, "seed": seed, "rows": len(outputs)}
+        row |= score_probabilities(prediction.probabilities, outputs.labels, outputs.weights, bins, outputs.positive)
+        row |= {f"{score}_change": change.value for score, change in changes.items()}
+        row |= {f"{score}_change_interval": (change.low, change.high) for score, change in changes.items()}
+        row["ece_if_calibrated"] = ece_if_calibrated(rows, bins, seed)
+        row["accuracy_at_90"] = _accuracy_at_90(rows)
+        row["target_accuracy"] = target
+        row["decided_by"] = predicted.decided_by.get(method)
+        row |= _decision_figures(predicted.decisions.get(method), rows)
+        row["is_biased"] = predicted.biases[method].worst is not None
+        row |= _positive_figures(rows, "yes" if outputs.multilabel else outputs.positive_label)
+        if costs is not None:
+            row |= _cost_figures(predicted, method, costs)
+        table.append(row)
     return table

@@ -54,7 +54,10 @@ class RowScores(NamedTuple):
 
 
 class Score(NamedTuple):
-    """`of_rows` takes `RowScores` and the number of bins, and gives None if the rows lack what it needs."""
+    """How a score is computed and shown.
+
+    `of_rows` takes `RowScores` and the number of bins, and gives None if the rows lack what it needs.
+    """
 
     title: str
     of_rows: Callable[[RowScores, int], jax.Array | None] = lambda rows, bins: None
@@ -65,13 +68,18 @@ class Score(NamedTuple):
 
 
 def _binary(score: Callable[..., jax.Array]) -> Callable[[RowScores, int], jax.Array | None]:
-    return lambda rows, _: rows.positive and score(rows.positive, rows.weights)
+    """A score of the positive class, which only a task with two classes has."""
+    return lambda rows, _: None if rows.positive is None else score(rows.positive, rows.weights)
+
+
+def _positive_ece(rows: RowScores, bins: int) -> jax.Array | None:
+    return None if rows.positive is None else rows.positive.positive_ece(rows.weights, bins)
 
 
 SCORES = {
     "accuracy": Score("Accuracy", lambda rows, _: rows.mean(rows.correct)),
-    "nll": Score("NLL", lambda rows, _: rows.mean(rows.nll), False, 4, (0.0, math.inf)),
-    "brier": Score("Brier", lambda rows, _: rows.mean(rows.brier), False, 4, (0.0, 2.0)),
+    "nll": Score("NLL", lambda rows, _: rows.mean(rows.nll), is_percent=False, digits=4, limits=(0.0, math.inf)),
+    "brier": Score("Brier", lambda rows, _: rows.mean(rows.brier), is_percent=False, digits=4, limits=(0.0, 2.0)),
     "ece": Score("ECE", lambda rows, bins: equal_width_bins(*rows.top, bins).expected_error(), is_error=True),
     "ada_ece": Score("AdaECE", lambda rows, bins: equal_count_bins(*rows.top, bins).expected_error(), is_error=True),
     "smooth_ece": Score("Smooth ECE", lambda rows, _: smoothed_error(*rows.top), is_error=True),
@@ -84,16 +92,12 @@ SCORES = {
     "aurra_dempster_shafer": Score("AURRA Dempster-Shafer", lambda rows, _: rows.aurra(rows.log_evidence)),
     "aurra_entropy": Score("AURRA entropy", lambda rows, _: rows.aurra(rows.negative_entropy)),
     "observed_to_expected": Score(
-        "Observed / expected", _binary(PositiveRows.observed_to_expected), False, 2, (0.0, math.inf)
+        "Observed / expected", _binary(PositiveRows.observed_to_expected), is_percent=False, limits=(0.0, math.inf)
     ),
     "calibration_slope": Score(
-        "Calibration slope", _binary(PositiveRows.calibration_slope), False, 2, (-math.inf, math.inf)
+        "Calibration slope", _binary(PositiveRows.calibration_slope), is_percent=False, limits=(-math.inf, math.inf)
     ),
-    "positive_ece": Score(
-        "Positive ECE",
-        lambda rows, bins: rows.positive and rows.positive.positive_ece(rows.weights, bins),
-        is_error=True,
-    ),
+    "positive_ece": Score("Positive ECE", _positive_ece, is_error=True),
     "auroc": Score("AUROC", _binary(PositiveRows.auroc)),
     "average_precision": Score("Average precision", _binary(PositiveRows.average_precision)),
     "mean_temperature": Score("Mean temperature", is_percent=False, digits=3),  # Experiments add these two.
@@ -102,7 +106,7 @@ SCORES = {
 
 
 def _in_precision_of(values: np.ndarray) -> contextlib.AbstractContextManager[None]:
-    """float64 stays so, or confidences within 1e-7 of 1 would tie. A TPU has no float64."""
+    """Compute in float64 if `values` are, or confidences within 1e-7 of 1 would tie. A TPU has no float64."""
     refuse_if_forked()
     return default_settings(double_precision=values.dtype == np.float64 and jax.default_backend() != "tpu")
 
@@ -115,17 +119,23 @@ def class_columns(probabilities: jax.Array, labels: jax.Array) -> tuple[jax.Arra
 
 
 def _positive_rows(probabilities: jax.Array, labels: jax.Array, positive: int) -> PositiveRows:
-    return PositiveRows.of(probabilities, labels) if positive else PositiveRows.of(probabilities[:, ::-1], 1 - labels)
+    if positive == 0:
+        return PositiveRows.of(probabilities[:, ::-1], 1 - labels)
+    return PositiveRows.of(probabilities, labels)
 
 
 @functools.partial(jax.jit, static_argnames=("bins", "positive"))
 def score_chunk(
     probabilities: jax.Array, labels: jax.Array, weights: jax.Array, bins: int, positive: int = 1
 ) -> tuple[RowScores, jax.Array]:
-    """A multi-label chunk is (rows, labels, 2). Each of its cells is scored as a row of a binary task."""
+    """The numbers for each row of a chunk, and its sums for the class-wise ECE.
+
+    A multi-label chunk is (rows, labels, 2). Each of its cells is scored as a row of a binary task.
+    """
     is_multilabel = labels.ndim == 2
     classes = probabilities.shape[-1]
-    gap_sums = class_gap_sums(*class_columns(probabilities, labels)[:2], weights, bins)
+    said, outcomes, _ = class_columns(probabilities, labels)
+    gap_sums = class_gap_sums(said, outcomes, weights, bins)
     cells = probabilities.reshape(-1, classes)
     cell_labels = labels.ravel()
     scores = RowScores(
@@ -180,7 +190,7 @@ def score_rows(
 
 
 def total_scores(rows: RowScores, bins: int, classwise_ece: float | None = None) -> dict[str, float]:
-    """Without those that the rows leave undefined."""
+    """Every score in `SCORES`, except those that the rows leave undefined."""
     programs = [tuple(SCORES)] if len(rows.confidence) < _SEPARATE_FROM_ROWS else [(name,) for name in SCORES]
     totals: dict[str, Any] = {}
     with _in_precision_of(rows.confidence):
@@ -188,7 +198,7 @@ def total_scores(rows: RowScores, bins: int, classwise_ece: float | None = None)
         for names in programs:
             totals |= jax.device_get(_totals(rows, bins, names))
     totals["classwise_ece"] = classwise_ece
-    return {name: float(total) for name in SCORES if (total := totals[name]) is not None and np.isfinite(total)}
+    return {name: float(totals[name]) for name in SCORES if totals[name] is not None and np.isfinite(totals[name])}
 
 
 def score_confidences(
@@ -199,7 +209,7 @@ def score_confidences(
 
 
 def with_log_evidence(rows: RowScores, scaled_logits: np.ndarray) -> RowScores:
-    """The Dempster-Shafer score needs the logits, which probabilities do not keep."""
+    """Add what the Dempster-Shafer score needs. It comes from the logits, and probabilities do not keep it."""
     return rows._replace(log_evidence=np.asarray(_log_evidence(scaled_logits)))
 
 

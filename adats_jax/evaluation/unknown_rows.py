@@ -20,8 +20,10 @@ KNOWN_KEPT = 0.95  # The field's convention.
 
 @jax.jit
 def _detection(doubt: jax.Array, is_known: jax.Array, weights: jax.Array) -> dict[str, jax.Array]:
-    rows = -doubt, is_known, weights
-    return {"auroc": auroc(*rows), "fpr_at_95": false_positive_rate(*rows, KNOWN_KEPT)}
+    return {
+        "auroc": auroc(-doubt, is_known, weights),
+        "fpr_at_95": false_positive_rate(-doubt, is_known, weights, KNOWN_KEPT),
+    }
 
 
 def _doubt(probabilities: np.ndarray) -> np.ndarray:
@@ -36,7 +38,10 @@ def detection_rows(
     calibrators: Mapping[str, Calibrator],
     for_novelty: Calibrator | None,
 ) -> list[dict[str, Any]]:
-    """`for_novelty` adds a row for its `novelty`. It must not have been fitted on the `known` rows."""
+    """For each method, the AUROC and the false positive rate of telling `known` rows from `unknown` ones.
+
+    `for_novelty` adds a row for that calibrator's `novelty`. It must not have been fitted on the `known` rows.
+    """
     doubts = {
         method: np.concatenate([_doubt(known.predictions[method].probabilities), _doubt(prediction.probabilities)])
         for method, prediction in predict_all(calibrators, unknown).items()

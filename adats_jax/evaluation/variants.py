@@ -20,18 +20,26 @@ from adats_jax.inputs.record import CalibrationSet
 _logger = logging.getLogger(__name__)
 
 
+def _default_methods(rows: CalibrationSet) -> list[str]:
+    """The quick methods that these rows allow."""
+    return [
+        name
+        for name, method in METHODS.items()
+        if not (method.is_slow or method.only_if_named)
+        and (rows.clean.features is not None or not method.needs_features)
+        and (method.takes_multilabel or not rows.schema.multilabel)
+    ]
+
+
 def choose_methods(methods: Sequence[str] | None, rows: CalibrationSet) -> list[str]:
-    """Their variants, such as adats and adats+augmented. By default, the quick ones that the rows allow."""
+    """The variants to compare, such as adats and adats+augmented. The baseline always comes first."""
     if methods is None:
-        methods = [
-            name
-            for name, method in METHODS.items()
-            if not (method.is_slow or method.only_if_named)
-            and (rows.clean.features is not None or not method.needs_features)
-            and (method.takes_multilabel or not rows.schema.multilabel)
-        ]
-    chosen = list(dict.fromkeys([BASELINE_METHOD, *([methods] if isinstance(methods, str) else methods)]))
-    return chosen + [name + AUGMENTED_SUFFIX for name in chosen if find_method(name).takes_augmented and rows.copies]
+        methods = _default_methods(rows)
+    elif isinstance(methods, str):
+        methods = [methods]
+    chosen = list(dict.fromkeys([BASELINE_METHOD, *methods]))
+    augmented = [name + AUGMENTED_SUFFIX for name in chosen if find_method(name).takes_augmented and rows.copies]
+    return chosen + augmented
 
 
 def fit_variant(prepared: Prepared, variant: str, bins: int) -> Calibrator:
@@ -61,14 +69,15 @@ def cross_validate(
             prepared = prepare(rows.take(folds != fold), seed, store_features)
             calibrators = {variant: fit_variant(prepared, variant, bins) for variant in variants}
         parts.append(predict_and_decide(name, calibrators, rows.clean.take(folds == fold), target))
-    order = np.argsort(np.argsort(folds, kind="stable"))
+    order = np.argsort(np.argsort(folds, kind="stable"))  # It puts the folds' rows back in their own order.
 
     def joined(by_fold: list[dict[str, Any]]) -> dict[str, Any]:
-        columns = {method: zip(*(one[method] for one in by_fold), strict=True) for method in by_fold[0]}
-        return {
-            method: type(first)(*(np.concatenate(pieces)[order] for pieces in columns[method]))
-            for method, first in by_fold[0].items()
-        }
+        """For each method, one record of arrays for all rows, from a record for each fold."""
+        records = {}
+        for method, first in by_fold[0].items():
+            fields = zip(*(of_fold[method] for of_fold in by_fold), strict=True)
+            records[method] = first._make(np.concatenate(pieces)[order] for pieces in fields)
+        return records
 
     predictions = joined([part.predictions for part in parts])
     decisions = joined([part.decisions for part in parts])

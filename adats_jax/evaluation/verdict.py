@@ -1,6 +1,6 @@
-"""The answer in plain words. It rests on NLL, whose intervals are far tighter than those of ECE, which can veto.
+"""Which method to use, in plain words. NLL decides, since its intervals are far tighter. A worse ECE can veto.
 
-A class bias, which with rare positives neither of those shows plainly, decides among the methods that do no harm.
+With rare positives neither score shows a class bias plainly. So among methods that do no harm, the bias decides.
 """
 
 from collections.abc import Collection, Mapping
@@ -11,7 +11,7 @@ from adats_jax.evaluation.bootstrap import Difference, Differences
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
 from adats_jax.monitoring.bias import Bias
 
-_CLOSE = 0.005  # Of NLL. Another seed moves a method by about this much.
+_CLOSE = 0.005  # As a share of the NLL. Another seed moves a method by about this much.
 
 
 class Verdict(NamedTuple):
@@ -26,12 +26,17 @@ def _by(change: Difference) -> str:
 
 
 def _cost(change: Differences) -> float:
-    """Below 0 is better than one temperature. A point of ECE that is clearly lost counts as 1% of NLL."""
-    return change.nll.value + change.ece.is_higher * change.ece.value
+    """What methods are ranked by. Below 0 beats one temperature. A point of ECE that is clearly lost is 1% of NLL."""
+    if change.ece.is_higher:
+        return change.nll.value + change.ece.value
+    return change.nll.value
 
 
 def _best(methods: Collection[str], results: Mapping[str, Differences]) -> str | None:
-    """`adats` wins a close race: picking the best of several close scores would fit noise."""
+    """The best of the methods that clearly beat one temperature, if any does.
+
+    `adats` wins a close race, since picking the best of several close scores would fit noise.
+    """
     costs = {method: _cost(results[method]) for method in methods if results[method].nll.is_lower}
     close = [method for method, cost in costs.items() if cost < min(0, min(costs.values()) + _CLOSE)]
     preferred = [method for method in close if method.split("+")[0] == ADATS_METHOD]
@@ -43,7 +48,9 @@ def _side_effects(change: Differences) -> str:
     if change.accuracy.is_higher or change.accuracy.is_lower:
         verb = "adds" if change.accuracy.is_higher else "loses"
         effects += f", and {verb} {100 * abs(change.accuracy.value):.1f} points of accuracy"
-    return effects + f", though its ECE is {100 * change.ece.value:.1f} points higher" * change.ece.is_higher
+    if change.ece.is_higher:
+        effects += f", though its ECE is {100 * change.ece.value:.1f} points higher"
+    return effects
 
 
 def _against_one_temperature(change: Difference) -> str:
@@ -54,8 +61,8 @@ def _against_one_temperature(change: Difference) -> str:
 
 def _less_biased(chosen: str, results: Mapping[str, Differences], biases: Mapping[str, Bias]) -> str | None:
     """The best method that mends the chosen one's bias. Half of it must go, so that noise in the test cannot decide."""
-
-    if (worst := biases[chosen].worst) is None:
+    worst = biases[chosen].worst
+    if worst is None:
         return None
     label = biases[chosen].classes[worst]
     half = biases[chosen].gaps[worst] / 2
@@ -79,21 +86,56 @@ def _with_bias(
     if biases[chosen].worst is None:
         return chosen, []
     finding = f"{_subject(chosen)} {biases[chosen].finding(class_names)}"
-    if (better := _less_biased(chosen, results, biases)) is None:
+    better = _less_biased(chosen, results, biases)
+    if better is None:
         advice = f"Try {FUSED_METHOD}, which may change the predicted class."
         if FUSED_METHOD in results:
             advice = "If the calibration rows have other class shares than these, give class_shares (--class-shares)."
         return chosen, [f"On {name}, though, {finding}. No method here mends that without raising the NLL. {advice}"]
     use = "Leave the classifier as it is" if better == UNCALIBRATED else f"Use {better}"
-    sentences = [f"{use}: on {name} it mends a class bias that {_subject(chosen)} leaves."]
-    sentences[0] += " It may change the predicted class." * (better in changing)
+    headline = f"{use}: on {name} it mends a class bias that {_subject(chosen)} leaves."
+    if better in changing:
+        headline += " It may change the predicted class."
     if better != BASELINE_METHOD:
-        sentences[0] += f" It is {_against_one_temperature(results[better].nll)}."
-    return better, [*sentences, f"There, {finding}."]
+        headline += f" It is {_against_one_temperature(results[better].nll)}."
+    return better, [headline, f"There, {finding}."]
 
 
 def _subject(method: str) -> str:
     return "the uncalibrated classifier" if method == UNCALIBRATED else method
+
+
+def _first_choice(results: Mapping[str, Differences], keeping: Collection[str], name: str) -> tuple[str, str]:
+    """The best choice that keeps the predicted class, on the set called `name`; and the headline that says so."""
+    best = _best(keeping, results)
+    uncalibrated = results[UNCALIBRATED].nll
+    if best is not None and results[best].nll.value < uncalibrated.value:
+        gain = f"its NLL is {_by(results[best].nll)} below that of one temperature"
+        return best, f"Use {best}: on {name} {gain}{_side_effects(results[best])}."
+    if best is not None or uncalibrated.is_lower:
+        return UNCALIBRATED, f"Leave the classifier as it is: on {name} no method clearly improves on it."
+    reason = "the methods that keep the predicted class are no better than one temperature, beyond noise"
+    return BASELINE_METHOD, f"Use temperature: on {name} {reason}."
+
+
+def _about_uncalibrated(change: Difference) -> str:
+    if change.is_higher:
+        return f"Uncalibrated, the NLL is {_by(change)} above that of one temperature."
+    if change.is_lower:
+        return "One temperature makes things worse here, so these rows may differ from the calibration rows."
+    return "One temperature makes no measurable difference to the uncalibrated classifier."
+
+
+def _on_another_set(results: Mapping[str, Differences], chosen: str, keeping: Collection[str], name: str) -> list[str]:
+    """How the chosen method does on a further set, and which is clearly better there, if any is."""
+    sentences = []
+    change = results[chosen].nll
+    if chosen != BASELINE_METHOD:
+        sentences.append(f"On {name}, {_subject(chosen)} is {_against_one_temperature(change)}.")
+    best = min(keeping, key=lambda method: results[method].nll.value, default=chosen)
+    if results[best].nll.is_lower and results[best].nll.high < change.low:
+        sentences.append(f"On {name} the best is {best}, {_by(results[best].nll)} below one temperature.")
+    return sentences
 
 
 def recommend(
@@ -111,26 +153,16 @@ def recommend(
     (name, first), *others = results.items()
     candidates = [method for method in first if method not in (UNCALIBRATED, BASELINE_METHOD, *given)]
     keeping = [method for method in candidates if method not in changing]
-    chosen = _best(keeping, first)
+    chosen, headline = _first_choice(first, keeping, name)
+    sentences = [headline]
     changer = _best([method for method in candidates if method in changing], first)
-    uncalibrated = first[UNCALIBRATED].nll
-    if chosen is not None and first[chosen].nll.value < uncalibrated.value:
-        sentences = [f"Use {chosen}: on {name} its NLL is {_by(first[chosen].nll)} below that of one temperature"]
-        sentences[0] += f"{_side_effects(first[chosen])}."
-    elif chosen is not None or uncalibrated.is_lower:
-        chosen = UNCALIBRATED
-        sentences = [f"Leave the classifier as it is: on {name} no method clearly improves on it."]
-    else:
-        reason = "the methods that keep the predicted class are no better than one temperature, beyond noise"
-        chosen = BASELINE_METHOD
-        sentences = [f"Use temperature: on {name} {reason}."]
     better = chosen
     about_bias = list[str]()
     if predicted is not None:
         own = {method: change for method, change in first.items() if method not in given}
         better, about_bias = _with_bias(chosen, own, changing, predicted, name)
     runner_up = None
-    if better != chosen:
+    if better != chosen:  # `about_bias` then opens with a headline of its own.
         chosen = better
         sentences = []
     elif changer is not None and _cost(first[changer]) < _cost(first[chosen]) - _CLOSE:
@@ -144,17 +176,7 @@ def recommend(
         if first[method].nll.is_lower and _cost(first[method]) >= 0
     ]
     sentences += [f"Of the predictions given, {one} is {_against_one_temperature(first[one].nll)}." for one in given]
-    if uncalibrated.is_higher:
-        sentences.append(f"Uncalibrated, the NLL is {_by(uncalibrated)} above that of one temperature.")
-    elif uncalibrated.is_lower:
-        sentences.append("One temperature makes things worse here, so these rows may differ from the calibration rows.")
-    else:
-        sentences.append("One temperature makes no measurable difference to the uncalibrated classifier.")
+    sentences.append(_about_uncalibrated(first[UNCALIBRATED].nll))
     for other, differences in others:
-        change = differences[chosen].nll
-        if chosen != BASELINE_METHOD:
-            sentences.append(f"On {other}, {_subject(chosen)} is {_against_one_temperature(change)}.")
-        best = min(keeping, key=lambda method: differences[method].nll.value, default=chosen)
-        if differences[best].nll.is_lower and differences[best].nll.high < change.low:
-            sentences.append(f"On {other} the best is {best}, {_by(differences[best].nll)} below one temperature.")
+        sentences += _on_another_set(differences, chosen, keeping, other)
     return Verdict(chosen, sentences, runner_up)
