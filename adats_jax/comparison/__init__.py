@@ -76,7 +76,7 @@ def compare(
         store_features: as for `fit`.
 
     Returns:
-        The tables and the verdict; print it.
+        The verdict and the tables; print it.
 
     Examples:
         >>> rows = {"logits": logits, "labels": labels, "features": features}
@@ -89,19 +89,19 @@ def compare(
     reader = Reader(Names(features=listed, **named), check_class_names(class_names), ignore_label, multilabel)
     arrays = {role: value for role, value in given.items() if value is not None and role not in named}
     options = Options(
-        methods,
-        augmented,
-        report,
-        save,
-        latents,
-        bins,
-        seed,
-        target_accuracy,
-        ood,
-        figures,
-        predictions,
-        costs,
-        store_features,
+        methods=methods,
+        augmented=augmented,
+        report=report,
+        save=save,
+        latents=latents,
+        bins=bins,
+        seed=seed,
+        target_accuracy=target_accuracy,
+        ood=ood,
+        figures=figures,
+        predictions=predictions,
+        costs=costs,
+        store_features=store_features,
     )
     return run_comparison(
         reader, calibration, tests, options, lambda _: None, class_shares=class_shares, positive=positive, **arrays

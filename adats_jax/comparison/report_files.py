@@ -35,7 +35,7 @@ def draw(sets: list[SetPredictions], calibrators: dict[str, Calibrator], options
 
 
 def write(comparison: Comparison, verdict: Verdict, drawn: Drawn, options: Options, config: dict[str, Any]) -> None:
-    """The `costs` of `options` are checked."""
+    """Write the report and the figures that `options` ask for. Its `costs` have already been checked."""
     lead = lead_plot(drawn.first_set, comparison.recommended, options.bins)
     plots = drawn.plots
     if drawn.first_set.is_binary:
@@ -44,7 +44,8 @@ def write(comparison: Comparison, verdict: Verdict, drawn: Drawn, options: Optio
     if options.figures is not None:
         for plot in (lead, *plots):
             write_atomically(Path(options.figures, f"{plot.name}.pdf"), plot.render("pdf"))
-        for table in (tables := tables_of(comparison)):
+        tables = tables_of(comparison)
+        for table in tables:
             write_atomically(Path(options.figures, f"{table.name}.tex"), as_latex(table).encode())
         _logger.info("Wrote %d figures and %d tables in %s.", 1 + len(plots), len(tables), options.figures)
     if options.report is None:

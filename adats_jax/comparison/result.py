@@ -13,7 +13,7 @@ from adats_jax.report.table import Table
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """What `compare` found. Print it for the tables and the verdict.
+    """What `compare` found. Print it for the verdict, and the tables behind that.
 
     Attributes:
         verdict: the answer, in a few sentences.
@@ -39,16 +39,21 @@ class Comparison:
     coverage: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
-        parts = [*map(as_text, tables_of(self)), *map(wrap, self.cautions), wrap(f"Verdict: {self.verdict}")]
+        parts = [wrap(f"Verdict: {self.verdict}"), *map(wrap, self.cautions), *map(as_text, tables_of(self))]
         return "\n\n".join(parts)
 
 
 def tables_of(comparison: Comparison, in_full: bool = False) -> list[Table]:
+    """The comparison's tables. `in_full` is for the report, which has room for more than a terminal."""
     tables = comparison_tables(comparison.rows)
-    tables += (
-        [segment_table(comparison.segments, f"with {comparison.recommended}", in_full)] if comparison.segments else []
-    )
-    tables += [class_table(comparison.classes)] if comparison.classes else []
-    tables += [coverage_table(comparison.coverage, comparison.rows)] if comparison.coverage and in_full else []
-    tables += [detection_table(comparison.ood)] if comparison.ood else []
-    return tables + ([drift_table(list(comparison.drift.items()))] if comparison.drift else [])
+    if comparison.segments:
+        tables.append(segment_table(comparison.segments, f"with {comparison.recommended}", in_full))
+    if comparison.classes:
+        tables.append(class_table(comparison.classes))
+    if comparison.coverage and in_full:
+        tables.append(coverage_table(comparison.coverage, comparison.rows))
+    if comparison.ood:
+        tables.append(detection_table(comparison.ood))
+    if comparison.drift:
+        tables.append(drift_table(list(comparison.drift.items())))
+    return tables

@@ -41,8 +41,8 @@ _NO_FEATURES = "There are no features, so adats worked from the logits alone. Wi
 _logger = logging.getLogger(__name__)
 
 
-def _writing() -> Any:
-    """Matplotlib takes a while to import, and only a report needs it."""
+def _report_files() -> Any:
+    """The module that draws and writes. It imports Matplotlib, which is slow, so it waits until it is needed."""
     return importlib.import_module(f"{__package__}.report_files")
 
 
@@ -60,7 +60,7 @@ def _segments(predicted: SetPredictions, method: str, bins: int) -> dict[Any, di
 
 
 def _coverage(predicted: SetPredictions, method: str) -> list[dict[str, Any]]:
-    """The uncalibrated classifier has no sets of its own for each class, so one temperature's stand in."""
+    """Each class's coverage. The uncalibrated classifier has no sets for each class, so one temperature's stand in."""
     method = BASELINE_METHOD if method == UNCALIBRATED else method
     if method not in predicted.decisions:
         return []
@@ -87,31 +87,37 @@ def run_comparison(
     announce: Callable[[Comparison], None],
     **overrides: Any,
 ) -> Comparison:
-    """`announce` gets the result before the report is written. `overrides` replace arrays of the calibration set,
-    except that `by` is for the rows that are scored first.
+    """Compare methods, for `compare` and for `adats compare`.
+
+    `announce` gets the result before the report is written. `overrides` replace arrays of the calibration set, except
+    that `by` is for the rows that are scored first.
     """
     options.check([calibration, options.augmented, options.ood, *tests])
     bins = int(options.bins)
     seed = int(options.seed)
+
+    # Read.
     by = overrides.pop("by", None)
-    rows = reader.calibration_set(
-        calibration, options.augmented, **overrides, **({} if by is None or tests else {"by": by})
-    )
+    if by is not None and not tests:
+        overrides["by"] = by
+    rows = reader.calibration_set(calibration, options.augmented, **overrides)
     costs = _checked_costs(options.costs, rows.schema)
     options = dataclasses.replace(options, costs=costs)
     variants = choose_methods(options.methods, rows)
     target = options.target_accuracy or default_target(rows.clean)
-    held_out, unlabelled, given, unknown, cautions = read_tests(
-        reader.knowing(rows.schema), tests, rows, options, variants, by
-    )
+    read = read_tests(reader.knowing(rows.schema), tests, rows, options, variants, by)
+    held_out = read.labelled
+    cautions = read.cautions
     if reader.names.by is not None and next(iter(held_out.values()), rows.clean).segments is None:
         where = next(iter(held_out), describe(calibration))
         raise InputError(f"{where} has no {reader.names.by!r} for the segments")
     if rows.clean.features is None and options.methods is None:
         cautions.append(_NO_FEATURES)
-    prepared = (
-        prepare(rows, seed, options.store_features) if held_out or unlabelled or options.save is not None else None
-    )
+
+    # Fit and predict. Cross-validation alone needs no fit on all the rows.
+    prepared = None
+    if held_out or read.unlabelled or options.save is not None:
+        prepared = prepare(rows, seed, options.store_features)
 
     @functools.cache
     def fitted_on_all_rows(variant: str) -> Calibrator:
@@ -121,38 +127,48 @@ def run_comparison(
     if held_out:
         calibrators = {variant: fitted_on_all_rows(variant) for variant in variants}
         sets = [predict_and_decide(name, calibrators, test, target) for name, test in held_out.items()]
-        sets[0] = at_face_value(sets[0], given, target)
+        sets[0] = at_face_value(sets[0], read.given, target)
     else:
-        predicted, calibrators = cross_validate(
-            rows, Path(describe(calibration)).name, variants, bins, target, seed, options.store_features
-        )
+        name = Path(describe(calibration)).name
+        predicted, calibrators = cross_validate(rows, name, variants, bins, target, seed, options.store_features)
         sets = [predicted]
-    cautions += (
-        calibrators[BASELINE_METHOD] if prepared is None else fitted_on_all_rows(BASELINE_METHOD)
-    ).summary.notes
+    baseline = calibrators[BASELINE_METHOD] if prepared is None else fitted_on_all_rows(BASELINE_METHOD)
+    cautions += baseline.summary.notes
 
-    # Drawing is Python's work and scoring is mostly the compiler's, so the two run side by side.
+    # Score. Drawing is Python's work and scoring is mostly the compiler's, so the two run side by side.
     has_pictures = options.report is not None or options.figures is not None
-    drawing = in_background(lambda: _writing().draw(sets, calibrators, options)) if has_pictures else None
+    drawing = in_background(lambda: _report_files().draw(sets, calibrators, options)) if has_pictures else None
     _logger.info("Scoring.")
     differences = {one.name: paired_bootstrap([one], BASELINE_METHOD, bins, seed) for one in sets}
     table = [row for one in sets for row in comparison_rows(one, differences[one.name], bins, target, seed, costs)]
-    verdict = recommend(differences, changing_methods(calibrators, sets[0]), given, sets[0])
+
+    # Recommend.
+    verdict = recommend(differences, changing_methods(calibrators, sets[0]), read.given, sets[0])
     recommended = verdict.recommended
     sentences = list(verdict.sentences)
     segments = _segments(sets[0], recommended, bins)
-    classes = _classes(sets[0], recommended)
-    sentences += [segments_verdict(segments)] if segments else []
-    drift = {name: internal.monitor(fitted_on_all_rows(BASELINE_METHOD), batch) for name, batch in unlabelled.items()}
-    sentences += [
-        f"{name} has no labels, so it was monitored. {one.finding} {one.advice}" for name, one in drift.items()
-    ]
-    for_novelty = calibrators[BASELINE_METHOD] if held_out else None
-    ood = [] if unknown is None else detection_rows(sets[0], unknown, calibrators, for_novelty)
-    coverage = _coverage(sets[0], recommended)
+    if segments:
+        sentences.append(segments_verdict(segments))
+    drift = {name: internal.monitor(baseline, batch) for name, batch in read.unlabelled.items()}
+    for name, found in drift.items():
+        sentences.append(f"{name} has no labels, so it was monitored. {found.finding} {found.advice}")
+    ood = []
+    if read.unknown is not None:
+        for_novelty = calibrators[BASELINE_METHOD] if held_out else None
+        ood = detection_rows(sets[0], read.unknown, calibrators, for_novelty)
     comparison = Comparison(
-        " ".join(sentences), recommended, table, tuple(cautions), drift, ood, segments, classes, coverage
+        verdict=" ".join(sentences),
+        recommended=recommended,
+        rows=table,
+        cautions=tuple(cautions),
+        drift=drift,
+        ood=ood,
+        segments=segments,
+        classes=_classes(sets[0], recommended),
+        coverage=_coverage(sets[0], recommended),
     )
+
+    # Write.
     try:
         if options.save is not None:
             fitted_on_all_rows(recommended).save(options.save)
@@ -161,12 +177,11 @@ def run_comparison(
         announce(comparison)
         if drawing is not None:
             _logger.info("Drawing the report.")
-            files = {"calibration": describe(calibration), "tests": [*map(describe, tests)]}
-            _writing().write(
-                comparison,
-                verdict._replace(sentences=sentences),
-                drawing.result(),
-                options,
-                files | {"bins": bins, "seed": seed},
-            )
+            config = {
+                "calibration": describe(calibration),
+                "tests": [*map(describe, tests)],
+                "bins": bins,
+                "seed": seed,
+            }
+            _report_files().write(comparison, verdict._replace(sentences=sentences), drawing.result(), options, config)
     return comparison

@@ -23,7 +23,7 @@ _LEAST_LOST_ACCURACY = 0.05  # With rare positives, a good classifier's accuracy
 
 
 def shared_rows(calibration: ClassifierOutputs, test: ClassifierOutputs) -> int:
-    """How many there are, or 0 if they are too few to matter or no more than chance would give."""
+    """How many test rows are also calibration rows; or 0 if they are too few to matter, or could be chance."""
 
     def fingerprints(outputs: ClassifierOutputs) -> np.ndarray:
         # Dropping the last bits lets a row match its copy from a file of another type.
@@ -31,7 +31,8 @@ def shared_rows(calibration: ClassifierOutputs, test: ClassifierOutputs) -> int:
         if outputs.features is not None and calibration.features is not None and test.features is not None:
             parts.append(outputs.features[:, :64])
         values = np.concatenate([part.reshape(len(outputs), -1) for part in parts], axis=1, dtype=np.float32)
-        return row_hashes(values, 12 if values.shape[1] > 8 else 2)
+        dropped_bits = 12 if values.shape[1] > 8 else 2
+        return row_hashes(values, dropped_bits)
 
     known = fingerprints(calibration)
     tested = fingerprints(test)
@@ -48,17 +49,18 @@ def shared_rows(calibration: ClassifierOutputs, test: ClassifierOutputs) -> int:
 class Tests(NamedTuple):
     labelled: dict[str, ClassifierOutputs]
     unlabelled: dict[str, Batch]
-    given: dict[str, Prediction]  # For the first labelled set.
-    unknown: ClassifierOutputs | None
+    given: dict[str, Prediction]  # The user's own `predictions`, for the first labelled set.
+    unknown: ClassifierOutputs | None  # The rows of `ood`.
     cautions: list[str]
 
 
 def _test_names(tests: Sequence[Data]) -> list[str]:
     """The shortest names that tell the sets apart."""
-    for name_of in (lambda test: Path(describe(test)).name, describe):
-        names = [name_of(test) for test in tests]
-        if len(set(names)) == len(names) and all(names) and all(isinstance(test, str | os.PathLike) for test in tests):
-            return names
+    if all(isinstance(test, str | os.PathLike) for test in tests):
+        paths = [describe(test) for test in tests]
+        for names in ([Path(path).name for path in paths], paths):
+            if len(set(names)) == len(names) and all(names):
+                return names
     return ["test"] if len(tests) == 1 else [f"test {number}" for number in range(1, len(tests) + 1)]
 
 
@@ -71,7 +73,7 @@ def _require_features(name: str, outputs: ClassifierOutputs, rows: CalibrationSe
 def _given(
     reader: Reader, test: Arrays, predictions: Mapping[str, Values], taken: Collection[str]
 ) -> dict[str, Prediction]:
-    """Each is read in place of the test set's own scores, so that the same rows are left out."""
+    """Read the user's predictions, each in place of the test set's own scores, so that the same rows are left out."""
     given = {}
     for name, probabilities in predictions.items():
         if not isinstance(name, str) or not name or name in taken:
@@ -100,9 +102,11 @@ def _misplaced(given: Mapping[str, Prediction], outputs: ClassifierOutputs) -> l
 
 
 def _unknown(reader: Reader, data: Data | None, rows: CalibrationSet) -> ClassifierOutputs | None:
-    if data is not None and rows.schema.multilabel:
+    if data is None:
+        return None
+    if rows.schema.multilabel:
         raise InputError("ood is scored by a row's confidence, which a multi-label task does not have")
-    return None if data is None else _require_features(describe(data), reader.unlabelled(data), rows)
+    return _require_features(describe(data), reader.unlabelled(data), rows)
 
 
 def read_tests(
@@ -113,8 +117,11 @@ def read_tests(
     methods: Collection[str],
     by: Values | None,
 ) -> Tests:
-    """`by` are the segments of the first labelled set, if they were given as values."""
-    found = Tests({}, {}, {}, _unknown(reader, options.ood, rows), [])
+    """Read the test sets, and all that goes with them.
+
+    `by` are the segments of the first labelled set, if they were given as values.
+    """
+    found = Tests(labelled={}, unlabelled={}, given={}, unknown=_unknown(reader, options.ood, rows), cautions=[])
     for name, test in zip(_test_names(tests), tests, strict=True):
         with naming(describe(test)):
             arrays = reader.arrays(test, labelled=rows.schema.multilabel)
@@ -123,12 +130,16 @@ def read_tests(
                 sampler.add(reader.rows(arrays), None, arrays.get("groups"), arrays.get("sample_weight"))
                 found.unlabelled[name] = sampler.batch()
                 continue
-            outputs = reader.labelled(arrays if by is None or found.labelled else arrays | {"by": by})
+            if by is not None and not found.labelled:
+                outputs = reader.labelled(arrays | {"by": by})
+            else:
+                outputs = reader.labelled(arrays)
         if not found.labelled:
             found.given.update(_given(reader, arrays, options.predictions or {}, [UNCALIBRATED, *methods]))
             found.cautions.extend(_misplaced(found.given, outputs))
         found.labelled[name] = _require_features(name, outputs, rows)
-        if shared := shared_rows(rows.clean, outputs):
+        shared = shared_rows(rows.clean, outputs)
+        if shared:
             found.cautions.append(
                 f"{shared:,} of the {len(outputs):,} rows of {name} are also calibration rows, so its scores are too "
                 "good. Test on other rows, or give one file to cross-validate."

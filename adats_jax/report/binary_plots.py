@@ -43,24 +43,24 @@ def _log_odds_axis(axes: Axes, which: str, limits: tuple[float, float]) -> None:
 def draw_rates(
     axes: Axes, own: RateCurve, colour: Any, label: str | None, limits: tuple[float, float], bars: bool = True
 ) -> None:
-    said, rate, (low, high) = (values.clip(*limits) for values in own[:3])
+    """Draw each bin's observed rate against its probability. A bin beyond the `limits` is an open dot at the edge."""
+    said = own.probability.clip(*limits)
+    rate = own.rate.clip(*limits)
+    low, high = own.interval.clip(*limits)
     (line,) = axes.plot(said, rate, color=colour, linewidth=1, label=label)
+    colour = line.get_color()
     if bars:
-        axes.vlines(said, low, high, line.get_color(), linewidth=2.5, alpha=0.3)
-    for shown, face in (
-        (is_inside := (said == own.probability) & (rate == own.rate), line.get_color()),
-        (~is_inside, "white"),
-    ):
-        axes.scatter(
-            said[shown], rate[shown], 16, facecolors=face, edgecolors=line.get_color(), clip_on=False, zorder=3
-        )
+        axes.vlines(said, low, high, colour, linewidth=2.5, alpha=0.3)
+    is_inside = (said == own.probability) & (rate == own.rate)
+    for shown, face in ((is_inside, colour), (~is_inside, "white")):
+        axes.scatter(said[shown], rate[shown], 16, facecolors=face, edgecolors=colour, clip_on=False, zorder=3)
     axes.plot(limits, limits, color=style.INK, linewidth=0.7, linestyle=":", zorder=1.5)
     for which in "xy":
         _log_odds_axis(axes, which, limits)
 
 
 def rate_limits(curves: Iterable[RateCurve]) -> tuple[float, float]:
-    return _limits(values for own in curves for values in own[:2])
+    return _limits(values for own in curves for values in (own.probability, own.rate))
 
 
 def _curves(predicted: SetPredictions, methods: Iterable[str], bins: int) -> dict[str, RateCurve]:
@@ -72,11 +72,11 @@ def _positive_name(predicted: SetPredictions) -> str:
 
 
 def rates_before_and_after(predicted: SetPredictions, method: str, bins: int) -> Plot:
-    before, after = curves = _curves(predicted, (UNCALIBRATED, method), bins).values()
+    before, after = _curves(predicted, (UNCALIBRATED, method), bins).values()
     with style.styled():
         figure = Figure((4.2, 4.0))
         axes = figure.add_axes((0.17, 0.12, 0.8, 0.76))
-        limits = rate_limits(curves)
+        limits = rate_limits([before, after])
         for own, colour, when in (
             (before, style.INK, "before"),
             (after, style.colour(method), f"with {style.short(method)}"),
@@ -111,7 +111,8 @@ def _draw_given_costs(axes: Axes, predicted: SetPredictions, method: str, costs:
     constant = (np.array([1 - curve.rate, curve.rate]) @ costs).min()
     axes.axhline(constant, color=style.GREY, linestyle=":", label="the best single action for all rows")
     shown = constant, decided, curve.cost(costs[:, actions]).min()
-    if (span := max(shown) - min(shown)) > 0:
+    span = max(shown) - min(shown)
+    if span > 0:
         axes.set_ylim(min(shown) - 0.3 * span, max(shown) + 1.5 * span)
     axes.set_ylabel("mean cost of a row")
     return f"The cost is of action {actions[0]} below the threshold, and {actions[1]} from it up. decide uses them all."
@@ -142,14 +143,17 @@ def thresholds(predicted: SetPredictions, method: str, costs: np.ndarray | None)
         for label, (values, colour) in lines.items():
             rates.plot(curve.threshold, 100 * values, color=colour, drawstyle="steps-post", label=label)
         rates.set(ylim=(0, 101), ylabel="%")
-        about_cost = (
-            _draw_usual_costs(cost, predicted, method)
-            if costs is None
-            else _draw_given_costs(cost, predicted, method, costs)
-        )
+        if costs is None:
+            about_cost = _draw_usual_costs(cost, predicted, method)
+        else:
+            about_cost = _draw_given_costs(cost, predicted, method, costs)
+        useful = curve.threshold[(curve.share < 0.99) & (curve.recall > 0.01)]
         for axes in (rates, cost):
-            _log_odds_axis(axes, "x", _limits([curve.threshold[(curve.share < 0.99) & (curve.recall > 0.01)]]))
+            _log_odds_axis(axes, "x", _limits([useful]))
             axes.set_xlabel(f"threshold on the probability of {_positive_name(predicted)}")
             axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, columnspacing=1, handlelength=1.5)
-    guide = f"With {method}, on these rows. A threshold that is read off here promises nothing; flag does. {about_cost}"
+    guide = (
+        f"With {method}, on these rows. A threshold that is read off here has no guarantee on new rows; for one, use "
+        f"flag. {about_cost}"
+    )
     return Plot("tradeoff", "Precision, recall and cost against the threshold", guide, figure)

@@ -20,34 +20,46 @@ _MAX_COVERED_CLASSES = 100
 def _with_interval(score: str, record: Mapping[str, Any]) -> Cell:
     if score not in record:
         return None
-    value, *ends = (score_cell(score, [one]) for one in (record[score], *record.get(f"{score}_interval", ())))
-    return f"{value} [{ends[0]}, {ends[1]}]" if ends else value
+    value = score_cell(score, [record[score]])
+    if f"{score}_interval" not in record:
+        return value
+    low, high = record[f"{score}_interval"]
+    return f"{value} [{score_cell(score, [low])}, {score_cell(score, [high])}]"
 
 
 def segment_table(segments: Mapping[Any, Mapping[str, Any]], subject: str, in_full: bool) -> Table:
-    """Unless it is `in_full`, it has the main scores of the worst segments."""
+    """A row for each segment. Unless it is `in_full`, it has only the main scores of the worst segments."""
     present = [score for score in SCORES if any(score in record for record in segments.values())]
     main = _MAIN_BINARY_SCORES if "positive_ece" in present else _MAIN_SCORES
-    scores = [*main, *(score for score in present if in_full and score not in main)]
-    names = worst_first(segments)[: None if in_full else _PRINTED_SEGMENTS]
+    scores = list(main)
+    names = worst_first(segments)
+    if in_full:
+        scores += [score for score in present if score not in main]
+    else:
+        names = names[:_PRINTED_SEGMENTS]
     body: list[list[Cell]] = [
         [
-            as_text(name)[: None if in_full else _NAME_LENGTH],
-            *("yes" if segments[name]["is_off"] else "no", f"{segments[name]['rows']:,}"),
+            as_text(name) if in_full else as_text(name)[:_NAME_LENGTH],
+            "yes" if segments[name]["is_off"] else "no",
+            f"{segments[name]['rows']:,}",
             *(_with_interval(score, segments[name]) for score in scores),
         ]
         for name in names
     ]
-    guide = "The worst come first. Intervals are 95% for each segment alone; Off allows for how many were looked at."
+    guide = (
+        "The worst come first. Off means miscalibrated beyond chance, allowing for how many segments were looked at. "
+        "Intervals are 95% for each segment alone."
+    )
+    if len(names) < len(segments):
+        guide += f" These are {len(names)} of {len(segments):,}."
     if not in_full:
-        guide += (
-            f" These are {len(names)} of {len(segments):,}." * (len(names) < len(segments)) + " --json has every score."
-        )
-    return Table("segments", f"Segments, {subject}", guide, ["Segment", "Off", "Rows", *map(heading, scores)], body, 1)
+        guide += " --json has every score."
+    columns = ["Segment", "Off", "Rows", *map(heading, scores)]
+    return Table("segments", f"Segments, {subject}", guide, columns, body, text_columns=1)
 
 
 def coverage_table(classes: Sequence[Mapping[str, Any]], rows: Sequence[Mapping[str, Any]]) -> Table:
-    """`rows` are those of the comparison, whose first set the `classes` are of."""
+    """Each class's coverage on the first set. `rows` are the comparison's, which give the sizes of the sets."""
     own = next(row for row in rows if row["method"] == classes[0]["method"])
     body: list[list[Cell]] = [
         [
@@ -64,22 +76,27 @@ def coverage_table(classes: Sequence[Mapping[str, Any]], rows: Sequence[Mapping[
         f"{own['set_size_per_class']:.2f} classes on average in place of {own['set_size']:.2f}."
     )
     columns = ["True class", "Rows", "Coverage %", "With per_class %"]
-    return Table("coverage", f"Each class's coverage, with {own['method']}", guide, columns, body, 1)
+    return Table("coverage", f"Each class's coverage, with {own['method']}", guide, columns, body, text_columns=1)
 
 
 def class_table(classes: Sequence[Mapping[str, Any]]) -> Table:
     body: list[list[Cell]] = [
         [
-            *(one["method"], str(one["class"]), "yes" if one["is_off"] else "no"),
-            *(percent_cell(one[name], 2) for name in ("share", "mean_probability")),
+            one["method"],
+            str(one["class"]),
+            "yes" if one["is_off"] else "no",
+            percent_cell(one["share"], 2),
+            percent_cell(one["mean_probability"], 2),
             f"{one['predicted_rows']:,}",
-            *(percent_cell(one[name], 1) for name in ("confidence", "accuracy")),
+            percent_cell(one["confidence"], 1),
+            percent_cell(one["accuracy"], 1),
         ]
         for one in classes
     ]
     columns = ["Method", "Class", "Off", "Share %", "Mean probability %", "Predicted", "Confidence %", "Right %"]
     guide = (
         "A class's mean probability should be its share of the rows, and the rows that it is predicted for should be "
-        "right as often as their confidence says. Off is beyond chance, allowing for the number of classes."
+        "right as often as their confidence says. Off means that one of these fails beyond chance, allowing for the "
+        "number of classes."
     )
-    return Table("classes", "The classes that are worst calibrated", guide, columns, body, 2)
+    return Table("classes", "The classes that are worst calibrated", guide, columns, body, text_columns=2)

@@ -43,7 +43,8 @@ def by_method(each: dict[str, Curves], set_name: str, name: str = "reliability")
     grids = [strip.add_gridspec(2, columns, height_ratios=[3, 1]) for strip in strips]
     for index, (method, own) in enumerate(each.items()):
         row, column = divmod(index, columns)
-        curve, counts = (strips[row].add_subplot(grids[row][part, column]) for part in (0, 1))
+        curve = strips[row].add_subplot(grids[row][0, column])
+        counts = strips[row].add_subplot(grids[row][1, column])
         bins = len(own.rows)
         colour = style.colour(method)
         draw_curve(curve, own, colour)
@@ -63,7 +64,8 @@ def by_method(each: dict[str, Curves], set_name: str, name: str = "reliability")
 
 
 def before_and_after(predicted: SetPredictions, method: str, bins: int) -> Plot:
-    before, after = (curves(predicted, name, bins) for name in (UNCALIBRATED, method))
+    before = curves(predicted, UNCALIBRATED, bins)
+    after = curves(predicted, method, bins)
     with style.styled():
         figure = Figure((4.2, 3.6))
         axes = figure.add_axes((0.13, 0.13, 0.84, 0.84))
@@ -106,7 +108,7 @@ def rejection(curves: ByMethod) -> Plot:
 
 
 def severity(rows: list[dict[str, Any]]) -> Plot:
-    """`rows` are one model's results on corrupted sets, for any number of seeds."""
+    """Calibration error against severity. `rows` are one model's results on corrupted sets, for any number of seeds."""
     values: Any = collections.defaultdict(lambda: collections.defaultdict(lambda: collections.defaultdict(list)))
     for row in rows:
         values[row["corruption"]][row["method"]][row["severity"]].append(100 * row["ada_ece"])

@@ -35,11 +35,12 @@ def _positive_table(rows: list[dict[str, Any]], index: int) -> Table:
     rate = rows[0]["positive_rate"]
     title = f"The positive class, {name}, on {rows[0]['dataset']}, at a rate of {100 * rate:.3g}%"
     columns = ["Method", *map(heading, _BINARY)]
-    return Table(f"positive_{index}", title, guide, columns, body, 1)
+    return Table(f"positive_{index}", title, guide, columns, body, text_columns=1)
 
 
 def _cost_table(rows: list[dict[str, Any]]) -> Table:
-    actions = range(count if (count := len(rows[0]["action_shares"])) <= _MAX_ACTIONS else 0)
+    count = len(rows[0]["action_shares"])
+    actions = range(count if count <= _MAX_ACTIONS else 0)
     body: list[list[Cell]] = [
         [
             row["dataset"],
@@ -51,52 +52,71 @@ def _cost_table(rows: list[dict[str, Any]]) -> Table:
     ]
     columns = ["Set", "Method", "Mean cost", *(f"Action {one} %" for one in actions)]
     guide = "Each row takes the action of least expected cost, as in decide, and pays for its true class."
-    return Table("costs", "Decisions by cost", guide, columns, body, 2)
+    return Table("costs", "Decisions by cost", guide, columns, body, text_columns=2)
 
 
-def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
-    tables = []
-    for index, name in enumerate(dict.fromkeys(row["dataset"] for row in rows)):
-        own = [row for row in rows if row["dataset"] == name]
-        tables += [_positive_table(own, index)] if "positive_rate" in own[0] else []
-        body: list[list[Cell]] = [
-            [
-                row["method"],
-                *(score_cell(score, [row[score]]) for score in _SHOWN),
-                percent_cell(row["ece_if_calibrated"], 2),
-                *(_change(row, score) for score in ("nll", "ece")),
-            ]
-            for row in own
-        ]
-        guide = (
-            "Changes are from one temperature, with paired 95% bootstrap intervals; negative is better. "
-            "That of ECE also allows for how much noise raises an ECE, so it is wide on few rows. "
-            "The ECE floor is what a perfectly calibrated model would score on so few rows."
-        )
-        columns = ["Method", *map(heading, _SHOWN), "ECE floor %", "NLL change %", "ECE change, points"]
-        tables.append(Table(f"scores_{index}", f"Scores on {name} ({own[0]['rows']:,} rows)", guide, columns, body, 1))
-    tables += [_cost_table(rows)] if "cost" in rows[0] else []
-    decided = [row for row in rows if row["set_size"] is not None]
-    if not decided:
-        return tables
-    decisions: list[list[Cell]] = [
+def _score_table(rows: list[dict[str, Any]], index: int) -> Table:
+    body: list[list[Cell]] = [
         [
-            *(row["dataset"], _decider(row), row["threshold"] and Number(row["threshold"], 4)),
-            *(percent_cell(row["share_kept"], 1), percent_cell(row["accuracy_kept"], 2)),
-            *(Number(row["set_size"], 2), percent_cell(row["coverage"], 1)),
+            row["method"],
+            *(score_cell(score, [row[score]]) for score in _SHOWN),
+            percent_cell(row["ece_if_calibrated"], 2),
+            _change(row, "nll"),
+            _change(row, "ece"),
         ]
-        for row in decided
+        for row in rows
     ]
     guide = (
-        "A row is answered if its confidence reaches the threshold. Thresholds and sets come from the calibration "
-        "rows, so these columns show whether they keep their promise. The method none, and any given predictions, are "
-        "taken at face value."
+        "NLL is the negative log-likelihood, and ECE the mean gap between confidence and accuracy. "
+        "Changes are from one temperature for all rows (the method temperature), with paired 95% bootstrap intervals; "
+        "negative is better. The interval of ECE also allows for how much noise raises an ECE, so it is wide on few "
+        "rows. The ECE floor is what a perfectly calibrated model would score on so few rows."
     )
-    if any(row["decided_by"] != row["method"] for row in decided):
+    columns = ["Method", *map(heading, _SHOWN), "ECE floor %", "NLL change %", "ECE change, points"]
+    title = f"Scores on {rows[0]['dataset']} ({rows[0]['rows']:,} rows)"
+    return Table(f"scores_{index}", title, guide, columns, body, text_columns=1)
+
+
+def _decision_table(rows: list[dict[str, Any]]) -> Table:
+    body: list[list[Cell]] = [
+        [
+            row["dataset"],
+            _decider(row),
+            Number(row["threshold"], 4) if row["threshold"] else row["threshold"],
+            percent_cell(row["share_kept"], 1),
+            percent_cell(row["accuracy_kept"], 2),
+            Number(row["set_size"], 2),
+            percent_cell(row["coverage"], 1),
+        ]
+        for row in rows
+    ]
+    guide = (
+        "A row is answered if its confidence reaches the threshold. Coverage is how often a row's set of classes holds "
+        "the true one. Thresholds and sets come from the calibration rows, so these columns show whether they keep "
+        "their promise. The method none, which is the classifier as it came, and any given predictions are taken at "
+        "face value."
+    )
+    if any(row["decided_by"] != row["method"] for row in rows):
         guide += " A method with no out-of-fold probabilities decides by one temperature's."
     columns = ["Set", "Method", "Threshold", "Answered %", "Their accuracy %", "Set size", "Coverage %"]
     title = f"Decisions: answers that are {100 * rows[0]['target_accuracy']:g}% right, and {COVERAGE:.0%} sets"
-    return [*tables, Table("thresholds", title, guide, columns, decisions, 2)]
+    return Table("thresholds", title, guide, columns, body, text_columns=2)
+
+
+def comparison_tables(rows: list[dict[str, Any]]) -> list[Table]:
+    """The scores on each set, and then the costs and the decisions on all sets together."""
+    tables = []
+    for index, name in enumerate(dict.fromkeys(row["dataset"] for row in rows)):
+        own = [row for row in rows if row["dataset"] == name]
+        if "positive_rate" in own[0]:
+            tables.append(_positive_table(own, index))
+        tables.append(_score_table(own, index))
+    if "cost" in rows[0]:
+        tables.append(_cost_table(rows))
+    decided = [row for row in rows if row["set_size"] is not None]
+    if decided:
+        tables.append(_decision_table(decided))
+    return tables
 
 
 def detection_table(rows: list[dict[str, Any]]) -> Table:
@@ -107,15 +127,24 @@ def detection_table(rows: list[dict[str, Any]]) -> Table:
         "A method is scored by its confidence. An AUROC of 50% is chance. FPR is the share of unknown rows that pass "
         f"a threshold which {KNOWN_KEPT:.0%} of the known rows pass; lower is better."
     )
-    guide += " The last row is by the calibrator's novelty." * (rows[-1]["method"] == NOVELTY)
+    if rows[-1]["method"] == NOVELTY:
+        guide += " The last row is by the calibrator's novelty."
     title = f"Telling {rows[0]['unknown_rows']:,} unknown rows from {rows[0]['dataset']}"
-    return Table("ood", title, guide, ["Method", "AUROC %", f"FPR{100 * KNOWN_KEPT:.0f} %"], body, 1)
+    return Table("ood", title, guide, ["Method", "AUROC %", f"FPR{100 * KNOWN_KEPT:.0f} %"], body, text_columns=1)
 
 
 def _least_covered(method: str, coverage: list[dict[str, Any]]) -> str:
     if not coverage or coverage[0]["method"] != method:
         return ""
     return f", and {coverage[0]['coverage']:.0%} for its worst class, {coverage[0]['class']}"
+
+
+def _share_answered(row: dict[str, Any]) -> str:
+    right = row["accuracy_kept"]
+    if right is None:
+        return "none can be promised"
+    link = "and" if right >= row["target_accuracy"] else "but only"
+    return f"{row['share_kept']:.0%} of rows, {link} {right:.1%} right"
 
 
 def plain_answers(
@@ -139,13 +168,10 @@ def plain_answers(
             "it seldom says so" if at_90 is None else f"{at_90:.0%} of the time"
         )
         if row["set_size"] is not None:
-            target = row["target_accuracy"]
-            right = row["accuracy_kept"]
-            own[f"How many rows can it answer, if {100 * target:g}% of its answers must be right?"] = (
-                "none can be promised"
-                if right is None
-                else f"{row['share_kept']:.0%} of rows, {'and' if right >= target else 'but only'} {right:.1%} right"
+            question = (
+                f"How many rows can it answer, if {100 * row['target_accuracy']:g}% of its answers must be right?"
             )
+            own[question] = _share_answered(row)
             own[f"How long is a short list that should hold the true class {COVERAGE:.0%} of the time?"] = (
                 f"{row['set_size']:.2f} classes on average; it did {row['coverage']:.1%} of the time"
                 + _least_covered(method, coverage)

@@ -22,13 +22,22 @@ def judged_files(series: Series) -> list[tuple[str, Drift]]:
 
 def _row(name: str, drift: Drift | TooFewRows) -> list[Cell]:
     if not isinstance(drift, Drift):
-        return [name, "too few rows", f"{drift.rows:,}", *[None] * 5]
-    moved = "features" if drift.features_broken else f"{drift.kind}, stale" if drift.is_stale else drift.kind
-    interval = "{:.1f} to {:.1f}".format(*(100 * end for end in drift.accuracy_interval))
+        return [name, "too few rows", f"{drift.rows:,}", None, None, None, None, None]
+    moved: str = drift.kind
+    if drift.features_broken:
+        moved = "features"
+    elif drift.is_stale:
+        moved = f"{drift.kind}, stale"
+    low, high = drift.accuracy_interval
     return [
-        *(name, moved, f"{drift.rows:,}"),
-        *((Number(100 * drift.accuracy, 1), interval) if drift.has_estimate else ("needs labels", None)),
-        *(Number(drift.input_drift, 1), Number(drift.class_drift, 1), Number(100 * drift.novel_share, 1)),
+        name,
+        moved,
+        f"{drift.rows:,}",
+        Number(100 * drift.accuracy, 1) if drift.has_estimate else "needs labels",
+        f"{100 * low:.1f} to {100 * high:.1f}" if drift.has_estimate else None,
+        Number(drift.input_drift, 1),
+        Number(drift.class_drift, 1),
+        Number(100 * drift.novel_share, 1),
     ]
 
 
@@ -53,7 +62,7 @@ def _series_plot(series: list[tuple[str, Drift]]) -> "Plot":
     moved.semilogy(steps, [drift.input_drift for drift in drifts], "o-", color=style.VERMILION, label="inputs")
     moved.semilogy(steps, [drift.class_drift for drift in drifts], "s-", color=style.GREEN, label="class shares")
     moved.axhline(1, color=style.INK, linestyle=":", label="the most that chance gives")
-    named = steps[:: -(-len(series) // _NAMED_TICKS)]
+    named = steps[:: math.ceil(len(series) / _NAMED_TICKS)]
     moved.set_xticks(named, [style.short(series[step][0].split("/")[-1]) for step in named], rotation=30, ha="right")
     moved.yaxis.set_major_formatter("{x:g}")
     moved.minorticks_off()
@@ -72,8 +81,8 @@ def drift_page(series: Series, summaries: Mapping[str, str], config: Mapping[str
     judged = judged_files(series)
     name, last = judged[-1]
     kinds = collections.Counter(drift.kind for _, drift in judged)
-    finding, *rest = str(last).splitlines()
-    verdict = [f"{name}: {finding}", *rest]
+    advice, *reasons = str(last).splitlines()
+    verdict = [f"{name}: {advice}", *reasons]
     if len(series) > 1:
         verdict.append(
             f"Of {len(series)} files, {kinds['inputs']} have moved inputs, and {kinds['classes']} moved shares."
@@ -81,4 +90,15 @@ def drift_page(series: Series, summaries: Mapping[str, str], config: Mapping[str
     with styled():
         plots = [_series_plot(judged)]
     about = f"Every accuracy is an estimate. {sum(drift.labelled for _, drift in judged):,} rows had a label."
-    return render_page(Report("Drift", verdict, [], [drift_table(series)], plots, "", summaries, config, {}, about))
+    report = Report(
+        title="Drift",
+        verdict=verdict,
+        cautions=[],
+        tables=[drift_table(series)],
+        plots=plots,
+        plots_are_of="",
+        summaries=summaries,
+        config=config,
+        tables_guide=about,
+    )
+    return render_page(report)

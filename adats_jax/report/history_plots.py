@@ -1,5 +1,6 @@
 """A tracker's history as figures over time."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,17 +21,18 @@ class _Timeline:
         self.steps = np.arange(len(history))
 
     def __getitem__(self, field: str) -> np.ndarray:
-        """With NaN, which leaves a gap in a line, where a period has no value."""
+        """One field over all periods. It is NaN, which leaves a gap in a line, where a period has no value."""
         return np.array([one[field] for one in self._history], float)
 
     def ends(self, field: str) -> np.ndarray:
+        """The low and the high ends of an interval, over all periods."""
         return np.array([one[field] or (None, None) for one in self._history], float).T
 
     def panels(self, *labels: str) -> tuple[Any, list[Any]]:
         figure, panels = style.panels(len(labels), 1, 2.8 if len(labels) == 1 else 2.2, sharex=True)
         for axes, label in zip(panels, labels, strict=True):
             axes.set_ylabel(label)
-        named = self.steps[:: -(-len(self.steps) // _NAMED_TICKS)]
+        named = self.steps[:: math.ceil(len(self.steps) / _NAMED_TICKS)]
         panels[-1].set_xticks(named, [str(self._history[step]["period"]) for step in named])
         panels[-1].set_xlim(-0.6, len(self.steps) - 0.4)
         return figure, panels
@@ -68,9 +70,8 @@ def _coverage(time: _Timeline, target: float) -> Plot:
     covered.bar(time.steps, high - low, 1, low, color=style.GREY, alpha=0.25, linewidth=0, label="95% interval")
     covered.use_sticky_edges = False
     covered.plot(time.steps, coverage, "o", color=style.SKY, markersize=3, label="each period")
-    covered.plot(
-        known, np.cumsum(coverage[known]) / np.arange(1, len(known) + 1), color=style.BLUE, label="mean so far"
-    )
+    running_mean = np.cumsum(coverage[known]) / np.arange(1, len(known) + 1)
+    covered.plot(known, running_mean, color=style.BLUE, label="mean so far")
     covered.axhline(100 * target, color=style.INK, linestyle=":", label="target")
     size.plot(time.steps, time["set_size"], **_AFTER)
     style.legend_below(figure, covered)
@@ -88,7 +89,8 @@ def _class_shares(time: _Timeline, names: Sequence[str]) -> Plot:
     axes.set_ylim(bottom=0)
     style.legend_below(figure, axes)
     guide = "The mean served probability, corrected by the period's labels."
-    guide += " These are the classes that moved most." * (len(names) > len(_CLASS_COLOURS))
+    if len(names) > len(_CLASS_COLOURS):
+        guide += " These are the classes that moved most."
     return Plot("shares", "Class shares", guide, figure)
 
 

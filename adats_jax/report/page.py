@@ -58,12 +58,16 @@ def draw_plots(
     latents: bool,
     corrupted: Sequence[dict[str, Any]] = (),
 ) -> list[Plot]:
-    """`sets` has the clean set first, then harder ones. Figures of per-row temperatures need a method that has them."""
+    """A report's figures. `sets` has the clean set first, and then harder ones.
+
+    Figures of temperatures are drawn for two methods at most, and only for those whose temperature varies by row.
+    """
     clean = sets[0]
     of_clean = {method: curves(clean, method, bins) for method in clean.predictions}
     varying = [name for name, one in calibrators.items() if has_row_temperatures(one)]
     varying = [name for name in varying if np.ptp(clean.predictions[name].temperatures)]
-    varying = sorted(varying, key=lambda name: (*_MOST_TELLING_FIRST, name).index(name))[:2]
+    ranked = [name for name in _MOST_TELLING_FIRST if name in varying]
+    varying = (ranked + [name for name in varying if name not in ranked])[:2]
     with_features = {name: calibrators[name] for name in varying if calibrators[name].uses_features}
     with styled():
         plots = [
@@ -90,18 +94,23 @@ def lead_plot(predicted: SetPredictions, recommended: str, bins: int) -> Plot:
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: _readable(value)}
+        if isinstance(value, Mapping):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = _readable(value)
     return flat
 
 
 def _readable(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ", ".join(map(_readable, value)) or "–"
-    return f"{value:.6g}" if isinstance(value, float) else str(value) or "–"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return str(value) or "–"
 
 
 def render_page(report: Report, images: Mapping[str, bytes] | None = None) -> bytes:
-    """`images` are the plots that have been rendered already, as PNG by name."""
+    """The report as HTML. `images` are any plots that have been rendered already, as PNG by name."""
     images = dict(images or {})
     plots = [plot for plot in (report.lead, *report.plots) if plot is not None and plot.name not in images]
     images |= {plot.name: plot.render("png") for plot in with_progress(plots, "Drawing")}

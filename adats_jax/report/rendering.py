@@ -12,16 +12,24 @@ from tabulate import tabulate
 from adats_jax.files.numbers import inert
 from adats_jax.report.table import Number, Table
 
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"},
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "|": r"\textbar{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "–": "--",
 }
 TEXT_WIDTH = 110  # The widest table of a comparison fits in this.
 
 
 def one_line(text: str) -> str:
-    """Without line breaks, or control characters that a terminal would obey."""
+    """The text without line breaks, or control characters that a terminal would obey."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
 
 
@@ -45,10 +53,9 @@ def display_rows(table: Table) -> list[list[str]]:
     above: list[str] = []
     for row in table.rows:
         cells = ["–" if cell is None else one_line(str(cell)) for cell in row]
-        same = next(
-            (index for index in range(table.text_columns - 1) if above[index : index + 1] != [cells[index]]),
-            table.text_columns - 1,
-        )
+        same = 0
+        while above and same < table.text_columns - 1 and above[same] == cells[same]:
+            same += 1
         shown.append([""] * same + cells[same:])
         above = cells
     return shown
@@ -66,7 +73,11 @@ def _grid(table: Table, escape: Callable[[str], str], layout: str) -> str:
 
 def as_text(table: Table) -> str:
     table = compact(table)
-    return "\n".join([one_line(table.title), _grid(table, one_line, "simple"), *filter(None, [wrap(table.guide)])])
+    lines = [one_line(table.title), _grid(table, one_line, "simple")]
+    guide = wrap(table.guide)
+    if guide:
+        lines.append(guide)
+    return "\n".join(lines)
 
 
 def as_csv(table: Table) -> str:
@@ -97,11 +108,11 @@ def as_markdown(table: Table) -> str:
 
 
 def _latex(text: str) -> str:
-    return "".join((_LATEX | {"–": "--"}).get(character, character) for character in one_line(text))
+    return "".join(_LATEX.get(character, character) for character in one_line(text))
 
 
 def as_latex(table: Table) -> str:
-    """Needs the booktabs package. Cells are escaped here, since tabulate lets a leading [ or * act as markup."""
+    """A table for the booktabs package. Cells are escaped here, since tabulate lets a leading [ or * act as markup."""
     table = compact(table)
     grid = _grid(table, _latex, "latex_raw")
     for rule in (r"\toprule", r"\midrule", r"\bottomrule"):

@@ -98,7 +98,9 @@ def curve(method: str, index: int, count: int) -> dict[str, Any]:
 def short(name: str, length: int = 22) -> str:
     """A user's name, fit for an axis. A leading underscore would hide it from a legend."""
     name = one_line(name)
-    return (name if len(name) <= length else f"{name[: length - 1]}…").replace("_", " _", name.startswith("_"))
+    if len(name) > length:
+        name = f"{name[: length - 1]}…"
+    return f" {name}" if name.startswith("_") else name
 
 
 def panels(count: int, per_row: int, height: float, **shared: Any) -> tuple[Figure, list[Any]]:

@@ -48,7 +48,8 @@ def change_cell(value: float, low: float, high: float) -> Number:
 
 
 def heading(score: str) -> str:
-    return SCORES[score].title + " %" * SCORES[score].is_percent
+    title = SCORES[score].title
+    return f"{title} %" if SCORES[score].is_percent else title
 
 
 def score_cell(score: str, values: Sequence[float], percent_sign: str = "") -> Number | None:
@@ -59,4 +60,4 @@ def score_cell(score: str, values: Sequence[float], percent_sign: str = "") -> N
     digits = SCORES[score].digits
     scaled = [value * (100 if is_percent else 1) for value in values]
     spread = statistics.stdev(scaled) if len(set(scaled)) > 1 else None
-    return Number(statistics.fmean(scaled), digits, spread, percent_sign * is_percent)
+    return Number(statistics.fmean(scaled), digits, spread, unit=percent_sign if is_percent else "")

@@ -35,13 +35,18 @@ def softmax_at_temperatures(predicted: SetPredictions) -> Plot:
 def latents(predicted: SetPredictions, calibrators: Mapping[str, Calibrator], contributions: np.ndarray) -> Plot | None:
     labels = predicted.outputs.labels
     features = predicted.outputs.features
-    classes = list(dict.fromkeys(label for pair in confused_pairs(predicted.outputs) for label in pair))[:_MAX_CLASSES]
+    by_confusion = dict.fromkeys(label for pair in confused_pairs(predicted.outputs) for label in pair)
+    classes = list(by_confusion)[:_MAX_CLASSES]
     rows = np.flatnonzero(np.isin(labels, classes))
     rows = np.random.default_rng(0).permutation(rows)[:_MAX_EMBEDDED_ROWS]
     if features is None or len(rows) < 10:
         return None
     shown = predicted.outputs.take(rows)
-    maps = {method: points for method, one in calibrators.items() if (points := latent_map(one, shown)) is not None}
+    maps = {}
+    for method, calibrator in calibrators.items():
+        points = latent_map(calibrator, shown)
+        if points is not None:
+            maps[method] = points
     if not maps:
         return None
     contribution = contributions[rows]
@@ -70,12 +75,8 @@ def latents(predicted: SetPredictions, calibrators: Mapping[str, Calibrator], co
 def interpolation(predicted: SetPredictions, calibrators: Mapping[str, Calibrator]) -> Plot | None:
     outputs = predicted.outputs
     pairs = confused_pairs(predicted.outputs)
-    if (
-        outputs.features is None
-        or not pairs
-        or not calibrators
-        or any(one.feature_names for one in calibrators.values())
-    ):
+    has_named_features = any(one.feature_names for one in calibrators.values())
+    if outputs.features is None or not pairs or not calibrators or has_named_features:
         return None
     pairs = list(dict.fromkeys(pairs[:2] + pairs[-2:]))
     steps = np.linspace(0, 1, 301, dtype=np.float32)

@@ -75,7 +75,8 @@ def plot_reliability(
     )
     units = np.arange(len(targets.labels)) if targets.groups is None else dense_codes(targets.groups)
     if positive is None:
-        positive = schema.num_classes == 2 and np.bincount(targets.labels, minlength=2).min() < _RARE * len(units)
+        rarest_count = np.bincount(targets.labels, minlength=2).min()
+        positive = schema.num_classes == 2 and rarest_count < _RARE * len(units)
     if positive and schema.num_classes > 2:
         raise InputError(f"positive=True needs two classes, and there are {schema.num_classes}")
     if ax is None:
