@@ -1,5 +1,3 @@
-"""The intervals of `compare`, over many draws of the test rows."""
-
 import numpy as np
 import pytest
 
@@ -7,6 +5,7 @@ import adats_jax
 from adats_jax.evaluation.bootstrap import paired_bootstrap
 from adats_jax.evaluation.predictions import Prediction, SetPredictions
 from adats_jax.inputs.checks import check_calibration_set
+from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.softmax import tempered_softmax
 from tests.populations import KINDS, draws, population
 
@@ -54,3 +53,37 @@ def test_a_method_that_equals_the_baseline_differs_by_nothing():
     predicted = predictions("two_classes", population(KINDS["two_classes"], 1000))
     predicted.predictions["method"] = predicted.predictions["temperature"]
     assert not np.any(paired_bootstrap([predicted], "temperature", 15, 0)["method"])
+
+
+def run(confidence, groups=None, rows=4000):
+    """Right 70% of the time. The baseline says 95%, and the method `confidence`."""
+    labels = (np.arange(rows) // (1 if groups is None else 10) % 10 < 3).astype(int)
+    said = {"temperature": 0.95, "method": confidence}
+    predictions = {name: Prediction(np.tile([one, 1 - one], (rows, 1)), None) for name, one in said.items()}
+    distinct = np.float32(np.c_[np.arange(rows), np.zeros(rows)])
+    return SetPredictions("test", ClassifierOutputs(distinct, labels, groups=groups), predictions)
+
+
+def width(difference):
+    return difference.high - difference.low
+
+
+def test_the_interval_of_ece_is_the_binomial_one():
+    # The method is underconfident and the baseline over, so their difference moves by twice the accuracy's error.
+    ece = paired_bootstrap([run(0.55)], "temperature", 15, 0)["method"].ece
+    assert ece.value == pytest.approx(0.15 - 0.25)
+    assert width(ece) == pytest.approx(2 * 2 * 1.96 * np.sqrt(0.21 / 4000), rel=0.1)
+
+
+def test_intervals_count_groups():
+    alone, grouped = (paired_bootstrap([run(0.7, one)], "temperature", 15, 0) for one in (None, np.arange(4000) // 10))
+    assert width(grouped["method"].nll) / width(alone["method"].nll) == pytest.approx(np.sqrt(10), rel=0.15)
+
+
+@pytest.mark.slow
+def test_intervals_over_seeds_include_their_spread():
+    eces = [
+        paired_bootstrap([run(one) for one in runs], "temperature", 15, 0)["method"].ece
+        for runs in ([0.85] * 3, [0.8, 0.85, 0.9])
+    ]
+    assert width(eces[0]) < 1e-6 and width(eces[1]) == pytest.approx(2 * 4.303 * 0.05 / np.sqrt(3), rel=0.01)

@@ -121,7 +121,11 @@ def test_a_short_file_gets_a_line_of_its_own(adats):
     fitted("temperature").save("model.adats")
     np.savez("short.npz", logits=TEST.logits[:30])
     status, output, _ = adats("monitor", "model.adats", "test.npz", "short.npz")
-    assert status == 0 and "too few rows" in output and "test.npz: Nothing has moved" in output
+    assert (
+        status == 0
+        and "too few rows" in output
+        and "test.npz: Keep using the calibrator as it is.\nNothing has moved" in output
+    )
     found = json.loads(adats("monitor", "model.adats", "short.npz", "test.npz", "--json")[1])
     assert [(one["kind"], one["rows"]) for one in found] == [(None, 30), ("none", 2000)]
     assert adats("monitor", "model.adats", "short.npz")[0] == 2

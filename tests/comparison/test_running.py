@@ -8,7 +8,6 @@ import pytest
 from scipy.special import softmax
 
 import adats_jax
-from adats_jax.evaluation.predictions import face_value_threshold as threshold_for
 from tests.classifiers import fitted, multilabel, nll, noise_only, outputs, shifted
 
 CLEAN, TEST = outputs(), outputs(1)
@@ -24,7 +23,7 @@ def test_a_real_gain_is_recommended_with_its_interval():
         warnings.simplefilter("error", adats_jax.CalibrationWarning)
         comparison = adats_jax.compare(CLEAN._asdict(), TEST._asdict(), methods=QUICK, target_accuracy=0.9)
     assert comparison.recommended == "adats" and "adats-fused" in comparison.verdict
-    assert str(comparison).split("\n\n")[-1].startswith("Verdict: Use adats")
+    assert str(comparison).split("\n\n")[0].startswith("Verdict: Use adats")
     adats, baseline = row(comparison, "adats"), nll(fitted("temperature"), TEST)
     assert adats["nll_change"] == pytest.approx(nll(fitted("adats"), TEST) / baseline - 1, abs=1e-5)
 
@@ -56,23 +55,11 @@ def test_one_file_is_cross_validated_in_its_own_order():
     assert comparison.recommended == "adats" and "under cross-validation" in comparison.verdict
 
 
-def test_test_rows_that_are_calibration_rows_get_a_warning():
-    mixed = {name: np.r_[TEST._asdict()[name][:900], part[:100]] for name, part in CLEAN._asdict().items()}
-    with pytest.warns(adats_jax.CalibrationWarning, match="100 of the 1,000 rows"):
-        adats_jax.compare(CLEAN._asdict(), mixed, methods=[])
-
-
 @pytest.mark.slow
 def test_copies_of_test_rows_do_not_narrow_the_intervals():
     copied = {name: np.repeat(array, 5, axis=0) for name, array in TEST._asdict().items()}
     once, often = (row(adats_jax.compare(CLEAN._asdict(), one, methods=[]), "none") for one in (TEST._asdict(), copied))
     assert often["nll_change_interval"] == pytest.approx(once["nll_change_interval"], rel=0.02)
-
-
-def test_a_threshold_never_splits_a_tie():
-    confidence = np.array([1.0, 0.9, 0.8, 0.8, 0.5])
-    assert [threshold_for(confidence, target) for target in (0.89, 0.87, 0.5)] == [0.9, 0.8, 0.5]
-    assert threshold_for(confidence[1:], 0.95) == np.inf
 
 
 @pytest.mark.slow

@@ -1,13 +1,42 @@
-"""What `monitor` promises, over many draws of calibration rows and batches."""
-
 import numpy as np
 import pytest
+from scipy import stats
 from scipy.special import expit
 
 import adats_jax
 from tests import populations
-from tests.classifiers import fitted, outputs
+from tests.classifiers import fit, fitted, nll, outputs
+from tests.monitoring.drifted_rows import TEST
 from tests.populations import KINDS, draws, inputs, unlabelled
+
+
+@pytest.mark.parametrize("damage", ["rotated", "shuffled"])
+def test_broken_features_are_reported_and_no_longer_trusted(damage):
+    features = TEST.features @ stats.ortho_group.rvs(12, random_state=0) if damage == "rotated" else TEST.features[::-1]
+    broken, calibrator = TEST._replace(features=features), fitted("adats-fused")
+    drift, adapted = calibrator.monitor(broken.logits, features), calibrator.adapt(broken.logits, features)
+    assert (drift.kind, drift.features_broken) == ("inputs", True) and "same encoder" in drift.advice
+    assert not adapted.uses_features and nll(adapted, broken) == nll(fitted("temperature"), TEST) < nll(
+        calibrator, broken
+    )
+    assert adapted.adapt(TEST.logits, TEST.features).uses_features
+
+
+@pytest.mark.parametrize("constant", [0, 7.3])
+def test_a_column_that_was_constant_is_watched(constant):
+    def with_column(rows, values):
+        return np.c_[rows.features, np.broadcast_to(values, len(rows.labels))].astype(np.float32)
+
+    calibrator = fit(*outputs()[:2], with_column(outputs(), constant), "temperature")
+    stray = np.where(np.arange(3000) < 3, 40, constant)
+    kinds = [calibrator.monitor(TEST.logits, with_column(TEST, one)).kind for one in (np.float16(constant), stray, 40)]
+    assert kinds == ["none", "none", "inputs"]
+
+
+def test_a_few_large_groups_get_no_all_clear_and_still_show_broken_features():
+    logits, features = (array.reshape(10, 300, -1) for array in TEST[::2])
+    assert "worth only 10 independent" in fitted("adats").monitor(logits, features).advice
+    assert fitted("adats").monitor(logits, features[::-1]).features_broken
 
 
 @pytest.mark.slow
