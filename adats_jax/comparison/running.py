@@ -139,7 +139,7 @@ def run_comparison(
     has_pictures = options.report is not None or options.figures is not None
     drawing = in_background(lambda: _report_files().draw(sets, calibrators, options)) if has_pictures else None
     _logger.info("Scoring.")
-    differences = {one.name: paired_bootstrap([one], BASELINE_METHOD, bins, seed) for one in sets}
+    differences = {one.name: paired_bootstrap(one, BASELINE_METHOD, bins, seed) for one in sets}
     table = [row for one in sets for row in comparison_rows(one, differences[one.name], bins, target, seed, costs)]
 
     # Recommend.

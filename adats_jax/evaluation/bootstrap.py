@@ -137,10 +137,10 @@ def paired_differences(own: Sequence[Resampled], baseline: Sequence[Resampled]) 
     return Differences(nll, ece, accuracy)
 
 
-def paired_bootstrap(runs: Sequence[SetPredictions], baseline: str, bins: int, seed: int) -> dict[str, Differences]:
-    each = [resample(run.row_scores, runs[0].units, bins, seed) for run in runs]
-    base = [run[baseline] for run in each]
-    return {method: paired_differences([run[method] for run in each], base) for method in runs[0].predictions}
+def paired_bootstrap(predicted: SetPredictions, baseline: str, bins: int, seed: int) -> dict[str, Differences]:
+    """Each method's scores minus those of `baseline`, on one set."""
+    resampled = resample(predicted.row_scores, predicted.units, bins, seed)
+    return {method: paired_differences([own], [resampled[baseline]]) for method, own in resampled.items()}
 
 
 @functools.partial(jax.jit, static_argnames="bins")

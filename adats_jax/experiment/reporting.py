@@ -149,7 +149,7 @@ def write_experiment_report(
     bins = first.settings.evaluate.bins
     target = default_target(member.outputs(first.with_role("calibration")[0]))
     sets = [predict_and_decide(name, calibrators, outputs, target) for name, outputs in shown.items()]
-    decided = comparison_rows(sets[0], paired_bootstrap(sets[:1], BASELINE_METHOD, bins, 0), bins, target, 0)
+    decided = comparison_rows(sets[0], paired_bootstrap(sets[0], BASELINE_METHOD, bins, 0), bins, target, 0)
     plots = draw_plots(sets, calibrators, bins, True, [one.row for one in _of_model(first, scored, "corrupted")])
     lead = lead_plot(sets[0], verdicts[0].recommended, bins)
     if len(plans) > 1:
