@@ -7,7 +7,7 @@ from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.limits import MASKED_GAP
 from adats_jax.numerics.softmax import Logits, PerRow, at_labels, centre, moments, unmasked
 from adats_jax.runtime.chunks import map_rows
-from adats_jax.runtime.records import AnyArray, float32
+from adats_jax.runtime.records import NumpyOrJax, float32
 
 _SEARCH_FACTOR = 1e4  # The search reaches this far either side of the logits' own scale.
 _MAX_STEPS = 60  # Bisection alone would need under 20.
@@ -25,7 +25,9 @@ def top_two_margins(logits: np.ndarray, rows: int = 1024) -> np.ndarray:
     return (top_two[..., 1].astype(np.float64) - top_two[..., 0]).ravel()
 
 
-def _nll_derivatives(margin: AnyArray, inverse: AnyArray, logits: Logits, labels: AnyArray) -> tuple[PerRow, PerRow]:
+def _nll_derivatives(
+    margin: NumpyOrJax, inverse: NumpyOrJax, logits: Logits, labels: NumpyOrJax
+) -> tuple[PerRow, PerRow]:
     """The first and second derivatives of each row's NLL with respect to `inverse`, which is margin / T."""
     centred = centre(logits) / margin
     finite = unmasked(centred)

@@ -6,7 +6,7 @@ from jaxtyping import Float
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import MIN_ROWS_IN_A_MEAN
 from adats_jax.numerics.projection import Features
-from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+from adats_jax.runtime.records import Stored, float32, namespace, weights_record
 
 _MISSING = -1  # Categories count from 0.
 
@@ -18,10 +18,10 @@ class Encoding:
     Indicator i is 1 where column `sources[i]` has the category `codes[i]`, or for the code -1 is missing.
     """
 
-    fill: Float[AnyArray, " columns"]
-    is_number: Float[AnyArray, " columns"]
-    sources: Float[AnyArray, " flags"]
-    codes: Float[AnyArray, " flags"]
+    fill: Float[Stored, " columns"]
+    is_number: Float[Stored, " columns"]
+    sources: Float[Stored, " flags"]
+    codes: Float[Stored, " flags"]
 
     def __call__(self, features: Features) -> Features:
         xp = namespace(features)

@@ -9,7 +9,7 @@ from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.limits import MASKED_GAP
 from adats_jax.numerics.softmax import MASKED, Logits, at_labels, largest
 from adats_jax.runtime.chunks import map_rows
-from adats_jax.runtime.records import AnyArray, float32, namespace
+from adats_jax.runtime.records import NumpyOrJax, float32, namespace
 
 _SEARCH_VALUES = 2**19  # A sample of this many logits is searched.
 _HIGHEST_FILLER = -99.0  # People fill with -99, -100, -1000 or -9999. No softmax in float32 can tell them from -inf.
@@ -18,7 +18,7 @@ _FILLED_ROWS = 0.01  # A value that is not round must be in this share of the ro
 _NEAR_THE_FILLER = 0.75  # A logit below this fraction of the filler counts as the filler.
 
 
-def without_filler(filler: AnyArray, logits: Logits) -> Logits:
+def without_filler(filler: NumpyOrJax, logits: Logits) -> Logits:
     """The logits with -inf in place of the filler.
 
     Half precision moves a filler a little, so whatever is near it counts too. A row's largest logit always stays.

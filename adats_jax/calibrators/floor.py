@@ -9,7 +9,7 @@ from adats_jax.calibrators.best_temperature import best_temperature
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.effective_size import effective_size
 from adats_jax.numerics.softmax import MASKED, Logits, at_labels, centre, flushed_exp, log_softmax, scale
-from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+from adats_jax.runtime.records import Stored, float32, namespace, weights_record
 
 _SEARCH_VALUES = 2**19  # The search fits 15 temperatures, so it uses a sample of this many probabilities.
 _BELOW_THE_SMALLEST = float(np.log(20))  # The default floor is a twentieth of the smallest probability seen.
@@ -20,8 +20,8 @@ _NATS_TO_MOVE = 2.0  # The default gives way to a floor that gains this much: a 
 class Floor:
     """Raises probabilities of 0. If `smooths` is 1, every p becomes p + floor; if it is 0, only zeros change."""
 
-    log_floor: Float[AnyArray, ""]
-    smooths: Float[AnyArray, ""]
+    log_floor: Float[Stored, ""]
+    smooths: Float[Stored, ""]
 
     def __call__(self, logits: Logits) -> Logits:
         xp = namespace(logits)

@@ -18,7 +18,7 @@ from adats_jax.numerics.softmax import (
     tempered_softmax,
 )
 from adats_jax.runtime.chunks import map_rows
-from adats_jax.runtime.records import AnyArray
+from adats_jax.runtime.records import NumpyOrJax
 
 # Tests of bias and the thresholds of `flag` read every class of every row. With many classes they take a sample of this
 # many probabilities, which NumPy sorts in about a second.
@@ -53,7 +53,7 @@ class OutOfFold(NamedTuple):
         return jax.tree.map(lambda values: values[entries], self)
 
 
-def row_results(logits: Logits, labels: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray | None]:
+def row_results(logits: Logits, labels: NumpyOrJax) -> tuple[NumpyOrJax, NumpyOrJax, NumpyOrJax, NumpyOrJax | None]:
     """The fields of `OutOfFold` from `log_probability` to `probabilities`, given calibrated logits."""
     logs = log_softmax(logits)
     probabilities = flushed_exp(logs) if logits.shape[1] <= MAX_FLAGGED_CLASSES else None

@@ -16,7 +16,7 @@ from adats_jax.monitoring.reference import Reference
 from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.projection import Features
 from adats_jax.numerics.softmax import MASKED, Logits, PerRow, Probabilities, centre, is_tied_last, largest, scale
-from adats_jax.runtime.records import AnyArray
+from adats_jax.runtime.records import NumpyOrJax
 
 THRESHOLDED = frozenset(("prediction_set", "accepted", "flagged"))  # The answers that rest on the fit's thresholds.
 _JUST_BELOW_ONE = 1 - 2.0**-22  # Four steps of float32 below 1.
@@ -30,13 +30,13 @@ class Model(NamedTuple):
     adjustment: Adjustment | None
     mixture: Mixture | None
     reference: Reference | LabelReference | None = None
-    set_threshold: AnyArray | None = None
-    tie_order: AnyArray | None = None
-    accept_threshold: AnyArray | None = None
-    flag_threshold: AnyArray | None = None
-    flag_class: AnyArray | None = None  # One-hot. A multi-label task has a threshold for each label instead.
-    costs: AnyArray | None = None
-    threshold_temperature: AnyArray | None = None  # Set if the thresholds are on one temperature's probabilities.
+    set_threshold: NumpyOrJax | None = None
+    tie_order: NumpyOrJax | None = None
+    accept_threshold: NumpyOrJax | None = None
+    flag_threshold: NumpyOrJax | None = None
+    flag_class: NumpyOrJax | None = None  # One-hot. A multi-label task has a threshold for each label instead.
+    costs: NumpyOrJax | None = None
+    threshold_temperature: NumpyOrJax | None = None  # Set if the thresholds are on one temperature's probabilities.
 
     @property
     def uses_features(self) -> bool:
@@ -67,7 +67,7 @@ def _softmax(logits: Logits) -> Probabilities:
     return weights / (small.sum(axis=-1, keepdims=True) + (weights - small).sum(axis=-1, keepdims=True))
 
 
-def _cheapest_action(probabilities: Probabilities, costs: AnyArray) -> AnyArray:
+def _cheapest_action(probabilities: Probabilities, costs: NumpyOrJax) -> NumpyOrJax:
     """The action of least expected cost. In a multi-label task, `costs` has a matrix for each label."""
     if costs.ndim == 2:
         expected_costs = probabilities @ costs
@@ -77,7 +77,7 @@ def _cheapest_action(probabilities: Probabilities, costs: AnyArray) -> AnyArray:
     return (-expected_costs).argmax(axis=-1)  # The ONNX translation has argmax, and no argmin.
 
 
-def _prediction_set(model: Model, logits: Logits, probabilities: Probabilities) -> AnyArray:
+def _prediction_set(model: Model, logits: Logits, probabilities: Probabilities) -> NumpyOrJax:
     """Which classes reach the threshold. With one label a row the predicted class is always in, so no set is empty."""
     assert model.set_threshold is not None
     if logits.ndim == 3:  # A multi-label task.
@@ -98,7 +98,7 @@ def answer(
     *,
     wanted: tuple[str, ...],
     are_raw_logits: bool = True,
-) -> dict[str, AnyArray]:
+) -> dict[str, NumpyOrJax]:
     """The `wanted` answers for each row, by name.
 
     The names are `probabilities`, `temperature`, `action`, `novelty` and those in `THRESHOLDED`. A tracker also asks
@@ -110,7 +110,7 @@ def answer(
         features = features.astype(jnp.float32)
     logits, features = model.preprocessing(logits, features)
     centred = centre(logits)
-    answers = dict[str, AnyArray]()
+    answers = dict[str, NumpyOrJax]()
 
     def calibrate(scaler: Scaler) -> tuple[Probabilities, PerRow]:
         base, temperature, correction = scaling_of(scaler, logits, features, keys, mapped)

@@ -11,14 +11,14 @@ from adats_jax.calibrators.floor import Floor, fit_floor
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.numerics.softmax import Logits
 from adats_jax.runtime.chunks import map_rows
-from adats_jax.runtime.records import AnyArray, weights_record
+from adats_jax.runtime.records import Stored, weights_record
 
 
 @weights_record
 class Preprocessing:
     floor: Floor | None = None
     encoding: Encoding | None = None
-    filler: Float[AnyArray, ""] | None = None  # A logit such as -9999 that stands for -inf.
+    filler: Float[Stored, ""] | None = None  # A logit such as -9999 that stands for -inf.
 
     def __call__(self, logits: Logits, features: Any) -> tuple[Logits, Any]:
         if self.filler is not None:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from adats_jax.numerics.projection import Features
 from adats_jax.numerics.softmax import MASKED, Logits, PerRow, centre
-from adats_jax.runtime.records import AnyArray, weights_record
+from adats_jax.runtime.records import NumpyOrJax, Stored, weights_record
 
 __all__ = ["Features", "Logits", "OneTemperature", "Scaler", "Scaling", "weights_record"]
 
@@ -69,7 +69,7 @@ class Scaler:
         """
         raise NotImplementedError
 
-    def latents(self, features: Features) -> Float[AnyArray, "rows latent"] | None:
+    def latents(self, features: Features) -> Float[NumpyOrJax, "rows latent"] | None:
         """The model's own view of the features, for the report's map; None if it has none."""
         return None
 
@@ -86,7 +86,7 @@ class OneTemperature(Scaler, kind="one-temperature"):
         [2.0, 2.0, 2.0]
     """
 
-    temperature: Float[AnyArray, "*labels"]
+    temperature: Float[Stored, "*labels"]
 
     def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
         return Scaling(jnp.broadcast_to(self.temperature, logits.shape[:-1]))
@@ -108,7 +108,7 @@ class FreeTemperature(OneTemperature, kind="free-temperature"):
 class LogitMap(Scaler, kind="logit-map"):
     """A model that gives new logits outright. Its `temperature` is the best single one, and is only reported."""
 
-    temperature: Float[AnyArray, ""]
+    temperature: Float[Stored, ""]
 
     @property
     def keeps_class(self) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from adats_jax.runtime.records import AnyArray, weights_record
+from adats_jax.runtime.records import Stored, weights_record
 
 _TEXT_BYTES = 2048  # Room for every note that the package's own methods write, so that refits have the same shape.
 
@@ -83,12 +83,12 @@ class SummaryLeaves:
     As static data it would make every refit compile again.
     """
 
-    counts: AnyArray  # `rows`, `changed`, and 1 if there is a gain.
-    temperature: AnyArray
-    gain: AnyArray  # The gain, and the ends of its interval.
-    elbo: AnyArray
-    cross_entropy: AnyArray
-    text: AnyArray  # `adaptation` and the notes in UTF-8, each followed by a 0.
+    counts: Stored  # `rows`, `changed`, and 1 if there is a gain.
+    temperature: Stored
+    gain: Stored  # The gain, and the ends of its interval.
+    elbo: Stored
+    cross_entropy: Stored
+    text: Stored  # `adaptation` and the notes in UTF-8, each followed by a 0.
     method: str = dataclasses.field(metadata={"static": True})
 
     @classmethod

@@ -60,7 +60,7 @@ def write(comparison: Comparison, verdict: Verdict, drawn: Drawn, options: Optio
         tables=tables_of(comparison, in_full=True),
         plots=plots,
         plots_are_of=plots_are_of,
-        summaries={name: str(calibrator.summary) for name, calibrator in drawn.calibrators.items()},
+        summaries={name: calibrator.summary.findings for name, calibrator in drawn.calibrators.items()},
         config=config,
         answers=plain_answers(comparison.rows, verdict, comparison.coverage),
         lead=lead,

@@ -18,7 +18,7 @@ from adats_jax.monitoring.reference import Reference
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.softmax import FAR, Logits, PerRow, at_labels, log_softmax, scale, softmax
-from adats_jax.runtime.records import AnyArray, float32, weights_record
+from adats_jax.runtime.records import Stored, float32, weights_record
 
 _TEMPERATURES = (0.25, 16.0)  # The range that is searched.
 _BISECTIONS = 12  # Enough to find T to 0.1%.
@@ -36,11 +36,11 @@ class Adjustment:
     A calibrator that must keep the predicted class cannot add a bias, so it uses the s / T that is nearest to that.
     """
 
-    temperature: Float[AnyArray, ""]
-    bias: Float[AnyArray, " classes"] | None = None
-    temperature_without_features: Float[AnyArray, ""] | None = None  # If set, it takes the place of the method.
-    labelled_kind: Float[AnyArray, ""] | None = None  # If it learnt from labels: what had moved, as an index of KINDS.
-    changes_class: Float[AnyArray, ""] | None = None  # 1 if `temperature_without_features` takes a true bias.
+    temperature: Float[Stored, ""]
+    bias: Float[Stored, " classes"] | None = None
+    temperature_without_features: Float[Stored, ""] | None = None  # If set, it takes the place of the method.
+    labelled_kind: Float[Stored, ""] | None = None  # If it learnt from labels: what had moved, as an index of KINDS.
+    changes_class: Float[Stored, ""] | None = None  # 1 if `temperature_without_features` takes a true bias.
 
     @property
     def changes_nothing(self) -> bool:

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from adats_jax.numerics.effective_size import errors_for_95_percent, standard_error
 from adats_jax.numerics.projection import SAMPLE_ROWS, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, Probabilities, tempered_softmax
-from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
 MEASURED_COLUMNS = 62  # With two summaries, 64 measurements: few enough to whiten on a thousand rows.
 _LOWEST_LOG = -20.0  # Below this, a few far-off classes would decide the mean of the log-probabilities.
@@ -26,12 +26,12 @@ _LEAST_LOST_CORRELATION = 0.05  # The fall must also exceed three margins of err
 _CONSTANT_TOLERANCE = 0.01  # Relative. Storing a constant in bfloat16 changes it by up to 0.4%.
 
 
-def probabilities_and_entropy(temperature: AnyArray, logits: Logits) -> tuple[Probabilities, PerRow]:
+def probabilities_and_entropy(temperature: NumpyOrJax, logits: Logits) -> tuple[Probabilities, PerRow]:
     probabilities = tempered_softmax(temperature, logits)
     return probabilities, -(probabilities * namespace(logits).log(probabilities + 1e-30)).sum(axis=1)
 
 
-def logit_measurements(probabilities: np.ndarray, entropy: np.ndarray, columns: AnyArray) -> np.ndarray:
+def logit_measurements(probabilities: np.ndarray, entropy: np.ndarray, columns: NumpyOrJax) -> np.ndarray:
     """What is tested of the logits: the log-probabilities of some classes, the entropy and the confidence."""
     logs = np.maximum(np.log(probabilities[:, np.asarray(columns, int)] + 1e-30), _LOWEST_LOG)
     return np.column_stack([logs, entropy, probabilities.max(axis=1)])
@@ -52,13 +52,13 @@ def chi_squared_limit(degrees: float) -> float:
     return float(chdtri(degrees, FALSE_ALARMS) / degrees)
 
 
-def _centred(values: AnyArray, weights: np.ndarray) -> tuple[AnyArray, float]:
+def _centred(values: NumpyOrJax, weights: np.ndarray) -> tuple[NumpyOrJax, float]:
     """The values less their mean, and their variance summed over columns."""
     centred = values - np.average(values, axis=0, weights=weights)
     return centred, float(np.average(np.square(centred).sum(axis=1), weights=weights))
 
 
-def _correlation_terms(measured: AnyArray, expected: AnyArray, weights: np.ndarray) -> np.ndarray:
+def _correlation_terms(measured: NumpyOrJax, expected: NumpyOrJax, weights: np.ndarray) -> np.ndarray:
     """Each row's term in the correlation between the measurements and those that the logits predict.
 
     The weighted mean of the terms is that correlation.
@@ -75,11 +75,11 @@ class ResidualTest:
     After `whitening`, the calibration rows' residuals have mean `offset` and unit covariance.
     """
 
-    whitening: Float[AnyArray, "_ _"]
-    class_means: Float[AnyArray, "classes _"]
-    offset: Float[AnyArray, " _"]
-    degrees: Float[AnyArray, ""]
-    correlation: Float[AnyArray, ""]
+    whitening: Float[Stored, "_ _"]
+    class_means: Float[Stored, "classes _"]
+    offset: Float[Stored, " _"]
+    degrees: Float[Stored, ""]
+    correlation: Float[Stored, ""]
 
     def _residuals(self, measurements: np.ndarray, posterior: np.ndarray) -> np.ndarray:
         return np.asarray(measurements @ self.whitening - posterior @ self.class_means - self.offset)

@@ -17,9 +17,9 @@ from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.projection import Features, Projection
 from adats_jax.numerics.softmax import MASKED, Logits, Probabilities, softmax
 from adats_jax.numerics.softmax_regression import SoftmaxRegression
-from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
-Covariates = Float[AnyArray, "rows covariates"]
+Covariates = Float[NumpyOrJax, "rows covariates"]
 # These two keep one far-off row from swaying an expert. They were set on the development streams of docs/results.md.
 _LOG_OF_RAISED_MASS = -9.0  # The smallest probabilities are raised, by this much in all at most.
 _COMPONENT_LIMIT = 5.0  # In standard deviations.
@@ -41,11 +41,11 @@ def floored(logs: Logits) -> Logits:
 class Mixture:
     """The weighted mean of a frozen calibrator's probabilities and the experts'. It is what a tracker serves."""
 
-    weights: Float[AnyArray, " members"]  # The frozen calibrator's, and then each expert's.
-    slopes: Float[AnyArray, " experts"]
-    coefficients: Float[AnyArray, "experts covariates classes"]
+    weights: Float[Stored, " members"]  # The frozen calibrator's, and then each expert's.
+    slopes: Float[Stored, " experts"]
+    coefficients: Float[Stored, "experts covariates classes"]
     projection: Projection | None = None  # To components of unit variance.
-    keeps_class: Float[AnyArray, ""] | None = None  # 1 or absent, so that it is known when `jit` traces.
+    keeps_class: Float[Stored, ""] | None = None  # 1 or absent, so that it is known when `jit` traces.
 
     def covariates(self, logits: Logits, features: Features | None) -> Covariates:
         """A 1 for the bias, and then the components of the features."""
@@ -57,13 +57,13 @@ class Mixture:
         components = xp.clip(self.projection(features)[0], -_COMPONENT_LIMIT, _COMPONENT_LIMIT)
         return xp.concatenate([ones, components], axis=1)
 
-    def expert_logits(self, logs: Logits, covariates: Covariates) -> Float[AnyArray, "rows experts classes"]:
+    def expert_logits(self, logs: Logits, covariates: Covariates) -> Float[NumpyOrJax, "rows experts classes"]:
         experts, width, classes = self.coefficients.shape
         shifts = covariates @ self.coefficients.transpose(1, 0, 2).reshape(width, experts * classes)
         return (1 + self.slopes)[None, :, None] * floored(logs)[:, None, :] + shifts.reshape(-1, experts, classes)
 
     def __call__(
-        self, frozen: Probabilities, covariates: Covariates, is_masked: Bool[AnyArray, "rows classes"]
+        self, frozen: Probabilities, covariates: Covariates, is_masked: Bool[NumpyOrJax, "rows classes"]
     ) -> Probabilities:
         xp = namespace(frozen)
         logits = self.expert_logits(xp.log(frozen + 1e-30), covariates)

@@ -22,12 +22,12 @@ from adats_jax.numerics.effective_size import effective_weights, standard_error
 from adats_jax.numerics.projection import Features, Projected, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, centre, scale, softmax
 from adats_jax.numerics.tally import errors_by_chance
-from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
 _FARTHEST = 20.0  # In log-odds. Beyond this, a few far-off cells would decide a mean.
 
 
-def _log_odds(logits: Logits, temperature: AnyArray) -> AnyArray:
+def _log_odds(logits: Logits, temperature: NumpyOrJax) -> NumpyOrJax:
     xp = namespace(logits)
     tempered = scale(centre(logits), temperature)
     return xp.maximum(tempered[..., 1], -_FARTHEST) - xp.maximum(tempered[..., 0], -_FARTHEST)
@@ -45,16 +45,16 @@ class LabelReference:
     A label's corrected probability is the one after its `temperature`, and a `bias` that fits its count of yeses.
     """
 
-    temperature: Float[AnyArray, " classes"]
-    bias: Float[AnyArray, " classes"]
-    shares: Float[AnyArray, " classes"]  # The mean of the corrected probabilities.
-    variances: Float[AnyArray, " classes"]
-    known_sizes: Float[AnyArray, " classes"]  # The effective number of each label's known cells.
-    effective_size: Float[AnyArray, ""]
-    accuracy: Float[AnyArray, ""]  # Over cells.
-    accuracy_offset: Float[AnyArray, ""]
-    accuracy_error: Float[AnyArray, ""]  # The standard error of that offset.
-    columns: Float[AnyArray, " _"]  # The labels whose log-odds `logit_test` reads.
+    temperature: Float[Stored, " classes"]
+    bias: Float[Stored, " classes"]
+    shares: Float[Stored, " classes"]  # The mean of the corrected probabilities.
+    variances: Float[Stored, " classes"]
+    known_sizes: Float[Stored, " classes"]  # The effective number of each label's known cells.
+    effective_size: Float[Stored, ""]
+    accuracy: Float[Stored, ""]  # Over cells.
+    accuracy_offset: Float[Stored, ""]
+    accuracy_error: Float[Stored, ""]  # The standard error of that offset.
+    columns: Float[Stored, " _"]  # The labels whose log-odds `logit_test` reads.
     logit_test: ResidualTest
     novelty: Novelty
     projection: Projection | None = None

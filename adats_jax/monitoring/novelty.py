@@ -14,7 +14,7 @@ from adats_jax.numerics.kernels import OUT_OF_REACH, Landmarks, as_landmarks
 from adats_jax.numerics.projection import Components
 from adats_jax.numerics.softmax import Logits, PerRow, confidence_log_odds
 from adats_jax.runtime.chunks import chunk_slices
-from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
 _LANDMARKS = 3072  # They take 1.5 MB, and a row's distances 400,000 multiplications.
 _QUANTILES = 1024  # Novelty comes in steps of about 0.001.
@@ -31,12 +31,12 @@ class Novelty:
     The second axis of `scales` is (logit score, nearness), and that of `quantiles` is (without features, with them).
     """
 
-    scales: Float[AnyArray, "2 2"]
-    quantiles: Float[AnyArray, "2 2 quantiles"]
+    scales: Float[Stored, "2 2"]
+    quantiles: Float[Stored, "2 2 quantiles"]
     landmarks: Landmarks | None = None
-    is_embedding: Float[AnyArray, ""] | None = None
+    is_embedding: Float[Stored, ""] | None = None
 
-    def nearness(self, components: Components, squared_distances: AnyArray) -> PerRow:
+    def nearness(self, components: Components, squared_distances: NumpyOrJax) -> PerRow:
         """Minus the distance to the nearest landmark.
 
         An embedding has unit length. The part of it that the components miss is taken to be orthogonal to the
@@ -48,7 +48,7 @@ class Novelty:
         missed = 2 - (used * used).sum(axis=-1, keepdims=True) - xp.minimum(self.landmarks.squared_lengths, 1)
         return -xp.sqrt((squared_distances + self.is_embedding * missed).min(axis=-1) + 1e-4)
 
-    def __call__(self, logits: Logits, components: Components | None, temperature: AnyArray, are_raw: bool) -> PerRow:
+    def __call__(self, logits: Logits, components: Components | None, temperature: NumpyOrJax, are_raw: bool) -> PerRow:
         kind = int(are_raw)
         has_features = 0
         score = logits.max(axis=-1) / temperature if are_raw else confidence_log_odds(temperature, logits)

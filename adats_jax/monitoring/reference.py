@@ -17,7 +17,7 @@ from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.projection import Features, Projected, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, tempered_softmax
 from adats_jax.runtime.chunks import map_rows
-from adats_jax.runtime.records import AnyArray, float32, weights_record
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32, weights_record
 
 MAX_ROWS = 16_384  # More than a monitored sample, so that the reference is the less noisy of the two.
 _MAX_VALUES = 2**24  # The probabilities of a sample are held whole, in 64 MiB at most.
@@ -32,13 +32,13 @@ class AnyReference(Protocol):
     """What the references of single-label and multi-label tasks both have."""
 
     @property
-    def effective_size(self) -> AnyArray: ...
+    def effective_size(self) -> NumpyOrJax: ...
     @property
     def labelled_size(self) -> float: ...  # The effective number of rows that had a typical label.
     @property
-    def accuracy(self) -> AnyArray: ...
+    def accuracy(self) -> NumpyOrJax: ...
     @property
-    def accuracy_offset(self) -> AnyArray: ...
+    def accuracy_offset(self) -> NumpyOrJax: ...
     @property
     def projection(self) -> Projection | None: ...
     @property
@@ -54,19 +54,19 @@ class Reference:
     The corrected probabilities are those of temperature scaling, reweighted by `class_weights` to fit the class counts.
     """
 
-    temperature: Float[AnyArray, ""]
-    class_weights: Float[AnyArray, " classes"]
-    class_shares: Float[AnyArray, " classes"]  # The mean of the corrected probabilities.
-    variances: Float[AnyArray, " classes"]  # The variance of the corrected probabilities.
-    effective_size: Float[AnyArray, ""]
-    accuracy: Float[AnyArray, ""]
-    accuracy_offset: Float[AnyArray, ""]  # The accuracy, less the mean corrected probability of the predicted class.
-    entropy_threshold: Float[AnyArray, ""]  # The share of rows with a lower entropy is about the accuracy.
-    share_below_threshold: Float[AnyArray, ""]
-    columns: Float[AnyArray, " _"]  # The classes whose log-probabilities `logit_test` reads.
+    temperature: Float[Stored, ""]
+    class_weights: Float[Stored, " classes"]
+    class_shares: Float[Stored, " classes"]  # The mean of the corrected probabilities.
+    variances: Float[Stored, " classes"]  # The variance of the corrected probabilities.
+    effective_size: Float[Stored, ""]
+    accuracy: Float[Stored, ""]
+    accuracy_offset: Float[Stored, ""]  # The accuracy, less the mean corrected probability of the predicted class.
+    entropy_threshold: Float[Stored, ""]  # The share of rows with a lower entropy is about the accuracy.
+    share_below_threshold: Float[Stored, ""]
+    columns: Float[Stored, " _"]  # The classes whose log-probabilities `logit_test` reads.
     logit_test: ResidualTest
     novelty: Novelty
-    has_raw_logits: Float[AnyArray, ""] | None = None  # 1 or absent, so that it is known when `jit` traces.
+    has_raw_logits: Float[Stored, ""] | None = None  # 1 or absent, so that it is known when `jit` traces.
     projection: Projection | None = None
     feature_test: ResidualTest | None = None
 

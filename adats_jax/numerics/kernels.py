@@ -5,7 +5,7 @@ from jaxtyping import Float
 
 from adats_jax.numerics.projection import Components
 from adats_jax.runtime.chunks import pad_rows, round_up
-from adats_jax.runtime.records import AnyArray, float64, namespace, weights_record
+from adats_jax.runtime.records import NumpyOrJax, Stored, float64, namespace, weights_record
 
 OUT_OF_REACH = 1e12  # The squared distance to padding: past any real one, and finite so that 0 times it is 0.
 _BLOCK = 256  # Landmarks are padded to a multiple of this.
@@ -22,13 +22,13 @@ def padded_count(count: int) -> int:
 class Landmarks:
     """Stored points that rows are compared with, one in each column. Padding is `OUT_OF_REACH` of any row."""
 
-    points: Float[AnyArray, "nearby landmarks"]
-    squared_lengths: Float[AnyArray, " landmarks"]
+    points: Float[Stored, "nearby landmarks"]
+    squared_lengths: Float[Stored, " landmarks"]
 
-    def squared_distances(self, components: Components) -> Float[AnyArray, "rows landmarks"]:
+    def squared_distances(self, components: Components) -> Float[NumpyOrJax, "rows landmarks"]:
         return namespace(components).maximum(self.rounded_distances(components), 0)
 
-    def rounded_distances(self, components: Components) -> Float[AnyArray, "rows landmarks"]:
+    def rounded_distances(self, components: Components) -> Float[NumpyOrJax, "rows landmarks"]:
         """Squared distances that rounding may leave just under 0.
 
         |x|^2 - 2 x.p + |p|^2 is one matrix product, because ONNX would take a pass over the result for each sum.
@@ -55,7 +55,7 @@ def as_landmarks(components: np.ndarray) -> Landmarks:
     return Landmarks(np.ascontiguousarray(pad_rows(components, len(squared_lengths)).T), squared_lengths)
 
 
-def kernel(squared_distances: AnyArray, inverse_width: AnyArray) -> AnyArray:
+def kernel(squared_distances: NumpyOrJax, inverse_width: NumpyOrJax) -> NumpyOrJax:
     """exp(-d^2 / width)."""
     xp = namespace(squared_distances)
     return xp.exp(xp.clip(squared_distances * -inverse_width, -_FARTHEST, 0))
@@ -67,7 +67,7 @@ def typical_distance(squared_distances: np.ndarray) -> float:
     return float(np.median(apart)) if len(apart) else 1.0
 
 
-def kernel_penalty(centres: np.ndarray, inverse_width: AnyArray) -> np.ndarray:
+def kernel_penalty(centres: np.ndarray, inverse_width: NumpyOrJax) -> np.ndarray:
     """The matrix K for which x' K x is the squared norm of the function with coefficients x."""
     points = float64(centres)
     among = Landmarks(points.T, np.square(points).sum(axis=1)).squared_distances(points)

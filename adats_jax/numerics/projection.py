@@ -6,10 +6,10 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.runtime.chunks import chunk_slices
-from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
-Features = Float[AnyArray, "rows width"]
-Components = Float[AnyArray, "rows components"]
+Features = Float[NumpyOrJax, "rows width"]
+Components = Float[NumpyOrJax, "rows components"]
 
 _MAX_COMPONENTS = 128  # Bounds the cost of a prediction, most of which is this projection.
 _ROWS_PER_COMPONENT = 8  # With fewer, components fit the calibration rows and miss new ones.
@@ -28,16 +28,16 @@ def length(vectors: Any) -> Any:
 class Projection:
     """An embedding is scaled to unit length. A table's columns are standardised, and cut off at `limit`."""
 
-    mean: Float[AnyArray, " width"]
-    inverse_scale: Float[AnyArray, " width"]
-    basis: Float[AnyArray, "width components"]
-    limit: Float[AnyArray, ""] | None = None
+    mean: Float[Stored, " width"]
+    inverse_scale: Float[Stored, " width"]
+    basis: Float[Stored, "width components"]
+    limit: Float[Stored, ""] | None = None
 
     @property
     def is_embedding(self) -> bool:
         return self.limit is None
 
-    def __call__(self, features: Features) -> tuple[Components, Float[AnyArray, "rows 1"]]:
+    def __call__(self, features: Features) -> tuple[Components, Float[NumpyOrJax, "rows 1"]]:
         """The components of each row, and the log of its length."""
         xp = namespace(features)
         limit = 1e6 if self.limit is None else self.limit

@@ -7,11 +7,11 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.limits import MASKED_GAP
-from adats_jax.runtime.records import AnyArray, namespace
+from adats_jax.runtime.records import NumpyOrJax, namespace
 
-Logits = Float[AnyArray, "*rows classes"]
-Probabilities = Float[AnyArray, "*rows classes"]
-PerRow = Float[AnyArray, "*rows"]
+Logits = Float[NumpyOrJax, "*rows classes"]
+Probabilities = Float[NumpyOrJax, "*rows classes"]
+PerRow = Float[NumpyOrJax, "*rows"]
 
 MASKED = float("-inf")
 FAR = 80.0  # Below -80 an exponential is of no account, and near -87 it becomes a slow denormal number.
@@ -71,7 +71,7 @@ def softmax(logits: Logits) -> Probabilities:
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
-def tempered_softmax(temperature: AnyArray, logits: Logits) -> Probabilities:
+def tempered_softmax(temperature: NumpyOrJax, logits: Logits) -> Probabilities:
     return softmax(scale(centre(logits), temperature))
 
 

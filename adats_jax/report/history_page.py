@@ -195,7 +195,7 @@ def history_page(history: History, calibrator: Calibrator, coverage: float, fold
         tables=[*segment_tables(history), history_table(history[::-1], has_ece=True)] if history else [],
         plots=history_plots(history, names, coverage) if history else [],
         plots_are_of="Each point is a period. The newest ones are estimates that will move as their labels arrive.",
-        summaries={calibrator.method: str(calibrator.summary)},
+        summaries={calibrator.method: calibrator.summary.findings},
         config={"folder": folder, "coverage": coverage},
         tables_guide="The newest period comes first. With few labels, noise alone gives an ECE of several points.",
         figures_first=True,

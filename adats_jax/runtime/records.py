@@ -6,7 +6,9 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
-AnyArray = jax.Array | np.ndarray  # For functions that run both on the host and under `jit`.
+# A signature says `np.ndarray` for the host and `Array` for JAX. These two are for what really is either.
+NumpyOrJax = jax.Array | np.ndarray  # The function keeps to the library of its input, through `namespace`.
+Stored = jax.Array | np.ndarray  # A record's field: NumPy's during a fit, and JAX's once it is in a calibrator.
 _Class = TypeVar("_Class", bound=type)
 
 

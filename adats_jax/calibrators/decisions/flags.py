@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from adats_jax.calibrators.decisions.thresholds import cuts_between, learn_then_test, lower_bound, sizes_when_kept
 from adats_jax.calibrators.out_of_fold import AllClasses
 from adats_jax.numerics.effective_size import effective_size
-from adats_jax.runtime.records import AnyArray, float32, float64, weights_record
+from adats_jax.runtime.records import Stored, float32, float64, weights_record
 
 TARGETS = ("precision", "recall", "share")
 # Recall and share need one test. At this level, a new batch as large as the first meets them 92 times in 100.
@@ -28,10 +28,10 @@ _RARE_REACH = 3.0
 class Flags:
     """For each class: falling thresholds on its probability, and the bounds that each is certified for."""
 
-    threshold: Float[AnyArray, "classes candidates"]
-    precision: Float[AnyArray, "classes candidates"]
-    recall: Float[AnyArray, "classes candidates"]
-    share: Float[AnyArray, "classes candidates"]
+    threshold: Float[Stored, "classes candidates"]
+    precision: Float[Stored, "classes candidates"]
+    recall: Float[Stored, "classes candidates"]
+    share: Float[Stored, "classes candidates"]
 
     @jax.jit
     def for_precision(self, target: float) -> Array:

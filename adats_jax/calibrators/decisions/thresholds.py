@@ -21,7 +21,7 @@ from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.effective_size import effective_size, running_effective_size
 from adats_jax.numerics.softmax import at_labels, is_tied_last
 from adats_jax.runtime.chunks import map_rows, pad_rows, padded_length
-from adats_jax.runtime.records import AnyArray, float32, weights_record
+from adats_jax.runtime.records import Stored, float32, weights_record
 
 CONFIDENCE_LEVEL = 0.9  # The chance, over calibration sets, that `accept` meets its target.
 ROUNDING = 1e-6  # Probabilities this close are tied: the size of a batch can move them by about as much.
@@ -36,18 +36,18 @@ class Thresholds:
     """Two tables of candidate thresholds. Padded entries are all 0."""
 
     # For sets: thresholds on the probability of a class, and the coverage that each promises, or else 0.
-    score: Float[AnyArray, " entries"]
-    label: Float[AnyArray, " entries"]
-    coverage: Float[AnyArray, " entries"]
-    class_coverage: Float[AnyArray, " entries"]  # The coverage among the rows whose true class is `label`.
+    score: Float[Stored, " entries"]
+    label: Float[Stored, " entries"]
+    coverage: Float[Stored, " entries"]
+    class_coverage: Float[Stored, " entries"]  # The coverage among the rows whose true class is `label`.
     # For `accept`: thresholds on the confidence, and the highest target accuracy that each is certified for.
-    confidence: Float[AnyArray, " entries"]
-    accuracy: Float[AnyArray, " entries"]
+    confidence: Float[Stored, " entries"]
+    accuracy: Float[Stored, " entries"]
     # Set if the method has no out-of-fold probabilities. The tables are then those of this one temperature.
-    temperature: Float[AnyArray, ""] | None = None
+    temperature: Float[Stored, ""] | None = None
     # Set if zeros get a floor. The score of a class that is tied for last is then its probability, times the row's
     # doubt, times this. So such classes join the sets of unsure rows first, and one at a time.
-    tie_order: Float[AnyArray, " classes"] | None = None
+    tie_order: Float[Stored, " classes"] | None = None
 
     @functools.partial(jax.jit, static_argnames=("classes", "per_class"))
     def for_coverage(self, coverage: float, classes: int, per_class: bool) -> Array:

@@ -24,7 +24,7 @@ from adats_jax.calibrators.decisions.thresholds import (
 from adats_jax.limits import LABELS_TO_CERTIFY, MIN_ROWS_IN_A_MEAN
 from adats_jax.monitoring.experts import Mixture
 from adats_jax.runtime.chunks import pad_rows
-from adats_jax.runtime.records import AnyArray, float32, weights_record
+from adats_jax.runtime.records import Stored, float32, weights_record
 
 _Table = TypeVar("_Table", Thresholds, Flags)
 _MIN_LABELS_TO_CERTIFY = 200  # With no mistake, they certify an accuracy of 98.5%.
@@ -41,8 +41,8 @@ class Tracked:
 
     mixture: Mixture
     thresholds: Thresholds
-    coverage: Float[AnyArray, ""]  # This and `recall` are the targets that feedback from labels steers towards.
-    recall: Float[AnyArray, ""] | None = None
+    coverage: Float[Stored, ""]  # This and `recall` are the targets that feedback from labels steers towards.
+    recall: Float[Stored, ""] | None = None
     flags: Flags | None = None
 
 

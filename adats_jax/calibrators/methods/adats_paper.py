@@ -18,7 +18,7 @@ from adats_jax.numerics.softmax import centre, scale
 from adats_jax.paper.algorithm import Training, train
 from adats_jax.paper.model import Example, Sizes, TemperatureModel
 from adats_jax.runtime.chunks import map_rows
-from adats_jax.runtime.records import AnyArray
+from adats_jax.runtime.records import Stored
 
 _USUAL_FEATURE_SIZE = 30.0  # Above a network's activations, so that the paper's own features are never rescaled.
 _LARGEST_FEATURE = 1e15  # Past this, the weights that undo their size are too small for float32.
@@ -34,7 +34,7 @@ class PaperScaler(Scaler, kind="paper"):
     """The encoder, priors and head, by their dotted paths. The decoder serves only in training."""
 
     weights: dict[str, Array]
-    temperature_factor: Float[AnyArray, ""] | None = None  # From `rescale`. The published algorithm has none.
+    temperature_factor: Float[Stored, ""] | None = None  # From `rescale`. The published algorithm has none.
 
     @property
     def uses_features(self) -> bool:

@@ -12,7 +12,7 @@ from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.metrics.bins import equal_width_bins
 from adats_jax.numerics.softmax import PerRow, centre, flushed_exp
 from adats_jax.runtime.chunks import map_rows, padded
-from adats_jax.runtime.records import AnyArray, float32
+from adats_jax.runtime.records import NumpyOrJax, float32
 
 _GRID = np.arange(1, 101) / 10  # The temperatures that the paper tries: 0.1, 0.2, ..., 10.
 
@@ -22,7 +22,7 @@ def fit_by_nll(tasks: list[Task]) -> list[Fitted]:
     return [task.fitted(OneTemperature(task.temperature)) for task in tasks]
 
 
-def _confidence(temperature: AnyArray, logits: Logits) -> PerRow:
+def _confidence(temperature: NumpyOrJax, logits: Logits) -> PerRow:
     return 1 / flushed_exp(centre(logits) / temperature).sum(axis=1)
 
 

@@ -30,7 +30,7 @@ from adats_jax.errors import InputError
 from adats_jax.numerics.effective_size import errors_for_95_percent, standard_error
 from adats_jax.numerics.softmax import Logits, PerRow, flushed_exp, log_softmax, scale, unmasked
 from adats_jax.runtime.chunks import map_rows
-from adats_jax.runtime.records import AnyArray, float32
+from adats_jax.runtime.records import NumpyOrJax, float32
 
 _NEGLIGIBLE_COST = 0.002  # `auto` keeps the predicted class if that raises the NLL by less than this share.
 _PRIOR_LOG_ODDS = (-5.0, 3.0)  # From a gate that is nearly always shut to one nearly always open.
@@ -49,7 +49,7 @@ class _Gain(NamedTuple):
 
 
 def _tempered_results(
-    temperature: AnyArray, pooling: Pooling | None, logits: Logits, labels: AnyArray, correction: Logits
+    temperature: NumpyOrJax, pooling: Pooling | None, logits: Logits, labels: NumpyOrJax, correction: Logits
 ) -> tuple:
     """The `row_results` of `adats`, which turns the correction into a temperature for each row."""
     logs = tempered_logs(temperature, logits)
@@ -58,11 +58,11 @@ def _tempered_results(
 
 
 def _fused_results(
-    floor: AnyArray,
-    temperature: AnyArray,
+    floor: NumpyOrJax,
+    temperature: NumpyOrJax,
     pooling: Pooling | None,
     logits: Logits,
-    labels: AnyArray,
+    labels: NumpyOrJax,
     correction: Logits,
 ) -> tuple:
     """The `row_results` of `adats-fused`, which adds the correction to the logits."""
@@ -72,7 +72,7 @@ def _fused_results(
 
 
 def _divergence_and_entropy(
-    temperature: AnyArray, pooling: Pooling | None, logits: Logits, correction: Logits
+    temperature: NumpyOrJax, pooling: Pooling | None, logits: Logits, correction: Logits
 ) -> tuple[PerRow, PerRow]:
     """The KL divergence from the posterior to the nearest tempered softmax, and the posterior's entropy."""
     logs = tempered_logs(temperature, logits)
@@ -99,7 +99,7 @@ class _CrossValidation:
         results = one_temperature_results(self.task.sample.copies[copy - 1], self.task.temperature)
         return results.take(self.stacking.rows)
 
-    def results(self, correction: AnyArray, copy: int = 0) -> OutOfFold:
+    def results(self, correction: NumpyOrJax, copy: int = 0) -> OutOfFold:
         """The method's results, given each row's out-of-fold correction."""
         outputs = (self.task.sample.clean, *self.task.sample.copies)[copy]
         rows = self.stacking.rows

@@ -7,7 +7,7 @@ from adats_jax.calibrators.methods.adaptive.stack import Predictors
 from adats_jax.numerics.projection import Components, length
 from adats_jax.numerics.softmax import one_hot
 from adats_jax.runtime.chunks import row_slices
-from adats_jax.runtime.records import AnyArray, float32, weights_record
+from adats_jax.runtime.records import Stored, float32, weights_record
 
 _ROWS_AT_ONCE = 4096  # Bounds the memory of the one-hot labels.
 _MIN_SHRINKAGE = 0.1  # Towards a spherical covariance, so that whitening cannot blow up a direction of no variance.
@@ -18,8 +18,8 @@ _ROWS_AT_THE_ORIGIN = 0.5  # A prior: it shrinks the mean of a rare class, and g
 class Gaussians:
     """After whitening, each class is a unit Gaussian around its mean."""
 
-    whitening: Float[AnyArray, "components components"]
-    means: Float[AnyArray, "components columns"]
+    whitening: Float[Stored, "components components"]
+    means: Float[Stored, "components columns"]
 
     def predictors(self, components: Components) -> Predictors:
         """With z whitened: likelihood_k = z . m_k - |m_k|^2 / 2, and alignment_k = cos(z, m_k)."""

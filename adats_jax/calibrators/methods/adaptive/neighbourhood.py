@@ -17,7 +17,7 @@ from adats_jax.numerics.kernels import Landmarks, as_landmarks, kernel, typical_
 from adats_jax.numerics.projection import Components
 from adats_jax.numerics.small_cells import cell_sums, cut_into_cells
 from adats_jax.runtime.chunks import chunk_slices, pad_rows
-from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
 _MAX_MEANS = 1024  # Past this many, each takes more rows.
 _MAX_ROWS = 8192  # Their components take 4 MiB.
@@ -30,10 +30,10 @@ _VOTE_FLOOR = 0.0003
 @weights_record
 class Neighbourhood:
     landmarks: Landmarks
-    labels: Float[AnyArray, "landmarks columns"]  # The weighted count of each class among a voter's rows.
-    inverse_vote_width: Float[AnyArray, ""]
+    labels: Float[Stored, "landmarks columns"]  # The weighted count of each class among a voter's rows.
+    inverse_vote_width: Float[Stored, ""]
 
-    def votes(self, squared_distances: AnyArray, classes: int) -> AnyArray:
+    def votes(self, squared_distances: NumpyOrJax, classes: int) -> NumpyOrJax:
         """log(floor + each class's share of the votes), which are weighted by exp(-d^2 / width)."""
         columns = self.labels.shape[1]
         beyond_nearest = squared_distances - squared_distances.min(axis=-1, keepdims=True)

@@ -16,7 +16,7 @@ from adats_jax.numerics.newton_step import newton_step
 from adats_jax.numerics.projection import Projected
 from adats_jax.numerics.softmax import Logits, flushed_exp, unmasked
 from adats_jax.runtime.chunks import pad_rows
-from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
 _MAX_LOG_ODDS = 6.0  # Odds of 400 to 1. They are a predictor too, and must not grow without bound on strange rows.
 _COMPONENTS = 128
@@ -35,21 +35,21 @@ def _detector_predictors(logs: Logits, of_features: Predictors) -> Predictors:
     return {name: xp.stack([xp.zeros_like(values), values], axis=-1) for name, values in predictors.items()}
 
 
-def _position(components: AnyArray, log_length: AnyArray) -> AnyArray:
+def _position(components: NumpyOrJax, log_length: NumpyOrJax) -> NumpyOrJax:
     """Where a row lies for the detector: its leading components, and the log of its length."""
     return namespace(components).concatenate([components[:, :_COMPONENTS], log_length], axis=1)
 
 
-def _log_odds(scores: Logits) -> AnyArray:
+def _log_odds(scores: Logits) -> NumpyOrJax:
     return namespace(scores).clip(scores[..., 1:] - scores[..., :1], -_MAX_LOG_ODDS, _MAX_LOG_ODDS)
 
 
-def with_severity(predictors: Predictors, log_odds: AnyArray) -> Predictors:
+def with_severity(predictors: Predictors, log_odds: NumpyOrJax) -> Predictors:
     """Adds log-odds times log p, with which the second stack can flatten a row more the more perturbed it looks."""
     return predictors | {"severity": log_odds * predictors["log_probability"]}
 
 
-def mixed(clean: Logits, perturbed: Logits, log_odds: AnyArray) -> Logits:
+def mixed(clean: Logits, perturbed: Logits, log_odds: NumpyOrJax) -> Logits:
     """Blend the two stacks' corrections by the log-odds that each row is perturbed."""
     gate = 0.5 + 0.5 * namespace(clean).tanh(log_odds)  # sigmoid(2 * log_odds), without overflow.
     return clean + gate * (perturbed - clean)
@@ -63,12 +63,12 @@ class Detector:
     """
 
     stack: Stack
-    inverse_spreads: Float[AnyArray, " _"] | None = None  # Damage often shows in components of little variance.
+    inverse_spreads: Float[Stored, " _"] | None = None  # Damage often shows in components of little variance.
     landmarks: Landmarks | None = None
-    inverse_width: Float[AnyArray, ""] | None = None
-    coefficients: Float[AnyArray, "_ 1"] | None = None
+    inverse_width: Float[Stored, ""] | None = None
+    coefficients: Float[Stored, "_ 1"] | None = None
 
-    def log_odds(self, logs: Logits, projected: tuple[AnyArray, AnyArray] | None) -> AnyArray:
+    def log_odds(self, logs: Logits, projected: tuple[NumpyOrJax, NumpyOrJax] | None) -> NumpyOrJax:
         of_features = {}
         if self.landmarks is not None and projected is not None:
             assert self.inverse_spreads is not None and self.inverse_width is not None and self.coefficients is not None
@@ -84,10 +84,10 @@ class Perturbation:
 
     detector: Detector
     stack: Stack
-    prior_log_odds: Float[AnyArray, ""]
+    prior_log_odds: Float[Stored, ""]
 
     def correction(
-        self, logs: Logits, predictors: Predictors, clean: Logits, projected: tuple[AnyArray, AnyArray] | None
+        self, logs: Logits, predictors: Predictors, clean: Logits, projected: tuple[NumpyOrJax, NumpyOrJax] | None
     ) -> Logits:
         log_odds = self.detector.log_odds(logs, projected)
         perturbed = self.stack.correction(with_severity(predictors, log_odds))
@@ -129,7 +129,7 @@ def _fit_regression(
 
 def fit_detector(
     logs: Sequence[np.ndarray], projected: Sequence[Projected], weights: np.ndarray, folds: np.ndarray, size: int
-) -> tuple[Detector, list[AnyArray]]:
+) -> tuple[Detector, list[NumpyOrJax]]:
     """The detector, and each set's out-of-fold log-odds of being perturbed.
 
     The first set is clean, and the others are perturbed. `projected` is empty to work from the logits alone. `size` is

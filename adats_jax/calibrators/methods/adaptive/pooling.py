@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.numerics.softmax import Logits, flushed_exp
-from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+from adats_jax.runtime.records import Stored, float32, namespace, weights_record
 
 MAX_COLUMNS = 1024  # ImageNet's 1,000 classes fit. The stack's solve takes the cube of this.
 _MAX_KEPT = 255  # With the shared column, 256.
@@ -17,8 +17,8 @@ _MIN_ROWS = 10
 class Pooling:
     """`kept` lists the classes that have a column of their own. All others share the last column."""
 
-    kept: Float[AnyArray, " kept"]
-    column_of_class: Float[AnyArray, " classes"]
+    kept: Float[Stored, " kept"]
+    column_of_class: Float[Stored, " classes"]
 
     def pool(self, logs: Logits) -> Logits:
         """From the log-probability of each class to that of each column."""

@@ -12,9 +12,9 @@ from jaxtyping import Float
 from adats_jax.numerics.softmax import Logits, largest, softmax
 from adats_jax.numerics.softmax_regression import LOWEST_LOG, SoftmaxRegression
 from adats_jax.runtime.progress import with_progress
-from adats_jax.runtime.records import AnyArray, float32, namespace, weights_record
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
-Predictors = dict[str, AnyArray]
+Predictors = dict[str, NumpyOrJax]
 # Predictors that were fitted on other rows' labels. Leaving a row out tilts them against its own label, and a
 # negative weight could read the label back from that. So their weights are kept at 0 or more.
 FITTED_PREDICTORS = (
@@ -48,8 +48,8 @@ def logit_predictors(logs: Logits) -> Predictors:
 class Stack:
     """A weight for each predictor, by name, and a bias for each class."""
 
-    weights: dict[str, AnyArray]
-    bias: Float[AnyArray, "_ _"]
+    weights: dict[str, Stored]
+    bias: Float[Stored, "_ _"]
 
     def correction(self, predictors: Predictors) -> Logits:
         return sum((weight * predictors[name] for name, weight in sorted(self.weights.items())), self.bias)
@@ -74,7 +74,7 @@ class Prior(NamedTuple):
     bias_variance: float
 
 
-def standardised(predictors: Collection[AnyArray], logits: Logits) -> tuple[np.ndarray, np.ndarray]:
+def standardised(predictors: Collection[NumpyOrJax], logits: Logits) -> tuple[np.ndarray, np.ndarray]:
     """The predictors in one array, each of mean 0 and variance 1 under softmax(logits); and their old spreads."""
     values = np.stack(list(predictors))
     probabilities = softmax(logits)

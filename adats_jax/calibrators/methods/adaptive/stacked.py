@@ -13,10 +13,10 @@ from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, wei
 from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.projection import Projection
 from adats_jax.numerics.softmax import MASKED, PerRow, centre, log_softmax, scale, softmax, unmasked
-from adats_jax.runtime.records import AnyArray, namespace
+from adats_jax.runtime.records import NumpyOrJax, Stored, namespace
 
 
-def tempered_logs(temperature: AnyArray, logits: Logits) -> Logits:
+def tempered_logs(temperature: NumpyOrJax, logits: Logits) -> Logits:
     """log p: the log-probabilities under one temperature."""
     return log_softmax(scale(centre(logits), temperature))
 
@@ -41,7 +41,7 @@ def nearest_factor(logs: Logits, correction: Logits, stop_early: bool = False) -
     return matching_factor(logs, softmax(logs + correction), stop_early)
 
 
-def with_floor(floor: AnyArray, logs: Logits, correction: Logits) -> Logits:
+def with_floor(floor: NumpyOrJax, logs: Logits, correction: Logits) -> Logits:
     """The correction that adds `floor` to the posterior, so that no class is called impossible unless it is masked."""
     xp = namespace(logs)
     floored = xp.log(softmax(logs + correction) + floor)
@@ -52,7 +52,7 @@ def with_floor(floor: AnyArray, logs: Logits, correction: Logits) -> Logits:
 class StackedTemperature(Scaler, kind="nearest-temperature"):
     """The scaler of `adats`. It gives each row the temperature that comes nearest to the stack's posterior."""
 
-    temperature: Float[AnyArray, "*labels"]
+    temperature: Float[Stored, "*labels"]
     stack: Stack
     pooling: Pooling | None = None
     projection: Projection | None = None
@@ -61,13 +61,13 @@ class StackedTemperature(Scaler, kind="nearest-temperature"):
     perturbation: Perturbation | None = None
     root_steps: RootSteps | None = None
     kernel_steps: KernelSteps | None = None
-    floor: Float[AnyArray, "_ _"] | None = None  # Only a posterior has one.
+    floor: Float[Stored, "_ _"] | None = None  # Only a posterior has one.
 
     @property
     def uses_features(self) -> bool:
         return self.projection is not None
 
-    def latents(self, features: Features) -> AnyArray | None:
+    def latents(self, features: Features) -> NumpyOrJax | None:
         if self.projection is None or self.gaussians is None:
             return None
         return self.projection(features)[0] @ self.gaussians.whitening

@@ -23,7 +23,7 @@ from adats_jax.numerics.projection import Projected, project
 from adats_jax.numerics.softmax import Logits, flushed_exp, one_hot, softmax
 from adats_jax.numerics.softmax_regression import LOWEST_LOG
 from adats_jax.runtime.chunks import map_rows
-from adats_jax.runtime.records import AnyArray, float32
+from adats_jax.runtime.records import NumpyOrJax, float32
 
 _MAX_ROWS_WITH_FEATURES = 16_384  # Their kernel matrix takes 48 MiB.
 _MAX_VALUES = 2**22  # In one predictor, over all rows and copies: 16 MiB.
@@ -69,7 +69,7 @@ class StackingSet:
         return dataclasses.replace(self, inputs=inputs, **parts)  # type: ignore[arg-type]
 
 
-def _pooled_logs(temperature: AnyArray, pooling: Pooling | None, logits: Logits) -> Logits:
+def _pooled_logs(temperature: NumpyOrJax, pooling: Pooling | None, logits: Logits) -> Logits:
     return for_stack(pooling, tempered_logs(temperature, logits))
 
 

@@ -15,7 +15,7 @@ from adats_jax.numerics.kernels import Landmarks, as_landmarks, kernel, kernel_p
 from adats_jax.numerics.newton_step import Step, newton_step
 from adats_jax.numerics.projection import Components
 from adats_jax.runtime.chunks import pad_rows
-from adats_jax.runtime.records import AnyArray, float32, weights_record
+from adats_jax.runtime.records import Stored, float32, weights_record
 
 MAX_CENTRES = 768  # A solve takes their number cubed, and there is one for each class, kernel and fold.
 MAX_ROOT_COLUMNS = 256  # A step on the roots has a weight for each pair of columns.
@@ -70,8 +70,8 @@ class Residuals(NamedTuple):
 class RootSteps:
     """Each class's step is linear in the roots of all the probabilities, so it learns which classes are confused."""
 
-    weights: dict[str, AnyArray]
-    intercepts: dict[str, AnyArray]
+    weights: dict[str, Stored]
+    intercepts: dict[str, Stored]
 
     def predictors(self, of_logits: Predictors) -> Predictors:
         return {
@@ -105,8 +105,8 @@ class KernelSteps:
     """Each class's step is a kernel regression on the features, so it learns where the classifier errs."""
 
     centres: Landmarks
-    inverse_widths: dict[str, AnyArray]
-    coefficients: dict[str, Float[AnyArray, "_ columns"]]  # For the first centres.
+    inverse_widths: dict[str, Stored]
+    coefficients: dict[str, Float[Stored, "_ columns"]]  # For the first centres.
 
     def predictors(self, components: Components) -> Predictors:
         distances = self.centres.rounded_distances(components)

@@ -10,12 +10,12 @@ from adats_jax.calibrators.methods.baselines.solving import Rows, calibration_ro
 from adats_jax.calibrators.scaling import Features, LogitMap, Logits, weights_record
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.numerics.softmax import MASKED, at_labels, centre, softmax, tempered_softmax
-from adats_jax.runtime.records import AnyArray, float32
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32
 
 _START = (0.0, -3.0, -5.0)  # The logits of the shares: nearly the one temperature.
 
 
-def _members(logits: Logits, temperature: AnyArray) -> list[AnyArray]:
+def _members(logits: Logits, temperature: NumpyOrJax) -> list[NumpyOrJax]:
     """The three distributions that are mixed."""
     is_possible = (centre(logits) > MASKED).astype("float32")
     tempered = tempered_softmax(temperature, logits)
@@ -26,7 +26,7 @@ def _members(logits: Logits, temperature: AnyArray) -> list[AnyArray]:
 
 @weights_record
 class EnsembleTemperature(LogitMap, kind="ensemble-temperature"):
-    shares: Float[AnyArray, "3"]
+    shares: Float[Stored, "3"]
 
     @property
     def keeps_class(self) -> bool:

@@ -11,7 +11,7 @@ from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.softmax import FAR, centre, largest
 from adats_jax.runtime.chunks import round_up
-from adats_jax.runtime.records import AnyArray, float32, namespace
+from adats_jax.runtime.records import Stored, float32, namespace
 
 _STEP_BLOCK = 16  # Steps are padded to a multiple of this, so that refits seldom need compiling.
 # In log-odds. Scores this close count as tied, so that no step is steep enough for rounding to move a probability.
@@ -34,10 +34,10 @@ def _log_odds(logits: Logits) -> Logits:
 class Isotonic(LogitMap, kind="isotonic"):
     """Each class's probability starts at `lowest`, and climbs by each of `rises` along a ramp of log-odds."""
 
-    lowest: Float[AnyArray, " classes"]
-    starts: Float[AnyArray, "steps classes"]
-    widths: Float[AnyArray, "steps classes"]
-    rises: Float[AnyArray, "steps classes"]
+    lowest: Float[Stored, " classes"]
+    starts: Float[Stored, "steps classes"]
+    widths: Float[Stored, "steps classes"]
+    rises: Float[Stored, "steps classes"]
 
     def mapped(self, logits: Logits, features: Features | None) -> Logits:
         climbed = jnp.clip((_log_odds(logits)[:, None] - self.starts) / self.widths, 0, 1)

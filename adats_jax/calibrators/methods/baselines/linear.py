@@ -18,7 +18,7 @@ from adats_jax.calibrators.methods.baselines.solving import (
 from adats_jax.calibrators.scaling import Features, LogitMap, Logits, weights_record
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.numerics.softmax import log_softmax, softmax
-from adats_jax.runtime.records import AnyArray, float32
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32
 
 # The precision of the prior on slopes and biases, about the one temperature. It keeps those of a class without
 # mistakes finite. Out of fold, on CLINC's calibration rows, 0.1 cost 13% of NLL.
@@ -28,9 +28,9 @@ _OFF_DIAGONAL_PENALTIES = (1e4, 1e3, 1e2, 1e1, 1.0)  # From nearly none of those
 
 @weights_record
 class Linear(LogitMap, kind="linear"):
-    slopes: Float[AnyArray, " classes"]
-    bias: Float[AnyArray, " classes"]
-    off_diagonal: Float[AnyArray, "classes classes"] | None = None
+    slopes: Float[Stored, " classes"]
+    bias: Float[Stored, " classes"]
+    off_diagonal: Float[Stored, "classes classes"] | None = None
 
     def mapped(self, logits: Logits, features: Features | None) -> Logits:
         return _logits(finite_logs(logits, self.temperature), self.slopes, self.bias, self.off_diagonal)
@@ -39,10 +39,10 @@ class Linear(LogitMap, kind="linear"):
 class _Scales(NamedTuple):
     """A preconditioner. L-BFGS sees each parameter in units of about its standard error, so it needs few steps."""
 
-    centres: AnyArray  # Each class's mean log-probability, weighted by curvature. Its slope turns about this point.
-    means: AnyArray  # Each class's mean log-probability over all rows. The off-diagonal weights turn about these.
+    centres: NumpyOrJax  # Each class's mean log-probability, weighted by curvature. Its slope turns about this point.
+    means: NumpyOrJax  # Each class's mean log-probability over all rows. The off-diagonal weights turn about these.
     units: Any  # The standard errors of the slopes, the bias and any off-diagonal weights.
-    penalty: AnyArray  # The precision of the prior on the off-diagonal weights.
+    penalty: NumpyOrJax  # The precision of the prior on the off-diagonal weights.
 
     @classmethod
     def of(cls, rows: Rows, penalty: float | None) -> "_Scales":
@@ -68,7 +68,7 @@ class _Scales(NamedTuple):
         return [1 + slopes, bias - slopes * self.centres - sum(self.means @ one for one in matrix), *matrix]
 
 
-def _logits(logs: Logits, slopes: AnyArray, bias: AnyArray, off_diagonal: AnyArray | None = None) -> Logits:
+def _logits(logs: Logits, slopes: NumpyOrJax, bias: NumpyOrJax, off_diagonal: NumpyOrJax | None = None) -> Logits:
     return logs * slopes + bias + (0 if off_diagonal is None else logs @ off_diagonal)
 
 

@@ -12,7 +12,7 @@ from adats_jax.calibrators.methods.baselines.solving import Rows, calibration_ro
 from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, weights_record
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.numerics.softmax import FAR, PerRow, centre
-from adats_jax.runtime.records import AnyArray, float32
+from adats_jax.runtime.records import Stored, float32
 
 _TOP_LOGITS = 10  # As published.
 _HIDDEN = 5  # As published, in each of two layers.
@@ -36,8 +36,8 @@ def _factor(layers: _Layers, top: Logits) -> PerRow:
 
 @weights_record
 class ParameterisedTemperature(Scaler, kind="parameterised-temperature"):
-    temperature: Float[AnyArray, ""]
-    layers: dict[str, AnyArray]
+    temperature: Float[Stored, ""]
+    layers: dict[str, Stored]
 
     def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
         top, _ = jax.lax.top_k(jnp.maximum(logits / self.temperature, -FAR), len(self.layers["first_kernel"]))

@@ -15,7 +15,7 @@ from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.softmax import FAR, MASKED, Logits, centre, log_softmax
 from adats_jax.runtime.chunks import pad_rows, round_up
-from adats_jax.runtime.records import AnyArray, float32, namespace
+from adats_jax.runtime.records import NumpyOrJax, float32, namespace
 
 MAX_CLASSES = 1024  # A fit holds all its rows at once, and Dirichlet calibration a weight for each pair of classes.
 _MAX_STEPS = 300
@@ -46,7 +46,7 @@ def warn_of_absent_classes(task: Task) -> list[str]:
     return [note]
 
 
-def finite_logs(logits: Logits, temperature: AnyArray) -> Logits:
+def finite_logs(logits: Logits, temperature: NumpyOrJax) -> Logits:
     """The classifier's log-probabilities over the one temperature, which gives them a known scale."""
     return namespace(logits).maximum(log_softmax(centre(logits)) / temperature, -FAR)
 
