@@ -5,6 +5,7 @@ are merged into one, since such a value may be a name. docs/privacy.md says what
 """
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -19,12 +20,12 @@ _BLUR = 0.4  # The most by which a row's weight in a stored mean differs from 1.
 
 
 def distinct_rows(points: np.ndarray) -> np.ndarray:
-    """The first row of each set of equal points, in order. A mean of copies would be the row itself."""
+    """The row indices that remain when duplicates are dropped. A mean of copies would reveal the row itself."""
     return np.sort(np.unique(row_hashes(points), return_index=True)[1])
 
 
 def count_units(codes: np.ndarray, units: np.ndarray, length: int) -> np.ndarray:
-    """For each code under `length`, how many units have a row with it. A negative code counts for none."""
+    """How many independent units have each code, from 0 to `length` - 1. Negative codes are not counted."""
     pairs = np.unique((units.astype(np.int64) * length + codes)[codes >= 0])
     return np.bincount(pairs % length, minlength=length)
 
@@ -48,13 +49,14 @@ def capped_weights(weights: np.ndarray, classes: np.ndarray, size: int) -> np.nd
 
 
 def choose_centres(points: np.ndarray, most: int, size: int) -> np.ndarray:
-    """Up to `most` points that stand for all. They are means, or with a `size` of 1 the first rows themselves."""
+    """Up to `most` points that summarise the rest: means of `size` rows or more, or the first rows if `size` is 1."""
     points = points[distinct_rows(points)] if len(points) else points
     if size == 1:
         return points[:most]
     if len(points) < size:
         return points[:0]
-    return blurred_means(points, cut_into_cells(points, max(size, -(-len(points) // most))))
+    cell_size = max(size, math.ceil(len(points) / most))
+    return blurred_means(points, cut_into_cells(points, cell_size))
 
 
 def without_rare_classes(labels: np.ndarray, units: np.ndarray, classes: int, size: int) -> np.ndarray:
@@ -100,12 +102,12 @@ def quantiles_of_means(
 
 
 def _codes(features: np.ndarray, column: int) -> np.ndarray:
-    """With -1 for a missing value."""
+    """The category codes in one column of features, with -1 for a missing value."""
     return np.nan_to_num(features[:, column], nan=-1).astype(int)
 
 
 def merge_rare_categories(rows: CalibrationSet) -> CalibrationSet:
-    """Copies of a row count once."""
+    """Merge the categories that have too few rows into `OTHER_CATEGORY`. Copies of a row count once."""
     if not any(rows.schema.categories) or rows.clean.features is None:
         return rows
     units = independent_units(dataclasses.replace(rows.clean, groups=None))

@@ -64,7 +64,9 @@ def _from_list(items: Any) -> np.ndarray:
 def _unwrap(value: Any) -> Any:
     if hasattr(value, "detach"):  # PyTorch; NumPy has no bfloat16 to convert to.
         value = value.detach().cpu()
-        return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+        if value.is_floating_point() and value.element_size() < 4:
+            value = value.float()
+        return value.numpy()
     if hasattr(value, "to_numpy"):  # pandas, Polars, Arrow
         return value.to_numpy()
     if hasattr(value, "toarray"):  # SciPy's sparse matrices
@@ -81,7 +83,7 @@ def _shape(part: Any) -> str:
 
 
 def _why_ragged(value: Any, name: str) -> str:
-    """What the parts are, if they make no array."""
+    """The error message for a value whose parts differ in shape, and so cannot form one array."""
     parts = value if isinstance(value, list | tuple) else ()
     shapes = listing(list(map(_shape, parts[:4])))
     if isinstance(value, tuple) and any(hasattr(part, "shape") for part in parts):
@@ -97,7 +99,7 @@ def _why_ragged(value: Any, name: str) -> str:
 
 
 def is_one_array_a_label(value: Any) -> bool:
-    """Whether this is a list of the probabilities of no and yes, for the same rows."""
+    """Whether this is a list with an array of P(no) and P(yes) for each label, as `MultiOutputClassifier` gives."""
     if not (isinstance(value, list) and value and all(isinstance(part, np.ndarray) for part in value)):
         return False
     are_alike = all(part.ndim == 2 and part.dtype.kind == "f" and len(part) == len(value[0]) for part in value)

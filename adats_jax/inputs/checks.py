@@ -34,21 +34,21 @@ class Targets(NamedTuple):
     segment_names: tuple[Any, ...] = ()
 
     def source(self, part: slice) -> slice | np.ndarray:
-        """Where a slice of the kept rows is among all rows."""
+        """The positions in the original input of a slice of the kept rows."""
         return part if self.kept is None else self.kept[part]
 
 
 def as_outputs(logits: np.ndarray, features: np.ndarray | None, targets: Targets, schema: Schema) -> ClassifierOutputs:
     return ClassifierOutputs(
-        logits,
-        targets.labels,
-        features,
-        schema.class_names,
-        targets.groups,
-        targets.weights,
-        targets.segments,
-        targets.segment_names,
-        schema.positive_column,
+        logits=logits,
+        labels=targets.labels,
+        features=features,
+        class_names=schema.class_names,
+        groups=targets.groups,
+        weights=targets.weights,
+        segments=targets.segments,
+        segment_names=targets.segment_names,
+        positive=schema.positive_column,
     )
 
 
@@ -64,7 +64,8 @@ def read_outputs(rows: UncheckedRows, targets: Targets, schema: Schema) -> Class
         for part in chunk_slices(len(targets.labels), given.shape[1]):
             chunk = read(targets.source(part))
             if not np.may_share_memory(chunk, given):
-                whole = np.empty((len(targets.labels), *chunk.shape[1:]), np.float32) if whole is None else whole
+                if whole is None:
+                    whole = np.empty((len(targets.labels), *chunk.shape[1:]), np.float32)
                 whole[part] = chunk
         return given if whole is None else whole
 
@@ -103,7 +104,12 @@ def learn_schema(
         order = class_order(found, class_names, may_rename=True) or range(len(found))
         score_names = tuple(found[index] for index in order)
     schema = Schema(
-        *(rows.num_classes, rows.feature_width, class_names, names, categories, score_names),
+        num_classes=rows.num_classes,
+        feature_width=rows.feature_width,
+        class_names=class_names,
+        feature_names=names,
+        categories=categories,
+        score_names=score_names,
         from_probabilities=rows.are_probabilities,
         multilabel=multilabel,
         class_axis=None if rows.class_axis is None else int(class_axis or 0),
@@ -129,8 +135,10 @@ def check_targets(
         raise InputError("labels are missing")
     if not len(rows):
         raise InputError(f"{rows.name} have no rows")
-    given = {"labels": labels, "groups": groups, "sample_weight": sample_weight, "by": by}
-    labels, groups, sample_weight, by = (rows.aligned(values, name) for name, values in given.items())
+    labels = rows.aligned(labels, "labels")
+    groups = rows.aligned(groups, "groups")
+    sample_weight = rows.aligned(sample_weight, "sample_weight")
+    by = rows.aligned(by, "by")
     if rows.multilabel:
         indices = label_matrix(labels, (*rows.leading, rows.num_classes), schema.class_names, ignore_label)
         is_kept = (indices >= 0).any(axis=1)
@@ -144,13 +152,23 @@ def check_targets(
     if weights is not None:
         is_kept &= weights > 0
     if not is_kept.any():
-        raise InputError(
-            f"every label is the ignored label, {ignore_label!r}, or is missing"
-            + ", or has no weight" * (weights is not None)
-        )
+        message = f"every label is the ignored label, {ignore_label!r}, or is missing"
+        if weights is not None:
+            message += ", or has no weight"
+        raise InputError(message)
     kept = None if is_kept.all() else np.flatnonzero(is_kept)
-    per_row = (array if kept is None or array is None else array[kept] for array in (indices, codes, weights, segments))
-    return Targets(kept, *per_row, segment_names)  # type: ignore[arg-type, call-arg]
+
+    def kept_rows(array: Any) -> Any:
+        return array if kept is None or array is None else array[kept]
+
+    return Targets(
+        kept=kept,
+        labels=kept_rows(indices),
+        groups=kept_rows(codes),
+        weights=kept_rows(weights),
+        segments=kept_rows(segments),
+        segment_names=segment_names,
+    )
 
 
 def _split_copies(array: Any, name: str, like: Any) -> list[Any]:
@@ -204,9 +222,10 @@ def check_calibration_set(
     name = "augmented_logits" if as_logits else "augmented_probabilities"
     like = probabilities if logits is None else logits
     scores = _split_copies(augmented_logits if as_logits else augmented_probabilities, name, like)
-    extra = (
-        [None] * len(scores) if features is None else _split_copies(augmented_features, "augmented_features", features)
-    )
+    if features is None:
+        extra = [None] * len(scores)
+    else:
+        extra = _split_copies(augmented_features, "augmented_features", features)
     if len(extra) != len(scores):
         raise InputError(f"there are {len(scores)} copies of the logits, but {len(extra)} of the features")
     copies = []

@@ -1,5 +1,6 @@
 """Which class each column of scores stands for, when the columns have names."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -55,7 +56,10 @@ def named_by_frame(columns: tuple[str, ...], labels: Collection[str]) -> tuple[s
 
 
 def settle_names(found: tuple[str, ...], labels: Collection[str]) -> tuple[str, ...] | None:
-    """The class names, or None if the columns are merely counted. Only the labels can tell which 1, 2, 3 is."""
+    """The class names, or None if the column names only number the columns.
+
+    Columns 1, 2, 3 could be either, so the labels decide.
+    """
     indices = tuple(map(str, range(len(found))))
     if found == indices:
         return None
@@ -72,11 +76,17 @@ def settle_names(found: tuple[str, ...], labels: Collection[str]) -> tuple[str, 
 
 
 def class_order(found: tuple[str, ...], *known: tuple[str, ...] | None, may_rename: bool = False) -> list[int] | None:
-    """How to reorder named columns into the known classes, or None if they are in order. `known` are spellings."""
+    """The permutation that puts named columns in class order, or None if they already are.
+
+    Each of `known` is another way to name the classes, such as the score columns or the class names of the fit.
+    """
     candidates = [names for names in known if names is not None and len(names) == len(found)]
     spellings = found, without_prefix(found)
-    pairs = [(ours, theirs) for names in candidates for ours in spellings for theirs in (names, without_prefix(names))]
-    order = next(filter(None, (positions(*pair) for pair in pairs)), None) or counting_order(found)
+    pairs: list[tuple[Sequence[str], Sequence[str]]] = []
+    for names in candidates:
+        pairs += itertools.product(spellings, (names, without_prefix(names)))
+    matches = (positions(ours, theirs) for ours, theirs in pairs)
+    order = next(filter(None, matches), None) or counting_order(found)
     if order is None and any(known):
         wanted = next(filter(None, known))
         if not may_rename or any(positions(ours, [name]) for ours in spellings for name in wanted):
@@ -88,9 +98,12 @@ def keyed_order(keys: Iterable[Any], class_names: Sequence[str] | None, num_clas
     """Where each class is among the keys of a mapping or an index, which name the classes as labels would."""
     found = list(map(as_text, keys))
     counted = list(map(str, range(num_classes)))
-    spellings = [class_names or counted, counted, *([("False", "True"), ("no", "yes")] if class_names is None else [])]
+    spellings = [class_names or counted, counted]
+    if class_names is None:
+        spellings += [("False", "True"), ("no", "yes")]
     orders = (positions(found, names) for names in spellings if len(names) == len(found) == num_classes)
-    if (order := next(filter(None, orders), None)) is None:
+    order = next(filter(None, orders), None)
+    if order is None:
         raise mismatch(what, found, class_names or counted)
     return order
 
@@ -106,7 +119,7 @@ def warn_if_unmatched(found: tuple[str, ...], *known: tuple[str, ...] | None) ->
 
 
 def as_no_and_yes(classes: Sequence[str]) -> tuple[str, ...] | None:
-    """The two classes in that order, if they are such as no and yes, or 0 and 1."""
+    """The classes as (negative, positive) if they are a known pair, such as no and yes or 0 and 1. Otherwise None."""
     by_spelling = {folded(name): name for name in classes}
     pair = next((pair for pair in _NO_AND_YES if set(pair) == by_spelling.keys()), None)
     return None if pair is None else tuple(by_spelling[name] for name in pair)
@@ -118,15 +131,18 @@ def classes_in_name(column: str, class_names: Sequence[str] | None) -> list[int]
     if name.lower() == "y":  # As in y_prob, whatever the classes are called.
         return []
     are_plain = class_names is None or [folded(one) for one in class_names] in (["0", "1"], ["false", "true"])
+    # A class name may start the column's name, follow a separator, or be the digits after a letter.
     for start in re.finditer(r"^|(?<=[\W_])|(?<=[^\W\d])(?=\d)", name):
         before = name[: start.start()]
         ending = name[start.start() :]
         spellings = _NO_AND_YES if are_plain else [class_names or ()]
-        if found := next(filter(None, (positions(pair, [ending]) for pair in spellings)), None):
+        matches = (positions(pair, [ending]) for pair in spellings)
+        found = next(filter(None, matches), None)
+        if found:
             is_of_a_score = ends_in_score or re.search(rf"(^|[\W_]){_SCORE_WORD}[\W_]*(class[\W_]*)?$", before, re.I)
             if re.search(r"(^|[\W_])(no|not|non)[\W_]+$", before, re.I):
                 return [1, 0]
             if is_of_a_score or not (are_plain or is_whole(ending)):
                 return found
-            return [1, 0] if found == [0] else []  # model_0 may as well count models.
+            return [1, 0] if found == [0] else []  # The 0 of model_0 may number a model, not a class.
     return []

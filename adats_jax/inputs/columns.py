@@ -85,7 +85,7 @@ def describe_type(column: Any) -> str:
 
 
 def as_strings(column: Any) -> Any:
-    """As an Arrow column, with "" for a missing value."""
+    """The column as Arrow strings, with "" for a missing value."""
     import pyarrow as pa
 
     try:
@@ -108,10 +108,12 @@ def column_numbers(column: Any, name: str) -> np.ndarray:
     shape = (len(column), 1)
     if is_vector(column) and len(column):
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-        if (odd := lengths != lengths.max()).any():
+        odd = lengths != lengths.max()
+        if odd.any():
             row = np.argmax(odd)
             raise InputError(f"the column {name} has {lengths[row]} values in row {row}, and {lengths.max()} in others")
-        column, shape = pc.list_flatten(column), (len(column), lengths[0])
+        shape = (len(column), lengths[0])
+        column = pc.list_flatten(column)
     kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null
     if not any(is_kind(column.type) for is_kind in kinds):
         raise InputError(
@@ -165,8 +167,11 @@ def usual_spellings(texts: list[str]) -> dict[str, str]:
 def learn_categories(columns: Columns) -> tuple[Categories, ...]:
     categories: list[Categories] = [None] * len(columns.names)
     for index, text in columns.text.items():
-        categories[index] = found = tuple(sorted(filter(category_key, set(usual_spellings(text.tolist()).values()))))
-        if len(found) > MAX_CATEGORIES or (len(text) >= _ROWS_TO_SPOT_AN_ID and 2 * len(found) > len(text)):
+        spellings = set(usual_spellings(text.tolist()).values())
+        found = tuple(sorted(filter(category_key, spellings)))  # Blank text is a missing value.
+        categories[index] = found
+        is_mostly_unique = len(text) >= _ROWS_TO_SPOT_AN_ID and 2 * len(found) > len(text)
+        if len(found) > MAX_CATEGORIES or is_mostly_unique:
             raise InputError(
                 f"the feature {columns.names[index]} has {len(found):,} different values in {len(text):,} rows, so it "
                 f"is an id or free text; leave it out, or give it as numbers or at most {MAX_CATEGORIES:,} categories"

@@ -14,7 +14,7 @@ _MISSING = frozenset(("", "None", "nan", "NaT", "<NA>"))
 
 
 class IdKind(enum.IntEnum):
-    """What ids were given as, and so come back as."""
+    """The type that ids were given in. They are returned in the same type."""
 
     TEXT = 0
     NUMBERS = 1
@@ -49,7 +49,7 @@ def _without_decimals(text: str) -> str:
 
 
 def check_ids(ids: Any, rows: int | None = None, first_row: int = 0) -> Ids:
-    """`rows` is how many there must be, and `first_row` a chunk's offset."""
+    """Check ids and turn them into text. `rows` is how many there must be, and `first_row` a chunk's offset."""
     if ids is None:
         raise InputError("ids are missing; give each row an id, by which its label can find it")
     if np.ndim(ids) == 0:  # One id, or a collection that NumPy does not look into.
@@ -63,14 +63,17 @@ def check_ids(ids: Any, rows: int | None = None, first_row: int = 0) -> Ids:
         return Ids(list(map(bytes_as_id, cells)), IdKind.BYTES)
     if array.dtype.kind in "iu" or (cells and all(isinstance(cell, int | np.integer) for cell in cells)):
         return Ids(list(map(str, cells or array.tolist())), IdKind.NUMBERS)
-    if array.dtype.kind == "f" and (too_large := np.abs(array) >= 2.0 ** (np.finfo(array.dtype).nmant + 1)).any():
-        raise InputError(
-            f"the id in row {first_row + np.argmax(too_large)} is too large for {array.dtype}, so it has lost digits; "
-            "give ids as integers or text"
-        )
-    texts = [
-        _without_decimals(as_text(value).strip()) for value in (array if array.dtype.kind == "M" else array.tolist())
-    ]
+    if array.dtype.kind == "f":
+        too_large = np.abs(array) >= 2.0 ** (np.finfo(array.dtype).nmant + 1)
+        if too_large.any():
+            raise InputError(
+                f"the id in row {first_row + np.argmax(too_large)} is too large for {array.dtype}, so it has lost "
+                "digits; give ids as integers or text"
+            )
+    values = array if array.dtype.kind == "M" else array.tolist()
+    texts = [_without_decimals(as_text(value).strip()) for value in values]
     if not _MISSING.isdisjoint(texts):
-        raise InputError(f"there is no id in row {first_row + [text in _MISSING for text in texts].index(True)}")
-    return Ids(texts, IdKind.NUMBERS if array.dtype.kind == "f" and not (array % 1).any() else IdKind.TEXT)
+        row = [text in _MISSING for text in texts].index(True)
+        raise InputError(f"there is no id in row {first_row + row}")
+    are_whole_numbers = array.dtype.kind == "f" and not (array % 1).any()
+    return Ids(texts, IdKind.NUMBERS if are_whole_numbers else IdKind.TEXT)

@@ -6,7 +6,7 @@ from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.runtime.chunks import chunk_slices
 
 _SCREENING_COLUMNS = 64  # Enough to tell nearly all different rows apart, without reading a wide row whole.
-_SAMPLE_ROWS = 1024  # They give how often two rows agree in a column to a few percent.
+_SAMPLE_ROWS = 1024  # Enough to estimate, within a few percent, how often two rows agree in a column.
 # An input in more rows than both of these is common, such as an empty record. Five yes/no features give 3% each.
 _COMMON_SHARE = 0.02
 _COMMON_ROWS = 20
@@ -25,7 +25,8 @@ def _random_words(count: int) -> np.ndarray:
 
 def row_hashes(values: np.ndarray, dropped_bits: int = 0, rows: np.ndarray | None = None) -> np.ndarray:
     """A 64-bit hash of each row of float32 values, or of those in `rows`."""
-    values, count = values.reshape(len(values), -1), len(values if rows is None else rows)
+    values = values.reshape(len(values), -1)
+    count = len(values if rows is None else rows)
     factors = _random_words(values.shape[1])
     hashes = np.empty(count, np.uint64)
     for part in chunk_slices(count, values.shape[1]):
@@ -91,7 +92,10 @@ def _copies_by_labels(
 
 
 def _copies_by_values(outputs: ClassifierOutputs, inputs: np.ndarray, group_inputs: np.ndarray) -> np.ndarray:
-    """The same without labels. Equal groups are copies, unless the values are coarse or one input stands out."""
+    """For each group, whether it is a copy, judged without labels.
+
+    Equal groups are copies, unless the values are coarse or one input recurs far more often than the rest.
+    """
     repeats = np.bincount(group_inputs)
     stands_out = is_common(group_inputs) & (repeats[group_inputs] > _TIMES_THE_MEDIAN * np.median(repeats))
     return ~stands_out & (not is_coarse(outputs, inputs))
@@ -111,4 +115,6 @@ def independent_units(outputs: ClassifierOutputs) -> np.ndarray:
         is_copy = _copies_by_values(outputs, inputs, group_inputs)
     else:
         is_copy = _copies_by_labels(outputs, inputs, groups, group_inputs)
-    return dense_codes(np.where(is_copy, group_inputs, len(group_inputs) + np.arange(len(group_inputs)))[groups])
+    own_codes = len(group_inputs) + np.arange(len(group_inputs))  # Past every code in `group_inputs`.
+    group_units = np.where(is_copy, group_inputs, own_codes)
+    return dense_codes(group_units[groups])

@@ -34,7 +34,8 @@ def _from_dummies(frame: Any, classes: Sequence[str], has_names: bool) -> np.nda
             ordered = np.zeros((len(hot), len(classes)), hot.dtype)
             ordered[:, places] = hot
             return ordered
-    return hot[:, class_order(found, tuple(classes) if has_names else None, may_rename=True) or slice(None)]
+    order = class_order(found, tuple(classes) if has_names else None, may_rename=True)
+    return hot[:, order] if order else hot
 
 
 def _flatten(labels: np.ndarray, leading: tuple[int, ...], num_classes: int, scores_name: str) -> np.ndarray:
@@ -95,9 +96,14 @@ def _look_up(labels: np.ndarray, names: Sequence[str] | None, ignore_label: Any,
 
 
 def _are_names(labels: np.ndarray, names: Sequence[str] | None, ignore_label: Any) -> bool:
-    """Classes named 1, 2, 3 (scikit-learn's `classes_`) or True and False make such labels names too."""
-    if labels.dtype.kind in "USOT" or names is None:
-        return labels.dtype.kind in "USOT"
+    """Whether labels are class names rather than column indices.
+
+    Numbers and truth values are names if the classes are named so, as scikit-learn's `classes_` may be.
+    """
+    if labels.dtype.kind in "USOT":
+        return True
+    if names is None:
+        return False
     if labels.dtype == bool:
         return set(map(str.casefold, names)) in (set(_TRUTH), set(_TRUTH.values()))
     if all(is_whole(name) or name.casefold() in _TRUTH for name in names):
@@ -158,7 +164,9 @@ def class_of(label: Any, class_names: tuple[str, ...] | None) -> int | None:
     """The index of one label from a file, or None if it is no class. Without names, the classes are 0 and 1."""
     with contextlib.suppress(InputError):
         labels = numbers_from_text(text_array([as_text(label)]), class_names)
-        if (index := class_indices(labels, (1,), len(class_names or "01"), class_names, None, "scores")[0]) >= 0:
+        num_classes = len(class_names) if class_names else 2
+        index = class_indices(labels, (1,), num_classes, class_names, None, "scores")[0]
+        if index >= 0:
             return int(index)
     return None
 
@@ -179,9 +187,11 @@ def optional_class_indices(
 
 
 def _spellings(ignore_label: Any) -> list[str]:
-    """NaN stands for any kind of missing value."""
+    """The texts that count as the ignored label. NaN stands for any kind of missing value."""
+    if ignore_label is None:
+        return []
     text = as_text(ignore_label)
-    return [] if ignore_label is None else list(_NO_LABEL) if text in _NO_LABEL else [text]
+    return list(_NO_LABEL) if text in _NO_LABEL else [text]
 
 
 def label_matrix(
@@ -193,18 +203,21 @@ def label_matrix(
         hint = f". {LISTS_OF_LABELS}" if matrix.shape[:1] == shape[:1] else ""
         raise InputError(f"multi-label labels must be a matrix of 0 and 1 shaped {shape}, not {matrix.shape}{hint}")
     if is_frame(labels):
-        matrix = matrix[:, class_order(frame_names(labels), class_names, may_rename=True) or slice(None)]
+        order = class_order(frame_names(labels), class_names, may_rename=True)
+        if order:
+            matrix = matrix[:, order]
     matrix = matrix.reshape(-1, shape[-1])
     if matrix.dtype.kind not in "fiub":  # A frame's None or NA, or text such as "?".
         texts = cells_as_text(matrix)
-        is_one, is_zero, is_unknown = (
-            np.isin(texts, one) for one in (["1", "True"], ["0", "False"], _spellings(ignore_label))
-        )
+        is_one = np.isin(texts, ["1", "True"])
+        is_zero = np.isin(texts, ["0", "False"])
+        is_unknown = np.isin(texts, _spellings(ignore_label))
     else:
         is_one = matrix == 1
         is_zero = matrix == 0
         is_unknown = matrix != matrix if "nan" in _spellings(ignore_label) else matrix == ignore_label
-    if (bad := ~(is_one | is_zero | is_unknown)).any():
+    bad = ~(is_one | is_zero | is_unknown)
+    if bad.any():
         row, column = np.argwhere(bad)[0]
         raise InputError(
             f"with multilabel=True, labels must be 0 or 1, but row {row} has {matrix[row, column]}; if that marks a "

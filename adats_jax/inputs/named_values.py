@@ -49,7 +49,8 @@ def _first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _pair(name: Any, value: Any) -> tuple[str, float]:
-    if not isinstance(value, _Number) and (fields := _fields(value)):  # vLLM keys its records by the token's id.
+    fields = {} if isinstance(value, _Number) else _fields(value)
+    if fields:  # vLLM keys its records by the token's id.
         name = _first_of(fields, _NAME_FIELDS)
         value = _first_of(fields, _VALUE_FIELDS)
     if name is None or value is None:

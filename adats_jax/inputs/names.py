@@ -22,14 +22,14 @@ def as_text(value: Any) -> str:
 
 
 def bytes_as_id(raw: bytes) -> str:
-    """Their text if they are plainly text, and otherwise hexadecimal, so that no two ids become one."""
+    """Bytes as text if they are printable, and otherwise as hexadecimal, so that different ids stay different."""
     text = raw.decode(errors="surrogateescape")
     is_text = text.isprintable() and text == text.strip() and not text.startswith(HEX_PREFIX)
     return text if is_text else HEX_PREFIX + raw.hex()
 
 
 def folded(name: str) -> str:
-    """The same in any letter case, and whether an accent is its own character, as in macOS file names, or not."""
+    """A key that ignores letter case, and whether an accent is a separate character, as in macOS file names."""
     return unicodedata.normalize("NFC", name.casefold())
 
 
@@ -40,7 +40,9 @@ def plain(name: str) -> str:
 def listing(names: Sequence[str]) -> str:
     shown = [name[:_SHOWN_CHARACTERS] or "(unnamed)" for name in names[:_SHOWN_NAMES]]
     more = len(names) - _SHOWN_NAMES
-    return ", ".join(shown) + (f" and {more:,} more" if more > 0 else "") if names else "nothing"
+    if more > 0:
+        return f"{', '.join(shown)} and {more:,} more"
+    return ", ".join(shown) if names else "nothing"
 
 
 def is_whole(name: str) -> bool:
@@ -54,7 +56,7 @@ def repeated(names: Sequence[str]) -> str | None:
 
 
 def _tidied(name: str) -> str:
-    """Without what spreadsheets and people change in passing: case, spaces, and the spelling of a whole number."""
+    """A key that ignores what spreadsheets and people change in passing: case, spaces, and 1.0 or 01 for 1."""
     name = re.sub(r"^([+-]?\d+)\.0*$", r"\1", name.strip())
     return str(int(name)) if is_whole(name) else re.sub(r"[\s_]+", "_", folded(name))
 
@@ -91,7 +93,12 @@ def counting_order(names: Sequence[str]) -> list[int] | None:
 
 def mismatch(what: str, found: Sequence[str], wanted: Sequence[str]) -> InputError:
     shared = set(map(_tidied, found)) & set(map(_tidied, wanted))
-    missing, extra = ([name for name in names if _tidied(name) not in shared] for names in (wanted, found))
-    parts = [f"{kind}: {listing(names)}" for kind, names in (("missing", missing), ("not known", extra)) if names]
+    missing = [name for name in wanted if _tidied(name) not in shared]
+    extra = [name for name in found if _tidied(name) not in shared]
+    parts = []
+    if missing:
+        parts.append(f"missing: {listing(missing)}")
+    if extra:
+        parts.append(f"not known: {listing(extra)}")
     detail = f" ({'; '.join(parts)})" if parts else ""
     return InputError(f"the {what} are {listing(found)}, but {listing(wanted)} were expected{detail}")

@@ -20,7 +20,7 @@ _LARGEST_COST = 1e30  # float32 holds a sum of these.
 
 
 def check_class_shares(class_shares: Any, same: np.ndarray, class_names: tuple[str, ...] | None) -> np.ndarray | None:
-    """None if they are unknown. `same` are the shares that the word "same" stands for."""
+    """Each class's share of the rows, or None if unknown. The word "same" selects the shares in `same`."""
     if class_shares is None or isinstance(class_shares, str):
         if class_shares not in (None, "same"):
             raise InputError(f"class_shares must be None, 'same' or one share for each class, not {class_shares!r}")
@@ -48,18 +48,21 @@ def restoring_shares(
     shares = check_class_shares(class_shares, totals, schema.class_names)
     assert shares is not None
     shares[shares <= ABSENT_SHARE] = 0
-    for absent in np.flatnonzero((shares > 0) & (totals == 0)):
+    absent_classes = np.flatnonzero((shares > 0) & (totals == 0))
+    if len(absent_classes):
+        absent = absent_classes[0]
         name = absent if schema.class_names is None else repr(schema.class_names[absent])
         raise InputError(f"class_shares gives class {name} a share of {shares[absent]:.3g}, but it has no rows")
     return relative_weights(weights * (shares / np.maximum(totals, 1e-30))[labels])
 
 
 def _in_class_order(frame: Any, schema: Schema) -> Any:
-    """A pandas index that names the classes is followed."""
-    classes = (None, 2) if schema.multilabel else (schema.class_names, schema.num_classes)
-    if not hasattr(frame, "iloc") or len(frame) != classes[1]:
+    """Sort the rows of a pandas table of costs into class order, by the class names in its index."""
+    names = None if schema.multilabel else schema.class_names
+    num_classes = 2 if schema.multilabel else schema.num_classes
+    if not hasattr(frame, "iloc") or len(frame) != num_classes:
         return frame
-    return frame.iloc[keyed_order(frame.index, *classes, "rows of costs")]
+    return frame.iloc[keyed_order(frame.index, names, num_classes, "rows of costs")]
 
 
 def _from_mapping(costs: Mapping[Any, Any], schema: Schema) -> Any:
@@ -70,13 +73,14 @@ def _from_mapping(costs: Mapping[Any, Any], schema: Schema) -> Any:
     if len({row.shape for row in rows}) > 1:
         raise InputError("every class needs a cost for each action, but the rows of costs differ in length")
     is_no_and_yes = schema.multilabel and all(row.ndim == 1 for row in rows)
-    classes = (None, 2) if is_no_and_yes else (schema.class_names, schema.num_classes)
-    ordered = [rows[place] for place in keyed_order(costs, *classes, "rows of costs")]
+    names = None if is_no_and_yes else schema.class_names
+    num_classes = 2 if is_no_and_yes else schema.num_classes
+    ordered = [rows[place] for place in keyed_order(costs, names, num_classes, "rows of costs")]
     return (jnp if is_traced(*rows) else np).stack(ordered)
 
 
 def check_costs(costs: Any, schema: Schema) -> Any:
-    """As float32: (classes, actions), or in a multi-label task (labels, 2, actions)."""
+    """The table of costs as float32, shaped (classes, actions), or in a multi-label task (labels, 2, actions)."""
     if is_frame(costs):
         costs = _in_class_order(costs, schema)
     elif isinstance(costs, Mapping):

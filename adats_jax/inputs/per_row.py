@@ -17,7 +17,7 @@ _NO_VALUE = frozenset(("", "None", "nan", "<NA>", "NaT"))
 
 
 def one_a_row(array: np.ndarray, leading: tuple[int, ...], name: str) -> np.ndarray:
-    """`array` has an entry for each row, or for each index of the first axes, such as each sentence."""
+    """Flatten to one value a row. A value given for a whole sentence, say, is repeated for each of its tokens."""
     if array.shape in ((math.prod(leading),), (*leading, 1)):
         return array.reshape(-1)
     if array.shape != leading[: array.ndim]:
@@ -26,7 +26,10 @@ def one_a_row(array: np.ndarray, leading: tuple[int, ...], name: str) -> np.ndar
 
 
 def group_ids(groups: Any, leading: tuple[int, ...], first_row: int = 0) -> np.ndarray | None:
-    """Without `groups`, the rows under one index of the first axis are a group. `first_row` is a chunk's offset."""
+    """Each row's group id, or None if the rows are not grouped. `first_row` is a chunk's offset.
+
+    Without `groups`, the rows under one index of the first axis, such as a sentence's tokens, are a group.
+    """
     if groups is None:
         sizes = [size for size in leading if size > 1]
         return np.repeat(first_row + np.arange(sizes[0]), math.prod(sizes[1:])) if len(sizes) > 1 else None
@@ -47,14 +50,15 @@ def given_weights(weights: Any, leading: tuple[int, ...], first_row: int = 0) ->
     if weights is None:
         return None
     array = one_a_row(as_numbers(weights, "sample_weight"), leading, "sample_weight").astype(np.float64)
-    if (bad := ~np.isfinite(array) | (array < 0)).any():
+    bad = ~np.isfinite(array) | (array < 0)
+    if bad.any():
         row = first_row + np.argmax(bad)
         raise InputError(f"sample_weight must be finite and 0 or more, but row {row} has {array[bad][0]}")
     return array
 
 
 def relative_weights(weights: np.ndarray | None) -> np.ndarray | None:
-    """Only their ratios matter, so the largest is made 1."""
+    """Scale the weights so that the largest is 1. Only their ratios matter."""
     if weights is None:
         return None
     if not weights.any():
@@ -72,7 +76,8 @@ def check_propensity(propensity: Any, is_labelled: np.ndarray, first_row: int = 
     if propensity is None or np.isscalar(propensity):
         propensity = np.full(rows, np.nan if propensity is None else propensity)
     array = one_a_row(as_numbers(propensity, "propensity"), (rows,), "propensity").astype(np.float64)
-    if (bad := is_labelled & ((array <= 0) | (array > 1))).any():
+    bad = is_labelled & ((array <= 0) | (array > 1))
+    if bad.any():
         row = first_row + np.argmax(bad)
         raise InputError(f"a propensity is a chance, above 0 and at most 1, but row {row} has {array[bad][0]}")
     return array
@@ -104,8 +109,9 @@ def check_segments(by: Any, leading: tuple[int, ...]) -> tuple[np.ndarray, tuple
     if not any(isinstance(value, numbers.Real) and value == value for value in cells):
         usual = usual_spellings(texts)
         texts = [usual[text] for text in texts]
-    refuse_many_segments(len(given := dict(zip(texts, cells, strict=True))))
-    missing = [MISSING_SEGMENT] * (MISSING_SEGMENT in given)
+    given = dict(zip(texts, cells, strict=True))
+    refuse_many_segments(len(given))
+    missing = [MISSING_SEGMENT] if MISSING_SEGMENT in given else []
     given.pop(MISSING_SEGMENT, None)
     are_numbers = all(isinstance(value, numbers.Real) for value in given.values())
     ordered = [*sorted(given.values()), *missing] if are_numbers else sorted([*given, *missing])

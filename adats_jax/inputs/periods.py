@@ -13,21 +13,24 @@ from adats_jax.inputs.arrays import as_array, text_array
 from adats_jax.inputs.names import as_text
 
 Period = int | datetime.date
-_MANY_PERIODS = 50  # More, with under two rows each, are times such as the milliseconds that pandas writes in JSON.
-_DAYS_AHEAD = 100  # A period may be named by the day on which it ends, and that may be a quarter's.
-# So few rows, so far from all others, have the wrong year.
+# More periods than this, with under two rows each, are taken for timestamps, such as pandas' milliseconds in JSON.
+_MANY_PERIODS = 50
+_DAYS_AHEAD = 100  # A period may be named by its last day, which can be a quarter of a year ahead.
+# A date is taken to have the wrong year if this few rows, by count and by share, lie within this many days of it.
 _STRAY_ROWS = 50
 _STRAY_SHARE = 0.01
 _STRAY_DAYS = 300
 
 
 def parse_period(value: Any) -> Period | None:
-    """A time counts as its date. None if it is neither a whole number nor a date."""
+    """The whole number or date that a value stands for, or None if it is neither. A time counts as its date."""
     text = as_text(value).strip()
     if whole := re.fullmatch(r"([+-]?\d{1,18})(\.0*)?", text):
         return int(whole[1])
     with contextlib.suppress(ValueError):
-        return datetime.datetime.fromisoformat(f"{text}-01" if re.fullmatch(r"\d{4}-\d\d", text) else text).date()
+        if re.fullmatch(r"\d{4}-\d\d", text):  # A month is named by its first day.
+            text += "-01"
+        return datetime.datetime.fromisoformat(text).date()
     return None
 
 
@@ -57,14 +60,19 @@ def check_periods(period: Any, rows: int) -> dict[Period, np.ndarray]:
 
 
 def refuse_stray_dates(counts: Mapping[Any, int], first_rows: Mapping[Any, int], known: list[int]) -> None:
-    """`counts` are the new rows of each date, and `known` the ordinals of the dates that were there before."""
+    """Raise an error for a date that looks mistyped: far in the future, or far from nearly all other rows.
+
+    `counts` is the number of new rows on each date, and `known` the ordinals of the dates that were recorded before.
+    """
     days = np.array([date.toordinal() for date in counts])
     rows = np.array(list(counts.values()))
     all_days = np.array([*known, *days])
     for date in sorted(date for date in counts if date.toordinal() not in known):
         day = date.toordinal()
-        is_ahead = day - all_days[all_days < day].max(initial=datetime.date.today().toordinal()) > _DAYS_AHEAD
-        is_few = rows[np.abs(days - day) <= _STRAY_DAYS].sum() < min(_STRAY_ROWS, _STRAY_SHARE * rows.sum())
+        latest_before = all_days[all_days < day].max(initial=datetime.date.today().toordinal())
+        is_ahead = day - latest_before > _DAYS_AHEAD
+        rows_nearby = rows[np.abs(days - day) <= _STRAY_DAYS].sum()
+        is_few = rows_nearby < min(_STRAY_ROWS, _STRAY_SHARE * rows.sum())
         if is_ahead or (is_few and all(abs(one - day) > _STRAY_DAYS for one in known)):
             where = "far in the future" if is_ahead else "far from all other rows"
             raise InputError(f"row {first_rows[date]} is dated {date}, which is {where}; nothing was recorded")

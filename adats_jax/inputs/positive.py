@@ -34,7 +34,10 @@ def _usual_positive(class_names: Sequence[str] | None, labels: np.ndarray, weigh
 
 
 def choose_positive(positive: Any, schema: Schema, labels: np.ndarray, weights: np.ndarray | None) -> int | None:
-    """The class that was named. Otherwise, of two: 1, True or yes where the classes are such, or else the rarer."""
+    """The column of the positive class: the one that `positive` names, if it is given.
+
+    Otherwise a binary task takes 1, True or yes if it has such a class, and else its rarer class.
+    """
     if schema.multilabel:
         if positive not in (None, 1):
             raise InputError("in a multi-label task each label's yes is positive, so it takes no positive")

@@ -29,7 +29,7 @@ class ClassifierOutputs:
     weights: Float[np.ndarray, " rows"] | None = None
     segments: Int[np.ndarray, " rows"] | None = None  # Indices of `segment_names`.
     segment_names: tuple[Any, ...] = ()
-    positive: int = 1  # Of two classes, the one that binary scores are of.
+    positive: int = 1  # The column of the positive class in a binary task.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -56,27 +56,34 @@ class ClassifierOutputs:
 
     def as_cells(self) -> "ClassifierOutputs":
         """A multi-label task as one binary task, with a row for each known cell. Features are dropped."""
-        groups, weights = (
-            None if one is None else one.repeat(self.labels[0].size) for one in (self.groups, self.weights)
-        )
+        labels_per_row = self.labels[0].size
+        groups = None if self.groups is None else self.groups.repeat(labels_per_row)
+        weights = None if self.weights is None else self.weights.repeat(labels_per_row)
         logits = self.logits.reshape(-1, self.logits.shape[-1])
         cells = ClassifierOutputs(logits, self.labels.ravel(), groups=groups, weights=weights)
         return cells if cells.labels.min() >= 0 else cells.take(cells.labels >= 0)
 
     def with_unknown_cells_masked(self) -> "ClassifierOutputs":
-        """For fitting: each becomes a no whose yes is masked. It then has no loss and no gradient under any model."""
-        if not self.multilabel or not (is_unknown := self.labels < 0).any():
+        """For fitting: label each unknown cell no, with a logit of -inf for yes.
+
+        The cell then has no loss and no gradient under any model.
+        """
+        if not self.multilabel:
+            return self
+        is_unknown = self.labels < 0
+        if not is_unknown.any():
             return self
         logits = np.where(is_unknown[..., None], np.array([0, -np.inf], np.float32), self.logits)
         return dataclasses.replace(self, logits=logits, labels=self.labels.clip(0))
 
     @property
     def known_labels(self) -> Int[np.ndarray, "rows *labels"]:
-        """The reverse, for counting: the labels, with -1 in each masked cell."""
+        """The labels with -1 in each masked cell, for counting. This undoes `with_unknown_cells_masked`."""
         return np.where(self.logits[..., 1] == -np.inf, -1, self.labels) if self.multilabel else self.labels
 
     def take(self, rows: Any) -> "ClassifierOutputs":
-        present = {name: array for name in _PER_ROW if (array := getattr(self, name)) is not None}
+        arrays = {name: getattr(self, name) for name in _PER_ROW}
+        present = {name: array for name, array in arrays.items() if array is not None}
         return dataclasses.replace(self, **{name: array[rows] for name, array in present.items()})
 
 

@@ -25,24 +25,31 @@ _SAMPLE_VALUES = 2**20  # Bounds the time spent on telling logits from probabili
 
 
 def _sum_to_one(values: np.ndarray) -> np.ndarray:
-    """For each row. One rounded to 2, 3 or 4 decimals may miss by half a last digit for each class."""
+    """Whether each row sums to 1. A row rounded to 2, 3 or 4 decimals may miss by half a last digit for each class."""
     miss = np.abs(values.sum(axis=1, dtype=np.float64) - 1)
     close = miss <= _SUM_TOLERANCE
     doubtful = np.flatnonzero(~close & (miss < 0.5))
-    for digits in (2, 3, 4) if len(doubtful) else ():
+    if not len(doubtful):
+        return close
+    for digits in (2, 3, 4):
         is_rounded = np.abs(values[doubtful] - values[doubtful].round(digits)).max(axis=1) < 1e-7
         close[doubtful] |= is_rounded & (miss[doubtful] <= 0.5001 * values.shape[1] / 10**digits)
     return close
 
 
 def _to_float32(values: np.ndarray, top: np.ndarray) -> np.ndarray:
-    """Keeps the size of the logits, which novelty reads, unless an offset would drown their differences."""
-    offset = np.where(np.abs(top) > np.minimum(1e3 * (top - values.min(axis=-1, keepdims=True)), 1e4), top, 0)
+    """Narrow logits to float32. `top` is each row's largest logit.
+
+    A row is shifted only if its offset would drown the differences between classes, since novelty reads their size.
+    """
+    spread = top - values.min(axis=-1, keepdims=True)
+    offset = np.where(np.abs(top) > np.minimum(1e3 * spread, 1e4), top, 0)
     with np.errstate(over="ignore"):
         narrow = (values - offset).astype(np.float32)
         ceiling = (top - offset).astype(np.float32)
     # Rounding must not tie a runner-up with the top class.
-    return np.where(values < top, np.minimum(narrow, ceiling - np.maximum(np.abs(np.spacing(ceiling)), 1e-30)), narrow)
+    below_ceiling = ceiling - np.maximum(np.abs(np.spacing(ceiling)), 1e-30)
+    return np.where(values < top, np.minimum(narrow, below_ceiling), narrow)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +65,7 @@ class UncheckedRows:
     multilabel: bool = False
     is_of_class_zero: bool = False  # For a single column, which is usually that of class 1.
     feature_names: tuple[str, ...] | None = None  # Only a table's features have names, and may have missing values.
-    class_axis: int | None = None  # Where the classes came, if not last.
+    class_axis: int | None = None  # The axis of the classes in the input, if it was not the last.
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -77,18 +84,18 @@ class UncheckedRows:
 
     @property
     def is_paired(self) -> bool:
-        """Whether each score is of one class out of two."""
+        """Whether each score stands for a two-class choice: a binary task with one column, or a multi-label task."""
         return self.multilabel or self.scores.shape[1] == 1
 
     def aligned(self, values: Any, name: str) -> Any:
-        """Labels, weights and the like, with their axis of classes, or of length 1, moved as that of the scores was."""
+        """Move the class axis of labels, weights and the like to the end, as for the scores. It may have length 1."""
         if self.class_axis is None or values is None or isinstance(values, str):
             return values
         array = as_array(values, name)
         return np.moveaxis(array, self.class_axis, -1) if array.ndim == len(self.leading) + 1 else array
 
     def restored(self, answer: Any) -> Any:
-        """An answer that has an entry for each class gets that axis back where the scores had it."""
+        """Move the class axis of a result, if it has one, back to where the input had it."""
         if self.class_axis is None or answer.ndim == len(self.leading):
             return answer
         return namespace(answer).moveaxis(answer, -1, self.class_axis)
@@ -118,7 +125,8 @@ class UncheckedRows:
         self._refuse(outside, part, f"{self.name} lie outside 0 to 1 (are they logits, or percentages?)")
         if self.is_paired:
             return self.paired(np.maximum(1 - values, 0), values)
-        if (is_off := ~_sum_to_one(values)).any():
+        is_off = ~_sum_to_one(values)
+        if is_off.any():
             total = values[np.argmax(is_off)].sum()
             missing = "is a class missing? For just the top few, see from_top_logprobs. Or " if total < 1 else ""
             self._refuse(is_off, part, f"{self.name} do not sum to 1, but to {total:.3g} ({missing}{_ONE_VS_REST})")
@@ -139,7 +147,7 @@ class UncheckedRows:
         return _to_float32(values, top) if values.dtype == np.float64 else values
 
     def predicted_classes(self) -> np.ndarray:
-        """The classifier's own."""
+        """The class that the uncalibrated classifier predicts for each row."""
         parts = chunk_slices(len(self), self.num_classes)
         return np.concatenate([self.logits(part).argmax(axis=-1) for part in parts])
 
@@ -153,9 +161,11 @@ class UncheckedRows:
             values = self.features[part].astype(np.float32, copy=False)
         if self.feature_names is None:
             self._refuse(~np.isfinite(values), part, f"{self.prefix}features hold NaN or infinity")
-        elif (infinite := np.isinf(values)).any():
-            name = self.feature_names[np.argwhere(infinite)[0, 1]]
-            self._refuse(infinite, part, f"{self.prefix}features hold infinity in the column {name}")
+        else:
+            infinite = np.isinf(values)
+            if infinite.any():
+                name = self.feature_names[np.argwhere(infinite)[0, 1]]
+                self._refuse(infinite, part, f"{self.prefix}features hold infinity in the column {name}")
         return values
 
     def device_features(self, part: Any) -> np.ndarray | None:
@@ -189,7 +199,7 @@ class UncheckedRows:
 
 
 def _class_axis(shape: tuple[int, ...], given: int | None, usual: int | None, classes: int | None) -> int | None:
-    """Counted from 0, or None for the last."""
+    """The axis of the classes, counted from 0, or None if it is the last."""
     lengths = (1, 2) if classes == 2 else (classes,)  # A binary task may have one column.
     if given is not None:
         axis = check_whole_number(given, f"class_axis, for scores of shape {shape},", -len(shape), len(shape) - 1)
@@ -222,7 +232,8 @@ def arrange(
         raise InputError(f"{name} are {ONE_ARRAY_A_LABEL}")
     scores = as_numbers(probabilities if logits is None else logits, name)
     features = None if features is None else as_numbers(features, f"{prefix}features")
-    if (class_axis := _class_axis(scores.shape, class_axis, usual_axis, num_classes)) is not None:
+    class_axis = _class_axis(scores.shape, class_axis, usual_axis, num_classes)
+    if class_axis is not None:
         if features is not None and features.ndim == scores.ndim:
             features = namespace(features).moveaxis(features, class_axis, -1)
         scores = namespace(scores).moveaxis(scores, class_axis, -1)
@@ -249,11 +260,11 @@ def arrange(
         if features.shape[1] == 0:
             raise InputError(f"{prefix}features have no columns; leave them out to calibrate from the logits alone")
     return UncheckedRows(
-        scores.reshape(rows, columns),
-        features,
-        logits is None,
-        leading,
-        prefix,
+        scores=scores.reshape(rows, columns),
+        features=features,
+        are_probabilities=logits is None,
+        leading=leading,
+        prefix=prefix,
         multilabel=multilabel,
         class_axis=class_axis,
     )
@@ -264,11 +275,16 @@ def score_columns(scores: Any) -> tuple[str, ...] | None:
     name = getattr(scores, "name", None) if hasattr(scores, "to_frame") else None
     if isinstance(scores, np.ndarray):  # That of `from_top_logprobs` has names, even as a lone row.
         return getattr(scores, "columns", None)
-    return frame_names(scores) if is_frame(scores) else (name,) if isinstance(name, str) and name else None
+    if is_frame(scores):
+        return frame_names(scores)
+    return (name,) if isinstance(name, str) and name else None
 
 
 def _is_of_class_zero(column: str | None, schema: Schema) -> bool:
-    """For one score a row. Its name may say; if not, it is what such a score was in the fit, and usually of class 1."""
+    """Whether a lone column of scores is for class 0, rather than the usual class 1.
+
+    The column's name decides if it can. Otherwise the column means what it did in the fit.
+    """
     names = schema.class_names or ("0", "1")
     # pandas calls an unnamed column 0, which says nothing about its class.
     classes = [] if column is None or column == "0" else classes_in_name(column, schema.class_names)
@@ -287,7 +303,7 @@ def _is_of_class_zero(column: str | None, schema: Schema) -> bool:
 
 
 def in_class_order(rows: UncheckedRows, found: tuple[str, ...] | None, schema: Schema) -> UncheckedRows:
-    """`found` are the names of a DataFrame's columns of scores."""
+    """Match the columns of scores to the schema's classes. `found` are the columns' names, if they have any."""
     if rows.scores.shape[1] == 1 and not rows.multilabel:
         column = found[0] if found and len(found) == 1 else None
         return dataclasses.replace(rows, is_of_class_zero=_is_of_class_zero(column, schema))

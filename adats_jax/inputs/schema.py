@@ -12,7 +12,10 @@ SourceNames = tuple[tuple[str, str | tuple[str, ...]], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """`categories` has an entry for each of `feature_names`: its categories, or None for a column of numbers."""
+    """The sizes and names of a calibrator's input.
+
+    `categories` has an entry for each of `feature_names`: its categories, or None for a column of numbers.
+    """
 
     num_classes: int
     feature_width: int | None = None
@@ -23,7 +26,7 @@ class Schema:
     from_probabilities: bool = False
     multilabel: bool = False
     source_names: SourceNames = ()
-    class_axis: int | None = None  # If it was not the last.
+    class_axis: int | None = None  # The axis of the classes in the input, if it was not the last.
     positive: int | None = None  # The column of the positive class. Formats 1 to 4 have none.
 
     @property
@@ -32,7 +35,7 @@ class Schema:
 
     @property
     def logits_shape(self) -> tuple[int, ...]:
-        """Of one row."""
+        """The shape of one row's logits."""
         return (self.num_classes, 2) if self.multilabel else (self.num_classes,)
 
     def check(self) -> None:

@@ -15,7 +15,7 @@ from adats_jax.inputs.names import folded, listing
 _AROUND_A_TOKEN = " \t\r\nĠ▁"  # The last two are how tokenisers write a leading space.
 _PUNCTUATION = "()[].:*\"'"
 _PLACEHOLDER = -9999.0  # What OpenAI's API and vLLM give in place of a very small log-probability.
-_VERY_UNLIKELY = math.log(1e-12)  # What that is read as. Unlike -inf, a label may still have it.
+_VERY_UNLIKELY = math.log(1e-12)  # The placeholder is read as this. With -inf, that option could never be the label.
 _SUM_TOLERANCE = 0.05  # Room for log-probabilities in half precision.
 _LEAST_ANSWER = 0.01  # With less of the mass, the model has refused, or begun a sentence.
 _ROWS_AN_OPTION = 20  # Fewer rows may miss an option by chance.
@@ -62,8 +62,10 @@ class _Spellings:
     """Finds a token's option by ever looser spellings. One that two options would share is not used."""
 
     def __init__(self, options: Sequence[str]) -> None:
-        indices = ({self._spellings(option)[level]: at for at, option in enumerate(options)} for level in range(4))
-        self._indices = [index if len(index) == len(options) else {} for index in indices]
+        self._indices: list[dict[str, int]] = []
+        for level in range(4):
+            index = {self._spellings(option)[level]: at for at, option in enumerate(options)}
+            self._indices.append(index if len(index) == len(options) else {})
         self._found: dict[str, int | None] = {}
 
     @staticmethod
@@ -80,7 +82,10 @@ class _Spellings:
 
 
 def _at_the_answer(row: Any, spellings: _Spellings) -> Pairs:
-    """The alternatives at the first token, unless the likeliest is no option and that of one later token is."""
+    """The tokens and log-probabilities at the position where the model answered.
+
+    That is the first position, unless its likeliest token is no option and exactly one later position's is.
+    """
     steps = named_values(row)
     if not (steps and steps[0]):
         raise InputError("lists no token; was the model asked for its top log-probabilities?")
@@ -98,7 +103,7 @@ def _refuse_another_letter(listed: Pairs, spellings: _Spellings, options: Sequen
 
 
 def _row_logits(listed: Pairs, spellings: _Spellings, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Also which options it lists."""
+    """One row's logit for each option, and a mask of the options that the row lists."""
     least = min((value for _, value in listed if value > _PLACEHOLDER), default=0)
     total = sum(math.exp(min(value, 1)) for _, value in listed)
     logits = np.full(count, -np.inf)
