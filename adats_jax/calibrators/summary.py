@@ -49,7 +49,7 @@ class Summary:
             return "Use it on rows like those that it was adapted to, and fit again once you have their labels."
         if self.gain_interval is not None and self.gain_interval[1] < 0:
             return "Fit again with the method temperature: one temperature did better on these rows."
-        return "Check it on later rows with evaluate, and then use predict_proba (or adats apply)."
+        return "Check this calibrator on other labelled rows with evaluate, then use predict_proba (or adats apply)."
 
     def __str__(self) -> str:
         return f"{self._next_step()}\n{self.findings}"

@@ -75,8 +75,10 @@ def monitor(flags: Namespace) -> int:
     name, last = judged[-1]
     if flags.json:
         print(json.dumps([_as_json(*pair) for pair in series]), flush=True)
+    elif len(series) == 1:
+        print(last, flush=True)
     else:
-        print(last if len(series) == 1 else f"{as_text(drift_table(series))}\n\n{one_line(name)}: {last}", flush=True)
+        print(f"{one_line(name)}: {last}\n\n{as_text(drift_table(series))}", flush=True)
     if flags.report:
         config = {"calibrator": flags.calibrator, "class shares": flags.class_shares or "unknown"}
         write_atomically(flags.report, drift_page(series, {calibrator.method: calibrator.summary.findings}, config))

@@ -187,11 +187,10 @@ def track(flags: Namespace) -> int:
     if flags.json:
         print(json.dumps(history, default=str), flush=True)
     else:
-        tables = (
-            [history_table(history[-_PRINTED_PERIODS:]), *segment_tables(history)] if history and not has_steps else []
-        )
-        table = [f"{as_text(one)}\n" for one in tables]
-        print(*table, *map(wrap, history_verdict(history, coverage)), sep="\n", flush=True)
+        print(*map(wrap, history_verdict(history, coverage)), sep="\n", flush=True)
+        if history and not has_steps:
+            for table in (history_table(history[-_PRINTED_PERIODS:]), *segment_tables(history)):
+                print(f"\n{as_text(table)}", flush=True)
     if flags.report:
         write_atomically(flags.report, history_page(history, ledger.calibrator(), coverage, flags.folder))
         _logger.info("Wrote %s.", flags.report)

@@ -6,8 +6,8 @@ from adats_jax.calibrators.summary import Summary
 @pytest.mark.parametrize(
     ("findings", "next_step"),
     [
-        ({}, "Check it on later rows"),
-        ({"gain": -0.01, "gain_interval": (-0.03, 0.01)}, "Check it on later rows"),
+        ({}, "Check this calibrator on other labelled rows"),
+        ({"gain": -0.01, "gain_interval": (-0.03, 0.01)}, "Check this calibrator on other labelled rows"),
         ({"gain": -0.02, "gain_interval": (-0.03, -0.01)}, "Fit again with the method temperature"),
         ({"adaptation": "Adapted to 1,000 rows."}, "Use it on rows like those"),
     ],

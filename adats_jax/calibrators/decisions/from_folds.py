@@ -16,7 +16,7 @@ from adats_jax.inputs.independence import input_codes
 from adats_jax.limits import MAX_FLAGGED_CLASSES
 
 
-class Decisions(NamedTuple):
+class DecisionRules(NamedTuple):
     thresholds: Thresholds | None  # For `predict_set` and `accept`.
     flags: Flags | None  # For `flag`.
     bias_note: str | None  # If the probabilities have a class bias that the method was not allowed to mend.
@@ -49,7 +49,7 @@ def _bias_note(fitted: Fitted, finding: str, are_own: bool) -> str:
     )
 
 
-def fit_decisions(prepared: Prepared, fitted: Fitted, must_keep_class: bool) -> Decisions:
+def fit_decisions(prepared: Prepared, fitted: Fitted, must_keep_class: bool) -> DecisionRules:
     """The thresholds of a fit. If its method `must_keep_class`, this also tests for a class bias that it left."""
     task = prepared.task
     clean = task.sample.clean
@@ -74,4 +74,4 @@ def fit_decisions(prepared: Prepared, fitted: Fitted, must_keep_class: bool) -> 
         bias = every_class.bias(clean.positive)
         if bias.worst is not None:
             bias_note = _bias_note(fitted, bias.finding(clean.class_names), are_own)
-    return Decisions(thresholds, flags, bias_note)
+    return DecisionRules(thresholds, flags, bias_note)
