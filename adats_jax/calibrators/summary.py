@@ -28,7 +28,7 @@ class Summary:
 
     Examples:
         >>> print(Summary("temperature", rows=1000, temperature=2.5))
-        Check it on later rows with evaluate, and then use predict_proba (or adats apply).
+        Check this calibrator on other labelled rows with evaluate, then use predict_proba (or adats apply).
         temperature, fitted on 1,000 rows; the best single temperature is 2.5.
         It changed no predictions.
     """
