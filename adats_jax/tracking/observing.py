@@ -80,6 +80,16 @@ def _unseen_rows(store: Store, ids: Ids, logs: np.ndarray, periods: np.ndarray, 
     return is_new
 
 
+def _group_names(chunk: Observed) -> np.ndarray | None:
+    """Each row's group, or None if the rows are independent."""
+    groups = group_ids(chunk.groups, chunk.rows.leading, chunk.rows.first_row)
+    if groups is None or chunk.groups is not None:
+        return groups
+    # These are sequences, such as a sentence's tokens. Their numbers recur in every call, but their first ids do not.
+    _, first_rows, places = np.unique(groups, return_index=True, return_inverse=True)
+    return np.array(chunk.ids.take(first_rows).texts)[places]
+
+
 def _hashed(groups: np.ndarray) -> np.ndarray:
     """A code for each row's group: a hash of its name, so that it is the same in every call, and never negative."""
     names, places = np.unique(groups, return_inverse=True)
@@ -140,8 +150,9 @@ def record(store: Store, serving: int, calibrator: Calibrator, coverage: float, 
         if chunk.by is not None:
             arrays["segments"], segments = check_segments(chunk.by, rows.leading)
             names = list(map(as_text, segments))
-        if chunk.groups is not None:
-            arrays["groups"] = _hashed(np.asarray(group_ids(chunk.groups, rows.leading, rows.first_row)))
+        groups = _group_names(chunk)
+        if groups is not None:
+            arrays["groups"] = _hashed(groups)
         numbers = np.zeros(len(rows), np.int64)
         for period, members in periods.items():
             numbers[members] = store.number(period)

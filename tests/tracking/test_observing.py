@@ -136,3 +136,18 @@ def test_the_limit_on_segments_is_for_each_period(monkeypatch):
         observe(tracker, step, by=10 * step + IDS[:60] % 10)
     with pytest.raises(InputError, match="past the limit of 10 segments"):
         observe(tracker, 3, period=2, by=IDS[:60] % 2)
+
+
+def test_the_rows_of_a_sequence_are_a_group_of_their_own_in_every_call():
+    def accuracy_interval(shape, groups):
+        tracker = Tracker(frozen())
+        for half in np.split(IDS, 2):
+            copies = half // 10 * 10  # Each sequence is ten times one row.
+            rows = LOGITS[copies].reshape(*shape, -1), FEATURES[copies].reshape(*shape, -1)
+            tracker.observe(*rows, ids=half.reshape(shape), period=0, groups=copies if groups else None)
+        tracker.label(IDS[::2], LABELS[IDS[::2] // 10 * 10])
+        return tracker.history()[0]["accuracy_interval"]
+
+    as_sequences = accuracy_interval((30, 10), groups=False)
+    assert as_sequences == pytest.approx(accuracy_interval((300,), groups=True))
+    assert np.ptp(as_sequences) > 1.5 * np.ptp(accuracy_interval((300,), groups=False))
