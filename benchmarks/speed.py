@@ -1,6 +1,6 @@
 """How fast the calibrators fit and predict, beside PyTorch.
 
-python -m benchmarks.speed [--data calibration.npz] [--parts fit,predict,scale,read]
+python -m benchmarks.speed [--data calibration.npz] [--parts fit,predict,scale]
 
 Without --data it makes up 5,000 rows of 2,048 features and 100 classes.
 """
@@ -140,38 +140,11 @@ def scaling(data: dict[str, Any]) -> None:
     print_table("`adats apply`", ["rows", "seconds", "peak GiB"], rows)
 
 
-def reading(data: dict[str, Any]) -> None:
-    import pandas as pd
-
-    from adats_jax.files.loading import Reader
-
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        for count, width, classes in ((4500, 2048, 100), (720_000, 3, 10)):
-            made = made_up_outputs(count, width, classes)
-            path = Path(folder, "rows.csv")
-            parts = [pd.DataFrame(made[name]).add_prefix(f"{name}_") for name in ("logits", "features")]
-            pd.concat(parts, axis=1).assign(label=made["labels"]).to_csv(path, index=False)
-            ours, theirs = (
-                median_seconds(functools.partial(read, path), 3) for read in (Reader().outputs, pd.read_csv)
-            )
-            rows.append(
-                [
-                    f"{count:,} × {width + classes + 1:,}",
-                    f"{path.stat().st_size / 1e6:.0f}",
-                    f"{ours:.2f}",
-                    f"{theirs:.2f}",
-                ]
-            )
-    print_table("Reading a CSV", ["table", "MB", "read and checked, s", "pandas, s"], rows)
-
-
 def main() -> None:
     parts: dict[str, Callable[[Any], None]] = {
         "fit": fitting,
         "predict": predicting,
         "scale": scaling,
-        "read": reading,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path)

@@ -11,7 +11,7 @@ import numpy as np
 from adats_jax.errors import InputError, TooFewRows
 from adats_jax.files.class_order import with_classes_in_order
 from adats_jax.files.lone_column import with_lone_column
-from adats_jax.files.opening import describe, open_outputs
+from adats_jax.files.opening import describe, lone_score_table, open_outputs
 from adats_jax.files.roles import Names, find_one
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming
 from adats_jax.inputs.arrays import Values
@@ -102,8 +102,20 @@ class Reader:
 
     def arrays(self, data: Data, labelled: bool = True) -> Arrays:
         """Keyword arguments for `check_calibration_set`."""
+        return self._arrays_and_file(data, labelled)[0]
+
+    def _arrays_and_file(self, data: Data, labelled: bool = True) -> tuple[Arrays, OutputsFile | None]:
         if not isinstance(data, Mapping):
-            return self.file_arrays(self.open(data, may_lack_labels=not labelled), labelled)
+            file = self.open(data, may_lack_labels=not labelled)
+            return self.file_arrays(file, labelled), file
+        table = None if self.multilabel else lone_score_table(data, self.names)
+        if table is None:
+            return self._mapped_arrays(data), None
+        # The score may be a confidence, so it is weighed against the predicted classes as in any table.
+        file = dataclasses.replace(self, names=Names()).open(table)
+        return self._mapped_arrays(data) | self.file_arrays(file, labelled=False), file
+
+    def _mapped_arrays(self, data: Mapping[str, Values]) -> Arrays:
         keys = list(data)
         arrays = {role: data[role] for role in ("groups", "sample_weight") if role in data}
         for role in (*self.names.score_roles, *EXTRA_ROLES):
@@ -124,8 +136,8 @@ class Reader:
     def calibration_set(self, data: Data, augmented: Data | None = None, **overrides: Any) -> CalibrationSet:
         options = {"ignore_label": self.ignore_label, "multilabel": self.multilabel}
         with naming(describe(data)):
-            file = None if isinstance(data, Mapping) else self.open(data)
-            arrays = (self.file_arrays(file) if file else self.arrays(data)) | overrides
+            arrays, file = self._arrays_and_file(data)
+            arrays |= overrides
             rows = self._remembering(check_calibration_set(**arrays, **options), file)
         if augmented is None:
             return rows

@@ -12,14 +12,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from adats_jax.errors import InputError
 from adats_jax.files import stored
 from adats_jax.files.array_source import from_arrays
 from adats_jax.files.cache import read_manifest
-from adats_jax.files.roles import Names, count_roles
+from adats_jax.files.roles import Names, array_roles, count_roles
 from adats_jax.files.source import OutputsFile, naming
+from adats_jax.inputs.arrays import as_array
 from adats_jax.inputs.columns import is_frame
-from adats_jax.inputs.schema import Schema
+from adats_jax.inputs.schema import SCORE_ROLES, Schema
 
 STANDARD_INPUT = "-"
 _SAFETENSORS = b"\0\0\0\0{"  # After four bytes: the rest of its header's length, and the header's start.
@@ -107,6 +110,23 @@ def _open_table(data: Any, names: Names) -> Any:
     if opening.startswith(('{"', "{}")):
         return json_lines.JsonLines(file)
     return delimited.Delimited(file, functools.partial(count_roles, names))
+
+
+def lone_score_table(data: Mapping[str, Any], names: Names) -> Any:
+    """A mapping's scores, labels and predicted classes as an Arrow table, or None unless each is one value a row."""
+    keys = list(data)
+    roles = array_roles(keys, names)
+    if "predicted" not in roles or roles.keys().isdisjoint(SCORE_ROLES):
+        return None
+    used = [keys[match.place] for role in (*SCORE_ROLES, "labels", "predicted") for match in roles.get(role, ())]
+    columns = {key: np.squeeze(as_array(data[key], key)) for key in used}
+    if {column.shape for column in columns.values()} != {(columns[used[0]].size,)}:
+        return None
+    import pyarrow as pa
+
+    from adats_jax.files.arrow_table import column_of
+
+    return pa.table({key: column_of(column.tolist()) for key, column in columns.items()})
 
 
 def describe(data: Any) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from adats_jax.errors import InputError
 from adats_jax.files.source import Arrays
 from adats_jax.inputs.arrays import cells_as_text, is_text_array, text_array
-from adats_jax.inputs.names import folded
+from adats_jax.inputs.names import folded, is_whole
 from adats_jax.inputs.per_row import check_weights
 from adats_jax.limits import IGNORE_LABEL
 
@@ -17,6 +17,20 @@ _ROWS_TO_AGREE = 20  # In fewer, every prediction may be of a class that no labe
 def _as_folded_text(classes: np.ndarray) -> np.ndarray:
     distinct, inverse = np.unique(classes if is_text_array(classes) else cells_as_text(classes), return_inverse=True)
     return text_array([folded(text) for text in distinct.tolist()])[inverse.ravel()]
+
+
+def _refuse_other_counting(true: np.ndarray, predicted: np.ndarray) -> None:
+    """Refuse classes that count from 0 in one column and from 1 in the other, as an argmax beside R's labels does."""
+    if not all(map(is_whole, {*true.tolist(), *predicted.tolist()})):
+        return
+    true = true.astype(float)
+    predicted = predicted.astype(float)
+    shift = true.min() - predicted.min()
+    if {true.min(), predicted.min()} == {0, 1} and np.mean(true - shift == predicted) > np.mean(true == predicted):
+        raise InputError(
+            f"the true labels count from {true.min():.0f}, and the predicted ones from {predicted.min():.0f}; "
+            "write both the same way"
+        )
 
 
 def read_predictions(arrays: Arrays, ignore_label: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
@@ -35,4 +49,6 @@ def read_predictions(arrays: Arrays, ignore_label: Any) -> tuple[np.ndarray, np.
         raise InputError(f"row {np.argmax(is_missing)} has a true label, but no predicted one")
     if not kept.any() or (kept.sum() > _ROWS_TO_AGREE and set(true[kept].tolist()).isdisjoint(predicted.tolist())):
         raise InputError("the true and the predicted labels have no value in common; write both the same way")
+    if kept.sum() > _ROWS_TO_AGREE:
+        _refuse_other_counting(true[kept], predicted[kept])
     return confidence[kept], (true == predicted)[kept], None if weights is None else weights[kept]

@@ -7,9 +7,10 @@ import shlex
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit, logit
+from scipy.special import expit, logit, softmax
 
 import adats_jax
+from adats_jax.files.loading import Reader
 from tests.files.five_rows import CONFIDENCE, LABELS, NAMES, PREDICTED, SAID, assert_known_scores, save
 
 OF_0, OF_1 = SAID.T
@@ -77,6 +78,16 @@ def test_a_name_the_data_or_a_flag_tells_what_it_is_of(case, suffix, adats, tmp_
 @pytest.mark.parametrize("case", ["confidence", "confidence of names", "class 0 by its prediction", "PyCaret"])
 def test_arrays_are_weighed_as_columns_are(case, adats, tmp_path):
     assert_known_scores(adats("evaluate", save(TOLD[case][0], tmp_path / "a.npz"), "--json"))
+
+
+@pytest.mark.parametrize("case", ["confidence", "confidence of names", "class 0 by its prediction", "PyCaret"])
+@pytest.mark.parametrize("container", [np.array, pd.Series, np.ndarray.tolist])
+def test_a_mapping_is_weighed_as_columns_are(case, container):
+    columns = {name: container(values) for name, values in TOLD[case][0].items()}
+    outputs = Reader().outputs(columns | {"features": pd.DataFrame({"age": np.arange(5.0)})})
+    np.testing.assert_allclose(softmax(outputs.logits, axis=1), SAID, atol=1e-6)
+    assert outputs.labels.tolist() == LABELS.tolist()
+    assert outputs.features.ravel().tolist() == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("case", OPEN)
@@ -172,6 +183,20 @@ def test_the_top_class_alone_is_scored_but_not_calibrated(labels, predicted, con
     scores = json.loads(adats("evaluate", path, "--json")[1])
     assert scores["accuracy"] == pytest.approx(0.8) and "nll" not in scores
     assert "only the confidence of each row's predicted class" in adats("fit", path, "-o", "m.adats")[2]
+
+
+@pytest.mark.parametrize(("first_label", "first_prediction"), [(1, 0), (0, 1)])
+def test_labels_and_predictions_that_count_differently_are_refused(first_label, first_prediction, adats, tmp_path):
+    classes = np.arange(30) % 3
+    columns = {"label": classes + first_label, "predicted": classes + first_prediction, "confidence": [0.4] * 30}
+    errors = adats("evaluate", save(columns, tmp_path / "a.csv"))[2]
+    assert f"labels count from {first_label}, and the predicted ones from {first_prediction}" in errors
+
+
+def test_a_class_0_that_is_never_predicted_is_no_other_counting(adats, tmp_path):
+    classes = np.arange(30) % 3
+    path = save({"label": classes, "predicted": classes.clip(1), "confidence": [0.4] * 30}, tmp_path / "a.csv")
+    assert json.loads(adats("evaluate", path, "--json")[1])["accuracy"] == pytest.approx(2 / 3)
 
 
 @pytest.mark.parametrize(
