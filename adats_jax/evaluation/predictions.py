@@ -139,7 +139,8 @@ def changing_methods(calibrators: Mapping[str, Calibrator], predicted: SetPredic
 
 def default_target(outputs: ClassifierOutputs) -> float:
     """The default target for `accept`: the lowest round accuracy with under half the classifier's errors."""
-    errors = np.mean(outputs.logits.argmax(axis=-1) != outputs.labels)
+    is_known = outputs.labels >= 0  # A multi-label task may have cells that are not.
+    errors = np.mean(outputs.logits.argmax(axis=-1) != outputs.labels, where=is_known)
     return next((value for value in _ROUND_ACCURACIES if 1 - value < errors / 2), _ROUND_ACCURACIES[-1])
 
 

@@ -85,8 +85,10 @@ def drift_page(series: Series, summaries: Mapping[str, str], config: Mapping[str
     verdict = [f"{name}: {advice}", *reasons]
     if len(series) > 1:
         verdict.append(
-            f"Of {len(series)} files, {kinds['inputs']} have moved inputs, and {kinds['classes']} moved shares."
+            f"Of {len(series)} files, the inputs moved in {kinds['inputs']} and the class shares in {kinds['classes']}."
         )
+        if kinds["labels"]:
+            verdict.append(f"In another {kinds['labels']}, only the labels show that the probabilities are off.")
     with styled():
         plots = [_series_plot(judged)]
     about = f"Every accuracy is an estimate. {sum(drift.labelled for _, drift in judged):,} rows had a label."

@@ -42,7 +42,7 @@ _METHODS = {
     "ets": ("#661100", "X"),
     "pts": ("#6699CC", "8"),
 }
-_SPARE = ("#44AA99", "#CC6677", "#882255", "#664400")
+_SPARE = ("#44AA99", "#CC6677", "#997700", "#664400")
 _WIDTH = 10.0  # In inches: at 130 dots each, a figure fills the page's column.
 _SETTINGS: Any = {
     "axes.spines.right": False,
