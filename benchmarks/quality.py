@@ -20,7 +20,7 @@ import numpy as np
 from scipy.special import softmax
 
 import adats_jax as adats
-from adats_jax.calibrators.methods.adaptive import crossfit, stack
+from adats_jax.calibrators.methods.adaptive import auto, stack
 from benchmarks.measuring import Arrays, inputs, one_temperature, print_table, read_sets, take
 
 Sets = dict[str, dict[str, Arrays]]
@@ -134,7 +134,7 @@ def leaving_out(names: Collection[str]) -> AbstractContextManager[Any]:
     def fit_stack(logs: Any, predictors: dict[str, Any], *rest: Any) -> Any:
         return stack.fit_stack(logs, {name: one for name, one in predictors.items() if name not in names}, *rest)
 
-    return mock.patch.object(crossfit, "fit_stack", fit_stack)
+    return mock.patch.object(auto, "fit_stack", fit_stack)
 
 
 def ablation(sets: Sets, flags: argparse.Namespace) -> None:

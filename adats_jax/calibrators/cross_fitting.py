@@ -1,4 +1,8 @@
-"""Out-of-fold results for a method that works out none of its own, by fitting it again without each fold."""
+"""Out-of-fold results for a method that works out none of its own, by fitting it again without each fold.
+
+A row's result is out of fold, or held out, if it comes from a fit that did not see the row. `fit` calls
+`ensure_out_of_fold` for every method. One that can refit itself more cheaply calls `cross_fitted` first.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -117,7 +121,7 @@ def cross_fitted(task: Task, fitted: Fitted, refit: Callable[[np.ndarray], Scale
     return with_fold_results(task, fitted, fold_results(task, refit))
 
 
-def with_held_out(task: Task, fitted: Fitted, method: str, options: dict[str, Any]) -> Fitted:
+def ensure_out_of_fold(task: Task, fitted: Fitted, method: str, options: dict[str, Any]) -> Fitted:
     """A method that gave no out-of-fold results is fitted again for each fold, unless it is slow."""
     if fitted.held_out is not None or isinstance(fitted.scaler, OneTemperature) or task.rows.schema.multilabel:
         return fitted

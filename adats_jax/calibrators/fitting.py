@@ -4,6 +4,9 @@
 2. Fit the method (`methods/`), and get its probabilities out of fold (`cross_fitting.py`).
 3. Turn those into the thresholds of its decisions (`decisions/from_folds.py`).
 4. Record the reference that `monitor` compares later rows with (`monitoring/reference.py`).
+
+Read this file from `fit` upwards. `fit_sets` takes step 1 for each seed. `fit_method` takes the other three, and
+is where `compare` comes in, since its methods share step 1.
 """
 
 import dataclasses
@@ -13,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator, Shares
-from adats_jax.calibrators.cross_fitting import with_held_out
+from adats_jax.calibrators.cross_fitting import ensure_out_of_fold
 from adats_jax.calibrators.decisions.from_folds import fit_decisions
 from adats_jax.calibrators.methods import (
     ADATS_METHOD,
@@ -57,7 +60,7 @@ def _fit_scalers(prepared: Sequence[Prepared], method: str, augmented: bool, opt
     fitted = []
     for task, one in zip(tasks, prepared, strict=True):
         if one.has_mistakes:
-            fitted.append(with_held_out(task, next(learnt), method, options))
+            fitted.append(ensure_out_of_fold(task, next(learnt), method, options))
         else:  # There is nothing to learn from.
             fitted.append(task.one_temperature())
     return fitted
@@ -65,6 +68,7 @@ def _fit_scalers(prepared: Sequence[Prepared], method: str, augmented: bool, opt
 
 def _finish(prepared: Prepared, fitted: Fitted, method: str, warns_of_bias: bool = False) -> Calibrator:
     """Steps 3 and 4: add the thresholds of decisions and the reference for `monitor`, and make the calibrator."""
+    # The default method keeps the class only by choice, when that costs next to nothing.
     must_keep_class = fitted.scaler.keeps_class and method != DEFAULT_METHOD
     decisions = fit_decisions(prepared, fitted, must_keep_class)
     reference = prepared.reference
@@ -117,6 +121,7 @@ def fit_sets(
         warn(f"{method} ignores augmented rows; {able} use them")
         sets = [rows.without_copies() for rows in sets]
     prepared = [prepare(rows, seed, store_features) for rows, seed in zip(sets, seeds, strict=True)]
+    # Any bias is noted in the summary. Only adats also warns: it is meant for use, and the others for comparison.
     return fit_method(prepared, method, warns_of_bias=method == ADATS_METHOD, **options)
 
 

@@ -104,7 +104,8 @@ def prepare(rows: CalibrationSet, seed: int, store_features: bool = False) -> Pr
     seed = check_whole_number(seed, "seed", 0, MAX_SEED)
 
     # Make every score and feature a number that a method can use.
-    gaps = label_gaps(rows.clean)
+    # A filler is a placeholder, such as -9999, for a class that was ruled out.
+    gaps = label_gaps(rows.clean)  # 0 for a row that the classifier has right.
     sanity_checks.refuse_huge_scores(rows.clean, gaps)  # First, or one such score might be taken for a filler.
     filler = None if rows.schema.from_probabilities else find_filler(rows.clean, gaps)
     if filler is not None:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
+from adats_jax.errors import InputError
 from adats_jax.numerics.projection import Features
 from adats_jax.numerics.softmax import MASKED, Logits, PerRow, centre
 from adats_jax.runtime.records import NumpyOrJax, Stored, weights_record
@@ -43,6 +44,11 @@ class Scaler:
     kind: ClassVar[str]
 
     def __init_subclass__(cls, kind: str) -> None:
+        # A class may be defined again, as in a notebook. Any other class would change what saved files predict.
+        known = Scaler.kinds.get(kind, cls)
+        replaces_ours = known.__module__.startswith("adats_jax.") and known.__module__ != cls.__module__
+        if known.__name__ != cls.__name__ or replaces_ours:
+            raise InputError(f"the kind {kind!r} belongs to {known.__module__}.{known.__name__}; choose another")
         cls.kind = kind
         Scaler.kinds[kind] = cls
 
@@ -138,7 +144,13 @@ def scaling_of(
     centred = centre(logits)
     features = features if scaler.uses_features else None
     if not isinstance(scaler, LogitMap):
-        return centred, *scaler(centred, features, keys)  # type: ignore[arg-type]
+        temperature, correction = scaler(centred, features, keys)  # type: ignore[arg-type]
+        if correction is not None and scaler.keeps_class:
+            raise InputError(
+                f"the scaler {type(scaler).__name__} gives a correction, which may change the class, so its "
+                "keeps_class must be False"
+            )
+        return centred, temperature, correction
     if mapped is None:
         mapped = scaler.mapped(logits, features)
     mapped = centre(jnp.where(centred == MASKED, MASKED, mapped))

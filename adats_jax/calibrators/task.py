@@ -24,7 +24,11 @@ class Fitted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """The input of one fit. `summary` already holds the best single temperature; a method adds its own findings."""
+    """The input of one fit.
+
+    Most methods need only `rows.clean`, which are the calibration rows without any augmented copies, and
+    `summary.temperature`, the best single temperature. The other fields are work that the built-in methods share.
+    """
 
     rows: CalibrationSet
     seed: int

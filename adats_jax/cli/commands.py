@@ -216,6 +216,8 @@ def export(flags: Namespace) -> None:
     calibrator.export_onnx(flags.output, **answer_options(flags))
     features = "" if calibrator.feature_width is None else f" and features (batch, {calibrator.feature_width})"
     _logger.info("Wrote %s. It takes logits (batch, %d)%s.", flags.output, calibrator.num_classes, features)
+    if internal.schema_of(calibrator).from_probabilities:
+        _logger.info("For the logits, give it the logarithms of your probabilities.")
 
 
 def show(flags: Namespace) -> None:

@@ -88,7 +88,7 @@ class ClassPriors(nnx.Module):
 
     def __init__(self, classes: int, latent: int, rng: np.random.Generator) -> None:
         self.mean = nnx.Param(_initial_weights(classes, (classes, latent), rng))
-        self.scale = nnx.Param(_initial_weights(classes, (classes, latent), rng))
+        self.scale = nnx.Param(_initial_weights(classes, (classes, latent), rng))  # Before `_positive`.
 
     def __call__(self) -> Gaussian:
         return Gaussian(self.mean[...], _positive(self.scale[...]))

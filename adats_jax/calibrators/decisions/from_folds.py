@@ -58,12 +58,16 @@ def fit_decisions(prepared: Prepared, fitted: Fitted, must_keep_class: bool) -> 
 
     flags = None
     if clean.num_classes <= MAX_FLAGGED_CLASSES:
-        may_have_steps = are_own and isinstance(fitted.scaler, LogitMap) and not fitted.scaler.uses_features
-        final = scaler_results(fitted.scaler, clean.take(every_class.rows)).probabilities if may_have_steps else None
+        # A step function, such as isotonic regression, may tie rows in the final fit that the folds kept apart.
+        may_be_step_function = are_own and isinstance(fitted.scaler, LogitMap) and not fitted.scaler.uses_features
+        final = None
+        if may_be_step_function:
+            final = scaler_results(fitted.scaler, clean.take(every_class.rows)).probabilities
         flags = fit_flags(every_class, input_codes(clean)[every_class.rows], task.rows_in_a_mean, final)
 
     thresholds = None
     if not clean.multilabel:
+        # The classes that had a probability of 0 all get the same floor.
         has_ties = prepared.preprocessing.floor is not None and clean.num_classes > 2
         thresholds = fit_thresholds(results, clean, None if are_own else temperature, task.rows_in_a_mean, has_ties)
     elif flags is not None:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 import onnx
-from jax.extend import core
+from jax.extend import core, source_info_util
 from onnx import helper, numpy_helper
 
 from adats_jax.errors import InputError
@@ -44,6 +44,7 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
+        self._origin = ""  # The line of code, outside JAX itself, that is being translated.
         self._batch = self.node("Shape", "logits", start=0, end=1)
 
     def _name(self, value: _Value | list[int]) -> str:
@@ -126,6 +127,8 @@ class Graph:
                 return self.node("Sub", self.node("Exp", inputs[0]), one)
             case "square" | "integer_pow" if options.get("y", 2) == 2:
                 return self.node("Mul", inputs[0], inputs[0])
+            case "integer_pow":
+                return self.node("Pow", inputs[0], one * options["y"])
             case "select_n":
                 return self.node("Where", inputs[0], inputs[2], inputs[1])
             case "argmax":
@@ -153,7 +156,8 @@ class Graph:
                 source = self.node("Unsqueeze", inputs[0], added) if added else inputs[0]
                 return self.node("Expand", source, self._shape(result.shape))
         raise UntranslatableError(
-            f"this calibrator cannot be exported: the JAX primitive {name} has no ONNX translation"
+            f"this calibrator cannot be exported: the JAX primitive {name} has no ONNX translation. It comes from "
+            f"{self._origin}; docs/extending.md lists the operations that can be exported"
         )
 
     def run(self, closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
@@ -168,6 +172,7 @@ class Graph:
             return values[variable]
 
         for equation in jaxpr.eqns:
+            self._origin = source_info_util.summarize(equation.source_info) or self._origin
             inputs = [value_of(variable) for variable in equation.invars]
             inner = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
             sizes = [size for variable in equation.outvars for size in variable.aval.shape]

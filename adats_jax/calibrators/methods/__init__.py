@@ -60,9 +60,9 @@ class Method:
         takes_augmented: whether it learns from perturbed copies of the rows.
         takes_multilabel: whether it fits several labels a row.
         is_slow: whether it is too slow to fit again for each fold. `compare` then runs it only when it is named.
-        takes_features: whether it reads features if it is given them.
-        may_change_class: whether it may change the predicted class. If this or `takes_features` is set, a tracker may
-            do so too, even if the fit did not.
+        takes_features: whether it reads features if it is given them. A tracker then reads them too.
+        may_change_class: whether `adapt` and a tracker may change the predicted class, even after a fit that kept it.
+            Whether the fit itself keeps it is its scaler's `keeps_class`.
         only_if_named: whether `compare` leaves it out by default.
         own_fit: the user's function, for a method from `register_method`.
 
@@ -132,7 +132,7 @@ METHODS = {
     ),
     "adats": Method(
         "one temperature per row, from the classes and neighbours around it",
-        f"{__name__}.adaptive.crossfit",
+        f"{__name__}.adaptive.auto",
         "fit_adats",
         takes_features=True,
         takes_augmented=True,
@@ -140,7 +140,7 @@ METHODS = {
     ),
     "adats-fused": Method(
         "the same predictors correct the logits, so a class may change",
-        f"{__name__}.adaptive.crossfit",
+        f"{__name__}.adaptive.auto",
         "fit_fused",
         takes_features=True,
         may_change_class=True,
@@ -149,7 +149,7 @@ METHODS = {
     ),
     "auto": Method(
         "adats if keeping the class costs next to nothing, and otherwise adats-fused",
-        f"{__name__}.adaptive.crossfit",
+        f"{__name__}.adaptive.auto",
         "fit_auto",
         takes_features=True,
         takes_augmented=True,

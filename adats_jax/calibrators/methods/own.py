@@ -105,8 +105,6 @@ def _check_scaler(scaler: Scaler, method: str, rows: ClassifierOutputs) -> None:
         raise InputError(f"{name} gave a temperature that is not finite and above 0")
     if scaling.correction is None:
         return
-    if scaler.keeps_class:
-        raise InputError(f"{name} gives a correction, which may change the class, so its keeps_class must be False")
     if np.shape(scaling.correction) != logits.shape or not np.isfinite(scaling.correction).all():
         raise InputError(f"{name} must give a correction that is finite, and shaped like the logits")
 

@@ -1,14 +1,16 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import pytest
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 
 import adats_jax
-from adats_jax.calibrators.scaling import Scaler, Scaling
+from adats_jax.calibrators.scaling import Scaler, Scaling, weights_record
 from tests.classifiers import CLASSES, outputs
 
 CLEAN, TEST = outputs(), outputs(1, rows=4000)
@@ -61,6 +63,7 @@ def test_one_reused_estimator_ends_fitted_on_all_rows():
 def test_a_broken_scaler_is_named(call, message, monkeypatch):
     monkeypatch.setattr(Scaler, "kinds", {})
 
+    @weights_record
     class Broken(Scaler, kind="broken"):
         def __call__(self, logits, features, key=None):
             return call(logits, features)
@@ -133,3 +136,19 @@ def test_the_command_takes_an_import_path_and_reports_the_methods_own_decisions(
     assert status == 0 and rows[path]["coverage"] == pytest.approx(0.95, abs=0.02)
     assert rows[path]["set_size"] < 0.9 * rows["temperature"]["set_size"]
     assert rows[path]["share_kept"] > rows["temperature"]["share_kept"]
+
+
+def test_export_translates_a_power_and_names_the_line_that_it_cannot(tmp_path):
+    def cubed(logits, _):
+        return jax.nn.softmax(logits**3)
+
+    def sorting(logits, _):
+        return jax.nn.softmax(logits / (1 + jnp.abs(jnp.sort(logits)[:, :1])))
+
+    calibrator = fitted_with(lambda *_: cubed)
+    calibrator.export_onnx(tmp_path / "a.onnx")
+    rows = {"logits": TEST.logits, "features": TEST.features}
+    (served,) = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(["probabilities"], rows)
+    np.testing.assert_allclose(served, calibrator.predict_proba(**rows), atol=1e-4)
+    with pytest.raises(adats_jax.InputError, match=r"comes from .*test_own.py:\d+.*sorting"):
+        fitted_with(lambda *_: sorting).export_onnx(tmp_path / "b.onnx")

@@ -2,5 +2,5 @@
 
 Each starts from one temperature, and adds a correction that is a weighted sum of predictors (`stack.py`).
 The predictors read the logits, and the features (`gaussians.py`, `neighbourhood.py`, `steps.py`).
-Start at `crossfit.py` for the fit, and at `stacked.py` for prediction.
+Start at `auto.py` for the fit, and at `stacked.py` for prediction.
 """

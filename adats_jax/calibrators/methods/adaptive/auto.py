@@ -35,10 +35,10 @@ from adats_jax.runtime.records import NumpyOrJax, float32
 _NEGLIGIBLE_COST = 0.002  # `auto` keeps the predicted class if that raises the NLL by less than this share.
 _PRIOR_LOG_ODDS = (-5.0, 3.0)  # From a gate that is nearly always shut to one nearly always open.
 _BISECTIONS = 7
-# With augmented rows, clean rows may end up as far behind one temperature as they were ahead. These two bounds on that
-# are shares of its NLL, and were set on cifar10-resnet20's corruptions.
-_LEAST_COST = 0.002  # This much is spent even if there was no gain.
-_MOST_LOSS = 0.01
+# Learning from augmented rows costs some NLL on clean rows. A gain of g over one temperature may become a loss of g,
+# within these two bounds. They are shares of its NLL, and were set on cifar10-resnet20's corruptions.
+_LEAST_COST = 0.002  # This much may be spent even if there was no gain.
+_MOST_LOSS = 0.01  # The loss is no larger, however large the gain was.
 
 
 class _Gain(NamedTuple):
@@ -144,7 +144,8 @@ def _fit_perturbation(
 
     # Bisect for the largest prior log-odds of perturbation at which the gain on clean rows stays above `least_gain`.
     clean_gain = validation.gain(baseline.nll, results(-np.inf).nll).value
-    least_gain = min(clean_gain - _LEAST_COST, max(-clean_gain, -_MOST_LOSS))
+    allowed_loss = min(clean_gain, _MOST_LOSS)
+    least_gain = min(clean_gain - _LEAST_COST, -allowed_loss)
     low, high = _PRIOR_LOG_ODDS
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
