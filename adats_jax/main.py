@@ -45,13 +45,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _overrides(arguments: list[str]) -> dict[str, str]:
+    """Parse --config.KEY=VALUE and --config.KEY VALUE into text by key. A key with no value is set to true."""
     overrides = {}
     while arguments:
         flag, has_value, text = arguments.pop(0).partition("=")
         if not flag.startswith("--config."):
             raise InputError(f"unknown argument {flag}; see --help")
         if not has_value:
-            text = arguments.pop(0) if arguments and not arguments[0].startswith("--") else "true"
+            value_follows = arguments and not arguments[0].startswith("--")
+            text = arguments.pop(0) if value_follows else "true"
         overrides[flag.removeprefix("--config.")] = text
     return overrides
 
@@ -65,7 +67,7 @@ def _join_cluster(flags: argparse.Namespace) -> None:
             raise InputError("--coordinator, --num_processes and --process_id (from 0) go together")
     elif not flags.distributed:
         return
-    cluster.join(*explicit)
+    cluster.join(flags.coordinator, flags.num_processes, flags.process_id)
     if not cluster.is_leader():
         show_progress(logging.ERROR)
 
@@ -75,8 +77,9 @@ def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from adats_jax.experiment import config as configs
 
     stages = flags.stages.split(",")
-    for unknown in sorted(set(stages) - set(STAGES)):
-        raise InputError(f"there is no stage {unknown!r}; the stages are {', '.join(STAGES)}")
+    unknown = sorted(set(stages) - set(STAGES))
+    if unknown:
+        raise InputError(f"there is no stage {unknown[0]!r}; the stages are {', '.join(STAGES)}")
     config = configs.load_config(flags.config)
 
     from adats_jax.experiment import ablation, job_grid, remote
@@ -94,7 +97,12 @@ def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
             return
         if flags.job is not None and not 0 <= flags.job < len(jobs):
             raise InputError(f"--job is {flags.job}, but the jobs run from 0 to {len(jobs) - 1}")
-        chosen = [] if flags.gather else jobs if flags.job is None else [jobs[flags.job]]
+        if flags.gather:
+            chosen = []
+        elif flags.job is None:
+            chosen = jobs
+        else:
+            chosen = [jobs[flags.job]]
         runs = [(job.settings, workdir / job.name) for job in chosen]
         gathers = flags.job is None and "report" in stages
     else:

@@ -10,7 +10,8 @@ from adats_jax.runtime.gpu_memory import allocate_as_needed
 from adats_jax.runtime.importing import resolve
 from adats_jax.runtime.preemption import Preempted, stop_at_once
 
-_HOMES = {"monitor": "monitor", "adapt": "monitor", "apply": "apply", "track": "track"}
+# Each command is the function of its name in one of this package's modules. Those not listed are in `commands`.
+_MODULE_OF_COMMAND = {"monitor": "monitor", "adapt": "monitor", "apply": "apply", "track": "track"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,11 +25,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         use_persistent_cache()
         for name in flags.imports:
             resolve(name)
-        module = importlib.import_module(f"{__name__}.{_HOMES.get(flags.command, 'commands')}")
+        module_name = _MODULE_OF_COMMAND.get(flags.command, "commands")
+        module = importlib.import_module(f"{__name__}.{module_name}")
         return getattr(module, flags.command)(flags)
 
     try:
-        with stop_at_once(on_interrupt=False):  # As an exception, SIGTERM removes a half-written file on its way out.
+        # SIGTERM becomes an exception, so that a half-written file is removed on the way out.
+        with stop_at_once(on_interrupt=False):
             return exit_status(run)
     except Preempted:
         return TERMINATED

@@ -45,6 +45,7 @@ def apply(flags: Namespace) -> None:
 
     with naming(file.name):
         first = next(stream)
-        classes = first[1]["class_names"] or tuple(map(str, range(calibrator.num_classes)))
+        _, first_arrays = first
+        classes = first_arrays["class_names"] or tuple(map(str, range(calibrator.num_classes)))
         writing.write_results(output, chunks(first), classes)
     _logger.info("Wrote %s.", output)

@@ -30,11 +30,12 @@ def _commas(text: str) -> list[str]:
 
 
 def widths(text: str) -> tuple[int, ...]:
-    """argparse names this function when it fails: "invalid widths value"."""
+    """Parse layer widths such as 64,32. argparse shows this function's name in its error: "invalid widths value"."""
     return tuple(map(int, text.split(",")))
 
 
 def _flag_for(option: Option) -> dict[str, Any]:
+    """The arguments of `add_argument` that suit the type of a method's option."""
     if isinstance(option.default, bool):
         return {"action": argparse.BooleanOptionalAction}
     if isinstance(option.default, tuple):
@@ -194,7 +195,8 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--method", default=DEFAULT_METHOD, metavar="M", help="one of the methods below (%(default)s)")
     for name, uses in method_options().items():
         described = "; ".join(f"{method}: {option.help} ({option.default})" for method, option in uses.items())
-        fit.add_argument(f"--{name.replace('_', '-')}", help=described, **_flag_for(next(iter(uses.values()))))
+        first_use = next(iter(uses.values()))
+        fit.add_argument(f"--{name.replace('_', '-')}", help=described, **_flag_for(first_use))
 
     apply = command(
         "apply", "write calibrated probabilities; needs no labels", "model.adats test.npz -o out.npz", _FILES
@@ -277,9 +279,12 @@ def _parser() -> argparse.ArgumentParser:
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     flags, rest = parser.parse_known_args(arguments)
-    many = {"compare": "tests", "monitor": "outputs"}.get(flags.command)
-    if rest and (many is None or any(item.startswith("-") and item != "-" for item in rest)):
+    if not rest:
+        return flags
+    # argparse leaves over any files that come after a flag. They belong to the command's list of files, if it has one.
+    list_of_files = {"compare": "tests", "monitor": "outputs"}.get(flags.command)
+    has_unknown_flag = any(item.startswith("-") and item != "-" for item in rest)
+    if list_of_files is None or has_unknown_flag:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest and many:  # argparse loses files that come after a flag.
-        setattr(flags, many, [*getattr(flags, many), *rest])
+    setattr(flags, list_of_files, [*getattr(flags, list_of_files), *rest])
     return flags

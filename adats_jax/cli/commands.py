@@ -48,10 +48,17 @@ _logger = logging.getLogger(__name__)
 
 
 def make_reader(flags: Namespace, calibrator: Calibrator | None = None, **names: Any) -> Reader:
+    """A reader for the columns that the flags name. `names` add to those, or override them."""
     given = vars(flags)
     roles: Any = {role: given.get(role) for role in (*REMEMBERED_ROLES, "groups", "by")}
-    all_names = Names(**(roles | {"sample_weight": given.get("weights")} | names))
-    reader = Reader(all_names, check_class_names(flags.class_names), flags.ignore_label, given.get("multilabel", False))
+    roles["sample_weight"] = given.get("weights")
+    roles.update(names)
+    reader = Reader(
+        names=Names(**roles),
+        class_names=check_class_names(flags.class_names),
+        ignore_label=flags.ignore_label,
+        multilabel=given.get("multilabel", False),
+    )
     if calibrator is None:
         return reader
     check_class_names(flags.class_names, calibrator.num_classes)
@@ -64,13 +71,17 @@ def answer_options(flags: Namespace) -> dict[str, Any]:
 
 
 def require_named_columns(flags: Namespace, file: OutputsFile) -> None:
-    """A `Reader` lets the test files of `compare` do without them, so the other commands check for themselves."""
+    """Raise if the file lacks a column that --groups, --weights or --by names.
+
+    A `Reader` lets the test files of `compare` do without them, so the other commands check for themselves.
+    """
     for role, flag, what in (
         ("groups", "groups", "groups"),
         ("sample_weight", "weights", "weights"),
         ("by", "by", "segments"),
     ):
-        if (name := vars(flags).get(flag)) and role not in file.roles:
+        name = vars(flags).get(flag)
+        if name and role not in file.roles:
             raise InputError(f"{file.name} has no {name!r} for the {what}; {file.holds}")
 
 
@@ -79,7 +90,7 @@ def drift_as_json(name: str, drift: Drift) -> dict[str, Any]:
 
 
 def fit(flags: Namespace) -> None:
-    options = {name: value for name in method_options() if (value := getattr(flags, name)) is not None}
+    options = {name: getattr(flags, name) for name in method_options() if getattr(flags, name) is not None}
     check_options(flags.method, options)
     check_output(flags.output, filter(None, [flags.calibration, flags.augmented]))
     shares = parse_class_shares(flags.class_shares)
@@ -94,25 +105,29 @@ def fit(flags: Namespace) -> None:
 
 
 def _label_counts(labels: np.ndarray, ignore_label: Any, multilabel: bool = False) -> dict[str, int]:
-    """Nothing, if every row has a label."""
-    missing = np.count_nonzero(labels == (str(ignore_label) if is_text_array(labels) else ignore_label))
-    return (
-        {"cells" if multilabel else "rows": int(labels.size - missing), "unlabelled": int(missing)} if missing else {}
-    )
+    """How many rows, or cells if multi-label, have a label and how many have none. Empty if all have one."""
+    ignored = str(ignore_label) if is_text_array(labels) else ignore_label
+    missing = np.count_nonzero(labels == ignored)
+    if not missing:
+        return {}
+    unit = "cells" if multilabel else "rows"
+    return {unit: int(labels.size - missing), "unlabelled": int(missing)}
 
 
 def _with_positive(outputs: ClassifierOutputs, schema: Schema, positive: Any) -> tuple[ClassifierOutputs, Schema]:
-    """The class that was named, or else the calibrator's. An older file has none, and the usual rule then holds."""
+    """Set the positive class to the one that was named, or else to the calibrator's.
+
+    An older calibrator file has none. The class is then chosen by the usual rule.
+    """
     schema = dataclasses.replace(schema, class_names=outputs.class_names)
     if positive is not None or schema.positive is None:
-        schema = dataclasses.replace(
-            schema, positive=choose_positive(positive, schema, outputs.labels, outputs.weights)
-        )
+        chosen = choose_positive(positive, schema, outputs.labels, outputs.weights)
+        schema = dataclasses.replace(schema, positive=chosen)
     return dataclasses.replace(outputs, positive=schema.positive_column), schema
 
 
 def _scores(flags: Namespace, tell: Callable[[str], None]) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
-    """By method, with the one that was asked for last; and the `_label_counts`."""
+    """The file's scores by method, and its `_label_counts`. The method that was asked for comes last."""
     calibrator = load(flags.calibrator) if flags.calibrator else None
     reader = dataclasses.replace(make_reader(flags, calibrator, missing_label=str(flags.ignore_label)), tell=tell)
     file = reader.open(flags.outputs)
@@ -129,9 +144,11 @@ def _scores(flags: Namespace, tell: Callable[[str], None]) -> tuple[dict[str, di
         needs_features = calibrator is not None and calibrator.uses_features
         if needs_features:
             file.require("features")
-        arrays = reader.file_arrays(file, roles=[role for role in EXTRA_ROLES if needs_features or role != "features"])
+        roles = [role for role in EXTRA_ROLES if needs_features or role != "features"]
+        arrays = reader.file_arrays(file, roles=roles)
         counts = _label_counts(arrays["labels"], flags.ignore_label, reader.multilabel)
-        if calibrator is None and "probabilities" in arrays:  # As they are: a softmax could move one across a bin edge.
+        if calibrator is None and "probabilities" in arrays:
+            # They are scored as given: going through logits and a softmax could move one across a bin edge.
             return {UNCALIBRATED: evaluate_probabilities(**arrays, bins=flags.bins, **options)}, counts
         if calibrator is None:
             rows = check_calibration_set(**arrays, **options)
@@ -140,13 +157,12 @@ def _scores(flags: Namespace, tell: Callable[[str], None]) -> tuple[dict[str, di
         else:
             outputs, schema = _with_positive(reader.labelled(arrays), internal.schema_of(calibrator), flags.positive)
         predictions = predict_all({} if calibrator is None else {calibrator.method: calibrator}, outputs)
-    scores: dict[str, dict[str, Any]] = {
-        name: score_probabilities(
-            one.probabilities, outputs.labels, outputs.weights, flags.bins, positive=outputs.positive
+    scores: dict[str, dict[str, Any]] = {}
+    for name, prediction in predictions.items():
+        scored = score_probabilities(
+            prediction.probabilities, outputs.labels, outputs.weights, flags.bins, positive=outputs.positive
         )
-        | name_of_positive(schema)
-        for name, one in predictions.items()
-    }
+        scores[name] = scored | name_of_positive(schema)
     if flags.by:
         last, prediction = predictions.popitem()
         scores[last]["segments"] = segment_scores(prediction.probabilities, outputs, flags.bins)
@@ -162,42 +178,44 @@ def evaluate(flags: Namespace) -> None:
         return
     segments = last.pop("segments", None)
     positive = last.pop("positive_class", 1)
-    rows = [
-        [SCORES[name].title, *(score_cell(name, [one[name]] if name in one else [], "%") for one in scores.values())]
-        for name in last
-    ]
+    rows = []
+    for name in last:
+        cells = [score_cell(name, [one[name]] if name in one else [], "%") for one in scores.values()]
+        rows.append([SCORES[name].title, *cells])
     columns = ["Score", *("uncalibrated" if name == UNCALIBRATED else name for name in scores)]
-    unit = "cells" if "cells" in counts else "rows"
-    guide = (
-        f"These are of the {counts[unit]:,} {unit} with a label; {counts['unlabelled']:,} have none." if counts else ""
-    )
+    guide = ""
+    if counts:
+        unit = "cells" if "cells" in counts else "rows"
+        guide = f"These are of the {counts[unit]:,} {unit} with a label; {counts['unlabelled']:,} have none."
     if "positive_ece" in last and not flags.multilabel:
         guide = f"The positive class is {positive}. {guide}".strip()
     print(as_text(Table("scores", f"{flags.outputs}, {flags.bins} bins", guide, columns, rows, text_columns=1)))
     for account in accounts:
         print(wrap(one_line(account)))
     if segments:
-        print(
-            "",
-            as_text(segment_table(segments, columns[-1], in_full=False)),
-            "",
-            wrap(segments_verdict(segments)),
-            sep="\n",
-        )
+        table = segment_table(segments, columns[-1], in_full=False)
+        print(f"\n{as_text(table)}\n\n{wrap(segments_verdict(segments))}")
 
 
 def compare(flags: Namespace) -> None:
     from adats_jax.comparison import Comparison, Options, run_comparison
 
     def announce(comparison: Comparison) -> None:
-        summary = {"verdict": comparison.verdict, "recommended": comparison.recommended, "rows": comparison.rows}
-        drift = [drift_as_json(*pair) for pair in comparison.drift.items()]
-        parts = {"drift": drift, "ood": comparison.ood, "segments": comparison.segments, "classes": comparison.classes}
-        parts["coverage"] = comparison.coverage
-        print(json.dumps(summary | parts) if flags.json else comparison, flush=True)
+        summary = {
+            "verdict": comparison.verdict,
+            "recommended": comparison.recommended,
+            "rows": comparison.rows,
+            "drift": [drift_as_json(name, drift) for name, drift in comparison.drift.items()],
+            "ood": comparison.ood,
+            "segments": comparison.segments,
+            "classes": comparison.classes,
+            "coverage": comparison.coverage,
+        }
+        print(json.dumps(summary) if flags.json else comparison, flush=True)
 
     given = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)}
-    options = Options(**given | {"costs": parse_costs(flags.costs)})
+    given["costs"] = parse_costs(flags.costs)
+    options = Options(**given)
     shares = parse_class_shares(flags.class_shares)
     run_comparison(
         make_reader(flags),
@@ -218,33 +236,44 @@ def export(flags: Namespace) -> None:
     _logger.info("Wrote %s. It takes logits (batch, %d)%s.", flags.output, calibrator.num_classes, features)
 
 
+def _describe_scores(schema: Schema) -> str:
+    scores = "probabilities" if schema.from_probabilities else "logits"
+    classes = "labels, each a yes or no" if schema.multilabel else "classes"
+    text = f"{scores} for {schema.num_classes:,} {classes}"
+    if schema.class_names:
+        text += f": {listing(schema.class_names)}"
+    return text
+
+
+def _describe_features(schema: Schema, are_needed: bool) -> str:
+    if schema.feature_width is None:
+        return "none"
+    text = f"{schema.feature_width:,}, {'needed' if are_needed else 'optional'}"
+    if schema.feature_names:
+        text += f": {listing(schema.feature_names)}"
+    return text
+
+
 def show(flags: Namespace) -> None:
     calibrator = load(flags.calibrator)
     schema = internal.schema_of(calibrator)
-    scores = "probabilities" if schema.from_probabilities else "logits"
-    classes = f"{schema.num_classes:,} {'labels, each a yes or no' if schema.multilabel else 'classes'}"
-    features = "none"
-    if schema.feature_width is not None:
-        features = f"{schema.feature_width:,}, {'needed' if calibrator.uses_features else 'optional'}"
-        features += f": {listing(schema.feature_names)}" if schema.feature_names else ""
-    categories = zip(schema.feature_names or (), schema.categories, strict=True)
+    facts = {"Scores": _describe_scores(schema)}
+    if schema.class_axis is not None:
+        facts["Class axis"] = str(schema.class_axis)
+    if schema.positive is not None:
+        facts["Positive class"] = str(calibrator.positive)
+    facts["Features"] = _describe_features(schema, calibrator.uses_features)
+    for role, source in schema.source_names:
+        title = _REMEMBERED.get(role, f"{role.capitalize()} were read from")
+        facts[title] = listing([source] if isinstance(source, str) else source)
+    for feature, categories in zip(schema.feature_names or (), schema.categories, strict=True):
+        if categories is not None:
+            facts[f"Categories of {feature}"] = listing(categories)
+    facts["Keeps the predicted class"] = "yes" if calibrator.keeps_class else "no"
+
     lacking = "no: too many classes" if schema.num_classes > MAX_FLAGGED_CLASSES else "no; fit it again"
     monitors = "Monitors and decides" if schema.multilabel else "Monitors, adapts and decides"
-    facts = {
-        "Scores": f"{scores} for {classes}" + (f": {listing(schema.class_names)}" if schema.class_names else ""),
-        **({} if schema.class_axis is None else {"Class axis": str(schema.class_axis)}),
-        **({} if schema.positive is None else {"Positive class": str(calibrator.positive)}),
-        "Features": features,
-        **{
-            _REMEMBERED.get(role, f"{role.capitalize()} were read from"): listing(
-                [name] if isinstance(name, str) else name
-            )
-            for role, name in schema.source_names
-        },
-        **{f"Categories of {name}": listing(names) for name, names in categories if names is not None},
-        "Keeps the predicted class": "yes" if calibrator.keeps_class else "no",
-        monitors: "yes" if internal.can_monitor(calibrator) else lacking,
-        "Flags": "yes" if internal.can_flag(calibrator) else lacking,
-    }
+    facts[monitors] = "yes" if internal.can_monitor(calibrator) else lacking
+    facts["Flags"] = "yes" if internal.can_flag(calibrator) else lacking
     lines = [*calibrator.summary.findings.splitlines(), "", *(f"{name}: {fact}" for name, fact in facts.items())]
     print("\n".join(map(one_line, lines)))

@@ -70,11 +70,13 @@ def monitor(flags: Namespace) -> int:
             series.append((describe(path), internal.monitor(calibrator, batch, shares)))
         except TooFewRows as error:
             series.append((describe(path), error))
-    if not (judged := judged_files(series)):
-        raise InputError(str(series[0][1]))
+    judged = judged_files(series)
+    if not judged:
+        _, first_error = series[0]
+        raise InputError(str(first_error))
     name, last = judged[-1]
     if flags.json:
-        print(json.dumps([_as_json(*pair) for pair in series]), flush=True)
+        print(json.dumps([_as_json(file, found) for file, found in series]), flush=True)
     elif len(series) == 1:
         print(last, flush=True)
     else:
@@ -83,7 +85,8 @@ def monitor(flags: Namespace) -> int:
         config = {"calibrator": flags.calibrator, "class shares": flags.class_shares or "unknown"}
         write_atomically(flags.report, drift_page(series, {calibrator.method: calibrator.summary.findings}, config))
         _logger.info("Wrote %s.", flags.report)
-    return DRIFTED if flags.fail_on_drift and any(drift.kind != "none" for _, drift in judged) else 0
+    has_drifted = any(drift.kind != "none" for _, drift in judged)
+    return DRIFTED if flags.fail_on_drift and has_drifted else 0
 
 
 def adapt(flags: Namespace) -> None:

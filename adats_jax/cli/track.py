@@ -48,7 +48,7 @@ _PRINTED_PERIODS = 30  # A screenful.
 
 
 def _check_flags(flags: Namespace) -> None:
-    """Before any step, so that a mistake in the last does not leave the job half done."""
+    """Check the flags of all steps before any runs, so that a mistake in the last does not leave the job half done."""
     for flag, step in _STEP_OF_FLAG.items():
         if getattr(flags, flag) is not None and getattr(flags, step) is None:
             raise InputError(f"--{flag} needs --{step}")
@@ -56,28 +56,28 @@ def _check_flags(flags: Namespace) -> None:
         check_whole_number(flags.ask, "--ask", 0, MAX_COUNT)
         if flags.output is None or Path(flags.output).suffix.lower() not in (".csv", ".tsv", ".parquet"):
             raise InputError("--ask needs -o, with a name that ends in .csv, .tsv or .parquet")
-    inputs = [
-        flags.start,
-        flags.rows,
-        flags.outcomes,
-        *(Path(flags.folder, name) for name in (STORE_FILE, CURRENT_FILE)),
-    ]
+    own_files = [Path(flags.folder, STORE_FILE), Path(flags.folder, CURRENT_FILE)]
+    inputs = [flags.start, flags.rows, flags.outcomes, *own_files]
     for output in filter(None, [flags.output, flags.report]):
         check_output(output, filter(None, inputs))
 
 
 def _ids(values: np.ndarray, rows: int, first_row: int, file: OutputsFile, ledger: Ledger | None = None) -> Ids:
-    """Without the ' that our CSV files put before an id which a spreadsheet would run.
+    """Check a chunk's ids, and undo the escaping of our CSV files.
 
-    If the `ledger` knows the id with its ', that is a part of it.
+    Those put a ' before an id that a spreadsheet would run as a formula. The ' stays if the `ledger` knows the id
+    with it.
     """
     ids = check_ids(values, rows, first_row)
-    plain = {text: text[1:] for text in ids.texts if file.is_delimited and text[0] == "'" and inert(text[1:]) == text}
-    known = ledger.labels_of([*plain, *plain.values()]) if ledger and plain else {}
-    for text in plain.keys() & known.keys():
-        if plain.pop(text) in known:
-            raise InputError(f"{text} may be either of the ids {text} and {text[1:]} in a CSV file; use Parquet")
-    return ids._replace(texts=[plain.get(text, text) for text in ids.texts])
+    if not file.is_delimited:
+        return ids
+    unescaped = {text: text[1:] for text in ids.texts if text[0] == "'" and inert(text[1:]) == text}
+    known = ledger.labels_of([*unescaped, *unescaped.values()]) if ledger and unescaped else {}
+    for text in unescaped.keys() & known.keys():
+        without_quote = unescaped.pop(text)
+        if without_quote in known:
+            raise InputError(f"{text} may be either of the ids {text} and {without_quote} in a CSV file; use Parquet")
+    return ids._replace(texts=[unescaped.get(text, text) for text in ids.texts])
 
 
 def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
@@ -86,8 +86,8 @@ def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
         raise InputError(
             f"--period is {flags.period!r}, but must be a whole number, a date such as 2026-03-01, or a column"
         )
-    names = {"labels": None, "ids": flags.id, "periods": flags.period if is_column else None}
-    reader = make_reader(flags, ledger.frozen.calibrator, **names)
+    period_column = flags.period if is_column else None
+    reader = make_reader(flags, ledger.frozen.calibrator, labels=None, ids=flags.id, periods=period_column)
     file = reader.open(flags.rows)
     require_named_columns(flags, file)
     if ledger.calibrator().uses_features:
@@ -98,7 +98,8 @@ def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
 
     def observed(rows: UncheckedRows, arrays: Arrays) -> Observed:
         ids = _ids(arrays["ids"], len(rows), rows.first_row, file)
-        return Observed(rows, ids, arrays.get("periods", flags.period), arrays.get("by"), arrays.get("groups"))
+        period = arrays.get("periods", flags.period)
+        return Observed(rows, ids, period, by=arrays.get("by"), groups=arrays.get("groups"))
 
     return itertools.starmap(observed, reader.stream(file, *roles))
 
@@ -130,7 +131,9 @@ def _outcomes(flags: Namespace, ledger: Ledger, path: str, propensity: str | Non
 
 def _unrecorded(ledger: Ledger, chunks: Iterator[Labels]) -> int:
     """How many of these labels are for rows that have none."""
-    given = [text for ids, labels, _ in chunks for text in ids.take(np.flatnonzero(labels >= 0)).texts]
+    given: list[str] = []
+    for ids, labels, _ in chunks:
+        given += ids.take(np.flatnonzero(labels >= 0)).texts
     return sum(label < 0 for label in ledger.labels_of(given).values())
 
 
@@ -143,7 +146,7 @@ def _open(flags: Namespace) -> Ledger:
 
 
 def _take_steps(flags: Namespace, ledger: Ledger) -> Iterator[str]:
-    """Says what each step did."""
+    """Run the steps that the flags ask for, and after each yield a sentence on what it did."""
     if flags.start is not None:
         held = f"a coverage of {ledger.settings.coverage} and a recall of {ledger.settings.recall}"
         yield f"Serve {Path(flags.folder, CURRENT_FILE)}. Its sets and flags hold {held}."
@@ -160,8 +163,10 @@ def _take_steps(flags: Namespace, ledger: Ledger) -> Iterator[str]:
         yield f"Recorded {count:,} new or corrected labels."
     if flags.ask is not None:
         with naming(flags.output):
-            if Path(flags.output).exists() and (count := _unrecorded(ledger, _outcomes(flags, ledger, flags.output))):
-                raise InputError(f"it has {count:,} labels that would be lost; pass it as --outcomes first")
+            if Path(flags.output).exists():
+                count = _unrecorded(ledger, _outcomes(flags, ledger, flags.output))
+                if count:
+                    raise InputError(f"it has {count:,} labels that would be lost; pass it as --outcomes first")
         asked = ledger.to_label(flags.ask)
         # A reviewer's table can hold neither bytes nor integers of over 64 bits.
         ids = asked.as_given() if asked.kind == IdKind.NUMBERS else np.array(asked.texts, str)

@@ -10,14 +10,17 @@ _MAX_COSTS_BYTES = 2**24  # Room for a table of 1,000 classes and actions.
 
 
 def parse_class_shares(text: str | None) -> Any:
+    if text is None or text == "same":
+        return text
     try:
-        return text if text in (None, "same") else [float(share) for share in str(text).split(",")]
+        return [float(share) for share in text.split(",")]
     except ValueError:
         raise InputError(f"--class-shares is {text!r}, but must be 'same' or shares such as 0.7,0.3") from None
 
 
 def _by_name(rows: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len({name for name, _ in rows} - {""}) < len(rows):
+    names = {name for name, _ in rows if name != ""}
+    if len(names) < len(rows):
         raise InputError("--costs must name each class once, or name none")
     return dict(rows)
 
@@ -30,7 +33,7 @@ def _cost_rows(text: str) -> Any:
 
 
 def parse_costs(text: str | None) -> Any:
-    """Rows such as 0,1;20,0 or ok=0,1;fraud=20,0, or JSON, or a file of JSON."""
+    """Parse a table of costs: rows such as 0,1;20,0 or ok=0,1;fraud=20,0, or JSON, or the name of a JSON file."""
     if text is None:
         return None
     try:
