@@ -40,12 +40,16 @@ _SPARSE_COMPONENTS = 128
 
 
 def _unrouted_parameters(estimator: Any, weights: Any, groups: Any) -> dict[str, Any]:
-    """Without metadata routing, the classifier gets weights if it takes them, and groups if it splits by them."""
+    """The arguments for the classifier's `fit` when metadata routing is off.
+
+    It gets the weights if it takes them, and the groups if it takes them or splits by them.
+    """
     last = estimator
     prefix = ""
     parameters = {}
     while isinstance(last, Pipeline):
-        last, prefix = last.steps[-1][1], f"{prefix}{last.steps[-1][0]}__"
+        step_name, last = last.steps[-1]
+        prefix += f"{step_name}__"
     if weights is not None and has_fit_parameter(last, "sample_weight"):
         parameters[f"{prefix}sample_weight"] = weights
     elif weights is not None:
@@ -57,12 +61,14 @@ def _unrouted_parameters(estimator: Any, weights: Any, groups: Any) -> dict[str,
 
 
 def _is_per_row(value: Any, rows: int) -> bool:
+    if hasattr(value, "shape"):
+        return value.shape[:1] == (rows,)
     is_list = hasattr(value, "__len__") and not isinstance(value, str | Mapping)
-    return value.shape[:1] == (rows,) if hasattr(value, "shape") else is_list and len(value) == rows
+    return is_list and len(value) == rows
 
 
 def _take(estimator: Any, X: Any, rows: np.ndarray, trained_on: np.ndarray) -> Any:
-    """Of a matrix of kernels, a fold's classifier sees only the columns of its own training rows."""
+    """Select rows of `X`. If it is a kernel matrix, keep only the columns of the rows that the fold trained on."""
     X = _safe_indexing(X, rows)
     return _safe_indexing(X, trained_on, axis=1) if get_tags(estimator).input_tags.pairwise else X
 
@@ -73,7 +79,10 @@ def _fit_fold(estimator: Any, X: Any, y: np.ndarray, parameters: Mapping[str, An
 
 
 class _Member(NamedTuple):
-    """Pickles name this class, and older ones lack the fields that have defaults."""
+    """A fitted classifier, its calibrator, and how the outputs of the first are prepared for the second.
+
+    Pickles name this class, and older ones lack the fields that have defaults.
+    """
 
     estimator: Any
     reducer: TruncatedSVD | None
@@ -110,10 +119,10 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         (1000, 4)
     """
 
-    # For pickles that were made without these two.
+    # Defaults for older pickles, which lack these two attributes.
     positive: int | str | None = None
     store_features = False
-    __metadata_request__fit = {"groups": True}  # As a group splitter does, it takes them without being asked to.
+    __metadata_request__fit = {"groups": True}  # Like a group splitter, `fit` requests groups by default.
 
     _thresholded: Any = None  # A classifier with an operating point of its own.
 
@@ -162,7 +171,8 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         """The arguments of the classifier's `fit`, and those of `split`."""
         if not get_config()["enable_metadata_routing"]:
             return _unrouted_parameters(self._base(), weights, groups) | given, {"groups": groups}
-        own = {name: value for name, value in {"sample_weight": weights, "groups": groups}.items() if value is not None}
+        named = {"sample_weight": weights, "groups": groups}
+        own = {name: value for name, value in named.items() if value is not None}
         routes = process_routing(self, "fit", **own, **given)
         return routes.estimator.fit, {"groups": groups, **routes.splitter.split}
 
@@ -186,9 +196,8 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             reducer = TruncatedSVD(min(_SPARSE_COMPONENTS, len(rows) - 1), random_state=0).fit(features)
         columns = usable_columns(features)
         scale = logit_scale(scores)
-        arguments: Any = scaled(scores, scale) | {
-            name: values[rows] for name, values in per_row.items() if values is not None
-        }
+        selected = {name: values[rows] for name, values in per_row.items() if values is not None}
+        arguments: Any = scaled(scores, scale) | selected
         calibrator = fitting.fit(
             **arguments,
             features=as_table(features, reducer, columns),
@@ -236,14 +245,18 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         is_frozen = isinstance(base, FrozenEstimator)
         everything = np.arange(len(labels))
         groups = None if groups is None else np.asarray(groups)
-        for_fit, for_split = ({}, {}) if is_frozen else self._routed(weights, groups, fit_params)
-        final = base if is_frozen else clone(base).fit(X, labels, **for_fit)
+        if is_frozen:
+            final = base
+        else:
+            for_fit, for_split = self._routed(weights, groups, fit_params)
+            final = clone(base).fit(X, labels, **for_fit)
         self.classes_ = np.asarray(final.classes_)
         if len(self.classes_) < 2:
             raise InputError("calibration needs at least two classes, and there is one class")
         index = {name: position for position, name in enumerate(self.classes_.tolist())}
-        for unknown in set(labels.tolist()) - index.keys():
-            raise InputError(f"y has the label {unknown!r}, which the frozen classifier does not know")
+        unknown = set(labels.tolist()) - index.keys()
+        if unknown:
+            raise InputError(f"y has the label {next(iter(unknown))!r}, which the frozen classifier does not know")
         columns = np.array([index[name] for name in labels.tolist()])
         per_row = {"labels": columns, "sample_weight": weights, "groups": groups}
         schema = Schema(len(self.classes_), class_names=check_class_names(self.classes_))
@@ -256,12 +269,14 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             trains, tests = zip(*splitter.split(X, labels, **for_split), strict=True)
             fits = Parallel(self.n_jobs)(delayed(_fit_fold)(base, X, labels, for_fit, rows) for rows in trains)
             scores = [
-                class_scores(fit, _take(base, X, *rows), self.classes_)
-                for fit, *rows in zip(fits, tests, trains, strict=True)
+                class_scores(fit, _take(base, X, test, trained_on=train), self.classes_)
+                for fit, test, train in zip(fits, tests, trains, strict=True)
             ]
             if self.features is None and transforms_with_labels(final):
-                each = zip(fits, scores, tests, strict=True)
-                self._members = [self._calibrate(fit, own, X, per_row, rows) for fit, own, rows in each]
+                self._members = [
+                    self._calibrate(fit, fold_scores, X, per_row, test)
+                    for fit, fold_scores, test in zip(fits, scores, tests, strict=True)
+                ]
             else:
                 rows = np.concatenate(tests)
                 joined = {name: np.concatenate([one[name] for one in scores]) for name in scores[0]}

@@ -16,22 +16,32 @@ _LARGEST_SCORE = 1e4  # Far above any logit, and far below the gap that `fit` ta
 
 
 def _one_against_the_rest(margins: np.ndarray, classes: int) -> np.ndarray:
-    """Each class's wins, plus under a third of a win for its margins, as `decision_function_shape="ovr"` gives."""
-    first, second = np.eye(classes)[np.transpose(list(itertools.combinations(range(classes), 2)))]
+    """Turn margins for each pair of classes into a score for each class, as `decision_function_shape="ovr"` does.
+
+    A class's score is its number of wins, plus under a third of a win for its margins.
+    """
+    pairs = np.array(list(itertools.combinations(range(classes), 2)))
+    one_hot = np.eye(classes)
+    first = one_hot[pairs[:, 0]]
+    second = one_hot[pairs[:, 1]]
     wins = (margins >= 0) @ first + (margins < 0) @ second
     totals = margins @ (first - second)
     return wins + totals / (3 * (np.abs(totals) + 1))
 
 
 def class_scores(estimator: Any, X: Any, classes: np.ndarray) -> dict[str, np.ndarray]:
-    """With a column for each of the `classes`, even one that a fold's classifier never saw."""
+    """The classifier's scores, under the key "logits" or "probabilities".
+
+    They have a column for each of the `classes`, even one that a fold's classifier never saw.
+    """
     as_logits = hasattr(estimator, "decision_function")
     known = np.asarray(estimator.classes_).tolist()
     own = np.asarray(estimator.decision_function(X) if as_logits else estimator.predict_proba(X), np.float64)
     if as_logits and len(known) > 2 and is_one_against_one(estimator):
         own = _one_against_the_rest(own, len(known))
     if own.size == len(own) and len(known) == 2:
-        own = np.column_stack([np.zeros(len(own)) if as_logits else 1 - own, own])
+        first_class = np.zeros(len(own)) if as_logits else 1 - own
+        own = np.column_stack([first_class, own])
     if not as_logits:  # RadiusNeighborsClassifier gives an outlier no probability at all.
         own = np.where(own.any(axis=1, keepdims=True), own, 1 / len(known))
     scores = np.full((len(own), len(classes)), -np.inf if as_logits else 0.0)
@@ -40,29 +50,34 @@ def class_scores(estimator: Any, X: Any, classes: np.ndarray) -> dict[str, np.nd
 
 
 def logit_scale(scores: dict[str, np.ndarray]) -> float:
-    """A factor for margins that are huge, as a linear model's are on unscaled columns. It changes no probability."""
+    """A factor that shrinks huge margins, such as a linear model's on unscaled columns. It changes no probability."""
     sizes = np.abs(scores.get("logits", np.zeros(0)))
-    return min(1.0, _LARGEST_SCORE / float(sizes[np.isfinite(sizes)].max(initial=1)))
+    largest = float(sizes[np.isfinite(sizes)].max(initial=1))
+    return min(1.0, _LARGEST_SCORE / largest)
 
 
 def scaled(scores: dict[str, np.ndarray], scale: float) -> dict[str, np.ndarray]:
-    return {"logits": np.minimum(scores["logits"] * scale, 100 * _LARGEST_SCORE)} if "logits" in scores else scores
+    if "logits" not in scores:
+        return scores
+    return {"logits": np.minimum(scores["logits"] * scale, 100 * _LARGEST_SCORE)}
 
 
 def _take_columns(frame: Any, places: Sequence[int]) -> Any:
-    return (
-        frame.iloc[:, list(places)]
-        if hasattr(frame, "iloc")
-        else frame.select([frame_names(frame)[at] for at in places])
-    )
+    if hasattr(frame, "iloc"):  # pandas
+        return frame.iloc[:, list(places)]
+    return frame.select([frame_names(frame)[place] for place in places])
 
 
 def usable_columns(features: Any) -> tuple[int, ...] | None:
-    """Of a DataFrame: all but those such as ids, free text and dates, which only the classifier can read."""
+    """The positions of a DataFrame's columns that a calibrator can use. None if it can use all, or this is no frame.
+
+    Columns such as ids, free text and dates are left out, since only the classifier can read them.
+    """
 
     def is_usable(places: Sequence[int]) -> bool:
         with contextlib.suppress(InputError):
-            if isinstance(columns := frame_columns(_take_columns(features, places)), Columns):
+            columns = frame_columns(_take_columns(features, places))
+            if isinstance(columns, Columns):
                 learn_categories(columns)
             return True
         return False
@@ -73,7 +88,7 @@ def usable_columns(features: Any) -> tuple[int, ...] | None:
 
 
 def as_table(features: Any, reducer: Any, places: tuple[int, ...] | None, names: tuple[str, ...] | None = None) -> Any:
-    """As a table, features may have missing values, and infinities count as those. Raw text is no feature.
+    """The features as a table, which may have missing values. Infinities count as missing. Raw text gives None.
 
     `names` are those of the fit. scikit-learn takes an array where it had a DataFrame, and the reverse, by position.
     """
@@ -84,8 +99,8 @@ def as_table(features: Any, reducer: Any, places: tuple[int, ...] | None, names:
     with np.errstate(over="ignore"):
         if is_frame(features):
             table = frame_columns(features if places is None else _take_columns(features, places))
-        elif (table := _array_columns(np.asarray(features), places, may_hold_text=names is not None)) is None:
-            return None
+        else:
+            table = _array_columns(np.asarray(features), places, may_hold_text=names is not None)
     if not isinstance(table, Columns):
         return table
     is_by_position = names is not None and len(names) == len(table.names) and set(names) != set(table.names)

@@ -23,19 +23,26 @@ def _unwrapped(estimator: Any) -> Any:
 
 
 def _last_step(estimator: Any) -> Any:
-    while (inner := _unwrapped(estimator)) is not estimator or isinstance(inner, Pipeline):
-        estimator = inner.steps[-1][1] if isinstance(inner, Pipeline) else inner
-    return estimator
+    """The classifier at the end of any nesting of pipelines, searches and frozen estimators."""
+    while True:
+        inner = _unwrapped(estimator)
+        if isinstance(inner, Pipeline):
+            _, estimator = inner.steps[-1]
+        elif inner is not estimator:
+            estimator = inner
+        else:
+            return estimator
 
 
 def last_steps_input(estimator: Any, X: Any) -> Any:
-    """None if that is a matrix of kernels, whose columns are the training rows."""
+    """`X` as a pipeline's last step sees it. None if that is a kernel matrix, whose columns are the training rows."""
     if get_tags(_last_step(estimator)).input_tags.pairwise:
         return None
-    while isinstance(estimator := _unwrapped(estimator), Pipeline):
+    estimator = _unwrapped(estimator)
+    while isinstance(estimator, Pipeline):
         for _, step in estimator.steps[:-1]:
             X = step.transform(X) if hasattr(step, "transform") else X
-        estimator = estimator.steps[-1][1]
+        estimator = _unwrapped(estimator.steps[-1][1])
     return X
 
 
@@ -58,10 +65,14 @@ def is_one_against_one(estimator: Any) -> bool:
 
 def transforms_with_labels(estimator: Any) -> bool:
     """Whether a step such as SelectKBest or TargetEncoder could carry a row's label into its features."""
-    if not isinstance(estimator := _unwrapped(estimator), Pipeline):
+    estimator = _unwrapped(estimator)
+    if not isinstance(estimator, Pipeline):
         return False
     steps = [step for _, step in estimator.steps[:-1] if hasattr(step, "fit")]
-    nested = [part for step in steps for part in getattr(step, "get_params", dict)().values() if hasattr(part, "fit")]
+    nested = []
+    for step in steps:
+        if hasattr(step, "get_params"):
+            nested += [part for part in step.get_params().values() if hasattr(part, "fit")]
     # Tags do not tell: SelectKBest's say that it needs no labels. So only the kinds that are known not to are trusted.
     is_blind = (
         type(part).__module__.startswith(_BLIND_TO_LABELS) and not get_tags(part).target_tags.required

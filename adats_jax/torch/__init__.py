@@ -18,21 +18,23 @@ if TYPE_CHECKING:
     import torch
 
 __all__ = ["collect"]
-_LAST_CALLS = 16  # The head is looked for among these. Other heads may run after it, and each input takes memory.
+# How many of the last layers to run are searched for the head. Other heads may run after it, so one is too few; but
+# the input of each is kept in memory.
+_LAST_CALLS = 16
 _LABEL_KEYS = ("labels", "label")
 _OUTPUT_KEYS = ("logits", "out")  # The second is that of torchvision's segmentation models.
 
 
 def _split(batch: Any) -> tuple[list[Any], dict[str, Any], Any]:
-    """The model's positional and named arguments, and the labels or None."""
+    """Split a batch into the model's positional arguments, its named arguments, and the labels or None."""
     if isinstance(batch, Mapping):
         labels = next((batch[key] for key in _LABEL_KEYS if key in batch), None)
         return [], {key: value for key, value in batch.items() if key not in _LABEL_KEYS}, labels
     inputs = list(batch) if isinstance(batch, list | tuple) else [batch]
     labels = inputs.pop() if len(inputs) > 1 else None
-    return (
-        ([], dict(inputs[0]), labels) if len(inputs) == 1 and isinstance(inputs[0], Mapping) else (inputs, {}, labels)
-    )
+    if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+        return [], dict(inputs[0]), labels
+    return inputs, {}, labels
 
 
 def _logits(output: Any) -> Any:
@@ -51,13 +53,17 @@ def _watched_layers(model: Any, layer: Any) -> list[Any]:
     if isinstance(model, torch.jit.ScriptModule):
         raise InputError("a TorchScript model does not show its layers' inputs; give the model that it was made from")
     if layer is None:
-        if not (layers := [module for module in model.modules() if _may_be_head(module)]):
+        layers = [module for module in model.modules() if _may_be_head(module)]
+        if not layers:
             raise InputError("the model has no linear layer; name the layer whose input is the features, as layer=")
         return layers
-    if isinstance(layer, str) and (layer := layer.removeprefix("_orig_mod.")) not in dict(model.named_modules()):
-        last = ", ".join([name for name, _ in model.named_modules()][-8:])
-        raise InputError(f"the model has no layer {layer!r}; its last layers are {last}")
-    return [model.get_submodule(layer) if isinstance(layer, str) else layer]
+    if not isinstance(layer, str):
+        return [layer]
+    name = layer.removeprefix("_orig_mod.")
+    names = list(dict(model.named_modules()))
+    if name not in names:
+        raise InputError(f"the model has no layer {name!r}; its last layers are {', '.join(names[-8:])}")
+    return [model.get_submodule(name)]
 
 
 def _may_be_head(module: Any) -> bool:
@@ -67,19 +73,24 @@ def _may_be_head(module: Any) -> bool:
 
 
 def _uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Code that `torch.compile` has already made would skip the hooks."""
+    """A context in which models run eagerly. Code that `torch.compile` has already made would skip the hooks."""
     import torch
 
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 def _features(calls: Sequence[tuple[Any, Any]], logits: Any, is_trusted: bool) -> tuple[Any, Any]:
-    """The head, and its features. `calls` are the last layers to run, with their inputs."""
+    """Find the head, and return it with its features. `calls` are the last layers to run, with their inputs.
+
+    If none of them gives the logits, the last is taken all the same, provided that it `is_trusted`.
+    """
     from adats_jax.torch.head import used_features
 
     for layer, given in reversed(calls):
-        if _may_be_head(layer) and (features := used_features(layer, given, logits)) is not None:
-            return layer, features
+        if _may_be_head(layer):
+            features = used_features(layer, given, logits)
+            if features is not None:
+                return layer, features
     if not is_trusted:
         raise InputError(
             "no linear or convolutional layer gives the model's logits from its input, so the features are not known; "
@@ -91,13 +102,16 @@ def _features(calls: Sequence[tuple[Any, Any]], logits: Any, is_trusted: bool) -
 
 
 def _joined(parts: list[np.ndarray], filler: int) -> np.ndarray:
-    """Batches of token outputs may be padded to different lengths."""
-    shape = np.max([part.shape for part in parts], axis=0)
-    widths = ([(0, 0), *((0, int(more)) for more in (shape - part.shape)[1:])] for part in parts)
-    parts = [part.astype(np.int64) if part.dtype.kind in "bu" else part for part in parts]  # For a filler of -100.
-    return np.concatenate(
-        [np.pad(part, width, constant_values=filler) for part, width in zip(parts, widths, strict=True)]
-    )
+    """Concatenate batches of different shapes, such as token outputs, after padding each with `filler`."""
+    largest = np.max([part.shape for part in parts], axis=0)
+    padded = []
+    for part in parts:
+        if part.dtype.kind in "bu":  # Booleans and unsigned integers cannot hold a filler of -100.
+            part = part.astype(np.int64)
+        shortfall = largest - part.shape
+        widths = [(0, 0)] + [(0, int(more)) for more in shortfall[1:]]
+        padded.append(np.pad(part, widths, constant_values=filler))
+    return np.concatenate(padded)
 
 
 def collect(
@@ -134,7 +148,8 @@ def collect(
         return value.to(device) if isinstance(value, torch.Tensor) else value
 
     def remember(module: Any, arguments: tuple, named: dict[str, Any]) -> None:
-        if module in watched and isinstance(given := next(iter((*arguments, *named.values())), None), torch.Tensor):
+        given = next(iter((*arguments, *named.values())), None)
+        if module in watched and isinstance(given, torch.Tensor):
             calls.append((module, given.clone()))  # A later layer may work in place.
 
     modes = {module: module.training for module in model.modules()}
@@ -153,7 +168,8 @@ def collect(
                 head, features = _features(calls, logits, is_trusted)
             watched = [head]
             for name, value in {"logits": logits, "features": features, "labels": labels}.items():
-                parts[name] += [] if value is None else [as_array(value, name).copy()]
+                if value is not None:
+                    parts[name].append(as_array(value, name).copy())
     finally:
         for hook in hooks:
             hook.remove()

@@ -9,7 +9,10 @@ _ROUNDINGS = 4  # Pooling before the head, and not after it, moves a logit by a 
 
 
 def _are_close(first: Any, second: Any, tolerance: float) -> Any:
-    return (first - second).abs().nan_to_num(0) <= tolerance * (1 + second.abs().nan_to_num(posinf=0).max())
+    """Whether each pair of entries is close, relative to the largest finite size in `second`."""
+    gaps = (first - second).abs().nan_to_num(0)
+    scale = 1 + second.abs().nan_to_num(posinf=0).max()
+    return gaps <= tolerance * scale
 
 
 def _explains(output: Any, logits: Any, tolerance: float) -> bool:
@@ -17,16 +20,18 @@ def _explains(output: Any, logits: Any, tolerance: float) -> bool:
     if output.squeeze().shape != logits.squeeze().shape:
         return False
     output = output.reshape(logits.shape).float()
-    is_open = logits > -1e4  # Models mask a class with that or less.
-    forms = [
-        output,
-        *(form(output, axis) for form in (torch.log_softmax, torch.softmax) for axis in (1, -1) if output.ndim > 1),
-    ]
-    if any(_are_close(form[is_open], logits[is_open], tolerance).all() for form in forms):
+    is_unmasked = logits > -1e4  # Models mask a class with that or less.
+    forms = [output]
+    if output.ndim > 1:
+        forms += [torch.log_softmax(output, axis) for axis in (1, -1)]
+        forms += [torch.softmax(output, axis) for axis in (1, -1)]
+    if any(_are_close(form[is_unmasked], logits[is_unmasked], tolerance).all() for form in forms):
         return True
-    if (logits != logits[0]).any() and _are_close(output - output[0] + logits[0], logits, tolerance).all():
+    rows_differ = (logits != logits[0]).any()
+    with_offset = output - output[0] + logits[0]
+    if rows_differ and _are_close(with_offset, logits, tolerance).all():
         return True
-    rising = logits[is_open][output[is_open].argsort()]
+    rising = logits[is_unmasked][output[is_unmasked].argsort()]
     return bool((rising.diff() >= 0).all() and rising[0] < rising[-1])
 
 
@@ -47,22 +52,25 @@ def _candidates(head: Any, given: Any, output: Any, logits: Any) -> Iterator[tup
         yield given.reshape(len(logits), -1), output
     elif given.ndim == 3 and logits.ndim <= 2 and output.shape[0] * output.shape[2] == logits.numel():
         # A decoder scores every token, and keeps the last that is not padding.
-        tokens = (output - logits.reshape(len(output), 1, -1)).abs().amax(dim=2).argmin(dim=1)
+        distances = (output - logits.reshape(len(output), 1, -1)).abs().amax(dim=2)
+        tokens = distances.argmin(dim=1)
         for pooled in (given[torch.arange(len(given)), tokens], given.mean(1)):
             yield pooled, head.forward(pooled)
 
 
 def used_features(head: Any, given: Any, logits: Any) -> Any:
-    """From what the `head` was `given`. None if no form of that explains the logits."""
+    """The features behind the logits: the head's input, `given`, perhaps pooled or reshaped.
+
+    None if no such form of it explains the logits.
+    """
     output = head.forward(given)  # Calling the module itself would run its hooks.
     tolerance = max(1e-4, _ROUNDINGS * torch.finfo(output.dtype).eps)
     logits = logits.float()
     if len(given) == len(logits) and _explains(output, logits, tolerance):
         return given if logits.ndim > 2 else given.reshape(len(given), -1)
     for features, pooled in _candidates(head, given, output, logits):
-        if (
-            pooled.numel() == logits.numel()
-            and _are_close(pooled.reshape(logits.shape).float(), logits, tolerance).all()
-        ):
+        if pooled.numel() != logits.numel():
+            continue
+        if _are_close(pooled.reshape(logits.shape).float(), logits, tolerance).all():
             return features
     return None
