@@ -33,7 +33,11 @@ def _flops(program: Any) -> int:
         elif name in ("conv_general_dilated", "dot_general"):
             kernel = equation.invars[1].aval.shape
             output = equation.outvars[0].aval.shape
-            summed = equation.params["dimension_numbers"][0][1] if name == "dot_general" else range(len(kernel) - 1)
+            if name == "dot_general":
+                contracted, _ = equation.params["dimension_numbers"]
+                summed = contracted[1]
+            else:
+                summed = range(len(kernel) - 1)  # A filter's height, width and inputs.
             total += 2 * math.prod(kernel[axis] for axis in summed) * math.prod(output)
     return total
 
@@ -50,9 +54,13 @@ class Backbone:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """Of an image as the network sees it. Weights from a file expect colour, so grey is repeated to fit."""
+        """The shape of an image as the network sees it. Weights from a file expect colour, so grey is repeated."""
         height, width, channels = self.image_shape
-        return self.input_size or height, self.input_size or width, 3 if self.from_file else channels
+        if self.input_size:
+            height = width = self.input_size
+        if self.from_file:
+            channels = 3
+        return height, width, channels
 
     @property
     def dtype(self) -> Any:
@@ -60,7 +68,7 @@ class Backbone:
 
     @property
     def architecture(self) -> Architecture | None:
-        """None for a user's own module."""
+        """The architecture of a ResNet or a wide ResNet, or None for a user's own module."""
         return self.from_file or self.model.architecture
 
     @property
@@ -69,8 +77,10 @@ class Backbone:
 
     @functools.cached_property
     def _network(self) -> NnxNetwork | LinenNetwork:
-        if (architecture := self.architecture) is None:
-            return own_network(self.model, jax.ShapeDtypeStruct((3, *self.input_shape), self.dtype), self.num_classes)
+        architecture = self.architecture
+        if architecture is None:
+            three_images = jax.ShapeDtypeStruct((3, *self.input_shape), self.dtype)
+            return own_network(self.model, three_images, self.num_classes)
         family, depth, width, stem, layout = architecture
         channels = self.input_shape[-1]
         network = pkgutil.resolve_name(FAMILIES[family].network)
@@ -120,9 +130,10 @@ class Backbone:
 
     @functools.cached_property
     def forward_flops(self) -> int:
-        """For one image."""
+        """The floating-point operations of a forward pass on one image."""
         image = jax.ShapeDtypeStruct((1, *self.image_shape), jnp.uint8)
-        return _flops(jax.make_jaxpr(functools.partial(self.apply, training=False))(self.shapes(), image))
+        program = jax.make_jaxpr(functools.partial(self.apply, training=False))(self.shapes(), image)
+        return _flops(program)
 
     @property
     def training_flops(self) -> int:

@@ -6,6 +6,7 @@ small images. There, and for 1x1 filters, plain matrix products are faster. Acce
 
 import functools
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,9 @@ from jaxtyping import Array, Float
 Maps = Float[Array, "batch height width channels"]
 Filters = Float[Array, "size size inputs outputs"]
 
-_SMALL_SIDE = 4  # Of an output map. On larger ones, copying the shifted maps costs more than it saves.
+# Matrix products are used for output maps of up to this side. On larger ones, copying the shifted maps costs more
+# than it saves.
+_SMALL_SIDE = 4
 
 
 class _Overlap(NamedTuple):
@@ -26,22 +29,26 @@ class _Overlap(NamedTuple):
 
 
 def _output_side(side: int, stride: int) -> int:
-    return -(-side // stride)
+    return math.ceil(side / stride)
 
 
 def _overlap(side: int, offset: int, stride: int) -> _Overlap | None:
-    """`offset` is the tap's distance from the filter's centre. None if it meets nothing but padding."""
+    """Where the tap at `offset` from the filter's centre falls inside the map. None if it meets only padding."""
     outputs = _output_side(side, stride)
     inside = [output for output in range(outputs) if 0 <= output * stride + offset < side]
     if not inside:
         return None
     first = inside[0]
     last = inside[-1]
-    return _Overlap(slice(first * stride + offset, last * stride + offset + 1, stride), (first, outputs - 1 - last))
+    pixels = slice(first * stride + offset, last * stride + offset + 1, stride)
+    return _Overlap(pixels, margins=(first, outputs - 1 - last))
 
 
 def by_matrix_products(maps: Maps, filters: Filters, stride: int, precision: Any) -> Maps:
-    """One product for each tap. Padding is never multiplied, which on a 2x2 map saves over half the work."""
+    """Convolve by one matrix product for each tap of the filter.
+
+    Padding is never multiplied, which on a 2x2 map saves over half the work.
+    """
     size = len(filters)
     terms = []
     for row, column in itertools.product(range(size), repeat=2):
@@ -56,15 +63,19 @@ def by_matrix_products(maps: Maps, filters: Filters, stride: int, precision: Any
 
 
 def by_xla(maps: Maps, filters: Filters, stride: int, precision: Any) -> Maps:
-    padding = [(len(filters) // 2,) * 2] * 2  # As PyTorch pads. With a stride, "SAME" pads one side only.
-    layouts = ("NHWC", "HWIO", "NHWC")
+    margin = len(filters) // 2  # As PyTorch pads. With a stride, "SAME" pads one side only.
     return jax.lax.conv_general_dilated(
-        maps, filters, (stride, stride), padding, None, None, layouts, precision=precision
+        maps,
+        filters,
+        window_strides=(stride, stride),
+        padding=[(margin, margin), (margin, margin)],
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        precision=precision,
     )
 
 
 def convolve(maps: Maps, filters: Filters, stride: int) -> Maps:
-    """With filters of an odd size, centred on every `stride`-th pixel."""
+    """Convolve with filters of an odd size, centred on every `stride`-th pixel."""
     # Left to themselves, accelerators multiply float32 in bfloat16 or TF32.
     precision = "highest" if maps.dtype == jnp.float32 else None
     native = functools.partial(by_xla, stride=stride, precision=precision)

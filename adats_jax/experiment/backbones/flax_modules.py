@@ -20,19 +20,23 @@ class Variables(NamedTuple):
 
 
 def _mode(module: Any, training: bool) -> dict[str, Any]:
-    """Whichever of the usual flags its call takes."""
-    flags = dict.fromkeys(("train", "training", "is_training"), training) | {"deterministic": not training}
-    return {name: value for name, value in flags.items() if name in inspect.signature(module.__call__).parameters}
+    """The arguments that tell a module whether it is training: those of the usual names that its call takes."""
+    flags = {"train": training, "training": training, "is_training": training, "deterministic": not training}
+    taken = inspect.signature(module.__call__).parameters
+    return {name: value for name, value in flags.items() if name in taken}
 
 
 def _dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
+def _flat_arrays(state: Any) -> dict[str, Array]:
+    return {_dotted(path): jax.tree.leaves(leaf)[0] for path, leaf in nnx.to_flat_state(state)}
+
+
 def _nnx_variables(model: nnx.Module) -> Variables:
     parameters, _, others = nnx.state(model, nnx.Param, nnx.RngState, ...)
-    flat = (nnx.to_flat_state(state) for state in (parameters, others))
-    return Variables(*({_dotted(path): jax.tree.leaves(leaf)[0] for path, leaf in part} for part in flat))
+    return Variables(_flat_arrays(parameters), _flat_arrays(others))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +58,10 @@ class NnxNetwork:
         for index, (path, leaf) in enumerate(nnx.to_flat_state(state)):
             if isinstance(leaf, nnx.RngKey):
                 value = jax.random.split(jax.random.fold_in(key, index), leaf.shape)
+            elif isinstance(leaf, nnx.RngCount):
+                value = jnp.zeros(leaf.shape, leaf.dtype)
             else:
-                value = jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, nnx.RngCount) else values[_dotted(path)]
+                value = values[_dotted(path)]
             filled.append((path, leaf.replace(value) if isinstance(leaf, nnx.Variable) else value))
         model = nnx.merge(graph, nnx.from_flat_state(filled), copy=True)
         model.set_attributes(use_running_average=not training, deterministic=not training, raise_if_not_found=False)
@@ -66,7 +72,10 @@ class NnxNetwork:
 
 def _linen_variables(collections: Any) -> Variables:
     others = {name: arrays for name, arrays in collections.items() if name != "params"}
-    return Variables(*(traverse_util.flatten_dict(part, sep=".") for part in (collections.get("params", {}), others)))
+    return Variables(
+        parameters=traverse_util.flatten_dict(collections.get("params", {}), sep="."),
+        batch_statistics=traverse_util.flatten_dict(others, sep="."),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +88,8 @@ class LinenNetwork:
         return _linen_variables(linen.unbox(collections))
 
     def apply(self, variables: Variables, pixels: Array, training: bool, key: Array) -> tuple[Any, dict[str, Array]]:
-        parameters, others = (traverse_util.unflatten_dict(part, sep=".") for part in variables)
+        parameters = traverse_util.unflatten_dict(variables.parameters, sep=".")
+        others = traverse_util.unflatten_dict(variables.batch_statistics, sep=".")
         # Linen takes any stream that it is not given, such as `dropout`, from `params`.
         outputs, changed = self.module.apply(
             {"params": parameters, **others}, pixels, rngs=key, mutable=list(others), **_mode(self.module, training)

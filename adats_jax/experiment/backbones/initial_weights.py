@@ -27,7 +27,7 @@ class ExpectedImages:
     std: tuple[float, ...]
 
 
-_IMAGENET = ExpectedImages(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+_IMAGENET = ExpectedImages(size=224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 _CIFAR_SIZE = 32
 
 
@@ -45,7 +45,8 @@ def _download(name: str) -> Path:
         files = [WEIGHTS_FILE, TIMM_CONFIG, _TRANSFORMERS_CONFIG]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
     except Exception as error:  # Its HTTP client has errors of its own, and that client differs among releases.
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        first_line = str(error).strip().partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line}"
         raise InputError(
             f"config.model.initial_weights is {name}, which is no file or folder here, "
             f"and could not be had from Hugging Face ({cause})"
@@ -73,7 +74,7 @@ def _read_json(path: Path) -> Any:
 
 
 def stated_preprocessing(weights: Path) -> ExpectedImages | None:
-    """From the config that timm or Transformers saves beside `model.safetensors`."""
+    """The preprocessing in the config that timm or Transformers saves beside `model.safetensors`, if there is one."""
     if weights.name != WEIGHTS_FILE:  # A config beside a file of another name may be another network's.
         return None
     try:
@@ -89,7 +90,8 @@ def stated_preprocessing(weights: Path) -> ExpectedImages | None:
         else:
             return None
         stated = ExpectedImages(int(size), tuple(map(float, mean)), tuple(map(float, std)))
-        if stated.size < 1 or {len(stated.mean), len(stated.std)} - {1, 3} or min(stated.std) <= 0:
+        has_one_or_three = len(stated.mean) in (1, 3) and len(stated.std) in (1, 3)
+        if stated.size < 1 or not has_one_or_three or min(stated.std) <= 0:
             raise ValueError(f"it gives {stated}")
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(
@@ -100,7 +102,7 @@ def stated_preprocessing(weights: Path) -> ExpectedImages | None:
 
 
 def _usual_preprocessing(architecture: Architecture, data: DataSettings) -> ExpectedImages:
-    """For a bare file. Its first layer shows whether it was made for ImageNet or for CIFAR."""
+    """The preprocessing for weights without a config. Their first layer shows if they are for ImageNet or CIFAR."""
     if architecture.stem != "imagenet":
         return ExpectedImages(_CIFAR_SIZE, data.mean, data.std)
     if (data.mean, data.std) == (DataSettings.mean, DataSettings.std):
@@ -109,7 +111,7 @@ def _usual_preprocessing(architecture: Architecture, data: DataSettings) -> Expe
 
 
 def find_initial_weights(name: str, data: DataSettings) -> InitialWeights:
-    """`name` is a safetensors file, a folder that holds `model.safetensors`, or a Hugging Face repository."""
+    """Find weights by `name`: a safetensors file, a folder with `model.safetensors`, or a Hugging Face repository."""
     path = _locate(name)
     architecture = read_architecture(path)
     return InitialWeights(path, architecture, stated_preprocessing(path) or _usual_preprocessing(architecture, data))

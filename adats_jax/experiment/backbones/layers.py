@@ -61,7 +61,7 @@ class Layers:
         return BatchNorm(channels, momentum=0.9, epsilon=1e-5, rngs=self.rngs)
 
     def classifier(self, inputs: int, classes: int) -> nnx.Linear:
-        """Always in full float32: logits rounded to bfloat16 would tie, and blur every calibration figure."""
+        """The last layer, in full float32: logits rounded to bfloat16 would tie, and blur every calibration figure."""
         return nnx.Linear(inputs, classes, precision="highest", kernel_init=TORCH_DEFAULT, rngs=self.rngs)
 
 
@@ -75,11 +75,11 @@ def _max_of_three(maps: Maps, axis: int) -> Maps:
 
 
 def max_pool(maps: Maps) -> Maps:
-    """Over 3x3 windows, at a stride of 2. On a CPU, the gradient of XLA's own is a slow scatter."""
+    """Max-pool over 3x3 windows at a stride of 2. A CPU avoids XLA's pooling, whose gradient is a slow scatter."""
     return jax.lax.platform_dependent(
         maps,
         cpu=lambda maps: _max_of_three(_max_of_three(maps, 1), 2),
-        default=lambda maps: nnx.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1))),
+        default=lambda maps: nnx.max_pool(maps, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1))),
     )
 
 

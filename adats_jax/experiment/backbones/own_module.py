@@ -11,7 +11,7 @@ import numpy as np
 from flax import linen, nnx
 
 from adats_jax.errors import InputError
-from adats_jax.experiment.backbones.flax_modules import LinenNetwork, NnxNetwork
+from adats_jax.experiment.backbones.flax_modules import LinenNetwork, NnxNetwork, Variables
 from adats_jax.experiment.settings import ModelSettings
 from adats_jax.runtime.importing import describe_error, resolve
 
@@ -33,9 +33,12 @@ def _explaining(name: str, step: str) -> Iterator[None]:
 
 
 def _arguments(model: ModelSettings, module: Any, offered: dict[str, Any]) -> dict[str, Any]:
-    """Those of `offered` that the constructor names. It must name the sizes that the config sets."""
+    """The arguments for a module's constructor: those of `offered` that it names, and the sizes that the config sets.
+
+    It must name those sizes.
+    """
     taken = inspect.signature(module.__init__).parameters
-    sizes = {name: size for name in ("depth", "width") if (size := getattr(model, name))}
+    sizes = {name: getattr(model, name) for name in ("depth", "width") if getattr(model, name)}
     required = ["num_classes", "rngs"] if issubclass(module, nnx.Module) else ["num_classes"]
     for name in (*required, *sizes):
         if name not in taken:
@@ -59,12 +62,19 @@ def _check_outputs(name: str, outputs: Any, rows: int, classes: int) -> None:
 
 
 def _check_predictions(name: str, network: NnxNetwork | LinenNetwork, pixels: jax.ShapeDtypeStruct) -> None:
-    """Shapes cannot show a softmax, or a module that is still in training mode, so it predicts twice."""
+    """Check for a softmax, or a module that stays in training mode. Shapes show neither, so this predicts twice."""
     variables = jax.jit(network.initialise)(jax.random.key(0, impl="rbg"))
-    predict = jax.jit(lambda variables, images, key: network.apply(variables, images, False, key)[0][0])
+
+    @jax.jit
+    def predict(variables: Variables, images: Any, key: jax.Array) -> jax.Array:
+        (logits, _), _ = network.apply(variables, images, training=False, key=key)
+        return logits
+
+    # The two batches share their first image, and differ in the other images and in the key.
     batches = np.random.default_rng(0).normal(size=(2, *pixels.shape)).astype(pixels.dtype)
     batches[1, 0] = batches[0, 0]
-    first, second = (np.asarray(predict(variables, batches[seed], jax.random.key(seed)), np.float32) for seed in (0, 1))
+    first = np.asarray(predict(variables, batches[0], jax.random.key(0)), np.float32)
+    second = np.asarray(predict(variables, batches[1], jax.random.key(1)), np.float32)
     if not np.isfinite(first).all():
         raise InputError(f"{name} gives NaN or infinite logits before any training")
     if not np.allclose(first[0], second[0], rtol=1e-3, atol=1e-5):
@@ -77,7 +87,7 @@ def _check_predictions(name: str, network: NnxNetwork | LinenNetwork, pixels: ja
 
 
 def own_network(model: ModelSettings, pixels: jax.ShapeDtypeStruct, classes: int) -> NnxNetwork | LinenNetwork:
-    """It is traced for training and for prediction, and then tried on a few random images."""
+    """Build and check a user's module: trace it for training and for prediction, and try it on a few random images."""
     module = module_class(model.name)
     key = jax.random.key(0)
     offered = {"num_classes": classes, "image_shape": pixels.shape[1:], "dtype": pixels.dtype}

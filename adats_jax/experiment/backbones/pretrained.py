@@ -3,6 +3,7 @@
 import itertools
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,11 +29,15 @@ def weights_files(name: str) -> list[Path]:
     files = [one for one in path.iterdir() if one.suffix == ".safetensors" and not one.name.startswith(".")]
     if not files:
         raise InputError(f"the folder {name} has no .safetensors file; name a PyTorch file to see how to convert it")
+    # Numbers are padded, so that resnet20 comes before resnet110.
     return sorted(files, key=lambda one: re.sub(r"\d+", lambda digits: digits[0].zfill(9), one.name))
 
 
 def _torchvision_name(name: str) -> str:
-    """Wrappers add prefixes, CIFAR implementations rename two parts, and Transformers renames them all."""
+    """An array's name as torchvision would have it.
+
+    Wrappers add prefixes, CIFAR implementations rename two parts, and Transformers renames them all.
+    """
     name = re.sub(r"^((module|_orig_mod|model|resnet)\.)+", "", name)
     name = re.sub(r"^(linear|classifier\.1)\.", "fc.", name)
     name = re.sub(r"^encoder\.stages\.(\d+)\.layers", lambda stage: f"layer{int(stage[1]) + 1}", name)
@@ -49,18 +54,21 @@ def _open(path: Path) -> _Stored:
 
 
 def _count(stored: _Stored, pattern: str, start: int = 0) -> int:
+    """How many consecutive numbers, from `start`, make `pattern` the name of a stored array."""
     return next(index for index in itertools.count(start) if pattern.format(index) not in stored) - start
 
 
 def _resnet_layout(stored: _Stored) -> ResNetLayout:
     is_bottleneck = "layer1.0.conv3.weight" in stored
+    last_convolution = "conv3" if is_bottleneck else "conv2"
+    stage_count = min(4, _count(stored, "layer{}.0.conv1.weight", start=1))
     stages = tuple(
         Stage(
             blocks=_count(stored, f"layer{stage}.{{}}.conv1.weight"),
             width=stored[f"layer{stage}.0.conv1.weight"].shape[0],
-            outputs=stored[f"layer{stage}.0.conv{2 + is_bottleneck}.weight"].shape[0],
+            outputs=stored[f"layer{stage}.0.{last_convolution}.weight"].shape[0],
         )
-        for stage in range(1, 1 + min(4, _count(stored, "layer{}.0.conv1.weight", 1)))
+        for stage in range(1, stage_count + 1)
     )
     return ResNetLayout(stages, is_bottleneck, pads_shortcut=not any(".downsample." in name for name in stored))
 
@@ -69,9 +77,12 @@ def read_architecture(path: Path) -> Architecture:
     stored = _open(path)
     try:
         width, _, *kernel = stored["conv1.weight"].shape
-        if blocks := _count(stored, "block1.layer.{}.conv1.weight"):
-            return Architecture("wrn", 6 * blocks + 4, stored["block1.layer.0.conv1.weight"].shape[0] // 16 or 1)
-        if (layout := _resnet_layout(stored)).stages and tuple(kernel) in _STEMS:
+        wide_blocks = _count(stored, "block1.layer.{}.conv1.weight")
+        if wide_blocks:
+            widening = stored["block1.layer.0.conv1.weight"].shape[0] // 16 or 1
+            return Architecture("wrn", depth=6 * wide_blocks + 4, width=widening)
+        layout = _resnet_layout(stored)
+        if layout.stages and tuple(kernel) in _STEMS:
             return Architecture("resnet", layout.depth, width, _STEMS[kernel[0], kernel[1]], layout)
     except (KeyError, IndexError, ValueError):
         pass
@@ -82,7 +93,8 @@ def read_architecture(path: Path) -> Architecture:
 def _module_in_file(module: str, architecture: Architecture) -> str:
     if architecture.family != "wrn":
         return module
-    if block := re.fullmatch(r"blocks\.(\d+)\.(\w+)", module):
+    block = re.fullmatch(r"blocks\.(\d+)\.(\w+)", module)
+    if block:
         stage, index = divmod(int(block[1]), (architecture.depth - 4) // 6)
         return f"block{stage + 1}.layer.{index}.{block[2].replace('shortcut', 'convShortcut')}"
     return {"stem": "conv1", "bn": "bn1"}.get(module, module)
@@ -103,7 +115,10 @@ def torch_arrays(variables: Variables, architecture: Architecture) -> dict[str, 
 
 
 def load_torch_weights(backbone: Backbone, path: Path, with_head: bool = True) -> Variables:
-    """Every array of the file must find its place, so that a variant of the network is refused, and not misread."""
+    """Read a PyTorch file into the backbone's variables.
+
+    Every array of the file must find its place, so that a variant of the network is refused, and not misread.
+    """
     stored = _open(path)
     architecture = backbone.architecture
     assert architecture is not None
@@ -132,10 +147,12 @@ def load_torch_weights(backbone: Backbone, path: Path, with_head: bool = True) -
     def is_wanted(name: str) -> bool:
         return with_head or not name.startswith(_HEAD)
 
-    parts = [
-        {name: convert(name, leaf.shape) for name, leaf in part.items() if is_wanted(name)}
-        for part in backbone.shapes()
-    ]
-    for name in filter(is_wanted, stored):
-        raise InputError(f"{unlike} also has {name}. The loader knows {_KNOWN}")
-    return Variables(*parts)  # type: ignore[arg-type]
+    def convert_all(shapes: dict[str, Any]) -> dict[str, Any]:
+        return {name: convert(name, leaf.shape) for name, leaf in shapes.items() if is_wanted(name)}
+
+    shapes = backbone.shapes()
+    variables = Variables(convert_all(shapes.parameters), convert_all(shapes.batch_statistics))
+    left_over = [name for name in stored if is_wanted(name)]
+    if left_over:
+        raise InputError(f"{unlike} also has {left_over[0]}. The loader knows {_KNOWN}")
+    return variables

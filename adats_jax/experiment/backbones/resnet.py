@@ -40,7 +40,8 @@ class Block(nnx.Module):
             maps = layer(maps)
         if self.pads:
             side = (self.outputs - maps.shape[-1]) // 2
-            maps = jnp.pad(maps[:, :: self.stride, :: self.stride], [(0, 0)] * 3 + [(side, side)])
+            strided = maps[:, :: self.stride, :: self.stride]
+            maps = jnp.pad(strided, [(0, 0), (0, 0), (0, 0), (side, side)])
         return nnx.relu(maps + branch)
 
 
@@ -66,7 +67,8 @@ class ResNet(nnx.Module):
         inputs = width
         for index, stage in enumerate(layout.stages):
             for block in range(stage.blocks):
-                stages[index].append(Block(inputs, stage, 2 if index and not block else 1, layout, make))
+                stride = 2 if index > 0 and block == 0 else 1
+                stages[index].append(Block(inputs, stage, stride, layout, make))
                 inputs = stage.outputs
         self.layer1, self.layer2, self.layer3, self.layer4 = map(nnx.List, stages)
         self.fc = make.classifier(inputs, classes)

@@ -29,7 +29,8 @@ class WideResNet(nnx.Module):
         for stage in range(3):
             for block in range((depth - 4) // 6):
                 outputs = 16 * width * 2**stage
-                blocks.append(WideBlock(inputs, outputs, 2 if stage and not block else 1, make))
+                stride = 2 if stage > 0 and block == 0 else 1
+                blocks.append(WideBlock(inputs, outputs, stride, make))
                 inputs = outputs
         self.blocks = nnx.List(blocks)
         self.bn = make.norm(inputs)

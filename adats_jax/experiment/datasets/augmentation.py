@@ -8,13 +8,16 @@ Images = UInt8[Array, "batch height width channels"]
 
 
 def _crop(images: Images, starts: Array, size: int, axis: int) -> Images:
-    """Choose among fixed slices. On a TPU, a slice that starts elsewhere in each row becomes a loop over rows."""
+    """Crop each image along an axis, from its own start, by choosing among fixed slices.
+
+    On a TPU, a slice that starts elsewhere in each row would become a loop over rows.
+    """
     windows = [jax.lax.slice_in_dim(images, at, at + size, axis=axis) for at in range(images.shape[axis] - size + 1)]
     return jax.lax.select_n(jnp.broadcast_to(starts[:, None, None, None], windows[0].shape), *windows)
 
 
 def augment(images: Images, key: Array, padding: int, flip: bool) -> Images:
-    """Draws are made for the global batch, so they do not depend on how it is sharded."""
+    """Crop and flip each image at random. Draws are for the global batch, so they do not depend on its sharding."""
     crop_key, flip_key = jax.random.split(key)
     if padding:
         padded = jnp.pad(images, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
@@ -23,5 +26,6 @@ def augment(images: Images, key: Array, padding: int, flip: bool) -> Images:
             padded = _crop(padded, corners[:, axis - 1], images.shape[axis], axis)
         images = padded
     if flip:
-        images = jnp.where(jax.random.bernoulli(flip_key, shape=(len(images), 1, 1, 1)), images[:, :, ::-1], images)
+        is_flipped = jax.random.bernoulli(flip_key, shape=(len(images), 1, 1, 1))
+        images = jnp.where(is_flipped, images[:, :, ::-1], images)
     return images

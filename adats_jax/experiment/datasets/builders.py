@@ -19,6 +19,7 @@ _Examples = Iterator[tuple[Any, dict[str, Any]]]
 
 @functools.cache  # The 75 corrupted sets share one archive of 2.9 GB.
 def _check_archive(path: str, md5: str, changed_at: int) -> None:
+    """Raise if the archive's MD5 is wrong. `changed_at` is only a key of the cache."""
     with open(path, "rb") as file:
         found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
     if found != md5:
@@ -50,7 +51,7 @@ def _image_info(builder: Any, size: int, classes: int, description: str, homepag
 
 
 class Cifar100Corrupted(tfds.core.GeneratorBasedBuilder):
-    """Configs are named as in `cifar10_corrupted`: a corruption, an underscore and a severity."""
+    """CIFAR-100-C. Configs are named as in `cifar10_corrupted`: a corruption, an underscore and a severity."""
 
     VERSION = tfds.core.Version("1.0.0")
     URL = "https://zenodo.org/record/3555552/files/CIFAR-100-C.tar"
@@ -77,7 +78,7 @@ class Cifar100Corrupted(tfds.core.GeneratorBasedBuilder):
 
 
 class TinyImagenet(tfds.core.GeneratorBasedBuilder):
-    """The archive's test images have no labels, so its validation images are the test split."""
+    """Tiny-ImageNet. The archive's test images have no labels, so its validation images are the test split."""
 
     VERSION = tfds.core.Version("1.0.0")
     URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"

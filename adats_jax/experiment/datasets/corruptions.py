@@ -16,13 +16,21 @@ Change = Callable[[Image, Array, Array], Image]
 
 # The benchmark's 15 corruptions: TFDS's name for each, and its file's name in the official archives.
 CIFAR_C = {
-    name: {"frosted_glass_blur": "glass_blur", "elastic": "elastic_transform"}.get(name, name)
-    for name in (
-        *("gaussian_noise", "shot_noise", "impulse_noise"),
-        *("defocus_blur", "frosted_glass_blur", "motion_blur", "zoom_blur"),
-        *("snow", "frost", "fog", "brightness"),
-        *("contrast", "elastic", "pixelate", "jpeg_compression"),
-    )
+    "gaussian_noise": "gaussian_noise",
+    "shot_noise": "shot_noise",
+    "impulse_noise": "impulse_noise",
+    "defocus_blur": "defocus_blur",
+    "frosted_glass_blur": "glass_blur",
+    "motion_blur": "motion_blur",
+    "zoom_blur": "zoom_blur",
+    "snow": "snow",
+    "frost": "frost",
+    "fog": "fog",
+    "brightness": "brightness",
+    "contrast": "contrast",
+    "elastic": "elastic_transform",
+    "pixelate": "pixelate",
+    "jpeg_compression": "jpeg_compression",
 }
 
 
@@ -65,7 +73,8 @@ def _occlude(image: Image, strength: Array, key: Array) -> Image:
     size = jnp.asarray(image.shape[:2])
     row, column = jax.random.uniform(key, (2,), minval=-0.35, maxval=0.35) * size
     half = 0.3 * strength * size
-    return jnp.where(((abs(rows - row) < half[0]) & (abs(columns - column) < half[1]))[..., None], 0.5, image)
+    is_covered = (abs(rows - row) < half[0]) & (abs(columns - column) < half[1])
+    return jnp.where(is_covered[..., None], 0.5, image)
 
 
 def _solarise(image: Image, strength: Array, key: Array) -> Image:
@@ -90,7 +99,11 @@ def _rotate(image: Image, strength: Array, key: Array) -> Image:
         jnp.cos(angle) * rows - jnp.sin(angle) * columns - rows[0, 0],
         jnp.sin(angle) * rows + jnp.cos(angle) * columns - columns[0, 0],
     ]
-    return jax.vmap(lambda plane: jax.scipy.ndimage.map_coordinates(plane, source, 1, "nearest"), 2, 2)(image)
+
+    def rotate_channel(channel: Array) -> Array:
+        return jax.scipy.ndimage.map_coordinates(channel, source, order=1, mode="nearest")
+
+    return jax.vmap(rotate_channel, in_axes=2, out_axes=2)(image)
 
 
 SYNTHETIC: dict[str, Change] = {
@@ -111,16 +124,20 @@ PERTURBATIONS: dict[str, Change] = {
 
 
 def _apply(change: Callable[[Image, Array], Image], images: Images, rows: Int[Array, " batch"], seed: Array) -> Images:
-    """A row's key comes from its index, so its result does not depend on its batch."""
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), rows)
-    return jnp.round(jax.vmap(change)(images / 255, keys).clip(0, 1) * 255).astype(jnp.uint8)
+    """Change each image of a batch. A row's key comes from its index, so its result does not depend on its batch."""
+    keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(jax.random.key(seed), rows)
+    changed = jax.vmap(change)(images / 255, keys)
+    return jnp.round(changed.clip(0, 1) * 255).astype(jnp.uint8)
 
 
 @jax.jit
 def corrupt(images: Images, rows: Int[Array, " batch"], kind: Array, severity: Array) -> Images:
     """The `kind`-th synthetic corruption, at a severity from 1 to 5."""
-    changes = list(SYNTHETIC.values())
-    return _apply(lambda image, key: jax.lax.switch(kind, changes, image, severity / 5, key), images, rows, severity)
+
+    def change(image: Image, key: Array) -> Image:
+        return jax.lax.switch(kind, list(SYNTHETIC.values()), image, severity / 5, key)
+
+    return _apply(change, images, rows, seed=severity)
 
 
 @jax.jit
@@ -133,4 +150,4 @@ def perturb(images: Images, rows: Int[Array, " batch"], copy: Array) -> Images:
         strength = jax.random.uniform(strength_key, minval=0.2, maxval=1.0)
         return jax.lax.switch(kind, list(PERTURBATIONS.values()), image, strength, key)
 
-    return _apply(change, images, rows, 100 + copy)
+    return _apply(change, images, rows, seed=100 + copy)

@@ -53,16 +53,16 @@ class ImageFolder:
         folders = {child.name.lower(): child for child in _subfolders(root)}
         # "train" may also be a class, beside "car" and "plane".
         has_splits = "train" in folders and bool(_subfolders(folders["train"]))
-        splits = {
-            name: _images_by_class(folder) for name, folder in (folders if has_splits else {"train": root}).items()
-        }
+        split_folders = folders if has_splits else {"train": root}
+        splits = {name: _images_by_class(folder) for name, folder in split_folders.items()}
         self._splits = {name: files for name, files in splits.items() if files}
         self._classes = class_names or tuple(sorted({name for name, _ in self._splits.get("train", [])}))
         if len(self._classes) < 2 or not self._splits:
             raise InputError(f"{root} must hold a folder of images for each class, and at least two classes")
         for split, files in self._splits.items():
-            for unknown in sorted({name for name, _ in files} - set(self._classes)):
-                raise InputError(f"{root}: the class {unknown!r} in {split} is not among the training classes")
+            unknown = sorted({name for name, _ in files} - set(self._classes))
+            if unknown:
+                raise InputError(f"{root}: the class {unknown[0]!r} in {split} is not among the training classes")
 
     def is_prepared(self) -> bool:
         return True
@@ -89,7 +89,8 @@ class ImageFolder:
 
     def image_shape(self) -> tuple[int | None, ...]:
         files = next(iter(self._splits.values()))
-        sizes = {upright_size(path) for _, path in files[:: max(1, len(files) // 64)]}
+        sample = files[:: max(1, len(files) // 64)]
+        sizes = {upright_size(path) for _, path in sample}
         return (*sizes.pop(), 3) if len(sizes) == 1 else (None, None, 3)
 
     def value_ranges(self) -> ValueRanges:

@@ -14,10 +14,10 @@ _STYLES = 3
 _CORNERS = 4
 _SIDE = 12
 _SIZES = {"train": 10_000, "test": 4_000}
-_TREMOR = 0.8  # In pixels, as are the next two.
-_DRIFT = 0.6
-_PEN = 0.6
-_GRAIN = 0.1
+_TREMOR = 0.8  # The standard deviation of each corner's position, in pixels.
+_DRIFT = 0.6  # The standard deviation of the whole glyph's position, in pixels.
+_PEN = 0.6  # The standard deviation of the ink across a stroke, in pixels.
+_GRAIN = 0.1  # The standard deviation of the noise in each pixel's value.
 
 
 def _ink(corners: np.ndarray) -> np.ndarray:
@@ -26,8 +26,9 @@ def _ink(corners: np.ndarray) -> np.ndarray:
     starts = corners[:, :-1, None]
     strokes = np.diff(corners, axis=1)[:, :, None]
     along = ((pixels - starts) * strokes).sum(axis=-1) / (np.square(strokes).sum(axis=-1) + 1e-6)
-    distances = np.square(pixels - starts - along.clip(0, 1)[..., None] * strokes).sum(axis=-1).min(axis=1)
-    return np.exp(-np.minimum(distances / (2 * _PEN**2), 30)).reshape(-1, _SIDE, _SIDE, 1)
+    offsets = pixels - starts - along.clip(0, 1)[..., None] * strokes  # From the nearest point of each stroke.
+    squared_distances = np.square(offsets).sum(axis=-1).min(axis=1)
+    return np.exp(-np.minimum(squared_distances / (2 * _PEN**2), 30)).reshape(-1, _SIDE, _SIDE, 1)
 
 
 class Glyphs:
@@ -62,8 +63,12 @@ class Glyphs:
         rng = np.random.RandomState(1 + list(_SIZES).index(split))
         count = _SIZES[split]
         labels = rng.randint(_CLASSES, size=count)
-        corners = alphabet[labels, rng.randint(_STYLES, size=count)] + rng.normal(0, _TREMOR, (count, _CORNERS, 2))
-        ink = _ink((corners + rng.normal(0, _DRIFT, (count, 1, 2))).astype(np.float32))
-        pixels = np.round(255 * (ink + rng.normal(0, _GRAIN, ink.shape)).clip(0, 1)).astype(np.uint8)
+        styles = rng.randint(_STYLES, size=count)
+        tremor = rng.normal(0, _TREMOR, (count, _CORNERS, 2))
+        drift = rng.normal(0, _DRIFT, (count, 1, 2))
+        corners = alphabet[labels, styles] + tremor + drift
+        ink = _ink(corners.astype(np.float32))
+        grain = rng.normal(0, _GRAIN, ink.shape)
+        pixels = np.round(255 * (ink + grain).clip(0, 1)).astype(np.uint8)
         reader = ImageReader()
         return ImageSet.whole(np.stack([reader.read(image, shape) for image in pixels]), labels)

@@ -48,7 +48,7 @@ def pixel_store(shape: tuple[int, ...]) -> np.ndarray:
     with tempfile.TemporaryFile(dir=user_cache()) as file:
         # Claim the space now: a full disk would otherwise crash a write to the map.
         block = bytes(2**24)
-        for _ in range(-(-math.prod(shape) // len(block))):
+        for _ in range(math.ceil(math.prod(shape) / len(block))):
             file.write(block)
         file.flush()
         return np.memmap(file, np.uint8, "r+", shape=shape)

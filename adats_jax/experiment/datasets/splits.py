@@ -22,12 +22,13 @@ _HELD_OUT_SHARE = 5  # One row in five, where a split has to be carved out.
 def open_source(
     name: str, data_dir: str, class_names: tuple[str, ...] | None = None, value_ranges: ValueRanges | None = None
 ) -> Source:
-    """Sources are imported only here, because TFDS is slow to import."""
+    """Open a bundled set, a folder of images or a TFDS set. They are imported only here, as TFDS is slow to import."""
     if name in _BUNDLED:
         return pkgutil.resolve_name(f"{__package__}.{_BUNDLED[name]}")()
     # A bare name is a TFDS name even if a folder shares it; "./name" is the folder.
     path = Path(name).expanduser()
-    if path.is_dir() and ("/" in name or "\\" in name or not has_tfds() or not _is_tfds_name(name)):
+    has_separator = "/" in name or "\\" in name
+    if path.is_dir() and (has_separator or not has_tfds() or not _is_tfds_name(name)):
         from adats_jax.experiment.datasets.folder import ImageFolder
 
         return ImageFolder(path, class_names, value_ranges)
@@ -48,12 +49,12 @@ def find_test_split(source: Source) -> str | None:
 
 
 def _shuffled(count: int) -> np.ndarray:
-    """The same for every seed, so that ensemble members share their calibration rows."""
+    """A fixed random order of rows. It is the same for every seed, so ensemble members share their calibration rows."""
     return np.random.RandomState(0).permutation(count)  # The legacy generator's stream never changes.
 
 
 def chosen_rows(count: int, limit: int) -> np.ndarray:
-    """A `limit` of 0 is none."""
+    """The sorted indices of a fixed random sample of up to `limit` rows. A `limit` of 0 takes them all."""
     return np.sort(_shuffled(count)[: limit or None])
 
 
@@ -62,7 +63,10 @@ def limit_rows(images: ImageSet, rows: int) -> ImageSet:
 
 
 class Splits:
-    """Knows every size from metadata alone, and decodes images only when they are asked for."""
+    """The parts "train", "calibration" and "test" of a dataset.
+
+    Their sizes come from metadata alone. Images are decoded only when they are asked for.
+    """
 
     def __init__(self, source: Source, data: DataSettings, trains: bool = True, input_size: int = 0) -> None:
         """Images that exceed the network's `input_size`, vary or are not square are brought to it as they are read."""
@@ -76,13 +80,13 @@ class Splits:
         from_train = data.calibration_from == "train"
         if test_split in (None, data.train_split):
             test_split = data.train_split
-            test, train = np.split(train, [len(train) // _HELD_OUT_SHARE if trains or from_train else len(train)])
+            held_out = len(train) // _HELD_OUT_SHARE if trains or from_train else len(train)
+            test, train = np.split(train, [held_out])
         else:
             test = _shuffled(sizes[test_split])
         pool = train if from_train else test
-        count = data.calibration_rows or min(
-            _USUAL_CALIBRATION_ROWS, len(pool) // (_HELD_OUT_SHARE if from_train else 2)
-        )
+        usual_share = _HELD_OUT_SHARE if from_train else 2
+        count = data.calibration_rows or min(_USUAL_CALIBRATION_ROWS, len(pool) // usual_share)
         if not count or not len(test):
             raise InputError(f"{source.name} has too few images to train, calibrate and test on: {sum(sizes.values())}")
         if count >= len(pool):
@@ -90,7 +94,10 @@ class Splits:
                 f"config.data.calibration_rows is {count}, but {source.name} has {len(pool)} rows to take them from, "
                 "and some must be left"
             )
-        train, test = (train[count:], test) if from_train else (train, test[count:])
+        if from_train:
+            train = train[count:]
+        else:
+            test = test[count:]
         self._parts = {
             "train": (data.train_split, np.sort(train[: data.train_rows or None])),
             "calibration": (data.train_split if from_train else test_split, np.sort(pool[:count])),
@@ -124,7 +131,7 @@ class Splits:
         return self._load(split).take(rows)
 
     def whole_test_split(self) -> tuple[ImageSet, np.ndarray]:
-        """With the indices of those rows of it that are calibrated on."""
+        """All images of the test split, and the indices of those among them that are calibrated on."""
         test_split = self._parts["test"][0]
         split, rows = self._parts["calibration"]
         return self._load(test_split), rows if split == test_split else rows[:0]

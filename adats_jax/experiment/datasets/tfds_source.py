@@ -37,7 +37,10 @@ def _url_info(path: str, size: int, changed_at: int) -> Any:
 
 
 def _hash_once(path: Any) -> Any:
-    """TFDS hashes an archive that was placed by hand for each set in it: 75 times 2.9 GB for CIFAR-10-C."""
+    """TFDS's `compute_url_info`, cached.
+
+    TFDS hashes an archive that was placed by hand once for each set in it: 75 times 2.9 GB for CIFAR-10-C.
+    """
     status = os.stat(path)
     return _url_info(os.fspath(path), status.st_size, status.st_mtime_ns)
 
@@ -86,7 +89,7 @@ class TfdsSource:
         return remote.exists(self._stored / _MARKER)
 
     def _lock(self) -> filelock.BaseFileLock:
-        """The jobs of a sweep, and the processes on one host, share the local folder."""
+        """A lock on the local folder, which the jobs of a sweep and the processes on one host share."""
         self._local_root.mkdir(parents=True, exist_ok=True)
         return filelock.FileLock(os.fspath(self._local_root / ".adats.lock"))
 
@@ -102,7 +105,7 @@ class TfdsSource:
     def prepare(self) -> None:
         if self.is_prepared():
             return
-        # By its mode, because root, as in a container, could write there all the same.
+        # Read-only is judged by the mode bits, because root, as in a container, could write there all the same.
         if self._local_root.exists() and not os.stat(self._local_root).st_mode & 0o222:
             raise InputError(f"{self.name} is not in {self._local_root}, which is read-only.")
         downloader.MAX_RETRIES = _DOWNLOAD_RETRIES
@@ -114,7 +117,8 @@ class TfdsSource:
                 settings = tfds.download.DownloadConfig(try_download_gcs=False)
                 self._new_builder().download_and_prepare(download_config=settings)
         except Exception as error:  # TFDS raises many kinds, and wraps some in others.
-            cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:400]}"
+            lines = str(error).strip().splitlines() or [""]
+            cause = f"{type(error).__name__}: {lines[0][:400]}"
             raise InputError(f"{self.name} could not be prepared ({cause}). {self._advice()}") from error
         if self._stored != self._local:
             remote.copy_folder(self._local, self._stored, _MARKER)
@@ -151,7 +155,8 @@ class TfdsSource:
             split=split, shuffle_files=False, read_config=tfds.ReadConfig(try_autocache=False)
         )
         rows = rows.map(lambda row: (row[self._image_key], row[self._label_key]))
-        return rows.batch(1 if None in self.image_shape() else 512).as_numpy_iterator()
+        batch_size = 1 if None in self.image_shape() else 512  # Images of different sizes cannot be stacked.
+        return rows.batch(batch_size).as_numpy_iterator()
 
     def value_ranges(self) -> ValueRanges:
         if self._value_ranges is None:

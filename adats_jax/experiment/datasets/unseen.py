@@ -12,8 +12,8 @@ import numpy as np
 from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.datasets.splits import Splits
 
-# Of the copies, at least this share find an original of their own when the match is right. A few images of a test set
-# are near duplicates, and unrelated images find well under two thirds.
+# A match is trusted if the number of distinct originals found is at least this share of the copies. It is below 1
+# because a few images of a test set are near duplicates. Unrelated images reach well under two thirds.
 _DISTINCT_SHARE = 0.95
 _logger = logging.getLogger(__name__)
 
@@ -37,7 +37,10 @@ def find_originals(copies: ImageSet, clean: ImageSet) -> tuple[np.ndarray, bool]
 
 
 class UnseenCopies:
-    """The sets of a family share one order. So it is matched once, on the first of `mildest` that matches well."""
+    """Removes the copies of calibration images from a family of corrupted sets.
+
+    The sets of a family share one order. So it is matched once, on the first of `mildest` that matches well.
+    """
 
     def __init__(self, splits: Splits, mildest: Sequence[Callable[[], ImageSet]]) -> None:
         self._splits = splits
@@ -51,14 +54,17 @@ class UnseenCopies:
     @functools.cached_property
     def _shared_order(self) -> tuple[np.ndarray, np.ndarray] | None:
         for load in self._mildest:
-            unseen, is_sure = self._match(copies := load())
+            copies = load()
+            unseen, is_sure = self._match(copies)
             if is_sure:
                 return copies.labels, unseen
         return None
 
     def of(self, copies: ImageSet, name: str) -> ImageSet:
-        if self._shared_order is not None and np.array_equal(self._shared_order[0], copies.labels):
-            return copies.take(self._shared_order[1])
+        if self._shared_order is not None:
+            labels, unseen = self._shared_order
+            if np.array_equal(labels, copies.labels):
+                return copies.take(unseen)
         unseen, is_sure = self._match(copies)
         if not is_sure:
             _logger.warning("%s matches the test images poorly, so copies of calibration images may be left in.", name)
