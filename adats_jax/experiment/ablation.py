@@ -47,7 +47,7 @@ def _parse(sweeps: Sequence[str]) -> dict[str, list[str]]:
 
 
 def expand(config: ConfigDict, sweeps: Sequence[str]) -> list[Variant]:
-    """Every combination of the values. All are checked before any work."""
+    """One variant for each combination of the swept values. All are checked before any work starts."""
     axes = _parse(sweeps)
     variants = []
     for combination in itertools.product(*axes.values()):

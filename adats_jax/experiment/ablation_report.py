@@ -27,7 +27,7 @@ class Setting(NamedTuple):
 class _Result(NamedTuple):
     """One method on one network, at one setting."""
 
-    place: int  # Among the settings.
+    place: int  # The index of its setting.
     backbone: str
     method: str
     rows: list[Row]
@@ -38,7 +38,7 @@ class _Result(NamedTuple):
 
 
 def _results(settings: Sequence[Setting]) -> list[_Result]:
-    """Ensembles and adapted methods are left to results.json."""
+    """A result for each setting, network and method. Ensembles and adapted methods are left to results.json."""
     results = []
     for place, setting in enumerate(settings):
         single = (one for one in setting.scored if one.row["ensemble"] is None)
@@ -55,14 +55,15 @@ def _title(settings: Sequence[Setting]) -> str:
 
 
 def sweep_table(settings: Sequence[Setting]) -> Table:
-    """A method that the keys leave alone has one line."""
+    """The table of a sweep: a line for each method and setting, or only one if no setting changes the method."""
     keys = list(settings[0].values)
     results = _results(settings)
     has_corruptions = any(result.of("corrupted") for result in results)
     body: list[list[Cell]] = []
     for same in grouped(results, lambda result: (result.backbone, result.method)).values():
         is_untouched = len(same) == len(settings) and all(result.rows == same[0].rows for result in same)
-        for result in same[:1] if is_untouched else same:
+        shown = same[:1] if is_untouched else same
+        for result in shown:
             values = ["any"] * len(keys) if is_untouched else list(settings[result.place].values.values())
             scores = [mean_cell(score, result.of("test")) for score in _SCORES]
             changes = differences.difference_cells(result.method, result.change)
@@ -75,9 +76,10 @@ def sweep_table(settings: Sequence[Setting]) -> Table:
         *map(heading, _SCORES),
         *differences.COLUMNS,
     ]
-    columns += ["Corrupted ECE %", "Its floor %"] * has_corruptions
+    if has_corruptions:
+        columns += ["Corrupted ECE %", "Its floor %"]
     guide = f"On the test set; ± is the standard deviation over seeds. {FLOOR_GUIDE} {differences.GUIDE}"
-    return Table("sweep", _title(settings), guide, columns, body, 2 + len(keys))
+    return Table("sweep", _title(settings), guide, columns, body, text_columns=2 + len(keys))
 
 
 def _draw_line(panel: Any, results: list[_Result], role: str, score: str, look: dict[str, Any]) -> None:
@@ -90,17 +92,25 @@ def _draw_line(panel: Any, results: list[_Result], role: str, score: str, look: 
 
 
 def sweep_plot(settings: Sequence[Setting]) -> Plot:
-    """The uncalibrated classifier is left out: it would dwarf the differences that the sweep is about."""
+    """The plot of a sweep: a line for each method, across the settings.
+
+    The uncalibrated classifier is left out: it would dwarf the differences that the sweep is about.
+    """
     results = [result for result in _results(settings) if result.method != UNCALIBRATED]
     panels = [panel for panel in _PANELS if any(result.of(panel[0]) for result in results)]
-    names_backbones = len({result.backbone for result in results if result.place == 0}) > 1
-    lines = grouped(results, lambda result: f"{result.backbone}, " * names_backbones + result.method)
+    has_several_backbones = len({result.backbone for result in results if result.place == 0}) > 1
+
+    def line_label(result: _Result) -> str:
+        return f"{result.backbone}, {result.method}" if has_several_backbones else result.method
+
+    lines = grouped(results, line_label)
     labels = ["\n".join(style.short(value, 16) for value in setting.values.values()) for setting in settings]
     with style.styled():
-        figure, axes = style.panels(len(panels), 3, 3.6)
+        figure, axes = style.panels(len(panels), per_row=3, height=3.6)
         for panel, (role, score, title) in zip(axes, panels, strict=True):
             for index, (label, line) in enumerate(lines.items()):
-                _draw_line(panel, line, role, score, style.curve(line[0].method, index, len(lines)) | {"label": label})
+                look = style.curve(line[0].method, index, len(lines)) | {"label": label}
+                _draw_line(panel, line, role, score, look)
             if (role, score) == ("test", "ece"):
                 floor = 100 * statistics.fmean(row[FLOOR] for result in results for row in result.of(role))
                 panel.axhline(floor, color=style.INK, linewidth=0.7, linestyle=":", label="perfect calibration")

@@ -35,7 +35,7 @@ Images = Image.Image | str | os.PathLike[str] | Iterable[Image.Image | str | os.
 
 
 def check_replaceable(folder: epath.Path) -> None:
-    """Only what an earlier run wrote is ever written over."""
+    """Raise if writing a classifier to `folder` would replace a file that no earlier run wrote."""
     config = folder / TIMM_CONFIG
     if remote.exists(config) and b'"adats"' in config.read_bytes():
         return
@@ -52,7 +52,10 @@ def write_classifier(
     calibrator: Calibrator,
     value_ranges: ValueRanges | None = None,
 ) -> None:
-    """The network is in timm's layout, so PyTorch reads it too. Other files in the folder are left be."""
+    """Write a network and its calibrator to `folder`, and leave any other files there alone.
+
+    The network is in timm's layout, so PyTorch reads it too.
+    """
     assert backbone.architecture is not None
     height, width, channels = backbone.input_shape
     config = {
@@ -69,7 +72,8 @@ def write_classifier(
         },
         "adats": {"version": VERSION, "image_shape": backbone.image_shape, "value_ranges": value_ranges or {}},
     }
-    # Until the config is back, the folder does not load, so a network never meets another's calibrator.
+    # The config is blanked first and written last. Meanwhile the folder does not load, so a network is never paired
+    # with another's calibrator.
     remote.write_json(folder / TIMM_CONFIG, {"adats": {"version": VERSION}})
     remote.write_file(folder / WEIGHTS_FILE, safetensors.numpy.save(torch_arrays(variables, backbone.architecture)))
     remote.write_file(folder / _CALIBRATOR_FILE, to_bytes(calibrator))
@@ -78,13 +82,13 @@ def write_classifier(
 
 @functools.partial(jax.jit, static_argnames="backbone")
 def _forward(backbone: Backbone, variables: Variables, images: Any) -> Any:
-    features, logits, _ = backbone.apply(variables, images, False)
+    features, logits, _ = backbone.apply(variables, images, training=False)
     return logits, features
 
 
 @dataclasses.dataclass(frozen=True)
 class ImageClassifier:
-    """What `load_classifier` gives."""
+    """A fine-tuned network with its calibrator, as `load_classifier` returns it."""
 
     class_names: tuple[str, ...]
     calibrator: Calibrator
@@ -126,8 +130,14 @@ def read_classifier(folder: Path) -> ImageClassifier:
     except (OSError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder} is not the classifier/ folder of a run that fine-tuned ({error!r})") from error
     weights = find_initial_weights(str(folder), DataSettings())
-    size, mean, std = dataclasses.astuple(weights.preprocessing)
-    model = ModelSettings(precision="float32")
-    backbone = Backbone(model, shape, len(class_names), mean, std, weights.architecture, size)
+    backbone = Backbone(
+        model=ModelSettings(precision="float32"),
+        image_shape=shape,
+        num_classes=len(class_names),
+        mean=weights.preprocessing.mean,
+        std=weights.preprocessing.std,
+        from_file=weights.architecture,
+        input_size=weights.preprocessing.size,
+    )
     variables = jax.device_put(load_torch_weights(backbone, weights.path))
     return ImageClassifier(class_names, load(folder / _CALIBRATOR_FILE), backbone, variables, value_ranges)

@@ -73,7 +73,7 @@ def _file_digest(path: Path) -> bytes:
 
 
 def digest(files: Iterable[Path]) -> str:
-    """Comments, docstrings, messages of errors and formatting play no part."""
+    """A short hash of the code in these files. Comments, docstrings, error messages and formatting play no part."""
     return hashlib.sha256(b"".join(sorted(map(_file_digest, files)))).hexdigest()[:8]
 
 
@@ -86,24 +86,36 @@ def stage_files(stage: str) -> tuple[Path, ...]:
 
 @functools.cache
 def _import_every_file() -> None:
-    """Some would otherwise be imported hours into a run, with any edit that was made since their digest was taken."""
+    """Import the files of all stages now, so that the code that runs is the code whose digest is taken.
+
+    Some would otherwise be imported hours into a run, with any edit that was made meanwhile.
+    """
     for stage in STAGE_FILES:
         for path in stage_files(stage):
             if path.stem not in (*_SLOW_TO_IMPORT, "__init__"):
-                importlib.import_module(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
+                module = path.relative_to(PACKAGE.parent).with_suffix("")
+                importlib.import_module(".".join(module.parts))
 
 
 def current_code(model: ModelSettings) -> Code:
-    """The code as it is at the first call. That is what this process runs, whatever is edited later."""
+    """Each stage's digest, as at the first call. That is the code that this process runs, whatever is edited later."""
     commit()  # It is cached, so results name the commit that these digests are of.
     _import_every_file()
     own_model = users_files(module_class(model.name)) if is_import_path(model.name) else set()
-    return Code(digest({*stage_files("train"), *own_model}), *(digest(stage_files(one)) for one in Code._fields[1:]))
+    return Code(
+        train=digest({*stage_files("train"), *own_model}),
+        extract=digest(stage_files("extract")),
+        calibrate=digest(stage_files("calibrate")),
+        evaluate=digest(stage_files("evaluate")),
+    )
 
 
 @functools.cache
 def commit() -> str | None:
-    """As at the first call: that of the checkout, with -dirty if it has edits; or that of an install from a git URL."""
+    """The git commit of this package, as at the first call.
+
+    In a checkout it ends in -dirty if there are edits. Otherwise it is known only for an install from a git URL.
+    """
     try:
         if (PACKAGE.parent / ".git").exists():
             describe = ["git", "-C", str(PACKAGE.parent), "describe", "--always", "--dirty", "--exclude=*"]

@@ -73,9 +73,11 @@ def convert(kind: Any, value: Any, key: str) -> Any:
         if not isinstance(value, Mapping | ConfigDict):
             raise InputError(f"{key} is a group of keys; set them one by one")
         kinds = typing.get_type_hints(kind)
-        for unknown in sorted(set(value) - set(kinds)):
-            raise _unknown_key(key, unknown, kinds)
-        return kind(**{name: convert(kinds[name], item, f"{key}.{name}") for name, item in value.items()})  # type: ignore[operator]
+        unknown = sorted(set(value) - set(kinds))
+        if unknown:
+            raise _unknown_key(key, unknown[0], kinds)
+        fields = {name: convert(kinds[name], item, f"{key}.{name}") for name, item in value.items()}
+        return kind(**fields)  # type: ignore[operator]
     if typing.get_origin(kind) is tuple:
         if isinstance(value, str):
             value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]

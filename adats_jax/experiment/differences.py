@@ -1,4 +1,4 @@
-"""Each method less one temperature, with a paired interval over rows and seeds."""
+"""Each method's scores minus those of a single temperature, with a paired interval over rows and seeds."""
 
 from collections.abc import Sequence
 
@@ -16,14 +16,17 @@ GUIDE = (
 
 
 def _independent_runs(scored: Sequence[Scored]) -> list[Resampled]:
-    """One for each network, as a mean over its sets and fits. Of a single network, one for each fit."""
+    """Average the scores within each independent run.
+
+    A run is one network, with all its sets and fits. If there is only one network, each fit is a run.
+    """
     seed = "seed" if len({one.row["seed"] for one in scored}) > 1 else "fit_seed"
     runs = grouped(scored, lambda one: one.row[seed])
     return [mean_of([one.resampled for one in run]) for run in runs.values()]
 
 
 def differences_by_method(scored: Sequence[Scored]) -> dict[str, Differences]:
-    """`scored` are of one model, on one set or on one family of corrupted sets."""
+    """Each method's scores minus the baseline's. `scored` are of one model, on one set or one corrupted family."""
     runs = {name: _independent_runs(own) for name, own in grouped(scored, lambda one: one.row["method"]).items()}
     return {method: paired_differences(own, runs[BASELINE_METHOD]) for method, own in runs.items()}
 
@@ -39,4 +42,5 @@ def differences_table(scored: Sequence[Scored]) -> Table:
             if method != BASELINE_METHOD:
                 body.append([*model, method, *difference_cells(method, change)])
     guide = GUIDE + extra_sight([one.row for one in scored])
-    return Table("differences", "Against one temperature", guide, [*MODEL_COLUMNS, "Method", *COLUMNS], body, 4)
+    columns = [*MODEL_COLUMNS, "Method", *COLUMNS]
+    return Table("differences", "Against one temperature", guide, columns, body, text_columns=4)

@@ -14,6 +14,7 @@ from adats_jax.experiment.published import PAPER_DATASETS
 from adats_jax.experiment.settings import Settings
 
 _WORTH_SAYING_SECONDS = 3600  # A shorter run needs no warning.
+_WORTH_TIMING_FLOPS = 1e13  # For less work than this, the CPU's speed is not even measured.
 _logger = logging.getLogger(__name__)
 
 
@@ -30,10 +31,11 @@ def matmul_peak(size: int = 1024, repeats: int = 20, dtype: str = "float32") -> 
 
 
 def announce(settings: Settings, backbone: Backbone, rows: int, backbones: int) -> None:
+    """Warn if training on this CPU will take long, and raise if it would take more than `run.max_cpu_hours`."""
     if jax.default_backend() != "cpu":
         return
     flops = backbone.training_flops * rows * settings.train.epochs * backbones
-    if flops < 1e13:
+    if flops < _WORTH_TIMING_FLOPS:
         return
     family = FAMILIES["resnet" if backbone.architecture is None else backbone.architecture.family]
     seconds = flops / (family.share_of_cpu_peak * matmul_peak() * jax.process_count())
@@ -54,7 +56,10 @@ def announce(settings: Settings, backbone: Backbone, rows: int, backbones: int) 
 
 
 def announce_before_download(settings: Settings, networks: NetworkSources) -> bool:
-    """The paper's datasets have known sizes, so the warning need not wait for them."""
+    """Call `announce` before the data is there, if it is one of the paper's datasets, whose sizes are known.
+
+    Returns whether it did.
+    """
     known = PAPER_DATASETS.get(settings.data.name)
     if known is None or settings.model.weights:
         return False

@@ -16,14 +16,16 @@ def _missing(modules: tuple[str, ...]) -> str:
 
 
 def require_experiments(tfds_name: str = "") -> None:
-    """Only a TFDS set, named by `tfds_name`, needs TensorFlow."""
-    if missing := _missing(_TFDS_MODULES if tfds_name else _TRAINING_MODULES):
-        who = f"{tfds_name!r} is not a folder or a bundled set, and TFDS sets" if tfds_name else "experiments"
-        raise InputError(
-            f"{who} need the extra adats-jax[experiments] (missing: {missing}); "
-            "in a checkout, run: pip install '.[experiments]'"
-            + ("" if tfds_name else ". Without TFDS sets, '.[training]' is enough, and has no TensorFlow")
-        )
+    """Raise if a package that experiments need is missing. Only a TFDS set, named by `tfds_name`, needs TensorFlow."""
+    missing = _missing(_TFDS_MODULES if tfds_name else _TRAINING_MODULES)
+    if not missing:
+        return
+    need = (
+        f"need the extra adats-jax[experiments] (missing: {missing}); in a checkout, run: pip install '.[experiments]'"
+    )
+    if tfds_name:
+        raise InputError(f"{tfds_name!r} is not a folder or a bundled set, and TFDS sets {need}")
+    raise InputError(f"experiments {need}. Without TFDS sets, '.[training]' is enough, and has no TensorFlow")
 
 
 def has_tfds() -> bool:

@@ -46,7 +46,7 @@ def is_sweep(config: Any) -> bool:
 
 
 def expand(config: ConfigDict, overrides: dict[str, str]) -> list[Job]:
-    """Keys under `sweep` change the grid. Any other key changes every job."""
+    """The jobs of a grid. Overrides of keys under `sweep` change the grid, and any others change every job."""
     shared = dict(config.get("overrides", ()))
     for key, text in overrides.items():
         if key.startswith("sweep."):
@@ -59,9 +59,10 @@ def expand(config: ConfigDict, overrides: dict[str, str]) -> list[Job]:
     grid = convert(_Grid, config.sweep, "config.sweep")
     bases = {name: load_config(name) for name in grid.configs}
     jobs = []
-    for name, backbone, loss, seed in itertools.product(*dataclasses.astuple(grid)):
+    for name, backbone, loss, seed in itertools.product(grid.configs, grid.backbones, grid.losses, grid.seeds):
         job = copy.deepcopy(bases[name])
-        for key, value in (shared | {"model.name": backbone, "train.loss": loss, "seeds": (seed,)}).items():
+        own = {"model.name": backbone, "train.loss": loss, "seeds": (seed,)}
+        for key, value in (shared | own).items():
             override(job, key, value)
         settings = to_settings(job)
         jobs.append(Job(f"{epath.Path(name).stem}-{settings.model.label}-{loss}", settings))
@@ -71,16 +72,19 @@ def expand(config: ConfigDict, overrides: dict[str, str]) -> list[Job]:
 
 
 def _features_depend_on(settings: Settings) -> Settings:
-    """Gathering fits whatever a job lacks, so the methods and their options may differ."""
+    """The settings, with those that do not affect a job's features reset, for comparison.
+
+    Gathering fits whatever a job lacks, so the methods and their options may differ.
+    """
     data = dataclasses.replace(settings.data, data_dir="")
-    copies = settings.calibrate.augmented_copies * settings.calibrate.augmented
+    copies = settings.calibrate.augmented_copies if settings.calibrate.augmented else 0
     return dataclasses.replace(
         settings, run=RunSettings(), data=data, calibrate=CalibrateSettings(augmented_copies=copies)
     )
 
 
 def finished_plan(job: Job, workdir: epath.Path) -> Plan | None:
-    """None unless the job's workdir holds the networks and features of these settings, and of this code."""
+    """A finished job's plan. None unless its workdir holds the networks and features of these settings and code."""
     plan = read_plan(workdir / job.name)
     if plan is None or _features_depend_on(plan.settings) != _features_depend_on(job.settings):
         return None
@@ -90,10 +94,11 @@ def finished_plan(job: Job, workdir: epath.Path) -> Plan | None:
 
 
 def list_jobs(jobs: list[Job], workdir: epath.Path) -> str:
-    states = ("finished" if finished_plan(job, workdir) else "to do" for job in jobs)
-    return "\n".join(
-        f"{index}\t{job.name}\t{state}" for index, (job, state) in enumerate(zip(jobs, states, strict=True))
-    )
+    lines = []
+    for index, job in enumerate(jobs):
+        state = "finished" if finished_plan(job, workdir) else "to do"
+        lines.append(f"{index}\t{job.name}\t{state}")
+    return "\n".join(lines)
 
 
 def gather(jobs: list[Job], workdir: epath.Path) -> None:
@@ -112,17 +117,20 @@ def gather(jobs: list[Job], workdir: epath.Path) -> None:
                 continue
             members = tuple(member for plan in done for member in plan.members)
             settings = dataclasses.replace(done[0].settings, seeds=tuple(member.seed for member in members))
-            plans.append(dataclasses.replace(done[0], workdir=workdir, settings=settings, members=members))
+            combined = dataclasses.replace(done[0], workdir=workdir, settings=settings, members=members)
+            plans.append(combined)
             for plan in done:  # A job lacks fits and scores if their settings or their code have changed.
                 calibrate(plan)
                 scoring.evaluate(plan, plan.fits())
                 scored += scoring.collect(plan, plan.fits())
             if len(done) < len(found) and len(found) > 1 and settings.evaluate.ensemble:
                 missing.append(f"{group}-ensemble")
-            elif (ensemble := plans[-1].ensemble()) is not None:
-                calibrate(dataclasses.replace(plans[-1], members=()), ensemble)
-                scoring.evaluate(plans[-1], [ensemble])
-                scored += scoring.collect(plans[-1], [ensemble])
+                continue
+            ensemble = combined.ensemble()
+            if ensemble is not None:
+                calibrate(dataclasses.replace(combined, members=()), ensemble)
+                scoring.evaluate(combined, [ensemble])
+                scored += scoring.collect(combined, [ensemble])
         if not plans:
             raise InputError(f"none of the {len(jobs)} jobs has finished in {workdir} with this config; see --list")
         if missing:

@@ -25,7 +25,7 @@ def _in_use(workdir: epath.Path) -> InputError:
 
 @contextlib.contextmanager
 def _file_lock(workdir: epath.Path) -> Iterator[None]:
-    """The operating system releases this when its process dies."""
+    """Lock a local workdir. The operating system releases the lock when its process dies."""
     is_new = not workdir.exists()
     path = workdir / ".lock"
     workdir.mkdir(parents=True, exist_ok=True)
@@ -43,7 +43,7 @@ def _file_lock(workdir: epath.Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lease(workdir: epath.Path) -> Iterator[None]:
-    """An object that its holder keeps rewriting. One that stops changing was left by a dead run.
+    """Lock a workdir in a bucket, by an object that its holder keeps rewriting. If that stops, the holder is dead.
 
     Each write names the generation that it replaces, so of two runs only one can succeed.
     No clocks are compared, since hosts may disagree about the time.
@@ -66,12 +66,14 @@ def _lease(workdir: epath.Path) -> Iterator[None]:
                 store.pipe_file(path, holder, if_generation_match=current)
 
     found = generation()
-    for _ in range(_MISSED_BEATS if found else 0):
-        time.sleep(HEARTBEAT_SECONDS)
-        if generation() not in (found, 0):
-            raise _in_use(workdir)
+    if found:
+        for _ in range(_MISSED_BEATS):
+            time.sleep(HEARTBEAT_SECONDS)
+            if generation() not in (found, 0):
+                raise _in_use(workdir)
     try:
-        store.pipe_file(path, holder, if_generation_match=generation() and found)
+        replaced = found if generation() else 0  # A generation of 0 means that there is no such object.
+        store.pipe_file(path, holder, if_generation_match=replaced)
     except OSError:
         if not generation():
             raise

@@ -21,14 +21,17 @@ _logger = logging.getLogger(__name__)
 
 class NetworkSpec(NamedTuple):
     label: str
-    identity: list[Any]  # Of the architecture.
+    identity: list[Any]  # It identifies the architecture.
     source: Any  # It identifies the training rows, and any weights from a file.
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
 
 def _training_identity(train: TrainSettings) -> dict[str, Any]:
-    """Keys that play no part are left out, so that folders named before a key existed are still found."""
+    """The training settings that go into a folder's name.
+
+    Keys that play no part are left out, so that folders named before a key existed are still found.
+    """
     is_used = {
         "clip_norm": train.clip_norm,
         "label_smoothing": train.label_smoothing,
@@ -43,7 +46,10 @@ def _training_identity(train: TrainSettings) -> dict[str, Any]:
 
 
 def _adopt(folder: epath.Path, code: Code) -> Code:
-    """An earlier release's folder names no code. It counts as made by the code that first finds it."""
+    """The code digests for a folder of an earlier release, whose name has none.
+
+    Such a folder counts as made by the code that first finds it, and that is recorded.
+    """
     record = folder.parent.parent / "adopted" / f"{folder.name}.json"
     if remote.exists(record):
         return Code(**json.loads(record.read_text()))
@@ -82,11 +88,12 @@ def _plan_member(workdir: epath.Path, settings: Settings, network: NetworkSpec, 
     model = settings.model
     code = current_code(settings.model)
     precision = resolved_precision(settings.model)
+    name = _name_without_code(settings, network, seed, precision)
     # Release 0.1.0 named a folder by the precision "auto" itself.
-    name, oldest_name = (_name_without_code(settings, network, seed, one) for one in (precision, model.precision))
+    oldest_name = _name_without_code(settings, network, seed, model.precision)
     trained_by = "" if model.weights else code.train
     folder = workdir / "backbones" / f"{name}-{trained_by or 'as-given'}"
-    new = Member(folder, seed, network.label, seed, trained_by, code.extract)
+    new = Member(folder, seed, backbone=network.label, fit_seed=seed, trained_by=trained_by, extracted_by=code.extract)
     stored = _stored_members(new, (name, oldest_name), code, precision)
 
     wanted = model.trained_by or trained_by

@@ -21,21 +21,28 @@ _logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class NetworkSources:
-    """What can be found and checked before the dataset is there."""
+    """A run's files of weights and the images that they expect. These can be checked before the dataset is there."""
 
     files: dict[Path, Architecture]  # It is empty for a network that is trained from random weights.
     preprocessing: ExpectedImages
 
     def backbone(self, settings: Settings, shape: tuple[int, ...], classes: int, file: Path | None) -> Backbone:
-        size, mean, std = dataclasses.astuple(self.preprocessing)
-        return Backbone(settings.model, shape, classes, mean, std, self.files[file] if file else None, size)
+        return Backbone(
+            model=settings.model,
+            image_shape=shape,
+            num_classes=classes,
+            mean=self.preprocessing.mean,
+            std=self.preprocessing.std,
+            from_file=self.files[file] if file else None,
+            input_size=self.preprocessing.size,
+        )
 
 
 def find_networks(settings: Settings) -> NetworkSources:
     model = settings.model
     data = settings.data
     files = {}
-    preprocessing = ExpectedImages(0, data.mean, data.std)
+    preprocessing = ExpectedImages(size=0, mean=data.mean, std=data.std)
     if model.initial_weights:
         initial = find_initial_weights(model.initial_weights, data)
         files = {initial.path: initial.architecture}
@@ -43,7 +50,7 @@ def find_networks(settings: Settings) -> NetworkSources:
     elif model.weights:
         files = {path: read_architecture(path) for path in weights_files(model.weights)}
     elif model.architecture is None:
-        module_class(model.name)
+        module_class(model.name)  # This raises if the name is not that of a Flax module.
     return NetworkSources(files, dataclasses.replace(preprocessing, size=model.input_size or preprocessing.size))
 
 
@@ -53,7 +60,7 @@ def _file_digest(path: Path) -> str:
 
 
 class Networks:
-    """Making this checks each network against the dataset. The dictionaries are by label."""
+    """A run's backbones and their weights, by label. The constructor checks each against the dataset."""
 
     def __init__(self, settings: Settings, splits: Splits, sources: NetworkSources) -> None:
         model = settings.model
@@ -70,7 +77,7 @@ class Networks:
         if len(set(digests.values())) < len(digests):
             raise InputError(f"two files in {model.weights} are the same; remove one of them")
         for label in self._files:
-            self.weights(label)
+            self.weights(label)  # This raises if the file does not fit its backbone.
 
         def source(label: str) -> object:
             if model.weights:
@@ -84,7 +91,11 @@ class Networks:
         if model.initial_weights:
             _logger.info(
                 "%s is a %s. It gets a new last layer, and images of %d pixels with the mean %s and the deviation %s.",
-                *(model.initial_weights, self.to_train.label, *dataclasses.astuple(sources.preprocessing)),
+                model.initial_weights,
+                self.to_train.label,
+                sources.preprocessing.size,
+                sources.preprocessing.mean,
+                sources.preprocessing.std,
             )
 
     @property
@@ -93,7 +104,7 @@ class Networks:
         return backbone
 
     def weights(self, label: str) -> Variables:
-        """Those of a file. To fine-tune from, they lack the last layer."""
+        """Load a backbone's weights from its file. For fine-tuning, the last layer is left out."""
         return load_torch_weights(self.backbones[label], self._files[label], with_head=not self._is_fine_tuned)
 
     def initial_weights(self) -> Variables | None:

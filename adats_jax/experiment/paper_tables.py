@@ -28,16 +28,18 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], Any]) -> dict[Any, li
 
 
 def _family(row: Row) -> str:
+    """The dataset's name. That of a corrupted set is cut before its corruption and severity."""
     return row["dataset"].rsplit("/", 1)[0] if row["role"] == "corrupted" else row["dataset"]
 
 
 def model_of(row: Row) -> tuple[str, str, str]:
+    """A row's cells under `MODEL_COLUMNS`."""
     dataset = _family(row) if row["role"] != "extra" else f"{row['dataset']} (from {row['trained_on']})"
     return dataset, row["backbone"], row["loss"].replace("_", "-") + _ENSEMBLES[row["ensemble"]]
 
 
 def run_means(score: str, rows: list[Row]) -> list[float]:
-    """For each seed of a network and of its fit, the mean over its sets."""
+    """The mean of a score over the sets, for each pair of a network's seed and a fit's seed."""
     runs = grouped((row for row in rows if score in row), lambda row: (row["seed"], row["fit_seed"]))
     return [statistics.fmean(row[score] for row in sets) for sets in runs.values()]
 
@@ -47,6 +49,7 @@ def mean_cell(score: str, rows: list[Row]) -> Cell:
 
 
 def _paper_cell(score: str, rows: list[Row], recipes: Collection[tuple[str, str, str]]) -> Cell:
+    """The paper's published figure for these rows, if they were made as the paper's were."""
     row = rows[0]
     dataset = row["dataset"].split("/")[0]
     training = row["loss"]
@@ -61,13 +64,16 @@ def _paper_cell(score: str, rows: list[Row], recipes: Collection[tuple[str, str,
 
 
 def extra_sight(rows: list[Row]) -> str:
-    """What the marked methods saw that the others did not."""
+    """Sentences for a table's guide, on the data that augmented and adapted methods saw and the others did not."""
     notes = {
         AUGMENTED_SUFFIX: "also saw perturbed calibration images, of kinds that no evaluation uses",
         ADAPTED_SUFFIX: "saw the whole corrupted set, without its labels, which the paper's methods do not",
     }
-    used = (suffix for suffix in notes if any(suffix in row["method"] for row in rows))
-    return "".join(f" Methods marked {suffix} {notes[suffix]}." for suffix in used)
+    text = ""
+    for suffix, note in notes.items():
+        if any(suffix in row["method"] for row in rows):
+            text += f" Methods marked {suffix} {note}."
+    return text
 
 
 def _score_table(
@@ -117,7 +123,10 @@ def _breakdown(rows: list[Row], key: str, over: str) -> Table:
 
 
 def experiment_tables(rows: list[Row], recipes: Collection[tuple[str, str, str]] = ()) -> list[Table]:
-    """`recipes` names the (dataset, backbone, loss) of the runs that follow the paper's recipe."""
+    """The paper's tables, without those that have no rows.
+
+    `recipes` names the (dataset, backbone, loss) of the runs that follow the paper's recipe.
+    """
     roles = grouped(rows, lambda row: row["role"])
     test = roles["test"]
     corrupted = roles["corrupted"]
@@ -133,8 +142,8 @@ def experiment_tables(rows: list[Row], recipes: Collection[tuple[str, str, str]]
         _score_table(
             "table2_corruption", "Table 2: calibration under corruption", shift, corrupted, _CALIBRATION, recipes
         ),
-        _breakdown(corrupted, "severity", "corruptions"),
-        _breakdown(corrupted, "corruption", "severities"),
+        _breakdown(corrupted, key="severity", over="corruptions"),
+        _breakdown(corrupted, key="corruption", over="severities"),
         _score_table("table3_rejection", "Table 3: rejecting uncertain rows", rejection, test, _REJECTION, recipes),
         _score_table("table4_harder", "Table 4: other test sets", lower, roles["extra"], _CALIBRATION, recipes),
         _score_table(

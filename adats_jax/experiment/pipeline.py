@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
 
 def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str]) -> Run:
-    """All but the report."""
+    """Run the `wanted` stages, except for the report."""
     current_code(settings.model)  # Before anything slow, so that the digests are of the code that was imported.
     for method in settings.calibrate.methods:  # A wrong import path is found before any training.
         find_method(method)
@@ -47,7 +47,14 @@ def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str])
         estimate.announce(settings, inputs.networks.to_train, inputs.splits.size("train"), len(untrained))
     # Training alone needs no evaluation set. Any other run makes sure of them all before it trains.
     sets = () if set(wanted) == {"train"} else tuple(images.spec for images in inputs.images)
-    plan = Plan(workdir, settings, sets, members, inputs.splits.size("train"), inputs.splits.size("calibration"))
+    plan = Plan(
+        workdir=workdir,
+        settings=settings,
+        sets=sets,
+        members=members,
+        train_rows=inputs.splits.size("train"),
+        calibration_rows=inputs.splits.size("calibration"),
+    )
     if "train" in wanted:
         stages.train(plan, inputs)
     if "extract" in wanted:
@@ -65,7 +72,7 @@ def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str])
 
 
 def _export(run: Run, variables: Variables, recommended: str) -> None:
-    """The first seed's network, with the method of the verdict. Failing that, it has one temperature."""
+    """Write the first seed's network with the recommended calibrator, or one temperature if that is not stored."""
     stored = {method.label: method for method in run.plan.methods if method.is_stored}
     method = stored.get(recommended, stored[BASELINE_METHOD])
     folder = run.plan.workdir / _CLASSIFIER
@@ -83,9 +90,10 @@ def _check_export(settings: Settings, folder: epath.Path) -> None:
 
 
 def _weights_to_export(run: Run) -> Variables | None:
-    """Every process takes part in reading a checkpoint."""
+    """The first seed's weights, or None if its checkpoints are gone. Every process takes part in reading them."""
     member = run.plan.members[0]
-    if cluster.gather([cluster.is_leader() and bool(whole_steps(member.folder))])[0, 0]:
+    has_checkpoint = cluster.is_leader() and bool(whole_steps(member.folder))
+    if cluster.leaders_value(has_checkpoint):
         return stages.final_weights(member, run.inputs)
     _logger.warning(
         "The checkpoints in %s are gone, so %s/ is not written for this report.", member.folder, _CLASSIFIER

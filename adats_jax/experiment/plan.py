@@ -60,11 +60,11 @@ class MethodSpec:
     def label(self) -> str:
         if self.method == "adats-paper" and not self.options["rescale"]:
             return AS_PUBLISHED
-        return self.method + AUGMENTED_SUFFIX * self.augmented
+        return self.method + AUGMENTED_SUFFIX if self.augmented else self.method
 
     @property
     def is_stored(self) -> bool:
-        """A user's own function cannot be stored, so each run that needs it fits it."""
+        """Whether its calibrators are saved. A user's own function cannot be, so each run that needs it fits it."""
         return find_method(self.method).own_fit is None
 
 
@@ -75,9 +75,9 @@ class Member:
     folder: epath.Path
     seed: int
     backbone: str  # Its label in tables.
-    fit_seed: int  # That of its calibrators.
-    trained_by: str  # The digests of the code that makes its weights, and its features.
-    extracted_by: str  # It is empty for the features of an earlier release.
+    fit_seed: int  # The seed of its calibrators.
+    trained_by: str  # The digest of the code that makes its weights.
+    extracted_by: str  # The digest of the code that makes its features. It is empty for those of an earlier release.
 
     def is_trained(self) -> bool:
         return remote.exists(self.folder / TRAINED_MARKER)
@@ -117,7 +117,8 @@ class Ensemble(Member):
 
     def outputs(self, spec: SetSpec) -> ClassifierOutputs:
         each: list[Any] = [member.outputs(spec) for member in self.members]
-        logits = logsumexp([log_softmax(outputs.logits, axis=1) for outputs in each], axis=0) - np.log(len(each))
+        log_probabilities = [log_softmax(outputs.logits, axis=1) for outputs in each]
+        logits = logsumexp(log_probabilities, axis=0) - np.log(len(each))
         features = np.concatenate([outputs.features for outputs in each], axis=1)
         return dataclasses.replace(each[0], logits=logits.astype(np.float32), features=features)
 
@@ -187,7 +188,10 @@ class Plan:
         return fingerprint(self.code.evaluate, [spec.key for spec in self.methods], evaluate.bins, evaluate.adapted)
 
     def ensemble(self) -> Ensemble | None:
-        """Its folder follows its members' weights, so retraining one of them makes a new ensemble."""
+        """The ensemble of the members, or None if there is only one or none is wanted.
+
+        Its folder is named after its members' weights, so retraining one of them makes a new ensemble.
+        """
         members = self.members
         is_pretrained = self.settings.model.weights
         if is_pretrained:  # Seeds share their weights.
@@ -203,12 +207,23 @@ class Plan:
                     raise InputError(f"{member.folder} is not trained; run the train stage first")
             label = members[0].backbone
             key = fingerprint([(member.folder / TRAINED_MARKER).read_text() for member in members])
-        extracted_by = fingerprint([member.extracted_by for member in members])
-        return Ensemble(self.workdir / "ensembles" / file_name(label, key), 0, label, 0, "", extracted_by, members)
+        return Ensemble(
+            folder=self.workdir / "ensembles" / file_name(label, key),
+            seed=0,
+            backbone=label,
+            fit_seed=0,
+            trained_by="",
+            extracted_by=fingerprint([member.extracted_by for member in members]),
+            members=members,
+        )
 
 
 def loss_label(settings: Settings) -> str:
-    train = settings.train
-    smoothing = f"+smoothing{train.label_smoothing:g}" * bool(train.label_smoothing)
-    fine_tuned = "+finetuned" * bool(settings.model.initial_weights)
-    return "pretrained" if settings.model.weights else train.loss + smoothing + fine_tuned
+    if settings.model.weights:
+        return "pretrained"
+    label = settings.train.loss
+    if settings.train.label_smoothing:
+        label += f"+smoothing{settings.train.label_smoothing:g}"
+    if settings.model.initial_weights:
+        label += "+finetuned"
+    return label

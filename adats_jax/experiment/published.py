@@ -15,9 +15,9 @@ class PaperDataset(NamedTuple):
 
 
 PAPER_DATASETS = {
-    "cifar10": PaperDataset(50_000, 32, 10, 350, (150, 250)),
-    "cifar100": PaperDataset(50_000, 32, 100, 350, (150, 250)),
-    "tiny_imagenet": PaperDataset(100_000, 64, 200, 100, (43, 72)),
+    "cifar10": PaperDataset(train_rows=50_000, image_size=32, classes=10, epochs=350, milestones=(150, 250)),
+    "cifar100": PaperDataset(train_rows=50_000, image_size=32, classes=100, epochs=350, milestones=(150, 250)),
+    "tiny_imagenet": PaperDataset(train_rows=100_000, image_size=64, classes=200, epochs=100, milestones=(43, 72)),
 }
 PAPER_METHODS = ("none", "temperature-ece", AS_PUBLISHED)
 _CALIBRATION = ("accuracy", "ece", "ada_ece")
@@ -77,10 +77,12 @@ tiny_imagenet       wrn28-10 cross_entropy  1 1.174 1.017
 
 def _parse(text: str, scores: tuple[str, ...], unit: float) -> dict[tuple[str, ...], float]:
     names = [(method, score) for method in PAPER_METHODS for score in scores]
-    lines = (line.split() for line in text.strip().splitlines())
-    return {
-        (*line[:3], *name): float(value) * unit for line in lines for name, value in zip(names, line[3:], strict=True)
-    }
+    figures: dict[tuple[str, ...], float] = {}
+    for line in text.strip().splitlines():
+        dataset, backbone, training, *values = line.split()
+        for (method, score), value in zip(names, values, strict=True):
+            figures[dataset, backbone, training, method, score] = float(value) * unit
+    return figures
 
 
 PAPER_FIGURES = (
@@ -88,7 +90,7 @@ PAPER_FIGURES = (
     | _parse(_REJECTION_FIGURES, _REJECTION, 0.01)
     | _parse(_TEMPERATURE_FIGURES, ("mean_temperature",), 1)
 )
-"""By dataset, backbone, loss or "ensemble", method and score."""
+"""The published figures, by dataset, backbone, loss or "ensemble", method and score."""
 
 
 def follows_recipe(settings: Settings, rows: int) -> bool:
@@ -102,11 +104,14 @@ def follows_recipe(settings: Settings, rows: int) -> bool:
         return False
     if model.label not in ("resnet50", "wrn28-10"):
         return False
-    recipe = TrainSettings(settings.train.loss, known.epochs, tuple(epoch / known.epochs for epoch in known.milestones))
+    milestones = tuple(epoch / known.epochs for epoch in known.milestones)
+    recipe = TrainSettings(loss=settings.train.loss, epochs=known.epochs, milestones=milestones)
     return (
         settings.train == recipe
         and rows == known.train_rows
         and data.image_size in (0, known.image_size)
-        and (data.calibration_from, data.test_rows, settings.evaluate.bins) == ("train", 0, 15)
+        and data.calibration_from == "train"
+        and data.test_rows == 0
+        and settings.evaluate.bins == 15
         and settings.options_of("adats-paper") == check_options("adats-paper", {"rescale": False})
     )

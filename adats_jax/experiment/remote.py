@@ -39,7 +39,10 @@ def bucket_client() -> Any:
 
 @contextlib.contextmanager
 def reporting_store_errors() -> Iterator[None]:
-    """gcsfs raises `HttpError`, which is no `OSError`. It is slow to import, so it is known by its module."""
+    """Turn an error of the object store into a `RunError`.
+
+    gcsfs raises `HttpError`, which is no `OSError`. gcsfs is slow to import, so its errors are known by their module.
+    """
     try:
         yield
     except Exception as error:
@@ -71,7 +74,7 @@ def write_json(path: epath.Path, content: object) -> None:
 
 
 def remove_folder(folder: epath.Path, marker: str | None = None) -> None:
-    """The marker goes first, so that a half-removed folder is never taken for a whole one."""
+    """Remove a folder, starting with its marker, so that a half-removed folder is never taken for a whole one."""
     if marker is not None and exists(folder / marker):
         (folder / marker).unlink()
     if exists(folder):
@@ -81,7 +84,8 @@ def remove_folder(folder: epath.Path, marker: str | None = None) -> None:
 def copy_folder(source: epath.Path, target: epath.Path, marker: str | None = None) -> None:
     if not is_remote(target):
         target.mkdir(parents=True, exist_ok=True)
-    for child in sorted(children(source), key=lambda child: child.name == marker):
+    marker_last = sorted(children(source), key=lambda child: child.name == marker)
+    for child in marker_last:
         if child.is_dir():
             copy_folder(child, target / child.name)
             continue

@@ -24,7 +24,7 @@ from adats_jax.experiment.calibrating import load_calibrators
 from adats_jax.experiment.datasets.corruptions import SYNTHETIC
 from adats_jax.experiment.differences import differences_by_method, differences_table
 from adats_jax.experiment.paper_tables import experiment_tables, extra_sight
-from adats_jax.experiment.plan import Plan, loss_label
+from adats_jax.experiment.plan import Plan, SetSpec, loss_label
 from adats_jax.experiment.published import follows_recipe
 from adats_jax.experiment.results import describe_code
 from adats_jax.experiment.rules import corrupted_family
@@ -41,6 +41,7 @@ _logger = logging.getLogger(__name__)
 
 
 def _model(plan: Plan) -> tuple[str, str, str]:
+    """The dataset, the backbone and the loss."""
     return plan.with_role("test")[0].name, plan.members[0].backbone, loss_label(plan.settings)
 
 
@@ -56,25 +57,31 @@ def _of_model(plan: Plan, scored: list[Scored], role: str) -> list[Scored]:
 
 
 def _fell_back(plan: Plan) -> bool:
+    """Whether synthetic corruptions stood in for published ones that could not be had."""
     is_synthetic = any(spec.corruption in SYNTHETIC for spec in plan.with_role("corrupted"))
     return is_synthetic and corrupted_family(plan.settings) != "synthetic"
 
 
 def _whole_split_errors(plans: list[Plan]) -> list[Table]:
-    """Off-the-shelf weights come with a published error, which is of the calibration and the test rows together."""
+    """A table of the error rates of off-the-shelf weights, if there are any, to check against the published ones.
+
+    Those are of the whole test split, so this takes the calibration and the test rows together.
+    """
     body: list[list[Cell]] = []
     for plan in plans:
         if plan.settings.model.weights and plan.settings.data.calibration_from == "test":
             parts = map(plan.members[0].outputs, plan.with_role("calibration", "test"))
             is_wrong = np.concatenate([one.logits.argmax(axis=1) != one.labels for one in parts])
-            body.append([*_model(plan)[:2], Number(len(is_wrong), 0), Number(100 * is_wrong.mean(), 2)])
+            dataset, backbone, _ = _model(plan)
+            body.append([dataset, backbone, Number(len(is_wrong), 0), Number(100 * is_wrong.mean(), 2)])
     if not body:
         return []
     guide = (
         "On the calibration and the test rows together. If it is not the published error, check config.data.mean, "
         "config.data.std and the order of the classes."
     )
-    return [Table("networks", "The networks", guide, ["Dataset", "Backbone", "Images", "Error %"], body, 2)]
+    columns = ["Dataset", "Backbone", "Images", "Error %"]
+    return [Table("networks", "The networks", guide, columns, body, text_columns=2)]
 
 
 def _model_verdict(plan: Plan, scored: list[Scored]) -> Verdict:
@@ -84,13 +91,14 @@ def _model_verdict(plan: Plan, scored: list[Scored]) -> Verdict:
     outputs = first.outputs(test)
     predicted = SetPredictions(test.name, outputs, predict_all(calibrators, outputs))
     results = {f"the {test.name} test set": differences_by_method(_of_model(plan, scored, "test"))}
-    if corrupted := _of_model(plan, scored, "corrupted"):
+    corrupted = _of_model(plan, scored, "corrupted")
+    if corrupted:
         results["the corrupted sets"] = differences_by_method(corrupted)
     return recommend(results, changing_methods(calibrators, predicted), predicted=predicted)
 
 
 def _verdict(plans: list[Plan], verdicts: Sequence[Verdict]) -> list[str]:
-    """Paragraphs, of which the first is the headline."""
+    """The verdict on all models, as paragraphs. The first is the headline."""
     choices = [verdict.recommended for verdict in verdicts]
     reasons = [verdict.sentences for verdict in verdicts]
     if len(plans) == 1:
@@ -101,7 +109,10 @@ def _verdict(plans: list[Plan], verdicts: Sequence[Verdict]) -> list[str]:
 
 
 def _replace_files(folder: epath.Path, files: dict[str, bytes]) -> None:
-    """An earlier config's tables and figures must not pass for this one's. Other files in the folder are left be."""
+    """Write `files` to `folder`, and remove those of an earlier report, which must not pass for this one's.
+
+    Other files in the folder are left alone.
+    """
     index = folder / ".written"
     earlier = index.read_text().split() if remote.exists(index) else []
     for path in remote.children(folder):
@@ -112,59 +123,79 @@ def _replace_files(folder: epath.Path, files: dict[str, bytes]) -> None:
         remote.write_file(folder / name, content)
 
 
+def _cautions(plans: list[Plan], test_rows: int, missing: Sequence[str]) -> list[str]:
+    cautions = []
+    if missing:
+        cautions.append(f"Missing from this report: {', '.join(missing)}.")
+    calibration_rows = plans[0].calibration_rows
+    if min(calibration_rows, test_rows) < _FEW_IMAGES:
+        cautions.append(
+            f"There are only {calibration_rows} images to calibrate on and {test_rows} to test on, so "
+            f"these figures and this verdict are rough. With {_FEW_IMAGES} of each they begin to tell methods apart."
+        )
+    if any(map(_fell_back, plans)):
+        cautions.append("The published corruptions could not be had, so these are our synthetic ones, and not CIFAR-C.")
+    return cautions
+
+
+def _print_summary(tables: list[Table], cautions: list[str], verdict: list[str]) -> None:
+    headline, *reasons = verdict
+    blocks = [as_text(table) for table in tables if table.name in _MAIN_TABLES]
+    blocks += [wrap(paragraph) for paragraph in (*cautions, f"Verdict: {headline}", *reasons)]
+    print("\n\n".join(blocks), flush=True)
+
+
+def _sets_to_plot(plan: Plan) -> list[SetSpec]:
+    """The test set and, where there are any, the first extra set and the most severely corrupted one."""
+    by_severity = sorted(plan.with_role("corrupted"), key=lambda spec: -(spec.severity or 0))
+    return plan.with_role("test") + plan.with_role("extra")[:1] + by_severity[:1]
+
+
 def write_experiment_report(
     workdir: epath.Path, plans: list[Plan], scored: list[Scored], missing: Sequence[str] = ()
 ) -> str:
-    """The tables hold every plan. The figures are of the first plan's first seed, and so is the method returned."""
+    """Print the main tables and the verdict, write the report's files, and return the recommended method.
+
+    The tables hold every plan. The figures are of the first plan's first seed, and so is the method returned.
+    """
     rows = [one.row for one in scored]
     plans = [one for plan in plans for one in plan.by_backbone()]
     recipes = [_model(plan) for plan in plans if follows_recipe(plan.settings, plan.train_rows + plan.calibration_rows)]
     calibration, *others = experiment_tables(rows, recipes)
     tables = [*_whole_split_errors(plans), calibration, differences_table(scored), *others]
     first = plans[0]
-    member = plans[0].members[0]
+    member = first.members[0]
     verdicts = [_model_verdict(plan, scored) for plan in plans]
     verdict = _verdict(plans, verdicts)
-    verdict += [note.strip()] if (note := extra_sight([row for row in rows if row["role"] == "corrupted"])) else []
-    cautions = [f"Missing from this report: {', '.join(missing)}."] if missing else []
-    if min(first.calibration_rows, rows[0]["rows"]) < _FEW_IMAGES:
-        cautions.append(
-            f"There are only {first.calibration_rows} images to calibrate on and {rows[0]['rows']} to test on, so "
-            f"these figures and this verdict are rough. With {_FEW_IMAGES} of each they begin to tell methods apart."
-        )
-    if any(map(_fell_back, plans)):
-        cautions.append("The published corruptions could not be had, so these are our synthetic ones, and not CIFAR-C.")
-    headline, *reasons = verdict
-    paragraphs = *cautions, f"Verdict: {headline}", *reasons
-    print(
-        "\n\n".join([*(as_text(table) for table in tables if table.name in _MAIN_TABLES), *map(wrap, paragraphs)]),
-        flush=True,
-    )
+    note = extra_sight([row for row in rows if row["role"] == "corrupted"])
+    if note:
+        verdict.append(note.strip())
+    cautions = _cautions(plans, rows[0]["rows"], missing)
+    _print_summary(tables, cautions, verdict)
 
     calibrators = load_calibrators(first, member)
-    hardest = sorted(first.with_role("corrupted"), key=lambda spec: -(spec.severity or 0))[:1]
-    shown = {
-        spec.name: member.outputs(spec) for spec in [*first.with_role("test"), *first.with_role("extra")[:1], *hardest]
-    }
+    shown = {spec.name: member.outputs(spec) for spec in _sets_to_plot(first)}
     bins = first.settings.evaluate.bins
     target = default_target(member.outputs(first.with_role("calibration")[0]))
     sets = [predict_and_decide(name, calibrators, outputs, target) for name, outputs in shown.items()]
-    decided = comparison_rows(sets[0], paired_bootstrap(sets[0], BASELINE_METHOD, bins, 0), bins, target, 0)
-    plots = draw_plots(sets, calibrators, bins, True, [one.row for one in _of_model(first, scored, "corrupted")])
+    differences = paired_bootstrap(sets[0], BASELINE_METHOD, bins, seed=0)
+    decided = comparison_rows(sets[0], differences, bins, target, seed=0)
+    corrupted = [one.row for one in _of_model(first, scored, "corrupted")]
+    plots = draw_plots(sets, calibrators, bins, latents=True, corrupted=corrupted)
     lead = lead_plot(sets[0], verdicts[0].recommended, bins)
     if len(plans) > 1:
         lead = dataclasses.replace(lead, guide=f"Of {_model_name(first)}. {lead.guide}")
     images = {plot.name: plot.render("png") for plot in with_progress([lead, *plots], "Drawing")}
-    figures = {f"{name}.png": image for name, image in images.items()} | {
-        f"{plot.name}.pdf": plot.render("pdf") for plot in (lead, *plots)
-    }
-    _replace_files(workdir / "figures", figures)
+    pngs = {f"{name}.png": image for name, image in images.items()}
+    pdfs = {f"{plot.name}.pdf": plot.render("pdf") for plot in (lead, *plots)}
+    _replace_files(workdir / "figures", pngs | pdfs)
     written = {table.name + suffix: render(table).encode() for table in tables for suffix, render in FORMATS.items()}
     _replace_files(workdir / "tables", written)
 
     configs = {_model_name(plan): dataclasses.asdict(plan.settings) for plan in plans}
+    subject = _model_name(first) if len(plans) == 1 else f"{len(plans)} models"
     report = Report(
-        title=f"Calibration of {_model_name(first) if len(plans) == 1 else f'{len(plans)} models'}",
+        title=f"Calibration of {subject}",
         verdict=verdict,
         cautions=[*cautions, *calibrators[BASELINE_METHOD].summary.notes],
         tables=tables,

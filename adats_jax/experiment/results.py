@@ -24,7 +24,10 @@ def write_results(workdir: epath.Path, rows: list[dict[str, Any]], **details: An
 
 
 def describe_code(settings: Settings) -> dict[str, str | None]:
-    """Each backbone also names the code that trained it, which `model.trained_by` can make another."""
+    """The commit and each stage's digest, for results.json.
+
+    Each backbone also names the code that trained it, which may differ from this if `model.trained_by` is set.
+    """
     return {"commit": commit(), **current_code(settings.model)._asdict()}
 
 
@@ -34,12 +37,15 @@ def _describe_member(member: Member) -> dict[str, Any]:
 
 
 def _read_member(workdir: epath.Path, entry: dict[str, Any], settings: Settings) -> Member:
-    """Earlier releases wrote only the folder and the seed."""
-    label = entry.get("backbone", settings.model.label)
-    seed = entry["seed"]
-    trained_by = entry.get("trained_by", "")
-    extracted_by = entry.get("extracted_by", "")
-    return Member(workdir / "backbones" / entry["folder"], seed, label, seed, trained_by, extracted_by)
+    """A member from its entry in results.json. Earlier releases wrote only the folder and the seed."""
+    return Member(
+        folder=workdir / "backbones" / entry["folder"],
+        seed=entry["seed"],
+        backbone=entry.get("backbone", settings.model.label),
+        fit_seed=entry["seed"],
+        trained_by=entry.get("trained_by", ""),
+        extracted_by=entry.get("extracted_by", ""),
+    )
 
 
 def describe_plan(plan: Plan) -> dict[str, Any]:

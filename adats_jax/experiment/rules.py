@@ -12,7 +12,7 @@ from adats_jax.experiment.settings import LOSSES, OPTION_KEYS, SEVERITIES, Model
 from adats_jax.limits import MAX_BINS, MAX_SEED
 from adats_jax.runtime.importing import is_import_path
 
-_Rule = tuple[Callable[[Any], Any], str]
+_Rule = tuple[Callable[[Any], Any], str]  # A test of a value, and the words that follow "must be" if it fails.
 _PUBLISHED_CORRUPTIONS = {"cifar10": "cifar10_corrupted", "cifar100": "cifar100_corrupted"}
 _LARGEST_INPUT = 2048
 _POSITIVE: _Rule = (lambda value: value > 0, "above 0")
@@ -98,7 +98,8 @@ def _check_model(model: ModelSettings) -> None:
         raise InputError("this config trains nothing; give it --config.model.weights=FILE_OR_FOLDER")
     expected = "a name such as resnet50 or wrn28-10, or an import path such as my_package.models:MyNet"
     _require("model.name", model.name, (lambda name: parse_name(name) or is_import_path(name), expected))
-    if (architecture := model.architecture) is not None:
+    architecture = model.architecture
+    if architecture is not None:
         family = FAMILIES[architecture.family]
         _require("model.width", architecture.width, _POSITIVE)
         _require("model.depth", architecture.depth, (family.has_depth, family.depths))

@@ -23,7 +23,9 @@ from adats_jax.experiment.settings import Settings
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.extraction import Transform
 
-_SETS_TO_MATCH = 5  # To try. Noise and blur hide an image's edges, but few kinds do so when mild.
+# How many of the mildest corrupted sets to try matching with the clean images. Noise and blur hide an image's edges,
+# but few kinds do so when mild.
+_SETS_TO_MATCH = 5
 _logger = logging.getLogger(__name__)
 
 
@@ -39,24 +41,29 @@ class ImageInput:
 
 
 def _prepare(sources: list[Source]) -> None:
-    """The leader goes first. The others then find the data, or fetch their own copy if they share no disk with it."""
+    """Download and prepare the sources, first on the leader and then on the other processes.
+
+    The others find the data ready, or fetch their own copy if they share no disk with the leader.
+    """
     for my_turn in (cluster.is_leader(), not cluster.is_leader()):
-        for source in sources if my_turn else ():
-            source.prepare()
+        if my_turn:
+            for source in sources:
+                source.prepare()
         cluster.barrier("prepared")
 
 
 def _can_be_had(sources: list[Source]) -> bool:
-    """As the leader finds, so that all processes take the same path."""
+    """Whether the sources can be prepared. Only the leader tries, so that all processes take the same path."""
     is_had = True
     try:
-        for source in sources if cluster.is_leader() else ():
-            source.prepare()
+        if cluster.is_leader():
+            for source in sources:
+                source.prepare()
     except InputError as error:
         _logger.warning("Falling back to our synthetic corruptions, which are not CIFAR-C: %s", error)
         is_had = False
     cluster.barrier("tried")
-    return bool(cluster.gather([is_had])[0, 0])
+    return bool(cluster.leaders_value(is_had))
 
 
 def _load_whole(source: Source, shape: tuple[int, ...]) -> ImageSet:
@@ -85,7 +92,11 @@ class RunInputs:
         self.splits = Splits(source, data, trains, networks.preprocessing.size)
         _logger.info(
             "%s has %d classes. It gives %d images to train on, %d to calibrate on and %d to test on.",
-            *(source.name, len(self.splits.class_names), *map(self.splits.size, ("train", "calibration", "test"))),
+            source.name,
+            len(self.splits.class_names),
+            self.splits.size("train"),
+            self.splits.size("calibration"),
+            self.splits.size("test"),
         )
         if not trains and data.calibration_from == "train":
             _logger.warning(
@@ -103,10 +114,12 @@ class RunInputs:
         self.networks = Networks(settings, self.splits, networks)
 
     def _own(self, part: str, name: str, role: str, transform: Transform | None = None, **shift: Any) -> ImageInput:
+        """A set made from one `part` of the run's own dataset."""
         spec = SetSpec(name, role, fingerprint(self.splits.identity(part), name), **shift)
         return ImageInput(spec, functools.partial(self.splits.images, part), transform)
 
     def _other(self, source: Source, role: str, unseen: UnseenCopies | None = None, **shift: Any) -> ImageInput:
+        """A set from another dataset. With `unseen`, its copies of the calibration images are left out."""
         shape = self.splits.image_shape
         rows = self._settings.data.test_rows
         left_out = [] if unseen is None else [self.splits.identity("calibration")]
@@ -132,7 +145,9 @@ class RunInputs:
             ) from error
 
     def _check_classes(self, source: Source) -> None:
-        if (count := len(source.class_names())) != (own := len(self.splits.class_names)):
+        count = len(source.class_names())
+        own = len(self.splits.class_names)
+        if count != own:
             raise InputError(f"{source.name} has {count} classes, but {self.splits.source.name} has {own}")
 
     def _synthetic(self, kind: str, level: int) -> ImageInput:
@@ -165,21 +180,27 @@ class RunInputs:
 
     @functools.cached_property
     def images(self) -> list[ImageInput]:
-        """Asking for these prepares every evaluation set, so a run asks before it trains."""
+        """Every set to extract features from. Reading this prepares them all, so a run does so before it trains."""
         settings = self._settings
         name = self.splits.source.name
         extras = [self._open(extra) for extra in settings.evaluate.extra_sets]
         self._prepare_others(extras)
         for source in extras:
             self._check_classes(source)
-        if len({name, *(source.name for source in extras)}) <= len(extras):
+        names = [name, *(source.name for source in extras)]
+        if len(set(names)) < len(names):
             raise InputError("config.data.name and config.evaluate.extra_sets must all end in different names")
 
-        inputs = [self._own("calibration", "calibration", "calibration")]
-        for copy in range(settings.calibrate.augmented_copies if settings.calibrate.augmented else 0):
-            perturb = functools.partial(corruptions.perturb, copy=np.int32(copy))
-            inputs.append(self._own("calibration", f"calibration_augmented_{copy}", "augmented", perturb))
-        inputs += [self._own("test", name, "test"), *(self._other(source, "extra") for source in extras)]
+        inputs = [self._own(part="calibration", name="calibration", role="calibration")]
+        if settings.calibrate.augmented:
+            for copy in range(settings.calibrate.augmented_copies):
+                perturb = functools.partial(corruptions.perturb, copy=np.int32(copy))
+                inputs.append(self._own("calibration", f"calibration_augmented_{copy}", "augmented", perturb))
+        inputs.append(self._own(part="test", name=name, role="test"))
+        inputs += [self._other(source, role="extra") for source in extras]
         corrupted = self._corrupted()
         budget = settings.evaluate.corrupted_images
-        return inputs + [one.limited(max(1, budget // len(corrupted))) if budget else one for one in corrupted]
+        if budget and corrupted:
+            rows_each = max(1, budget // len(corrupted))
+            corrupted = [one.limited(rows_each) for one in corrupted]
+        return inputs + corrupted

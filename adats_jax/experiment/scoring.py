@@ -40,15 +40,25 @@ class Scored(NamedTuple):
 def _with_adapted(
     plan: Plan, spec: SetSpec, calibrators: dict[str, Calibrator], outputs: ClassifierOutputs
 ) -> dict[str, Calibrator]:
-    """Each corrupted set is adapted to alone, without its labels or class shares. The paper's methods are left be."""
+    """The calibrators and, for a corrupted set, a copy of each that is adapted to that set alone.
+
+    Adapting sees neither labels nor class shares. The paper's methods and the augmented ones are not adapted.
+    """
     if not plan.settings.evaluate.adapted or spec.role != "corrupted" or len(outputs) < MIN_ROWS:
         return calibrators
-    ours = (
-        label for label in calibrators if label not in (*PAPER_METHODS, "adats-paper") and AUGMENTED_SUFFIX not in label
+    adapted = {}
+    for label, calibrator in calibrators.items():
+        is_of_paper = label in (*PAPER_METHODS, "adats-paper")
+        if not is_of_paper and AUGMENTED_SUFFIX not in label:
+            adapted[label + ADAPTED_SUFFIX] = calibrator.adapt(outputs.logits, outputs.features)
+    return calibrators | adapted
+
+
+def _mean_prediction(predictions: list[Prediction]) -> Prediction:
+    return Prediction(
+        probabilities=np.mean([one.probabilities for one in predictions], axis=0),
+        temperatures=np.mean([one.temperatures for one in predictions], axis=0),
     )
-    return calibrators | {
-        label + ADAPTED_SUFFIX: calibrators[label].adapt(outputs.logits, outputs.features) for label in ours
-    }
 
 
 def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) -> list[Scored]:
@@ -60,7 +70,9 @@ def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) 
     by_image: list[RowScores] = []
 
     def add(method: str, ensemble: str | None, prediction: Prediction, has_logits: bool) -> None:
-        scores, classwise_ece = score_rows(prediction.probabilities.__getitem__, outputs.labels, None, bins, 1)
+        scores, classwise_ece = score_rows(
+            lambda part: prediction.probabilities[part], outputs.labels, weights=None, bins=bins
+        )
         if has_logits:
             scores = with_log_evidence(scores, outputs.logits / prediction.temperatures[:, None])
         by_image.append(scores)
@@ -79,7 +91,7 @@ def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) 
             "rows": len(outputs),
             **total_scores(scores, bins, classwise_ece),
             "mean_temperature": float(prediction.temperatures.mean(dtype=np.float64)),
-            FLOOR: ece_if_calibrated(scores, bins, 0),
+            FLOOR: ece_if_calibrated(scores, bins, seed=0),
         }
         rows.append(row)
 
@@ -89,39 +101,50 @@ def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) 
         has_logits = not is_ensemble and (method == UNCALIBRATED or only_tempers(own[method]))
         add(method, "pooled" if is_ensemble else None, prediction, has_logits)
     if isinstance(member, Ensemble):
-        loaded = ((calibrators(one), one.outputs(spec)) for one in member.members)
-        each = [predict_all(_with_adapted(plan, spec, fitted, theirs), theirs) for fitted, theirs in loaded]
-        for method in each[0]:
-            mean = Prediction(*(np.mean(part, axis=0) for part in zip(*(one[method] for one in each), strict=True)))
-            add(method, "members", mean, False)
-    resampled = resample(dict(enumerate(by_image)), np.arange(len(outputs)), bins, 0)
+        by_member = []
+        for one in member.members:
+            fitted = calibrators(one)
+            its_outputs = one.outputs(spec)
+            by_member.append(predict_all(_with_adapted(plan, spec, fitted, its_outputs), its_outputs))
+        for method in by_member[0]:
+            mean = _mean_prediction([predictions[method] for predictions in by_member])
+            add(method, "members", mean, has_logits=False)
+    resampled = resample(dict(enumerate(by_image)), units=np.arange(len(outputs)), bins=bins, seed=0)
     return list(map(Scored, rows, resampled.values()))
 
 
 def _to_bytes(scored: list[Scored]) -> bytes:
-    fields = zip(Resampled._fields, zip(*(one.resampled for one in scored), strict=True), strict=True)
-    arrays = {name: np.array(values) for name, values in fields}
+    arrays = {name: np.array([getattr(one.resampled, name) for one in scored]) for name in Resampled._fields}
     rows = json.dumps([one.row for one in scored]).encode()
     return safetensors.numpy.save(arrays | {"rows": np.frombuffer(rows, np.uint8)})
 
 
 def _from_bytes(content: bytes) -> list[Scored]:
     arrays = safetensors.numpy.load(content)
-    resampled = map(Resampled, *(arrays[name] for name in Resampled._fields))
-    return list(map(Scored, json.loads(arrays["rows"].tobytes()), resampled))
+    scored = []
+    for index, row in enumerate(json.loads(arrays["rows"].tobytes())):
+        fields = {name: arrays[name][index] for name in Resampled._fields}
+        scored.append(Scored(row, Resampled(**fields)))
+    return scored
 
 
 def evaluate(plan: Plan, members: list[Member]) -> None:
-    """Processes share out the sets, and each uses its own devices."""
+    """Work out and store the scores that are missing. Processes share out the sets, and each uses its own devices."""
     key = plan.scores_key
     wanted = [(member, spec) for member in members for spec in plan.evaluation_sets]
     # A user's method may have changed in any file that it imports, so its scores are never reused.
     may_reuse = all(method.is_stored for method in plan.methods)
-    missing = cluster.pending(wanted, lambda pair: may_reuse and remote.exists(pair[0].scores_path(pair[1], key)))
+
+    def is_scored(pair: tuple[Member, SetSpec]) -> bool:
+        member, spec = pair
+        return may_reuse and remote.exists(member.scores_path(spec, key))
+
+    missing = cluster.pending(wanted, is_scored)
     announce_stage("evaluate", len(missing), len(wanted))
     calibrators = functools.cache(functools.partial(load_calibrators, plan))
     for member, spec in progress_bar(cluster.my_share(missing), unit="set"):
-        remote.write_file(member.scores_path(spec, key), _to_bytes(_score_set(plan, member, spec, calibrators)))
+        scored = _score_set(plan, member, spec, calibrators)
+        remote.write_file(member.scores_path(spec, key), _to_bytes(scored))
     cluster.barrier("evaluated")
 
 

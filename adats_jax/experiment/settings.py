@@ -41,10 +41,12 @@ class ModelSettings:
 
     @property
     def architecture(self) -> Architecture | None:
-        """From the name, unless `depth` and `width` say otherwise. None if the name is that of no family."""
-        if (parsed := parse_name(self.name)) is None:
+        """The architecture that `name` stands for, with `depth` and `width` overriding it. None if it is no family."""
+        parsed = parse_name(self.name)
+        if parsed is None:
             return None
-        return Architecture(parsed[0], self.depth or parsed[1], self.width or parsed[2], self.stem)
+        family, depth, width = parsed
+        return Architecture(family, self.depth or depth, self.width or width, self.stem)
 
     @property
     def label(self) -> str:
@@ -130,5 +132,10 @@ class Settings:
     run: RunSettings = RunSettings()
 
     def options_of(self, method: str) -> dict[str, Any]:
-        own = {name: getattr(self.calibrate, key) for key, (owner, name, _) in OPTION_KEYS.items() if owner == method}
-        return own | ({"bins": self.evaluate.bins} if "bins" in find_method(method).options else {})
+        options = {}
+        for key, (owner, name, _) in OPTION_KEYS.items():
+            if owner == method:
+                options[name] = getattr(self.calibrate, key)
+        if "bins" in find_method(method).options:
+            options["bins"] = self.evaluate.bins
+        return options

@@ -1,6 +1,5 @@
 """The train and extract stages. Each does only what its plan lacks."""
 
-import collections
 import dataclasses
 import hashlib
 import json
@@ -42,7 +41,10 @@ def train(plan: Plan, inputs: RunInputs) -> None:
     last_step = total_steps(plan.train_rows, settings.train)
 
     def is_finished(member: Member) -> bool:
-        """All checkpoints may be deleted to save space. If only the last is gone, training goes on to it again."""
+        """Whether it is trained, and its newest checkpoint, if it has any, is of the last step.
+
+        All checkpoints may be deleted to save space. If only the last is gone, training goes on to it again.
+        """
         return member.is_trained() and max(whole_steps(member.folder), default=last_step) == last_step
 
     untrained = cluster.pending(plan.members, is_finished)
@@ -65,11 +67,13 @@ def train(plan: Plan, inputs: RunInputs) -> None:
 
 
 def final_weights(member: Member, inputs: RunInputs) -> Variables:
-    if cluster.pending([member], Member.is_trained):
+    """The weights that a member's training ended with, read from its newest checkpoint."""
+    if not cluster.leaders_value(cluster.is_leader() and member.is_trained()):
         raise InputError(f"{member.folder} is not trained; run the train stage first")
     weights = trained_variables(inputs.networks.to_train, member.folder)
     marker = member.folder / TRAINED_MARKER
-    if cluster.pending([member], lambda _: json.loads(marker.read_text())["weights"] == _weights_digest(weights)):
+    are_final = cluster.is_leader() and json.loads(marker.read_text())["weights"] == _weights_digest(weights)
+    if not cluster.leaders_value(are_final):
         raise RunError(
             f"the newest checkpoint in {member.folder} does not hold the weights that training ended with; "
             "delete it if it is the last step's, and run the train stage to finish training"
@@ -78,7 +82,7 @@ def final_weights(member: Member, inputs: RunInputs) -> Variables:
 
 
 def extract(plan: Plan, inputs: RunInputs) -> None:
-    """One set is in memory at a time, and each is published when it is whole."""
+    """Cache the features and logits that are missing. One set is in memory at a time, and is published when whole."""
     wanted = [(member, source) for member in plan.members for source in inputs.images]
     missing = cluster.pending(wanted, lambda pair: pair[0].has_outputs(pair[1].spec))
     announce_stage("extract", len(missing), len(wanted))
@@ -96,6 +100,7 @@ def extract(plan: Plan, inputs: RunInputs) -> None:
             with remote.publishing(member.cache(source.spec), MANIFEST) as folder:
                 write_cache(folder, batches, len(images), inputs.splits.class_names)
         else:
-            collections.deque(batches, maxlen=0)
+            for _ in batches:  # Every process must run each batch, though only the leader keeps the results.
+                pass
         del images
     cluster.barrier("extracted")

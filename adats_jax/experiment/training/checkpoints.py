@@ -29,6 +29,7 @@ def _checkpointer() -> ocp.Checkpointer:
 
 
 def whole_steps(backbone_folder: epath.Path) -> list[int]:
+    """The steps whose checkpoints are complete, oldest first."""
     folders = remote.children(backbone_folder / "checkpoints")
     return [int(path.name) for path in folders if path.name.isdigit() and remote.exists(path / MARKER)]
 
@@ -56,9 +57,8 @@ class Checkpoints:
         try:
             with remote.publishing(self._path(step), MARKER) as staging, _checkpointer() as checkpointer:
                 checkpointer.save(staging / "state", arrays)
-                (staging / MARKER).write_text(
-                    json.dumps({"format": "adats-checkpoint", "version": VERSION, "step": step})
-                )
+                marker = {"format": "adats-checkpoint", "version": VERSION, "step": step}
+                (staging / MARKER).write_text(json.dumps(marker))
             kept = {self._path(step).name for step in whole_steps(self._backbone)[-_KEPT:]}
             for path in remote.children(self._folder):
                 if path.name not in kept and path.is_dir():
@@ -74,7 +74,7 @@ class Checkpoints:
         self._writing = self._writer.submit(self._write, step, _by_name(host_state))
 
     def wait(self, block: bool = True) -> None:
-        """Raise what the last write raised."""
+        """Wait for the last write, and raise its error, if any. Without `block`, one that is still running is left."""
         if self._writing is not None and (block or self._writing.done()):
             writing = self._writing
             self._writing = None
@@ -92,7 +92,8 @@ class Checkpoints:
 
     def restore(self, template: Any) -> Any:
         """The parts of the newest checkpoint that `template` has, on every process, or None."""
-        step = int(cluster.gather([max(whole_steps(self._backbone), default=-1) if cluster.is_leader() else -1])[0, 0])
+        steps = whole_steps(self._backbone) if cluster.is_leader() else []
+        step = cluster.leaders_value(max(steps, default=-1))
         if step < 0:
             return None
         if cluster.is_leader():

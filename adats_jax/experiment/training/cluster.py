@@ -24,7 +24,7 @@ _barriers = itertools.count()
 
 
 def _exchange(value: str, process_id: int, num_processes: int) -> list[str]:
-    """Every process's text, through the coordination service, which needs no device."""
+    """Send a text to all processes, and return all of theirs. It uses the coordination service, and no device."""
     client = distributed.global_state.client
     assert client is not None
     client.key_value_set(f"adats-place/{process_id}", value)
@@ -32,16 +32,17 @@ def _exchange(value: str, process_id: int, num_processes: int) -> list[str]:
 
 
 def _share_gpus(process_id: int, num_processes: int) -> None:
-    """Processes that see the same GPUs take one each, as under Slurm. A process that is alone takes them all."""
+    """Give one GPU each to processes that see the same GPUs, as Slurm does. A process that is alone takes them all."""
     place = f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
     places = _exchange(place, process_id, num_processes)
     if places.count(place) > 1 and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        rank_on_host = places[:process_id].count(place)
         for setting in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
-            jax.config.update(setting, str(places[:process_id].count(place)))
+            jax.config.update(setting, str(rank_on_host))
 
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
-    """Without arguments JAX looks for a cluster, which may ask a cloud metadata server."""
+    """Join the job's other processes. Without a coordinator JAX looks for them, and may ask a cloud metadata server."""
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from our handler.
     # The leader reaches some programs by other lines than the rest, and JAX 0.12 hangs if their locations differ.
     jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -70,7 +71,7 @@ def is_leader() -> bool:
 
 
 def barrier(name: str) -> None:
-    """Wait at the coordination service. A collective would time out during a download or a long fit."""
+    """Wait for all processes, at the coordination service. A collective would time out in a download or a long fit."""
     if jax.process_count() > 1:
         multihost.get_barrier_sync_fn()(key=f"adats-{name}-{next(_barriers)}", timeout_ms=_LONGEST_WAIT_MS)
 
@@ -79,6 +80,11 @@ def gather(values: Sequence[int]) -> np.ndarray:
     """Every process's values, the leader's first."""
     mine = np.asarray(values, np.int32)
     return np.asarray(multihost_utils.process_allgather(mine)) if jax.process_count() > 1 else mine[None]
+
+
+def leaders_value(value: int) -> int:
+    """The value that the leader passed, on every process. Every process must call this."""
+    return int(gather([value])[0, 0])
 
 
 def pending(items: Sequence[_Item], is_done: Callable[[_Item], bool]) -> list[_Item]:
@@ -106,8 +112,13 @@ def replicate(tree: Any, over: Mesh) -> Any:
 def shard_rows(read: Callable[[np.ndarray], np.ndarray], indices: np.ndarray, over: Mesh) -> jax.Array:
     """Global batches, along the last axis of `indices`. Each process reads only the rows that its devices hold."""
     shape = (*indices.shape, *read(indices.ravel()[:0]).shape[1:])
-    sharding = NamedSharding(over, PartitionSpec(*[None] * (indices.ndim - 1), DATA_AXIS))
-    return jax.make_array_from_callback(shape, sharding, lambda part: read(indices[part[: indices.ndim]]))  # type: ignore[index]
+    leading_axes = [None] * (indices.ndim - 1)
+    sharding = NamedSharding(over, PartitionSpec(*leading_axes, DATA_AXIS))
+
+    def read_shard(part: Any) -> np.ndarray:
+        return read(indices[part[: indices.ndim]])
+
+    return jax.make_array_from_callback(shape, sharding, read_shard)
 
 
 def to_host(tree: Any) -> Any:

@@ -22,10 +22,16 @@ Transform = Callable[[jax.Array, jax.Array], jax.Array]  # From images and their
 
 @functools.cache
 def forward(backbone: Backbone, mesh: Mesh) -> Any:
-    """The results are replicated, which gathers every host's rows."""
-    return jax.jit(
-        lambda variables, images: backbone.apply(variables, images, False)[:2], out_shardings=replicated(mesh)
-    )
+    """A jitted function from variables and images to features and logits.
+
+    Its results are replicated, which gathers every host's rows.
+    """
+
+    def features_and_logits(variables: Variables, images: jax.Array) -> tuple[jax.Array, jax.Array]:
+        features, logits, _ = backbone.apply(variables, images, training=False)
+        return features, logits
+
+    return jax.jit(features_and_logits, out_shardings=replicated(mesh))
 
 
 def extract(
@@ -44,9 +50,12 @@ def extract(
             raise RunError(f"the backbone gave NaN or infinite logits in rows {part.start} to {part.stop - 1}")
         return ClassifierOutputs(logits, images.labels[part], features)
 
+    # Each batch is started before the one before it is collected, so that the devices do not wait for the host.
     running = None
     for part, pixels, rows in prefetched(load, row_slices(len(images), batch_size)):
-        started = part, forward(backbone, mesh)(variables, pixels if transform is None else transform(pixels, rows))
+        if transform is not None:
+            pixels = transform(pixels, rows)
+        started = part, forward(backbone, mesh)(variables, pixels)
         if running is not None:
             yield collect(*running)
         running = started

@@ -17,10 +17,14 @@ from adats_jax.experiment.training import cluster
 
 
 class Logs:
-    """Does nothing except on the leader. The writers of clu and TensorBoard would import TensorFlow."""
+    """Writes TensorBoard's files on the leader, and does nothing on other processes.
+
+    The writers of clu and TensorBoard are not used, because they would import TensorFlow.
+    """
 
     def __init__(self, folder: epath.Path) -> None:
-        self._folder = self._local = folder
+        self._folder = folder
+        self._local = folder
         self._writer = None
         self._tracing = False
         if cluster.is_leader():

@@ -26,15 +26,20 @@ from adats_jax.experiment.training.step import TrainMetrics, TrainState, initial
 from adats_jax.runtime.preemption import stop_when_safe
 from adats_jax.runtime.sharding import replicated
 
-ACCELERATOR_STEPS = 8  # In one dispatch, so that the host's time for each is shared among them.
-_SECONDS_BETWEEN_LOOKS = 2.0  # At the clock and for a signal: soon enough to save before a preemption.
-_STEPS_BEFORE_TRACE = 3  # So that a profile holds no compiling.
+ACCELERATOR_STEPS = 8  # The steps in one dispatch. They share the time that the host takes to send it.
+# At a "look", the host reads the metrics and the clock, and checks for a signal. This is often enough to save before
+# a preemption.
+_SECONDS_BETWEEN_LOOKS = 2.0
+_STEPS_BEFORE_TRACE = 3  # A profile starts after these, so that it holds no compiling.
 _DISPATCHES_QUEUED = 24  # Plenty to keep a device busy. Past 32, XLA's collectives among CPU devices can deadlock.
 _logger = logging.getLogger(__name__)
 
 
 def steps_per_dispatch(run: RunSettings) -> int:
-    """On an accelerator a step lasts milliseconds, which is about what the host needs to hand over its arrays."""
+    """How many steps to send to the devices in one call.
+
+    On an accelerator a step lasts milliseconds, about what the host needs to hand over its arrays, so it gets several.
+    """
     if run.profile_steps:
         return 1
     return run.steps_per_dispatch or (1 if jax.default_backend() == "cpu" else ACCELERATOR_STEPS)
@@ -55,7 +60,10 @@ def _first_state(
 
 def _means(running: Any) -> dict[str, float]:
     host = cluster.to_host(running)
-    return {name: float(part.total / part.count) for name, part in (("loss", host.loss), ("accuracy", host.accuracy))}
+    return {
+        "loss": float(host.loss.total / host.loss.count),
+        "accuracy": float(host.accuracy.total / host.accuracy.count),
+    }
 
 
 def _diverged(step: int, checkpoints: Checkpoints) -> RunError:
@@ -83,7 +91,8 @@ def train_backbone(
     steps_per_epoch = len(images) // train.batch_size
     total = total_steps(len(images), train)
     checkpoints = Checkpoints(folder)
-    state = checkpoints.restore(jax.eval_shape(functools.partial(initial_state, backbone, train), np.uint32(seed)))
+    template = jax.eval_shape(functools.partial(initial_state, backbone, train), np.uint32(seed))
+    state = checkpoints.restore(template)
     if state is None:
         state = _first_state(backbone, images, train, seed, initial)
     else:
@@ -92,7 +101,8 @@ def train_backbone(
     start = int(cluster.to_host(state.step))
     take_step = make_step(backbone, train, total, mesh)
     flops = backbone.training_flops
-    running = no_metrics = jax.jit(TrainMetrics.empty, out_shardings=replicated(mesh))()
+    no_metrics = jax.jit(TrainMetrics.empty, out_shardings=replicated(mesh))()
+    running = no_metrics
     runs = dispatches(range(start, total), steps_per_dispatch(run))
     feed = training_batches(images, train.batch_size, seed, runs, mesh, run.resident_megabytes * 10**6)
     traced = range(start + _STEPS_BEFORE_TRACE, start + _STEPS_BEFORE_TRACE + run.profile_steps)
@@ -134,12 +144,13 @@ def train_backbone(
             bar.update(step - last_look)
 
             # Every process must look, save and stop at the same step, so the leader's clock decides.
-            due = now - saved_at >= run.checkpoint_seconds
-            wait = min(_SECONDS_BETWEEN_LOOKS, run.checkpoint_seconds) * steps_per_second
-            votes = cluster.gather([stop_requested.is_set(), due, max(1, int(wait))])
-            stopping = bool(votes[:, 0].any())
+            is_due = now - saved_at >= run.checkpoint_seconds
+            steps_to_look = max(1, int(min(_SECONDS_BETWEEN_LOOKS, run.checkpoint_seconds) * steps_per_second))
+            votes = cluster.gather([stop_requested.is_set(), is_due, steps_to_look])
+            stopping = bool(votes[:, 0].any())  # A signal to any process stops them all.
+            _, is_due_on_leader, leaders_steps_to_look = votes[0]
             checkpoints.wait(block=False)
-            if stopping or votes[0, 1] or step == total:
+            if stopping or is_due_on_leader or step == total:
                 _save(step, state, checkpoints)
                 logs.flush()
                 saved_at = time.monotonic()
@@ -148,7 +159,7 @@ def train_backbone(
                 break
             last_look = step
             looked_at = now
-            next_look = step + int(votes[0, 2])
+            next_look = step + int(leaders_steps_to_look)
         checkpoints.wait()
         cluster.barrier("saved")
 

@@ -13,11 +13,14 @@ from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.datasets.splits import limit_rows
 from adats_jax.experiment.training import cluster, extraction
 
-_MOST_ROWS = 5000  # A larger set has the steps to learn the rest.
+_MOST_ROWS = 5000  # The regression uses at most these. A larger set gives training enough steps to learn the rest.
 
 
 def _logistic_regression(features: np.ndarray, labels: np.ndarray, classes: int) -> dict[str, np.ndarray]:
-    """A row of zeros is added for each class, so that a class with no image still gets its column."""
+    """The parameters of a last layer, from a logistic regression on the features.
+
+    A row of zeros is added for each class, so that a class with no image still gets its column.
+    """
     centre = features.mean(axis=0)
     spread = features.std(axis=0).mean() + 1e-6
     rows = np.vstack([(features - centre) / spread, np.zeros((classes, len(centre)))])

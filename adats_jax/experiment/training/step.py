@@ -21,7 +21,7 @@ TrainMetrics: Any = metrics.Collection.create(loss=metrics.Average.from_output("
 
 
 def learning_rate(train: TrainSettings, last_step: int) -> optax.Schedule:
-    """The warm-up and the milestones are shares of the whole run."""
+    """The learning rate at each step. The warm-up and the milestones are given as shares of the whole run."""
     warmup_steps = round(train.warmup * last_step)
     boundaries = jnp.asarray([round(milestone * last_step) for milestone in train.milestones], jnp.int32)
     cosine = optax.cosine_decay_schedule(1.0, max(1, last_step - warmup_steps))
@@ -31,7 +31,8 @@ def learning_rate(train: TrainSettings, last_step: int) -> optax.Schedule:
         if train.schedule == "cosine":
             fall = cosine(jnp.maximum(step - warmup_steps, 0))
         else:
-            fall = 0.1 ** (step >= boundaries).sum().astype(jnp.float32)
+            milestones_passed = (step >= boundaries).sum().astype(jnp.float32)
+            fall = 0.1**milestones_passed
         return train.learning_rate * rise * fall
 
     return rate
@@ -79,7 +80,8 @@ def total_steps(rows: int, train: TrainSettings) -> int:
 
 def initial_state(backbone: Backbone, train: TrainSettings, seed: Array) -> TrainState:
     variables = backbone.initialise(seed)
-    return TrainState(jnp.int32(0), seed, variables, make_optimiser(train, 1).init(variables.parameters))
+    optimiser = make_optimiser(train, last_step=1).init(variables.parameters)
+    return TrainState(step=jnp.int32(0), seed=seed, variables=variables, optimiser=optimiser)
 
 
 @functools.cache
@@ -94,7 +96,7 @@ def make_step(backbone: Backbone, train: TrainSettings, last_step: int, mesh: Me
         def mean_loss(parameters: Any) -> tuple[Array, tuple]:
             variables = state.variables._replace(parameters=parameters)
             network_key = jax.random.fold_in(key, 2**31)
-            _, logits, statistics = backbone.apply(variables, images, True, network_key)
+            _, logits, statistics = backbone.apply(variables, images, training=True, key=network_key)
             losses = row_losses(train, logits, labels)
             return losses.mean(), (losses, logits, statistics)
 
@@ -111,11 +113,15 @@ def make_step(backbone: Backbone, train: TrainSettings, last_step: int, mesh: Me
             images = images[indices].reshape(*indices.shape, *backbone.image_shape)
             labels = labels[indices]
 
-        def one(carried: tuple, batch: tuple[Array, Array]) -> tuple[tuple, None]:
-            return step(*carried, *jax.lax.with_sharding_constraint(batch, by_rows(mesh))), None
+        def scanned_step(carried: tuple, batch: tuple[Array, Array]) -> tuple[tuple, None]:
+            state, running = carried
+            images, labels = jax.lax.with_sharding_constraint(batch, by_rows(mesh))
+            return step(state, running, images, labels), None
 
         if batches.steps == 1:  # On a CPU, convolutions inside even a one-step scan run ten times slower.
-            return one((state, running), (images[0], labels[0]))[0]
-        return jax.lax.scan(one, (state, running), (images, labels))[0]
+            carried, _ = scanned_step((state, running), (images[0], labels[0]))
+        else:
+            carried, _ = jax.lax.scan(scanned_step, (state, running), (images, labels))
+        return carried
 
     return jax.jit(steps, donate_argnums=0, out_shardings=replicated(mesh), compiler_options=convolution_options(mesh))
