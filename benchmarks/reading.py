@@ -45,21 +45,24 @@ def write(path: Path) -> None:
         getattr(frame, f"to_{path.suffix[1:]}")(path, index=False)
 
 
-def read(path: str) -> None:
+def read(source: str, path: str) -> None:
     """In the new process: print the seconds, and the peak memory."""
     import pyarrow.dataset  # noqa: F401
 
+    import adats_jax
     from adats_jax.files.loading import Reader
 
+    assert Path(adats_jax.__file__).is_relative_to(source), f"{adats_jax.__file__} is not the package to measure"
     print(json.dumps([seconds(lambda: Reader().outputs(path)), 1024 * peak_gibibytes()]))
 
 
 def measure(source: Path, path: Path) -> list[float]:
     """`source` holds the package to measure."""
-    command = [sys.executable, "-c", "import sys; from benchmarks.reading import read; read(sys.argv[1])", str(path)]
+    program = "import sys; from benchmarks.reading import read; read(*sys.argv[1:])"
+    command = [sys.executable, "-P", "-c", program, str(source), str(path)]  # -P keeps the current folder off the path.
     environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{_ROOT}"}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    return json.loads(subprocess.run(command, env=environment, cwd=path.parent, check=True, capture_output=True).stdout)
+    return json.loads(subprocess.run(command, env=environment, check=True, capture_output=True).stdout)
 
 
 def main() -> None:
