@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+import scipy  # It loads a submodule on first use, which spares programs that only predict.
 
 # A Hessian skips the flattest rows, up to this share of the total curvature. A good classifier is sure of most rows,
 # so that skips most of them.
@@ -32,14 +32,14 @@ def _hessian(basis: np.ndarray, curvatures: np.ndarray, rows: np.ndarray) -> np.
     if not len(curved):
         return np.zeros((basis.shape[1],) * 2, basis.dtype, order="F")
     # NumPy has a BLAS of its own, whose threads would contend with those of SciPy's solves.
-    syrk = linalg.get_blas_funcs("syrk", [basis])
+    syrk = scipy.linalg.get_blas_funcs("syrk", [basis])
     return syrk(1.0, (basis[curved] * np.sqrt(curvatures[curved, None])).T)
 
 
 def _solve(hessian: np.ndarray, gradient: np.ndarray) -> np.ndarray:
     hessian[np.diag_indices_from(hessian)] += 5e-7 * np.trace(hessian)  # Or rounding might make it indefinite.
-    factor = linalg.cho_factor(hessian, overwrite_a=True, check_finite=False)
-    return linalg.cho_solve(factor, gradient, check_finite=False)
+    factor = scipy.linalg.cho_factor(hessian, overwrite_a=True, check_finite=False)
+    return scipy.linalg.cho_solve(factor, gradient, check_finite=False)
 
 
 def newton_step(

@@ -1,7 +1,7 @@
 """Points divided into small cells, whose means can stand in for them without showing any one of them."""
 
 import numpy as np
-from scipy import sparse
+import scipy  # It loads a submodule on first use, which spares programs that only predict.
 
 from adats_jax.runtime.records import float32
 
@@ -11,7 +11,7 @@ _POWER_ITERATIONS = 1  # A cut needs only a wide direction, and not the widest.
 def cell_sums(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """The sum of the rows of `values` in each cell. `cells` has a code from 0 for each row."""
     rows = np.arange(len(cells))
-    return sparse.csr_array((np.ones(len(cells), np.float32), (cells, rows))) @ values
+    return scipy.sparse.csr_array((np.ones(len(cells), np.float32), (cells, rows))) @ values
 
 
 def _cell_means(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
@@ -24,7 +24,7 @@ def _along_widest_direction(points: np.ndarray, cells: np.ndarray) -> np.ndarray
     places = np.einsum("rw,rw->r", centred, centred)  # So the first direction leans towards the farthest points.
     rows = np.arange(len(cells))
     for _ in range(1 + _POWER_ITERATIONS):
-        directions = sparse.csr_array((places, (cells, rows))) @ centred
+        directions = scipy.sparse.csr_array((places, (cells, rows))) @ centred
         directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-30
         places = np.einsum("rw,rw->r", centred, directions[cells])
     return places

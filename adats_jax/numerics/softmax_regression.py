@@ -6,7 +6,7 @@ Arrays are (rows, tasks, classes). A multi-label problem has a task for each lab
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+import scipy  # It loads a submodule on first use, which spares programs that only predict.
 
 from adats_jax.numerics.softmax import flushed_exp, log_softmax, unmasked
 from adats_jax.runtime.records import float32
@@ -77,7 +77,7 @@ class SoftmaxRegression(NamedTuple):
         spread = centred * (probabilities * weights[:, None, None])
         among = spread.reshape(count, -1) @ centred.reshape(count, -1).T
         across = np.stack([self._along_coefficients(one) for one in spread])
-        hessian = linalg.block_diag(
+        hessian = scipy.linalg.block_diag(
             among, *(self._coefficient_hessian(task, weights) for task in probabilities.transpose(1, 0, 2))
         )
         hessian[:count, count:] = across

@@ -115,6 +115,8 @@ import contextlib, sys, adats_jax.cli
 with contextlib.suppress(SystemExit):
     adats_jax.cli.main(["fit", "--help"])
 assert "jax" not in sys.modules
+import adats_jax.cli.commands
+assert not {"scipy.linalg", "scipy.sparse"} & set(sys.modules)
 from adats_jax import *
 assert not {"tensorflow", "tensorflow_datasets", "matplotlib", "orbax"} & set(sys.modules)
 """
