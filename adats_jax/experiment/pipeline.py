@@ -92,8 +92,7 @@ def _check_export(settings: Settings, folder: epath.Path) -> None:
 def _weights_to_export(run: Run) -> Variables | None:
     """The first seed's weights, or None if its checkpoints are gone. Every process takes part in reading them."""
     member = run.plan.members[0]
-    has_checkpoint = cluster.is_leader() and bool(whole_steps(member.folder))
-    if cluster.leaders_value(has_checkpoint):
+    if cluster.ask_leader(lambda: bool(whole_steps(member.folder))):
         return stages.final_weights(member, run.inputs)
     _logger.warning(
         "The checkpoints in %s are gone, so %s/ is not written for this report.", member.folder, _CLASSIFIER

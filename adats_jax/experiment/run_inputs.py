@@ -63,7 +63,7 @@ def _can_be_had(sources: list[Source]) -> bool:
         _logger.warning("Falling back to our synthetic corruptions, which are not CIFAR-C: %s", error)
         is_had = False
     cluster.barrier("tried")
-    return bool(cluster.leaders_value(is_had))
+    return bool(cluster.ask_leader(lambda: is_had))
 
 
 def _load_whole(source: Source, shape: tuple[int, ...]) -> ImageSet:

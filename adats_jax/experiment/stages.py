@@ -68,12 +68,11 @@ def train(plan: Plan, inputs: RunInputs) -> None:
 
 def final_weights(member: Member, inputs: RunInputs) -> Variables:
     """The weights that a member's training ended with, read from its newest checkpoint."""
-    if not cluster.leaders_value(cluster.is_leader() and member.is_trained()):
+    if not cluster.ask_leader(member.is_trained):
         raise InputError(f"{member.folder} is not trained; run the train stage first")
     weights = trained_variables(inputs.networks.to_train, member.folder)
     marker = member.folder / TRAINED_MARKER
-    are_final = cluster.is_leader() and json.loads(marker.read_text())["weights"] == _weights_digest(weights)
-    if not cluster.leaders_value(are_final):
+    if not cluster.ask_leader(lambda: json.loads(marker.read_text())["weights"] == _weights_digest(weights)):
         raise RunError(
             f"the newest checkpoint in {member.folder} does not hold the weights that training ended with; "
             "delete it if it is the last step's, and run the train stage to finish training"

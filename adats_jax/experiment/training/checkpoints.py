@@ -92,8 +92,7 @@ class Checkpoints:
 
     def restore(self, template: Any) -> Any:
         """The parts of the newest checkpoint that `template` has, on every process, or None."""
-        steps = whole_steps(self._backbone) if cluster.is_leader() else []
-        step = cluster.leaders_value(max(steps, default=-1))
+        step = cluster.ask_leader(lambda: max(whole_steps(self._backbone), default=-1))
         if step < 0:
             return None
         if cluster.is_leader():

@@ -82,9 +82,10 @@ def gather(values: Sequence[int]) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(mine)) if jax.process_count() > 1 else mine[None]
 
 
-def leaders_value(value: int) -> int:
-    """The value that the leader passed, on every process. Every process must call this."""
-    return int(gather([value])[0, 0])
+def ask_leader(question: Callable[[], int]) -> int:
+    """Run `question` on the leader alone, and return its answer on every process. Every process must call this."""
+    answer = question() if is_leader() else 0
+    return int(gather([answer])[0, 0])
 
 
 def pending(items: Sequence[_Item], is_done: Callable[[_Item], bool]) -> list[_Item]:
