@@ -2,6 +2,7 @@
 
 DEFAULT_BINS = 15  # As in the paper.
 MAX_BINS = 10_000  # Bounds the memory of class-wise ECE, which has this many sums for each class.
+FOLDS = 5  # As in scikit-learn.
 MAX_SEED = 2**32 - 1  # JAX keeps 32 bits of a seed.
 IGNORE_LABEL = -100  # As in PyTorch and Hugging Face.
 MASKED_GAP = 1e8  # Frameworks mask a class with -1e9 or the smallest float as often as with -inf.
@@ -17,4 +18,4 @@ MAX_COLUMNS = 2**20  # Four times the largest vocabularies of language models.
 MAX_STORED_BYTES = 2**40  # Streaming needs no memory, so this only stops a header that is absurd.
 MAX_LOADED_BYTES = 2**34  # About what a workstation can hold, with room left for the work.
 MAX_COUNT = 2**31  # Of periods to keep, and of rows to ask for.
-MIN_ROWS_IN_A_MEAN = 5  # Distinct rows. By default a calibrator or a report shows nothing of fewer.
+MIN_ROWS_IN_A_MEAN = 5  # Independent units. By default a calibrator or a report shows nothing of fewer.

@@ -139,3 +139,17 @@ def test_an_offset_an_enlarged_map_and_multiple_choice():
     assert adats_jax.fit(**outputs, class_axis=1, method="temperature").summary.rows == 8 * 8 + 12 * 12
     with pytest.raises(adats_jax.InputError, match="returns scores, and none"):
         collect(Around(nn.Linear(5, 3), lambda head, rows: {"scores": head(rows)}), [rows])
+
+
+def test_a_batch_with_more_in_it_is_read_or_gets_a_message():
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
+    images, labels, index = torch.randn(4, 5), torch.tensor([0, 1, 2, 0]), torch.arange(4)
+    expected = collect(model, [(images, labels)])
+    found = collect(model, [{"image": images, "label": labels}])
+    for name, array in expected.items():
+        np.testing.assert_array_equal(found[name], array)
+    for batch in ((images, labels, index), {"image": images, "label": labels, "index": index}):
+        with pytest.raises(adats_jax.InputError, match=r"give each as \(inputs, labels\)"):
+            collect(model, [batch])

@@ -16,7 +16,7 @@ from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary
 from adats_jax.errors import warn
 from adats_jax.inputs.arrays import Values, is_traced
-from adats_jax.inputs.labels import label_matrix, optional_class_indices
+from adats_jax.inputs.labels import ReadLabels, read_labels
 from adats_jax.inputs.per_class import Costs
 from adats_jax.inputs.rows import UncheckedRows, arrange_like
 from adats_jax.limits import IGNORE_LABEL
@@ -70,12 +70,7 @@ class Calibrator:
     @property
     def positive(self) -> int | str | None:
         """The class that `flag` looks for by default: its name, or else its column. None if there is no such class."""
-        schema = self._state.schema
-        if schema.multilabel or (schema.positive is None and schema.num_classes > 2):
-            return None
-        if schema.class_names is None:
-            return schema.positive_column
-        return schema.class_names[schema.positive_column]
+        return self._state.schema.positive_label
 
     @property
     def feature_names(self) -> tuple[str, ...] | None:
@@ -115,13 +110,11 @@ class Calibrator:
         predictor = make_predictor(self._state, name, **targets)
         return rows.restored(predictor(rows, key)[name])
 
-    def _label_indices(self, labels: Any, rows: UncheckedRows, ignore_label: Any) -> np.ndarray | None:
+    def _labels(self, labels: Any, rows: UncheckedRows, ignore_label: Any) -> ReadLabels | None:
         if labels is None:
             return None
         labels = rows.aligned(labels, "labels")
-        if self.multilabel:
-            return label_matrix(labels, (*rows.leading, self.num_classes), self.class_names, ignore_label)
-        return optional_class_indices(labels, rows.leading, self.num_classes, self.class_names, ignore_label, rows.name)
+        return read_labels(labels, rows.leading, self._state.schema, ignore_label, rows.name, may_lack=True)
 
     def predict_proba(
         self,
@@ -381,6 +374,7 @@ class Calibrator:
         ignore_label: int | str | None = IGNORE_LABEL,
         groups: Values | None = None,
         sample_weight: Values | None = None,
+        trust_labels: bool = False,
     ) -> Drift:
         """Say whether rows have drifted from the calibration rows, and how accurate they are.
 
@@ -396,6 +390,7 @@ class Calibrator:
             groups: an id for each row, shared by rows that are not independent, such as the frames of one clip.
                 Without it such rows raise false alarms. By default, the rows under one index of a leading axis.
             sample_weight: how much each row counts. Only the ratios matter, and 0 leaves a row out.
+            trust_labels: as for `fit`.
 
         Returns:
             What it found; print it.
@@ -408,8 +403,8 @@ class Calibrator:
         """
         sampler = under_drift.batch_sampler(self._state, "monitor")
         rows = self._rows(logits, probabilities, features, class_axis)
-        sampler.add(rows, self._label_indices(labels, rows, ignore_label), groups, sample_weight)
-        return under_drift.monitor(self._state, sampler.batch(), class_shares)
+        sampler.add(rows, self._labels(labels, rows, ignore_label), groups, sample_weight)
+        return under_drift.monitor(self._state, sampler.batch(trust_labels), class_shares)
 
     def adapt(
         self,
@@ -423,6 +418,7 @@ class Calibrator:
         ignore_label: int | str | None = IGNORE_LABEL,
         groups: Values | None = None,
         sample_weight: Values | None = None,
+        trust_labels: bool = False,
     ) -> "Calibrator":
         """A new calibrator for rows like these. It starts from the original fit, and is that fit if nothing moved.
 
@@ -440,6 +436,7 @@ class Calibrator:
             ignore_label: as for `monitor`.
             groups: as for `monitor`.
             sample_weight: as for `monitor`.
+            trust_labels: as for `fit`.
 
         Returns:
             The adapted calibrator. Its summary says what was done.
@@ -451,8 +448,9 @@ class Calibrator:
         """
         sampler = under_drift.batch_sampler(self._state, "adapt")
         rows = self._rows(logits, probabilities, features, class_axis)
-        sampler.add(rows, self._label_indices(labels, rows, ignore_label), groups, sample_weight)
-        return Calibrator(under_drift.adapt(self._state, sampler.batch(), class_shares).on_device())
+        sampler.add(rows, self._labels(labels, rows, ignore_label), groups, sample_weight)
+        adapted = under_drift.adapt(self._state, sampler.batch(trust_labels), class_shares)
+        return Calibrator(adapted.on_device())
 
     def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write one `.adats` file, atomically. Every later release opens it.

@@ -11,13 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from adats_jax.calibrators.folds import FOLDS, MIN_BLOCKS, assign_folds, fold_blocks, unsort_folds
+from adats_jax.calibrators.folds import MIN_BLOCKS, assign_folds, fold_blocks, unsort_folds
 from adats_jax.calibrators.methods import find_method
 from adats_jax.calibrators.out_of_fold import OutOfFold, row_results
 from adats_jax.calibrators.scaling import LogitMap, OneTemperature, Scaler, scaling_of
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.inputs.independence import dense_codes
 from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.limits import FOLDS
 from adats_jax.numerics.softmax import Logits, scale
 from adats_jax.runtime.chunks import bulk_size, chunk_results, join_chunks
 
@@ -67,6 +68,7 @@ def task_of_rows(task: Task, rows: np.ndarray) -> Task:
         sampling_factors=task.sampling_factors[rows],
         baseline=task.baseline.take(rows)._replace(rows=np.arange(len(rows))),
         projected=jax.tree.map(lambda values: values[rows], task.projected),
+        owners=task.owners.take(rows),
         cache={},
     )
 
@@ -78,7 +80,7 @@ def deal_folds(task: Task) -> np.ndarray | None:
     blocks = fold_blocks(clean, clean.groups).codes
     if blocks.max() + 1 < MIN_BLOCKS:
         return None
-    return assign_folds(clean, blocks, FOLDS, np.random.default_rng(task.seed))
+    return assign_folds(clean, blocks, FOLDS)
 
 
 def _with_changed_count(task: Task, fitted: Fitted, results: OutOfFold) -> Fitted:

@@ -1,14 +1,18 @@
-"""A table's categories and missing values, as numbers that a method can use."""
+"""A table's categories and missing values, as numbers that a method can use; and none of its ids or dates."""
 
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.inputs.schema import Schema
+from adats_jax.inputs.anonymity import owners_of
+from adats_jax.inputs.independence import independent_units
+from adats_jax.inputs.record import CalibrationSet
 from adats_jax.limits import MIN_ROWS_IN_A_MEAN
 from adats_jax.numerics.projection import Features
 from adats_jax.runtime.records import Stored, float32, namespace, weights_record
 
 _MISSING = -1  # Categories count from 0.
+_ANY_NUMBER = 1e30
+_REACH_STEP = 0.25  # In standard deviations. Without rounding, the reach would give away the most extreme value.
 
 
 @weights_record
@@ -22,27 +26,63 @@ class Encoding:
     is_number: Float[Stored, " columns"]
     sources: Float[Stored, " flags"]
     codes: Float[Stored, " flags"]
+    reach: Float[Stored, " columns"] | None = None  # A number is brought to within this of its `fill`.
 
     def __call__(self, features: Features) -> Features:
         xp = namespace(features)
         missing = features != features  # Only NaN differs from itself.
-        numbers = xp.where(missing, self.fill, features) * self.is_number
+        numbers = xp.where(missing, self.fill, features)
+        if self.reach is not None:
+            numbers = xp.clip(numbers, self.fill - self.reach, self.fill + self.reach)
+        numbers = numbers * self.is_number
         if not len(self.codes):
             return numbers
         codes = xp.where(missing, _MISSING, features * (1 - self.is_number))[:, self.sources.astype("int32")]
         return xp.concatenate([numbers, (codes == self.codes).astype("float32")], axis=1)
 
 
-def fit_encoding(features: np.ndarray, schema: Schema) -> Encoding:
-    """Learn each numeric column's mean, and an indicator for each category and each column with missing values."""
+def _reach(features: np.ndarray, fill: np.ndarray, columns: list[int]) -> np.ndarray:
+    """Any distance, but for the `columns` that the rows were sorted by, which stay within the range that they had.
+
+    Such a column may be a date after all, whose later values would be far from every calibration row.
+    """
+    reach = np.full(len(fill), _ANY_NUMBER)
+    for column in columns:
+        deviations = np.abs(features[:, column] - fill[column])
+        step = _REACH_STEP * np.sqrt(np.nanmean(np.square(deviations))) + 1e-30
+        reach[column] = step * np.ceil(np.nanmax(deviations) / step)
+    return float32(reach)
+
+
+def fit_encoding(rows: CalibrationSet) -> Encoding | None:
+    """Learn each numeric column's mean, and an indicator for each category and each column with missing values.
+
+    A plain array needs no encoding, unless some of its columns follow the order of the rows.
+    """
+    features = rows.clean.features
+    if features is None or not (rows.schema.feature_names or rows.ignored_columns or rows.sort_columns):
+        return None
+    categories = rows.schema.categories or (None,) * features.shape[1]
+    is_used = ~np.isin(np.arange(features.shape[1]), rows.ignored_columns)
     missing = np.isnan(features)
+    has_missing = is_used & missing.any(axis=0)
+    is_number = is_used & np.array([names is None for names in categories])
+    # The mean of a column that only a few fill in would reveal their values. Such a column gets only an indicator.
+    if (is_number & has_missing).any():
+        owners = owners_of(rows.clean)
+        for column in np.flatnonzero(is_number & has_missing).tolist():
+            is_number[column] = owners.are_crowds(np.where(missing[:, column], -1, 0), 1)[0]
     counts = (~missing).sum(axis=0)
-    # The mean of a column that only a few rows fill in would reveal their values. Such a column gets only an indicator.
-    is_number = np.array([names is None for names in schema.categories]) & (counts >= MIN_ROWS_IN_A_MEAN)
     fill = is_number * features.sum(axis=0, where=~missing, dtype=np.float64) / np.maximum(1, counts)
+    has_few_units = independent_units(rows.clean).max() + 1 < MIN_ROWS_IN_A_MEAN
+    if has_few_units:
+        fill[:] = 0
+
     indicators: list[tuple[int, int]] = []
-    for column, categories in enumerate(schema.categories):
-        indicators += [(column, code) for code in range(len(categories or ()))]
-    indicators += [(column, _MISSING) for column in np.flatnonzero(missing.any(axis=0)).tolist()]
+    for column in np.flatnonzero(is_used).tolist():
+        indicators += [(column, code) for code in range(len(categories[column] or ()))]
+    indicators += [(column, _MISSING) for column in np.flatnonzero(has_missing).tolist()]
     sources, codes = float32(indicators).reshape(-1, 2).T
-    return Encoding(float32(fill), float32(is_number), sources, codes)
+    bounded = [column for column in rows.sort_columns if is_number[column] and not has_few_units]
+    reach = _reach(features, fill, bounded) if bounded else None
+    return Encoding(float32(fill), float32(is_number), sources, codes, reach)

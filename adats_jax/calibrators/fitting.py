@@ -1,6 +1,6 @@
 """`fit`, in four steps. Each finishes before the next begins.
 
-1. Check the rows (`inputs/checks.py`), and prepare what every method starts from (`preparing.py`).
+1. Check the rows (`inputs/calibration_set.py`), and prepare what every method starts from (`preparing.py`).
 2. Fit the method (`methods/`), and get its probabilities out of fold (`cross_fitting.py`).
 3. Turn those into the thresholds of its decisions (`decisions/from_folds.py`).
 4. Record the reference that `monitor` compares later rows with (`monitoring/reference.py`).
@@ -10,6 +10,7 @@ is where `compare` comes in, since its methods share step 1.
 """
 
 import dataclasses
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ from adats_jax.calibrators.summary import SummaryLeaves
 from adats_jax.calibrators.task import Fitted
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.checks import check_calibration_set
+from adats_jax.inputs.calibration_set import check_calibration_set
 from adats_jax.inputs.record import CalibrationSet
 from adats_jax.limits import IGNORE_LABEL
 from adats_jax.monitoring.multilabel import LabelReference
@@ -140,10 +141,13 @@ def fit(
     ignore_label: int | str | None = IGNORE_LABEL,
     groups: Values | None = None,
     sample_weight: Values | None = None,
+    counts: Values | None = None,
     class_shares: Shares = None,
     multilabel: bool = False,
     class_axis: int | None = None,
     positive: int | str | None = None,
+    probability_of: int | str | None = None,
+    trust_labels: bool = False,
     store_features: bool = False,
     **options: float | Sequence[int],
 ) -> Calibrator:
@@ -153,7 +157,7 @@ def fit(
     would do clearly worse, a correction is added to the logits instead, and the predicted class may change.
 
     Keep the rows in the order in which they came. The fit is cross-validated on consecutive stretches of them, so it
-    learns only what carries over from one stretch to another.
+    learns only what carries over from one stretch to another. Rows that were sorted by a column do no harm.
 
     Args:
         logits: `(..., classes)`, or one column for a binary task. A DataFrame's columns name the classes.
@@ -174,6 +178,7 @@ def fit(
             the rows under one index of a leading axis. Rows that were copied, label and all, are taken
             as one group; docs/methods.md has the rule.
         sample_weight: how much each row counts. Only the ratios matter.
+        counts: how many equal rows each one stands for, as after a GROUP BY. It is repeated so many times.
         class_shares: each class's share in deployment, if these rows were resampled by class. They are weighted
             to match.
         multilabel: each column is a yes or no of its own, and `labels` is a matrix of 0 and 1, with `ignore_label`
@@ -181,7 +186,11 @@ def fit(
         class_axis: the axis of the classes, if it is not the last: 1 for `(batch, classes, height, width)`. Features
             have their width there, and labels may have an axis of length 1 there.
         positive: the class that `flag` looks for, as its label. Of two classes it is by default 1, True or yes where
-            they are such, and otherwise the rarer.
+            they are such, and otherwise one that has under a third of the rows. If neither does, there is none.
+        probability_of: the class that a lone column of scores is of. By default it is the one that a Series is named
+            after, or else the second. The calibrator reads later lone columns in the same way.
+        trust_labels: True skips the check that refuses labels which seem to be in another order than the scores, or to
+            be the classifier's own predictions.
         store_features: True lets the calibrator hold single calibration rows with their labels, which anyone who
             gets its file can read. That gains a few percent of NLL. By default it holds only means of five or more.
         **options: `epochs`, `learning_rate`, `batch_size`, `latent`, `hidden`, `head_hidden`, `elbo_weight` and
@@ -214,10 +223,13 @@ def fit(
         ignore_label=ignore_label,
         groups=groups,
         sample_weight=sample_weight,
+        counts=counts,
         multilabel=multilabel,
         class_shares=class_shares,
         class_axis=class_axis,
         positive=positive,
+        probability_of=probability_of,
+        trust_labels=trust_labels,
     )
     return fit_sets([rows], [seed], method, store_features, **options)[0]
 
@@ -249,9 +261,10 @@ def fit_seeds(
         >>> len(adats.fit_seeds([[4.0, 0.0]] * 4, [0, 0, 0, 1], seeds=[0, 1, 2]))
         3
     """
-    row_arguments = check_calibration_set.__kwdefaults__ or {}  # Such as `groups`. The rest are the method's options.
-    about_rows = {name: arguments.pop(name) for name in row_arguments if name in arguments}
     store_features = bool(arguments.pop("store_features", False))
+    # Such as `groups`. The rest are the method's options.
+    row_arguments = inspect.signature(fit).parameters.keys() - {"seed", "options"}
+    about_rows = {name: arguments.pop(name) for name in row_arguments if name in arguments}
     check_options(method, arguments)
-    rows = check_calibration_set(logits, labels, features, **about_rows)  # type: ignore[arg-type]
+    rows = check_calibration_set(logits, labels, features, **about_rows)
     return fit_sets([rows] * len(seeds), seeds, method, store_features, **arguments)

@@ -86,6 +86,14 @@ class Predictor(NamedTuple):
         has_landmarks = reference is not None and reference.novelty.landmarks is not None
         return self.needs_features or (has_landmarks and not self.state.distrusts_features)
 
+    @property
+    def flagged_class(self) -> int | str | None:
+        """The class that the answer `flagged` marks, if it is wanted and is of one class."""
+        if self.model.flag_class is None:
+            return None
+        column = int(np.argmax(self.model.flag_class))
+        return dataclasses.replace(self.state.schema, positive=column).positive_label
+
     def _features(self, features: Any) -> Any:
         if features is None and self.needs_features:
             raise InputError(

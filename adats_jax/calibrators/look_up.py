@@ -166,7 +166,7 @@ def _note_if_unmet(
 def _note_if_common(state: State, cautions: list[str]) -> None:
     """Add a caution if the class that is flagged by default is the common one.
 
-    A calibrator that stores no positive class flags the second. Of "fraud" and "ok", that is the wrong one.
+    A calibrator whose fit chose no positive class flags the second. Of "fraud" and "ok", that is the wrong one.
     """
     names = state.schema.class_names
     reference = state.reference
@@ -196,7 +196,7 @@ def _with_flags(state: State, cautions: list[str], model: Model, request: Reques
     flags = state.require_flags()
     label = class_to_flag(request.positive, state.schema)
     _check_target(state, cautions, name, target)
-    if request.positive is None and state.schema.positive is None and not state.schema.multilabel:
+    if request.positive is None and state.schema.positive_is_assumed:
         _note_if_common(state, cautions)
 
     tracked = state.tracked

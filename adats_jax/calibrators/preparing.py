@@ -14,7 +14,8 @@ from adats_jax.calibrators.preprocessing import Preprocessing, preprocess
 from adats_jax.calibrators.summary import Summary
 from adats_jax.calibrators.task import Task
 from adats_jax.errors import check_whole_number, warn
-from adats_jax.inputs.independence import dense_codes, independent_units, input_codes
+from adats_jax.inputs.independence import dense_codes, independent_units
+from adats_jax.inputs.owners import Owners, likely_owners, stated_owners
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.limits import MAX_FLAGGED_CLASSES, MAX_SEED, MIN_ROWS_IN_A_MEAN
 from adats_jax.monitoring.multilabel import LabelReference, fit_label_reference
@@ -28,6 +29,10 @@ _SAMPLE_ROWS = 65_536  # Enough to place a 95% coverage within 0.1 points, and i
 _SAMPLE_STREAM = 1
 _PROJECTION_STREAM = 2
 _REFERENCE_STREAM = 3
+_TOO_FEW_UNITS = (
+    f"There are under {MIN_ROWS_IN_A_MEAN} groups or distinct rows, so a mean of their features would show them, and "
+    "none is kept. To allow it, give store_features=True."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Prepared:
             if clean.num_classes > MAX_FLAGGED_CLASSES:
                 return None
             return fit_label_reference(
-                self.unmasked_sample, task.temperature, task.projection, task.projected, rng, task.rows_in_a_mean
+                self.unmasked_sample, task.temperature, task.projection, task.projected, rng, task.owners
             )
         # One binary logit z comes as [0, z], whose largest entry is 0 however sure of class 0 the row is.
         is_one_logit = clean.num_classes == 2 and not np.ptp(clean.logits, axis=0).all()
@@ -61,7 +66,7 @@ class Prepared:
             task.projected,
             rng,
             has_raw_logits=self.preprocessing.floor is None and not is_one_logit,
-            rows_in_a_mean=task.rows_in_a_mean,
+            owners=task.owners,
         )
 
     def task_for(self, method: str, augmented: bool) -> Task:
@@ -92,10 +97,14 @@ def _sample(rows: CalibrationSet, rng: np.random.Generator) -> tuple[Calibration
     return dataclasses.replace(rows, clean=clean), factors
 
 
-def _count_distinct(sample: ClassifierOutputs) -> int:
-    """The number of distinct rows. Rows that are equal only by chance count as distinct too."""
+def _owners(sample: ClassifierOutputs, has_groups: bool, store_features: bool) -> Owners:
+    """Whose the rows are, for privacy. The groups of `sample` are its independent units."""
     assert sample.groups is not None
-    return int(max(input_codes(sample).max(), sample.groups.max())) + 1
+    if store_features:
+        return stated_owners(sample.groups, 1)
+    if has_groups or sample.features is None:
+        return stated_owners(sample.groups, MIN_ROWS_IN_A_MEAN)
+    return likely_owners(sample.features, sample.groups, MIN_ROWS_IN_A_MEAN, joins_units=True)
 
 
 def prepare(rows: CalibrationSet, seed: int, store_features: bool = False) -> Prepared:
@@ -128,13 +137,16 @@ def prepare(rows: CalibrationSet, seed: int, store_features: bool = False) -> Pr
     for note in notes:
         warn(note)
     notes += sanity_checks.independence_notes(sample.clean)
+    notes += sanity_checks.reading_notes(rows)
 
     # Every method starts from one temperature, and from a few components of the features.
     temperature = best_temperature(rows.clean) if has_mistakes else float32(np.ones(gaps.shape[1:]))
-    rows_in_a_mean = 1 if store_features else MIN_ROWS_IN_A_MEAN
+    owners = _owners(sample.clean, rows.clean.groups is not None, store_features)
     projection = None
     projected = None
-    if sample.clean.features is not None and _count_distinct(sample.clean) >= rows_in_a_mean:
+    if sample.clean.features is not None and owners.units.max() + 1 < owners.size:
+        notes.append(_TOO_FEW_UNITS)
+    elif sample.clean.features is not None:
         projection = fit_projection(sample.clean.features, np.random.default_rng([seed, _PROJECTION_STREAM]))
         projected = project(projection, sample.clean.features)
 
@@ -148,6 +160,6 @@ def prepare(rows: CalibrationSet, seed: int, store_features: bool = False) -> Pr
         baseline=one_temperature_results(sample.clean, temperature),
         projection=projection,
         projected=projected,
-        rows_in_a_mean=rows_in_a_mean,
+        owners=owners,
     )
     return Prepared(task, dataclasses.replace(preprocessing, filler=filler), has_mistakes, unmasked.clean)

@@ -33,13 +33,10 @@ class Preprocessing:
 def preprocess(rows: CalibrationSet, has_impossible_labels: bool) -> tuple[Preprocessing, CalibrationSet]:
     """Learn the preprocessing, and apply it. Zeros get a floor, and so does -inf if some label has that logit."""
     schema = rows.schema
-    features = rows.clean.features
     floor = None
     if has_impossible_labels or schema.from_probabilities:
         floor = fit_floor(rows.clean, has_impossible_labels)
-    encoding = None
-    if schema.feature_names is not None and features is not None:
-        encoding = fit_encoding(features, schema)
+    encoding = fit_encoding(rows)
 
     def apply(outputs: ClassifierOutputs) -> ClassifierOutputs:
         if floor is not None:

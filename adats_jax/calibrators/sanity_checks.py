@@ -5,16 +5,20 @@ import numpy as np
 from adats_jax.calibrators.best_temperature import SAMPLE_VALUES, top_two_margins
 from adats_jax.errors import InputError
 from adats_jax.inputs.independence import input_codes, is_coarse, is_common
+from adats_jax.inputs.names import listing
+from adats_jax.inputs.positive import NO_POSITIVE
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.limits import MASKED_GAP
 from adats_jax.monitoring.bias import class_outcomes
 from adats_jax.numerics.effective_size import effective_size
+from adats_jax.numerics.rank_test import mean_auroc
 from adats_jax.numerics.softmax import centre, log_softmax
 
 _FEW_EFFECTIVE_ROWS = 100  # Below this, 99% sets hold every class, and `accept` can promise little.
 _USEFUL_AUROC = 0.75  # Between what textbooks call poor and good. Rows that cannot rule this out raise no doubt.
 _RANKED_ROWS = 2**17  # Enough for a hundred positives at a rate of 0.1%, and quick to sort.
 _RANKED_CLASSES = 64
+_NAMED_FEATURES = 5
 _OUTLYING_GAP = 100  # Times the usual margin between logits. One such row weighs as much as hundreds of mistakes.
 
 
@@ -38,26 +42,10 @@ def refuse_huge_scores(outputs: ClassifierOutputs, gaps: np.ndarray) -> None:
 
 
 def _mean_auroc(sample: ClassifierOutputs) -> tuple[float, float]:
-    """The mean AUROC of each class against the rest, and its standard error if the labels were shuffled.
-
-    Each class is weighted by the inverse of its AUROC's variance, as in Mann and Whitney's test.
-    """
-    from scipy.stats import rankdata
-
+    """The mean AUROC of each class against the rest, and its standard error if the labels were shuffled."""
     _, scores, outcomes = class_outcomes(np.asarray(log_softmax(centre(sample.logits))), sample.known_labels)
-    total = 0.0
-    precision = 1e-9
-    for column in np.argsort(-(outcomes > 0).sum(axis=0))[:_RANKED_CLASSES]:
-        is_known = outcomes[:, column] >= 0
-        ranks = rankdata(scores[is_known, column])
-        is_class = outcomes[is_known, column] > 0
-        pairs = float(is_class.sum()) * float((~is_class).sum())
-        if pairs:
-            class_precision = 12 * pairs / (len(ranks) + 1)
-            negatives_below = ranks[is_class].mean() - (is_class.sum() + 1) / 2  # For the average row of the class.
-            total += class_precision * negatives_below / (~is_class).sum()
-            precision += class_precision
-    return total / precision, precision**-0.5
+    commonest = np.argsort(-(outcomes > 0).sum(axis=0))[:_RANKED_CLASSES]
+    return mean_auroc(((scores[:, column], outcomes[:, column]) for column in commonest), np.ones(len(sample)))
 
 
 def _is_like_chance(outputs: ClassifierOutputs) -> bool:
@@ -125,5 +113,22 @@ def independence_notes(sample: ClassifierOutputs) -> list[str]:
         notes.append(
             f"Given their groups, copies and weights, the rows are worth only {size:.0f} independent ones, so the fit "
             "is uncertain. Add rows from more groups if you can."
+        )
+    return notes
+
+
+def reading_notes(rows: CalibrationSet) -> list[str]:
+    """Notes on which class is positive, and on the features that are left out."""
+    schema = rows.schema
+    notes = []
+    if schema.lacks_positive:
+        notes.append(NO_POSITIVE)
+    elif schema.positive is not None:
+        notes.append(f"The positive class is {str(schema.positive_label)[:40]}.")
+    if rows.ignored_columns:
+        names = [schema.feature_names[one] if schema.feature_names else f"column {one}" for one in rows.ignored_columns]
+        notes.append(
+            f"It ignores features that seem only to number or date the rows: {listing(names[:_NAMED_FEATURES])}. "
+            "If the rows were merely sorted by a real feature, shuffle them."
         )
     return notes

@@ -9,6 +9,7 @@ from adats_jax.calibrators.methods import ADATS_METHOD, DEFAULT_METHOD, METHODS
 from adats_jax.calibrators.out_of_fold import OutOfFold
 from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature, Scaler
 from adats_jax.calibrators.summary import Summary
+from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import CalibrationSet
 from adats_jax.numerics.projection import Projected, Projection
 from adats_jax.runtime.records import float64
@@ -39,7 +40,7 @@ class Task:
     baseline: OutOfFold  # The results of `temperature` on the sample's clean rows.
     projection: Projection | None
     projected: Projected | None  # Of the sample's clean rows.
-    rows_in_a_mean: int  # For privacy, any stored mean covers at least this many rows. It is 1 with `store_features`.
+    owners: Owners  # Of the sample's rows. For privacy, they must allow any mean that is stored.
     cache: dict[Any, Any] = dataclasses.field(default_factory=dict)  # Shared by the methods that `compare` fits.
 
     def fitted(self, scaler: Scaler, *notes: str, held_out: OutOfFold | None = None, **findings: Any) -> Fitted:

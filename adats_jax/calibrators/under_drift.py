@@ -39,10 +39,10 @@ def batch_sampler(state: State, action: str) -> BatchSampler:
     """What collects the rows for an `action` that is `monitor` or `adapt`."""
     if action == "monitor":
         state.require_any_reference(action)
-        return BatchSampler(state.schema.num_classes, with_features=True)
+        return BatchSampler(state.schema, with_features=True)
     state.require_reference(action)
     # `adapt` ignores features that the method does not use, so that they cannot move its probabilities.
-    return BatchSampler(state.schema.num_classes, with_features=state.scaler.uses_features)
+    return BatchSampler(state.schema, with_features=state.scaler.uses_features)
 
 
 def _preprocessed(state: State, batch: Batch) -> Batch:

@@ -13,6 +13,7 @@ from adats_jax.errors import InputError
 from adats_jax.files import writing
 from adats_jax.files.atomic import check_output
 from adats_jax.files.source import naming
+from adats_jax.report.rendering import one_line
 
 _logger = logging.getLogger(__name__)
 
@@ -49,3 +50,5 @@ def apply(flags: Namespace) -> None:
         classes = first_arrays["class_names"] or tuple(map(str, range(calibrator.num_classes)))
         writing.write_results(output, chunks(first), classes)
     _logger.info("Wrote %s.", output)
+    if predictor.flagged_class is not None:
+        print(one_line(f"The rows that are flagged in {output} are those of class {predictor.flagged_class}."))

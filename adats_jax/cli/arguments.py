@@ -62,6 +62,12 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--class-names", type=_commas, metavar="A,B,...", help="the classes in column order")
     group.add_argument(
+        "--label-names", type=_commas, metavar="A,B,...", help="the classes that the labels 0, 1, ... stand for"
+    )
+    group.add_argument(
+        "--trust-labels", action="store_true", help="go on even if the labels seem not to match the scores"
+    )
+    group.add_argument(
         "--ignore-label", type=_label, default=IGNORE_LABEL, metavar="L", help="leave out these rows (%(default)s)"
     )
 
@@ -85,7 +91,7 @@ def _add_segments(parser: argparse.ArgumentParser) -> None:
 
 def _add_positive(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--positive", type=_label, metavar="CLASS", help="the positive class; by default 1, true or yes, or the rarer"
+        "--positive", type=_label, metavar="CLASS", help="the positive class; by default 1, true or yes, or a rare one"
     )
 
 
@@ -120,6 +126,7 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     _add_task(parser)
     _add_groups(parser)
     parser.add_argument("calibration", help="outputs on labelled rows that the classifier was not trained on")
+    parser.add_argument("--counts", metavar="COLUMN", help="how many equal rows each one stands for")
     parser.add_argument("--augmented", metavar="FILE", help="outputs on perturbed copies of the same rows, for shift")
     parser.add_argument("--class-shares", metavar="S,S,...", help="those of deployment, if these rows were resampled")
     parser.add_argument("--seed", type=int, default=0, help="the same rows and seed give the same result (0)")

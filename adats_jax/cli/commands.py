@@ -17,21 +17,19 @@ from adats_jax.cli.arguments import method_options
 from adats_jax.cli.values import parse_class_shares, parse_costs
 from adats_jax.errors import InputError
 from adats_jax.evaluation.breakdown import segment_scores
-from adats_jax.evaluation.evaluate import evaluate as evaluate_probabilities
-from adats_jax.evaluation.evaluate import name_of_positive
+from adats_jax.evaluation.evaluate import naming_the_positive, score_labelled
 from adats_jax.evaluation.predictions import UNCALIBRATED, predict_all
 from adats_jax.evaluation.score_table import SCORES, score_confidences, score_probabilities
 from adats_jax.files.atomic import check_output
 from adats_jax.files.loading import Reader
+from adats_jax.files.one_score import TopClassOnly
 from adats_jax.files.roles import Names
 from adats_jax.files.source import EXTRA_ROLES, OutputsFile, naming
 from adats_jax.files.top_class import read_predictions
 from adats_jax.inputs.arrays import is_text_array
-from adats_jax.inputs.checks import check_calibration_set
 from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.names import listing
-from adats_jax.inputs.positive import choose_positive
-from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.inputs.positive import NO_POSITIVE
 from adats_jax.inputs.schema import REMEMBERED_ROLES, Schema
 from adats_jax.limits import MAX_FLAGGED_CLASSES
 from adats_jax.monitoring.drift import Drift
@@ -43,6 +41,7 @@ from adats_jax.report.table import Table, score_cell
 _REMEMBERED = {
     "predicted": "Predicted classes were read from",
     "probability_of": "Its one score a row was of the class",
+    "label_names": "Labels that are numbers count the classes",
 }
 _logger = logging.getLogger(__name__)
 
@@ -50,14 +49,16 @@ _logger = logging.getLogger(__name__)
 def make_reader(flags: Namespace, calibrator: Calibrator | None = None, **names: Any) -> Reader:
     """A reader for the columns that the flags name. `names` add to those, or override them."""
     given = vars(flags)
-    roles: Any = {role: given.get(role) for role in (*REMEMBERED_ROLES, "groups", "by")}
+    roles: Any = {role: given.get(role) for role in (*REMEMBERED_ROLES, "groups", "counts", "by")}
     roles["sample_weight"] = given.get("weights")
+    roles["label_names"] = check_class_names(flags.label_names)
     roles.update(names)
     reader = Reader(
         names=Names(**roles),
         class_names=check_class_names(flags.class_names),
         ignore_label=flags.ignore_label,
         multilabel=given.get("multilabel", False),
+        trust_labels=flags.trust_labels,
     )
     if calibrator is None:
         return reader
@@ -114,16 +115,15 @@ def _label_counts(labels: np.ndarray, ignore_label: Any, multilabel: bool = Fals
     return {unit: int(labels.size - missing), "unlabelled": int(missing)}
 
 
-def _with_positive(outputs: ClassifierOutputs, schema: Schema, positive: Any) -> tuple[ClassifierOutputs, Schema]:
-    """Set the positive class to the one that was named, or else to the calibrator's.
-
-    An older calibrator file has none. The class is then chosen by the usual rule.
-    """
-    schema = dataclasses.replace(schema, class_names=outputs.class_names)
-    if positive is not None or schema.positive is None:
-        chosen = choose_positive(positive, schema, outputs.labels, outputs.weights)
-        schema = dataclasses.replace(schema, positive=chosen)
-    return dataclasses.replace(outputs, positive=schema.positive_column), schema
+def _top_class_scores(
+    flags: Namespace, file: OutputsFile, tell: Callable[[str], None]
+) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
+    """`_scores` for a file that has only each row's label, predicted class and confidence."""
+    how = f"of each row's predicted class in {file.columns('predicted')[0]}"
+    tell(file.account(file.held(file.score_role, "labels", "sample_weight"), how))
+    arrays = file.read(file.held(file.score_role, "labels", "predicted", "sample_weight"))
+    scored = score_confidences(*read_predictions(arrays, flags.ignore_label), flags.bins)
+    return {UNCALIBRATED: scored}, _label_counts(arrays["labels"], flags.ignore_label)
 
 
 def _scores(flags: Namespace, tell: Callable[[str], None]) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
@@ -132,37 +132,30 @@ def _scores(flags: Namespace, tell: Callable[[str], None]) -> tuple[dict[str, di
     reader = dataclasses.replace(make_reader(flags, calibrator, missing_label=str(flags.ignore_label)), tell=tell)
     file = reader.open(flags.outputs)
     require_named_columns(flags, file)
-    if file.lone is not None and file.lone.is_top_class_only and not (calibrator or flags.by):
-        file.require("labels")
-        with naming(file.name):
-            tell(file.account(file.held(file.score_role, "labels", "sample_weight")))
-            arrays = file.read(file.held(file.score_role, "labels", "predicted", "sample_weight"))
-            scored = score_confidences(*read_predictions(arrays, flags.ignore_label), flags.bins)
-        return {UNCALIBRATED: scored}, _label_counts(arrays["labels"], flags.ignore_label)
-    options: Any = {"ignore_label": flags.ignore_label, "multilabel": reader.multilabel, "positive": flags.positive}
     with naming(file.name):
         needs_features = calibrator is not None and calibrator.uses_features
         if needs_features:
             file.require("features")
         roles = [role for role in EXTRA_ROLES if needs_features or role != "features"]
-        arrays = reader.file_arrays(file, roles=roles)
+        try:
+            arrays = reader.file_arrays(file, roles=roles)
+        except TopClassOnly:
+            if calibrator or flags.by:
+                raise
+            return _top_class_scores(flags, file, tell)
         counts = _label_counts(arrays["labels"], flags.ignore_label, reader.multilabel)
+        labelled = reader.labelled(arrays, flags.positive)
         if calibrator is None and "probabilities" in arrays:
             # They are scored as given: going through logits and a softmax could move one across a bin edge.
-            return {UNCALIBRATED: evaluate_probabilities(**arrays, bins=flags.bins, **options)}, counts
-        if calibrator is None:
-            rows = check_calibration_set(**arrays, **options)
-            outputs = rows.clean
-            schema = rows.schema
-        else:
-            outputs, schema = _with_positive(reader.labelled(arrays), internal.schema_of(calibrator), flags.positive)
+            return {UNCALIBRATED: score_labelled(labelled, flags.bins)}, counts
+        outputs = labelled.read()
         predictions = predict_all({} if calibrator is None else {calibrator.method: calibrator}, outputs)
     scores: dict[str, dict[str, Any]] = {}
     for name, prediction in predictions.items():
         scored = score_probabilities(
             prediction.probabilities, outputs.labels, outputs.weights, flags.bins, positive=outputs.positive
         )
-        scores[name] = scored | name_of_positive(schema)
+        scores[name] = naming_the_positive(scored, labelled.schema)
     if flags.by:
         last, prediction = predictions.popitem()
         scores[last]["segments"] = segment_scores(prediction.probabilities, outputs, flags.bins)
@@ -177,7 +170,7 @@ def evaluate(flags: Namespace) -> None:
         print(json.dumps(last | counts))
         return
     segments = last.pop("segments", None)
-    positive = last.pop("positive_class", 1)
+    positive = last.pop("positive_class", None)
     rows = []
     for name in last:
         cells = [score_cell(name, [one[name]] if name in one else [], "%") for one in scores.values()]
@@ -187,8 +180,10 @@ def evaluate(flags: Namespace) -> None:
     if counts:
         unit = "cells" if "cells" in counts else "rows"
         guide = f"These are of the {counts[unit]:,} {unit} with a label; {counts['unlabelled']:,} have none."
-    if "positive_ece" in last and not flags.multilabel:
+    if positive is not None:
         guide = f"The positive class is {positive}. {guide}".strip()
+    elif "positive_ece" in last and "observed_to_expected" not in last:
+        guide = f"{NO_POSITIVE} {guide}".strip()
     print(as_text(Table("scores", f"{flags.outputs}, {flags.bins} bins", guide, columns, rows, text_columns=1)))
     for account in accounts:
         print(wrap(one_line(account)))
@@ -262,8 +257,8 @@ def show(flags: Namespace) -> None:
     facts = {"Scores": _describe_scores(schema)}
     if schema.class_axis is not None:
         facts["Class axis"] = str(schema.class_axis)
-    if schema.positive is not None:
-        facts["Positive class"] = str(calibrator.positive)
+    if schema.positive is not None or schema.lacks_positive:
+        facts["Positive class"] = "none" if schema.lacks_positive else str(calibrator.positive)
     facts["Features"] = _describe_features(schema, calibrator.uses_features)
     for role, source in schema.source_names:
         title = _REMEMBERED.get(role, f"{role.capitalize()} were read from")

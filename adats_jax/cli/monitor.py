@@ -14,7 +14,7 @@ from adats_jax.errors import InputError, TooFewRows
 from adats_jax.files.atomic import check_output, write_atomically
 from adats_jax.files.opening import describe
 from adats_jax.files.source import naming
-from adats_jax.inputs.labels import class_indices, label_matrix
+from adats_jax.inputs.labels import read_labels
 from adats_jax.monitoring.batch import Batch
 from adats_jax.monitoring.drift import Drift
 from adats_jax.report.drift_page import drift_page, drift_table, judged_files
@@ -39,16 +39,12 @@ def _read_batch(flags: Namespace, calibrator: Calibrator, path: str, labels: str
         roles.append("labels")
     with naming(file.name):
         for rows, arrays in reader.stream(file, *roles):
-            indices = None
-            names = arrays["class_names"]
-            if labels is not None and rows.multilabel:
-                indices = label_matrix(arrays["labels"], (*rows.leading, rows.num_classes), names, flags.ignore_label)
-            elif labels is not None:
-                indices = class_indices(
-                    arrays["labels"], rows.leading, rows.num_classes, names, flags.ignore_label, rows.name
-                )
-            sampler.add(rows, indices, arrays.get("groups"), arrays.get("sample_weight"))
-        return sampler.batch()
+            read = None
+            if labels is not None:
+                schema = dataclasses.replace(internal.schema_of(calibrator), class_names=arrays["class_names"])
+                read = read_labels(arrays["labels"], rows.leading, schema, flags.ignore_label, rows.name)
+            sampler.add(rows, read, arrays.get("groups"), arrays.get("sample_weight"))
+        return sampler.batch(flags.trust_labels)
 
 
 def _as_json(name: str, found: Drift | TooFewRows) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What `adats track` does. Each step is one transaction, and streams its file."""
 
+import dataclasses
 import itertools
 import json
 import logging
@@ -13,6 +14,7 @@ from adats_jax.calibrators.calibrator import load
 from adats_jax.cli.commands import make_reader, require_named_columns
 from adats_jax.errors import InputError, check_whole_number
 from adats_jax.files.atomic import check_output, write_atomically
+from adats_jax.files.class_order import with_label_names
 from adats_jax.files.loading import Reader
 from adats_jax.files.numbers import inert
 from adats_jax.files.opening import describe
@@ -105,27 +107,29 @@ def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
 
 
 def _outcomes(flags: Namespace, ledger: Ledger, path: str, propensity: str | None = None) -> Iterator[Labels]:
-    classes = ledger.frozen.schema.num_classes
-    names = make_reader(flags, ledger.frozen.calibrator).class_names
+    reader = make_reader(flags, ledger.frozen.calibrator)
+    schema = dataclasses.replace(ledger.frozen.schema, class_names=reader.classes)
     roles = Names(
         labels=flags.labels,
         missing_label=str(flags.ignore_label),
         ids=flags.id,
         propensity=propensity,
-        remembered=ledger.frozen.schema.source_names,
+        label_names=reader.names.label_names,
+        remembered=schema.source_names,
     )
     file = Reader(roles).open(path, needs_scores=False)
     file.require("labels")
     held = file.held("ids", "labels", "propensity")
+    file.warn_of_stand_ins(held)
     _logger.info("%s", file.account(held))
     done = 0
     for arrays in with_progress(file.pieces(held), f"Reading {file.name}"):
-        labels = arrays["labels"]
+        labels = with_label_names(arrays["labels"], roles, flags.ignore_label)
         count = len(arrays["ids"])
-        labels = numbers_from_text(labels, names) if is_text_array(labels) else labels
-        indices = class_indices(labels, (count,), classes, names, flags.ignore_label, "the calibrator's scores")
-        propensities = check_propensity(arrays.get("propensity"), indices >= 0, done)
-        yield Labels(_ids(arrays["ids"], count, done, file, ledger), indices, propensities)
+        labels = numbers_from_text(labels, schema.class_names) if is_text_array(labels) else labels
+        read = class_indices(labels, (count,), schema, flags.ignore_label, "the calibrator's scores")
+        propensities = check_propensity(arrays.get("propensity"), read.indices >= 0, done)
+        yield Labels(_ids(arrays["ids"], count, done, file, ledger), read, propensities)
         done += count
 
 
@@ -133,7 +137,7 @@ def _unrecorded(ledger: Ledger, chunks: Iterator[Labels]) -> int:
     """How many of these labels are for rows that have none."""
     given: list[str] = []
     for ids, labels, _ in chunks:
-        given += ids.take(np.flatnonzero(labels >= 0)).texts
+        given += ids.take(np.flatnonzero(labels.indices >= 0)).texts
     return sum(label < 0 for label in ledger.labels_of(given).values())
 
 
@@ -159,7 +163,7 @@ def _take_steps(flags: Namespace, ledger: Ledger) -> Iterator[str]:
         yield f"Recorded {count:,} new rows."
     if flags.outcomes is not None:
         with naming(describe(flags.outcomes)):
-            count = ledger.label(_outcomes(flags, ledger, flags.outcomes, flags.propensity))
+            count = ledger.label(_outcomes(flags, ledger, flags.outcomes, flags.propensity), flags.trust_labels)
         yield f"Recorded {count:,} new or corrected labels."
     if flags.ask is not None:
         with naming(flags.output):

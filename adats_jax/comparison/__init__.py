@@ -39,6 +39,9 @@ def compare(
     costs: Costs | None = None,
     class_shares: Shares = None,
     positive: int | str | None = None,
+    probability_of: int | str | None = None,
+    counts: str | Values | None = None,
+    trust_labels: bool = False,
     store_features: bool = False,
 ) -> Comparison:
     """Fit each method, and test whether it beats one temperature, by a paired bootstrap over groups of rows.
@@ -73,6 +76,9 @@ def compare(
         costs: as for `Calibrator.decide`. Adds what each method's decisions cost.
         class_shares: as for `fit`. They weight the calibration rows, and no test set.
         positive: as for `fit`. The binary scores and figures are of that class.
+        probability_of: as for `fit`, for every set. It may also be `"predicted"`, beside a column of predicted classes.
+        counts: as for `fit`, and given as `groups` are.
+        trust_labels: as for `fit`.
         store_features: as for `fit`.
 
     Returns:
@@ -83,10 +89,11 @@ def compare(
         >>> compare(rows, methods=["adats"]).recommended
         'adats'
     """
-    given = {"groups": groups, "sample_weight": sample_weight, "by": by}
+    given = {"groups": groups, "sample_weight": sample_weight, "counts": counts, "by": by}
     named: Any = {role: value for role, value in given.items() if isinstance(value, str)}
     listed = features if features is None or isinstance(features, str) else tuple(features)
-    reader = Reader(Names(features=listed, **named), check_class_names(class_names), ignore_label, multilabel)
+    names = Names(features=listed, probability_of=None if probability_of is None else str(probability_of), **named)
+    reader = Reader(names, check_class_names(class_names), ignore_label, multilabel, trust_labels)
     arrays = {role: value for role, value in given.items() if value is not None and role not in named}
     options = Options(
         methods=methods,

@@ -38,7 +38,7 @@ def write(comparison: Comparison, verdict: Verdict, drawn: Drawn, options: Optio
     """Write the report and the figures that `options` ask for. Its `costs` have already been checked."""
     lead = lead_plot(drawn.first_set, comparison.recommended, options.bins)
     plots = drawn.plots
-    if drawn.first_set.is_binary:
+    if drawn.first_set.has_positive:
         costs: Any = options.costs
         plots = [thresholds(drawn.first_set.as_single_label(), comparison.recommended, costs), *plots]
     if options.figures is not None:

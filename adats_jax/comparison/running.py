@@ -33,6 +33,7 @@ from adats_jax.evaluation.verdict import recommend
 from adats_jax.files.loading import Data, Reader
 from adats_jax.files.opening import describe
 from adats_jax.inputs.per_class import check_costs
+from adats_jax.inputs.positive import NO_POSITIVE
 from adats_jax.inputs.schema import Schema
 from adats_jax.monitoring.segments import large_enough_to_show, segments_verdict
 from adats_jax.runtime.prefetch import in_background
@@ -68,7 +69,7 @@ def _coverage(predicted: SetPredictions, method: str) -> list[dict[str, Any]]:
 
 
 def _classes(predicted: SetPredictions, method: str) -> list[dict[str, Any]]:
-    if predicted.is_binary and not predicted.outputs.multilabel:
+    if predicted.has_positive and not predicted.outputs.multilabel:
         return []
     return [
         {"method": name, **record}
@@ -113,6 +114,8 @@ def run_comparison(
         raise InputError(f"{where} has no {reader.names.by!r} for the segments")
     if rows.clean.features is None and options.methods is None:
         cautions.append(_NO_FEATURES)
+    if rows.schema.lacks_positive:
+        cautions.append(NO_POSITIVE)
 
     # Fit and predict. Cross-validation alone needs no fit on all the rows.
     prepared = None

@@ -79,7 +79,8 @@ def _given(
         if not isinstance(name, str) or not name or name in taken:
             raise InputError(f"each of predictions needs a name that no method has, and {name!r} is not one")
         with naming(f"predictions[{name!r}]"):
-            outputs = reader.labelled(test | {"logits": None, "probabilities": probabilities, "features": None})
+            theirs = {"logits": None, "probabilities": probabilities, "features": None, "probability_of": None}
+            outputs = reader.labelled(test | theirs).read()
         given[name] = predict_all({}, outputs)[UNCALIBRATED]
     return given
 
@@ -126,14 +127,14 @@ def read_tests(
         with naming(describe(test)):
             arrays = reader.arrays(test, labelled=rows.schema.multilabel)
             if arrays.get("labels") is None:
-                sampler = BatchSampler(rows.clean.num_classes)
+                sampler = BatchSampler(rows.schema)
                 sampler.add(reader.rows(arrays), None, arrays.get("groups"), arrays.get("sample_weight"))
                 found.unlabelled[name] = sampler.batch()
                 continue
             if by is not None and not found.labelled:
-                outputs = reader.labelled(arrays | {"by": by})
+                outputs = reader.labelled(arrays | {"by": by}).read()
             else:
-                outputs = reader.labelled(arrays)
+                outputs = reader.labelled(arrays).read()
         if not found.labelled:
             found.given.update(_given(reader, arrays, options.predictions or {}, [UNCALIBRATED, *methods]))
             found.cautions.extend(_misplaced(found.given, outputs))

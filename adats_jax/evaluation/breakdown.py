@@ -6,7 +6,7 @@ import numpy as np
 
 from adats_jax.evaluation.predictions import Decisions
 from adats_jax.evaluation.score_intervals import score_intervals
-from adats_jax.evaluation.score_table import score_probabilities
+from adats_jax.evaluation.score_table import score_probabilities, without_positive
 from adats_jax.inputs.independence import independent_units
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.limits import MIN_ROWS_IN_A_MEAN
@@ -43,6 +43,8 @@ def segment_scores(probabilities: np.ndarray, outputs: ClassifierOutputs, bins: 
             own_labels = 1 - own_labels
         given_weights = None if outputs.weights is None else weights[rows]
         scores = score_probabilities(own_probabilities, own_labels, given_weights, bins)
+        if outputs.lacks_positive:
+            scores = without_positive(scores)
         intervals = score_intervals(scores, own_probabilities, own_labels, weights[rows], units[rows], bins)
         segments[names[code]] = {
             "rows": len(rows),

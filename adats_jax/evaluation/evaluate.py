@@ -5,21 +5,36 @@ from typing import Any
 import numpy as np
 
 from adats_jax.evaluation.breakdown import segment_scores
-from adats_jax.evaluation.score_table import score_rows, total_scores
+from adats_jax.evaluation.score_table import score_rows, total_scores, without_positive
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.checks import as_outputs, check_targets, learn_schema, with_positive
+from adats_jax.inputs.checks import Labelled, check_labelled
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL
 from adats_jax.runtime.records import float32
 
 
-def name_of_positive(schema: Schema) -> dict[str, int | str]:
-    """The entry that says which class the binary scores are of. Class 1 goes without saying, if it has no name."""
+def naming_the_positive(scores: dict[str, float], schema: Schema) -> dict[str, Any]:
+    """The scores, with the class that the binary ones are of. If there is none, those that depend on it go."""
+    if schema.lacks_positive:
+        return without_positive(scores)
     if schema.multilabel or schema.num_classes > 2:
-        return {}
-    if schema.class_names:
-        return {"positive_class": schema.class_names[schema.positive_column]}
-    return {} if schema.positive_column == 1 else {"positive_class": 0}
+        return scores
+    return {**scores, "positive_class": schema.positive_label}
+
+
+def score_labelled(labelled: Labelled, bins: int) -> dict[str, Any]:
+    """`evaluate`, for rows of probabilities whose labels are checked."""
+    rows, targets, schema = labelled
+
+    def read(part: slice) -> np.ndarray:
+        return rows.probabilities(targets.source(part))
+
+    scored, classwise_ece = score_rows(read, targets.labels, targets.weights, bins, schema.positive_column)
+    scores = naming_the_positive(total_scores(scored, int(bins), classwise_ece), schema)
+    if targets.segments is not None:
+        whole = read(slice(None))  # They also stand in for the logits, by which copied rows are found.
+        scores["segments"] = segment_scores(whole, labelled.with_values(float32(whole), None), int(bins))
+    return scores
 
 
 def evaluate(
@@ -35,11 +50,13 @@ def evaluate(
     groups: Values | None = None,
     class_axis: int | None = None,
     positive: int | str | None = None,
+    probability_of: int | str | None = None,
+    trust_labels: bool = False,
 ) -> dict[str, Any]:
     """Score probabilities against labels. `adats_jax.metrics` has each score's formula and reference.
 
     Args:
-        probabilities: `(..., classes)`, or one column with the probability of class 1.
+        probabilities: `(..., classes)`, or one column with the probability of the second class.
         labels: class indices, one-hot rows, or names when the classes have names.
         bins: the number of bins in each calibration error.
         class_names: the classes, in column order. A DataFrame's columns are matched with them.
@@ -51,13 +68,16 @@ def evaluate(
         groups: an id shared by rows that are not independent, for the intervals and tests of `by`.
         class_axis: the axis of the classes, if it is not the last, as for `fit`.
         positive: the class that the binary scores are of. By default it is 1, True or yes where the classes are such,
-            and otherwise the rarer.
+            and otherwise one that has under a third of the rows.
+        probability_of: the class of a lone column, as for `fit`.
+        trust_labels: as for `fit`.
 
     Returns:
         `accuracy`, `nll`, `brier`, `ece`, `ada_ece`, `smooth_ece`, `max_calibration_error`, `classwise_ece`,
         `aurra_confidence` and `aurra_entropy`, as fractions and not percentages. Binary and multi-label tasks add
         `observed_to_expected`, `calibration_slope`, `positive_ece`, `auroc` and `average_precision`, less any that
-        the rows leave undefined; `positive_class` says which class those are of, unless it is an unnamed class 1.
+        the rows leave undefined; `positive_class` says which class those are of. If neither class is positive, it is
+        left out, and so are `observed_to_expected` and `average_precision`.
         With `by`, `segments` has such a dictionary for each segment, with a 95% `_interval` for each score,
         its `rows`, and whether it `is_off` beyond chance.
 
@@ -68,18 +88,18 @@ def evaluate(
         >>> evaluate([0.2, 0.6, 0.1], [0, 0, 0], by=["north", "north", "south"])["segments"]["north"]["accuracy"]
         0.5
     """
-    rows, schema = learn_schema(None, probabilities, None, labels, class_names, ignore_label, multilabel, class_axis)
-    targets = check_targets(rows, schema, labels, ignore_label, groups, sample_weight, by)
-    schema = with_positive(schema, positive, targets)
-
-    def read(part: slice) -> np.ndarray:
-        return rows.probabilities(targets.source(part))
-
-    scored, classwise_ece = score_rows(read, targets.labels, targets.weights, bins, schema.positive_column)
-    scores: dict[str, Any] = total_scores(scored, int(bins), classwise_ece)
-    scores |= name_of_positive(schema)
-    if by is not None:
-        whole = read(slice(None))  # They also stand in for the logits, by which copied rows are found.
-        outputs = as_outputs(float32(whole), None, targets, schema)
-        scores["segments"] = segment_scores(whole, outputs, int(bins))
-    return scores
+    labelled = check_labelled(
+        probabilities=probabilities,
+        labels=labels,
+        class_names=class_names,
+        ignore_label=ignore_label,
+        multilabel=multilabel,
+        class_axis=class_axis,
+        probability_of=probability_of,
+        positive=positive,
+        trust_labels=trust_labels,
+        groups=groups,
+        sample_weight=sample_weight,
+        by=by,
+    )
+    return score_labelled(labelled, bins)

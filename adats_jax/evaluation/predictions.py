@@ -84,9 +84,9 @@ class SetPredictions:
         }
 
     @property
-    def is_binary(self) -> bool:
-        """Whether there are two classes. A multi-label set counts, since each of its cells is a yes or a no."""
-        return self.outputs.logits.shape[-1] == 2
+    def has_positive(self) -> bool:
+        """Whether there are two classes, and one is positive. A multi-label set counts: each cell is a yes or a no."""
+        return self.outputs.logits.shape[-1] == 2 and not self.outputs.lacks_positive
 
     def actions(self, method: str, costs: np.ndarray) -> np.ndarray:
         """Each row's action of least expected cost, as from `decide`. Not for a multi-label set."""

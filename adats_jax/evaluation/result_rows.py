@@ -7,7 +7,7 @@ import numpy as np
 
 from adats_jax.evaluation.bootstrap import Differences, ece_if_calibrated
 from adats_jax.evaluation.predictions import Decisions, SetPredictions
-from adats_jax.evaluation.score_table import RowScores, score_probabilities
+from adats_jax.evaluation.score_table import RowScores, score_probabilities, without_positive
 from adats_jax.runtime.records import float64
 
 _MIN_ROWS_NEAR_90 = 20  # With fewer, one mistake moves their accuracy by over five points.
@@ -41,8 +41,6 @@ def _accuracy_at_90(rows: RowScores) -> float | None:
 
 
 def _positive_figures(rows: RowScores, positive_class: int | str) -> dict[str, Any]:
-    if rows.positive is None:
-        return {}
     return {
         "positive_class": positive_class,
         "positive_rate": _mean(rows.positive.is_positive, rows.weights),
@@ -70,7 +68,8 @@ def comparison_rows(
         rows = predicted.row_scores[method]
         changes = differences[method]._asdict()
         row: dict[str, Any] = {"dataset": predicted.name, "method": method, "seed": seed, "rows": len(outputs)}
-        row |= score_probabilities(prediction.probabilities, outputs.labels, outputs.weights, bins, outputs.positive)
+        scores = score_probabilities(prediction.probabilities, outputs.labels, outputs.weights, bins, outputs.positive)
+        row |= without_positive(scores) if outputs.lacks_positive else scores
         row |= {f"{score}_change": change.value for score, change in changes.items()}
         row |= {f"{score}_change_interval": (change.low, change.high) for score, change in changes.items()}
         row["ece_if_calibrated"] = ece_if_calibrated(rows, bins, seed)
@@ -79,7 +78,8 @@ def comparison_rows(
         row["decided_by"] = predicted.decided_by.get(method)
         row |= _decision_figures(predicted.decisions.get(method), rows)
         row["is_biased"] = predicted.biases[method].worst is not None
-        row |= _positive_figures(rows, "yes" if outputs.multilabel else outputs.positive_label)
+        if predicted.has_positive:
+            row |= _positive_figures(rows, "yes" if outputs.multilabel else outputs.positive_label)
         if costs is not None:
             row |= _cost_figures(predicted, method, costs)
         table.append(row)

@@ -201,6 +201,11 @@ def total_scores(rows: RowScores, bins: int, classwise_ece: float | None = None)
     return {name: float(totals[name]) for name in SCORES if totals[name] is not None and np.isfinite(totals[name])}
 
 
+def without_positive(scores: dict[str, float]) -> dict[str, float]:
+    """The scores that are the same whichever of two classes is positive."""
+    return {name: score for name, score in scores.items() if name not in ("observed_to_expected", "average_precision")}
+
+
 def score_confidences(
     confidence: np.ndarray, correct: np.ndarray, weights: np.ndarray | None = None, bins: int = DEFAULT_BINS
 ) -> dict[str, float]:

@@ -9,13 +9,14 @@ import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.fitting import fit_method, identity_calibrator
-from adats_jax.calibrators.folds import FOLDS, MIN_BLOCKS, assign_folds, fold_blocks
+from adats_jax.calibrators.folds import MIN_BLOCKS, assign_folds, fold_blocks
 from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS, find_method
 from adats_jax.calibrators.preparing import Prepared, prepare
 from adats_jax.errors import CalibrationWarning, InputError
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions, predict_and_decide
 from adats_jax.inputs.independence import independent_units
 from adats_jax.inputs.record import CalibrationSet
+from adats_jax.limits import FOLDS
 
 _logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def cross_validate(
         raise InputError(
             f"cross-validation needs at least {MIN_BLOCKS} independent rows or groups, and there are {blocks.max() + 1}"
         )
-    folds = assign_folds(rows.clean, blocks, FOLDS, np.random.default_rng(seed))
+    folds = assign_folds(rows.clean, blocks, FOLDS)
     parts = []
     for fold in range(FOLDS):
         _logger.info("Fold %d of %d.", fold + 1, FOLDS)

@@ -1,5 +1,7 @@
 """Parquet, as one file or a folder of parts, and Feather."""
 
+import re
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,27 @@ from adats_jax.files.source import naming
 
 # Their logs say which parts are current, so reading all the parts would count some rows twice.
 _TABLE_FORMATS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
+_PLAIN_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # A postcode such as 01234 is none.
 _NOTES = (".txt", ".md", ".json", ".yaml", ".yml", ".crc", ".log")  # Any other file in a folder must be Parquet.
+
+
+def _is_hidden(name: str) -> bool:
+    """As in Spark, a name that starts with _ is a job's own file, unless it is a partition such as _day=3."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def _partition_keys(paths: list[Path], folder: Path) -> dict[Path, dict[str, Any]]:
+    """The values that each part's folders give it. They are text, unless every one is a plain whole number."""
+    folders = (part for path in paths for part in path.parent.relative_to(folder).parts)
+    names = list(dict.fromkeys(urllib.parse.unquote(part.partition("=")[0]) for part in folders if "=" in part))
+    as_text = pyarrow.dataset.HivePartitioning(pa.schema([(name, pa.string()) for name in names]))
+    keys = {path: pyarrow.dataset.get_partition_keys(as_text.parse(f"/{path.relative_to(folder)}")) for path in paths}
+    for name in names:
+        holders = [own for own in keys.values() if own.get(name) is not None]
+        if all(_PLAIN_NUMBER.fullmatch(own[name]) for own in holders):
+            for own in holders:
+                own[name] = int(own[name])
+    return keys
 
 
 def find_parts(folder: Path) -> dict[Path, dict[str, Any]]:
@@ -23,25 +45,23 @@ def find_parts(folder: Path) -> dict[Path, dict[str, Any]]:
     for pattern, kind in _TABLE_FORMATS.items():
         if any(folder.glob(pattern)):
             raise InputError(f"this is {kind} table, whose folder may hold stale parts; write it out as plain Parquet")
-    options = pyarrow.dataset.FileSystemFactoryOptions(partitioning=pyarrow.dataset.HivePartitioning.discover())
+    root = folder.resolve()
     with reporting_damage("Parquet"):
-        selector = pa.fs.FileSelector(str(folder.resolve()), recursive=True)
-        factory = pyarrow.dataset.FileSystemDatasetFactory(
-            pa.fs.LocalFileSystem(), selector, pyarrow.dataset.ParquetFileFormat(), options
-        )
-        parts = factory.finish(factory.inspect(fragments=0)).get_fragments()
-    keys = {Path(part.path): pyarrow.dataset.get_partition_keys(part.partition_expression) for part in parts}
-    paths = sorted((path for path in keys if path.suffix not in _NOTES), key=lambda path: natural_order(str(path)))
+        entries = pa.fs.LocalFileSystem().get_file_info(pa.fs.FileSelector(str(root), recursive=True))
+    files = [Path(entry.path) for entry in entries if entry.is_file]
+    shown = [path for path in files if not any(map(_is_hidden, path.relative_to(root).parts))]
+    paths = sorted((path for path in shown if path.suffix not in _NOTES), key=lambda path: natural_order(str(path)))
     if all(".csv" in path.suffixes for path in paths):
         raise InputError("the folder holds neither .npy files nor Parquet parts; give CSV as one file")
     real = {path.resolve(): path for path in paths}
     if twice := set(paths).difference(real.values()):
         raise InputError(f"links lead twice to the part {min(twice).resolve()}, so its rows would count twice")
     # Arrow passes over a link that leads nowhere.
-    for place in {parent for path in paths for parent in path.parents if parent.is_relative_to(folder.resolve())}:
-        if broken := [one for one in place.iterdir() if not one.exists() and one.name[0] not in "._"]:
+    for place in {parent for path in paths for parent in path.parents if parent.is_relative_to(root)}:
+        if broken := [one for one in place.iterdir() if not one.exists() and not _is_hidden(one.name)]:
             raise InputError(f"{broken[0]} is a link to nothing, so its rows would be missing")
-    return {path: keys[path] for path in paths}
+    with reporting_damage("Parquet"):
+        return _partition_keys(paths, root)
 
 
 def _declared_bytes(footer: Any, names: set[str]) -> int:

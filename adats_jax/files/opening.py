@@ -116,7 +116,8 @@ def lone_score_table(data: Mapping[str, Any], names: Names) -> Any:
     """A mapping's scores, labels and predicted classes as an Arrow table, or None unless each is one value a row."""
     keys = list(data)
     roles = array_roles(keys, names)
-    if "predicted" not in roles or roles.keys().isdisjoint(SCORE_ROLES):
+    is_plain = "predicted" not in roles and names.probability_of is None
+    if is_plain or roles.keys().isdisjoint(SCORE_ROLES):
         return None
     used = [keys[match.place] for role in (*SCORE_ROLES, "labels", "predicted") for match in roles.get(role, ())]
     columns = {key: np.squeeze(as_array(data[key], key)) for key in used}

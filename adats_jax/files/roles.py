@@ -9,7 +9,7 @@ from adats_jax.errors import InputError
 from adats_jax.files.column_names import Match, flagged, in_order, like, named, only, prefixed
 from adats_jax.files.numbers import looks_numeric
 from adats_jax.inputs.names import counting_order, positions
-from adats_jax.inputs.schema import REMEMBERED_ROLES, SCORE_ROLES, Schema, SourceNames
+from adats_jax.inputs.schema import COLUMN_ROLES, REMEMBERED_ROLES, SCORE_ROLES, Schema, SourceNames
 
 _PROBABILITY = ("probabilities", "probability", "probas", "proba", "probs", "prob")
 _PREDICTED = ("y_pred", "pred", "predict", "predicted", "prediction")
@@ -47,7 +47,7 @@ _NESTED = (
 )
 CONFIDENCE = ("confidence", "conf", "prediction_score")
 # Roles of one column. A column that happens to be called weight must not change a result, so most have no usual name.
-_SINGLE = ("labels", "groups", "sample_weight", "by", "ids", "periods", "propensity")
+_SINGLE = ("labels", "groups", "sample_weight", "counts", "by", "ids", "periods", "propensity")
 Places = dict[str, list[Match]]
 
 
@@ -61,6 +61,7 @@ class Names:
     features: str | tuple[str, ...] | None = None
     groups: str | None = None
     sample_weight: str | None = None
+    counts: str | None = None
     missing_label: str | None = None  # The label of an empty cell; without it, that is an error.
     ids: str | None = None
     periods: str | None = None
@@ -68,6 +69,7 @@ class Names:
     by: str | None = None
     predicted: str | None = None
     probability_of: str | None = None  # The class of a lone column of scores.
+    label_names: tuple[str, ...] | None = None  # The classes that the labels 0, 1, ... stand for.
     remembered: SourceNames = ()  # Those that a calibrator was fitted with.
 
     def given(self, role: str) -> Any:
@@ -86,7 +88,7 @@ class Names:
 
     def recalling(self, header: Sequence[str]) -> "Names":
         """With each remembered name that is among these columns or arrays, as if a flag gave it."""
-        columns = ((role, name) for role, name in self.unflagged if role != "probability_of")
+        columns = ((role, name) for role, name in self.unflagged if role in COLUMN_ROLES)
         recalled: Any = {role: name for role, name in columns if flagged(header, name, role)}
         return dataclasses.replace(self, **recalled)
 
@@ -158,6 +160,10 @@ def _find_features(header: Sequence[str], names: Names, schema: Schema | None) -
 def _without(header: Sequence[str], taken: Sequence[Match]) -> list[str]:
     places = {match.place for match in taken}
     return ["" if place in places else name for place, name in enumerate(header)]
+
+
+def has_predictions(header: Sequence[str], names: Names) -> bool:
+    return bool(_whole_names(header, "predicted", names))
 
 
 def _with_predicted(header: Sequence[str], places: Places, names: Names) -> Places:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from adats_jax.errors import InputError, warn
 from adats_jax.files.column_names import named, only
@@ -12,10 +12,7 @@ from adats_jax.inputs.names import listing
 from adats_jax.inputs.schema import SCORE_ROLES
 from adats_jax.limits import MAX_LOADED_BYTES
 
-if TYPE_CHECKING:
-    from adats_jax.files.lone_column import LoneColumn
-
-EXTRA_ROLES = ("labels", "features", "groups", "sample_weight", "by")
+EXTRA_ROLES = ("labels", "features", "groups", "sample_weight", "counts", "by")
 _TITLES = {"sample_weight": "weights", "by": "segments", "predicted": "predicted classes"}
 _SHOWN_COLUMNS = 6
 Arrays = dict[str, Any]  # By role. The columns that are carried over are under "kept", by name.
@@ -46,7 +43,8 @@ class OutputsFile:
     multilabel: bool = False
     has_class_order: bool = True  # Not if they were only sorted by name.
     has_one_score: bool = False  # For each row.
-    lone: "LoneColumn | None" = None  # What that one is of.
+    is_confidence: bool = False  # Whether that one is of each row's predicted class.
+    has_stated_reading: bool = False  # Whether a flag or a calibrator says what it is of.
     labels_are_indices: bool = False
     is_table: bool = False
     is_delimited: bool = False
@@ -68,6 +66,23 @@ class OutputsFile:
     @property
     def score_role(self) -> str:
         return "logits" if "logits" in self.roles else "probabilities"
+
+    @property
+    def are_scores_listed(self) -> bool:
+        """Whether a flag lists the columns of scores one by one, which it does in the order of the classes."""
+        given = self.names.recalling(self.header).given(self.score_role)
+        return self.are_scores_in_class_order or ("," in (given or "") and given not in self.header)
+
+    @property
+    def are_scores_in_class_order(self) -> bool:
+        """Whether they are the columns of the DataFrame that a calibrator was fitted on, which it lists in order."""
+        return isinstance(self.names.recalling(self.header).given(self.score_role), tuple)
+
+    @property
+    def has_remembered_scores(self) -> bool:
+        """Whether the scores are in the very columns that a calibrator was fitted on."""
+        remembered = Names(remembered=self.names.remembered).recalling(self.columns(self.score_role))
+        return remembered.given(self.score_role) is not None
 
     def columns(self, role: str) -> list[str]:
         return [self.header[match.place] for match in self.roles.get(role, ())]
@@ -94,20 +109,24 @@ class OutputsFile:
                 f"{self.name} has no {' or '.join(wanted)} under a usual name; {self.holds}. Name them with {flags}"
             )
 
-    def account(self, roles: Sequence[str]) -> str:
-        """How each column is read. It also warns of those that stand in for a calibrator's own."""
+    def warn_of_stand_ins(self, roles: Sequence[str]) -> None:
+        """Warn of columns that are read in place of a calibrator's own."""
         for remembered, name in self.names.unflagged:
             role = self.score_role if remembered in SCORE_ROLES else remembered
             if role in roles and not self.names.recalling(self.header).given(remembered):
                 missing = listing([name] if isinstance(name, str) else name)
                 found = listing(self.columns(role))
                 warn(f"{self.name} lacks the calibrator's {missing}, so the {role} are read from {found}")
+
+    def account(self, roles: Sequence[str], how: str = "") -> str:
+        """How each column is read. `how` adds to what the file itself knows of its scores."""
+        how = how or self.how
         parts = []
         for role in roles:
             columns = self.columns(role)
             shown = listing(columns)
             if len(columns) > _SHOWN_COLUMNS:
                 shown = f"{len(columns):,} columns, {listing(columns[:1])} to {listing(columns[-1:])}"
-            how = f", {self.how}" if self.how and role == self.score_role else ""
-            parts.append(f"{_TITLES.get(role, role)} from {shown}{how}")
+            detail = f", {how}" if how and role == self.score_role else ""
+            parts.append(f"{_TITLES.get(role, role)} from {shown}{detail}")
         return f"Read {self.name}: {'; '.join(parts)}."

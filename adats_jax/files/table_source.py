@@ -28,7 +28,7 @@ from adats_jax.runtime.progress import with_progress
 
 _PIECE_BYTES = 2**23  # Large enough that Arrow's work outweighs Python's for each piece.
 _GLANCE_BYTES = 2**18
-_NUMERIC_ROLES = ("logits", "probabilities", "features", "sample_weight")
+_NUMERIC_ROLES = ("logits", "probabilities", "features", "sample_weight", "counts")
 _MAX_OPTIONS = 1000  # More different labels are free text.
 
 

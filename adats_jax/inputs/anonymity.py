@@ -1,7 +1,7 @@
-"""What may be stored of the calibration rows: by default, only means of at least five distinct ones.
+"""What may be stored of the calibration rows: by default, only means of at least five independent units.
 
-`size` is that least number of rows: `MIN_ROWS_IN_A_MEAN`, or 1 with `store_features=True`. Categories of fewer rows
-are merged into one, since such a value may be a name. docs/privacy.md says what this does and does not protect.
+`Owners` tests each set of rows. Categories that fail the test are merged into one, since such a value may be a name.
+docs/privacy.md says what this does and does not protect.
 """
 
 import dataclasses
@@ -11,12 +11,25 @@ import numpy as np
 
 from adats_jax.inputs.columns import OTHER_CATEGORY
 from adats_jax.inputs.independence import independent_units, row_hashes
+from adats_jax.inputs.owners import Owners, likely_owners, stated_owners
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.limits import MIN_ROWS_IN_A_MEAN
 from adats_jax.numerics.small_cells import cell_sums, cut_into_cells
 from adats_jax.runtime.records import float32
 
 _BLUR = 0.4  # The most by which a row's weight in a stored mean differs from 1.
+_OPEN_SHARE = 0.1  # With more of its rows in rare categories, a column will keep getting new values.
+
+
+def owners_of(outputs: ClassifierOutputs) -> Owners:
+    """For what is hidden even with `store_features=True`: rare categories, and columns that few fill in.
+
+    Units are not joined here, or a shop's name would be hidden because all its rows have its size and its age.
+    """
+    units = independent_units(outputs)
+    if outputs.features is None or outputs.groups is not None:
+        return stated_owners(units, MIN_ROWS_IN_A_MEAN)
+    return likely_owners(outputs.features, units, MIN_ROWS_IN_A_MEAN, joins_units=False)
 
 
 def distinct_rows(points: np.ndarray) -> np.ndarray:
@@ -24,63 +37,100 @@ def distinct_rows(points: np.ndarray) -> np.ndarray:
     return np.sort(np.unique(row_hashes(points), return_index=True)[1])
 
 
-def count_units(codes: np.ndarray, units: np.ndarray, length: int) -> np.ndarray:
-    """How many independent units have each code, from 0 to `length` - 1. Negative codes are not counted."""
-    pairs = np.unique((units.astype(np.int64) * length + codes)[codes >= 0])
-    return np.bincount(pairs % length, minlength=length)
+def _within(codes: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """A code from 0 for each pair of a code and a unit."""
+    return np.unique((codes.astype(np.int64) + 1) * (int(units.max()) + 1) + units, return_inverse=True)[1]
 
 
-def blurred_means(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """The mean of each cell, under uneven weights that are not stored.
+def blurred_means(points: np.ndarray, cells: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """The mean of each cell, in which each unit counts about alike, under uneven weights that are not stored.
 
     A calibrator divides its rows into cells in several ways. With plain means, a cell of six rows less a cell of five
     of them would be the sixth. The weights are drawn from the cells, which only someone with the rows can know.
     """
-    weights = float32(np.random.default_rng(cells.tolist()).uniform(1 - _BLUR, 1 + _BLUR, (len(cells), 1)))
+    blur = np.random.default_rng(cells.tolist()).uniform(1 - _BLUR, 1 + _BLUR, len(cells))
+    members = _within(cells, units)
+    weights = float32(blur / np.bincount(members)[members])[:, None]
     return cell_sums(weights * points, cells) / cell_sums(weights, cells)
 
 
-def capped_weights(weights: np.ndarray, classes: np.ndarray, size: int) -> np.ndarray:
-    """The `size` heaviest rows of each class get equal weights, so that no one row can be most of its mean."""
-    order = np.lexsort((-weights, classes))
-    _, starts, places, counts = np.unique(classes[order], return_index=True, return_inverse=True, return_counts=True)
-    caps = weights[order][starts + np.minimum(size, counts) - 1]
-    return np.minimum(weights, caps[places][np.argsort(order)])
+def capped_weights(weights: np.ndarray, classes: np.ndarray, owners: Owners) -> np.ndarray:
+    """The five heaviest units of each class get equal weights, so that no one of them can be most of its mean."""
+    members = _within(classes, owners.units)
+    totals = np.bincount(members, weights)
+    member_classes = np.empty(len(totals), classes.dtype)
+    member_classes[members] = classes
+    order = np.lexsort((-totals, member_classes))
+    _, starts, counts = np.unique(member_classes[order], return_index=True, return_counts=True)
+    caps = np.repeat(totals[order][starts + np.minimum(owners.size, counts) - 1], counts)[np.argsort(order)]
+    factors = np.minimum(1, caps / np.maximum(totals, 1e-300))
+    return (weights * factors[members]).astype(weights.dtype)
 
 
-def choose_centres(points: np.ndarray, most: int, size: int) -> np.ndarray:
-    """Up to `most` points that summarise the rest: means of `size` rows or more, or the first rows if `size` is 1."""
-    points = points[distinct_rows(points)] if len(points) else points
-    if size == 1:
+def crowded_cells(
+    points: np.ndarray, rows_in_a_cell: int, owners: Owners, parts: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """A cell for each of these distinct points, as small as privacy allows; and whether each cell may be stored.
+
+    A cell that may not is a whole one of the `parts`.
+    """
+    cells = cut_into_cells(points, rows_in_a_cell, parts, owners.are_crowds)
+    return cells, owners.are_crowds(cells, cells.max() + 1)
+
+
+def choose_centres(points: np.ndarray, most: int, owners: Owners, rows_in_a_cell: int = 0) -> np.ndarray:
+    """Up to `most` points that summarise the rest: means of several units, or the first rows if those may be stored."""
+    if not len(points):
+        return points
+    distinct = distinct_rows(points)
+    points = points[distinct]
+    owners = owners.take(distinct)
+    if owners.size == 1:
         return points[:most]
-    if len(points) < size:
-        return points[:0]
-    cell_size = max(size, math.ceil(len(points) / most))
-    return blurred_means(points, cut_into_cells(points, cell_size))
+    rows_in_a_cell = max(rows_in_a_cell, owners.size, math.ceil(len(points) / most))
+    cells, may_store = crowded_cells(points, rows_in_a_cell, owners)
+    return blurred_means(points, cells, owners.units)[may_store]
 
 
-def without_rare_classes(labels: np.ndarray, units: np.ndarray, classes: int, size: int) -> np.ndarray:
-    """The labels, with -1 for a class of under `size` units, whose mean would come too near to showing its rows.
+def without_rare_classes(labels: np.ndarray, classes: int, owners: Owners) -> np.ndarray:
+    """The labels, with -1 for a class whose mean would come too near to showing its rows.
 
     The mean of all rows, less the means of the classes, would still give that of the rows left out. So if those are
     too few even together, they count as the commonest class instead. Each column of a matrix is a task of its own.
     """
     if labels.ndim == 2:
-        return np.column_stack([without_rare_classes(column, units, classes, size) for column in labels.T])
-    counts = count_units(labels, units, classes)
-    is_rare = (labels >= 0) & (counts[labels] < size)
-    must_hide = len(np.unique(units[is_rare])) < size <= counts.max()
-    return np.where(is_rare, counts.argmax() if must_hide else -1, labels)
+        return np.column_stack([without_rare_classes(column, classes, owners) for column in labels.T])
+    is_crowd = owners.are_crowds(labels, classes)
+    is_rare = (labels >= 0) & ~is_crowd[labels]
+    if not is_rare.any():
+        return labels
+    must_hide = is_crowd.any() and not owners.are_crowds(np.where(is_rare, 0, -1), 1)[0]
+    commonest = np.argmax(is_crowd * np.bincount(labels[labels >= 0], minlength=classes))
+    return np.where(is_rare, commonest if must_hide else -1, labels)
+
+
+def _run_starts(units: np.ndarray, size: int) -> np.ndarray:
+    """Where each successive run of rows starts. A run ends once it has `size` units, but the last takes the rest."""
+    if np.bincount(units).max(initial=1) == 1:
+        return size * np.arange(len(units) // size)
+    starts = [0]
+    seen = set()
+    for place, unit in enumerate(units.tolist()):
+        seen.add(unit)
+        if len(seen) == size:
+            starts.append(place + 1)
+            seen = set()
+    return np.array(starts[:-1], int)
 
 
 def run_means(ordered: np.ndarray, units: np.ndarray, size: int) -> np.ndarray:
-    """The means of successive runs of `size` sorted values; the last run takes the rest. Copies count once."""
+    """The means of successive runs of sorted values, each of `size` units. Copies count once."""
     ranks = np.cumsum(np.diff(ordered, prepend=ordered[:1]) != 0)
-    first = np.unique(ranks * (units.max(initial=0) + 1) + units, return_index=True)[1]
-    values = ordered[np.sort(first)].astype(np.float64)
-    if len(values) < size:
+    first = np.sort(np.unique(ranks * (units.max(initial=0) + 1) + units, return_index=True)[1])
+    values = ordered[first].astype(np.float64)
+    starts = _run_starts(units[first], size)
+    if not len(starts):
         return values[:0]
-    starts = size * np.arange(len(values) // size)
     return np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
 
 
@@ -107,22 +157,25 @@ def _codes(features: np.ndarray, column: int) -> np.ndarray:
 
 
 def merge_rare_categories(rows: CalibrationSet) -> CalibrationSet:
-    """Merge the categories that have too few rows into `OTHER_CATEGORY`. Copies of a row count once."""
+    """Merge the categories that are of too few people into `OTHER_CATEGORY`."""
     if not any(rows.schema.categories) or rows.clean.features is None:
         return rows
-    units = independent_units(dataclasses.replace(rows.clean, groups=None))
+    owners = owners_of(rows.clean)
     categories = list(rows.schema.categories)
     new_codes = {}
+    open_features = []
     for column, names in enumerate(categories):
         if not names:
             continue
-        counts = count_units(_codes(rows.clean.features, column), units, len(names))
+        codes = _codes(rows.clean.features, column)
         is_other = np.array(names) == OTHER_CATEGORY
-        is_kept = (counts >= MIN_ROWS_IN_A_MEAN) & ~is_other
+        is_kept = owners.are_crowds(codes, len(names)) & ~is_other
         kept = [name for name, stays in zip(names, is_kept, strict=True) if stays]
         categories[column] = tuple(kept if is_kept.all() else [*kept, OTHER_CATEGORY])
         # The last entry is for the code -1.
         new_codes[column] = np.append(np.where(is_kept, np.cumsum(is_kept) - 1, len(kept)), np.nan)
+        if np.mean(~is_kept[codes] & (codes >= 0)) > _OPEN_SHARE:
+            open_features.append((rows.schema.feature_names or ())[column])
 
     def recoded(outputs: ClassifierOutputs) -> ClassifierOutputs:
         features = np.array(outputs.features)
@@ -130,5 +183,5 @@ def merge_rare_categories(rows: CalibrationSet) -> CalibrationSet:
             features[:, column] = codes[_codes(features, column)]
         return dataclasses.replace(outputs, features=features)
 
-    schema = dataclasses.replace(rows.schema, categories=tuple(categories))
+    schema = dataclasses.replace(rows.schema, categories=tuple(categories), open_features=tuple(open_features))
     return rows if schema == rows.schema else dataclasses.replace(rows.map(recoded), schema=schema)

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.anonymity import merge_rare_categories
-from adats_jax.inputs.arrays import as_numbers
-from adats_jax.inputs.classes import check_class_names, class_order, named_by_frame, settle_names
-from adats_jax.inputs.columns import Columns, feature_matrix, is_frame, learn_categories
-from adats_jax.inputs.labels import class_indices, distinct_labels, label_matrix
-from adats_jax.inputs.names import is_whole
+from adats_jax.inputs.agreement import Reading, check_agreement
+from adats_jax.inputs.classes import check_class_names, class_of_yes, class_order, named_by_frame, settle_names
+from adats_jax.inputs.columns import Columns, feature_matrix, learn_categories
+from adats_jax.inputs.labels import LabelKind, distinct_labels, read_labels, refuse_ambiguous_truth
+from adats_jax.inputs.lone_score import refuse_unstated
+from adats_jax.inputs.names import as_flag, is_whole
 from adats_jax.inputs.per_class import restoring_shares
-from adats_jax.inputs.per_row import check_segments, check_weights, group_codes, group_ids
+from adats_jax.inputs.per_row import check_counts, check_segments, check_weights, group_codes, group_ids
 from adats_jax.inputs.positive import choose_positive
-from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
-from adats_jax.inputs.rows import UncheckedRows, arrange, arrange_like, as_features, in_class_order, score_columns
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.inputs.refutation import sample_by_class
+from adats_jax.inputs.rows import UncheckedRows, arrange, as_features, in_class_order, score_columns
 from adats_jax.inputs.schema import Categories, Schema
 from adats_jax.limits import IGNORE_LABEL
 from adats_jax.runtime.chunks import chunk_slices
@@ -26,137 +27,113 @@ from adats_jax.runtime.chunks import chunk_slices
 class Targets(NamedTuple):
     """Which rows count, with their labels, groups, weights and segments. The others are ignored or have no weight."""
 
-    kept: np.ndarray | None  # None if every row counts.
+    kept: np.ndarray | None  # None if every row counts once.
     labels: np.ndarray
     groups: np.ndarray | None
     weights: np.ndarray | None
     segments: np.ndarray | None = None
     segment_names: tuple[Any, ...] = ()
+    label_kind: LabelKind = "names"
 
-    def source(self, part: slice) -> slice | np.ndarray:
-        """The positions in the original input of a slice of the kept rows."""
+    def source(self, part: Any) -> Any:
+        """The positions in the original input of some of the kept rows."""
         return part if self.kept is None else self.kept[part]
 
 
-def as_outputs(logits: np.ndarray, features: np.ndarray | None, targets: Targets, schema: Schema) -> ClassifierOutputs:
-    return ClassifierOutputs(
-        logits=logits,
-        labels=targets.labels,
-        features=features,
-        class_names=schema.class_names,
-        groups=targets.groups,
-        weights=targets.weights,
-        segments=targets.segments,
-        segment_names=targets.segment_names,
-        positive=schema.positive_column,
-    )
+class Labelled(NamedTuple):
+    """Rows whose labels agree with their scores. The values of scores and features are checked as they are read."""
+
+    rows: UncheckedRows
+    targets: Targets
+    schema: Schema
+
+    def with_values(self, logits: np.ndarray, features: np.ndarray | None) -> ClassifierOutputs:
+        return ClassifierOutputs(
+            logits=logits,
+            labels=self.targets.labels,
+            features=features,
+            class_names=self.schema.class_names,
+            groups=self.targets.groups,
+            weights=self.targets.weights,
+            segments=self.targets.segments,
+            segment_names=self.targets.segment_names,
+            positive=self.schema.positive_column,
+            lacks_positive=self.schema.lacks_positive,
+        )
+
+    def read(self) -> ClassifierOutputs:
+        """Check the values a chunk at a time, so that little memory is needed and sound float32 input is not copied."""
+        rows, targets, _ = self
+
+        def gather(given: np.ndarray, read: Callable[[Any], Any]) -> np.ndarray:
+            whole = None
+            for part in chunk_slices(len(targets.labels), given.shape[1]):
+                chunk = read(targets.source(part))
+                if not np.may_share_memory(chunk, given):
+                    if whole is None:
+                        whole = np.empty((len(targets.labels), *chunk.shape[1:]), np.float32)
+                    whole[part] = chunk
+            return given if whole is None else whole
+
+        rows.refuse_probabilities_as_logits(targets.source(slice(None)))
+        logits = gather(rows.scores, rows.logits)
+        features = None if rows.features is None else gather(rows.features, rows.checked_features)
+        return self.with_values(logits, features)
 
 
-def with_positive(schema: Schema, positive: Any, targets: Targets) -> Schema:
-    return dataclasses.replace(schema, positive=choose_positive(positive, schema, targets.labels, targets.weights))
-
-
-def read_outputs(rows: UncheckedRows, targets: Targets, schema: Schema) -> ClassifierOutputs:
-    """Check the values a chunk at a time, so that little memory is needed and sound float32 input is not copied."""
-
-    def gather(given: np.ndarray, read: Callable[[Any], Any]) -> np.ndarray:
-        whole = None
-        for part in chunk_slices(len(targets.labels), given.shape[1]):
-            chunk = read(targets.source(part))
-            if not np.may_share_memory(chunk, given):
-                if whole is None:
-                    whole = np.empty((len(targets.labels), *chunk.shape[1:]), np.float32)
-                whole[part] = chunk
-        return given if whole is None else whole
-
-    rows.refuse_probabilities_as_logits(targets.source(slice(None)))
-    logits = gather(rows.scores, rows.logits)
-    features = None if rows.features is None else gather(rows.features, rows.checked_features)
-    return as_outputs(logits, features, targets, schema)
-
-
-def learn_schema(
-    logits: Any,
-    probabilities: Any,
-    features: Any,
-    labels: Any,
-    class_names: Any,
-    ignore_label: Any,
-    multilabel: bool,
-    class_axis: int | None = None,
-) -> tuple[UncheckedRows, Schema]:
+def _learn_features(features: Any) -> tuple[Any, tuple[str, ...] | None, tuple[Categories, ...]]:
+    """The features as a matrix, and if they came in a table, its columns' names and categories."""
     features = as_features(features)
-    names = None
-    categories = tuple[Categories, ...]()
-    if isinstance(features, Columns):
-        names = features.names
-        categories = learn_categories(features)
-        features = feature_matrix(features, Schema(0, feature_names=names, categories=categories))
-    rows = arrange(logits, probabilities, features, multilabel=multilabel, class_axis=class_axis)
+    if not isinstance(features, Columns):
+        return features, None, ()
+    categories = learn_categories(features)
+    matrix = feature_matrix(features, Schema(0, feature_names=features.names, categories=categories))
+    return matrix, features.names, categories
+
+
+def _learn_classes(
+    found: tuple[str, ...] | None, rows: UncheckedRows, labels: Any, class_names: Any, ignore_label: Any
+) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
+    """The names of the classes, and those of their columns of scores. `found` are the latter, in the order given."""
     class_names = check_class_names(class_names, rows.num_classes)
-    scores = probabilities if logits is None else logits
-    score_names = None
-    found = None if rows.class_axis is not None else score_columns(scores)
-    if found is not None and len(found) == rows.num_classes:
-        if class_names is None:
-            seen = distinct_labels(labels, len(rows), ignore_label)
-            class_names = settle_names(named_by_frame(found, seen), seen)
-        order = class_order(found, class_names, may_rename=True) or range(len(found))
-        score_names = tuple(found[index] for index in order)
-    schema = Schema(
-        num_classes=rows.num_classes,
-        feature_width=rows.feature_width,
-        class_names=class_names,
-        feature_names=names,
-        categories=categories,
-        score_names=score_names,
-        from_probabilities=rows.are_probabilities,
-        multilabel=multilabel,
-        class_axis=None if rows.class_axis is None else int(class_axis or 0),
-    )
-    rows = dataclasses.replace(in_class_order(rows, found, schema), feature_names=names)
-    if found and not isinstance(scores, np.ndarray) and not any(map(is_whole, found)) and not rows.is_of_class_zero:
-        # So that the command finds a DataFrame's columns in later files.
-        schema = dataclasses.replace(schema, source_names=((rows.name, score_names or found[0]),))
-    return rows, schema
+    if found is None or len(found) != rows.num_classes:
+        return class_names, None
+    if class_names is None:
+        seen = distinct_labels(labels, len(rows), ignore_label)
+        class_names = settle_names(named_by_frame(found, seen), seen)
+    order = class_order(found, class_names, may_rename=True) or range(len(found))
+    return class_names, tuple(found[index] for index in order)
 
 
-def check_targets(
-    rows: UncheckedRows,
-    schema: Schema,
-    labels: Any,
-    ignore_label: Any,
-    groups: Any = None,
-    sample_weight: Any = None,
-    by: Any = None,
-    class_shares: Any = None,
+def _check_targets(
+    rows: UncheckedRows, schema: Schema, labels: Any, ignore_label: Any, class_shares: Any, per_row: dict[str, Any]
 ) -> Targets:
+    """`per_row` may have `groups`, `sample_weight`, `counts` and `by`."""
     if labels is None:
         raise InputError("labels are missing")
     if not len(rows):
         raise InputError(f"{rows.name} have no rows")
-    labels = rows.aligned(labels, "labels")
-    groups = rows.aligned(groups, "groups")
-    sample_weight = rows.aligned(sample_weight, "sample_weight")
-    by = rows.aligned(by, "by")
-    if rows.multilabel:
-        indices = label_matrix(labels, (*rows.leading, rows.num_classes), schema.class_names, ignore_label)
-        is_kept = (indices >= 0).any(axis=1)
-    else:
-        indices = class_indices(labels, rows.leading, rows.num_classes, schema.class_names, ignore_label, rows.name)
-        is_kept = indices >= 0
-    codes = group_codes(group_ids(groups, rows.leading))
-    weights = check_weights(sample_weight, rows.leading)
-    weights = restoring_shares(indices, weights, class_shares, schema)
-    segments, segment_names = (None, ()) if by is None else check_segments(by, rows.leading)
+    given = {name: rows.aligned(values, name) for name, values in per_row.items() if values is not None}
+    indices, kind = read_labels(rows.aligned(labels, "labels"), rows.leading, schema, ignore_label, rows.name)
+    codes = group_codes(group_ids(given.get("groups"), rows.leading))
+    weights = check_weights(given.get("sample_weight"), rows.leading)
+    counts = check_counts(given.get("counts"), rows.leading, rows.num_classes + (rows.feature_width or 0))
+    segments, segment_names = check_segments(given["by"], rows.leading) if "by" in given else (None, ())
+    weights = restoring_shares(indices, weights, counts, class_shares, schema)
+
+    is_kept = (indices >= 0).any(axis=1) if rows.multilabel else indices >= 0
     if weights is not None:
         is_kept &= weights > 0
-    if not is_kept.any():
+    kept = None
+    if counts is not None:
+        kept = np.repeat(np.arange(len(rows)), counts * is_kept)
+    elif not is_kept.all():
+        kept = np.flatnonzero(is_kept)
+    if kept is not None and not len(kept):
         message = f"every label is the ignored label, {ignore_label!r}, or is missing"
-        if weights is not None:
+        if weights is not None or counts is not None:
             message += ", or has no weight"
         raise InputError(message)
-    kept = None if is_kept.all() else np.flatnonzero(is_kept)
 
     def kept_rows(array: Any) -> Any:
         return array if kept is None or array is None else array[kept]
@@ -168,71 +145,105 @@ def check_targets(
         weights=kept_rows(weights),
         segments=kept_rows(segments),
         segment_names=segment_names,
+        label_kind=kind,
     )
 
 
-def _split_copies(array: Any, name: str, like: Any) -> list[Any]:
-    if isinstance(array, list | tuple) and array and is_frame(array[0]):
-        return list(array)
-    if is_frame(array) or isinstance(array, Columns):
-        return [array]
-    array = as_numbers(array, name)
-    shape = like.shape if hasattr(like, "shape") else as_numbers(like, name).shape
-    if array.shape == tuple(shape):
-        return [array]
-    if array.shape[1:] == tuple(shape) and len(array):
-        return list(array)
-    raise InputError(f"{name} have shape {array.shape}, but must be {shape} or (copies, *{shape})")
+def _check_agreement(labelled: Labelled, rival: dict[int, int] | None = None) -> None:
+    rows, targets, schema = labelled
+    chosen = sample_by_class(targets.labels, schema.num_classes)
+    sample = ClassifierOutputs(
+        logits=rows.logits(targets.source(chosen)),
+        labels=targets.labels[chosen],
+        groups=None if targets.groups is None else targets.groups[chosen],
+        weights=None if targets.weights is None else targets.weights[chosen],
+    )
+    check_agreement(sample, Reading(schema.class_names, targets.label_kind, rows.lone_class, rival))
 
 
-def check_calibration_set(
+def _rival(schema: Schema, kind: LabelKind, are_names_stated: bool) -> dict[int, int] | None:
+    """A second matching of labels and classes, where the names leave room for one."""
+    names = schema.class_names
+    if names is None or schema.multilabel:
+        return None
+    if set(names) == set(map(str, range(len(names)))):  # As from folders 0, 1, 10, 2: a label may count the columns.
+        return {column: int(name) for column, name in enumerate(names) if int(name) != column}
+    if len(names) > 2 or kind == "names" or (kind == "indices" and are_names_stated):
+        return None
+    yes = class_of_yes(names)
+    if yes == 0 and kind == "indices":
+        raise InputError(
+            f"the label 1 may mean {names[0]}, or may count to the second column, {names[1]}; give the classes in the "
+            f"order that the labels count them, as class_names={[*names[::-1]]} "
+            f"({as_flag('--class-names', names[::-1])}) or the other way round"
+        )
+    return {0: 1, 1: 0} if yes is None else None  # Of fraud and ok, 1 may mean the first.
+
+
+def _remembering(schema: Schema, rows: UncheckedRows, found: tuple[str, ...] | None, scores: Any) -> Schema:
+    """The schema with what later rows need: a lone score's class, and the columns for the command to look for."""
+    remembered: dict[str, Any] = {}
+    if found and not isinstance(scores, np.ndarray) and not any(map(is_whole, found)):
+        remembered[rows.name] = schema.score_names or found[0]
+    if rows.lone_class is not None:
+        remembered["probability_of"] = schema.classes[rows.lone_class]
+    return dataclasses.replace(schema, source_names=tuple(remembered.items()))
+
+
+def check_labelled(
     logits: Any = None,
     labels: Any = None,
     features: Any = None,
     *,
     probabilities: Any = None,
-    augmented_logits: Any = None,
-    augmented_probabilities: Any = None,
-    augmented_features: Any = None,
     class_names: Any = None,
     ignore_label: Any = IGNORE_LABEL,
-    groups: Any = None,
-    sample_weight: Any = None,
     multilabel: bool = False,
-    by: Any = None,
-    class_shares: Any = None,
     class_axis: int | None = None,
+    probability_of: Any = None,
     positive: Any = None,
-) -> CalibrationSet:
-    """Check labelled rows and their perturbed copies, and drop those that are ignored or have no weight."""
-    rows, schema = learn_schema(
-        logits, probabilities, features, labels, class_names, ignore_label, multilabel, class_axis
+    class_shares: Any = None,
+    trust_labels: bool = False,
+    **per_row: Any,
+) -> Labelled:
+    """Check labelled rows, and learn their schema. The arguments are those of `fit`."""
+    features, feature_names, categories = _learn_features(features)
+    rows = arrange(logits, probabilities, features, multilabel=multilabel, class_axis=class_axis)
+    scores = probabilities if logits is None else logits
+    found = None if rows.class_axis is not None else score_columns(scores)
+    names, score_names = _learn_classes(found, rows, labels, class_names, ignore_label)
+    schema = Schema(
+        num_classes=rows.num_classes,
+        feature_width=rows.feature_width,
+        class_names=names,
+        feature_names=feature_names,
+        categories=categories,
+        score_names=score_names,
+        from_probabilities=rows.are_probabilities,
+        multilabel=multilabel,
+        class_axis=None if rows.class_axis is None else int(class_axis or 0),
     )
-    targets = check_targets(rows, schema, labels, ignore_label, groups, sample_weight, by, class_shares)
-    schema = with_positive(schema, positive, targets)
-    if augmented_logits is None and augmented_probabilities is None:
-        if augmented_features is not None:
-            raise InputError("augmented_features need augmented_logits")
-        return merge_rare_categories(CalibrationSet(read_outputs(rows, targets, schema), (), schema))
-    if augmented_logits is not None and augmented_probabilities is not None:
-        raise InputError("give either augmented_logits or augmented_probabilities, and not both")
-    if (augmented_features is None) != (features is None):
-        raise InputError("give augmented_features exactly when features are given")
-    as_logits = augmented_logits is not None
-    name = "augmented_logits" if as_logits else "augmented_probabilities"
-    like = probabilities if logits is None else logits
-    scores = _split_copies(augmented_logits if as_logits else augmented_probabilities, name, like)
-    if features is None:
-        extra = [None] * len(scores)
-    else:
-        extra = _split_copies(augmented_features, "augmented_features", features)
-    if len(extra) != len(scores):
-        raise InputError(f"there are {len(scores)} copies of the logits, but {len(extra)} of the features")
-    copies = []
-    for copy, copy_features in zip(scores, extra, strict=True):
-        own_logits, own_probabilities = (copy, None) if as_logits else (None, copy)
-        arranged = arrange_like(schema, own_logits, own_probabilities, copy_features, "augmented_")
-        if len(arranged) != len(rows):
-            raise InputError(f"{name} have {len(arranged):,} rows, but must match the {len(rows):,} clean rows")
-        copies.append(read_outputs(arranged, targets, schema))
-    return merge_rare_categories(CalibrationSet(read_outputs(rows, targets, schema), tuple(copies), schema))
+    rows = dataclasses.replace(in_class_order(rows, found, schema, probability_of), feature_names=feature_names)
+    targets = _check_targets(rows, schema, labels, ignore_label, class_shares, per_row)
+
+    # Which class is positive may depend on the labels. So what depends on it is checked only now.
+    schema = dataclasses.replace(schema, positive=choose_positive(positive, schema, targets.labels, targets.weights))
+    refuse_ambiguous_truth(targets.label_kind, schema)
+    if rows.lone_class is not None and rows.stated_class is None:
+        refuse_unstated(schema)
+
+    labelled = Labelled(rows, targets, _remembering(schema, rows, found, scores))
+    rival = _rival(schema, targets.label_kind, are_names_stated=class_names is not None)
+    if not trust_labels:
+        _check_agreement(labelled, rival)
+    return labelled
+
+
+def check_labelled_like(
+    schema: Schema, rows: UncheckedRows, labels: Any, ignore_label: Any, trust_labels: bool, **per_row: Any
+) -> Labelled:
+    """Check the labels of rows that are already in the form of a fit's `schema`."""
+    labelled = Labelled(rows, _check_targets(rows, schema, labels, ignore_label, None, per_row), schema)
+    if not trust_labels:
+        _check_agreement(labelled)
+    return labelled

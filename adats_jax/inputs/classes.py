@@ -20,8 +20,9 @@ from adats_jax.inputs.names import (
 )
 
 _SCORE_PREFIX = re.compile(r"(y_)?(pred(ict|icted)?_)?(prob|logit|score|softmax|p_)|\.pred_", re.I)
-_SCORE_WORD = r"(p|pr|prob[a-z]*|pred[a-z]*|logits?|scores?|softmax|class)"
-_NO_AND_YES = (
+SCORE_WORD = r"(p|pr|prob[a-z]*|pred[a-z]*|logits?|scores?|softmax|class)"
+_SCORE_SUFFIX = re.compile(r"(?<=.)[\W_]+(prob[a-z]*|logits?|scores?)$", re.I)
+NO_AND_YES = (
     ("0", "1"),
     ("false", "true"),
     ("no", "yes"),
@@ -46,11 +47,17 @@ def check_class_names(class_names: Any, num_classes: int | None = None) -> tuple
     return names
 
 
+def _without_suffix(columns: Sequence[str]) -> tuple[str, ...]:
+    return tuple(_SCORE_SUFFIX.sub("", column) for column in columns)
+
+
 def named_by_frame(columns: tuple[str, ...], labels: Collection[str]) -> tuple[str, ...]:
-    """A DataFrame's columns as class names, less a prefix such as prob_ that is no part of them."""
-    short = without_prefix(columns)
+    """A DataFrame's columns as class names, less a word such as prob_ or _score that is no part of them."""
     if labels and set(labels) <= set(columns):
         return columns
+    if all(map(_SCORE_SUFFIX.search, columns)) and not repeated(stems := _without_suffix(columns)):
+        columns = stems
+    short = without_prefix(columns)
     is_prefixed = all(map(is_whole, short)) or _SCORE_PREFIX.match(columns[0]) or set(labels) & set(short)
     return short if is_prefixed else columns
 
@@ -81,7 +88,7 @@ def class_order(found: tuple[str, ...], *known: tuple[str, ...] | None, may_rena
     Each of `known` is another way to name the classes, such as the score columns or the class names of the fit.
     """
     candidates = [names for names in known if names is not None and len(names) == len(found)]
-    spellings = found, without_prefix(found)
+    spellings = found, without_prefix(found), without_prefix(_without_suffix(found))
     pairs: list[tuple[Sequence[str], Sequence[str]]] = []
     for names in candidates:
         pairs += itertools.product(spellings, (names, without_prefix(names)))
@@ -121,28 +128,13 @@ def warn_if_unmatched(found: tuple[str, ...], *known: tuple[str, ...] | None) ->
 def as_no_and_yes(classes: Sequence[str]) -> tuple[str, ...] | None:
     """The classes as (negative, positive) if they are a known pair, such as no and yes or 0 and 1. Otherwise None."""
     by_spelling = {folded(name): name for name in classes}
-    pair = next((pair for pair in _NO_AND_YES if set(pair) == by_spelling.keys()), None)
+    pair = next((pair for pair in NO_AND_YES if set(pair) == by_spelling.keys()), None)
     return None if pair is None else tuple(by_spelling[name] for name in pair)
 
 
-def classes_in_name(column: str, class_names: Sequence[str] | None) -> list[int]:
-    """The class that the only column of a binary task is named after: none, one, or both if the name is unclear."""
-    name, ends_in_score = re.subn(rf"[\W_]+{_SCORE_WORD}$", "", column.rstrip(")]"), flags=re.I)
-    if name.lower() == "y":  # As in y_prob, whatever the classes are called.
-        return []
-    are_plain = class_names is None or [folded(one) for one in class_names] in (["0", "1"], ["false", "true"])
-    # A class name may start the column's name, follow a separator, or be the digits after a letter.
-    for start in re.finditer(r"^|(?<=[\W_])|(?<=[^\W\d])(?=\d)", name):
-        before = name[: start.start()]
-        ending = name[start.start() :]
-        spellings = _NO_AND_YES if are_plain else [class_names or ()]
-        matches = (positions(pair, [ending]) for pair in spellings)
-        found = next(filter(None, matches), None)
-        if found:
-            is_of_a_score = ends_in_score or re.search(rf"(^|[\W_]){_SCORE_WORD}[\W_]*(class[\W_]*)?$", before, re.I)
-            if re.search(r"(^|[\W_])(no|not|non)[\W_]+$", before, re.I):
-                return [1, 0]
-            if is_of_a_score or not (are_plain or is_whole(ending)):
-                return found
-            return [1, 0] if found == [0] else []  # The 0 of model_0 may number a model, not a class.
-    return []
+def class_of_yes(classes: Sequence[str]) -> int | None:
+    """The index of the class that is called 1, True, yes or the like, even after a prefix such as LABEL_."""
+    for spelling in (tuple(classes), without_prefix(classes)):
+        if (in_order := as_no_and_yes(spelling)) is not None:
+            return spelling.index(in_order[1])
+    return None

@@ -15,6 +15,8 @@ from adats_jax.inputs.schema import Categories, Schema
 
 MAX_CATEGORIES = 1000  # Each becomes a column of its own, so this bounds the memory of a row.
 OTHER_CATEGORY = "(any other value)"  # It stands for all the values that were rare in calibration, or absent.
+_FEW_NEW_VALUES = 5  # Fewer may be new by chance, even if they are all the rows.
+_MANY_NEW_VALUES = 0.3  # Of the rows: three times the share that makes a feature open.
 _ROWS_TO_SPOT_AN_ID = 50  # In fewer rows, a true category can look like an id.
 
 
@@ -179,14 +181,27 @@ def learn_categories(columns: Columns) -> tuple[Categories, ...]:
     return tuple(categories)
 
 
-def _codes(text: np.ndarray, categories: tuple[str, ...], name: str) -> np.ndarray:
+def _looks_recoded(codes: np.ndarray, categories: tuple[str, ...], is_open: bool) -> bool:
+    """Whether far more of the values are new than were rare in calibration."""
+    present = codes[~np.isnan(codes)]
+    new = int(np.count_nonzero(present == categories.index(OTHER_CATEGORY)))
+    if len(categories) == 1 or new < _FEW_NEW_VALUES:
+        return False
+    return new == len(present) if is_open else new > _MANY_NEW_VALUES * len(present)
+
+
+def _codes(text: np.ndarray, categories: tuple[str, ...], name: str, is_open: bool) -> np.ndarray:
     known = {"": np.nan} | {category_key(category): code for code, category in enumerate(categories)}
     keys = {value: category_key(value) for value in set(text.tolist())}
     codes = {value: known.get(key, known.get(OTHER_CATEGORY, np.nan)) for value, key in keys.items()}
     unknown = sorted(value for value, key in keys.items() if key not in known)
-    if unknown and OTHER_CATEGORY not in known:
-        warn(f"the feature {name} has categories that calibration did not, which count as missing: {listing(unknown)}")
-    return np.array([codes[value] for value in text.tolist()], np.float32)
+    column = np.array([codes[value] for value in text.tolist()], np.float32)
+    has_other = OTHER_CATEGORY in categories
+    if unknown and (not has_other or _looks_recoded(column, categories, is_open)):
+        taken_for = "rare" if has_other else "missing"
+        shown = listing(unknown)
+        warn(f"the feature {name} has categories that calibration did not, which count as {taken_for}: {shown}")
+    return column
 
 
 def _text_as_numbers(text: np.ndarray, name: str) -> np.ndarray:
@@ -222,7 +237,7 @@ def feature_matrix(columns: Columns, schema: Schema) -> np.ndarray:
         if categories is not None:
             if text is None:  # Categories such as 10 and 20 may have lost their type.
                 text = text_array(["" if np.isnan(value) else as_text(value) for value in matrix[:, target].tolist()])
-            matrix[:, target] = _codes(text, categories, name)
+            matrix[:, target] = _codes(text, categories, name, name in schema.open_features)
         elif text is not None:
             matrix[:, target] = _text_as_numbers(text, name)
     return matrix

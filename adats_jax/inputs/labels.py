@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,18 @@ from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import LISTS_OF_LABELS, ONE_ARRAY_A_LABEL, as_array, cells_as_text, text_array
 from adats_jax.inputs.classes import class_order
 from adats_jax.inputs.columns import frame_names, is_frame
-from adats_jax.inputs.names import as_text, is_whole, listing, positions, without_prefix
+from adats_jax.inputs.names import as_flag, as_text, is_whole, listing, positions, without_prefix
+from adats_jax.inputs.schema import Schema
 
 _TRUTH = {"false": "0", "true": "1"}
 _NO_LABEL = {"", "None", "nan", "<NA>"}
+# Labels may name their classes. Otherwise they count them: from 0, or from False.
+LabelKind = Literal["names", "indices", "truth values"]
+
+
+class ReadLabels(NamedTuple):
+    indices: np.ndarray  # As in `ClassifierOutputs`, with -1 where there is no label.
+    kind: LabelKind
 
 
 def distinct_labels(labels: Any, num_rows: int, ignore_label: Any) -> set[str]:
@@ -47,7 +55,11 @@ def _flatten(labels: np.ndarray, leading: tuple[int, ...], num_classes: int, sco
         if labels.ndim == 2 and labels.shape[::-1] == leading and num_classes == 2:
             hint = f"they seem to be {ONE_ARRAY_A_LABEL}"
         elif labels.shape == leading[1:]:
-            hint += f". If {scores_name} are a tuple of several outputs, as from Trainer.predict, pass the first alone"
+            hint += (
+                f". If the first axis of {scores_name} holds several draws, as from an ensemble or dropout, average "
+                "their probabilities over it. If they are a tuple of several outputs, as from Trainer.predict, "
+                "pass the first alone"
+            )
         elif labels.shape[:-1] == leading:
             hint += f". {LISTS_OF_LABELS}"
         for axis in range(len(leading)):
@@ -112,10 +124,10 @@ def _are_names(labels: np.ndarray, names: Sequence[str] | None, ignore_label: An
 
 
 def numbers_from_text(labels: np.ndarray, names: Sequence[str] | None) -> np.ndarray:
-    """A file's labels are text. Unless they name classes, they are numbers or truth values."""
+    """A file's labels are text. Unless they name classes, they are numbers. Beside names, truth values stay text."""
     texts = labels.ravel().tolist()  # A dictionary finds them several times faster than sorting would.
     with contextlib.suppress(ValueError):
-        values = {text: float(_TRUTH.get(text.casefold(), text)) for text in set(texts)}
+        values = {text: float(text if names else _TRUTH.get(text.casefold(), text)) for text in set(texts)}
         if not any(positions(names or (), [text]) for text in values):
             return np.fromiter(map(values.get, texts), np.float64).reshape(labels.shape)
     return labels
@@ -142,48 +154,76 @@ def _check_indices(labels: np.ndarray, num_classes: int, ignore_label: Any, scor
     return np.where(ignored, np.int32(-1), labels.astype(np.int32))
 
 
+def _truth_as_indices(labels: np.ndarray, schema: Schema, ignore_label: Any) -> np.ndarray | None:
+    """0 for False and 1 for True, if the labels are truth values and the classes have two other names."""
+    names = schema.class_names or ()
+    if len(names) != 2 or any(is_whole(name) or name.casefold() in _TRUTH for name in names):
+        return None
+    if labels.dtype == bool:
+        return labels.astype(np.int32)
+    if labels.dtype.kind not in "UOT" or not len(labels):
+        return None
+    meanings = {"false": 0, "true": 1, as_text(ignore_label).casefold(): -1}
+    try:
+        indices = np.fromiter((meanings[as_text(label).casefold()] for label in labels), np.int32)
+    except KeyError:
+        return None
+    return indices if indices.max() >= 0 else None
+
+
+def refuse_ambiguous_truth(kind: LabelKind, schema: Schema) -> None:
+    """True usually stands for the second class, and usually for the positive one. Those must not differ."""
+    if kind == "truth values" and schema.positive == 0 and schema.class_names is not None:
+        first, second = schema.class_names
+        raise InputError(
+            f"the labels are True and False, and True may mean {first}, the positive class, or {second}, the second; "
+            f"give the labels as the names of their classes, as numpy.where(labels, {first!r}, {second!r}) does. For a "
+            f"file, say which class False and True stand for ({as_flag('--label-names', [second, first])})"
+        )
+
+
 def class_indices(
-    labels: Any,
-    leading: tuple[int, ...],
-    num_classes: int,
-    class_names: tuple[str, ...] | None,
-    ignore_label: Any,
-    scores_name: str,
-) -> np.ndarray:
+    labels: Any, leading: tuple[int, ...], schema: Schema, ignore_label: Any, scores_name: str
+) -> ReadLabels:
     """One int32 index a row, with -1 for a row that is left out."""
+    names = schema.class_names
     if is_frame(labels) and labels.shape[1] > 1 and len(leading) == 1:
-        labels = _from_dummies(labels, class_names or tuple(map(str, range(num_classes))), class_names is not None)
+        labels = _from_dummies(labels, schema.classes, names is not None)
     given = as_array(labels, "labels")
-    flat = _flatten(given, leading, num_classes, scores_name)
-    if flat.size == given.size and _are_names(flat, class_names, ignore_label):  # One-hot rows are positions.
-        return _look_up(flat, class_names, ignore_label, num_classes)
-    return _check_indices(flat, num_classes, ignore_label, scores_name)
+    flat = _flatten(given, leading, schema.num_classes, scores_name)
+    if flat.size != given.size:  # One-hot columns are matched as the columns of scores are.
+        return ReadLabels(flat.astype(np.int32), "names")
+    if (indices := _truth_as_indices(flat, schema, ignore_label)) is not None:
+        refuse_ambiguous_truth("truth values", schema)
+        return ReadLabels(indices, "truth values")
+    if _are_names(flat, names, ignore_label):
+        return ReadLabels(_look_up(flat, names, ignore_label, schema.num_classes), "names")
+    return ReadLabels(_check_indices(flat, schema.num_classes, ignore_label, scores_name), "indices")
 
 
 def class_of(label: Any, class_names: tuple[str, ...] | None) -> int | None:
     """The index of one label from a file, or None if it is no class. Without names, the classes are 0 and 1."""
     with contextlib.suppress(InputError):
         labels = numbers_from_text(text_array([as_text(label)]), class_names)
-        num_classes = len(class_names) if class_names else 2
-        index = class_indices(labels, (1,), num_classes, class_names, None, "scores")[0]
+        schema = Schema(len(class_names or "01"), class_names=class_names)
+        (index,), _ = class_indices(labels, (1,), schema, None, "scores")
         if index >= 0:
             return int(index)
     return None
 
 
-def optional_class_indices(
-    labels: Any, leading: tuple[int, ...], num_classes: int, class_names: tuple[str, ...] | None, *rest: Any
-) -> np.ndarray:
+def _optional_class_indices(labels: Any, leading: tuple[int, ...], schema: Schema, *rest: Any) -> ReadLabels:
     """`class_indices`, where None, NaN or an empty text is a row without a label too."""
     array = as_array(labels, "labels")
     if array.size != math.prod(leading) or array.dtype.kind not in "fOUT":
-        return class_indices(labels, leading, num_classes, class_names, *rest)
+        return class_indices(labels, leading, schema, *rest)
     flat = array.ravel()
-    is_missing = np.isin(text_array(flat), list(_NO_LABEL - set(class_names or ())))
+    is_missing = np.isin(text_array(flat), list(_NO_LABEL - set(schema.class_names or ())))
     if is_missing.all():
-        return np.full(len(flat), -1, np.int32)
+        return ReadLabels(np.full(len(flat), -1, np.int32), "names")
     filled = np.where(is_missing, flat[np.argmin(is_missing)], flat)  # Rows keep their numbers, for any message.
-    return np.where(is_missing, np.int32(-1), class_indices(filled, leading, num_classes, class_names, *rest))
+    indices, kind = class_indices(filled, leading, schema, *rest)
+    return ReadLabels(np.where(is_missing, np.int32(-1), indices), kind)
 
 
 def _spellings(ignore_label: Any) -> list[str]:
@@ -194,7 +234,7 @@ def _spellings(ignore_label: Any) -> list[str]:
     return list(_NO_LABEL) if text in _NO_LABEL else [text]
 
 
-def label_matrix(
+def _label_matrix(
     labels: Any, shape: tuple[int, ...], class_names: tuple[str, ...] | None, ignore_label: Any
 ) -> np.ndarray:
     """The 0 or 1 of each row and label of a multi-label task, with -1 for a cell that is not known."""
@@ -224,3 +264,14 @@ def label_matrix(
             f"cell that is not known, give it as ignore_label (--ignore-label). {LISTS_OF_LABELS}"
         )
     return np.where(is_unknown, np.int32(-1), is_one.astype(np.int32))
+
+
+def read_labels(
+    labels: Any, leading: tuple[int, ...], schema: Schema, ignore_label: Any, scores_name: str, may_lack: bool = False
+) -> ReadLabels:
+    """The labels of either kind of task. If they `may_lack`, a missing value is no error."""
+    if schema.multilabel:
+        shape = (*leading, schema.num_classes)
+        return ReadLabels(_label_matrix(labels, shape, schema.class_names, ignore_label), "names")
+    read = _optional_class_indices if may_lack else class_indices
+    return read(labels, leading, schema, ignore_label, scores_name)

@@ -3,6 +3,7 @@
 import collections
 import os
 import re
+import shlex
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -43,6 +44,14 @@ def listing(names: Sequence[str]) -> str:
     if more > 0:
         return f"{', '.join(shown)} and {more:,} more"
     return ", ".join(shown) if names else "nothing"
+
+
+def as_flag(flag: str, values: Sequence[str]) -> str:
+    """A flag and its list of values, as they would be typed in a shell."""
+    if not values:
+        return flag
+    separator = "=" if values[0].startswith("-") else " "  # Or the value would be taken for another flag.
+    return f"{flag}{separator}{shlex.quote(','.join(values))}"
 
 
 def is_whole(name: str) -> bool:

@@ -36,7 +36,7 @@ def check_class_shares(class_shares: Any, same: np.ndarray, class_names: tuple[s
 
 
 def restoring_shares(
-    labels: np.ndarray, weights: np.ndarray | None, class_shares: Any, schema: Schema
+    labels: np.ndarray, weights: np.ndarray | None, counts: np.ndarray | None, class_shares: Any, schema: Schema
 ) -> np.ndarray | None:
     """Row weights under which the classes have the shares of deployment. A row labelled -1 gets none."""
     if class_shares is None or (isinstance(class_shares, str) and class_shares == "same"):
@@ -44,7 +44,7 @@ def restoring_shares(
     if schema.multilabel:
         raise InputError("class_shares are for one label a row; in a multi-label task, give sample_weight")
     weights = (labels >= 0) * (1.0 if weights is None else weights)
-    totals = np.bincount(labels.clip(0), weights, schema.num_classes)
+    totals = np.bincount(labels.clip(0), weights if counts is None else weights * counts, schema.num_classes)
     shares = check_class_shares(class_shares, totals, schema.class_names)
     assert shares is not None
     shares[shares <= ABSENT_SHARE] = 0

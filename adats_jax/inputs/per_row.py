@@ -1,4 +1,4 @@
-"""What a user gives for each row, beside its label: its group, weight, propensity and segment."""
+"""What a user gives for each row, beside its label: its group, weight, count, propensity and segment."""
 
 import math
 import numbers
@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.arrays import as_array, as_numbers, cells_as_text, is_text_array
+from adats_jax.inputs.arrays import as_array, as_numbers, cells_as_text, is_text_array, refuse_many_bytes
 from adats_jax.inputs.columns import usual_spellings
 from adats_jax.inputs.names import as_text
 from adats_jax.limits import MAX_SEGMENTS
 
 MISSING_SEGMENT = "(missing)"
 _NO_VALUE = frozenset(("", "None", "nan", "<NA>", "NaT"))
+_FEW_GROUPS = 20  # With fewer, no set can promise the default coverage of 95%.
+_BYTES_BESIDE_A_ROW = 64  # For its label, its place, its unit and the like.
+_ROWS_TO_LOSE = 100  # Fewer rows teach little even if they are independent.
 
 
 def one_a_row(array: np.ndarray, leading: tuple[int, ...], name: str) -> np.ndarray:
@@ -42,6 +45,18 @@ def group_ids(groups: Any, leading: tuple[int, ...], first_row: int = 0) -> np.n
     return one_a_row(array, leading, "groups")
 
 
+def refuse_stacked_batches(leading: tuple[int, ...], class_axis: int | None) -> None:
+    """Refuse a leading axis that makes many rows into so few groups that nothing can be learnt from them."""
+    sizes = [size for size in leading if size > 1]
+    are_images = class_axis == 1  # Then the first axis has been said to be that of a batch's images.
+    if len(sizes) > 1 and sizes[0] < _FEW_GROUPS and math.prod(sizes) >= _ROWS_TO_LOSE and not are_images:
+        raise InputError(
+            f"the rows have shape {leading}, so they count as only {sizes[0]} independent groups. Are these batches, "
+            "or the shards of several devices? Then concatenate them, or reshape them to (rows, classes). If each "
+            "really is one group, such as a document's tokens, give its id as groups= (--groups)"
+        )
+
+
 def group_codes(ids: np.ndarray | None) -> np.ndarray | None:
     return None if ids is None else np.unique(ids, return_inverse=True)[1].astype(np.int32)
 
@@ -68,6 +83,18 @@ def relative_weights(weights: np.ndarray | None) -> np.ndarray | None:
 
 def check_weights(weights: Any, leading: tuple[int, ...]) -> np.ndarray | None:
     return relative_weights(given_weights(weights, leading))
+
+
+def check_counts(counts: Any, leading: tuple[int, ...], width: int) -> np.ndarray | None:
+    """How many rows each one stands for. `width` is the number of values in a row."""
+    if counts is None:
+        return None
+    array = one_a_row(as_numbers(counts, "counts"), leading, "counts").astype(np.float64)
+    bad = ~np.isfinite(array) | (array < 0) | (array != np.floor(array))
+    if bad.any():
+        raise InputError(f"counts must be whole numbers of 0 or more, but row {np.argmax(bad)} has {array[bad][0]}")
+    refuse_many_bytes(int(array.sum()) * (4 * width + _BYTES_BESIDE_A_ROW), "repeating each row by its count")
+    return array.astype(np.int64)
 
 
 def check_propensity(propensity: Any, is_labelled: np.ndarray, first_row: int = 0) -> np.ndarray:

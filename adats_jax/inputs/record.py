@@ -30,6 +30,7 @@ class ClassifierOutputs:
     segments: Int[np.ndarray, " rows"] | None = None  # Indices of `segment_names`.
     segment_names: tuple[Any, ...] = ()
     positive: int = 1  # The column of the positive class in a binary task.
+    lacks_positive: bool = False  # Then `positive` serves only where either class would do.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -94,17 +95,20 @@ class CalibrationSet:
     clean: ClassifierOutputs
     copies: tuple[ClassifierOutputs, ...]
     schema: Schema
+    ignored_columns: tuple[int, ...] = ()  # Features that only say when or where in the file a row came.
+    sort_columns: tuple[int, ...] = ()  # Other numeric features that the rows came sorted by.
 
     @classmethod
     def of(cls, clean: ClassifierOutputs, *copies: ClassifierOutputs) -> "CalibrationSet":
         """For rows that came as plain arrays of logits."""
-        return cls(clean, copies, Schema(clean.num_classes, clean.feature_width, clean.class_names))
+        positive = clean.positive if clean.num_classes == 2 and not clean.multilabel else None
+        return cls(clean, copies, Schema(clean.num_classes, clean.feature_width, clean.class_names, positive=positive))
 
     def take(self, rows: Any) -> "CalibrationSet":
         return self.map(lambda outputs: outputs.take(rows))
 
     def map(self, change: Callable[[ClassifierOutputs], ClassifierOutputs]) -> "CalibrationSet":
-        return CalibrationSet(change(self.clean), tuple(map(change, self.copies)), self.schema)
+        return dataclasses.replace(self, clean=change(self.clean), copies=tuple(map(change, self.copies)))
 
     def without_copies(self) -> "CalibrationSet":
         return dataclasses.replace(self, copies=())

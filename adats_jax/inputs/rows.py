@@ -8,14 +8,16 @@ import numpy as np
 
 from adats_jax.errors import InputError, check_whole_number, warn
 from adats_jax.inputs.arrays import ONE_ARRAY_A_LABEL, as_array, as_numbers, is_one_array_a_label, is_traced
-from adats_jax.inputs.classes import class_order, classes_in_name, warn_if_unmatched
+from adats_jax.inputs.classes import class_order, warn_if_unmatched
 from adats_jax.inputs.columns import Columns, feature_matrix, frame_columns, frame_names, is_frame, untyped_columns
-from adats_jax.inputs.schema import PREDICTED, Schema
+from adats_jax.inputs.lone_score import refuse_unstated, stated_class
+from adats_jax.inputs.schema import Schema
 from adats_jax.runtime.chunks import chunk_slices
 from adats_jax.runtime.records import namespace
 
 _SUM_TOLERANCE = 0.02  # Room for half precision.
 _ROWS_TO_TELL = 10  # A few logits can look like probabilities by chance.
+_PERCENTAGE_TOTALS = 100, 255  # The second is that of a model that was quantised to 8 bits.
 _HALF_EXPONENT = 0x7C00  # These bits are all set in infinity and NaN alone.
 _ONE_VS_REST = (
     "are they one-vs-rest scores, each class against the rest? If a row may have several labels, give "
@@ -35,6 +37,20 @@ def _sum_to_one(values: np.ndarray) -> np.ndarray:
         is_rounded = np.abs(values[doubtful] - values[doubtful].round(digits)).max(axis=1) < 1e-7
         close[doubtful] |= is_rounded & (miss[doubtful] <= 0.5001 * values.shape[1] / 10**digits)
     return close
+
+
+def _percentage_total(values: np.ndarray) -> int | None:
+    """The number, of `_PERCENTAGE_TOTALS`, that every row sums to. None if there is none, or chance may explain it."""
+    values = values.astype(np.float64)
+    if values.min() < 0 or np.count_nonzero(values, axis=1).max() < 2:
+        return None
+    rounding = 0 if (values % 1).any() else values.shape[1]  # Whole numbers may each have lost up to 1.
+    for total in _PERCENTAGE_TOTALS:
+        miss = np.abs(values.sum(axis=1) - total).max()
+        tolerance = min(_SUM_TOLERANCE * total + rounding, total / 4) if len(values) >= _ROWS_TO_TELL else 1e-3
+        if miss <= tolerance:
+            return total
+    return None
 
 
 def _to_float32(values: np.ndarray, top: np.ndarray) -> np.ndarray:
@@ -63,7 +79,7 @@ class UncheckedRows:
     prefix: str = ""
     first_row: int = 0
     multilabel: bool = False
-    is_of_class_zero: bool = False  # For a single column, which is usually that of class 1.
+    stated_class: int | None = None  # The class of a lone score, if anything says so.
     feature_names: tuple[str, ...] | None = None  # Only a table's features have names, and may have missing values.
     class_axis: int | None = None  # The axis of the classes in the input, if it was not the last.
 
@@ -87,6 +103,13 @@ class UncheckedRows:
         """Whether each score stands for a two-class choice: a binary task with one column, or a multi-label task."""
         return self.multilabel or self.scores.shape[1] == 1
 
+    @property
+    def lone_class(self) -> int | None:
+        """The class of the score, if there is one a row."""
+        if self.multilabel or self.scores.shape[1] > 1:
+            return None
+        return 1 if self.stated_class is None else self.stated_class
+
     def aligned(self, values: Any, name: str) -> Any:
         """Move the class axis of labels, weights and the like to the end, as for the scores. It may have length 1."""
         if self.class_axis is None or values is None or isinstance(values, str):
@@ -101,7 +124,7 @@ class UncheckedRows:
         return namespace(answer).moveaxis(answer, -1, self.class_axis)
 
     def paired(self, no: Any, yes: Any) -> Any:
-        sides = (yes, no) if self.is_of_class_zero else (no, yes)
+        sides = (yes, no) if self.lone_class == 0 else (no, yes)
         pairs = yes.__array_namespace__().stack(sides, axis=-1)
         return pairs if self.multilabel else pairs[:, 0]
 
@@ -117,12 +140,22 @@ class UncheckedRows:
         scores = self.scores[part]
         return scores.astype(np.float64 if scores.dtype.itemsize > 4 else np.float32, copy=False)
 
+    def _refuse_percentages(self, values: np.ndarray) -> None:
+        if not self.is_paired and (total := _percentage_total(values)) is not None:
+            raise InputError(
+                f"each row of the {self.name} sums to {total}, so they are probabilities on that scale; divide each "
+                f"row by its sum, and pass them as {self.prefix}probabilities=. In a table, a cell may end in %"
+            )
+
     def probabilities(self, part: Any) -> np.ndarray:
         """Checked probabilities, with a single column made into two."""
         values = self._floats(part)
         self._refuse(~np.isfinite(values), part, f"{self.name} hold NaN or infinity")
         outside = (values < 0) | (values > 1 + 1e-5)
-        self._refuse(outside, part, f"{self.name} lie outside 0 to 1 (are they logits, or percentages?)")
+        if outside.any():
+            self._refuse_percentages(values)
+            doubt = "are they logits? If they are percentages, divide them by 100"
+            self._refuse(outside, part, f"{self.name} lie outside 0 to 1 ({doubt})")
         if self.is_paired:
             return self.paired(np.maximum(1 - values, 0), values)
         is_off = ~_sum_to_one(values)
@@ -182,7 +215,10 @@ class UncheckedRows:
             return
         count = max(_ROWS_TO_TELL, min(4096, _SAMPLE_VALUES // self.scores.shape[1]))
         sample = self.scores[part[:count]] if isinstance(part, np.ndarray) else self.scores[:count]
-        if not len(sample) or not (sample.min() >= 0 and sample.max() <= 1):
+        if not len(sample) or not sample.min() >= 0:
+            return
+        if sample.max() > 1:
+            self._refuse_percentages(sample)
             return
         few = (sample.size if self.is_paired else len(sample)) < _ROWS_TO_TELL
         if not self.is_paired and not _sum_to_one(sample.astype(np.float64)).all():
@@ -280,33 +316,16 @@ def score_columns(scores: Any) -> tuple[str, ...] | None:
     return (name,) if isinstance(name, str) and name else None
 
 
-def _is_of_class_zero(column: str | None, schema: Schema) -> bool:
-    """Whether a lone column of scores is for class 0, rather than the usual class 1.
-
-    The column's name decides if it can. Otherwise the column means what it did in the fit.
-    """
-    names = schema.class_names or ("0", "1")
-    # pandas calls an unnamed column 0, which says nothing about its class.
-    classes = [] if column is None or column == "0" else classes_in_name(column, schema.class_names)
-    if len(classes) > 1:
-        raise InputError(
-            f"the column {column} may be the score of class {names[0]} or of class {names[1]}; name it "
-            f"score_{names[0]} or score_{names[1]}"
-        )
-    remembered = dict(schema.source_names).get("probability_of")
-    if not classes and remembered == PREDICTED and PREDICTED not in names:
-        raise InputError(
-            "this calibrator was fitted on the confidence of each row's predicted class, and one score a row does not "
-            "say which class that is; give the probabilities of both classes"
-        )
-    return classes == [0] if classes else remembered == names[0]
-
-
-def in_class_order(rows: UncheckedRows, found: tuple[str, ...] | None, schema: Schema) -> UncheckedRows:
+def in_class_order(
+    rows: UncheckedRows, found: tuple[str, ...] | None, schema: Schema, probability_of: Any
+) -> UncheckedRows:
     """Match the columns of scores to the schema's classes. `found` are the columns' names, if they have any."""
-    if rows.scores.shape[1] == 1 and not rows.multilabel:
-        column = found[0] if found and len(found) == 1 else None
-        return dataclasses.replace(rows, is_of_class_zero=_is_of_class_zero(column, schema))
+    if rows.lone_class is not None:
+        # pandas calls an unnamed column 0, which says nothing about its class.
+        column = found[0] if found and len(found) == 1 and found != ("0",) else None
+        return dataclasses.replace(rows, stated_class=stated_class(column, probability_of, schema))
+    if probability_of is not None:
+        raise InputError("probability_of (--probability-of) is for one score a row, and not for one for each class")
     if found is None or len(found) != rows.scores.shape[1]:
         return rows
     order = class_order(found, schema.score_names, schema.class_names, may_rename=True)
@@ -318,7 +337,13 @@ def as_features(features: Any) -> Any:
 
 
 def arrange_like(
-    schema: Schema, logits: Any, probabilities: Any, features: Any, prefix: str = "", class_axis: int | None = None
+    schema: Schema,
+    logits: Any,
+    probabilities: Any,
+    features: Any,
+    prefix: str = "",
+    class_axis: int | None = None,
+    probability_of: Any = None,
 ) -> UncheckedRows:
     """`arrange` for rows that must be like those of a fit. Whatever has names is matched by them."""
     features = as_features(features)
@@ -340,5 +365,7 @@ def arrange_like(
     found = None if rows.class_axis is not None else score_columns(probabilities if logits is None else logits)
     if found is not None and len(found) > 1:
         warn_if_unmatched(found, schema.score_names, schema.class_names)
-    rows = in_class_order(rows, found, schema)
+    rows = in_class_order(rows, found, schema, probability_of)
+    if rows.lone_class is not None and rows.stated_class is None:
+        refuse_unstated(schema)
     return dataclasses.replace(rows, feature_names=schema.feature_names) if schema.feature_names else rows

@@ -5,8 +5,9 @@ import dataclasses
 Categories = tuple[str, ...] | None
 PREDICTED = "predicted"  # In place of a class: a lone score is of whichever class its row predicts.
 SCORE_ROLES = ("logits", "probabilities")
-REMEMBERED_ROLES = (*SCORE_ROLES, "labels", "features", "predicted", "probability_of")
-# Roles, such as "probabilities", and their columns or arrays. For "probability_of" it is the class of a lone score.
+COLUMN_ROLES = (*SCORE_ROLES, "labels", "features", "predicted")
+REMEMBERED_ROLES = (*COLUMN_ROLES, "probability_of", "label_names")
+# Roles, such as "probabilities", and their columns or arrays. The last two of them have classes instead.
 SourceNames = tuple[tuple[str, str | tuple[str, ...]], ...]
 
 
@@ -27,11 +28,31 @@ class Schema:
     multilabel: bool = False
     source_names: SourceNames = ()
     class_axis: int | None = None  # The axis of the classes in the input, if it was not the last.
-    positive: int | None = None  # The column of the positive class. Formats 1 to 4 have none.
+    positive: int | None = None  # The column of the positive class, if there is one.
+    positive_is_assumed: bool = False  # The fit chose none, so the second class stands in.
+    # The features of which many values were rare in calibration, so that many new ones are no surprise.
+    open_features: tuple[str, ...] = ()
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The classes' names, or else their indices as text."""
+        return self.class_names or tuple(map(str, range(self.num_classes)))
 
     @property
     def positive_column(self) -> int:
+        """The class by which a task of two is judged. If neither is positive, either would give the same verdict."""
         return 1 if self.positive is None else self.positive
+
+    @property
+    def lacks_positive(self) -> bool:
+        """Whether there are two classes, and neither is positive."""
+        return self.positive is None and self.num_classes == 2 and not self.multilabel
+
+    @property
+    def positive_label(self) -> int | str | None:
+        if self.positive is None or self.class_names is None:
+            return self.positive
+        return self.class_names[self.positive]
 
     @property
     def logits_shape(self) -> tuple[int, ...]:
@@ -60,5 +81,7 @@ class Schema:
             raise ValueError("its class axis is not a whole number")
         if self.positive is not None and not (type(self.positive) is int and 0 <= self.positive < self.num_classes):
             raise ValueError("its positive class is not one of its classes")
+        if not set(self.open_features) <= set(self.feature_names or ()):
+            raise ValueError("its open features are not among its features")
         if len(self.categories) != len(self.feature_names or ()):
             raise ValueError("its categories do not match its features")

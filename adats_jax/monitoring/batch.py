@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adats_jax.errors import TooFewRows
+from adats_jax.inputs.agreement import Reading, check_agreement
 from adats_jax.inputs.independence import independent_units
-from adats_jax.inputs.per_row import given_weights, group_codes, group_ids, relative_weights
+from adats_jax.inputs.labels import ReadLabels
+from adats_jax.inputs.per_row import given_weights, group_codes, group_ids, refuse_stacked_batches, relative_weights
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.rows import UncheckedRows
+from adats_jax.inputs.schema import Schema
 from adats_jax.monitoring.reference import sample_size
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.runtime.chunks import chunk_slices
@@ -68,19 +71,26 @@ class _Reservoir:
 class BatchSampler:
     """Give it each chunk of rows with `add`, and then take its `batch`. Every row is checked."""
 
-    def __init__(self, classes: int, with_features: bool = True) -> None:
+    def __init__(self, schema: Schema, with_features: bool = True) -> None:
         self.with_features = with_features
-        self._everything = _Reservoir(sample_size(classes, MAX_ROWS))
-        self._labelled = _Reservoir(sample_size(classes, MAX_ROWS))
+        self._everything = _Reservoir(sample_size(schema.num_classes, MAX_ROWS))
+        self._labelled = _Reservoir(sample_size(schema.num_classes, MAX_ROWS))
+        self._reading = Reading(schema.class_names, "names")
+        self._stacked: tuple[int, ...] = (0,)  # The leading shape of all the rows that came with no groups.
+        self._class_axis: int | None = None
         self._seen = 0
         self._counted = 0
         self._has_raw_logits = True
         self._with_labels = 0
 
-    def add(
-        self, rows: UncheckedRows, labels: np.ndarray | None = None, groups: Any = None, weights: Any = None
-    ) -> None:
-        """`labels` are as in `ClassifierOutputs`, with -1 where there is none. A row of weight 0 is left out."""
+    def add(self, rows: UncheckedRows, read: ReadLabels | None = None, groups: Any = None, weights: Any = None) -> None:
+        """Take in some rows, and any labels that were `read` for them. A row of weight 0 is left out."""
+        labels = None if read is None else read.indices
+        if read is not None:
+            self._reading = self._reading._replace(label_kind=read.kind, lone_class=rows.lone_class)
+        if groups is None and rows.leading:
+            self._stacked = self._stacked[0] + rows.leading[0], *rows.leading[1:]
+            self._class_axis = rows.class_axis
         rows = rows if self.with_features else dataclasses.replace(rows, features=None)
         rows.refuse_probabilities_as_logits(expects_logits=self._seen > 0)
         groups = rows.aligned(groups, "groups")
@@ -106,15 +116,19 @@ class BatchSampler:
         self._with_labels += int(np.count_nonzero(is_labelled))
         self._has_raw_logits = not rows.are_probabilities
 
-    def batch(self) -> Batch:
+    def batch(self, trust_labels: bool = False) -> Batch:
+        refuse_stacked_batches(self._stacked, self._class_axis)
         sample = self._everything.outputs()
         if sample is None or self._counted < MIN_ROWS:
             which = "rows" if self._counted == self._seen else "rows with a weight above 0"
             message = f"{self._counted} {which} are too few to say anything about drift; give at least {MIN_ROWS}"
             raise TooFewRows(message, self._counted)
+        labelled = self._labelled.outputs()
+        if labelled is not None and not trust_labels:
+            check_agreement(labelled, self._reading)
         return Batch(
             sample=sample,
-            labelled=self._labelled.outputs(),
+            labelled=labelled,
             rows=self._counted,
             has_raw_logits=self._has_raw_logits,
             labelled_rows=self._with_labels,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.inputs.anonymity import capped_weights, without_rare_classes
+from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
 from adats_jax.monitoring.covariate_shift import ResidualTest, residual_test_about
@@ -116,7 +117,7 @@ def fit_label_reference(
     projection: Projection | None,
     projected: Projected | None,
     rng: np.random.Generator,
-    rows_in_a_mean: int,
+    owners: Owners,
 ) -> LabelReference:
     """Summarise the calibration rows of a multi-label task.
 
@@ -136,9 +137,10 @@ def fit_label_reference(
         bias[label] = yes - no
     posterior = _pairs(log_odds + bias)[..., 1]
     shares = np.average(posterior, axis=0, weights=weights)
-    shown = without_rare_classes(rows.labels, rows.groups, 2, rows_in_a_mean)
+    owners = owners.take(chosen)
+    shown = without_rare_classes(rows.labels, 2, owners)
     filled = np.where(shown >= 0, shown, posterior)
-    capped = capped_weights(weights, shown[:, 0], rows_in_a_mean)
+    capped = capped_weights(weights, shown[:, 0], owners)
     columns = np.argsort(-shares)[: covariate_shift.MEASURED_COLUMNS]
     offset, error = _surplus_accuracy(rows, log_odds, posterior)
     components = None if projected is None else projected.components[chosen]
@@ -156,9 +158,7 @@ def fit_label_reference(
         accuracy_error=float32(error),
         columns=float32(columns),
         logit_test=_residual_test(log_odds[:, columns], posterior, filled, capped),
-        novelty=fit_novelty(
-            (largest, largest), components, is_embedding, rows.groups, rows.row_weights, rows_in_a_mean
-        ),
+        novelty=fit_novelty((largest, largest), components, is_embedding, rows.row_weights, owners),
     )
     if projection is None or projected is None:
         return reference

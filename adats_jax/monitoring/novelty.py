@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from adats_jax.inputs.anonymity import choose_centres, quantiles_of_means
 from adats_jax.inputs.independence import dense_codes
+from adats_jax.inputs.owners import Owners
 from adats_jax.numerics.kernels import OUT_OF_REACH, Landmarks, as_landmarks
 from adats_jax.numerics.projection import Components
 from adats_jax.numerics.softmax import Logits, PerRow, confidence_log_odds
@@ -84,20 +85,18 @@ def _nearness_to_rows(components: np.ndarray, is_embedding: bool, units: np.ndar
     return novelty, nearness
 
 
-def _nearness_to_means(
-    components: np.ndarray, is_embedding: bool, units: np.ndarray, size: int
-) -> tuple[Novelty, np.ndarray] | None:
+def _nearness_to_means(components: np.ndarray, is_embedding: bool, owners: Owners) -> tuple[Novelty, np.ndarray] | None:
     """Take means of rows as the landmarks. Also gives each row's nearness. None if the rows are too few.
 
     A row is nearer to a mean that it is part of than a new row would be. So the units are split in two, and each half
     is measured against the means of the other. The first half's means are kept.
     """
-    halves = dense_codes(units) % 2
-    centres = [choose_centres(components[halves == half], _LANDMARKS, size) for half in (0, 1)]
+    halves = dense_codes(owners.units) % 2
+    centres = [choose_centres(components[halves == half], _LANDMARKS, owners.take(halves == half)) for half in (0, 1)]
     if not all(map(len, centres)):
         return None
     of_halves = [_with_landmarks(points, is_embedding) for points in centres]
-    nearness = np.zeros(len(units))
+    nearness = np.zeros(len(components))
     for half, novelty in enumerate(of_halves):
         assert novelty.landmarks is not None
         others = np.flatnonzero(halves != half)
@@ -111,19 +110,20 @@ def fit_novelty(
     scores: tuple[np.ndarray, np.ndarray],
     components: np.ndarray | None,
     is_embedding: bool,
-    units: np.ndarray,
     weights: np.ndarray,
-    size: int,
+    owners: Owners,
 ) -> Novelty:
     """Record how typical the calibration rows are. They come in random order, with their two logit `scores`.
 
-    So that no single row can be read from a calibrator's file, each stored value is a mean of `size` rows or more.
+    So that no single row can be read from a calibrator's file, each stored value is a mean that their `owners` allow.
     """
+    units = owners.units
+    size = owners.size
     found: tuple[Novelty, np.ndarray] | None = None
     if components is not None and size == 1:
         found = _nearness_to_rows(components, is_embedding, units)
     elif components is not None:
-        found = _nearness_to_means(components, is_embedding, units, size)
+        found = _nearness_to_means(components, is_embedding, owners)
     novelty, nearness = found or (Novelty(float32(0), float32(0)), np.zeros(len(units)))
     scales = float32([[_inverse_spread(score), _inverse_spread(nearness)] for score in scores])
     levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES

@@ -8,6 +8,7 @@ from jax.tree_util import Partial
 from jaxtyping import Float
 
 from adats_jax.inputs.anonymity import capped_weights, quantiles_of_means, without_rare_classes
+from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
 from adats_jax.monitoring.covariate_shift import ResidualTest, fit_residual_test, probabilities_and_entropy
@@ -110,7 +111,7 @@ def fit_reference(
     rng: np.random.Generator,
     *,
     has_raw_logits: bool,
-    rows_in_a_mean: int,
+    owners: Owners,
 ) -> Reference:
     """Summarise the calibration rows, for `monitor` and `adapt` to compare later rows with.
 
@@ -124,9 +125,8 @@ def fit_reference(
         scores=(log_odds[rows], outputs.logits.max(axis=1)[rows] / temperature),
         components=None if projected is None else projected.components[rows],
         is_embedding=projection is not None and projection.is_embedding,
-        units=outputs.groups[rows],
         weights=outputs.row_weights[rows],
-        size=rows_in_a_mean,
+        owners=owners.take(rows),
     )
 
     rows = rows[: sample_size(classes, MAX_ROWS)]
@@ -141,10 +141,10 @@ def fit_reference(
     corrected = reweighted(plain, class_weights, out=plain)
     shares = weights @ corrected / weights.sum() + 1e-12
     accuracy = np.average(predicted == labels, weights=weights)
-    units = outputs.groups[rows]
-    threshold = quantiles_of_means(entropies, weights, units, np.array([accuracy]), rows_in_a_mean)[0] * (1 + 1e-4)
-    shown = without_rare_classes(labels, units, classes, rows_in_a_mean)
-    capped = capped_weights(weights, shown, rows_in_a_mean)
+    owners = owners.take(rows)
+    threshold = quantiles_of_means(entropies, weights, owners.units, np.array([accuracy]), owners.size)[0] * (1 + 1e-4)
+    shown = without_rare_classes(labels, classes, owners)
+    capped = capped_weights(weights, shown, owners)
     mean_squares = np.einsum("r,rc,rc->c", weights, corrected, corrected) / weights.sum()
     confidence = corrected[np.arange(len(rows)), predicted]
     reference = Reference(

@@ -1,5 +1,8 @@
 """Points divided into small cells, whose means can stand in for them without showing any one of them."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import scipy  # It loads a submodule on first use, which spares programs that only predict.
 
@@ -8,8 +11,8 @@ from adats_jax.runtime.records import float32
 _POWER_ITERATIONS = 1  # A cut needs only a wide direction, and not the widest.
 
 
-def cell_sums(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """The sum of the rows of `values` in each cell. `cells` has a code from 0 for each row."""
+def cell_sums(values: Any, cells: np.ndarray) -> Any:
+    """The sum of the rows of `values`, which may be sparse, in each cell. `cells` has a code from 0 for each row."""
     rows = np.arange(len(cells))
     return scipy.sparse.csr_array((np.ones(len(cells), np.float32), (cells, rows))) @ values
 
@@ -30,20 +33,31 @@ def _along_widest_direction(points: np.ndarray, cells: np.ndarray) -> np.ndarray
     return places
 
 
-def cut_into_cells(points: np.ndarray, size: int, parts: np.ndarray | None = None) -> np.ndarray:
+def cut_into_cells(
+    points: np.ndarray,
+    size: int,
+    parts: np.ndarray | None = None,
+    allows: Callable[[np.ndarray, int], np.ndarray] | None = None,
+) -> np.ndarray:
     """A cell for each point. Cells are cut in two across their widest direction, while both sides keep `size` points.
 
-    No cell spans two of the `parts`. A cell has fewer than `size` points only if its whole part does.
+    No cell spans two of the `parts`. A cell has fewer than `size` points only if its whole part does. `allows` takes
+    each point's cell and the number of cells, and says which may stand. A cut is made only if both its sides may.
     """
     cells = np.unique(np.zeros(len(points)) if parts is None else parts, return_inverse=True)[1]
     counts = np.bincount(cells)
-    while counts.max() >= 2 * size:
+    may_cut = counts >= 2 * size
+    while may_cut.any():
         order = np.lexsort((_along_widest_direction(points, cells), cells))
         starts = np.cumsum(counts) - counts
         ranks = np.argsort(order) - starts[cells]
         # Each side gets room for a whole number of final cells, so that those end up near `size`.
         final_cells = np.maximum(counts // size, 1)
         first_side = counts * (final_cells // 2) // final_cells
-        cells = np.unique(2 * cells + (ranks >= first_side[cells]), return_inverse=True)[1]
+        is_second = ranks >= first_side[cells]
+        if allows is not None:
+            may_cut &= allows(2 * cells + is_second, 2 * len(counts)).reshape(-1, 2).all(axis=1)
+        halves, cells = np.unique(2 * cells + (is_second & may_cut[cells]), return_inverse=True)
         counts = np.bincount(cells)
+        may_cut = may_cut[halves // 2] & (counts >= 2 * size)
     return cells

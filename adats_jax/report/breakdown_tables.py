@@ -30,7 +30,7 @@ def _with_interval(score: str, record: Mapping[str, Any]) -> Cell:
 def segment_table(segments: Mapping[Any, Mapping[str, Any]], subject: str, in_full: bool) -> Table:
     """A row for each segment. Unless it is `in_full`, it has only the main scores of the worst segments."""
     present = [score for score in SCORES if any(score in record for record in segments.values())]
-    main = _MAIN_BINARY_SCORES if "positive_ece" in present else _MAIN_SCORES
+    main = _MAIN_BINARY_SCORES if "observed_to_expected" in present or "average_precision" in present else _MAIN_SCORES
     scores = list(main)
     names = worst_first(segments)
     if in_full:

@@ -45,7 +45,7 @@ class Report:
 
 
 def _reliability(predicted: SetPredictions, bins: int, name: str, each: dict[str, Curves] | None = None) -> Plot:
-    if predicted.is_binary:
+    if predicted.has_positive:
         return binary_plots.rates_by_method(predicted, bins, name)
     each = each or {method: curves(predicted, method, bins) for method in predicted.predictions}
     return calibration_plots.by_method(each, predicted.name, name)
@@ -87,7 +87,7 @@ def draw_plots(
 
 def lead_plot(predicted: SetPredictions, recommended: str, bins: int) -> Plot:
     after = BASELINE_METHOD if recommended == UNCALIBRATED else recommended
-    draw = binary_plots.rates_before_and_after if predicted.is_binary else calibration_plots.before_and_after
+    draw = binary_plots.rates_before_and_after if predicted.has_positive else calibration_plots.before_and_after
     return draw(predicted.as_single_label(), after, bins)
 
 

@@ -8,7 +8,7 @@ from adats_jax.errors import InputError
 from adats_jax.evaluation.curves import rate_curve, row_curves
 from adats_jax.evaluation.score_table import score_rows
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.checks import check_targets, learn_schema, with_positive
+from adats_jax.inputs.checks import check_labelled
 from adats_jax.inputs.independence import dense_codes
 from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL
 
@@ -32,6 +32,7 @@ def plot_reliability(
     ignore_label: int | str | None = IGNORE_LABEL,
     groups: Values | None = None,
     sample_weight: Values | None = None,
+    trust_labels: bool = False,
 ) -> "Axes":
     """Draw accuracy against confidence, with a dot for each bin of the ECE. A larger dot has more rows.
 
@@ -53,6 +54,7 @@ def plot_reliability(
         ignore_label: as for `evaluate`.
         groups: an id shared by rows that are not independent, which widens the band.
         sample_weight: as for `evaluate`.
+        trust_labels: as for `fit`.
 
     Returns:
         The axes.
@@ -67,9 +69,16 @@ def plot_reliability(
     from adats_jax.report.calibration_plots import draw_curve
     from adats_jax.report.style import short
 
-    rows, schema = learn_schema(None, probabilities, None, labels, class_names, ignore_label, False)
-    targets = check_targets(rows, schema, labels, ignore_label, groups, sample_weight)
-    column = with_positive(schema, None, targets).positive_column
+    rows, targets, schema = check_labelled(
+        probabilities=probabilities,
+        labels=labels,
+        class_names=class_names,
+        ignore_label=ignore_label,
+        trust_labels=trust_labels,
+        groups=groups,
+        sample_weight=sample_weight,
+    )
+    column = schema.positive_column
     scored, _ = score_rows(
         lambda part: rows.probabilities(targets.source(part)), targets.labels, targets.weights, bins, column
     )
@@ -89,7 +98,7 @@ def plot_reliability(
         if ax.get_xscale() == "logit":  # An earlier curve stays in view.
             limits = min(limits[0], ax.get_xlim()[0]), max(limits[1], ax.get_xlim()[1])
         draw_rates(ax, curve, color, label, limits, band)
-        of_class = "" if schema.class_names is None else f" of {short(schema.class_names[column])}"
+        of_class = " of class 1" if schema.class_names is None else f" of {short(schema.class_names[column])}"
         ax.set(xlabel=ax.get_xlabel() or f"probability{of_class}", ylabel=ax.get_ylabel() or "observed rate")
         return ax
     draw_curve(ax, row_curves(scored, units, int(bins)), color, label, band)

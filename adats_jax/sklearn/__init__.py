@@ -1,5 +1,6 @@
 """`AdaTSClassifier`: calibration as a scikit-learn estimator."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
@@ -18,11 +19,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_parameter
 
-from adats_jax.calibrators import fitting
 from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.fitting import fit_sets
 from adats_jax.calibrators.methods import DEFAULT_METHOD, find_method
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
+from adats_jax.inputs.calibration_set import check_calibration_set
 from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.per_row import check_weights
 from adats_jax.inputs.positive import choose_positive
@@ -106,6 +108,7 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         random_state: the seed of the calibrator.
         positive: the class that the calibrators' `flag` looks for, as for `adats_jax.fit`.
         store_features: as for `adats_jax.fit`.
+        trust_labels: as for `adats_jax.fit`. Only a `FrozenEstimator`'s labels are checked.
 
     Attributes:
         classes_: the classes, in the order of the columns of `predict_proba`.
@@ -119,9 +122,10 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         (1000, 4)
     """
 
-    # Defaults for older pickles, which lack these two attributes.
+    # Defaults for older pickles, which lack these attributes.
     positive: int | str | None = None
     store_features = False
+    trust_labels = False
     __metadata_request__fit = {"groups": True}  # Like a group splitter, `fit` requests groups by default.
 
     _thresholded: Any = None  # A classifier with an operating point of its own.
@@ -137,6 +141,7 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         random_state: int | None = 0,
         positive: int | str | None = None,
         store_features: bool = False,
+        trust_labels: bool = False,
     ) -> None:
         self.estimator = estimator
         self.method = method
@@ -146,6 +151,7 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         self.random_state = random_state
         self.positive = positive
         self.store_features = store_features
+        self.trust_labels = trust_labels
 
     def _base(self) -> Any:
         if self.estimator is not None:
@@ -198,14 +204,17 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         scale = logit_scale(scores)
         selected = {name: values[rows] for name, values in per_row.items() if values is not None}
         arguments: Any = scaled(scores, scale) | selected
-        calibrator = fitting.fit(
+        checked = check_calibration_set(
             **arguments,
             features=as_table(features, reducer, columns),
-            method=self.method,
-            seed=self.random_state or 0,
             positive=self._positive_column,
-            store_features=self.store_features,
+            # A classifier that has just learnt from these labels cannot have mixed them up.
+            trust_labels=self.trust_labels or not isinstance(self.estimator, FrozenEstimator),
         )
+        # The calibrator only numbers the classes, so it would take class 1 for positive where neither is.
+        schema = dataclasses.replace(checked.schema, positive=self._positive_column)
+        checked = dataclasses.replace(checked, schema=schema)
+        (calibrator,) = fit_sets([checked], [self.random_state or 0], self.method, self.store_features)
         return _Member(estimator, reducer, calibrator, columns, scale)
 
     def fit(

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,22 @@ def _split(batch: Any) -> tuple[list[Any], dict[str, Any], Any]:
     if len(inputs) == 1 and isinstance(inputs[0], Mapping):
         return [], dict(inputs[0]), labels
     return inputs, {}, labels
+
+
+def _fitted_to_model(model: Any, arguments: list[Any], named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The batch's inputs, if the model takes them. A mapping's lone input goes by position, whatever its key."""
+    signature = inspect.signature(getattr(model, "_orig_mod", model).forward)
+    try:
+        signature.bind(*arguments, **named)
+    except TypeError as error:
+        if len(named) == 1:
+            return _fitted_to_model(model, [*named.values()], {})
+        given = listing(list(named)) if named else f"{len(arguments)} inputs, if its last part is the labels"
+        raise InputError(
+            f"a batch has {given}, which the model does not take ({error}); give each as (inputs, labels), as in "
+            "((batch[0], batch[1]) for batch in loader)"
+        ) from error
+    return arguments, named
 
 
 def _logits(output: Any) -> Any:
@@ -159,6 +176,7 @@ def collect(
         model.eval()
         for batch in with_progress(batches, "Collecting outputs"):
             arguments, named, labels = _split(batch)
+            arguments, named = _fitted_to_model(model, arguments, named)
             calls.clear()
             with torch.no_grad(), _uncompiled():
                 output = model(*map(moved, arguments), **{key: moved(value) for key, value in named.items()})

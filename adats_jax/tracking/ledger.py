@@ -12,12 +12,15 @@ from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.frozen import Frozen
 from adats_jax.errors import InputError, check_whole_number, warn
+from adats_jax.inputs.agreement import Reading
 from adats_jax.inputs.ids import Ids
+from adats_jax.inputs.labels import ReadLabels
 from adats_jax.inputs.names import listing
 from adats_jax.inputs.periods import check_periods
 from adats_jax.limits import KEPT_DAYS, MAX_COUNT
 from adats_jax.tracking import closing, observing, publishing
 from adats_jax.tracking.history import StoredPeriod, period_records
+from adats_jax.tracking.label_check import check_periods_labels
 from adats_jax.tracking.migration import migrate
 from adats_jax.tracking.replay import Replay
 from adats_jax.tracking.reviewing import choose_rows
@@ -28,7 +31,7 @@ STORE_FILE = "tracker.sqlite"
 
 class Labels(NamedTuple):
     ids: Ids
-    labels: np.ndarray  # Class indices, and -1 for a row that has none yet.
+    labels: ReadLabels
     propensity: np.ndarray  # NaN where none is given.
 
 
@@ -146,16 +149,18 @@ class Ledger:
             raise InputError(message)
         warn(f"{message}. The other labels were recorded")
 
-    def label(self, chunks: Iterable[Labels]) -> int:
+    def label(self, chunks: Iterable[Labels], trust_labels: bool) -> int:
         """Record labels and learn from them. Gives the number that are new or corrected.
 
         Of two labels for one id, the later counts.
         """
         store = self._store
         latest = dict[str, tuple[int, float]]()
+        reading = Reading(self.frozen.schema.class_names, "names")
         for chunk in chunks:
+            reading = reading._replace(label_kind=chunk.labels.kind)
             for text, label, propensity in zip(
-                chunk.ids.texts, chunk.labels.tolist(), chunk.propensity.tolist(), strict=True
+                chunk.ids.texts, chunk.labels.indices.tolist(), chunk.propensity.tolist(), strict=True
             ):
                 if label >= 0:
                     latest[text] = label, propensity
@@ -177,10 +182,11 @@ class Ledger:
                 if changed_labels:
                     count += changed_labels
                     changed.add(store.period_of(batch))
-            for period in sorted(changed):
-                self._replay.examine(period)
+            samples = {period: self._replay.examine(period) for period in sorted(changed)}
             if changed:
                 self._replay.learn(changed)
+                if not trust_labels:
+                    check_periods_labels(samples, store.waiting(), reading)
                 self._publish()
         return count
 

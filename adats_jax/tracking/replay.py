@@ -13,6 +13,7 @@ from adats_jax.limits import LABELS_TO_CERTIFY
 from adats_jax.monitoring.experts import component_count
 from adats_jax.monitoring.selection import LabelSample
 from adats_jax.tracking import settling
+from adats_jax.tracking.label_check import PeriodLabels
 from adats_jax.tracking.label_weights import LabelWeights, asked_alone, warn_of_propensities, weigh_labels
 from adats_jax.tracking.learner import Learner, Learnt
 from adats_jax.tracking.period_feedback import examples_and_feedback
@@ -90,12 +91,13 @@ class Replay:
         steps = self._store.periods_between(checkpoint, period) + beyond
         return self.learner.forecast(Learnt.from_arrays(arrays), steps)
 
-    def examine(self, period: int) -> None:
+    def examine(self, period: int) -> PeriodLabels:
         """Look at the labels of a period that has new ones, before `learn` decides whether to trust them."""
         rows, _, weights = self._weighed(period, is_waiting=False)
         warn_of_propensities(self._store.period(period), rows, weights)
         suspicion = settling.suspect(self._store, period, rows, weights, self._frozen.class_shares)
         self._store.set_suspicion(period, suspicion)
+        return PeriodLabels.of(rows, weights)
 
     def learn(self, changed: set[int]) -> None:
         """Learn again from the earliest period that changed, or that began or ceased to wait."""

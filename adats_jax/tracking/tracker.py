@@ -11,7 +11,7 @@ from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.errors import InputError, check_whole_number
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.ids import check_ids
-from adats_jax.inputs.labels import optional_class_indices
+from adats_jax.inputs.labels import read_labels
 from adats_jax.inputs.per_row import check_propensity
 from adats_jax.inputs.rows import arrange_like
 from adats_jax.limits import DEFAULT_COVERAGE, DEFAULT_RECALL, IGNORE_LABEL, MAX_COUNT
@@ -130,6 +130,7 @@ class Tracker:
         propensity: float | Values | None = None,
         *,
         ignore_label: int | str | None = IGNORE_LABEL,
+        trust_labels: bool = False,
     ) -> None:
         """Learn from the true classes of observed rows. A later label for the same id corrects the earlier one.
 
@@ -139,6 +140,7 @@ class Tracker:
             propensity: each row's whole chance of getting a label. Give it if that chance depends on the true class.
                 Rows that were chosen by their scores or by `to_label` need none.
             ignore_label: the label of a row that has none yet. None and NaN mean the same.
+            trust_labels: as for `fit`.
 
         Examples:
             >>> tracker = Tracker(calibrator)
@@ -151,8 +153,9 @@ class Tracker:
         schema = self._ledger.frozen.schema
         count = len(checked.texts)
         labels = [labels] if np.isscalar(labels) else labels  # type: ignore[assignment]
-        indices = optional_class_indices(labels, (count,), schema.num_classes, schema.class_names, ignore_label, "ids")
-        self._ledger.label([ledger.Labels(checked, indices, check_propensity(propensity, indices >= 0))])
+        read = read_labels(labels, (count,), schema, ignore_label, "ids", may_lack=True)
+        propensities = check_propensity(propensity, read.indices >= 0)
+        self._ledger.label([ledger.Labels(checked, read, propensities)], trust_labels)
 
     def to_label(self, count: int) -> np.ndarray:
         """The rows most worth a reviewer's time: a random sample of the newest rows that favours unsure ones.

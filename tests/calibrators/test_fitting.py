@@ -74,7 +74,7 @@ def test_the_seed_alone_decides_the_result(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_without_mistakes_confidence_is_left_alone(method):
     with pytest.warns(adats_jax.CalibrationWarning, match="no mistakes"):
-        calibrator = fit(CLEAN.logits, CLEAN.logits.argmax(axis=1), CLEAN.features, method)
+        calibrator = fit(CLEAN.logits, CLEAN.logits.argmax(axis=1), CLEAN.features, method, trust_labels=True)
     np.testing.assert_allclose(
         calibrator.predict_proba(TEST.logits, TEST.features), softmax(TEST.logits, axis=1), atol=1e-6
     )

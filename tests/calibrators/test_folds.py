@@ -59,7 +59,7 @@ def test_identical_rows_and_groups_share_a_fold():
     rows = ClassifierOutputs(*CLEAN, groups=np.arange(1000) // 2).take(np.r_[:1000, 0, 5])
     rows.groups[-2:] = 600, 601
     groups = fold_blocks(rows, independent_units(rows)).codes
-    folds = assign_folds(rows, groups, 5, np.random.default_rng(0))
+    folds = assign_folds(rows, groups, 5)
     assert groups.max() == 499 and (folds[:1000:2] == folds[1:1000:2]).all() and (folds[-2:] == folds[[0, 5]]).all()
     assert np.ptp(np.bincount(folds)) <= 4
 

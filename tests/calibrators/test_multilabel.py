@@ -86,7 +86,9 @@ def test_monitor_tells_what_moved():
         monitor(NEW["logits"], NEW["features"] + 0.5).kind == "inputs" and not monitor(NEW["logits"] / 2).has_estimate
     )
     assert monitor(NEW["logits"], NEW["features"][::-1]).features_broken
-    wrong = monitor(**NEW, labels=np.where(np.arange(6000)[:, None] < [6000, 600, 6000], TRUTH[:, ::-1], -100))
+    wrong = monitor(
+        **NEW, labels=np.where(np.arange(6000)[:, None] < [6000, 600, 6000], TRUTH[:, ::-1], -100), trust_labels=True
+    )
     assert wrong.kind == "labels" and wrong.accuracy == pytest.approx(
         ((NEW["logits"] > 0) == TRUTH[:, ::-1]).mean(), abs=0.015
     )

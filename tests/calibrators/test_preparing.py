@@ -29,7 +29,7 @@ def test_the_interval_of_the_gain_counts_groups():
 
 
 def test_a_few_large_groups_stay_near_one_temperature():
-    calibrator = fit(*(array.reshape(4, 250, -1) for array in CLEAN))
+    calibrator = fit(*CLEAN, groups=np.arange(1000) // 250)
     assert nll(calibrator, TEST) == pytest.approx(nll(fit(*CLEAN, "temperature"), TEST), rel=0.01)
 
 

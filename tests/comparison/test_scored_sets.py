@@ -28,10 +28,13 @@ def test_given_predictions_are_scored_on_the_same_rows_and_never_recommended():
     assert not any("same order" in caution for caution in comparison.cautions)
 
 
-def test_predictions_out_of_order_get_a_caution():
-    given = {"rows": THEIRS[::-1], "classes": THEIRS[:, ::-1]}
-    cautions = adats_jax.compare(CLEAN._asdict(), TEST._asdict(), methods=[], predictions=given).cautions
-    assert sum("in the same order?" in caution for caution in cautions) == 2
+def test_predictions_with_rows_out_of_order_get_a_caution_and_with_classes_a_refusal():
+    def compare(theirs):
+        return adats_jax.compare(CLEAN._asdict(), TEST._asdict(), methods=[], predictions={"theirs": theirs})
+
+    assert sum("in the same order?" in caution for caution in compare(THEIRS[::-1]).cautions) == 1
+    with pytest.raises(adats_jax.InputError, match="theirs.*classes in different orders"):
+        compare(THEIRS[:, ::-1])
 
 
 @pytest.mark.parametrize(

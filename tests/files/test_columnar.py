@@ -3,6 +3,7 @@
 import io
 import json
 import tempfile
+import urllib.parse
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -172,3 +173,17 @@ def test_a_stray_quote_does_not_swallow_rows(tmp_path):
 def test_a_segment_may_be_spelt_loosely():
     towns = ["Köln"] * 100 + ["ko\u0308ln", "KÖLN."] + ["Oslo"] * 138
     assert Reader(Names(by="town")).outputs(TABLE.assign(town=towns)).segment_names == ("Köln", "Oslo")
+
+
+@pytest.mark.parametrize(("key", "values"), [("zip", ["01234", "98765"]), ("_day", [3, 12]), ("a b", ["x/y", "-0"])])
+def test_a_partition_key_keeps_its_spelling(key, values, adats, tmp_path):
+    for value in values:
+        folder = tmp_path / "parts" / f"{urllib.parse.quote(key)}={urllib.parse.quote(str(value), safe='')}"
+        (folder / "_temporary").mkdir(parents=True)
+        for path in (folder / "part-0.parquet", folder / "_temporary" / "part-0.parquet"):
+            pd.DataFrame({"prob": [0.25]}).to_parquet(path)
+    adats_jax.fit(probabilities=[0.2, 0.7, 0.6], labels=[0, 1, 0], method="temperature").save(tmp_path / "m.adats")
+    assert (
+        adats("apply", tmp_path / "m.adats", tmp_path / "parts", "-o", tmp_path / "out.parquet", "--keep", key)[0] == 0
+    )
+    assert sorted(pd.read_parquet(tmp_path / "out.parquet")[key]) == sorted(values)

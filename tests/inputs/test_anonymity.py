@@ -15,6 +15,7 @@ from scipy.special import expit
 import adats_jax
 from adats_jax.inputs import anonymity
 from adats_jax.inputs.anonymity import choose_centres, run_means, without_rare_classes
+from adats_jax.inputs.owners import stated_owners
 from adats_jax.numerics.small_cells import cut_into_cells
 from tests.classifiers import fit, multilabel, outputs, shifted
 
@@ -68,13 +69,13 @@ def with_several_labels():
     return multilabel(), {"multilabel": True}
 
 
-def with_one_group():
-    return CLEAN, {"groups": np.zeros(1000)}
+def with_five_groups():
+    return CLEAN, {"groups": np.arange(1000) % 5}
 
 
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
 @pytest.mark.parametrize(
-    "case", [with_one_group, with_copies, with_a_class_of_one_row, with_twelve_rows, with_several_labels]
+    "case", [with_five_groups, with_copies, with_a_class_of_one_row, with_twelve_rows, with_several_labels]
 )
 def test_nor_from_that_of_awkward_rows(case):
     (logits, labels, features), options = case()
@@ -201,13 +202,19 @@ def test_every_cell_has_at_least_five_points_and_under_twice_that(rows):
 
 
 def test_copies_count_once_in_a_mean():
-    assert len(choose_centres(np.repeat(CLEAN.features[:4], 10, axis=0), most=100, size=5)) == 0
+    assert len(choose_centres(np.repeat(CLEAN.features[:4], 10, axis=0), 100, stated_owners(np.arange(40), 5))) == 0
     values = np.repeat(np.arange(11.0), 3)
     np.testing.assert_array_equal(run_means(values, values.astype(int), 5), [2, 7.5])
 
 
 def test_a_few_rare_rows_hide_in_the_commonest_class_and_many_are_left_out():
     labels = np.repeat([0, 1, 2, 3], [10, 5, 3, 3])
-    units = np.arange(len(labels))
-    np.testing.assert_array_equal(without_rare_classes(labels, units, 4, 5)[15:], -1)
-    np.testing.assert_array_equal(without_rare_classes(labels[:18], units[:18], 4, 5)[15:], 0)
+    owners = stated_owners(np.arange(len(labels)), 5)
+    np.testing.assert_array_equal(without_rare_classes(labels, 4, owners)[15:], -1)
+    np.testing.assert_array_equal(without_rare_classes(labels[:18], 4, owners.take(np.arange(18)))[15:], 0)
+
+
+def test_a_run_of_scores_has_five_units():
+    units = np.array([0, 0, 0, 1, 2, 3, 4, 0, 1, 1, 2, 3, 4, 4])
+    np.testing.assert_array_equal(run_means(np.arange(14.0), units, 5), [3, 10])
+    assert not len(run_means(np.arange(14.0), units % 4, 5))

@@ -38,7 +38,7 @@ def broken(array, row, value):
         {"logits": LOGITS, "labels": NAMES[LABELS], "class_names": NAMES},
         {"logits": LOGITS, "labels": pd.Series(NAMES[LABELS], dtype="category"), "class_names": list(NAMES)},
         {"logits": LOGITS, "labels": LABELS + 1, "class_names": [1, 2, 3, 4]},
-        {"logits": LOGITS.reshape(10, 100, 4), "labels": LABELS.reshape(10, 100)},
+        {"logits": LOGITS.reshape(100, 10, 4), "labels": LABELS.reshape(100, 10)},
     ],
 )
 def test_every_form_of_the_same_rows_gives_the_same_fit(arguments):

@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import numpy as np
 import onnxruntime
@@ -95,3 +97,15 @@ def test_a_table_may_have_categories_and_missing_values(make, tmp_path):
 def test_a_column_that_cannot_be_used_is_named(column, message):
     with pytest.raises(adats_jax.InputError, match=message):
         fit(CLEAN.logits, CLEAN.labels, table(CLEAN).assign(odd=column))
+
+
+@pytest.mark.parametrize("rare_rows", [0, 2, 150])
+def test_a_recoded_column_gets_a_warning_whatever_was_rare_in_calibration(rare_rows):
+    rng = np.random.default_rng(0)
+    towns = [f"hamlet {row}" for row in range(rare_rows)] + rng.choice(["Oslo", "Rome"], 500 - rare_rows).tolist()
+    margin = rng.normal(size=500)
+    calibrator = adats_jax.fit(margin, margin + rng.normal(size=500) > 0, pd.DataFrame({"town": towns}))
+    with pytest.warns(adats_jax.CalibrationWarning, match="town has categories that calibration did not.*OSL"):
+        calibrator.predict_proba(margin, pd.DataFrame({"town": ["OSL", "ROM"] * 250}))
+    with warnings.catch_warnings(action="error"):
+        calibrator.predict_proba(margin, pd.DataFrame({"town": [town.replace("hamlet", "farm") for town in towns]}))

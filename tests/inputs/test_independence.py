@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from adats_jax.inputs.checks import check_calibration_set
+from adats_jax.inputs.calibration_set import check_calibration_set
 from adats_jax.inputs.independence import independent_units
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.effective_size import effective_size

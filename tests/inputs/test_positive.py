@@ -1,8 +1,10 @@
 """One rule says which class is positive, wherever a binary score, a flag or a cost depends on it."""
 
 import json
+import warnings
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 from scipy.special import expit
@@ -52,7 +54,7 @@ def files(tmp_path):
     ],
 )
 @pytest.mark.parametrize("rare_first", [True, False])
-def test_yes_is_positive_and_otherwise_the_rarer_class(rare, common, expected, rare_first):
+def test_yes_is_positive_and_otherwise_a_rare_class(rare, common, expected, rare_first):
     names = [rare, common] if rare_first else [common, rare]
     scores = SCORES.to_numpy()[:, :: 1 if rare_first else -1]
     labels = np.where(LABELS == "fraud", rare, common)
@@ -140,3 +142,114 @@ def test_a_report_is_of_fraud_and_shows_how_seldom_its_sets_cover_it(files, tmp_
     assert worst["class"] == "fraud" and worst["coverage"] < 0.3 and worst["coverage_per_class"] > 0.9
     page = (tmp_path / "report.html").read_text()
     assert "With per_class" in page and f"{worst['coverage']:.0%} for its worst class, fraud" in page
+
+
+def reviews(seed, share=0.5):
+    rng = np.random.default_rng(seed)
+    of_dog = expit(rng.normal(1.2 * np.log(share / (1 - share)), 1, 400))
+    return pd.DataFrame({"cat": 1 - of_dog, "dog": of_dog}), np.where(rng.random(400) < of_dog, "dog", "cat")
+
+
+@pytest.mark.parametrize(("share", "allowed"), [(0.5, {None}), (0.33, {None, "dog"}), (0.67, {None, "cat"})])
+def test_the_positive_class_never_changes_between_refits(share, allowed):
+    draws = [reviews(seed, share) for seed in range(20)]
+    found = {adats_jax.fit(probabilities=said, labels=labels, method="temperature").positive for said, labels in draws}
+    assert found == allowed
+
+
+def test_without_a_positive_class_a_call_that_needs_one_asks(adats, tmp_path):
+    scores, labels = reviews(0)
+    calibrator = adats_jax.fit(probabilities=scores, labels=labels, method="temperature")
+    calibrator.save(tmp_path / "model.adats")
+    with pytest.raises(adats_jax.InputError, match="say which to flag with positive="):
+        adats_jax.load(tmp_path / "model.adats").flag(probabilities=scores, recall=0.8)
+    assert calibrator.flag(probabilities=scores, recall=0.8, positive="cat")[labels == "cat"].mean() >= 0.8
+
+    of_either = adats_jax.evaluate(scores, labels, by=np.zeros(400))
+    for found in (of_either, of_either["segments"][0]):
+        assert not found.keys() & {"positive_class", "average_precision", "observed_to_expected"}
+    assert of_either["auroc"] == pytest.approx(adats_jax.evaluate(scores, labels, positive="cat")["auroc"])
+    scores.add_prefix("prob_").assign(label=labels).to_csv(tmp_path / "a.csv")
+    assert "(--positive)" in adats("evaluate", tmp_path / "a.csv")[1]
+
+
+@pytest.mark.slow
+def test_a_comparison_and_scikit_learn_do_without_a_positive_class(tmp_path):
+    scores, labels = reviews(0)
+    comparison = adats_jax.compare({"probabilities": scores, "labels": labels}, report=tmp_path / "report.html")
+    assert "positive_class" not in comparison.rows[0]
+    assert "Neither class is positive" in (tmp_path / "report.html").read_text()
+    assert AdaTSClassifier(LogisticRegression()).fit(scores, labels).calibrators_[0].positive is None
+
+
+@pytest.mark.parametrize("columns", ["prob_negative,prob_positive", "negative_score,positive_score", "m_no,m_yes"])
+def test_a_word_beside_the_class_names_hides_no_positive_class(columns, adats, tmp_path):
+    scores, labels = reviews(0, share=0.8)
+    scores.set_axis(columns.split(","), axis=1).assign(label=1 * (labels == "dog")).to_csv(tmp_path / "a.csv")
+    found = json.loads(adats("evaluate", tmp_path / "a.csv", "--probabilities", columns, "--json")[1])
+    assert found["positive_class"] in ("positive", "m_yes")
+
+
+def test_every_output_about_the_positive_class_names_it(adats, files, calibrator, tmp_path):
+    assert "The positive class is fraud." in str(calibrator.summary)
+    assert adats_jax.evaluate([0.2, 0.7], [0, 1])["positive_class"] == 1
+    calibrator.save(tmp_path / "model.adats")
+    output = adats("apply", tmp_path / "model.adats", files[1], "-o", tmp_path / "out.csv", "--recall", 0.8)[1]
+    assert "those of class fraud" in output
+    calibrator.export_onnx(tmp_path / "model.onnx", recall=0.8, positive="ok")
+    properties = {one.key: one.value for one in onnx.load(tmp_path / "model.onnx").metadata_props}
+    assert json.loads(properties["flagged_class"]) == "ok"
+
+
+def test_a_lone_score_is_never_read_as_the_opposite_class(adats, calibrator, tmp_path):
+    warnings.filterwarnings("ignore", ".*lacks the calibrator")
+    risk = NEW_SCORES["prob_fraud"]
+    calibrator.save(model := tmp_path / "model.adats")
+    risk.rename("probability").to_csv(later := tmp_path / "later.csv")
+    command = "apply", model, later, "-o", tmp_path / "out.npy"
+    assert "(--probability-of fraud)" in adats(*command)[2]
+    assert not (tmp_path / "out.npy").exists()
+    assert adats(*command, "--probability-of", "fraud")[0] == 0
+    expected = calibrator.predict_proba(probabilities=NEW_SCORES)
+    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, atol=1e-5)
+    np.testing.assert_allclose(calibrator.predict_proba(probabilities=risk), expected, atol=1e-5)
+    with pytest.raises(adats_jax.InputError, match="the positive class is the first"):
+        calibrator.predict_proba(probabilities=risk.to_numpy())
+
+
+@pytest.mark.parametrize("stated", [{"probabilities": SCORES["prob_fraud"]}, {"probability_of": "fraud"}])
+def test_a_fit_on_a_lone_score_remembers_its_class(stated):
+    rows = {"probabilities": SCORES["prob_fraud"].to_numpy(), "labels": LABELS, "class_names": ["fraud", "ok"]}
+    with pytest.raises(adats_jax.InputError, match="probability_of="):
+        adats_jax.fit(**rows)
+    risk = NEW_SCORES["prob_fraud"].to_numpy()
+    later = adats_jax.fit(**rows | stated, method="temperature").predict_proba(probabilities=risk)
+    assert np.corrcoef(later[:, 0], risk)[0, 1] > 0.99
+
+
+@pytest.mark.parametrize("rows", [5, 1500])
+def test_truth_values_are_refused_where_the_positive_class_is_first(rows, calibrator, adats, tmp_path):
+    tracker = adats_jax.Tracker(calibrator, path=tmp_path / "tracked")
+    tracker.observe(probabilities=NEW_SCORES, ids=range(4000), period=1)
+    for labels in (IS_FRAUD[:rows], [*IS_FRAUD[: rows - 1].tolist(), None]):
+        with pytest.raises(adats_jax.InputError, match="True may mean fraud"):
+            tracker.label(range(rows), labels)
+    pd.DataFrame({"id": range(rows), "is_fraud": IS_FRAUD[:rows]}).to_csv(tmp_path / "late.csv")
+    command = "track", tmp_path / "tracked", "--outcomes", tmp_path / "late.csv", "--labels", "is_fraud"
+    assert "(--label-names ok,fraud)" in adats(*command)[2]
+    assert tracker.history()[0]["labelled"] == 0
+
+    assert adats(*command, "--label-names", "ok,fraud")[0] == 0
+    by_name = adats_jax.Tracker(calibrator)
+    by_name.observe(probabilities=NEW_SCORES, ids=range(4000), period=1)
+    by_name.label(range(rows), NEW_LABELS[:rows])
+    assert tracker.history()[0]["accuracy"] == by_name.history()[0]["accuracy"]
+
+
+def test_truth_values_are_refused_by_a_fit_and_a_monitor_too(calibrator):
+    with pytest.raises(adats_jax.InputError, match="True may mean fraud"):
+        calibrator.monitor(probabilities=NEW_SCORES, labels=IS_FRAUD)
+    with pytest.raises(adats_jax.InputError, match="True may mean fraud"):
+        adats_jax.fit(probabilities=NEW_SCORES[:5], labels=IS_FRAUD[:5], positive="fraud")
+    in_order = adats_jax.evaluate(NEW_SCORES[["prob_ok", "prob_fraud"]], IS_FRAUD)
+    assert in_order["average_precision"] == pytest.approx(PRECISION, abs=1e-4)

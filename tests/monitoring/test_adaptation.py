@@ -82,5 +82,7 @@ def test_the_correction_for_label_shift_is_shrunk_by_its_noise():
 def test_labels_of_one_group_count_as_one():
     wrong = np.where(np.arange(3000) < 300, (TEST.logits.argmax(axis=1) + 1) % 4, -100)
     groups, calibrator = np.maximum(np.arange(3000), 299), fitted("temperature")
-    alone, grouped = (calibrator.adapt(TEST.logits, labels=wrong, groups=one) for one in (None, groups))
+    alone, grouped = (
+        calibrator.adapt(TEST.logits, labels=wrong, groups=one, trust_labels=True) for one in (None, groups)
+    )
     assert alone.summary.adaptation and not grouped.summary.adaptation

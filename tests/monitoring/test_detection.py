@@ -35,8 +35,8 @@ def test_a_column_that_was_constant_is_watched(constant):
 
 def test_a_few_large_groups_get_no_all_clear_and_still_show_broken_features():
     logits, features = (array.reshape(10, 300, -1) for array in TEST[::2])
-    assert "worth only 10 independent" in fitted("adats").monitor(logits, features).advice
-    assert fitted("adats").monitor(logits, features[::-1]).features_broken
+    assert "worth only 10 independent" in fitted("adats").monitor(logits, features, groups=range(10)).advice
+    assert fitted("adats").monitor(logits, features[::-1], groups=range(10)).features_broken
 
 
 @pytest.mark.slow

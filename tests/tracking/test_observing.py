@@ -41,7 +41,7 @@ def test_a_period_that_is_removed_leaves_no_trace():
         observe(tracker, 0, 600)
         tracker.label(IDS[:300], LABELS[:300])
     observe(mistaken, 1, 600, period=500, by=IDS % 2)
-    mistaken.label(1000 + IDS, (LABELS + 1) % 3)
+    mistaken.label(1000 + IDS, (LABELS + 1) % 3, trust_labels=True)
     mistaken.remove(500)
     for tracker in (clean, mistaken):
         observe(tracker, 1, 600)

@@ -31,7 +31,7 @@ def test_labels_may_come_in_any_order_twice_or_corrected():
     tidy, messy = observed(), observed()
     tidy.label(IDS, LABELS)
     messy.label(IDS[400:], LABELS[400:])
-    messy.label(IDS[:300], (LABELS[:300] + 1) % 3)
+    messy.label(IDS[:300], (LABELS[:300] + 1) % 3, trust_labels=True)
     assert state(messy) != state(tidy)
     messy.label([*map(str, IDS[::-1]), "0.0", "1"], [*LABELS[::-1], LABELS[0], -100])
     messy.label({2, 3}, [None, np.nan], propensity=0)

@@ -63,15 +63,15 @@ def fit_decisions(prepared: Prepared, fitted: Fitted, must_keep_class: bool) -> 
         final = None
         if may_be_step_function:
             final = scaler_results(fitted.scaler, clean.take(every_class.rows)).probabilities
-        flags = fit_flags(every_class, input_codes(clean)[every_class.rows], task.rows_in_a_mean, final)
+        flags = fit_flags(every_class, input_codes(clean)[every_class.rows], task.owners.size, final)
 
     thresholds = None
     if not clean.multilabel:
         # The classes that had a probability of 0 all get the same floor.
         has_ties = prepared.preprocessing.floor is not None and clean.num_classes > 2
-        thresholds = fit_thresholds(results, clean, None if are_own else temperature, task.rows_in_a_mean, has_ties)
+        thresholds = fit_thresholds(results, clean, None if are_own else temperature, task.owners.size, has_ties)
     elif flags is not None:
-        thresholds = fit_label_thresholds(every_class, task.rows_in_a_mean)
+        thresholds = fit_label_thresholds(every_class, task.owners.size)
 
     bias_note = None
     if must_keep_class and prepared.has_mistakes:

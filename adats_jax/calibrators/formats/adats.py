@@ -18,7 +18,7 @@ import safetensors.numpy
 from adats_jax.calibrators.decisions.flags import Flags
 from adats_jax.calibrators.decisions.thresholds import Thresholds
 from adats_jax.calibrators.decisions.tracked import Tracked
-from adats_jax.calibrators.formats.old.upgrading import has_checksum, upgraded
+from adats_jax.calibrators.formats.old.upgrading import has_checksum, upgraded, upgraded_header
 from adats_jax.calibrators.methods import METHODS
 from adats_jax.calibrators.prediction import answer
 from adats_jax.calibrators.preprocessing import Preprocessing
@@ -32,7 +32,7 @@ from adats_jax.monitoring.adaptation import Adjustment
 from adats_jax.monitoring.multilabel import LabelReference
 from adats_jax.monitoring.reference import Reference
 
-VERSION = 5
+VERSION = 6
 MAX_BYTES = 2**31  # Far above what any method writes. A file is read whole, so a larger one is refused first.
 _HEADER_KEY = "adats"
 # The scaler's arrays have no prefix, and those of each other part have a + and its name.
@@ -163,6 +163,7 @@ def from_bytes(content: bytes, where: object) -> State:
         if has_checksum(header) and header["checksum"] != _checksum(arrays):
             raise ValueError("its weights do not match their checksum")
         arrays = upgraded(header, arrays)
+        header = upgraded_header(header)
         summary = Summary(**header["summary"])
         kind = _scaler_class(header["kind"], summary.method, where)
         str(summary)  # A field of the wrong type fails here, and not later.

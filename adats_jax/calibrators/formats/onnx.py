@@ -63,6 +63,8 @@ def export(predictor: Predictor, path: str | os.PathLike[str]) -> None:
         producer_version=__version__,
     )
     names = {key: json.dumps(getattr(schema, key)) for key in ("class_names", "feature_names", "categories")}
+    if predictor.flagged_class is not None:
+        names["flagged_class"] = json.dumps(predictor.flagged_class)
     helper.set_model_props(model, {"method": method, **names})
     onnx.checker.check_model(model)
     write_atomically(path, model.SerializeToString())

@@ -1,13 +1,14 @@
 """`decide` and `flag`."""
 
-import dataclasses
 import functools
+import json
 
 import jax
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import safetensors.numpy
 from scipy import stats
 
 import adats_jax
@@ -22,7 +23,7 @@ REVIEW = np.column_stack([1 - np.eye(4), np.full(4, 0.2)])
 
 @functools.cache
 def binary():
-    return adats_jax.fit(**BINARY, method="temperature", class_names=["ok", "fraud"])
+    return adats_jax.fit(**BINARY, method="temperature", class_names=["ok", "fraud"], positive="fraud")
 
 
 @functools.cache
@@ -60,13 +61,19 @@ def test_under_jit_an_infinite_cost_rules_an_action_out_and_a_target_is_one_numb
 
 
 @pytest.mark.filterwarnings("error::adats_jax.CalibrationWarning")
-def test_a_file_that_remembers_no_positive_class_flags_the_second_and_warns_if_that_is_common():
+def test_a_file_that_remembers_no_positive_class_flags_the_second_and_warns_if_that_is_common(tmp_path):
     (rows,) = draws(down_sampled, 2000, 1)
-    state = adats_jax.fit(-rows["logits"], 1 - rows["labels"], class_names=["fraud", "ok"], method="temperature")._state
-    old = adats_jax.Calibrator(dataclasses.replace(state, schema=dataclasses.replace(state.schema, positive=None)))
+    logits = np.column_stack([rows["logits"], 0 * rows["logits"]])
+    calibrator = adats_jax.fit(logits, 1 - rows["labels"], class_names=["fraud", "ok"], method="temperature")
+    calibrator.save(path := tmp_path / "old.adats")
+    with safetensors.safe_open(path, "numpy") as file:
+        header = json.loads(file.metadata()["adats"]) | {"version": 5, "positive": None}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path), path, {"adats": json.dumps(header)})
+    adats_jax.load(path).save(path)
+    old = adats_jax.load(path)
     with pytest.warns(adats_jax.CalibrationWarning, match="the second class, 'ok', which is 98%"):
-        old.flag(rows["logits"], recall=0.8)
-    assert old.flag(-rows["logits"], recall=0.8, positive="fraud")[rows["labels"] == 1].mean() > 0.8
+        old.flag(logits, recall=0.8)
+    assert old.flag(logits, recall=0.8, positive="fraud")[rows["labels"] == 1].mean() > 0.8
 
 
 @pytest.mark.parametrize(("store_features", "slack"), [(True, 0), (False, 5)])

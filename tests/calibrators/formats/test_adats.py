@@ -53,7 +53,7 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
     with safetensors.safe_open(path, "numpy") as file:
         header = json.loads(file.metadata()["adats"])
     cases = {
-        "newer than this release": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"version": 6})}),
+        "newer than this release": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"version": 7})}),
         "damaged": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"feature_width": 5})}),
         "not a calibrator": safetensors.numpy.save(weights),
         "truncated or damaged": content[:-10],
@@ -167,9 +167,9 @@ def test_onnx_gives_novelty_and_decisions_of_an_adapted_calibrator(variant, tmp_
 
 
 @pytest.mark.parametrize(
-    "path", sorted(FIXTURES.glob("calibrators-[45]/*.adats")), ids=lambda path: path.parent.name + path.stem
+    "path", sorted(FIXTURES.glob("calibrators-[456]/*.adats")), ids=lambda path: path.parent.name + path.stem
 )
-def test_files_of_formats_four_and_five_still_open(path):
+def test_files_of_formats_four_to_six_still_open(path):
     """These files stand for what users have stored. They must never be written again."""
     calibrator = adats_jax.load(path)
     with np.load(path.parent / "expected.npz") as file:
@@ -183,3 +183,10 @@ def test_files_of_formats_four_and_five_still_open(path):
 
 def test_a_file_of_format_five_keeps_its_positive_class():
     assert adats_jax.load(FIXTURES / "calibrators-5" / "first-is-positive.adats").positive == "fraud"
+
+
+def test_a_file_of_format_six_keeps_what_it_knows_of_its_classes():
+    folder = FIXTURES / "calibrators-6"
+    assert adats_jax.load(folder / "even-classes.adats").positive is None
+    of_fraud = adats_jax.load(folder / "lone-score.adats").predict_proba(probabilities=[0.9])
+    assert of_fraud[0, 0] > 0.5

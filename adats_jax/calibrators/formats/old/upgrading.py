@@ -59,6 +59,14 @@ def has_checksum(header: dict[str, Any]) -> bool:
     return header["version"] > 1
 
 
+def upgraded_header(header: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 5, a file of two classes with no positive one flags the second."""
+    is_binary = header["num_classes"] == 2 and not header.get("multilabel")
+    if header["version"] <= 5 and is_binary and header.get("positive") is None:
+        return header | {"positive": 1, "positive_is_assumed": True}
+    return header
+
+
 def upgraded(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Also defines the file's kind of scaler, if it is an old one. Such a scaler may have been saved again since."""
     if header["kind"] in _MODULES_OF_KINDS:

@@ -126,7 +126,8 @@ def _fit_perturbation(
     folds = validation.stacking.folds
     logs = [one.logs for one in stacking.inputs]
     projected = [one.projected for one in stacking.inputs if one.projected]
-    detector, log_odds = fit_detector(logs, projected, stacking.weights, folds, validation.task.rows_in_a_mean)
+    owners = validation.task.owners.take(stacking.rows)
+    detector, log_odds = fit_detector(logs, projected, stacking.weights, folds, owners)
     predictors = [with_severity(one.predictors, odds) for one, odds in zip(stacking.inputs, log_odds, strict=True)]
     copies = len(logs) - 1
     joined: Predictors = {name: np.concatenate([one[name] for one in predictors[1:]]) for name in predictors[0]}

@@ -11,11 +11,12 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.stack import Predictors
-from adats_jax.inputs.anonymity import blurred_means
+from adats_jax.inputs.anonymity import blurred_means, crowded_cells
 from adats_jax.inputs.independence import dense_codes, row_hashes
+from adats_jax.inputs.owners import Owners
 from adats_jax.numerics.kernels import Landmarks, as_landmarks, kernel, typical_distance
 from adats_jax.numerics.projection import Components
-from adats_jax.numerics.small_cells import cell_sums, cut_into_cells
+from adats_jax.numerics.small_cells import cell_sums
 from adats_jax.runtime.chunks import chunk_slices, pad_rows
 from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
@@ -60,27 +61,27 @@ def _single_rows(components: np.ndarray, counts: np.ndarray) -> _Voters:
     return _Voters(components[:most], counts[:most])
 
 
-def _means(components: np.ndarray, counts: np.ndarray, parts: np.ndarray, size: int) -> _Voters:
-    """Means of at least `size` distinct rows, all from one of the `parts`."""
+def _means(components: np.ndarray, counts: np.ndarray, parts: np.ndarray, owners: Owners) -> _Voters:
+    """Means of several units' rows, all from one of the `parts`."""
     if not len(components):
         return _Voters(components, counts)
     copies = dense_codes(row_hashes(np.column_stack([components, float32(parts)])))
     distinct = np.unique(copies, return_index=True)[1]
-    rows_in_a_cell = max(size, math.ceil(len(distinct) / _MAX_MEANS))
-    cells = cut_into_cells(components[distinct], rows_in_a_cell, parts[distinct])
-    is_large = np.bincount(cells) >= size
-    means = blurred_means(components[distinct], cells)
+    rows_in_a_cell = max(owners.size, math.ceil(len(distinct) / _MAX_MEANS))
+    owners = owners.take(distinct)
+    cells, may_store = crowded_cells(components[distinct], rows_in_a_cell, owners, parts[distinct])
+    means = blurred_means(components[distinct], cells, owners.units)
     class_counts = cell_sums(counts, cells[copies])
-    return _Voters(means[is_large], class_counts[is_large])
+    return _Voters(means[may_store], class_counts[may_store])
 
 
 def fit_neighbourhood(
-    sets: Sequence[np.ndarray], hot: np.ndarray, weights: np.ndarray, folds: np.ndarray, size: int
+    sets: Sequence[np.ndarray], hot: np.ndarray, weights: np.ndarray, folds: np.ndarray, owners: Owners
 ) -> tuple[Neighbourhood | None, list[Predictors]]:
     """The voters of all rows, and each set's out-of-fold votes. There are none if the rows are too few.
 
     `sets` are the components of the clean rows, in random order, and then of each perturbed copy of them. `hot` are the
-    one-hot labels, and `size` is the least number of rows in a voter.
+    one-hot labels.
     """
     _, tasks, classes = hot.shape
     counts = (hot * weights[:, None, None]).reshape(len(hot), -1)
@@ -89,9 +90,9 @@ def fit_neighbourhood(
 
     def voters(rows: np.ndarray) -> _Voters:
         rows = rows & counts.any(axis=1)
-        if size == 1:
+        if owners.size == 1:
             return _single_rows(sets[0][rows], counts[rows])
-        return _means(sets[0][rows], counts[rows], parts[rows], size)
+        return _means(sets[0][rows], counts[rows], parts[rows], owners.take(rows))
 
     # The means are made afresh for each fold: a row that had helped to shape them would find its own class too near.
     by_fold = [voters(folds != fold) for fold in range(folds.max() + 1)]

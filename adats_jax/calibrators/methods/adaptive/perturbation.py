@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.stack import Predictors, Prior, Stack, fit_stack
 from adats_jax.inputs.anonymity import choose_centres, distinct_rows
+from adats_jax.inputs.owners import Owners
 from adats_jax.numerics.kernels import Landmarks, as_landmarks, kernel, kernel_penalty, typical_distance
 from adats_jax.numerics.newton_step import newton_step
 from adats_jax.numerics.projection import Projected
@@ -100,15 +101,16 @@ def _interleaved(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _fit_regression(
-    position: np.ndarray, is_perturbed: np.ndarray, weights: np.ndarray, folds: np.ndarray, sets: int, size: int
+    position: np.ndarray, is_perturbed: np.ndarray, weights: np.ndarray, folds: np.ndarray, sets: int, owners: Owners
 ) -> tuple[dict[str, Any], np.ndarray] | None:
     """The kernel regression as fields of a `Detector`, and its values out of fold. None if there are too few rows."""
     inverse_spreads = float32(1 / (position.std(axis=0) + 1e-3))
     points = position * inverse_spreads
     # A row and its copies are alike, so together they count as one distinct row.
     with_their_copies = points.reshape(-1, sets, points.shape[1])
-    distinct = with_their_copies[distinct_rows(points[::sets])].reshape(-1, points.shape[1])
-    centres = choose_centres(distinct, _MAX_CENTRES, size if size == 1 else size * sets)
+    distinct = distinct_rows(points[::sets])
+    candidates = with_their_copies[distinct].reshape(-1, points.shape[1])
+    centres = choose_centres(candidates, _MAX_CENTRES, owners.take(distinct.repeat(sets)), owners.size * sets)
     if not len(centres):
         return None
     landmarks = as_landmarks(centres)
@@ -128,12 +130,11 @@ def _fit_regression(
 
 
 def fit_detector(
-    logs: Sequence[np.ndarray], projected: Sequence[Projected], weights: np.ndarray, folds: np.ndarray, size: int
+    logs: Sequence[np.ndarray], projected: Sequence[Projected], weights: np.ndarray, folds: np.ndarray, owners: Owners
 ) -> tuple[Detector, list[NumpyOrJax]]:
     """The detector, and each set's out-of-fold log-odds of being perturbed.
 
-    The first set is clean, and the others are perturbed. `projected` is empty to work from the logits alone. `size` is
-    the least number of rows in a stored mean.
+    The first set is clean, and the others are perturbed. `projected` is empty to work from the logits alone.
     """
     sets = len(logs)
     is_perturbed = np.arange(sets * len(weights)) % sets > 0
@@ -144,7 +145,7 @@ def fit_detector(
     if projected:
         components, log_length = map(_interleaved, zip(*projected, strict=True))
         position = np.asarray(_position(components, log_length))
-        if found := _fit_regression(position, is_perturbed, balanced, folds, sets, size):
+        if found := _fit_regression(position, is_perturbed, balanced, folds, sets, owners):
             regression_fields, regression = found
             of_features = {"log_length": log_length, "regression": regression}
     even_odds = np.full((len(balanced), 1, 2), np.log(0.5), np.float32)

@@ -7,7 +7,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from adats_jax.calibrators.class_sampling import sample_rows
-from adats_jax.calibrators.folds import FOLDS, assign_folds, unsort_folds
+from adats_jax.calibrators.folds import assign_folds, unsort_folds
 from adats_jax.calibrators.methods.adaptive import steps
 from adats_jax.calibrators.methods.adaptive.base import fit_base
 from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians, fit_gaussians
@@ -18,6 +18,7 @@ from adats_jax.calibrators.methods.adaptive.stacked import for_stack, tempered_l
 from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, Residuals, RootSteps
 from adats_jax.calibrators.task import Task
 from adats_jax.inputs.anonymity import capped_weights, choose_centres, without_rare_classes
+from adats_jax.limits import FOLDS
 from adats_jax.numerics.effective_size import design_effect, effective_weights
 from adats_jax.numerics.projection import Projected, project
 from adats_jax.numerics.softmax import Logits, flushed_exp, one_hot, softmax
@@ -165,14 +166,14 @@ def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
     labels = clean.labels.reshape(len(clean), -1)
     if pooling is not None:
         labels = np.asarray(pooling.column_of_class, int)[labels]
-    folds = assign_folds(clean, blocks, FOLDS, np.random.default_rng(task.seed))
+    folds = assign_folds(clean, blocks, FOLDS)
     stacking = _from_logits(task, labels, pooling, folds)
 
     # The parts below are stored, with numbers for each class, which would give away the rows of a very rare one.
     # Those rows get the label -1, and so take no part.
     _, tasks, classes = stacking.targets.shape
     known = clean.known_labels if clean.multilabel else labels
-    shown = without_rare_classes(known, blocks, classes, task.rows_in_a_mean)
+    shown = without_rare_classes(known, classes, task.owners)
     hot = one_hot(shown[stacking.rows], classes)
     residuals = _first_residuals(stacking, hot)
     if tasks * classes <= steps.MAX_ROOT_COLUMNS:
@@ -183,15 +184,16 @@ def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
 
     stacking = _with_projected(stacking, task)
     sets = [one.projected.components for one in stacking.inputs if one.projected is not None]
-    weights = capped_weights(effective_weights(clean.row_weights), shown[:, 0], task.rows_in_a_mean)
+    weights = capped_weights(effective_weights(clean.row_weights), shown[:, 0], task.owners)
     gaussians, by_fold = fit_gaussians(task.projected.components, shown, weights, folds, classes)
     each = [_out_of_fold_gaussians(by_fold, one, stacking.folds, task.projection.is_embedding) for one in sets]
     stacking = stacking.with_more(each, gaussians=gaussians)
 
-    neighbourhood, each = fit_neighbourhood(sets, hot, stacking.weights, stacking.folds, task.rows_in_a_mean)
+    owners = task.owners.take(stacking.rows)
+    neighbourhood, each = fit_neighbourhood(sets, hot, stacking.weights, stacking.folds, owners)
     stacking = stacking.with_more(each, neighbourhood=neighbourhood)
 
-    centres = choose_centres(sets[0], steps.MAX_CENTRES, task.rows_in_a_mean)
+    centres = choose_centres(sets[0], steps.MAX_CENTRES, owners)
     if len(centres):
         kernel_steps, each = steps.fit_kernel_steps(sets, centres, residuals)
         stacking = stacking.with_more(each, kernel_steps=kernel_steps)

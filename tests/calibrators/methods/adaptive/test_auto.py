@@ -43,7 +43,7 @@ def test_with_nothing_more_to_learn_it_stays_near_one_temperature(rows, bound):
 
 def test_with_no_mistakes_it_names_the_method_that_keeps_the_class():
     with pytest.warns(adats_jax.CalibrationWarning, match="no mistakes"):
-        assert adats_jax.fit(CLEAN.logits, CLEAN.logits.argmax(axis=1)).method == "adats"
+        assert adats_jax.fit(CLEAN.logits, CLEAN.logits.argmax(axis=1), trust_labels=True).method == "adats"
 
 
 def passing_fashions(seed):

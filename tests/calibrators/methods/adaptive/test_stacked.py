@@ -8,6 +8,7 @@ import adats_jax
 from adats_jax.calibrators.methods.adaptive import neighbourhood, steps
 from adats_jax.calibrators.methods.adaptive.base import fit_base
 from adats_jax.calibrators.methods.adaptive.gaussians import fit_gaussians
+from adats_jax.inputs.owners import stated_owners
 from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.newton_step import newton_step
 from adats_jax.numerics.projection import fit_projection
@@ -37,7 +38,9 @@ def test_the_likelihood_is_that_of_class_gaussians_which_left_the_fold_out():
 
 def test_each_rows_votes_are_those_of_the_other_folds():
     copy = POINTS + np.float32(0.1)
-    model, predictors = neighbourhood.fit_neighbourhood([POINTS, copy], HOT[:, None], WEIGHTS, FOLDS, size=1)
+    model, predictors = neighbourhood.fit_neighbourhood(
+        [POINTS, copy], HOT[:, None], WEIGHTS, FOLDS, stated_owners(np.arange(120), 1)
+    )
 
     def expected(query, others):
         distances = spatial.distance.cdist(query[None], POINTS[others], "sqeuclidean")[0]
@@ -51,8 +54,10 @@ def test_each_rows_votes_are_those_of_the_other_folds():
 
 
 def test_means_that_vote_on_a_fold_know_none_of_its_labels():
+    owners = stated_owners(np.arange(120), 5)
+
     def votes(hot):
-        return neighbourhood.fit_neighbourhood([POINTS], hot[:, None], WEIGHTS, FOLDS, size=5)[1][0]["votes"]
+        return neighbourhood.fit_neighbourhood([POINTS], hot[:, None], WEIGHTS, FOLDS, owners)[1][0]["votes"]
 
     relabelled = np.where((FOLDS == 0)[:, None], np.roll(HOT, 1, axis=1), HOT)
     np.testing.assert_array_equal(votes(HOT)[FOLDS == 0], votes(relabelled)[FOLDS == 0])

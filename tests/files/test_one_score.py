@@ -11,28 +11,20 @@ from scipy.special import expit, logit, softmax
 
 import adats_jax
 from adats_jax.files.loading import Reader
+from adats_jax.files.roles import Names
 from tests.files.five_rows import CONFIDENCE, LABELS, NAMES, PREDICTED, SAID, assert_known_scores, save
 
 OF_0, OF_1 = SAID.T
 TOLD = {
-    "confidence": ({"true_label": LABELS, "predicted_class": PREDICTED, "probability": CONFIDENCE}, ""),
-    "confidence of names": ({"truth": NAMES[LABELS], "Prediction": NAMES[PREDICTED], "prob": CONFIDENCE}, ""),
-    "confidence of truth values": ({"y": LABELS > 0, "y_pred": PREDICTED * 1.0, "y_prob": CONFIDENCE}, ""),
-    "confidence of classes from 1": ({"y": LABELS + 1, "pred": PREDICTED + 1, "prob": CONFIDENCE}, ""),
-    "flagged confidence": ({"y": LABELS, "pred": PREDICTED, "score": CONFIDENCE}, "--probabilities score"),
     "PyCaret": ({"y": LABELS, "prediction_label": PREDICTED, "prediction_score": CONFIDENCE}, ""),
     "PyCaret, flagged": (
         {"Purchase": NAMES[LABELS], "prediction_label": NAMES[PREDICTED], "prediction_score": CONFIDENCE},
         "--labels Purchase --probabilities prediction_score",
     ),
-    "PyCaret 2": ({"y": LABELS, "Label": PREDICTED, "Score": CONFIDENCE}, "--predicted Label --probabilities Score"),
     "class 1 beside its prediction": ({"y": LABELS, "pred": PREDICTED, "prob": OF_1}, ""),
-    "class 1 under the wrong name": ({"y": LABELS, "pred": PREDICTED, "confidence": OF_1}, ""),
     "class 1 with a moved threshold": ({"y": LABELS, "pred": 1 * (OF_1 > 0.2), "prob": OF_1}, ""),
     "class 1 beside a copy": ({"y": LABELS, "y_pred": OF_1, "prob": OF_1}, ""),
     "class 1 beside bands": ({"y": LABELS, "pred": ["low", "high", "mid", "high", "low"], "prob": OF_1}, ""),
-    "class 0 by its prediction": ({"y": LABELS, "pred": PREDICTED, "prob": OF_0}, ""),
-    "a logit of class 0 by its prediction": ({"y": LABELS, "pred": PREDICTED, "logit": logit(OF_0)}, ""),
     "class 0 by its name": ({"prob_good": OF_0, "y": LABELS}, "--probabilities prob_good --class-names good,poor"),
     "class 0 by the labels": ({"prob_good": OF_0, "y": NAMES[LABELS]}, "--probabilities prob_good"),
     "class 0 before the word": ({"Good Score": OF_0, "y": NAMES[LABELS]}, "--probabilities 'good score'"),
@@ -49,6 +41,26 @@ TOLD = {
     ),
     "a flag against the name": ({"prob_0": OF_1, "y": LABELS}, "--probabilities prob_0 --probability-of 1"),
 }
+# The name, or else the default, is refuted by the predicted classes or cannot apply.
+MISNAMED = {
+    "confidence": ({"true_label": LABELS, "predicted_class": PREDICTED, "probability": CONFIDENCE}, ""),
+    "confidence of names": ({"truth": NAMES[LABELS], "Prediction": NAMES[PREDICTED], "prob": CONFIDENCE}, ""),
+    "confidence of truth values": ({"y": LABELS > 0, "y_pred": PREDICTED * 1.0, "y_prob": CONFIDENCE}, ""),
+    "confidence of classes from 1": ({"y": LABELS + 1, "pred": PREDICTED + 1, "prob": CONFIDENCE}, ""),
+    "flagged confidence": ({"y": LABELS, "pred": PREDICTED, "score": CONFIDENCE}, "--probabilities score"),
+    "PyCaret 2": ({"y": LABELS, "Label": PREDICTED, "Score": CONFIDENCE}, "--predicted Label --probabilities Score"),
+    "class 1 under the wrong name": ({"y": LABELS, "pred": PREDICTED, "confidence": OF_1}, ""),
+    "class 0 by its prediction": ({"y": LABELS, "pred": PREDICTED, "prob": OF_0}, ""),
+    "a logit of class 0 by its prediction": ({"y": LABELS, "pred": PREDICTED, "logit": logit(OF_0)}, ""),
+}
+RIGHT_READING = dict.fromkeys(MISNAMED, "predicted") | {
+    "class 1 under the wrong name": "1",
+    "class 0 by its prediction": "0",
+    "a logit of class 0 by its prediction": "0",
+}
+TOLD |= {
+    case: (columns, f"{flags} --probability-of {RIGHT_READING[case]}") for case, (columns, flags) in MISNAMED.items()
+}
 HIGH = np.array([0.55, 0.95, 0.6, 0.9, 0.7])
 OPEN = {
     "a high threshold, or confidence": ({"y": LABELS, "pred": PREDICTED, "prob": HIGH}, ""),
@@ -57,7 +69,6 @@ OPEN = {
     "the name against the data": ({"y": LABELS, "pred": PREDICTED, "prob_0": OF_1}, ""),
     "classes with no order": ({"y": NAMES[LABELS], "prob": OF_1}, ""),
     "a rare class called confidence": ({"y": LABELS, "pred": 0 * LABELS, "confidence": OF_1 / 2}, ""),
-    "labels that point the other way": ({"y": np.tile(LABELS, 40), "prob_benign": np.tile(OF_0, 40)}, ""),
     "a negation": ({"y": NAMES[LABELS], "prob_not_good": OF_1}, ""),
     "a number that may count models": ({"y": LABELS, "model_0": OF_1}, "--probabilities model_0"),
 }
@@ -70,21 +81,32 @@ def in_a_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 @pytest.mark.parametrize("case", TOLD)
-def test_a_name_the_data_or_a_flag_tells_what_it_is_of(case, suffix, adats, tmp_path):
+def test_a_name_or_a_flag_tells_what_it_is_of(case, suffix, adats, tmp_path):
     columns, flags = TOLD[case]
     assert_known_scores(adats("evaluate", save(columns, tmp_path / f"a.{suffix}"), "--json", *shlex.split(flags)))
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("case", MISNAMED)
+def test_the_rows_refute_a_reading_and_never_choose_one(case, suffix, adats, tmp_path):
+    columns, flags = MISNAMED[case]
+    status, _, errors = adats("evaluate", save(columns, tmp_path / f"a.{suffix}"), *shlex.split(flags))
+    assert status == 2
+    assert f"(--probability-of {RIGHT_READING[case]})" in errors
+
+
 @pytest.mark.parametrize("case", ["confidence", "confidence of names", "class 0 by its prediction", "PyCaret"])
-def test_arrays_are_weighed_as_columns_are(case, adats, tmp_path):
-    assert_known_scores(adats("evaluate", save(TOLD[case][0], tmp_path / "a.npz"), "--json"))
+def test_arrays_are_read_as_columns_are(case, adats, tmp_path):
+    columns, flags = TOLD[case]
+    assert_known_scores(adats("evaluate", save(columns, tmp_path / "a.npz"), "--json", *flags.split()))
 
 
 @pytest.mark.parametrize("case", ["confidence", "confidence of names", "class 0 by its prediction", "PyCaret"])
 @pytest.mark.parametrize("container", [np.array, pd.Series, np.ndarray.tolist])
-def test_a_mapping_is_weighed_as_columns_are(case, container):
+def test_a_mapping_is_read_as_columns_are(case, container):
     columns = {name: container(values) for name, values in TOLD[case][0].items()}
-    outputs = Reader().outputs(columns | {"features": pd.DataFrame({"age": np.arange(5.0)})})
+    reader = Reader(Names(probability_of=RIGHT_READING.get(case)))
+    outputs = reader.outputs(columns | {"features": pd.DataFrame({"age": np.arange(5.0)})})
     np.testing.assert_allclose(softmax(outputs.logits, axis=1), SAID, atol=1e-6)
     assert outputs.labels.tolist() == LABELS.tolist()
     assert outputs.features.ravel().tolist() == [0, 1, 2, 3, 4]
@@ -105,7 +127,7 @@ def test_the_summary_says_how_it_was_read(adats, tmp_path):
     path = save(TOLD["confidence"][0], tmp_path / "a.csv")
     account = "probabilities from probability, of each row's predicted class in predicted_class; labels from true_label"
     for command in (("evaluate", path), ("fit", path, "-o", "m.adats", "--method", "temperature")):
-        assert account in " ".join(adats(*command, "--quiet")[1].split())
+        assert account in " ".join(adats(*command, "--probability-of", "predicted", "--quiet")[1].split())
 
 
 @pytest.mark.parametrize("case", ["confidence of names", "class 0 by a flag", "class 0 by the labels", "PyCaret 2"])
@@ -162,9 +184,11 @@ def test_the_evidence_may_come_late_in_a_sorted_file(order, adats, tmp_path, mon
     rng = np.random.default_rng(0)
     of_1 = expit(rng.normal(size=3000))
     frame = pd.DataFrame({"y": 1 * (rng.random(3000) < of_1), "pred": 1 * (of_1 > 0.5)})
-    for scores in (of_1, 1 - of_1, np.maximum(of_1, 1 - of_1)):
+    for reading, scores in {"1": of_1, "0": 1 - of_1, "predicted": np.maximum(of_1, 1 - of_1)}.items():
         frame.assign(prob=scores).sort_values(order, ascending=False).to_csv("a.csv")
-        nll = json.loads(adats("evaluate", "a.csv", "--json")[1])["nll"]
+        status, _, errors = adats("evaluate", "a.csv")
+        assert status == 0 if reading == "1" else f"(--probability-of {reading})" in errors
+        nll = json.loads(adats("evaluate", "a.csv", "--json", "--probability-of", reading)[1])["nll"]
         assert nll == pytest.approx(adats_jax.evaluate(of_1, frame["y"])["nll"], rel=1e-5)
 
 
@@ -179,10 +203,29 @@ def test_the_evidence_may_come_late_in_a_sorted_file(order, adats, tmp_path, mon
     ],
 )
 def test_the_top_class_alone_is_scored_but_not_calibrated(labels, predicted, confidence, adats, tmp_path):
-    path = save({"label": labels, "predicted": predicted, "probability": confidence}, tmp_path / "a.csv")
+    path = save({"label": labels, "predicted": predicted, "confidence": confidence}, tmp_path / "a.csv")
     scores = json.loads(adats("evaluate", path, "--json")[1])
     assert scores["accuracy"] == pytest.approx(0.8) and "nll" not in scores
     assert "only the confidence of each row's predicted class" in adats("fit", path, "-o", "m.adats")[2]
+
+
+@pytest.mark.parametrize(
+    ("labels", "predicted", "needs_flag"),
+    [
+        ([0, 1, 2, 2, 0], [0, 1, 0, 2, 0], False),
+        ([0, 1, 2, 1, 0], PREDICTED, True),
+        (LABELS, [0, 1, 2, 1, 0], True),
+    ],
+)
+def test_a_probability_is_a_confidence_only_beside_predictions_of_many_classes(
+    labels, predicted, needs_flag, adats, tmp_path
+):
+    path = save(
+        {"label": labels, "predicted": predicted, "probability": [0.45, 0.4, 0.7, 0.6, 0.9]}, tmp_path / "a.csv"
+    )
+    assert ("--probability-of predicted" in adats("evaluate", path)[2]) == needs_flag
+    flags = ["--probability-of", "predicted"] * needs_flag
+    assert json.loads(adats("evaluate", path, "--json", *flags)[1])["accuracy"] == pytest.approx(0.8)
 
 
 @pytest.mark.parametrize(("first_label", "first_prediction"), [(1, 0), (0, 1)])
@@ -203,7 +246,7 @@ def test_a_class_0_that_is_never_predicted_is_no_other_counting(adats, tmp_path)
     ("columns", "flags", "message"),
     [
         ({"y": LABELS, "confidence": CONFIDENCE}, "", "name it with --predicted"),
-        ({"y": LABELS, "prob": OF_1}, "--probability-of cat", "must be predicted or one of 0, 1"),
+        ({"y": LABELS, "prob": OF_1}, "--probability-of cat", "is 'cat', but the classes are 0, 1"),
         ({"y": LABELS, "p0": OF_0, "p1": OF_1}, "--probability-of 1", "is for one score a row"),
         ({"y": list("abcca"), "pred": list("abaca"), "prob_a": OF_0}, "", "not a class index"),
         ({"y": LABELS, "prob": OF_1}, "--predicted guess", "has no 'guess'"),
@@ -218,5 +261,5 @@ def test_a_series_is_read_by_its_name_too():
         assert adats_jax.evaluate(pd.Series(scores, name=name), LABELS, class_names=NAMES)["accuracy"] == pytest.approx(
             0.8
         )
-    with pytest.raises(adats_jax.InputError, match="of class good or of class poor"):
+    with pytest.raises(adats_jax.InputError, match=r"of class good .* or of class poor"):
         adats_jax.evaluate(pd.Series(OF_0, name="not_poor"), LABELS, class_names=NAMES)

@@ -1,0 +1,128 @@
+"""Whose the rows are, as far as can be told: the test that a set of rows must pass before its mean is stored.
+
+A customer may have many rows, with the same age and income in each. A mean of them would give those back exactly.
+`groups` say who is who. Without them, rows that might be one person's are treated as if they were. That only makes
+stored means wider: no interval or promise rests on it.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy  # It loads a submodule on first use, which spares programs that only predict.
+
+from adats_jax.inputs.independence import dense_codes, row_hashes
+from adats_jax.numerics.small_cells import cell_sums
+
+_MAX_COLUMNS = 128
+_MAX_VALUES = 2**19  # Of a long table, fewer columns are read,
+_FEWEST_COLUMNS = 32  # but no fewer than this.
+_RARE_SHARE = 0.02  # A value is rare in up to this share of the rows,
+_RARE_ROWS = 20  # or in up to so many.
+_LARGEST_SHARE = 0.05  # What more rows than this have in common is a region or a product, and no one person.
+_TELLING_SHARE = 0.75  # To share a commoner value says next to nothing, and would take most of the time.
+_MOST_OF_A_CELL = 0.8  # A mean is all but exact in a column where this share of its rows agree.
+_LEAST_REPEATS = 4  # That share of five rows.
+_SOUGHT_ROWS = 256  # So many rows look for the one that is most like them,
+_SEARCHED_ROWS = 8192  # among so many.
+
+
+class _Values(NamedTuple):
+    """For each row and column: a code that no other value of any column has, and how many rows have that value."""
+
+    codes: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, features: np.ndarray) -> "_Values":
+        codes = np.empty(features.shape, np.int32)
+        taken = 0
+        for column, values in enumerate(features.T):
+            distinct, own = np.unique(values, return_inverse=True)
+            codes[:, column] = taken + own
+            taken += len(distinct)
+        return cls(codes, np.bincount(codes.ravel())[codes])
+
+    @property
+    def surprise(self) -> np.ndarray:
+        """-log of each value's share of the rows, over log(rows). So values that add up to 1 pick out one row."""
+        rows = len(self.codes)
+        return (np.log(rows / self.counts) / np.log(max(rows, 2))).astype(np.float32)
+
+    def matrix(self, is_kept: np.ndarray, entries: np.ndarray) -> Any:
+        """A sparse matrix with a column for each value that `is_kept`, and the `entries` in the rows that have it."""
+        distinct, places = np.unique(self.codes[is_kept], return_inverse=True)
+        row_ends = np.append(0, np.cumsum(is_kept.sum(axis=1)))
+        return scipy.sparse.csr_array((entries[is_kept], places, row_ends), (len(is_kept), len(distinct)))
+
+
+class Owners(NamedTuple):
+    """Each row's owner, and the rare values that it shares with a few other rows."""
+
+    size: int  # The least number of owners in a mean. It is 1 with `store_features=True`.
+    units: np.ndarray  # A code for each row's owner.
+    rare_values: Any  # Sparse, with a column for each value, and its surprise in the rows that have it.
+
+    def take(self, rows: np.ndarray) -> "Owners":
+        return self._replace(units=self.units[rows], rare_values=self.rare_values[rows])
+
+    def _single_out(self, cells: np.ndarray, length: int) -> np.ndarray:
+        """For each cell, whether most of its rows share rare values that together would pick out one row.
+
+        This finds a person with many rows even if most people have only one.
+        """
+        found = np.zeros(length, bool)
+        if self.rare_values.nnz:
+            holders = cell_sums((self.rare_values > 0).astype(np.float32), cells)
+            sizes = np.bincount(cells)
+            holders.data = holders.data >= _MOST_OF_A_CELL * np.repeat(sizes, np.diff(holders.indptr))
+            surprise = holders @ self.rare_values.max(axis=0).toarray().ravel()
+            found[: len(sizes)] = surprise > 1
+        return found
+
+    def are_crowds(self, cells: np.ndarray, length: int) -> np.ndarray:
+        """For each cell from 0 to `length` - 1, whether its mean may be stored. A row of cell -1 is in none."""
+        cells = np.where(cells < 0, length, cells)
+        pairs = np.unique(self.units.astype(np.int64) * (length + 1) + cells)
+        has_enough = np.bincount(pairs % (length + 1), minlength=length + 1) >= self.size
+        return (has_enough & ~self._single_out(cells, length + 1))[:length]
+
+
+def _fixed_columns(values: _Values) -> np.ndarray:
+    """For each column, whether it always agrees between a row and the other row that is most like it."""
+    distinct = np.unique(row_hashes(values.codes.astype(np.float32)), return_index=True)[1]
+    searched = np.random.default_rng(0).permutation(distinct)[:_SEARCHED_ROWS]
+    sample = _Values(values.codes[searched], values.counts[searched])
+    is_telling = (sample.counts > 1) & (sample.counts < _TELLING_SHARE * len(values.codes))
+    roots = sample.matrix(is_telling, np.sqrt(values.surprise[searched]))
+    likeness = roots @ roots[:_SOUGHT_ROWS].T.toarray()
+    np.fill_diagonal(likeness, -1)
+    best = likeness.max(axis=0)
+    sought = np.flatnonzero(best >= np.median(best))  # The other half may be people with a single row.
+    agrees = sample.codes[sought] == sample.codes[likeness.argmax(axis=0)[sought]]
+    return agrees.all(axis=0)
+
+
+def _likely_people(values: _Values, units: np.ndarray) -> np.ndarray:
+    """The `units`, joined where their fixed columns agree in values that would pick out one row."""
+    is_fixed = _fixed_columns(values)
+    is_identified = values.surprise[:, is_fixed].sum(axis=1) > 1
+    if is_fixed.all() or not is_identified.any():
+        return units
+    people = dense_codes(row_hashes(values.codes[:, is_fixed].astype(np.float32)))
+    is_identified &= np.bincount(people)[people] <= max(_LARGEST_SHARE * len(units), _RARE_ROWS)
+    return dense_codes(np.where(is_identified, len(units) + people, units))
+
+
+def stated_owners(units: np.ndarray, size: int) -> Owners:
+    """Each independent unit is an owner, and no more is asked."""
+    return Owners(size, units, scipy.sparse.csr_array((len(units), 0)))
+
+
+def likely_owners(features: np.ndarray, units: np.ndarray, size: int, joins_units: bool) -> Owners:
+    """The owners of rows that came with no groups. If it `joins_units`, rows that may be one person's have one."""
+    most = int(np.clip(_MAX_VALUES // len(units), _FEWEST_COLUMNS, _MAX_COLUMNS))
+    columns = np.random.default_rng(0).permutation(features.shape[1])[:most]
+    values = _Values.of(features[:, columns])
+    is_rare = (values.counts >= _LEAST_REPEATS) & (values.counts <= max(_RARE_SHARE * len(units), _RARE_ROWS))
+    rare_values = values.matrix(is_rare, values.surprise)
+    return Owners(size, _likely_people(values, units) if joins_units else units, rare_values)

@@ -1,0 +1,94 @@
+"""The order of the calibration rows does no harm.
+
+Folds are stretches of the rows, which is right for rows in the order that they came. In a sorted file a stretch is a
+range of values that the other folds never saw, so such rows are mixed first.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from adats_jax.inputs.bookkeeping import numbering_columns, tells_time
+from adats_jax.inputs.independence import dense_codes
+from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
+from adats_jax.inputs.row_pairs import class_strata, moves_one_way, pairs_apart
+from adats_jax.limits import FOLDS
+from adats_jax.numerics.softmax import at_labels, log_softmax
+
+_PAIRS = 512  # This many pairs of rows are compared, a fold's length apart.
+_FEWEST_PAIRS = 80  # However many classes there are.
+_SORTED_COLUMNS = 32  # Nobody sorts by the score of one class among more.
+_SORT_LEVELS = 8  # A file may be sorted by one column, then by another, and so on.
+_MOST_ONE_HOT = 12  # More yes-or-no columns that each come in one run are periods, and no keys that someone chose.
+
+
+def _sort_keys(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """What people sort rows by: the confidence, the predicted class, the label's score, or one class's."""
+    logs = np.maximum(log_softmax(logits.astype(np.float64)), -1e30)
+    keys = [logs.max(axis=-1), logs.argmax(axis=-1), at_labels(logs, labels.clip(0)), logits.max(axis=-1)]
+    each_class = [scores.reshape(len(logs), -1)[:, :_SORTED_COLUMNS] for scores in (logs, logits)]
+    return np.column_stack([*keys, *each_class])
+
+
+def _is_sorted_by_score(outputs: ClassifierOutputs, strata: np.ndarray) -> bool:
+    most = max(_FEWEST_PAIRS, min(_PAIRS, 2**20 // outputs.logits[0].size))
+    first, _, later = pairs_apart(strata, 1 / FOLDS, most)
+    if not len(first):
+        return False
+    before = _sort_keys(outputs.logits[first], outputs.labels[first])
+    after = _sort_keys(outputs.logits[later], outputs.labels[later])
+    return bool(moves_one_way(before, after).any())
+
+
+def _sorted_features(rows: CalibrationSet, strata: np.ndarray) -> list[int]:
+    features = rows.clean.features
+    if features is None:
+        return []
+    first, _, later = pairs_apart(strata, 1 / FOLDS, _PAIRS)
+    before = features[first]
+    after = features[later]
+    for column, categories in enumerate(rows.schema.categories):
+        if categories:  # Numbered as they first come, they rise if their rows are together, in whatever order.
+            codes = dense_codes(features[:, column])
+            before[:, column] = codes[first]
+            after[:, column] = codes[later]
+    return np.flatnonzero(moves_one_way(before, after)).tolist()
+
+
+def _interleaved(strata: np.ndarray) -> np.ndarray:
+    """An order that spreads each stratum evenly over the file, and keeps the order within it.
+
+    If each row is a stratum of its own, this is a shuffle.
+    """
+    sizes = np.bincount(strata)
+    ranks = np.argsort(np.argsort(strata, kind="stable")) - (np.cumsum(sizes) - sizes)[strata]
+    offsets = np.random.default_rng(0).random(len(sizes))
+    return np.argsort((ranks + offsets[strata]) / sizes[strata], kind="stable")
+
+
+def with_harmless_order(rows: CalibrationSet) -> CalibrationSet:
+    """The rows, mixed if they came sorted, with a record of the features that no fit may learn from."""
+    clean = rows.clean
+    ignored = [] if clean.features is None else numbering_columns(rows)
+    by_class = class_strata(clean.labels)
+    strata = by_class
+    sort_columns: list[int] = []
+    for _ in range(_SORT_LEVELS):
+        keys = [key for key in _sorted_features(rows, strata) if key not in ignored]
+        if keys and tells_time(rows, keys, strata):
+            ignored += keys
+            break
+        if _is_sorted_by_score(clean, strata):
+            sort_columns += keys
+            strata = np.arange(len(clean))
+            break
+        if not keys or clean.features is None:
+            break
+        # Each value's rows become a stratum, so that every fold gets some of them.
+        sort_columns += keys
+        for key in keys:
+            strata = dense_codes(strata.astype(np.int64) * len(clean) + dense_codes(clean.features[:, key]))
+        if sum(len(np.unique(clean.features[:, key])) == 2 for key in sort_columns) > _MOST_ONE_HOT:
+            return dataclasses.replace(rows, ignored_columns=tuple(ignored))
+    rows = dataclasses.replace(rows, ignored_columns=tuple(sorted(ignored)), sort_columns=tuple(sort_columns))
+    return rows if strata is by_class else rows.take(_interleaved(strata))
