@@ -47,6 +47,7 @@ nav:
       - guides/add-a-method.md
   - Reference:
       - inputs.md
+      - meaning.md
       - command.md
       - methods.md
       - promises.md
