@@ -24,13 +24,13 @@ _FEW_ROWS = 200
 _LOST = 1.05  # A task is lost if our NLL is above this multiple of the peer's.
 
 
-class _Task(NamedTuple):
+class Task(NamedTuple):
     name: str
     calibration: Arrays
     test: Arrays
 
 
-def _nll(calibrator: adats.Calibrator, test: Arrays) -> float:
+def mean_nll(calibrator: adats.Calibrator, test: Arrays) -> float:
     probabilities = calibrator.predict_proba(**inputs(test))
     return float(-np.log(probabilities[np.arange(len(probabilities)), test["labels"]].clip(1e-30)).mean())
 
@@ -39,7 +39,7 @@ def _fit(calibration: dict[str, Any], **options: Any) -> adats.Calibrator:
     return adats.fit(**calibration, **options)
 
 
-def _tasks(folder: Path, size: str, with_features: bool) -> Iterator[_Task]:
+def read_tasks(folder: Path, size: str, with_features: bool) -> Iterator[Task]:
     for path in sorted(folder.glob("*.npz")):
         arrays = dict(np.load(path))
         split = int(arrays.pop("calibration_rows"))
@@ -50,7 +50,7 @@ def _tasks(folder: Path, size: str, with_features: bool) -> Iterator[_Task]:
         for classifier, probabilities in arrays.items():
             rows = {"probabilities": probabilities, **shared}
             calibration = take(rows, slice(split if size == "all" else int(size)))
-            yield _Task(f"{path.stem}/{classifier}/{size}", calibration, take(rows, slice(split, None)))
+            yield Task(f"{path.stem}/{classifier}/{size}", calibration, take(rows, slice(split, None)))
 
 
 def _beside(losses: dict[str, float], peer: dict[str, float]) -> str:
@@ -67,8 +67,8 @@ def tables(folder: Path) -> None:
     table = []
     for with_features in (True, False) if has_features else (False,):
         for size in (str(_FEW_ROWS), "all"):
-            tasks = list(_tasks(folder, size, with_features))
-            losses = {task.name: _nll(_fit(task.calibration), task.test) for task in tasks}
+            tasks = list(read_tasks(folder, size, with_features))
+            losses = {task.name: mean_nll(_fit(task.calibration), task.test) for task in tasks}
             binary = {task.name: losses[task.name] for task in tasks if task.test["probabilities"].shape[1] == 2}
             for kind, chosen in (("all", losses), ("binary", binary)):
                 if chosen:
@@ -88,8 +88,10 @@ def later(folders: list[Path]) -> None:
             calibration = splits["calibration"]
             test = splits.get("test") or take(splits["stream"], slice(2 * len(calibration["labels"])))
             calibrator = _fit(calibration)
-            nll = _nll(calibrator, test)
-            of_temperature, of_vector = (_nll(_fit(calibration, method=one), test) for one in ("temperature", "vector"))
+            nll = mean_nll(calibrator, test)
+            of_temperature, of_vector = (
+                mean_nll(_fit(calibration, method=one), test) for one in ("temperature", "vector")
+            )
             table.append([name, calibrator.summary.gain, 1 - nll / of_temperature, nll / of_vector])
     rows = [[name, f"{stated:.1%}", f"{found:.1%}", f"{ratio:.3f}"] for name, stated, found, ratio in table]
     rows.append(["mean", "", "", f"{np.mean([row[-1] for row in table]):.3f}"])

@@ -72,16 +72,20 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_weights(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", metavar="COLUMN", help="how much each row counts")
+def _add_weights(parser: argparse.ArgumentParser, is_fit: bool = False) -> None:
+    """Only a fit tells counts from weights. A mean over the rows is the same for both."""
+    flags = ["--weights"] if is_fit else ["--weights", "--counts"]
+    parser.add_argument(*flags, metavar="COLUMN", help="how much each row counts")
+    if is_fit:
+        parser.add_argument("--counts", metavar="COLUMN", help="how many equal rows each one stands for")
 
 
 def _add_groups(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--groups", metavar="COLUMN", help="an id shared by rows that are not independent")
 
 
-def _add_task(parser: argparse.ArgumentParser) -> None:
-    _add_weights(parser)
+def _add_task(parser: argparse.ArgumentParser, is_fit: bool = False) -> None:
+    _add_weights(parser, is_fit)
     parser.add_argument("--multilabel", action="store_true", help="each column of scores is a yes or no of its own")
 
 
@@ -123,10 +127,9 @@ def _add_decisions(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_fitting(parser: argparse.ArgumentParser) -> None:
-    _add_task(parser)
+    _add_task(parser, is_fit=True)
     _add_groups(parser)
     parser.add_argument("calibration", help="outputs on labelled rows that the classifier was not trained on")
-    parser.add_argument("--counts", metavar="COLUMN", help="how many equal rows each one stands for")
     parser.add_argument("--augmented", metavar="FILE", help="outputs on perturbed copies of the same rows, for shift")
     parser.add_argument("--class-shares", metavar="S,S,...", help="those of deployment, if these rows were resampled")
     parser.add_argument("--seed", type=int, default=0, help="the same rows and seed give the same result (0)")

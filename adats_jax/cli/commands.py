@@ -21,6 +21,7 @@ from adats_jax.evaluation.evaluate import naming_the_positive, score_labelled
 from adats_jax.evaluation.predictions import UNCALIBRATED, predict_all
 from adats_jax.evaluation.score_table import SCORES, score_confidences, score_probabilities
 from adats_jax.files.atomic import check_output
+from adats_jax.files.class_order import with_label_names
 from adats_jax.files.loading import Reader
 from adats_jax.files.one_score import TopClassOnly
 from adats_jax.files.roles import Names
@@ -122,7 +123,8 @@ def _top_class_scores(
     how = f"of each row's predicted class in {file.columns('predicted')[0]}"
     tell(file.account(file.held(file.score_role, "labels", "sample_weight"), how))
     arrays = file.read(file.held(file.score_role, "labels", "predicted", "sample_weight"))
-    scored = score_confidences(*read_predictions(arrays, flags.ignore_label), flags.bins)
+    arrays["labels"] = with_label_names(arrays["labels"], file.names, flags.ignore_label)
+    scored = score_confidences(*read_predictions(arrays, flags.ignore_label, flags.trust_labels), flags.bins)
     return {UNCALIBRATED: scored}, _label_counts(arrays["labels"], flags.ignore_label)
 
 

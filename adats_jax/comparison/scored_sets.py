@@ -15,6 +15,7 @@ from adats_jax.files.opening import describe
 from adats_jax.files.source import Arrays, naming
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.independence import row_hashes
+from adats_jax.inputs.per_row import refuse_stacked_batches
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.monitoring.batch import Batch, BatchSampler
 
@@ -131,10 +132,11 @@ def read_tests(
                 sampler.add(reader.rows(arrays), None, arrays.get("groups"), arrays.get("sample_weight"))
                 found.unlabelled[name] = sampler.batch()
                 continue
-            if by is not None and not found.labelled:
-                outputs = reader.labelled(arrays | {"by": by}).read()
-            else:
-                outputs = reader.labelled(arrays).read()
+            has_segments = by is not None and not found.labelled
+            labelled = reader.labelled(arrays | {"by": by} if has_segments else arrays)
+            if arrays.get("groups") is None:
+                refuse_stacked_batches(labelled.rows.leading, labelled.rows.class_axis)
+            outputs = labelled.read()
         if not found.labelled:
             found.given.update(_given(reader, arrays, options.predictions or {}, [UNCALIBRATED, *methods]))
             found.cautions.extend(_misplaced(found.given, outputs))

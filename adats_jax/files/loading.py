@@ -197,8 +197,10 @@ class Reader:
         names = dict([*rows.schema.source_names, *flags.to_remember])
         if file is not None and file.is_confidence:
             names["probability_of"] = PREDICTED
-        if file is not None and file.has_one_score and (file.has_stated_reading or "predicted" in file.roles):
-            names[file.score_role] = file.columns(file.score_role)[0]  # Its name may say otherwise.
+        if file is not None and self._has_one_score(file):
+            may_mislead = file.has_stated_reading or "predicted" in file.roles or file.suffixes(file.score_role)
+            if may_mislead:  # The name alone would not tell a later file's reader what the fit made of it.
+                names[file.score_role] = file.columns(file.score_role)[0]
         return dataclasses.replace(rows, schema=dataclasses.replace(rows.schema, source_names=tuple(names.items())))
 
     def rows(self, arrays: Arrays) -> UncheckedRows:

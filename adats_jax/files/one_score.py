@@ -24,7 +24,8 @@ from adats_jax.limits import IGNORE_LABEL
 _USUAL_BIAS = 0.1  # A classifier's mean probability may well be this far above the rate.
 _STANDARD_ERRORS = 5  # Chance does not go so far.
 _MAX_PREDICTED = 100  # A column with more different values holds no predictions of two classes.
-_Reading = int | str  # The index of a class, or PREDICTED.
+_Subject = int | str  # What a score is of: the index of a class, or PREDICTED.
+_NO_THRESHOLD = 0
 
 
 class TopClassOnly(InputError):
@@ -72,7 +73,7 @@ def _as_indices(values: np.ndarray, classes: tuple[str, ...] | None) -> np.ndarr
     return indices
 
 
-def _fit_to_predictions(reading: _Reading, scores: np.ndarray, predicted: np.ndarray) -> int:
+def _fit_to_predictions(reading: _Subject, scores: np.ndarray, predicted: np.ndarray) -> int:
     """2 if under this reading a threshold of one half gives the predicted classes, 1 if another does, and else 0."""
     is_of_class_1 = predicted == 1 if reading == PREDICTED else reading == 1
     of_class_1 = np.where(is_of_class_1, scores, 1 - scores)
@@ -81,14 +82,14 @@ def _fit_to_predictions(reading: _Reading, scores: np.ndarray, predicted: np.nda
     return int(below <= above) + int(below <= 0.5 <= above)
 
 
-def _rival_by_predictions(reading: _Reading, role: str, scores: np.ndarray, predicted: np.ndarray) -> _Reading | None:
+def _better_reading(reading: _Subject, role: str, scores: np.ndarray, predicted: np.ndarray) -> _Subject | None:
     """A reading that explains the predicted classes better than this one does, if there is any."""
-    readings: list[_Reading] = [1, 0] if role == "logits" else [PREDICTED, 1, 0]
+    readings: list[_Subject] = [1, 0] if role == "logits" else [PREDICTED, 1, 0]
     fits = {one: _fit_to_predictions(one, scores, predicted) for one in readings}
     best = max(readings, key=fits.__getitem__)
     if fits[best] > fits[reading]:
         return best
-    has_third_class = (predicted < 0).any() and not fits[reading]
+    has_third_class = (predicted < 0).any() and fits[reading] == _NO_THRESHOLD
     return PREDICTED if has_third_class and PREDICTED in fits and reading != PREDICTED else None
 
 
@@ -105,11 +106,11 @@ def _may_be_confidence(file: OutputsFile, scores: np.ndarray, labels: np.ndarray
     return bool(len(excess) and excess.mean() > _USUAL_BIAS + _STANDARD_ERRORS * 0.5 / np.sqrt(len(excess)))
 
 
-def _describe(reading: _Reading, classes: tuple[str, ...]) -> str:
+def _describe(reading: _Subject, classes: tuple[str, ...]) -> str:
     return "of each row's predicted class" if isinstance(reading, str) else f"of class {classes[reading][:40]}"
 
 
-def _refusal(file: OutputsFile, readings: list[_Reading], schema: Schema) -> InputError:
+def _refusal(file: OutputsFile, readings: list[_Subject], schema: Schema) -> InputError:
     choices = []
     for reading in readings:
         flags = as_flag("--probability-of", [reading if isinstance(reading, str) else schema.classes[reading]])
@@ -131,21 +132,21 @@ def _top_class_only(file: OutputsFile) -> TopClassOnly:
     )
 
 
-def _refute(file: OutputsFile, arrays: Arrays, reading: _Reading, is_default: bool, schema: Schema) -> None:
+def _refute(file: OutputsFile, arrays: Arrays, reading: _Subject, is_default: bool, schema: Schema) -> None:
     """Refuse a reading that only a name or the default gave, if the rest of the table speaks against it."""
     scores = arrays[file.score_role].ravel().astype(np.float64)
     if file.score_role == "logits":
         scores = (1 + np.tanh(scores / 2)) / 2
-    rival: _Reading | None = None
+    better: _Subject | None = None
     values = arrays.get("predicted", np.empty(0)).ravel()
     predicted = _as_indices(values, schema.class_names)
     if (predicted >= 0).any():
         is_given = values != str(IGNORE_LABEL) if values.dtype.kind in "UT" else slice(None)
-        rival = _rival_by_predictions(reading, file.score_role, scores[is_given], predicted[is_given])
+        better = _better_reading(reading, file.score_role, scores[is_given], predicted[is_given])
     elif is_default and _may_be_confidence(file, scores, arrays.get("labels"), schema):
-        rival = PREDICTED
-    if rival is not None:
-        raise _refusal(file, [reading, rival], schema)
+        better = PREDICTED
+    if better is not None:
+        raise _refusal(file, [reading, better], schema)
 
 
 def _from_confidence(file: OutputsFile, arrays: Arrays, schema: Schema) -> np.ndarray:

@@ -5,13 +5,19 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError
+from adats_jax.files.column_names import natural_order
 from adats_jax.files.source import Arrays
+from adats_jax.inputs.agreement import Reading, check_agreement
 from adats_jax.inputs.arrays import cells_as_text, is_text_array, text_array
 from adats_jax.inputs.names import folded, is_whole
 from adats_jax.inputs.per_row import check_weights
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.inputs.schema import Schema
 from adats_jax.limits import IGNORE_LABEL
 
 _ROWS_TO_AGREE = 20  # In fewer, every prediction may be of a class that no label has.
+_CHECKED_ROWS = 4096
+_CHECKED_CLASSES = 1024
 
 
 def _as_folded_text(classes: np.ndarray) -> np.ndarray:
@@ -33,7 +39,23 @@ def _refuse_other_counting(true: np.ndarray, predicted: np.ndarray) -> None:
         )
 
 
-def read_predictions(arrays: Arrays, ignore_label: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+def _check_agreement(true: np.ndarray, predicted: np.ndarray, confidence: np.ndarray) -> None:
+    """The check of all labels, on a sample. What a confidence leaves is shared evenly among the other classes."""
+    rows = np.random.default_rng(0).permutation(len(true))[:_CHECKED_ROWS]
+    names = sorted({*true[rows].tolist(), *predicted[rows].tolist()}, key=natural_order)
+    if not 2 <= len(names) <= _CHECKED_CLASSES:
+        return
+    index = {name: place for place, name in enumerate(names)}
+    labels, predictions = (np.array([index[name] for name in one[rows].tolist()]) for one in (true, predicted))
+    top = confidence[rows, None].clip(1e-6, 1 - 1e-6)
+    said = np.where(predictions[:, None] == np.arange(len(names)), top, (1 - top) / (len(names) - 1))
+    reading = Reading(Schema(len(names), class_names=tuple(names)), "indices", ordered_by="argument")
+    check_agreement(ClassifierOutputs(np.log(said), labels), reading, predictions)
+
+
+def read_predictions(
+    arrays: Arrays, ignore_label: Any, trust_labels: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Each row's confidence, whether it was right, and its weight."""
     confidence = arrays["probabilities"].ravel()
     true = _as_folded_text(arrays["labels"])
@@ -51,4 +73,6 @@ def read_predictions(arrays: Arrays, ignore_label: Any) -> tuple[np.ndarray, np.
         raise InputError("the true and the predicted labels have no value in common; write both the same way")
     if kept.sum() > _ROWS_TO_AGREE:
         _refuse_other_counting(true[kept], predicted[kept])
+    if not trust_labels:
+        _check_agreement(true[kept], predicted[kept], confidence[kept])
     return confidence[kept], (true == predicted)[kept], None if weights is None else weights[kept]

@@ -1,15 +1,17 @@
 """The one check of labels against scores. A fit, an evaluation, a monitored batch and a tracker all pass through it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from adats_jax.errors import InputError
+from adats_jax.inputs.classes import class_of_yes
 from adats_jax.inputs.labels import LabelKind
-from adats_jax.inputs.names import as_flag
+from adats_jax.inputs.names import as_flag, listing
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.refutation import Mismatch, are_predictions, find_mismatch, sample_by_class
+from adats_jax.inputs.schema import Schema
 
 _TRUST = "give trust_labels=True (--trust-labels)"
 _SHOWN_LABELS = 3
@@ -17,35 +19,66 @@ _LISTED_CLASSES = 30  # A remedy for more would not fit a message.
 
 
 class Reading(NamedTuple):
-    """How the labels were matched with the scores. It decides which remedy a refusal names."""
+    """How the labels were matched with the scores. It decides what else they could mean, and the remedy."""
 
-    class_names: tuple[str, ...] | None
+    schema: Schema
     label_kind: LabelKind
     lone_class: int | None = None  # The class of the score, if there is one a row.
-    rival: dict[int, int] | None = None  # Another column for some labels, where the names allow that just as well.
+    # Who gave the classes their order: the columns' names, the argument `class_names`, or an earlier fit.
+    ordered_by: Literal["columns", "argument", "calibrator"] = "calibrator"
 
 
-def _remedy(columns: dict[int, int], names: Sequence[str], reading: Reading) -> str:
-    if reading.lone_class is not None:
-        other = names[1 - reading.lone_class]
-        return (
-            f"If the one score a row is of class {other}, give a column for each class, or probability_of={other!r} "
-            f"({as_flag('--probability-of', [other])})"
-        )
+def _rival(reading: Reading) -> dict[int, int] | None:
+    """Another column for some labels, where the names allow that matching just as well."""
+    schema = reading.schema
+    names = schema.class_names
+    if names is None or schema.multilabel:
+        return None
+    if set(names) == set(map(str, range(len(names)))):  # As from folders 0, 1, 10, 2: a label may count the columns.
+        return {column: int(name) for column, name in enumerate(names) if int(name) != column}
+    if len(names) > 2 or reading.label_kind == "names" or class_of_yes(names) == 1:
+        return None
+    # Of fraud and ok, 1 or True may mean the first.
+    is_open = {
+        "columns": True,
+        "argument": reading.label_kind == "truth values",
+        "calibrator": schema.positive == 0,
+    }
+    return {0: 1, 1: 0} if is_open[reading.ordered_by] else None
+
+
+def _remedies(columns: dict[int, int], reading: Reading) -> list[str]:
+    names = reading.schema.classes
+    if reading.schema.multilabel:
+        return ["Put the columns of both in one order, or name them after their labels (--labels takes a list)"]
     order = [columns.get(label, label) for label in range(len(names))]
     if len(names) > _LISTED_CLASSES or len(set(order)) < len(order):
         order = []
-    if reading.label_kind == "names":
-        of_columns = [names[label] for label in np.argsort(order)]
-        return (
-            f"Give the label of each column, in order, as class_names={of_columns or ''} "
-            f"({as_flag('--class-names', of_columns)})"
+    remedies = []
+    if reading.label_kind != "names":
+        flag = as_flag("--label-names", [names[column] for column in order])
+        remedies.append(
+            "If the labels count the classes in another order, give them as names, which are those of class_names; "
+            f"for a file, say which class each number stands for ({flag})"
         )
-    of_labels = [names[column] for column in order]
-    return (
-        "Give the labels as the names of their classes, with class_names= in the order of the columns; or in a file, "
-        f"say which class each number stands for ({as_flag('--label-names', of_labels)})"
-    )
+    if reading.lone_class is not None:
+        other = names[1 - reading.lone_class]
+        remedies.append(
+            f"If the one score a row is of class {other}, give a column for each class, or in a fit or an evaluation "
+            f"probability_of={other!r} ({as_flag('--probability-of', [other])})"
+        )
+    elif reading.ordered_by == "calibrator":
+        remedies.append(f"If the columns are in another order, put them in the calibrator's: {listing(names)}")
+    elif reading.label_kind == "names":
+        of_columns = [names[label] for label in np.argsort(order)]
+        flag = as_flag("--class-names", of_columns)
+        remedies.append(f"Give the label of each column, in order, as class_names={of_columns or ''} ({flag})")
+    return remedies
+
+
+def _are_ranks(sample: ClassifierOutputs) -> bool:
+    logits = sample.logits
+    return not sample.multilabel and sample.num_classes > 2 and bool((logits[:, :-1] >= logits[:, 1:]).all())
 
 
 def _describe(mismatch: Mismatch, names: Sequence[str]) -> str:
@@ -70,14 +103,15 @@ def check_agreement(outputs: ClassifierOutputs, reading: Reading, predicted: np.
             "the labels seem to be the classifier's own predictions: they agree with it in every row, even where it "
             f"was unsure. Give the true classes as labels= (--labels). If these are they, {_TRUST}"
         )
-    if (mismatch := find_mismatch(sample, reading.rival)) is None:
+    if (mismatch := find_mismatch(sample, _rival(reading))) is None:
         return
-    names = reading.class_names or tuple(map(str, range(outputs.num_classes)))
-    if outputs.multilabel:
-        remedy = "Put the columns of both in one order, or name them after their labels (--labels takes a list)"
-    else:
-        remedy = _remedy(mismatch.columns, names, reading)
+    if _are_ranks(sample):  # No other order of the labels would mend that.
+        raise InputError(
+            "each row's scores fall from the largest down, and do not fit the labels, so they seem to be ranks. "
+            f"Give a score for each class, in the order of the classes. If these are they, {_TRUST}"
+        )
     raise InputError(
-        f"the labels and the scores seem to have their classes in different orders: {_describe(mismatch, names)}. "
-        f"{remedy}. If they are read rightly, and the classifier is this wrong on these rows, {_TRUST}"
+        "the labels and the scores seem to have their classes in different orders: "
+        f"{_describe(mismatch, reading.schema.classes)}. {'. '.join(_remedies(mismatch.columns, reading))}. "
+        f"If they are read rightly, and the classifier is this wrong on these rows, {_TRUST}"
     )

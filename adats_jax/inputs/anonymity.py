@@ -168,6 +168,8 @@ def merge_rare_categories(rows: CalibrationSet) -> CalibrationSet:
         if not names:
             continue
         codes = _codes(rows.clean.features, column)
+        if column in rows.ignored_columns:  # No value of a date is worth naming, or a warning when it is new.
+            codes = np.full(len(codes), -1)
         is_other = np.array(names) == OTHER_CATEGORY
         is_kept = owners.are_crowds(codes, len(names)) & ~is_other
         kept = [name for name, stays in zip(names, is_kept, strict=True) if stays]

@@ -149,7 +149,7 @@ def _check_targets(
     )
 
 
-def _check_agreement(labelled: Labelled, rival: dict[int, int] | None = None) -> None:
+def _check_agreement(labelled: Labelled, ordered_by: Any) -> None:
     rows, targets, schema = labelled
     chosen = sample_by_class(targets.labels, schema.num_classes)
     sample = ClassifierOutputs(
@@ -158,26 +158,18 @@ def _check_agreement(labelled: Labelled, rival: dict[int, int] | None = None) ->
         groups=None if targets.groups is None else targets.groups[chosen],
         weights=None if targets.weights is None else targets.weights[chosen],
     )
-    check_agreement(sample, Reading(schema.class_names, targets.label_kind, rows.lone_class, rival))
+    check_agreement(sample, Reading(schema, targets.label_kind, rows.lone_class, ordered_by))
 
 
-def _rival(schema: Schema, kind: LabelKind, are_names_stated: bool) -> dict[int, int] | None:
-    """A second matching of labels and classes, where the names leave room for one."""
+def _refuse_yes_first(schema: Schema, kind: LabelKind) -> None:
+    """Beside columns such as prob_yes and prob_no, the label 1 may mean yes, or may count to the second."""
     names = schema.class_names
-    if names is None or schema.multilabel:
-        return None
-    if set(names) == set(map(str, range(len(names)))):  # As from folders 0, 1, 10, 2: a label may count the columns.
-        return {column: int(name) for column, name in enumerate(names) if int(name) != column}
-    if len(names) > 2 or kind == "names" or (kind == "indices" and are_names_stated):
-        return None
-    yes = class_of_yes(names)
-    if yes == 0 and kind == "indices":
+    if names is not None and kind == "indices" and not schema.multilabel and class_of_yes(names) == 0:
         raise InputError(
             f"the label 1 may mean {names[0]}, or may count to the second column, {names[1]}; give the classes in the "
             f"order that the labels count them, as class_names={[*names[::-1]]} "
             f"({as_flag('--class-names', names[::-1])}) or the other way round"
         )
-    return {0: 1, 1: 0} if yes is None else None  # Of fraud and ok, 1 may mean the first.
 
 
 def _remembering(schema: Schema, rows: UncheckedRows, found: tuple[str, ...] | None, scores: Any) -> Schema:
@@ -229,13 +221,14 @@ def check_labelled(
     # Which class is positive may depend on the labels. So what depends on it is checked only now.
     schema = dataclasses.replace(schema, positive=choose_positive(positive, schema, targets.labels, targets.weights))
     refuse_ambiguous_truth(targets.label_kind, schema)
+    if class_names is None:
+        _refuse_yes_first(schema, targets.label_kind)
     if rows.lone_class is not None and rows.stated_class is None:
         refuse_unstated(schema)
 
     labelled = Labelled(rows, targets, _remembering(schema, rows, found, scores))
-    rival = _rival(schema, targets.label_kind, are_names_stated=class_names is not None)
     if not trust_labels:
-        _check_agreement(labelled, rival)
+        _check_agreement(labelled, "columns" if class_names is None else "argument")
     return labelled
 
 
@@ -245,5 +238,5 @@ def check_labelled_like(
     """Check the labels of rows that are already in the form of a fit's `schema`."""
     labelled = Labelled(rows, _check_targets(rows, schema, labels, ignore_label, None, per_row), schema)
     if not trust_labels:
-        _check_agreement(labelled)
+        _check_agreement(labelled, "calibrator")
     return labelled

@@ -43,15 +43,48 @@ def either_class(subject: str, schema: Schema, why: str) -> InputError:
     )
 
 
+def _fitted_column(schema: Schema) -> str | None:
+    """The name of the lone column that a calibrator was fitted on, if it had one."""
+    remembered = dict(schema.source_names)
+    names = [str(remembered[role]) for role in SCORE_ROLES if role in remembered]
+    return names[0] if names and "probability_of" in remembered else None
+
+
+def _are_siblings(first: str, second: str) -> bool:
+    """Whether two columns differ only in their last word, as prob_good and prob_bad do."""
+    stems = {plain(name).rpartition("_")[0] for name in (first, second)}
+    return len(stems) == 1 and "" not in stems and plain(first) != plain(second)
+
+
+def refuse_moved_column(found: Sequence[str], schema: Schema) -> None:
+    """Refuse two columns that are taken in their order, if the fit's own lone column is then of the other class."""
+    fitted = _fitted_column(schema)
+    if (
+        len(found) != 2
+        or fitted is None
+        or schema.class_names is not None
+        or (places := positions(found, [fitted])) is None
+    ):
+        return
+    if schema.classes[places[0]] != (remembered := dict(schema.source_names)["probability_of"]):
+        raise InputError(
+            f"the calibrator was fitted on {fitted} as class {remembered}, but of the columns {listing(found)} it "
+            "would be the other; give that column alone, or put the two in the other order"
+        )
+
+
 def remembered_reading(column: str | None, schema: Schema) -> str | None:
     """What the fit's own lone score was of, if that holds for this column: it is the same one, or names no class."""
     remembered = dict(schema.source_names)
     if "probability_of" not in remembered:
         return None
-    fitted_on = {plain(str(remembered[role])) for role in SCORE_ROLES if role in remembered}
-    if column is None or plain(column) in fitted_on or not classes_in_name(column, schema.class_names):
-        return str(remembered["probability_of"])
-    return None
+    fitted = _fitted_column(schema) or ""
+    if column is not None and plain(column) != plain(fitted):
+        if classes_in_name(column, schema.class_names):
+            return None
+        if _are_siblings(column, fitted):
+            raise either_class(f"the column {column}", schema, f"the calibrator was fitted on {fitted}")
+    return str(remembered["probability_of"])
 
 
 def stated_class(column: str | None, probability_of: Any, schema: Schema) -> int | None:
@@ -66,6 +99,8 @@ def stated_class(column: str | None, probability_of: Any, schema: Schema) -> int
             )
         if index is None:
             classes = listing(schema.classes)
+            if schema.class_names is None:
+                classes += "; name them with class_names= (--class-names)"
             raise InputError(f"probability_of (--probability-of) is {stated!r}, but the classes are {classes}")
         return index
     named = [] if column is None else classes_in_name(column, schema.class_names)

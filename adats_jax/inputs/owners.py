@@ -20,33 +20,45 @@ _RARE_SHARE = 0.02  # A value is rare in up to this share of the rows,
 _RARE_ROWS = 20  # or in up to so many.
 _LARGEST_SHARE = 0.05  # What more rows than this have in common is a region or a product, and no one person.
 _TELLING_SHARE = 0.75  # To share a commoner value says next to nothing, and would take most of the time.
+_PRECISE_STEPS = 1000  # A column is precise if its range is this many times its smallest step.
 _MOST_OF_A_CELL = 0.8  # A mean is all but exact in a column where this share of its rows agree.
 _LEAST_REPEATS = 4  # That share of five rows.
 _SOUGHT_ROWS = 256  # So many rows look for the one that is most like them,
 _SEARCHED_ROWS = 8192  # among so many.
 
 
-class _Values(NamedTuple):
-    """For each row and column: a code that no other value of any column has, and how many rows have that value."""
+def _most_rows_of_a_person(rows: int) -> float:
+    return max(_LARGEST_SHARE * rows, _RARE_ROWS)
 
-    codes: np.ndarray
-    counts: np.ndarray
+
+class _Values(NamedTuple):
+    """Three numbers for each row and column.
+
+    The surprise of a value is -log of its share of the rows, over log(rows). Rows that agree in values whose surprises
+    add up to over 1 do not do so by chance.
+    """
+
+    codes: np.ndarray  # No other value, of any column, has the same.
+    counts: np.ndarray  # How many rows have the value.
+    surprise: np.ndarray
 
     @classmethod
     def of(cls, features: np.ndarray) -> "_Values":
-        codes = np.empty(features.shape, np.int32)
+        rows, width = features.shape
+        codes = np.empty((rows, width), np.int32)
+        is_precise = np.zeros(width, bool)
         taken = 0
         for column, values in enumerate(features.T):
             distinct, own = np.unique(values, return_inverse=True)
             codes[:, column] = taken + own
             taken += len(distinct)
-        return cls(codes, np.bincount(codes.ravel())[codes])
-
-    @property
-    def surprise(self) -> np.ndarray:
-        """-log of each value's share of the rows, over log(rows). So values that add up to 1 pick out one row."""
-        rows = len(self.codes)
-        return (np.log(rows / self.counts) / np.log(max(rows, 2))).astype(np.float32)
+            steps = np.diff(distinct[np.isfinite(distinct)].astype(np.float64))
+            is_precise[column] = steps.sum() > _PRECISE_STEPS * steps.min(initial=np.inf)
+        counts = np.bincount(codes.ravel())[codes]
+        surprise = np.log(rows / counts) / np.log(max(rows, 2))
+        # A person's own rows make their value look common. If it is precise, as a date of birth is, it is still theirs.
+        is_personal = is_precise & (counts <= _most_rows_of_a_person(rows))
+        return cls(codes, counts, (surprise + is_personal).astype(np.float32))
 
     def matrix(self, is_kept: np.ndarray, entries: np.ndarray) -> Any:
         """A sparse matrix with a column for each value that `is_kept`, and the `entries` in the rows that have it."""
@@ -91,9 +103,9 @@ def _fixed_columns(values: _Values) -> np.ndarray:
     """For each column, whether it always agrees between a row and the other row that is most like it."""
     distinct = np.unique(row_hashes(values.codes.astype(np.float32)), return_index=True)[1]
     searched = np.random.default_rng(0).permutation(distinct)[:_SEARCHED_ROWS]
-    sample = _Values(values.codes[searched], values.counts[searched])
+    sample = _Values(*(array[searched] for array in values))
     is_telling = (sample.counts > 1) & (sample.counts < _TELLING_SHARE * len(values.codes))
-    roots = sample.matrix(is_telling, np.sqrt(values.surprise[searched]))
+    roots = sample.matrix(is_telling, np.sqrt(sample.surprise))
     likeness = roots @ roots[:_SOUGHT_ROWS].T.toarray()
     np.fill_diagonal(likeness, -1)
     best = likeness.max(axis=0)
@@ -109,7 +121,7 @@ def _likely_people(values: _Values, units: np.ndarray) -> np.ndarray:
     if is_fixed.all() or not is_identified.any():
         return units
     people = dense_codes(row_hashes(values.codes[:, is_fixed].astype(np.float32)))
-    is_identified &= np.bincount(people)[people] <= max(_LARGEST_SHARE * len(units), _RARE_ROWS)
+    is_identified &= np.bincount(people)[people] <= _most_rows_of_a_person(len(units))
     return dense_codes(np.where(is_identified, len(units) + people, units))
 
 

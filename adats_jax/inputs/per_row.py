@@ -16,6 +16,8 @@ MISSING_SEGMENT = "(missing)"
 _NO_VALUE = frozenset(("", "None", "nan", "<NA>", "NaT"))
 _FEW_GROUPS = 20  # With fewer, no set can promise the default coverage of 95%.
 _BYTES_BESIDE_A_ROW = 64  # For its label, its place, its unit and the like.
+_USUAL_BATCH = 64
+_FEW_LARGE_GROUPS = 100  # With fewer, sets are far too large, and `accept` answers nothing.
 _ROWS_TO_LOSE = 100  # Fewer rows teach little even if they are independent.
 
 
@@ -49,7 +51,9 @@ def refuse_stacked_batches(leading: tuple[int, ...], class_axis: int | None) -> 
     """Refuse a leading axis that makes many rows into so few groups that nothing can be learnt from them."""
     sizes = [size for size in leading if size > 1]
     are_images = class_axis == 1  # Then the first axis has been said to be that of a batch's images.
-    if len(sizes) > 1 and sizes[0] < _FEW_GROUPS and math.prod(sizes) >= _ROWS_TO_LOSE and not are_images:
+    if len(sizes) < 2 or are_images or math.prod(sizes) < _ROWS_TO_LOSE:
+        return
+    if sizes[0] < (_FEW_LARGE_GROUPS if math.prod(sizes[1:]) >= _USUAL_BATCH else _FEW_GROUPS):
         raise InputError(
             f"the rows have shape {leading}, so they count as only {sizes[0]} independent groups. Are these batches, "
             "or the shards of several devices? Then concatenate them, or reshape them to (rows, classes). If each "

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.numerics.effective_size import design_effect
+from adats_jax.numerics.effective_size import design_effect, effective_weights
 from adats_jax.numerics.rank_test import mean_auroc
-from adats_jax.numerics.softmax import centre, log_softmax
+from adats_jax.numerics.softmax import at_labels, centre, log_softmax
 
 _MAX_VALUES = 2**21  # The tests read a sample of this many scores at most,
 _MAX_ROWS = 2**13  # and of this many rows.
@@ -21,6 +21,7 @@ _LOWEST_LOG = -30.0  # So that a probability of 0 does not decide a mean.
 _FAR_BETTER = 0.6  # The AUROC with which another matching must beat the one that was read.
 _STANDARD_ERRORS = 5.0  # Chance goes so far once in three million.
 _STANDARD_ERRORS_IF_OPEN = 1.5  # For a rival that the names allow just as well. Five rows can reach it.
+_MUCH_LIKELIER = 5.0  # In nats. Such a rival must also make the labels 150 times as likely.
 _USUAL_MARGIN = 8.0  # Between the top two logits of a classifier that is right to be sure of itself.
 _LUCK = 14.0  # In nats: one in a million.
 
@@ -87,16 +88,18 @@ def _advantage(columns: dict[int, int], scores: np.ndarray, outputs: ClassifierO
     return auroc, (auroc - 0.5) / np.sqrt(variance)
 
 
-def _is_more_accurate(columns: dict[int, int], outputs: ClassifierOutputs) -> bool:
-    predicted = outputs.logits.argmax(axis=1)
+def _is_likelier(columns: dict[int, int], outputs: ClassifierOutputs) -> bool:
+    """Whether the classifier's own probabilities make the labels much likelier in these columns."""
+    logs = np.maximum(log_softmax(centre(outputs.logits)), _LOWEST_LOG)
     moved = np.array([columns.get(label, label) for label in range(outputs.num_classes)])[outputs.labels]
-    return bool(outputs.row_weights @ (predicted == moved) > outputs.row_weights @ (predicted == outputs.labels))
+    gains = at_labels(logs, moved) - at_labels(logs, outputs.labels)
+    return bool(effective_weights(outputs.row_weights) @ gains > _MUCH_LIKELIER)
 
 
 def find_mismatch(outputs: ClassifierOutputs, rival: dict[int, int] | None = None) -> Mismatch | None:
     """Another matching of labels and columns, if one fits far better. A `rival` need only fit clearly better."""
     scores = _class_scores(outputs)
-    if rival and _is_more_accurate(rival, outputs):
+    if rival and _is_likelier(rival, outputs):
         auroc, errors = _advantage(rival, scores, outputs)
         if errors > _STANDARD_ERRORS_IF_OPEN:
             return Mismatch(rival, auroc)

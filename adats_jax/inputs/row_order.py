@@ -5,6 +5,7 @@ range of values that the other folds never saw, so such rows are mixed first.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
@@ -66,29 +67,45 @@ def _interleaved(strata: np.ndarray) -> np.ndarray:
     return np.argsort((ranks + offsets[strata]) / sizes[strata], kind="stable")
 
 
+class _Sorting(NamedTuple):
+    """How the rows were found to be sorted."""
+
+    keys: list[int]  # The real features that they are sorted by.
+    times: list[int]  # Those that say when each came.
+    strata: np.ndarray | None  # Rows that agree in their class and in all the keys. None if their order can stay.
+
+
+def _find_sorting(rows: CalibrationSet, ignored: list[int]) -> _Sorting:
+    """Look for a sorted column within each class, then within each of its values, and so on."""
+    clean = rows.clean
+    strata = class_strata(clean.labels)
+    keys: list[int] = []
+    times: list[int] = []
+    for _ in range(_SORT_LEVELS):
+        found = [column for column in _sorted_features(rows, strata) if column not in ignored]
+        if found and tells_time(rows, found, strata):
+            times = found
+            break
+        keys += found
+        if _is_sorted_by_score(clean, strata):
+            return _Sorting(keys, times, strata=np.arange(len(clean)))
+        if not found or clean.features is None:
+            break
+        for column in found:
+            strata = dense_codes(strata.astype(np.int64) * len(clean) + dense_codes(clean.features[:, column]))
+    return _Sorting(keys, times, strata if keys else None)
+
+
+def _are_one_hot_periods(features: np.ndarray | None, keys: list[int]) -> bool:
+    return features is not None and sum(len(np.unique(features[:, key])) == 2 for key in keys) > _MOST_ONE_HOT
+
+
 def with_harmless_order(rows: CalibrationSet) -> CalibrationSet:
     """The rows, mixed if they came sorted, with a record of the features that no fit may learn from."""
-    clean = rows.clean
-    ignored = [] if clean.features is None else numbering_columns(rows)
-    by_class = class_strata(clean.labels)
-    strata = by_class
-    sort_columns: list[int] = []
-    for _ in range(_SORT_LEVELS):
-        keys = [key for key in _sorted_features(rows, strata) if key not in ignored]
-        if keys and tells_time(rows, keys, strata):
-            ignored += keys
-            break
-        if _is_sorted_by_score(clean, strata):
-            sort_columns += keys
-            strata = np.arange(len(clean))
-            break
-        if not keys or clean.features is None:
-            break
-        # Each value's rows become a stratum, so that every fold gets some of them.
-        sort_columns += keys
-        for key in keys:
-            strata = dense_codes(strata.astype(np.int64) * len(clean) + dense_codes(clean.features[:, key]))
-        if sum(len(np.unique(clean.features[:, key])) == 2 for key in sort_columns) > _MOST_ONE_HOT:
-            return dataclasses.replace(rows, ignored_columns=tuple(ignored))
-    rows = dataclasses.replace(rows, ignored_columns=tuple(sorted(ignored)), sort_columns=tuple(sort_columns))
-    return rows if strata is by_class else rows.take(_interleaved(strata))
+    features = rows.clean.features
+    numbering = [] if features is None else numbering_columns(rows)
+    keys, times, strata = _find_sorting(rows, numbering)
+    rows = dataclasses.replace(rows, ignored_columns=tuple(sorted(numbering + times)))
+    if strata is None or _are_one_hot_periods(features, keys):
+        return rows
+    return dataclasses.replace(rows, sort_columns=tuple(keys)).take(_interleaved(strata))

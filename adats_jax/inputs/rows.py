@@ -10,7 +10,7 @@ from adats_jax.errors import InputError, check_whole_number, warn
 from adats_jax.inputs.arrays import ONE_ARRAY_A_LABEL, as_array, as_numbers, is_one_array_a_label, is_traced
 from adats_jax.inputs.classes import class_order, warn_if_unmatched
 from adats_jax.inputs.columns import Columns, feature_matrix, frame_columns, frame_names, is_frame, untyped_columns
-from adats_jax.inputs.lone_score import refuse_unstated, stated_class
+from adats_jax.inputs.lone_score import refuse_moved_column, refuse_unstated, stated_class
 from adats_jax.inputs.schema import Schema
 from adats_jax.runtime.chunks import chunk_slices
 from adats_jax.runtime.records import namespace
@@ -364,6 +364,7 @@ def arrange_like(
         )
     found = None if rows.class_axis is not None else score_columns(probabilities if logits is None else logits)
     if found is not None and len(found) > 1:
+        refuse_moved_column(found, schema)
         warn_if_unmatched(found, schema.score_names, schema.class_names)
     rows = in_class_order(rows, found, schema, probability_of)
     if rows.lone_class is not None and rows.stated_class is None:

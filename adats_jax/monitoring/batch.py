@@ -75,7 +75,7 @@ class BatchSampler:
         self.with_features = with_features
         self._everything = _Reservoir(sample_size(schema.num_classes, MAX_ROWS))
         self._labelled = _Reservoir(sample_size(schema.num_classes, MAX_ROWS))
-        self._reading = Reading(schema.class_names, "names")
+        self._reading = Reading(schema, "names")
         self._stacked: tuple[int, ...] = (0,)  # The leading shape of all the rows that came with no groups.
         self._class_axis: int | None = None
         self._seen = 0

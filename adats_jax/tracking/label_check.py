@@ -4,7 +4,7 @@ It reads all the labels of the periods that changed, and not only the new ones: 
 they would look like labels of the wrong class.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.refutation import sample_by_class
 from adats_jax.tracking.label_weights import LabelWeights
 from adats_jax.tracking.period_rows import PeriodRows, unit_codes
+
+_ENOUGH_LABELS = 2000
 
 
 class PeriodLabels(NamedTuple):
@@ -35,10 +37,27 @@ class PeriodLabels(NamedTuple):
         return cls(*(column[chosen] for column in columns))
 
 
-def check_periods_labels(periods: Mapping[int, PeriodLabels], waiting: Collection[int], reading: Reading) -> None:
-    """Refuse the labels of these periods, taken together. Those that wait are no fair sample, and teach nothing yet."""
-    trusted = [labels for period, labels in periods.items() if period not in waiting and len(labels.labels)]
-    if trusted:
-        logs, labels, predicted, groups, weights = map(np.concatenate, zip(*trusted, strict=True))
-        outputs = ClassifierOutputs(logs.astype(np.float32), labels, groups=unit_codes(groups), weights=weights)
-        check_agreement(outputs, reading, predicted)
+def _look_misread(labels: PeriodLabels) -> bool:
+    """Whether these are mostly mistakes, or have none at all."""
+    is_right = labels.labels == labels.predicted
+    return bool(is_right.all() or is_right.mean() < 0.5)
+
+
+def _joined(parts: Iterable[PeriodLabels]) -> PeriodLabels:
+    return PeriodLabels(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def check_periods_labels(changed: list[PeriodLabels], others: Iterable[PeriodLabels], reading: Reading) -> None:
+    """Refuse the labels of the `changed` periods, taken together.
+
+    A few labels a day prove nothing alone. So for as long as they look misread, those of `others` are added.
+    """
+    if not any(len(part.labels) for part in changed):
+        return
+    pooled = _joined(changed)
+    remaining = iter(others)
+    while len(pooled.labels) < _ENOUGH_LABELS and _look_misread(pooled) and (more := next(remaining, None)):
+        pooled = _joined([pooled, more])
+    logs, labels, predicted, groups, weights = pooled
+    outputs = ClassifierOutputs(logs.astype(np.float32), labels, groups=unit_codes(groups), weights=weights)
+    check_agreement(outputs, reading, predicted)

@@ -20,13 +20,14 @@ from adats_jax.inputs.periods import check_periods
 from adats_jax.limits import KEPT_DAYS, MAX_COUNT
 from adats_jax.tracking import closing, observing, publishing
 from adats_jax.tracking.history import StoredPeriod, period_records
-from adats_jax.tracking.label_check import check_periods_labels
+from adats_jax.tracking.label_check import PeriodLabels, check_periods_labels
 from adats_jax.tracking.migration import migrate
 from adats_jax.tracking.replay import Replay
 from adats_jax.tracking.reviewing import choose_rows
 from adats_jax.tracking.store import VERSION, Store, TrackerSettings
 
 STORE_FILE = "tracker.sqlite"
+_POOLED_PERIODS = 30  # Bounds the time that the check of a few labels takes.
 
 
 class Labels(NamedTuple):
@@ -149,6 +150,14 @@ class Ledger:
             raise InputError(message)
         warn(f"{message}. The other labels were recorded")
 
+    def _check_labels(self, changed: dict[int, PeriodLabels], reading: Reading) -> None:
+        """Periods that wait are left out. Their labels are no fair sample, and teach nothing yet."""
+        waiting = self._store.waiting()
+        labelled = [period for period in self._store.suspicions() if period not in waiting]
+        newest_others = [period for period in reversed(labelled) if period not in changed][:_POOLED_PERIODS]
+        own = [changed[period] for period in labelled if period in changed]
+        check_periods_labels(own, map(self._replay.labels, newest_others), reading)
+
     def label(self, chunks: Iterable[Labels], trust_labels: bool) -> int:
         """Record labels and learn from them. Gives the number that are new or corrected.
 
@@ -156,7 +165,7 @@ class Ledger:
         """
         store = self._store
         latest = dict[str, tuple[int, float]]()
-        reading = Reading(self.frozen.schema.class_names, "names")
+        reading = Reading(self.frozen.schema, "names")
         for chunk in chunks:
             reading = reading._replace(label_kind=chunk.labels.kind)
             for text, label, propensity in zip(
@@ -186,7 +195,7 @@ class Ledger:
             if changed:
                 self._replay.learn(changed)
                 if not trust_labels:
-                    check_periods_labels(samples, store.waiting(), reading)
+                    self._check_labels(samples, reading)
                 self._publish()
         return count
 

@@ -91,6 +91,10 @@ class Replay:
         steps = self._store.periods_between(checkpoint, period) + beyond
         return self.learner.forecast(Learnt.from_arrays(arrays), steps)
 
+    def labels(self, period: int) -> PeriodLabels:
+        rows, _, weights = self._weighed(period, is_waiting=False)
+        return PeriodLabels.of(rows, weights)
+
     def examine(self, period: int) -> PeriodLabels:
         """Look at the labels of a period that has new ones, before `learn` decides whether to trust them."""
         rows, _, weights = self._weighed(period, is_waiting=False)

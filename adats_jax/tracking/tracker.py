@@ -12,7 +12,7 @@ from adats_jax.errors import InputError, check_whole_number
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.ids import check_ids
 from adats_jax.inputs.labels import read_labels
-from adats_jax.inputs.per_row import check_propensity
+from adats_jax.inputs.per_row import check_propensity, refuse_stacked_batches
 from adats_jax.inputs.rows import arrange_like
 from adats_jax.limits import DEFAULT_COVERAGE, DEFAULT_RECALL, IGNORE_LABEL, MAX_COUNT
 from adats_jax.tracking import ledger
@@ -120,6 +120,8 @@ class Tracker:
             [600, 400]
         """
         rows = arrange_like(self._ledger.frozen.schema, logits, probabilities, features)
+        if groups is None:
+            refuse_stacked_batches(rows.leading, rows.class_axis)
         checked = check_ids(ids, len(rows))
         self._ledger.observe([Observed(rows, checked, period, by, groups)] if len(rows) else [])
 

@@ -162,6 +162,14 @@ def test_indices_beside_numbered_folders_are_refused(rows):
     assert scores["accuracy"] == pytest.approx(np.mean(logits.argmax(axis=1) == labels))
 
 
+def test_the_top_class_alone_is_checked_too(adats, tmp_path):
+    top = {"predicted": NEW.logits.argmax(axis=1), "confidence": softmax(NEW.logits, axis=1).max(axis=1)}
+    path = save(top | {"y": WRONG_LABELS["different orders"]}, tmp_path / "a.csv")
+    assert "(--label-names 0,2,1,3)" in adats("evaluate", path)[2]
+    scores = json.loads(adats("evaluate", path, "--label-names", "0,2,1,3", "--json")[1])
+    assert scores["accuracy"] == pytest.approx(np.mean(top["predicted"] == NEW.labels))
+
+
 def test_predictions_at_another_threshold_are_refused_too():
     said = np.random.default_rng(0).random(1000)
     with pytest.raises(adats_jax.InputError, match="own predictions"):
@@ -178,6 +186,42 @@ def test_a_frozen_classifier_with_other_labels_is_refused():
     frozen = FrozenEstimator(LogisticRegression().fit(CLEAN.features, CLEAN.labels))
     with pytest.raises(adats_jax.InputError, match="different orders"):
         AdaTSClassifier(frozen).fit(NEW.features, WRONG_LABELS["different orders"])
+
+
+@pytest.mark.parametrize("cause", WRONG_LABELS)
+def test_a_tracker_gathers_its_evidence_from_a_few_labels_a_day(cause):
+    tracker = adats_jax.Tracker(fitted("temperature"))
+    labels = {"different orders": (NEW.labels + 1) % 4}.get(cause, WRONG_LABELS[cause])
+    tracker.observe(NEW.logits, ids=range(1000), period=np.arange(1000) // 40)
+    with pytest.raises(adats_jax.InputError, match=cause):
+        for ids in np.split(np.arange(1000), 25):
+            tracker.label(ids, labels[ids])
+    tracker.label(ids, NEW.labels[ids])
+
+
+def test_ranked_scores_get_no_other_order_of_the_labels_as_a_remedy():
+    said = softmax(NEW.logits * np.where(NEW.labels == 3, 5, 0.3)[:, None], axis=1)
+    with pytest.raises(adats_jax.InputError, match="seem to be ranks"):
+        adats_jax.evaluate(-np.sort(-said), NEW.labels)
+
+
+def test_a_column_keeps_the_class_that_it_had_in_the_fit(adats, tmp_path):
+    both = pd.DataFrame({"prob_bad": OF_1, "prob_good": OF_0})
+    in_python = adats_jax.fit(probabilities=both["prob_bad"], labels=LABELS, method="temperature")
+    path = save({"prob_bad": OF_1, "label": LABELS}, tmp_path / "a.csv")
+    assert adats("fit", path, "-o", tmp_path / "m.adats", "--method", "temperature")[0] == 0
+    expected = in_python.predict_proba(probabilities=SAID)
+    for calibrator in (in_python, adats_jax.load(tmp_path / "m.adats")):
+        np.testing.assert_allclose(calibrator.predict_proba(probabilities=both.iloc[:, ::-1]), expected, atol=1e-5)
+        for later in (both, both[["prob_good"]]):
+            with pytest.raises(adats_jax.InputError, match="fitted on prob_bad"):
+                calibrator.predict_proba(probabilities=later)
+    command = "apply", tmp_path / "m.adats", path, "-o", tmp_path / "out.npy"
+    for later, flags in ((both, []), (both[["prob_good"]], ["--probability-of", 0])):
+        save(later, path)
+        assert adats(*command, *flags)[0] == 0
+        np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, atol=1e-5)
+    assert "fitted on prob_bad" in adats(*command)[2]
 
 
 def test_corrections_alone_are_all_mistakes_and_no_mismatch():

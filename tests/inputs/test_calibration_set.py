@@ -1,5 +1,7 @@
 """Stacked batches, counts and percentages give the result of the plain rows, or a message that says what to do."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -20,8 +22,21 @@ def test_stacked_batches_are_refused(batches, container):
         adats_jax.fit(logits, labels, features)
     with pytest.raises(adats_jax.InputError, match="Are these batches"):
         fitted("temperature").monitor(logits)
+    with pytest.raises(adats_jax.InputError, match="Are these batches"):
+        adats_jax.Tracker(fitted("temperature")).observe(logits, ids=range(1000))
+    with pytest.raises(adats_jax.InputError, match="Are these batches"):
+        adats_jax.compare(CLEAN._asdict(), {"logits": logits, "labels": labels, "features": features})
     assert adats_jax.fit(logits, labels, groups=range(batches), method="temperature").summary.rows == 1000
     assert fitted("temperature").predict_proba(logits).shape == (batches, 1000 // batches, 4)
+
+
+def test_many_large_batches_are_refused_and_as_many_short_sentences_are_not():
+    logits, labels, _ = outputs(rows=40 * 64)
+    with pytest.raises(adats_jax.InputError, match="Are these batches"):
+        adats_jax.fit(np.split(logits, 40), np.split(labels, 40))
+    assert (
+        adats_jax.fit(np.split(CLEAN.logits, 40), np.split(CLEAN.labels, 40), method="temperature").summary.rows == 1000
+    )
 
 
 def test_a_few_images_with_their_channels_first_are_no_batches():
@@ -51,6 +66,9 @@ def test_counts_as_weights_are_refused_and_as_counts_give_the_plain_rows(adats, 
     command = "fit", tmp_path / "a.csv", "-o", tmp_path / "model.adats"
     assert "(--counts)" in adats(*command, "--weights", "n")[2]
     assert adats(*command, "--counts", "n")[0] == 0
+
+    scored = json.loads(adats("evaluate", tmp_path / "a.csv", "--counts", "n", "--json")[1])
+    assert scored["accuracy"] == pytest.approx(adats_jax.evaluate(rows["prob"], rows["label"])["accuracy"])
 
     plain = adats_jax.fit(probabilities=rows["prob"], labels=rows["label"])
     expected = plain.predict_proba(probabilities=rows["prob"])

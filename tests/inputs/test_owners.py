@@ -62,6 +62,12 @@ def test_the_reader_finds_them_if_each_row_is_said_to_be_a_person():
     assert people_read_back(adats_jax.fit(*rows, groups=np.arange(len(owners))), fixed) > 100
 
 
+def test_one_precise_column_is_enough_to_tell_whose_rows_they_are():
+    _, people, (_, _, features) = customers("measurements", [12] * 250)
+    owners = likely_owners(np.float32(features[:, [0, 5]]), np.arange(3000), 5, joins_units=True)
+    np.testing.assert_array_equal(pd.factorize(owners.units)[0], pd.factorize(people)[0])
+
+
 def test_every_cell_has_five_units_which_count_alike():
     _, units, (_, _, points) = customers("measurements", [1, 3, 40] * 50)
     cells, may_store = crowded_cells(np.float32(points), 5, stated_owners(units, 5))

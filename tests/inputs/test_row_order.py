@@ -151,3 +151,14 @@ def test_a_date_does_not_undo_the_folds_of_real_rows_in_time_order():
     for part, start in ((rows, 0), (test, len(rows["labels"]))):
         part["features"] = np.column_stack([part["features"], (start + np.arange(len(part["features"]))) // 15])
     assert adats_jax.evaluate(adats_jax.fit(**rows).predict_proba(**test), labels)["nll"] < 1.005 * expected
+
+
+@pytest.mark.filterwarnings("error::adats_jax.CalibrationWarning")
+def test_later_dates_get_no_warning():
+    calibrator = adats_jax.fit(
+        MARGIN, LABELS, TABLE.assign(date=[f"2026-01-{1 + row // 60:02}" for row in range(ROWS)])
+    )
+    first, second = (
+        calibrator.predict_proba(NEW_MARGIN, NEW_TABLE.assign(date=day)) for day in ("2026-01-02", "2026-03-01")
+    )
+    np.testing.assert_array_equal(first, second)
