@@ -72,7 +72,8 @@ class Owners(NamedTuple):
 
     size: int  # The least number of owners in a mean. It is 1 with `store_features=True`.
     units: np.ndarray  # A code for each row's owner.
-    rare_values: Any  # Sparse, with a column for each value, and its surprise in the rows that have it.
+    rare_values: Any  # Sparse, with a column for each value, and 1 in the rows that have it.
+    surprise: np.ndarray  # That of each of those values.
 
     def take(self, rows: np.ndarray) -> "Owners":
         return self._replace(units=self.units[rows], rare_values=self.rare_values[rows])
@@ -84,11 +85,10 @@ class Owners(NamedTuple):
         """
         found = np.zeros(length, bool)
         if self.rare_values.nnz:
-            holders = cell_sums((self.rare_values > 0).astype(np.float32), cells)
+            holders = cell_sums(self.rare_values, cells)
             sizes = np.bincount(cells)
             holders.data = holders.data >= _MOST_OF_A_CELL * np.repeat(sizes, np.diff(holders.indptr))
-            surprise = holders @ self.rare_values.max(axis=0).toarray().ravel()
-            found[: len(sizes)] = surprise > 1
+            found[: len(sizes)] = holders @ self.surprise > 1
         return found
 
     def are_crowds(self, cells: np.ndarray, length: int) -> np.ndarray:
@@ -106,11 +106,11 @@ def _fixed_columns(values: _Values) -> np.ndarray:
     sample = _Values(*(array[searched] for array in values))
     is_telling = (sample.counts > 1) & (sample.counts < _TELLING_SHARE * len(values.codes))
     roots = sample.matrix(is_telling, np.sqrt(sample.surprise))
-    likeness = roots @ roots[:_SOUGHT_ROWS].T.toarray()
+    likeness = (roots[:_SOUGHT_ROWS] @ roots.T).toarray()
     np.fill_diagonal(likeness, -1)
-    best = likeness.max(axis=0)
+    best = likeness.max(axis=1)
     sought = np.flatnonzero(best >= np.median(best))  # The other half may be people with a single row.
-    agrees = sample.codes[sought] == sample.codes[likeness.argmax(axis=0)[sought]]
+    agrees = sample.codes[sought] == sample.codes[likeness.argmax(axis=1)[sought]]
     return agrees.all(axis=0)
 
 
@@ -127,7 +127,7 @@ def _likely_people(values: _Values, units: np.ndarray) -> np.ndarray:
 
 def stated_owners(units: np.ndarray, size: int) -> Owners:
     """Each independent unit is an owner, and no more is asked."""
-    return Owners(size, units, scipy.sparse.csr_array((len(units), 0)))
+    return Owners(size, units, scipy.sparse.csr_array((len(units), 0)), np.zeros(0))
 
 
 def likely_owners(features: np.ndarray, units: np.ndarray, size: int, joins_units: bool) -> Owners:
@@ -136,5 +136,7 @@ def likely_owners(features: np.ndarray, units: np.ndarray, size: int, joins_unit
     columns = np.random.default_rng(0).permutation(features.shape[1])[:most]
     values = _Values.of(features[:, columns])
     is_rare = (values.counts >= _LEAST_REPEATS) & (values.counts <= max(_RARE_SHARE * len(units), _RARE_ROWS))
-    rare_values = values.matrix(is_rare, values.surprise)
-    return Owners(size, _likely_people(values, units) if joins_units else units, rare_values)
+    rare_values = values.matrix(is_rare, np.ones_like(values.surprise))
+    surprise = np.zeros(rare_values.shape[1], np.float32)
+    surprise[rare_values.indices] = values.surprise[is_rare]
+    return Owners(size, _likely_people(values, units) if joins_units else units, rare_values, surprise)

@@ -16,6 +16,8 @@ from adats_jax.numerics.softmax import at_labels, centre, log_softmax
 _MAX_VALUES = 2**21  # The tests read a sample of this many scores at most,
 _MAX_ROWS = 2**13  # and of this many rows.
 _ROWS_TO_SEARCH = 2**18  # The rows of rare classes are looked for among so many.
+_ROWS_OF_A_CLASS = 16  # If there is no room for so many of each, the sample keeps to the commonest classes,
+_FEWEST_CLASSES = 8  # but has at least these.
 _MAX_LABELS = 256  # Only the commonest are matched. An order that is wrong shows in those too.
 _LOWEST_LOG = -30.0  # So that a probability of 0 does not decide a mean.
 _FAR_BETTER = 0.6  # The AUROC with which another matching must beat the one that was read.
@@ -32,7 +34,7 @@ class Mismatch(NamedTuple):
 
 
 def sample_by_class(labels: np.ndarray, classes: int) -> np.ndarray:
-    """The indices of the rows that the tests read. They are evenly spaced within each class, so a rare one stays."""
+    """The indices of the rows that the tests read. Classes get about equal shares, so a rare one stays."""
     most = max(64, min(_MAX_ROWS, _MAX_VALUES // classes))
     if len(labels) <= most:
         return np.arange(len(labels))
@@ -40,13 +42,15 @@ def sample_by_class(labels: np.ndarray, classes: int) -> np.ndarray:
     rows = np.random.default_rng(0).choice(len(labels), min(len(labels), _ROWS_TO_SEARCH), replace=False)
     if labels.ndim == 1:
         counts = np.bincount(labels[rows])
+        commonest = np.argsort(-counts, kind="stable")[: max(_FEWEST_CLASSES, most // _ROWS_OF_A_CLASS)]
+        rows = rows[np.isin(labels[rows], commonest)]
         rows = rows[np.argsort(np.arange(len(rows)) * counts[labels[rows]], kind="stable")]
     return np.sort(rows[:most])
 
 
 def _class_scores(outputs: ClassifierOutputs) -> np.ndarray:
     """Each class's log-probability, standardised, so that neither a temperature nor a class bias matters."""
-    logs = np.maximum(log_softmax(centre(outputs.logits.astype(np.float64))), _LOWEST_LOG)
+    logs = np.maximum(log_softmax(centre(outputs.logits)), _LOWEST_LOG)
     logs -= logs.mean(axis=-1, keepdims=True)
     if outputs.multilabel:
         logs = logs[..., 1]
@@ -64,7 +68,7 @@ def _best_columns(scores: np.ndarray, labels: np.ndarray) -> dict[int, int]:
     classes = np.argsort(-counts, kind="stable")[: min(_MAX_LABELS, np.count_nonzero(counts))]
     if len(classes) < 2:
         return {}
-    means = (_outcomes(labels, classes) == 1).T @ scores / counts[classes, None]
+    means = (_outcomes(labels, classes) == 1).T.astype(scores.dtype) @ scores / counts[classes, None]
     means -= means.mean(axis=0)
     columns = means.argmax(axis=1)
     if (columns != classes).any():  # SciPy's optimisers take long to import, and a sound classifier needs none.
@@ -118,12 +122,13 @@ def find_mismatch(outputs: ClassifierOutputs, rival: dict[int, int] | None = Non
 
 def _margins(outputs: ClassifierOutputs, predicted: np.ndarray | None) -> np.ndarray | None:
     """How far each row is from getting another prediction. None unless every label is the prediction."""
-    logs = np.maximum(centre(outputs.logits.astype(np.float64)), _LOWEST_LOG)
     labels = outputs.labels
-    if np.array_equal(labels, logs.argmax(axis=1) if predicted is None else predicted):
-        return -np.partition(logs, -2, axis=1)[:, -2]
-    if outputs.num_classes > 2:
+    all_agree = np.array_equal(labels, outputs.logits.argmax(axis=1) if predicted is None else predicted)
+    if not all_agree and outputs.num_classes > 2:
         return None
+    logs = np.maximum(centre(outputs.logits.astype(np.float64)), _LOWEST_LOG)
+    if all_agree:
+        return -np.partition(logs, -2, axis=1)[:, -2]
     # A binary classifier may predict with any threshold. But a few different scores are soon separated by chance.
     log_odds = logs[:, 1] - logs[:, 0]
     below = log_odds[labels == 0].max()

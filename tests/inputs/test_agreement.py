@@ -162,6 +162,15 @@ def test_indices_beside_numbered_folders_are_refused(rows):
     assert scores["accuracy"] == pytest.approx(np.mean(logits.argmax(axis=1) == labels))
 
 
+def test_an_order_that_is_wrong_shows_among_a_thousand_classes():
+    rng = np.random.default_rng(0)
+    labels = rng.permutation(np.arange(20_000) % 1000)
+    logits = rng.standard_normal((20_000, 1000), np.float32)
+    logits[range(20_000), labels] += 4
+    assert not is_refused(logits=logits, labels=labels)
+    assert is_refused(logits=logits, labels=np.argsort(np.arange(1000).astype(str))[labels])
+
+
 def test_the_top_class_alone_is_checked_too(adats, tmp_path):
     top = {"predicted": NEW.logits.argmax(axis=1), "confidence": softmax(NEW.logits, axis=1).max(axis=1)}
     path = save(top | {"y": WRONG_LABELS["different orders"]}, tmp_path / "a.csv")
