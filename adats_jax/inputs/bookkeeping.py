@@ -29,7 +29,7 @@ _PAIRS = 2048
 _COMPARED_COLUMNS = 128
 _RELATED = 0.1  # The share of a column's variance that neighbours must have in common, beyond its trend.
 _STANDARD_ERRORS = 5
-_RANGES = 5
+_RANGES = 5  # A column is cut into so many, to compare the rows in each.
 _BY_CHANCE = 25.0  # Chi-squared, with four degrees of freedom, passes this once in 20,000 times.
 
 

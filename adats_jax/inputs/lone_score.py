@@ -59,14 +59,11 @@ def _are_siblings(first: str, second: str) -> bool:
 def refuse_moved_column(found: Sequence[str], schema: Schema) -> None:
     """Refuse two columns that are taken in their order, if the fit's own lone column is then of the other class."""
     fitted = _fitted_column(schema)
-    if (
-        len(found) != 2
-        or fitted is None
-        or schema.class_names is not None
-        or (places := positions(found, [fitted])) is None
-    ):
+    if len(found) != 2 or fitted is None or schema.class_names is not None:
         return
-    if schema.classes[places[0]] != (remembered := dict(schema.source_names)["probability_of"]):
+    places = positions(found, [fitted])
+    remembered = dict(schema.source_names)["probability_of"]
+    if places is not None and places[0] != class_of(remembered, None):
         raise InputError(
             f"the calibrator was fitted on {fitted} as class {remembered}, but of the columns {listing(found)} it "
             "would be the other; give that column alone, or put the two in the other order"

@@ -15,7 +15,7 @@ from adats_jax.inputs.refutation import sample_by_class
 from adats_jax.tracking.label_weights import LabelWeights
 from adats_jax.tracking.period_rows import PeriodRows, unit_codes
 
-_ENOUGH_LABELS = 2000
+_ENOUGH_LABELS = 2000  # Labels that more would be needed to refute are hardly better in another order.
 
 
 class PeriodLabels(NamedTuple):
