@@ -24,7 +24,7 @@ _OPEN_SHARE = 0.1  # With more of its rows in rare categories, a column will kee
 def owners_of(outputs: ClassifierOutputs) -> Owners:
     """For what is hidden even with `store_features=True`: rare categories, and columns that few fill in.
 
-    Units are not joined here, or even a large shop's name would be hidden because all its rows have its size and its age.
+    Units are not joined here, or even a large shop's name would be hidden, as all its rows have its size.
     """
     units = independent_units(outputs)
     if outputs.features is None or outputs.groups is not None:
