@@ -172,7 +172,7 @@ def evaluate(flags: Namespace) -> None:
         print(json.dumps(last | counts))
         return
     segments = last.pop("segments", None)
-    positive = last.pop("positive_class", None)
+    positive = last.pop("positive_class", 1)
     rows = []
     for name in last:
         cells = [score_cell(name, [one[name]] if name in one else [], "%") for one in scores.values()]
@@ -182,10 +182,10 @@ def evaluate(flags: Namespace) -> None:
     if counts:
         unit = "cells" if "cells" in counts else "rows"
         guide = f"These are of the {counts[unit]:,} {unit} with a label; {counts['unlabelled']:,} have none."
-    if positive is not None:
-        guide = f"The positive class is {positive}. {guide}".strip()
-    elif "positive_ece" in last and "observed_to_expected" not in last:
-        guide = f"{NO_POSITIVE} {guide}".strip()
+    if "positive_ece" in last and not flags.multilabel:
+        has_positive = "observed_to_expected" in last or "average_precision" in last
+        about_positive = f"The positive class is {positive}." if has_positive else NO_POSITIVE
+        guide = f"{about_positive} {guide}".strip()
     print(as_text(Table("scores", f"{flags.outputs}, {flags.bins} bins", guide, columns, rows, text_columns=1)))
     for account in accounts:
         print(wrap(one_line(account)))

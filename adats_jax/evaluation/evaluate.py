@@ -17,7 +17,8 @@ def naming_the_positive(scores: dict[str, float], schema: Schema) -> dict[str, A
     """The scores, with the class that the binary ones are of. If there is none, those that depend on it go."""
     if schema.lacks_positive:
         return without_positive(scores)
-    if schema.multilabel or schema.num_classes > 2:
+    is_plain_class_1 = schema.class_names is None and schema.positive == 1  # It has no name, and never varies.
+    if schema.multilabel or schema.num_classes > 2 or is_plain_class_1:
         return scores
     return {**scores, "positive_class": schema.positive_label}
 
@@ -76,8 +77,8 @@ def evaluate(
         `accuracy`, `nll`, `brier`, `ece`, `ada_ece`, `smooth_ece`, `max_calibration_error`, `classwise_ece`,
         `aurra_confidence` and `aurra_entropy`, as fractions and not percentages. Binary and multi-label tasks add
         `observed_to_expected`, `calibration_slope`, `positive_ece`, `auroc` and `average_precision`, less any that
-        the rows leave undefined; `positive_class` says which class those are of. If neither class is positive, it is
-        left out, and so are `observed_to_expected` and `average_precision`.
+        the rows leave undefined; `positive_class` says which class those are of, unless it is an unnamed class 1.
+        If neither class is positive, it is left out, and so are `observed_to_expected` and `average_precision`.
         With `by`, `segments` has such a dictionary for each segment, with a 95% `_interval` for each score,
         its `rows`, and whether it `is_off` beyond chance.
 

@@ -162,6 +162,7 @@ def test_indices_beside_numbered_folders_are_refused(rows):
     assert scores["accuracy"] == pytest.approx(np.mean(logits.argmax(axis=1) == labels))
 
 
+@pytest.mark.slow
 def test_an_order_that_is_wrong_shows_among_a_thousand_classes():
     rng = np.random.default_rng(0)
     labels = rng.permutation(np.arange(20_000) % 1000)

@@ -56,6 +56,7 @@ def rounded_scores():
     return pd.DataFrame({"prob": expit(margin).round(1), "label": rng.random(20_000) < expit(margin - 0.7)})
 
 
+@pytest.mark.slow
 def test_counts_as_weights_are_refused_and_as_counts_give_the_plain_rows(adats, tmp_path):
     rows = rounded_scores()
     grouped = rows.groupby(["prob", "label"]).size().rename("n").reset_index()

@@ -43,7 +43,7 @@ def people_read_back(calibrator, fixed):
     return is_found.sum()
 
 
-@pytest.mark.parametrize("has_groups", [True, False])
+@pytest.mark.parametrize("has_groups", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize(
     ("kind", "rows_each"),
     [

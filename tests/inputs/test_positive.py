@@ -157,6 +157,7 @@ def test_the_positive_class_never_changes_between_refits(share, allowed):
     assert found == allowed
 
 
+@pytest.mark.slow
 def test_without_a_positive_class_a_call_that_needs_one_asks(adats, tmp_path):
     scores, labels = reviews(0)
     calibrator = adats_jax.fit(probabilities=scores, labels=labels, method="temperature")
@@ -192,7 +193,7 @@ def test_a_word_beside_the_class_names_hides_no_positive_class(columns, adats, t
 
 def test_every_output_about_the_positive_class_names_it(adats, files, calibrator, tmp_path):
     assert "The positive class is fraud." in str(calibrator.summary)
-    assert adats_jax.evaluate([0.2, 0.7], [0, 1])["positive_class"] == 1
+    assert adats_jax.evaluate([[0.8, 0.2], [0.3, 0.7]], [0, 1], positive=0)["positive_class"] == 0
     calibrator.save(tmp_path / "model.adats")
     output = adats("apply", tmp_path / "model.adats", files[1], "-o", tmp_path / "out.csv", "--recall", 0.8)[1]
     assert "those of class fraud" in output

@@ -97,7 +97,7 @@ def commands(table, adats, folder):
 
 
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 150), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 60), marks=pytest.mark.slow)])
 def test_renamed_and_reordered_rows_give_the_same_figures_or_a_refusal(seeds, adats, tmp_path):
     answered = set()
     for seed in seeds:

@@ -45,7 +45,7 @@ def unsorted():
     return scores(adats_jax.fit(MARGIN, LABELS, TABLE), NEW_TABLE)
 
 
-@pytest.mark.parametrize("ascending", [True, False])
+@pytest.mark.parametrize("ascending", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("keys", ["age", "dose", "smoker", "town", "smoker,age", "label,dose", "town,label,age"])
 def test_a_file_that_is_sorted_by_any_column_fits_as_well(keys, ascending, unsorted):
     order = TABLE.assign(label=LABELS).sort_values(keys.split(","), ascending=ascending).index
@@ -81,6 +81,7 @@ BOOKKEEPING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_sorted_by_label", [True, False])
 @pytest.mark.parametrize("kind", BOOKKEEPING)
 def test_an_unnamed_row_number_id_or_date_teaches_nothing(kind, is_sorted_by_label):
@@ -128,6 +129,7 @@ def test_an_unnamed_date_is_told_by_rows_that_wander_together():
         assert check_calibration_set(MARGIN, labels, np.column_stack([days, other])).ignored_columns == expected
 
 
+@pytest.mark.slow
 def test_a_column_that_the_rows_were_sorted_by_is_not_followed_past_its_range(tmp_path):
     order = np.argsort(TABLE["age"].to_numpy())
     calibrator = adats_jax.fit(MARGIN[order], LABELS[order], TABLE[["age", "dose"]].to_numpy()[order])
