@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
     config.train.milestones = (0.7, 0.9)
     config.train.crop_padding = 0
     config.train.flip = False
-    config.calibrate.methods = ("temperature", "adats-paper", "adats", "adats-fused")
+    config.calibrate.methods = ("temperature", "adats-paper", "adats", "auto")
     config.evaluate.severities = (1, 3, 5)
     config.evaluate.adapted = True
     return config

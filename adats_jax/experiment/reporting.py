@@ -69,7 +69,7 @@ def _whole_split_errors(plans: list[Plan]) -> list[Table]:
     """
     body: list[list[Cell]] = []
     for plan in plans:
-        if plan.settings.model.weights and plan.settings.data.calibration_from == "test":
+        if plan.settings.model.weights:
             parts = map(plan.members[0].outputs, plan.with_role("calibration", "test"))
             is_wrong = np.concatenate([one.logits.argmax(axis=1) != one.labels for one in parts])
             dataset, backbone, _ = _model(plan)

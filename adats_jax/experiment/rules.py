@@ -119,7 +119,7 @@ def check_settings(settings: Settings) -> None:
     holds, expected = _some_of(dict.fromkeys([*METHODS, *filter(is_import_path, methods)]))
     _require("calibrate.methods", methods, (holds, f"{expected}; your own is named as my_package.methods:fit"))
     if settings.calibrate.augmented and not any(name in METHODS and METHODS[name].takes_augmented for name in methods):
-        raise InputError("config.calibrate.augmented needs adats or adats-fused in config.calibrate.methods")
+        raise InputError("config.calibrate.augmented needs adats or auto in config.calibrate.methods")
     corrupted = corrupted_family(settings)
     if corrupted != "none":
         known = SYNTHETIC if corrupted == "synthetic" else CIFAR_C

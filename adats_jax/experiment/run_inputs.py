@@ -19,7 +19,7 @@ from adats_jax.experiment.datasets.unseen import UnseenCopies
 from adats_jax.experiment.networks import Networks, find_networks
 from adats_jax.experiment.plan import SetSpec, fingerprint
 from adats_jax.experiment.rules import corrupted_family, corruption_names
-from adats_jax.experiment.settings import Settings
+from adats_jax.experiment.settings import DataSettings, Settings
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.extraction import Transform
 
@@ -74,6 +74,25 @@ def _only_split(source: Source) -> str:
     return find_test_split(source) or next(iter(source.split_sizes()))
 
 
+def _on_unseen_images(data: DataSettings, source: Source) -> DataSettings:
+    """The data settings for finished weights: they are calibrated on the test split, whatever the config says.
+
+    A file does not say which images trained it, so any image of the training split may have. A network is nearly
+    always right on those, and a calibrator that is fitted to them makes it more overconfident (data leakage).
+    """
+    if data.calibration_from == "test":
+        return data
+    # A split that is named "train" stays suspect, even if config.data.train_split names another.
+    if (data.test_split or find_test_split(source)) in (None, data.train_split, "train"):
+        raise InputError(
+            f"{source.name} has no test split apart from its training split, so config.model.weights may have trained "
+            "on any of its images. Give a dataset with a test split, such as a folder with train/ and test/. "
+            "If the weights have seen none of these images, add --config.data.calibration_from=test"
+        )
+    _logger.info("The weights may have seen the training split, so they are calibrated on part of the test split.")
+    return dataclasses.replace(data, calibration_from="test")
+
+
 class RunInputs:
     def __init__(self, settings: Settings, will_train: bool) -> None:
         self._settings = settings
@@ -89,6 +108,9 @@ class RunInputs:
         will_download = will_train and not source.is_prepared()
         self.was_announced = will_download and estimate.announce_before_download(settings, networks)
         _prepare([source])
+        if not trains:
+            data = _on_unseen_images(data, source)
+        self._calibrates_on_test = data.calibration_from == "test"
         self.splits = Splits(source, data, trains, networks.preprocessing.size)
         _logger.info(
             "%s has %d classes. It gives %d images to train on, %d to calibrate on and %d to test on.",
@@ -98,11 +120,6 @@ class RunInputs:
             self.splits.size("calibration"),
             self.splits.size("test"),
         )
-        if not trains and data.calibration_from == "train":
-            _logger.warning(
-                "If these weights were trained on the whole training split, they have seen the calibration rows. "
-                "Then set --config.data.calibration_from=test."
-            )
         if trains and self.splits.size("train") < batch_size:
             raise InputError(
                 f"config.train.batch_size is {batch_size}, but {self.splits.size('train')} rows are left to train on"
@@ -169,7 +186,7 @@ class RunInputs:
         self._prepare_others(list(sources.values()))
         self._check_classes(sources[shifts[0]])
         unseen = None
-        if settings.data.calibration_from == "test":
+        if self._calibrates_on_test:
             mildest = sorted(shifts, key=lambda shift: shift[1])[:_SETS_TO_MATCH]
             loads = [functools.partial(_load_whole, sources[shift], self.splits.image_shape) for shift in mildest]
             unseen = UnseenCopies(self.splits, loads)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from adats_jax.calibrators.methods import METHODS, find_method
+from adats_jax.calibrators.methods import DEFAULT_METHOD, METHODS, find_method
 from adats_jax.experiment.backbones.families import Architecture, parse_name
 from adats_jax.limits import DEFAULT_BINS
 
@@ -92,7 +92,7 @@ _MethodOptions: Any = dataclasses.make_dataclass(
 
 @dataclasses.dataclass(frozen=True)
 class CalibrateSettings(_MethodOptions):
-    methods: tuple[str, ...] = ("temperature", "temperature-ece", "adats-paper", "adats")
+    methods: tuple[str, ...] = ("temperature", "temperature-ece", "adats-paper", "adats", DEFAULT_METHOD)
     augmented: bool = False
     augmented_copies: int = 2
     repeats: int = 1

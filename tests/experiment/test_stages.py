@@ -14,6 +14,7 @@ from adats_jax.experiment.extras import require_experiments
 from adats_jax.experiment.job_grid import expand
 from adats_jax.experiment.members import NetworkSpec, plan_members
 from adats_jax.experiment.paper_tables import experiment_tables
+from adats_jax.experiment.plan import Plan
 from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.results import read_plan
 from adats_jax.experiment.settings import ModelSettings, Settings
@@ -102,7 +103,7 @@ def test_a_stage_names_the_one_it_lacks(tmp_path, capsys, stage, needed):
         ("--config=cifar10_pretrained", "give it --config.model.weights"),
         ("--config.calibrate.methods=platt", "adats-fused"),
         ("--config.calibrate.methods=math:floor", "a function of (logits, labels, features)"),
-        ("--config.calibrate.augmented=true", "needs adats"),
+        ("--config.calibrate.augmented=true", "needs adats or auto"),
         ("--config.data.calibration_rows=5000", "some must be left"),
         ("--config.data.mean=0.1,0.2,0.3", "one channel"),
         ("--config.data.name=cifar1000", "not a TFDS dataset"),
@@ -140,8 +141,22 @@ def test_every_shipped_config_is_valid_and_reports_both_kinds_of_adats(name):
         config.model.weights = "resnet20.safetensors"
     for settings in [job.settings for job in expand(config, {})] if "sweep" in config else [to_settings(config)]:
         assert {"adats", "adats-paper"} <= set(settings.calibrate.methods) and settings.evaluate.adapted
-        is_recipe = name in ("cifar10", "cifar100", "tiny_imagenet", "paper_sweep")
-        assert settings.options_of("adats-paper") == PAPER_OPTIONS | {"rescale": not is_recipe}
+        as_published = name in ("cifar10", "cifar100", "cifar100_pretrained", "tiny_imagenet", "paper_sweep")
+        assert settings.options_of("adats-paper") == PAPER_OPTIONS | {"rescale": not as_published}
+
+
+@pytest.mark.parametrize("name", [path.stem for path in (ROOT / "configs").glob("*.py") if "sweep" not in path.stem])
+def test_every_shipped_config_scores_the_default_method_under_its_own_name(name):
+    methods = load_config(name).calibrate.methods
+    assert "auto" in methods and "adats-fused" not in methods
+
+
+def test_the_pretrained_cifar100_config_has_the_papers_method_and_its_baseline(tmp_path):
+    config = load_config("cifar100_pretrained")
+    config.model.weights = "resnet56.safetensors"
+    plan = Plan(as_path(tmp_path), to_settings(config), sets=(), members=(), train_rows=0, calibration_rows=0)
+    labels = [method.label for method in plan.methods]
+    assert labels == ["temperature", "temperature-ece", "adats-paper-as-published", "adats", "auto"]
 
 
 def test_a_second_run_in_a_workdir_is_turned_away(workdir, capsys):
@@ -255,7 +270,7 @@ def test_seeds_in_one_run_make_an_ensemble(workdir):
 def test_a_folder_of_weights_skips_training_and_makes_an_ensemble(tmp_path):
     for seed, name in enumerate(("first", "second")):
         write_random_resnet(tmp_path / f"{name}.safetensors", classes=10, seed=seed)
-    assert run(tmp_path / "run", model__weights=tmp_path) == 0
+    assert run(tmp_path / "run", model__weights=tmp_path, data__calibration_from="test") == 0
     assert {(row["backbone"], row["loss"], row["ensemble"]) for row in rows_of(tmp_path / "run")} == {
         ("first", "pretrained", None),
         ("second", "pretrained", None),

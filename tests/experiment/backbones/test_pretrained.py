@@ -65,3 +65,15 @@ def test_a_published_resnet_has_its_published_error(tmp_path):
     assert (
         sum((np.load(one / "logits.npy").argmax(axis=1) != np.load(one / "labels.npy")).sum() for one in caches) == 827
     )
+
+
+@needs_shared
+@pytest.mark.external
+def test_a_published_cifar100_resnet_has_its_published_accuracy(tmp_path):
+    weights = SHARED / "checkpoints-cifar100"
+    keys = flags(model__weights=weights, data__data_dir=SHARED / "tfds", evaluate__corrupted="none")
+    assert main(["--config=cifar100_pretrained", f"--workdir={tmp_path}", "--stages=extract", *keys]) == 0
+    caches = tmp_path.glob("backbones/*/features/*")
+    is_right = [np.load(one / "logits.npy").argmax(axis=1) == np.load(one / "labels.npy") for one in caches]
+    assert list(map(len, is_right)) == [5000, 5000]
+    assert np.sum(is_right) == 7263
