@@ -5,6 +5,7 @@ docs/privacy.md says what this does and does not protect.
 """
 
 import dataclasses
+import hashlib
 import math
 
 import numpy as np
@@ -48,7 +49,8 @@ def blurred_means(points: np.ndarray, cells: np.ndarray, units: np.ndarray) -> n
     A calibrator divides its rows into cells in several ways. With plain means, a cell of six rows less a cell of five
     of them would be the sixth. The weights are drawn from the cells, which only someone with the rows can know.
     """
-    blur = np.random.default_rng(cells.tolist()).uniform(1 - _BLUR, 1 + _BLUR, len(cells))
+    seed = int.from_bytes(hashlib.sha256(cells.astype("<i8").tobytes()).digest())
+    blur = np.random.default_rng(seed).uniform(1 - _BLUR, 1 + _BLUR, len(cells))
     members = _within(cells, units)
     weights = float32(blur / np.bincount(members)[members])[:, None]
     return cell_sums(weights * points, cells) / cell_sums(weights, cells)

@@ -11,26 +11,37 @@ from adats_jax.runtime.records import float32
 _POWER_ITERATIONS = 1  # A cut needs only a wide direction, and not the widest.
 
 
+def _membership(cells: np.ndarray, weights: np.ndarray) -> Any:
+    """A sparse matrix with a column for each point, which has its weight in the row of its cell."""
+    return scipy.sparse.csc_array((weights, cells, np.arange(len(cells) + 1)), (cells.max() + 1, len(cells)))
+
+
 def cell_sums(values: Any, cells: np.ndarray) -> Any:
     """The sum of the rows of `values`, which may be sparse, in each cell. `cells` has a code from 0 for each row."""
-    rows = np.arange(len(cells))
-    return scipy.sparse.csr_array((np.ones(len(cells), np.float32), (cells, rows))) @ values
-
-
-def _cell_means(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    return cell_sums(points, cells) / float32(np.bincount(cells))[:, None]
+    return _membership(cells, np.ones(len(cells), np.float32)) @ values
 
 
 def _along_widest_direction(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """Each point's place on the first principal axis of its cell. All cells take their power iterations at once."""
-    centred = points - _cell_means(points, cells)[cells]
+    means = cell_sums(points, cells) / float32(np.bincount(cells))[:, None]
+    centred = points - means.take(cells, axis=0)
     places = np.einsum("rw,rw->r", centred, centred)  # So the first direction leans towards the farthest points.
-    rows = np.arange(len(cells))
     for _ in range(1 + _POWER_ITERATIONS):
-        directions = scipy.sparse.csr_array((places, (cells, rows))) @ centred
+        directions = _membership(cells, places) @ centred
         directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-30
-        places = np.einsum("rw,rw->r", centred, directions[cells])
+        places = np.einsum("rw,rw->r", centred, directions.take(cells, axis=0))
     return places
+
+
+def _ranks_within(cells: np.ndarray, places: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """How many points of its own cell come before each point."""
+    by_place = np.argsort(places)
+    narrow_cells = cells.astype(np.min_scalar_type(len(counts)))  # NumPy sorts narrow integers in linear time.
+    order = by_place[np.argsort(narrow_cells[by_place], kind="stable")]
+    starts = np.cumsum(counts) - counts
+    ranks = np.empty(len(cells), int)
+    ranks[order] = np.arange(len(cells)) - starts.repeat(counts)
+    return ranks
 
 
 def cut_into_cells(
@@ -48,16 +59,16 @@ def cut_into_cells(
     counts = np.bincount(cells)
     may_cut = counts >= 2 * size
     while may_cut.any():
-        order = np.lexsort((_along_widest_direction(points, cells), cells))
-        starts = np.cumsum(counts) - counts
-        ranks = np.argsort(order) - starts[cells]
+        ranks = _ranks_within(cells, _along_widest_direction(points, cells), counts)
         # Each side gets room for a whole number of final cells, so that those end up near `size`.
         final_cells = np.maximum(counts // size, 1)
         first_side = counts * (final_cells // 2) // final_cells
         is_second = ranks >= first_side[cells]
         if allows is not None:
             may_cut &= allows(2 * cells + is_second, 2 * len(counts)).reshape(-1, 2).all(axis=1)
-        halves, cells = np.unique(2 * cells + (is_second & may_cut[cells]), return_inverse=True)
+        pieces = 1 + may_cut
+        first_pieces = np.cumsum(pieces) - pieces
+        cells = first_pieces[cells] + (is_second & may_cut[cells])
         counts = np.bincount(cells)
-        may_cut = may_cut[halves // 2] & (counts >= 2 * size)
+        may_cut = may_cut.repeat(pieces) & (counts >= 2 * size)
     return cells
