@@ -25,7 +25,7 @@ from benchmarks.measuring import Arrays, inputs, one_temperature, print_table, r
 
 Sets = dict[str, dict[str, Arrays]]
 _KERNEL_STEPS = ("wide_step", "narrow_step")
-_OF_FEATURES = ("likelihood", "alignment", "votes", *_KERNEL_STEPS)
+_OF_FEATURES = ("likelihood", "alignment", "votes", *_KERNEL_STEPS, "trees")
 _ROOT_STEPS = ("square_root_step", "eighth_root_step")
 _CURVES = ("square_root", "eighth_root", "times_confidence")
 _LEFT_OUT = {
@@ -97,7 +97,7 @@ def held_out(sets: Sets, flags: argparse.Namespace) -> None:
         f"`{method}`": {name: against_baseline(ours(method), splits, seeds) for name, splits in sets.items()}
         for method, seeds in methods.items()
     }
-    storing = ours("adats-fused", store_features=True)
+    storing = ours("auto", store_features=True)
     columns["storing rows"] = {name: against_baseline(storing, splits, flags.seeds) for name, splits in sets.items()}
     for name, splits in sets.items() if flags.peer else ():  # Chosen by NLL on the test rows, which favours it.
         tried = ["temp-scaling", "svs", "sms", *["quadratic-scaling"] * int(splits["test"]["labels"].max() == 1)]
@@ -142,7 +142,7 @@ def ablation(sets: Sets, flags: argparse.Namespace) -> None:
     rows = []
     for part, names in _LEFT_OUT.items():
         with leaving_out(names):
-            fits: list[Any] = [adats.fit(**splits["calibration"], method="adats-fused") for splits in sets.values()]  # type: ignore[arg-type]
+            fits: list[Any] = [adats.fit(**splits["calibration"], method="auto") for splits in sets.values()]  # type: ignore[arg-type]
         ratios = np.array([1 - fit.summary.gain for fit in fits])
         if not names:
             whole = ratios
@@ -150,7 +150,7 @@ def ablation(sets: Sets, flags: argparse.Namespace) -> None:
         rows.append(
             [part, f"{ratios.mean():.4f}", f"{(ratios - whole)[worst]:+.3f} on {list(sets)[worst]}" if names else ""]
         )
-    print_table("`adats-fused` out of fold: NLL ratio to `temperature`", ["left out", "mean", "largest loss"], rows)
+    print_table("`auto` out of fold: NLL ratio to `temperature`", ["left out", "mean", "largest loss"], rows)
 
 
 def few_rows(sets: Sets, flags: argparse.Namespace) -> None:

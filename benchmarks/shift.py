@@ -85,7 +85,7 @@ def corruption(name: str, splits: dict[str, Arrays], figure: Path | None) -> Non
     table = []
     watched = []
     curves = dict[str, list[float]]()
-    for method in ("adats", "adats-fused"):
+    for method in ("adats", "auto"):
         calibrator = adats.fit(**splits["calibration"], method=method)  # type: ignore[arg-type]
         for case, (batches, shares) in cases.items():
             runs = [_measure(calibrator, baseline, rows, shares) for rows in batches]
@@ -131,7 +131,7 @@ def main() -> None:
             continue
         baseline = one_temperature(splits["calibration"])
         row = [name]
-        calibrators = [adats.fit(**splits["calibration"], method=method) for method in ("adats", "adats-fused")]  # type: ignore[arg-type]
+        calibrators = [adats.fit(**splits["calibration"], method=method) for method in ("adats", "auto")]  # type: ignore[arg-type]
         for calibrator in calibrators:
             run = _measure(calibrator, baseline, splits["test"])
             row.append(f"{run['kind']}, {run['adapted nll'] / run['fitted nll']:.4f}")
@@ -142,7 +142,7 @@ def main() -> None:
             is_unknown = np.arange(len(known) + len(unknown)) >= len(known)
             print(f"{name}: the AUROC of novelty is {roc_auc_score(is_unknown, np.concatenate([known, unknown])):.4f}")
     if table:
-        header = ["set", "`adats`", "`adats-fused`", "shifted rows: ECE of one temperature, and of `adats` adapted"]
+        header = ["set", "`adats`", "`auto`", "shifted rows: ECE of one temperature, and of `adats` adapted"]
         print_table("Adapting to the test rows: what was found, and the NLL against the unadapted fit", header, table)
 
 

@@ -85,7 +85,7 @@ def predicting(data: dict[str, Any]) -> None:
     logits = data["logits"]
     features = data["features"]
     rows = []
-    for method in ("adats", "adats-fused"):
+    for method in ("adats", "auto"):
         calibrator = adats.fit(**data, method=method)
         many = median_seconds(functools.partial(calibrator.predict_proba, logits, features), 10)
         one = median_seconds(functools.partial(calibrator.predict_proba, logits[:1], features[:1]), 1000)
@@ -124,7 +124,7 @@ def applied(folder: str) -> tuple[float, float]:
 
 def scaling(data: dict[str, Any]) -> None:
     jobs = [
-        (4000, 50_257, 0, "adats-fused", False),
+        (4000, 50_257, 0, "auto", False),
         (5_000_000, 20, 0, "adats", True),
         (50_000, 1000, 2048, "adats", False),
     ]

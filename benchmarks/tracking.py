@@ -152,9 +152,9 @@ def streams(sets: dict[str, dict[str, Arrays]]) -> None:
     for setting, (share, delay) in _SETTINGS.items():
         figures = {}
         for name, splits in sets.items():
-            fused = prepare(splits, "adats-fused")
+            fused = prepare(splits, "auto")
             kept = prepare(splits, "adats")
-            shuffled = prepare(splits, "adats-fused", shuffle=True)
+            shuffled = prepare(splits, "auto", shuffle=True)
             (nll, coverage, recall), (kept_nll, _, _), (shuffled_nll, _, _) = (
                 np.mean([tracked(one, share, delay, seed)[:3] for seed in range(_SEEDS if share < 1 else 1)], axis=0)
                 for one in (fused, kept, shuffled)
@@ -171,8 +171,8 @@ def streams(sets: dict[str, dict[str, Arrays]]) -> None:
 def troubles(sets: dict[str, dict[str, Arrays]]) -> None:
     figures = {}
     for name, splits in sets.items():
-        stream = prepare(splits, "adats-fused")
-        shuffled = prepare(splits, "adats-fused", shuffle=True)
+        stream = prepare(splits, "auto")
+        shuffled = prepare(splits, "auto", shuffle=True)
         few = [tracked(stream, 0.01, 1, seed) for seed in range(_SEEDS)]
         lows, highs = np.array([[one["accuracy_interval"] for one in run.history] for run in few]).transpose(2, 0, 1)
         holds = (lows <= stream.accuracies) & (stream.accuracies <= highs)
@@ -213,7 +213,7 @@ def nannyml_accuracies(stream: Stream) -> np.ndarray:
 def accuracy(sets: dict[str, dict[str, Arrays]], peer: bool) -> None:
     figures = {}
     for name, splits in sets.items():
-        stream = prepare(splits, "adats-fused")
+        stream = prepare(splits, "auto")
         runs = []
         truth = stream.accuracies
         for seed in range(_SEEDS):
@@ -236,7 +236,7 @@ def unlabelled(sets: dict[str, dict[str, Arrays]]) -> None:
     for name, splits in sets.items():
         ratios = []
         bare = {part: {role: rows[role] for role in rows if role != "features"} for part, rows in splits.items()}
-        for stream in (prepare(bare, "auto"), prepare(splits, "adats"), prepare(splits, "adats-fused")):
+        for stream in (prepare(bare, "auto"), prepare(splits, "adats"), prepare(splits, "auto")):
             batches = [inputs(take(stream.rows, rows)) for rows in stream.periods]
             adapted = stream.baseline.copy()
             for rows, batch in zip(stream.periods, batches, strict=True):
@@ -248,7 +248,7 @@ def unlabelled(sets: dict[str, dict[str, Arrays]]) -> None:
             for one, truth in zip(drifts, stream.accuracies, strict=True)
         ]
         figures[name] = [*ratios, np.mean([not one.has_estimate for one in drifts]), np.mean(misses)]
-    header = ["`adapt`: no features", "`adats`", "`adats-fused`", "`monitor` cannot estimate", "its interval misses"]
+    header = ["`adapt`: no features", "`adats`", "`auto`", "`monitor` cannot estimate", "its interval misses"]
     _print_with_mean(
         "Without labels: NLL against frozen, and shares of periods", header, [".3f"] * 3 + [".0%"] * 2, figures
     )
@@ -258,7 +258,7 @@ def period_costs() -> list[list[str]]:
     """A period is the last one's labels, for 10% of its rows, and then its own rows. The store is a file."""
     data = made_up_outputs(5000 + 2 * _PERIOD_ROWS, 64, 10)
     rng = np.random.default_rng(0)
-    calibrator = adats.fit(**take(data, slice(5000)), method="adats-fused")
+    calibrator = adats.fit(**take(data, slice(5000)), method="auto")
     times = []
     rows = []
     with tempfile.TemporaryDirectory() as folder:

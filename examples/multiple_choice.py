@@ -73,8 +73,8 @@ def main(output: Path | None = None) -> dict[str, float]:
     logits = adats.from_top_logprobs(rows, OPTIONS)["logits"]
     seen, new = np.split(np.random.default_rng(0).permutation(len(rows)), [220])
 
-    # Language models favour some options whatever the question, and only this method may overrule their choice.
-    calibrator = adats.fit(logits[seen], truth[seen], method="adats-fused")
+    # Language models favour some options whatever the question, so the default method may overrule their choice.
+    calibrator = adats.fit(logits[seen], truth[seen])
     print(calibrator.summary)
     options = np.array(OPTIONS)
     own, chosen = (options[scores.argmax(axis=1)] for scores in (logits[new], calibrator.predict_proba(logits[new])))

@@ -15,7 +15,7 @@ needs_shared = pytest.mark.skipif(
     not (SHARED / "outputs").is_dir(), reason="the real classifiers' outputs are not here"
 )
 CLASSES, WIDTH, ROWS = 4, 12, 1000
-METHODS = ("temperature", "temperature-ece", "adats-paper", "adats", "adats-fused")
+METHODS = ("temperature", "temperature-ece", "adats-paper", "adats", "auto")
 KEEP_THE_CLASS = METHODS[:4]
 
 

@@ -46,9 +46,9 @@ def test_it_beats_the_estimator_that_it_replaces():
 def test_a_frozen_pipeline_gives_the_input_of_its_last_step():
     other = outputs(2)
     pipeline = make_pipeline(FunctionTransformer(lambda X: X[:, 3:]), DecisionTreeClassifier(max_depth=2))
-    model = AdaTSClassifier(FrozenEstimator(pipeline.fit(other.features, other.labels)), "adats-fused")
+    model = AdaTSClassifier(FrozenEstimator(pipeline.fit(other.features, other.labels)), "auto")
     seen, new = (pipeline.predict_proba(rows.features) for rows in (TRAIN, TEST))
-    plain = adats_jax.fit(None, TRAIN.labels, TRAIN.features[:, 3:], probabilities=seen, method="adats-fused")
+    plain = adats_jax.fit(None, TRAIN.labels, TRAIN.features[:, 3:], probabilities=seen, method="auto")
     expected = plain.predict_proba(probabilities=new, features=TEST.features[:, 3:])
     np.testing.assert_allclose(
         model.fit(TRAIN.features, TRAIN.labels).predict_proba(TEST.features), expected, atol=1e-5
@@ -58,7 +58,7 @@ def test_a_frozen_pipeline_gives_the_input_of_its_last_step():
 def test_a_step_that_reads_labels_cannot_leak_them():
     rng = np.random.default_rng(0)
     noise, labels = rng.normal(size=(600, 2000)), rng.integers(2, size=600)
-    model = AdaTSClassifier(make_pipeline(SelectKBest(k=30), LogisticRegression()), "adats-fused")
+    model = AdaTSClassifier(make_pipeline(SelectKBest(k=30), LogisticRegression()), "auto")
     with pytest.warns(adats_jax.CalibrationWarning, match="no better than chance"):
         model.fit(noise[:300], labels[:300])
     assert log_loss(labels[300:], model.predict_proba(noise[300:])) < 0.71

@@ -175,7 +175,7 @@ def test_columns_that_only_the_classifier_can_read_are_left_out_of_the_features(
         shop=pd.Categorical(np.arange(6000) % 5000), day=pd.Timestamp("2026-01-01"), ratio=np.r_[np.inf, np.ones(5999)]
     )
     model = pickle.loads(
-        pickle.dumps(AdaTSClassifier(OnItsOwnColumns(), "adats-fused", cv=2).fit(table[:2500], labels[:2500]))
+        pickle.dumps(AdaTSClassifier(OnItsOwnColumns(), "auto", cv=2).fit(table[:2500], labels[:2500]))
     )
     assert model.calibrators_[0].feature_names == ("seen", "unseen", "ratio") and model.score(table, labels) > 0.9
     np.testing.assert_allclose(model.predict_proba(table[:9].to_numpy()), model.predict_proba(table[:9]), atol=1e-5)

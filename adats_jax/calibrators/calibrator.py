@@ -49,7 +49,7 @@ class Calibrator:
 
     @property
     def method(self) -> str:
-        """The method that was asked for, or that `auto` chose."""
+        """The method that was fitted."""
         return self._state.summary.method
 
     @property
@@ -125,7 +125,7 @@ class Calibrator:
         class_axis: int | None = None,
         key: jax.Array | None = None,
     ) -> np.ndarray | jax.Array:
-        """Calibrated probabilities: softmax(logits / T), plus a correction for `adats-fused`.
+        """Calibrated probabilities: softmax(logits / T), plus a correction for `auto`.
 
         Args:
             logits: `(..., classes)`, or one column for a binary task. A DataFrame's columns are matched by name.

@@ -67,17 +67,15 @@ def _fit_scalers(prepared: Sequence[Prepared], method: str, augmented: bool, opt
     return fitted
 
 
-def _finish(prepared: Prepared, fitted: Fitted, method: str, warns_of_bias: bool = False) -> Calibrator:
+def _finish(prepared: Prepared, fitted: Fitted, notes_bias: bool = False) -> Calibrator:
     """Steps 3 and 4: add the thresholds of decisions and the reference for `monitor`, and make the calibrator."""
-    # The default method keeps the class only by choice, when that costs next to nothing.
-    must_keep_class = fitted.scaler.keeps_class and method != DEFAULT_METHOD
-    decisions = fit_decisions(prepared, fitted, must_keep_class)
+    decisions = fit_decisions(prepared, fitted, notes_bias)
     reference = prepared.reference
 
     summary = fitted.summary
     if decisions.bias_note is not None:
         summary = dataclasses.replace(summary, notes=(*summary.notes, decisions.bias_note))
-        if warns_of_bias:
+        if summary.method == ADATS_METHOD:  # It is meant for use, and the others that keep the class for comparison.
             warn(decisions.bias_note)
     state = State(
         scaler=fitted.scaler,
@@ -93,22 +91,23 @@ def _finish(prepared: Prepared, fitted: Fitted, method: str, warns_of_bias: bool
 
 
 def fit_method(
-    prepared: Sequence[Prepared], method: str, augmented: bool = True, warns_of_bias: bool = False, **options: Any
+    prepared: Sequence[Prepared], method: str, augmented: bool = True, notes_bias: bool = False, **options: Any
 ) -> list[Calibrator]:
-    """Steps 2 to 4, for each of `prepared`."""
+    """Steps 2 to 4, for each of `prepared`.
+
+    If it `notes_bias`, a summary says when a class bias is left. `compare` leaves that to its verdict.
+    """
     _check_method(method, [one.task.rows for one in prepared])
     with default_settings():
         fitted = _fit_scalers(prepared, method, augmented, check_options(method, options))
-        return [_finish(one, own, method, warns_of_bias) for one, own in zip(prepared, fitted, strict=True)]
+        return [_finish(one, own, notes_bias) for one, own in zip(prepared, fitted, strict=True)]
 
 
 def identity_calibrator(prepared: Prepared) -> Calibrator:
     """The calibrator that leaves the classifier as it is."""
     task = prepared.task_for(BASELINE_METHOD, augmented=False)
     scaler = OneTemperature(np.ones_like(task.temperature))
-    return _finish(
-        prepared, task.fitted(scaler, "Its temperature is set to 1, so it changes nothing."), BASELINE_METHOD
-    )
+    return _finish(prepared, task.fitted(scaler, "Its temperature is set to 1, so it changes nothing."))
 
 
 def fit_sets(
@@ -118,12 +117,10 @@ def fit_sets(
     check_options(method, options)
     _check_method(method, sets)
     if not find_method(method).takes_augmented and any(rows.copies for rows in sets):
-        able = " and ".join(name for name, other in METHODS.items() if other.takes_augmented)
-        warn(f"{method} ignores augmented rows; {able} use them")
+        warn(f"{method} ignores augmented rows; {DEFAULT_METHOD} and {ADATS_METHOD} use them")
         sets = [rows.without_copies() for rows in sets]
     prepared = [prepare(rows, seed, store_features) for rows, seed in zip(sets, seeds, strict=True)]
-    # Any bias is noted in the summary. Only adats also warns: it is meant for use, and the others for comparison.
-    return fit_method(prepared, method, warns_of_bias=method == ADATS_METHOD, **options)
+    return fit_method(prepared, method, notes_bias=True, **options)
 
 
 def fit(
@@ -153,8 +150,8 @@ def fit(
 ) -> Calibrator:
     """Fit a calibrator on rows that the classifier was not trained on.
 
-    Calibrated probabilities are softmax(logits / T), with one T for all rows or one for each. By default, where that
-    would do clearly worse, a correction is added to the logits instead, and the predicted class may change.
+    By default, calibrated probabilities are softmax(logits / T + correction), so the predicted class may change. The
+    methods that keep it give softmax(logits / T), with one T for all rows or one for each.
 
     Keep the rows in the order in which they came. The fit is cross-validated on consecutive stretches of them, so it
     learns only what carries over from one stretch to another. Rows that were sorted by a column do no harm.
@@ -164,9 +161,8 @@ def fit(
         labels: class indices, one-hot rows, or names when the classes have names.
         features: `(..., width)`, usually the input of the classifier's last layer. A DataFrame may have categories
             and missing values; later rows are matched to its columns by name.
-        method: `auto`, which is `adats` if keeping the predicted class costs under 0.2% of NLL, and otherwise
-            `adats-fused`; either of those; `adats-paper`, `temperature` or `temperature-ece`; a baseline, `vector`,
-            `dirichlet`, `isotonic`, `ets` or `pts`; or your own, as from `register_method`.
+        method: `auto`; one that keeps the predicted class, `adats`, `adats-paper`, `temperature` or `temperature-ece`;
+            a baseline, `vector`, `dirichlet`, `isotonic`, `ets` or `pts`; or your own, as from `register_method`.
         seed: the same rows and seed give the same calibrator.
         probabilities: in place of `logits`. Zeros get a learnt floor.
         augmented_logits: the logits of perturbed copies of the same rows, with an optional first axis of copies.

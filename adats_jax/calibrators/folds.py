@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adats_jax.inputs.bookkeeping import could_be_a_date
 from adats_jax.inputs.independence import dense_codes, input_codes, is_coarse, is_common
-from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.inputs.row_pairs import class_strata
 from adats_jax.limits import FOLDS
 
@@ -39,10 +40,12 @@ def fold_blocks(outputs: ClassifierOutputs, units: np.ndarray) -> Blocks:
 
     Their labels play no part. The exception is an input that new rows will have too, because it is common or the
     features are coarse. Holding it out whole would set the thresholds by a model that had never seen it: on four
-    yes/no features, 95% sets then covered 88%. Without features, no model can recognise a row.
+    yes/no features, 95% sets then covered 88%.
+
+    Without features, a model can recognise a row only by its logits, and a single logit is too little for that.
     """
     as_given = Blocks(units, is_memorised=np.zeros(len(units), bool))
-    if outputs.features is None:
+    if outputs.features is None and outputs.logits.shape[-1] == 2:
         return as_given
     inputs = input_codes(outputs)
     are_all_distinct = inputs.max() + 1 == len(units)
@@ -63,7 +66,8 @@ def fold_blocks(outputs: ClassifierOutputs, units: np.ndarray) -> Blocks:
         most_recurrences //= 2
     block_of_input = joined.max() + 1 + inputs
     codes = np.where(is_link | is_memorised, joined, block_of_input)
-    return Blocks(dense_codes(codes), is_memorised)
+    # To learn how often a common row of logits is right is simply to calibrate it.
+    return Blocks(dense_codes(codes), is_memorised & (outputs.features is not None))
 
 
 def unsort_folds(folds: np.ndarray) -> np.ndarray:
@@ -82,3 +86,18 @@ def assign_folds(outputs: ClassifierOutputs, blocks: np.ndarray, folds: int) -> 
     fold_of_block = np.empty(len(order), int)
     fold_of_block[order] = dealt[np.lexsort((dealt, strata[order]))]
     return fold_of_block[blocks]
+
+
+def folds_along_possible_date(rows: CalibrationSet, blocks: np.ndarray) -> np.ndarray:
+    """As `assign_folds`, but in the order that the rows came in, if they were sorted by what could be a date.
+
+    Such rows were mixed, as the column may be a real feature. That would reward trees for learning what held for a few
+    days, which smooth models cannot. If it is a real feature, these folds only make the trees more cautious.
+    """
+    clean = rows.clean
+    assert clean.features is not None
+    dates = [column for column in rows.sort_columns if could_be_a_date(clean.features[:, column])]
+    if not dates:
+        return assign_folds(clean, blocks, FOLDS)
+    order = np.argsort(clean.features[:, dates[0]], kind="stable")
+    return assign_folds(clean.take(order), blocks[order], FOLDS)[np.argsort(order)]

@@ -1,12 +1,20 @@
 """What a fit found, in figures and in words."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
 from adats_jax.runtime.records import Stored, weights_record
 
 _TEXT_BYTES = 2048  # Room for every note that the package's own methods write, so that refits have the same shape.
+_NEGLIGIBLE_GAIN = 0.002  # Of the log loss.
+# The fields of a summary that hold a gain, and what each is a share of.
+_GAINS = {
+    "gain": "one temperature's log loss",
+    "gain_over_uncalibrated": "the uncalibrated classifier's",
+    "gain_over_vector": "Platt or vector scaling's",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,17 +22,22 @@ class Summary:
     """The account of a fit. `str(summary)` is meant for people.
 
     Attributes:
-        method: the method that was asked for, or that `auto` chose.
+        method: the method that was fitted.
         rows: the calibration rows that were used.
         temperature: the best single temperature: by ECE for `temperature-ece`, otherwise by NLL. In a
             multi-label task it is the median of the labels' temperatures.
         gain: the share of one temperature's NLL that was saved out of fold, for cross-fitted methods.
         gain_interval: a 95% interval for `gain`.
         changed: how many calibration rows had their predicted class changed, out of fold.
-        notes: anything else worth knowing, such as why `auto` chose as it did.
+        notes: anything else worth knowing.
         elbo: the mean ELBO in each epoch, for `adats-paper`.
         cross_entropy: the mean cross-entropy in each epoch, for `adats-paper`.
         adaptation: what `adapt` found and did, if this calibrator came from it.
+        gain_over_uncalibrated: as `gain`, but of the NLL of the classifier as it came, with a floor under its zeros.
+        gain_over_uncalibrated_interval: its 95% interval.
+        gain_over_vector: as `gain`, but of the NLL of vector scaling, which for two classes is Platt scaling. It is
+            None past 256 classes.
+        gain_over_vector_interval: its 95% interval.
 
     Examples:
         >>> print(Summary("temperature", rows=1000, temperature=2.5))
@@ -43,12 +56,21 @@ class Summary:
     elbo: tuple[float, ...] = ()
     cross_entropy: tuple[float, ...] = ()
     adaptation: str = ""
+    gain_over_uncalibrated: float | None = None
+    gain_over_uncalibrated_interval: tuple[float, float] | None = None
+    gain_over_vector: float | None = None
+    gain_over_vector_interval: tuple[float, float] | None = None
 
     def _next_step(self) -> str:
         if self.adaptation:
             return "Use it on rows like those that it was adapted to, and fit again once you have their labels."
-        if self.gain_interval is not None and self.gain_interval[1] < 0:
-            return "Fit again with the method temperature: one temperature did better on these rows."
+        if self.gain_over_uncalibrated is not None and self.gain_over_uncalibrated < _NEGLIGIBLE_GAIN:
+            return "Calibrating gains nothing here: the classifier's own probabilities are as good, so keep them."
+        if self.gain_over_uncalibrated_interval is not None and self.gain_over_uncalibrated_interval[0] <= 0:
+            return (
+                "Calibrating gains nothing beyond noise on these rows. Check it on other labelled rows with evaluate "
+                "before you use it."
+            )
         return "Check this calibrator on other labelled rows with evaluate, then use predict_proba (or adats apply)."
 
     def __str__(self) -> str:
@@ -58,12 +80,14 @@ class Summary:
     def findings(self) -> str:
         """What `str` says after its first line, which is what to do next."""
         lines = [f"{self.method}, fitted on {self.rows:,} rows; the best single temperature is {self.temperature:.4g}."]
-        if self.gain is not None and self.gain_interval is not None:
-            low, high = self.gain_interval
-            lines.append(
-                f"It saves {self.gain:.2%} of one temperature's log loss (95% interval {low:.2%} to {high:.2%}), "
-                "measured by cross-validation."
-            )
+        savings = [
+            f"{gain[0]:.2%} of {whose} (95% interval {gain[1]:.2%} to {gain[2]:.2%})"
+            for whose, gain in zip(_GAINS.values(), _gains(self), strict=True)
+            if gain is not None
+        ]
+        if savings:
+            lines.append(f"It saves {savings[0]}, measured by cross-validation.")
+        lines += [f"It saves {saving}." for saving in savings[1:]]
         if self.elbo:
             lines.append(f"Last epoch: ELBO {self.elbo[-1]:.4g}, cross-entropy {self.cross_entropy[-1]:.4g}.")
         if self.changed:
@@ -76,6 +100,12 @@ class Summary:
         return "\n".join(lines)
 
 
+def _gains(summary: Summary) -> list[tuple[float, float, float] | None]:
+    """Each of `_GAINS` with the ends of its interval, or None if it was not measured."""
+    pairs = ((getattr(summary, name), getattr(summary, f"{name}_interval")) for name in _GAINS)
+    return [None if value is None or interval is None else (value, *interval) for value, interval in pairs]
+
+
 @weights_record
 class SummaryLeaves:
     """A summary as leaves of a calibrator's pytree, so that it follows its calibrator through `jit` and stacking.
@@ -83,9 +113,9 @@ class SummaryLeaves:
     As static data it would make every refit compile again.
     """
 
-    counts: Stored  # `rows`, `changed`, and 1 if there is a gain.
+    counts: Stored  # `rows`, `changed`, and a 1 for each gain that was measured.
     temperature: Stored
-    gain: Stored  # The gain, and the ends of its interval.
+    gains: Stored  # A row for each: its value, and the ends of its interval.
     elbo: Stored
     cross_entropy: Stored
     text: Stored  # `adaptation` and the notes in UTF-8, each followed by a 0.
@@ -94,11 +124,11 @@ class SummaryLeaves:
     @classmethod
     def of(cls, summary: Summary) -> "SummaryLeaves":
         text = "".join(f"{line}\0" for line in (summary.adaptation, *summary.notes)).encode()
-        low, high = summary.gain_interval or (0, 0)
+        gains = _gains(summary)
         return cls(
-            counts=np.array([summary.rows, summary.changed, summary.gain is not None], np.int64),
+            counts=np.array([summary.rows, summary.changed, *map(bool, gains)], np.int64),
             temperature=np.array(summary.temperature, np.float64),
-            gain=np.array([summary.gain or 0, low, high], np.float64),
+            gains=np.array([one or (0, 0, 0) for one in gains], np.float64),
             elbo=np.array(summary.elbo, np.float64),
             cross_entropy=np.array(summary.cross_entropy, np.float64),
             text=np.frombuffer(text.ljust(_TEXT_BYTES, b"\0"), np.uint8),
@@ -106,19 +136,21 @@ class SummaryLeaves:
         )
 
     def read(self) -> Summary:
-        rows, changed, has_gain = np.asarray(self.counts, int).tolist()
-        gain, low, high = self.gain.tolist()
+        rows, changed, *are_measured = np.asarray(self.counts, int).tolist()
+        gains: dict[str, Any] = {}
+        for name, is_measured, (value, low, high) in zip(_GAINS, are_measured, self.gains.tolist(), strict=True):
+            if is_measured:
+                gains |= {name: value, f"{name}_interval": (low, high)}
         text = np.asarray(self.text, np.uint8).tobytes().decode()
         adaptation, *notes = text.rstrip("\0").split("\0")
         return Summary(
             method=self.method,
             rows=rows,
             temperature=float(self.temperature),
-            gain=gain if has_gain else None,
-            gain_interval=(low, high) if has_gain else None,
             changed=changed,
             notes=tuple(notes),
             elbo=tuple(self.elbo.tolist()),
             cross_entropy=tuple(self.cross_entropy.tolist()),
             adaptation=adaptation,
+            **gains,
         )

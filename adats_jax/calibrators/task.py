@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adats_jax.calibrators.methods import ADATS_METHOD, DEFAULT_METHOD, METHODS
+from adats_jax.calibrators.methods import METHODS
 from adats_jax.calibrators.out_of_fold import OutOfFold
 from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature, Scaler
 from adats_jax.calibrators.summary import Summary
@@ -54,10 +54,9 @@ class Task:
     def one_temperature(self) -> Fitted:
         """The result for rows with nothing to learn from: just the task's temperature."""
         method = METHODS.get(self.summary.method)
-        task = self.named(ADATS_METHOD) if self.summary.method == DEFAULT_METHOD else self
         if method is not None and method.may_change_class:  # So that `adapt` may still change it.
-            return task.fitted(FreeTemperature(self.temperature))
-        return task.fitted(OneTemperature(self.temperature))
+            return self.fitted(FreeTemperature(self.temperature))
+        return self.fitted(OneTemperature(self.temperature))
 
     def changed_rows(self, results: OutOfFold) -> int:
         """How many of all the calibration rows would get another class."""

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from adats_jax.calibrators.inference import make_predictor
-from adats_jax.calibrators.methods import FUSED_METHOD, METHODS
+from adats_jax.calibrators.methods import DEFAULT_METHOD, METHODS
 from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature
 from adats_jax.calibrators.state import State
@@ -102,7 +102,7 @@ def _unreached_shares(adapted: State, batch: Batch, found: Detection) -> str:
     label = int(np.argmax(np.where(sizes > 1, means / shares, 0)))
     return (
         f"It keeps the predicted class, so {class_phrase(label, adapted.schema.class_names)} still gets a "
-        f"mean probability of {means[label]:.3g}, and not {shares[label]:.3g}; {FUSED_METHOD} can reach that."
+        f"mean probability of {means[label]:.3g}, and not {shares[label]:.3g}; {DEFAULT_METHOD} can reach that."
     )
 
 

@@ -51,8 +51,8 @@ def compare(
             `features`, `groups` and `sample_weight`.
         *tests: more of the same. The first with labels decides the verdict, and without one it cross-validates.
             Those without labels are monitored.
-        methods: the methods to try, which may be your own, as `package:function`. By default, all that the data
-            allows, except the baselines and the slow `adats-paper`.
+        methods: the methods to try, which may be your own, as `package:function`. By default, `auto`,
+            `adats` and both temperatures; `vector` up to 100 classes; and `isotonic` for two.
         augmented: outputs on perturbed copies of the calibration rows. Adds the `+augmented` methods.
         report: where to write an HTML page with figures.
         save: where to write the recommended calibrator, fitted on all calibration rows.

@@ -17,8 +17,7 @@ class Comparison:
 
     Attributes:
         verdict: the answer, in a few sentences.
-        recommended: the method to use; `none` to leave things be. It keeps the predicted class, unless that would
-            leave a class bias.
+        recommended: the method to use; `none` to leave things be. The verdict says if it may change the class.
         rows: for each set and method, the scores of `evaluate`, their changes from one temperature, and decisions.
         cautions: reasons to doubt the result.
         drift: what `monitor` found in each test set that has no labels.

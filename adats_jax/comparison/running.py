@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.methods import BASELINE_METHOD
@@ -16,7 +18,7 @@ from adats_jax.comparison.options import Options
 from adats_jax.comparison.result import Comparison
 from adats_jax.comparison.scored_sets import read_tests
 from adats_jax.errors import InputError
-from adats_jax.evaluation.bootstrap import paired_bootstrap
+from adats_jax.evaluation.bootstrap import differences_from, resampled_runs
 from adats_jax.evaluation.breakdown import class_coverage, segment_scores, worst_classes
 from adats_jax.evaluation.predictions import (
     UNCALIBRATED,
@@ -29,16 +31,17 @@ from adats_jax.evaluation.predictions import (
 from adats_jax.evaluation.result_rows import comparison_rows
 from adats_jax.evaluation.unknown_rows import detection_rows
 from adats_jax.evaluation.variants import choose_methods, cross_validate, fit_variant
-from adats_jax.evaluation.verdict import recommend
+from adats_jax.evaluation.verdict import Measured, recommend
 from adats_jax.files.loading import Data, Reader
 from adats_jax.files.opening import describe
 from adats_jax.inputs.per_class import check_costs
 from adats_jax.inputs.positive import NO_POSITIVE
+from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.schema import Schema
 from adats_jax.monitoring.segments import large_enough_to_show, segments_verdict
 from adats_jax.runtime.prefetch import in_background
 
-_NO_FEATURES = "There are no features, so adats worked from the logits alone. With them it usually gains more."
+_NO_FEATURES = "There are no features, so every method worked from the logits alone. Features usually gain more."
 _logger = logging.getLogger(__name__)
 
 
@@ -58,6 +61,17 @@ def _segments(predicted: SetPredictions, method: str, bins: int) -> dict[Any, di
     if outputs.segments is None:
         return {}
     return large_enough_to_show(segment_scores(predicted.predictions[method].probabilities, outputs, bins))
+
+
+def _features_give_segments(outputs: ClassifierOutputs) -> bool:
+    """Whether the segments are among the features, as one column or as one for each value."""
+    if outputs.features is None or outputs.segments is None:
+        return False
+    _, first_rows, codes = np.unique(outputs.segments, return_index=True, return_inverse=True)
+    features = np.nan_to_num(outputs.features)
+    of_segments = features[first_rows]
+    is_same_within_segments = (features == of_segments[codes]).all(axis=0)
+    return len(np.unique(of_segments[:, is_same_within_segments], axis=0)) == len(first_rows) > 1
 
 
 def _coverage(predicted: SetPredictions, method: str) -> list[dict[str, Any]]:
@@ -142,16 +156,19 @@ def run_comparison(
     has_pictures = options.report is not None or options.figures is not None
     drawing = in_background(lambda: _report_files().draw(sets, calibrators, options)) if has_pictures else None
     _logger.info("Scoring.")
-    differences = {one.name: paired_bootstrap(one, BASELINE_METHOD, bins, seed) for one in sets}
+    runs = {one.name: resampled_runs(one, bins, seed) for one in sets}
+    differences = {name: differences_from(BASELINE_METHOD, own) for name, own in runs.items()}
     table = [row for one in sets for row in comparison_rows(one, differences[one.name], bins, target, seed, costs)]
 
     # Recommend.
-    verdict = recommend(differences, changing_methods(calibrators, sets[0]), read.given, sets[0])
+    floors = {row["method"]: row["ece_if_calibrated"] for row in table if row["dataset"] == sets[0].name}
+    measured = Measured(sets[0], runs[sets[0].name], floors)
+    verdict = recommend(differences, changing_methods(calibrators, sets[0]), read.given, measured)
     recommended = verdict.recommended
     sentences = list(verdict.sentences)
     segments = _segments(sets[0], recommended, bins)
     if segments:
-        sentences.append(segments_verdict(segments))
+        sentences.append(segments_verdict(segments, _features_give_segments(sets[0].outputs)))
     drift = {name: internal.monitor(baseline, batch) for name, batch in read.unlabelled.items()}
     for name, found in drift.items():
         sentences.append(f"{name} has no labels, so it was monitored. {found.finding} {found.advice}")

@@ -137,10 +137,18 @@ def paired_differences(own: Sequence[Resampled], baseline: Sequence[Resampled]) 
     return Differences(nll, ece, accuracy)
 
 
+def resampled_runs(predicted: SetPredictions, bins: int, seed: int) -> dict[str, list[Resampled]]:
+    """Each method's one run on a set."""
+    return {method: [own] for method, own in resample(predicted.row_scores, predicted.units, bins, seed).items()}
+
+
+def differences_from(baseline: str, runs: Mapping[str, Sequence[Resampled]]) -> dict[str, Differences]:
+    """Each method's scores minus those of `baseline`."""
+    return {method: paired_differences(own, runs[baseline]) for method, own in runs.items()}
+
+
 def paired_bootstrap(predicted: SetPredictions, baseline: str, bins: int, seed: int) -> dict[str, Differences]:
-    """Each method's scores minus those of `baseline`, on one set."""
-    resampled = resample(predicted.row_scores, predicted.units, bins, seed)
-    return {method: paired_differences([own], [resampled[baseline]]) for method, own in resampled.items()}
+    return differences_from(baseline, resampled_runs(predicted, bins, seed))
 
 
 @functools.partial(jax.jit, static_argnames="bins")

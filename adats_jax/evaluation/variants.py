@@ -10,7 +10,7 @@ import numpy as np
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.fitting import fit_method, identity_calibrator
 from adats_jax.calibrators.folds import MIN_BLOCKS, assign_folds, fold_blocks
-from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS, find_method
+from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS, VECTOR_METHOD, find_method
 from adats_jax.calibrators.preparing import Prepared, prepare
 from adats_jax.errors import CalibrationWarning, InputError
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions, predict_and_decide
@@ -18,18 +18,23 @@ from adats_jax.inputs.independence import independent_units
 from adats_jax.inputs.record import CalibrationSet
 from adats_jax.limits import FOLDS
 
+# With more classes, vector scaling is slow, and isotonic regression is far behind one temperature.
+_MOST_CLASSES_OF_BASELINES = {VECTOR_METHOD: 100, "isotonic": 2}
 _logger = logging.getLogger(__name__)
 
 
 def _default_methods(rows: CalibrationSet) -> list[str]:
-    """The quick methods that these rows allow."""
-    return [
+    """The quick methods that these rows allow, and the baselines that their user would most likely reach for."""
+    quick = [
         name
         for name, method in METHODS.items()
         if not (method.is_slow or method.only_if_named)
         and (rows.clean.features is not None or not method.needs_features)
         and (method.takes_multilabel or not rows.schema.multilabel)
     ]
+    if rows.schema.multilabel:
+        return quick
+    return quick + [name for name, most in _MOST_CLASSES_OF_BASELINES.items() if rows.schema.num_classes <= most]
 
 
 def choose_methods(methods: Sequence[str] | None, rows: CalibrationSet) -> list[str]:

@@ -3,21 +3,31 @@
 With rare positives neither score shows a class bias plainly. So among methods that do no harm, the bias decides.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from adats_jax.calibrators.methods import ADATS_METHOD, BASELINE_METHOD, FUSED_METHOD
-from adats_jax.evaluation.bootstrap import Difference, Differences
+import numpy as np
+
+from adats_jax.calibrators.methods import ADATS_METHOD, BASELINE_METHOD, DEFAULT_METHOD, VECTOR_METHOD
+from adats_jax.evaluation.bootstrap import Difference, Differences, Resampled, mean_of, paired_differences
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
 from adats_jax.monitoring.bias import Bias
 
 _CLOSE = 0.005  # As a share of the NLL. Another seed moves a method by about this much.
+_STANDARD_ERRORS = 2  # By which an ECE must be above its floor, to be worth saying.
 
 
 class Verdict(NamedTuple):
     recommended: str
     sentences: list[str]  # Why. The first is the headline.
-    if_class_may_change: str | None = None  # A method that is better still, and that the headline names too.
+
+
+class Measured(NamedTuple):
+    """More about each method, on the set that decides."""
+
+    predicted: SetPredictions  # They show which methods are biased.
+    runs: Mapping[str, Sequence[Resampled]]  # With these, any two methods can be compared.
+    ece_floors: Mapping[str, float]
 
 
 def _by(change: Difference) -> str:
@@ -35,12 +45,12 @@ def _cost(change: Differences) -> float:
 def _best(methods: Collection[str], results: Mapping[str, Differences]) -> str | None:
     """The best of the methods that clearly beat one temperature, if any does.
 
-    `adats` wins a close race, since picking the best of several close scores would fit noise.
+    A close race goes to the default, and then to `adats`, since picking the best of close scores would fit noise.
     """
     costs = {method: _cost(results[method]) for method in methods if results[method].nll.is_lower}
     close = [method for method, cost in costs.items() if cost < min(0, min(costs.values()) + _CLOSE)]
-    preferred = [method for method in close if method.split("+")[0] == ADATS_METHOD]
-    return min(preferred or close, key=costs.__getitem__, default=None)
+    default, adats = ([one for one in close if one.split("+")[0] == name] for name in (DEFAULT_METHOD, ADATS_METHOD))
+    return min(default or adats or close, key=costs.__getitem__, default=None)
 
 
 def _side_effects(change: Differences) -> str:
@@ -78,7 +88,7 @@ def _less_biased(chosen: str, results: Mapping[str, Differences], biases: Mappin
 
 
 def _with_bias(
-    chosen: str, results: Mapping[str, Differences], changing: Collection[str], predicted: SetPredictions, name: str
+    chosen: str, results: Mapping[str, Differences], predicted: SetPredictions, name: str
 ) -> tuple[str, list[str]]:
     """The method to use in place of a biased one, and why. If there is none, the sentences only warn."""
     biases = predicted.biases
@@ -88,14 +98,12 @@ def _with_bias(
     finding = f"{_subject(chosen)} {biases[chosen].finding(class_names)}"
     better = _less_biased(chosen, results, biases)
     if better is None:
-        advice = f"Try {FUSED_METHOD}, which may change the predicted class."
-        if FUSED_METHOD in results:
+        advice = f"Compare {DEFAULT_METHOD} too, which may change the predicted class."
+        if DEFAULT_METHOD in results:
             advice = "If the calibration rows have other class shares than these, give class_shares (--class-shares)."
         return chosen, [f"On {name}, though, {finding}. No method here mends that without raising the NLL. {advice}"]
     use = "Leave the classifier as it is" if better == UNCALIBRATED else f"Use {better}"
     headline = f"{use}: on {name} it mends a class bias that {_subject(chosen)} leaves."
-    if better in changing:
-        headline += " It may change the predicted class."
     if better != BASELINE_METHOD:
         headline += f" It is {_against_one_temperature(results[better].nll)}."
     return better, [headline, f"There, {finding}."]
@@ -105,34 +113,63 @@ def _subject(method: str) -> str:
     return "the uncalibrated classifier" if method == UNCALIBRATED else method
 
 
-def _first_choice(results: Mapping[str, Differences], keeping: Collection[str], name: str) -> tuple[str, str]:
-    """The best choice that keeps the predicted class, on the set called `name`; and the headline that says so."""
-    best = _best(keeping, results)
+def _first_choice(results: Mapping[str, Differences], candidates: Collection[str], name: str) -> tuple[str, str]:
+    """The best choice on the set called `name`, and the headline that says so."""
+    best = _best(candidates, results)
     uncalibrated = results[UNCALIBRATED].nll
     if best is not None and results[best].nll.value < uncalibrated.value:
         gain = f"its NLL is {_by(results[best].nll)} below that of one temperature"
         return best, f"Use {best}: on {name} {gain}{_side_effects(results[best])}."
-    if best is not None or uncalibrated.is_lower:
+    if best is not None or not uncalibrated.is_higher:
         return UNCALIBRATED, f"Leave the classifier as it is: on {name} no method clearly improves on it."
-    reason = "the methods that keep the predicted class are no better than one temperature, beyond noise"
+    reason = "no other method is better than one temperature, beyond noise"
     return BASELINE_METHOD, f"Use temperature: on {name} {reason}."
 
 
-def _about_uncalibrated(change: Difference) -> str:
-    if change.is_higher:
-        return f"Uncalibrated, the NLL is {_by(change)} above that of one temperature."
-    if change.is_lower:
-        return "One temperature makes things worse here, so these rows may differ from the calibration rows."
-    return "One temperature makes no measurable difference to the uncalibrated classifier."
+def _against_simpler_choices(chosen: str, measured: Measured) -> list[str]:
+    """A gain over one temperature can flatter: doing nothing, or Platt scaling, may get most of it."""
+    is_binary = measured.predicted.outputs.logits.shape[-1] == 2
+    names = {
+        UNCALIBRATED: "the uncalibrated classifier",
+        VECTOR_METHOD: "Platt scaling" if is_binary else "vector scaling",
+    }
+    sentences = []
+    for method, name in names.items():
+        if method != chosen and method in measured.runs:
+            change = paired_differences(measured.runs[chosen], measured.runs[method]).nll
+            if change.is_lower or change.is_higher:
+                sentences.append(f"Its NLL is {_by(change)} {'below' if change.is_lower else 'above'} that of {name}.")
+            else:
+                sentences.append(f"Its NLL cannot be told from that of {name}.")
+    return sentences
 
 
-def _on_another_set(results: Mapping[str, Differences], chosen: str, keeping: Collection[str], name: str) -> list[str]:
+def _about_ece_floor(chosen: str, measured: Measured) -> list[str]:
+    """A sentence if the ECE is clearly above what chance would give to perfect probabilities."""
+    ece, *resampled = mean_of(measured.runs[chosen]).scores[1]
+    floor = measured.ece_floors[chosen]
+    if ece - _STANDARD_ERRORS * np.std(resampled) <= floor:
+        return []
+    return [f"Its ECE of {ece:.1%} is still above the floor of {floor:.1%}, so it is not fully calibrated there."]
+
+
+def _about_changed_classes(results: Mapping[str, Differences], keeping: Collection[str]) -> str:
+    best = _best(keeping, results)
+    if best is None:
+        return "It may change the predicted class."
+    saving = f"{_by(results[best].nll)} of one temperature's NLL"
+    return f"It may change the predicted class; {best}, which never does, saves {saving}."
+
+
+def _on_another_set(
+    results: Mapping[str, Differences], chosen: str, candidates: Collection[str], name: str
+) -> list[str]:
     """How the chosen method does on a further set, and which is clearly better there, if any is."""
     sentences = []
     change = results[chosen].nll
     if chosen != BASELINE_METHOD:
         sentences.append(f"On {name}, {_subject(chosen)} is {_against_one_temperature(change)}.")
-    best = min(keeping, key=lambda method: results[method].nll.value, default=chosen)
+    best = min(candidates, key=lambda method: results[method].nll.value, default=chosen)
     if results[best].nll.is_lower and results[best].nll.high < change.low:
         sentences.append(f"On {name} the best is {best}, {_by(results[best].nll)} below one temperature.")
     return sentences
@@ -142,33 +179,27 @@ def recommend(
     results: Mapping[str, Mapping[str, Differences]],
     changing: Collection[str],
     given: Collection[str] = (),
-    predicted: SetPredictions | None = None,
+    measured: Measured | None = None,
 ) -> Verdict:
-    """The method to use, and why.
+    """The one method to use, and why.
 
     The first set decides; `changing` are the methods that may change a class. Those that were `given` as
-    predictions have no calibrator, so they are described and never chosen. `predicted` are the first set's,
-    and show which methods are biased.
+    predictions have no calibrator, so they are described and never chosen.
     """
     (name, first), *others = results.items()
     candidates = [method for method in first if method not in (UNCALIBRATED, BASELINE_METHOD, *given)]
-    keeping = [method for method in candidates if method not in changing]
-    chosen, headline = _first_choice(first, keeping, name)
+    chosen, headline = _first_choice(first, candidates, name)
     sentences = [headline]
-    changer = _best([method for method in candidates if method in changing], first)
-    better = chosen
-    about_bias = list[str]()
-    if predicted is not None:
+    about_bias: list[str] = []
+    if measured is not None:
         own = {method: change for method, change in first.items() if method not in given}
-        better, about_bias = _with_bias(chosen, own, changing, predicted, name)
-    runner_up = None
-    if better != chosen:  # `about_bias` then opens with a headline of its own.
-        chosen = better
-        sentences = []
-    elif changer is not None and _cost(first[changer]) < _cost(first[chosen]) - _CLOSE:
-        runner_up = changer
-        saving = f"saves {_by(first[changer].nll)} of one temperature's NLL{_side_effects(first[changer])}"
-        sentences[0] += f" If predicted classes may change, use {changer}: it {saving}."
+        better, about_bias = _with_bias(chosen, own, measured.predicted, name)
+        if better != chosen:
+            chosen = better
+            sentences = [about_bias.pop(0)]
+        sentences += _against_simpler_choices(chosen, measured) + _about_ece_floor(chosen, measured)
+    if chosen in changing:
+        sentences.append(_about_changed_classes(first, [method for method in candidates if method not in changing]))
     sentences += about_bias
     sentences += [
         f"{method} has a lower NLL than one temperature, but an ECE {100 * first[method].ece.value:.1f} points higher."
@@ -176,7 +207,8 @@ def recommend(
         if first[method].nll.is_lower and _cost(first[method]) >= 0
     ]
     sentences += [f"Of the predictions given, {one} is {_against_one_temperature(first[one].nll)}." for one in given]
-    sentences.append(_about_uncalibrated(first[UNCALIBRATED].nll))
+    if first[UNCALIBRATED].nll.is_lower:
+        sentences.append("One temperature makes things worse here, so these rows may differ from the calibration rows.")
     for other, differences in others:
-        sentences += _on_another_set(differences, chosen, keeping, other)
-    return Verdict(chosen, sentences, runner_up)
+        sentences += _on_another_set(differences, chosen, candidates, other)
+    return Verdict(chosen, sentences)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from adats_jax.calibrators.methods import BASELINE_METHOD
-from adats_jax.evaluation.bootstrap import Differences, Resampled, mean_of, paired_differences
+from adats_jax.evaluation.bootstrap import Differences, Resampled, differences_from, mean_of
 from adats_jax.experiment.paper_tables import MODEL_COLUMNS, extra_sight, grouped, model_of
 from adats_jax.experiment.scoring import Scored
 from adats_jax.report.table import Cell, Table, change_cell
@@ -25,10 +25,13 @@ def _independent_runs(scored: Sequence[Scored]) -> list[Resampled]:
     return [mean_of([one.resampled for one in run]) for run in runs.values()]
 
 
+def runs_by_method(scored: Sequence[Scored]) -> dict[str, list[Resampled]]:
+    return {name: _independent_runs(own) for name, own in grouped(scored, lambda one: one.row["method"]).items()}
+
+
 def differences_by_method(scored: Sequence[Scored]) -> dict[str, Differences]:
     """Each method's scores minus the baseline's. `scored` are of one model, on one set or one corrupted family."""
-    runs = {name: _independent_runs(own) for name, own in grouped(scored, lambda one: one.row["method"]).items()}
-    return {method: paired_differences(own, runs[BASELINE_METHOD]) for method, own in runs.items()}
+    return differences_from(BASELINE_METHOD, runs_by_method(scored))
 
 
 def difference_cells(method: str, change: Differences) -> list[Cell]:

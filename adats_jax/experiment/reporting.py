@@ -18,17 +18,17 @@ from adats_jax.evaluation.predictions import (
     predict_and_decide,
 )
 from adats_jax.evaluation.result_rows import comparison_rows
-from adats_jax.evaluation.verdict import Verdict, recommend
+from adats_jax.evaluation.verdict import Measured, Verdict, recommend
 from adats_jax.experiment import remote
 from adats_jax.experiment.calibrating import load_calibrators
 from adats_jax.experiment.datasets.corruptions import SYNTHETIC
-from adats_jax.experiment.differences import differences_by_method, differences_table
+from adats_jax.experiment.differences import differences_by_method, differences_table, runs_by_method
 from adats_jax.experiment.paper_tables import experiment_tables, extra_sight
 from adats_jax.experiment.plan import Plan, SetSpec, loss_label
 from adats_jax.experiment.published import follows_recipe
 from adats_jax.experiment.results import describe_code
 from adats_jax.experiment.rules import corrupted_family
-from adats_jax.experiment.scoring import Scored
+from adats_jax.experiment.scoring import FLOOR, Scored
 from adats_jax.report.comparison_tables import plain_answers
 from adats_jax.report.page import Report, draw_plots, lead_plot, render_page
 from adats_jax.report.rendering import FORMATS, as_text, wrap
@@ -90,11 +90,14 @@ def _model_verdict(plan: Plan, scored: list[Scored]) -> Verdict:
     calibrators = load_calibrators(plan, first)
     outputs = first.outputs(test)
     predicted = SetPredictions(test.name, outputs, predict_all(calibrators, outputs))
-    results = {f"the {test.name} test set": differences_by_method(_of_model(plan, scored, "test"))}
+    on_test = _of_model(plan, scored, "test")
+    results = {f"the {test.name} test set": differences_by_method(on_test)}
     corrupted = _of_model(plan, scored, "corrupted")
     if corrupted:
         results["the corrupted sets"] = differences_by_method(corrupted)
-    return recommend(results, changing_methods(calibrators, predicted), predicted=predicted)
+    floors = {one.row["method"]: one.row[FLOOR] for one in on_test}
+    measured = Measured(predicted, runs_by_method(on_test), floors)
+    return recommend(results, changing_methods(calibrators, predicted), measured=measured)
 
 
 def _verdict(plans: list[Plan], verdicts: Sequence[Verdict]) -> list[str]:

@@ -60,6 +60,11 @@ def _is_evenly_spread(values: np.ndarray) -> bool:
     return bool(np.abs(places - np.linspace(0, 1, len(places))).max() < _UNEVENNESS)
 
 
+def could_be_a_date(values: np.ndarray) -> bool:
+    """Whether nothing in these values refutes that they are dates."""
+    return len(np.unique(values)) >= _RANGES and _is_evenly_spread(values)
+
+
 def _neighbours_are_related(features: np.ndarray, columns: np.ndarray, strata: np.ndarray) -> bool:
     """Whether, in some column, a row is more like the next than like one a little further on (a variogram).
 
@@ -122,7 +127,7 @@ def tells_time(rows: CalibrationSet, keys: list[int], strata: np.ndarray) -> boo
         count = len(np.unique(values))
         if count > _HOURS and _follows_sorted_labels(values, rows.clean.labels):
             return True
-        if count < _RANGES or not _is_evenly_spread(values):
+        if not could_be_a_date(values):
             continue
         if not _bears_on_classes(values, rows.clean):  # Then nothing is lost even if it is a real feature.
             return True

@@ -78,24 +78,36 @@ class Owners(NamedTuple):
     def take(self, rows: np.ndarray) -> "Owners":
         return self._replace(units=self.units[rows], rare_values=self.rare_values[rows])
 
+    def _most_holders(self) -> int:
+        """The most rows that share a rare value."""
+        return int(np.bincount(self.rare_values.indices).max(initial=0))
+
+    def most_rows_of_a_few(self) -> float:
+        """Any set of more rows than this is a crowd, and needs no test."""
+        of_too_few_units = (self.size - 1) * int(np.bincount(self.units).max(initial=0))
+        return max(of_too_few_units, self._most_holders() / _MOST_OF_A_CELL)
+
     def _single_out(self, cells: np.ndarray, length: int) -> np.ndarray:
         """For each cell, whether most of its rows share rare values that together would pick out one row.
 
         This finds a person with many rows even if most people have only one.
         """
         found = np.zeros(length, bool)
-        if self.rare_values.nnz:
-            holders = cell_sums(self.rare_values, cells)
-            sizes = np.bincount(cells)
-            holders.data = holders.data >= _MOST_OF_A_CELL * np.repeat(sizes, np.diff(holders.indptr))
-            found[: len(sizes)] = holders @ self.surprise > 1
+        sizes = np.bincount(cells, minlength=length)
+        most_holders = self._most_holders()
+        rows = np.flatnonzero(_MOST_OF_A_CELL * sizes[cells] <= most_holders)  # No rare value can fill a larger cell.
+        if len(rows):
+            holders = cell_sums(self.rare_values[rows], cells[rows]).tocoo()
+            is_shared = holders.data >= _MOST_OF_A_CELL * sizes[holders.row]
+            found = np.bincount(holders.row[is_shared], self.surprise[holders.col[is_shared]], length) > 1
         return found
 
     def are_crowds(self, cells: np.ndarray, length: int) -> np.ndarray:
         """For each cell from 0 to `length` - 1, whether its mean may be stored. A row of cell -1 is in none."""
         cells = np.where(cells < 0, length, cells)
-        pairs = np.unique(self.units.astype(np.int64) * (length + 1) + cells)
-        has_enough = np.bincount(pairs % (length + 1), minlength=length + 1) >= self.size
+        pairs = np.sort(self.units.astype(np.int64) * (length + 1) + cells)
+        distinct_pairs = pairs[np.diff(pairs, prepend=-1) != 0]
+        has_enough = np.bincount(distinct_pairs % (length + 1), minlength=length + 1) >= self.size
         return (has_enough & ~self._single_out(cells, length + 1))[:length]
 
 

@@ -13,6 +13,12 @@ from adats_jax.numerics.tally import Tally, errors_by_chance
 CONFIDENCE = -1  # In a list of classes, it stands for the test of being right against the confidence.
 _FALSE_ALARMS = 0.05  # For all segments together. The tests of confidence get half, and those of classes the rest.
 _NAMED = 5  # More would bury the worst; the table has them all.
+# By whether the segments' column is already a feature.
+_ADVICE = {
+    False: "Passing that column as a feature can mend this.",
+    True: "That column is a feature already, so the calibration rows hold too few rows like these.",
+    None: "If that column is not yet a feature, passing it as one can mend this.",
+}
 
 
 def segment_outcomes(
@@ -85,16 +91,19 @@ def worst_first(segments: Mapping[Any, Mapping[str, Any]]) -> list[Any]:
     return sorted(segments, key=lambda name: -segments[name]["miscalibration"])
 
 
-def segments_verdict(segments: Mapping[Any, Mapping[str, Any]]) -> str:
-    """Which segments are miscalibrated, and what to do. `segments` maps names to the records of `judge_segments`."""
+def segments_verdict(segments: Mapping[Any, Mapping[str, Any]], is_feature: bool | None = None) -> str:
+    """Which segments are miscalibrated, and what to do. `segments` maps names to the records of `judge_segments`.
+
+    `is_feature` says whether the column that they come from is already a feature, if that is known.
+    """
     off = [name for name in worst_first(segments) if segments[name]["is_off"]]
     count = "1 segment" if len(segments) == 1 else f"{len(segments):,} segments"
     if not off:
         return f"Of {count}, none is off beyond chance."
     named = " ".join(f"In {listing([as_text(name)])}, {segments[name]['finding']}." for name in off[:_NAMED])
     more = f" Also off: {listing([as_text(name) for name in off[_NAMED:]])}." if off[_NAMED:] else ""
-    advice = "Passing that column as a feature can mend this."
+    advice = _ADVICE[is_feature]
     if all(segments[name]["is_like_the_rest"] for name in off):
-        advice = "The other rows are off in the same way, so first calibrate them all, with the default method."
+        advice = "The other rows are off in the same way, so the cause is not the segment."
     verb = "is" if len(off) == 1 else "are"
     return f"Of {count}, {len(off):,} {verb} off beyond chance. {named}{more} {advice}"

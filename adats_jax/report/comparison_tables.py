@@ -150,10 +150,10 @@ def _share_answered(row: dict[str, Any]) -> str:
 def plain_answers(
     rows: list[dict[str, Any]], verdict: Verdict, coverage: list[dict[str, Any]]
 ) -> dict[str, dict[str, str]]:
-    """What a non-specialist asks, and the answer before calibration and with the methods that the headline names."""
+    """What a non-specialist asks, and the answer before calibration and with the recommended method."""
     answers: dict[str, dict[str, str]] = {}
     by_method = {row["method"]: row for row in rows if row["dataset"] == rows[0]["dataset"]}
-    for method in dict.fromkeys(filter(None, [UNCALIBRATED, verdict.recommended, verdict.if_class_may_change])):
+    for method in dict.fromkeys([UNCALIBRATED, verdict.recommended]):
         row = by_method[method]
         when = "Before" if method == UNCALIBRATED else f"After, with {method}"
         at_90 = row["accuracy_at_90"]

@@ -98,7 +98,7 @@ def test_the_temperature_explains_the_probabilities(variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["temperature", "adats-paper", "adats", "adats-fused"])
+@pytest.mark.parametrize("method", ["temperature", "adats-paper", "adats", "auto"])
 def test_masked_classes_get_no_probability_and_no_nan(method):
     logits, labels, features = outputs()
     masked = np.arange(CLASSES) == (labels[:, None] + 1) % CLASSES
@@ -133,7 +133,7 @@ def test_every_saved_weight_is_used(variant):
 
 
 def test_jit_cannot_take_one_kind_of_model_for_another():
-    kept, fused = (fitted(method)._state.scaler for method in ("adats", "adats-fused"))
+    kept, fused = (fitted(method)._state.scaler for method in ("adats", "auto"))
     assert jax.tree.structure(kept) != jax.tree.structure(fused)
 
 

@@ -50,7 +50,6 @@ def test_adats_warns_of_its_bias_and_the_default_mends_it():
         kept = adats_jax.fit(**ROWS, method="adats")
     assert len(caught) == 1 and mean(kept) > 0.1
     auto = adats_jax.fit(**ROWS)
-    assert auto.method == "adats-fused" and "auto chose adats-fused" in str(auto.summary)
     assert mean(auto) == pytest.approx(0.021, abs=0.002)
     platt = LogisticRegression(C=1e9).fit(ROWS["logits"][:, None], ROWS["labels"]).predict_proba(NEW["logits"][:, None])
     assert log_loss(NEW["labels"], auto.predict_proba(NEW["logits"])) < 1.005 * log_loss(NEW["labels"], platt)
@@ -62,7 +61,6 @@ def test_auto_mends_a_bias_from_a_handful_of_positives(tmp_path):
     logits, labels = truth + 3.7, rng.random(1000) < expit(truth)
     adats_jax.fit(logits, labels, method="auto").save(tmp_path / "auto.adats")
     auto = adats_jax.load(tmp_path / "auto.adats")
-    assert auto.method == "adats-fused"
     assert auto.predict_proba(logits)[:, 1].mean() == pytest.approx(labels.mean(), rel=0.15)
     assert auto.adapt(logits, class_shares=[0.95, 0.05]).predict_proba(logits)[:, 1].mean() > 0.04
     of_labels = adats_jax.fit(logits[:, None], labels[:, None], multilabel=True)
@@ -73,24 +71,24 @@ def test_a_bias_that_sits_in_a_few_rows_is_found():
     rng = np.random.default_rng(0)
     truth = rng.normal(0, 1.5, 12_000)
     summary = adats_jax.fit(truth + 0.55, rng.random(12_000) < expit(truth), method="auto").summary
-    assert summary.method == "adats-fused"
+    assert summary.gain_interval[0] > 0 and summary.changed > 0.08 * 12_000
 
 
 @pytest.mark.slow
 def test_the_verdict_passes_over_a_biased_method(tmp_path):
-    comparison = adats_jax.compare(ROWS, NEW, methods=["adats", "adats-fused"], save=tmp_path / "best.adats")
-    assert comparison.recommended == "adats-fused" and "mends a class bias that adats leaves" in comparison.verdict
+    comparison = adats_jax.compare(ROWS, NEW, methods=["adats", "auto"], save=tmp_path / "best.adats")
+    assert comparison.recommended == "auto"
     assert [row["is_biased"] for row in comparison.rows] == [True, True, True, False]
     assert mean(adats_jax.load(tmp_path / "best.adats")) == pytest.approx(0.021, abs=0.002)
-    assert "without raising the NLL. Try adats-fused" in adats_jax.compare(ROWS, NEW, methods=["adats"]).verdict
+    assert "without raising the NLL. Compare auto too" in adats_jax.compare(ROWS, NEW, methods=["adats"]).verdict
 
 
 @pytest.mark.slow
 def test_the_verdict_takes_the_less_biased_method_when_neither_fits():
     kept = (NEW["labels"] == 0) | (np.arange(20_000) % 12 == 0)
     scarce = {name: values[kept] for name, values in NEW.items()}
-    comparison = adats_jax.compare(ROWS, scarce, methods=["adats", "adats-fused"])
-    assert all(row["is_biased"] for row in comparison.rows) and comparison.recommended == "adats-fused"
+    comparison = adats_jax.compare(ROWS, scarce, methods=["adats", "auto"])
+    assert all(row["is_biased"] for row in comparison.rows) and comparison.recommended == "auto"
 
 
 def test_few_positives_raise_no_doubt_but_shuffled_ones_do():
@@ -102,7 +100,7 @@ def test_few_positives_raise_no_doubt_but_shuffled_ones_do():
 
 
 def test_told_shares_are_reached_by_a_fit_that_found_no_bias(tmp_path):
-    fused = adats_jax.fit(**resampled(), method="adats-fused")
+    fused = adats_jax.fit(**resampled(), method="auto")
     fused.adapt(NEW["logits"], class_shares=[0.98, 0.02]).save(tmp_path / "adapted.adats")
     assert mean(adats_jax.load(tmp_path / "adapted.adats")) == pytest.approx(0.02, abs=0.002)
     with pytest.warns(adats_jax.CalibrationWarning, match="still gets a mean probability of 0.1"):
@@ -118,7 +116,7 @@ def test_a_fall_back_of_format_three_gets_that_freedom_when_it_is_adapted():
 def test_broken_features_leave_adats_fused_its_class_bias():
     new = outputs(1)
     rows = new.labels < 2
-    adapted = fitted("adats-fused").adapt(new.logits[rows], new.features[rows][::-1], class_shares=[0.5, 0.5, 0, 0])
+    adapted = fitted("auto").adapt(new.logits[rows], new.features[rows][::-1], class_shares=[0.5, 0.5, 0, 0])
     assert not adapted.uses_features and adapted.predict_proba(new.logits).argmax(axis=1).max() == 1
 
 

@@ -12,22 +12,22 @@ CLEAN, TEST = outputs(), outputs(1, rows=3000)
 
 def test_features_beat_one_temperature_by_about_the_promised_gain():
     baseline = nll(fitted("temperature"), TEST)
-    gains = {method: 1 - nll(fitted(method), TEST) / baseline for method in ("adats", "adats-fused")}
-    assert gains["adats"] > 0.11 and gains["adats-fused"] > 0.3
+    gains = {method: 1 - nll(fitted(method), TEST) / baseline for method in ("adats", "auto")}
+    assert gains["adats"] > 0.11 and gains["auto"] > 0.3
     for method, gain in gains.items():
         assert gain == pytest.approx(fitted(method).summary.gain, abs=0.05)
         assert "95% interval" in str(fitted(method).summary)
 
 
 def test_fused_counts_the_predictions_it_changes():
-    calibrator = fitted("adats-fused")
+    calibrator = fitted("auto")
     changed = np.mean(calibrator.predict_proba(TEST.logits, TEST.features).argmax(axis=1) != TEST.logits.argmax(axis=1))
     assert calibrator.summary.changed / ROWS == pytest.approx(changed, abs=0.05) and changed > 0.1
     assert f"changed {calibrator.summary.changed} of 1,000" in str(calibrator.summary)
     assert not calibrator.keeps_class
 
 
-@pytest.mark.parametrize("method", ["adats", "adats-fused"])
+@pytest.mark.parametrize("method", ["adats", "auto"])
 def test_noise_features_cannot_leak_labels(method):
     seen, new = (np.random.default_rng(seed).normal(size=(rows, 300)) for seed, rows in ((0, ROWS), (1, 3000)))
     calibrator = fit(CLEAN.logits, CLEAN.labels, seen, method)
@@ -121,7 +121,7 @@ def test_a_users_float64_setting_changes_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["temperature", "temperature-ece", "adats", "adats-fused"])
+@pytest.mark.parametrize("method", ["temperature", "temperature-ece", "adats", "auto"])
 def test_large_sets_run_jitted_and_give_the_same_fit(method, monkeypatch):
     small, calls, call = fitted(method), [], chunks._call
     monkeypatch.setattr(chunks, "_JIT_FROM_VALUES", 0)

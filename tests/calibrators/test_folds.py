@@ -11,7 +11,7 @@ from adats_jax.inputs.record import ClassifierOutputs
 from tests.classifiers import fit, noise_only, outputs
 
 CLEAN, TEST = outputs(), outputs(1, rows=3000)
-both = pytest.mark.parametrize("method", ["adats", "adats-fused"])
+both = pytest.mark.parametrize("method", ["adats", "auto"])
 
 
 def jittered():
@@ -26,7 +26,7 @@ def scattered(arrays):
     return [array[order] for array in arrays]
 
 
-def claimed_gain(logits, labels, features, method="adats-fused", **options):
+def claimed_gain(logits, labels, features, method="auto", **options):
     """With single rows stored, which makes a row easiest to remember."""
     return fit(logits, labels, features, method, store_features=True, **options).summary.gain
 
@@ -50,7 +50,7 @@ def test_groups_claim_no_gain_whether_named_or_a_leading_axis(method):
 def test_an_augmented_copy_never_sees_the_label_of_its_row():
     logits, labels, features = noise_only(1000)
     copies = {"augmented_logits": logits + 0.01, "augmented_features": features + 0.01}
-    summary = fit(logits, labels, features, "adats-fused", store_features=True, **copies).summary
+    summary = fit(logits, labels, features, "auto", store_features=True, **copies).summary
     on_copies = re.search(r"On the augmented rows it gains (\S*)%", str(summary))[1]
     assert summary.gain < 0.005 and float(on_copies) < 0.5
 

@@ -40,7 +40,7 @@ def test_each_label_learns_from_its_known_cells():
     for label, known in enumerate((with_holes(LABELS) >= 0).T):
         alone = adats_jax.fit(SEEN["logits"][known, label], LABELS[known, label], method="temperature")
         np.testing.assert_allclose(said[:, label], alone.predict_proba(NEW["logits"][:, label])[:, 1], atol=1e-3)
-    fused = fit("adats-fused").predict_proba(**NEW)
+    fused = fit("auto").predict_proba(**NEW)
     assert fused.mean(axis=0) == pytest.approx(RATES, rel=0.2)  # Taken as no, the holes would cost 40%.
     assert log_loss(TRUTH.ravel(), fused.ravel()) < 0.9 * log_loss(TRUTH.ravel(), said.ravel())
 
@@ -60,7 +60,7 @@ def test_unknown_cells_are_left_out_of_scores_whatever_marks_them():
 
 @pytest.mark.slow
 def test_sets_flags_and_actions_are_for_each_label_here_and_in_onnx(tmp_path):
-    fit("adats-fused").save(tmp_path / "model.adats")
+    fit("auto").save(tmp_path / "model.adats")
     calibrator, costs = adats_jax.load(tmp_path / "model.adats"), [[[0, 1], [miss, 0]] for miss in (1, 3, 9)]
     sets, flagged = calibrator.predict_set(**NEW, coverage=0.9), calibrator.flag(**NEW, recall=0.8)
     assert sets[TRUTH == 1].mean() == pytest.approx(0.9, abs=0.03) and not sets.any(axis=1).all()
@@ -78,7 +78,7 @@ def test_sets_flags_and_actions_are_for_each_label_here_and_in_onnx(tmp_path):
 
 
 def test_monitor_tells_what_moved():
-    monitor = fit("adats-fused").monitor
+    monitor = fit("auto").monitor
     moved, labels = rows(2, rates=[0.4, 0.2, 0.25])
     drift = monitor(**moved)
     assert drift.kind == "classes" and drift.class_shares == pytest.approx(labels.mean(axis=0), abs=0.05)

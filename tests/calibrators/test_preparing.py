@@ -33,7 +33,7 @@ def test_a_few_large_groups_stay_near_one_temperature():
     assert nll(calibrator, TEST) == pytest.approx(nll(fit(*CLEAN, "temperature"), TEST), rel=0.01)
 
 
-@pytest.mark.parametrize("method", ["temperature", "temperature-ece", "adats-fused"])
+@pytest.mark.parametrize("method", ["temperature", "temperature-ece", "auto"])
 def test_weights_act_as_repeats_and_zero_leaves_a_row_out(method):
     weights = np.array([0, 1, 1, 4])[CLEAN.labels]
     weighted, repeated = (
@@ -74,12 +74,12 @@ def test_a_class_weighted_model_is_sent_to_the_method_that_mends_it():
     margin = rng.normal(-1, 1.5, 4000)
     labels = rng.random(4000) < expit(margin - 3.4)
     assert "the default method, auto, can" in str(fit(margin, labels).summary)
-    assert fit(margin, labels, method="adats-fused").predict_proba(margin)[:, 1].mean() == pytest.approx(
+    assert fit(margin, labels, method="auto").predict_proba(margin)[:, 1].mean() == pytest.approx(
         labels.mean(), rel=0.05
     )
 
 
-@pytest.mark.parametrize(("method", "ratio"), [("adats", 0.97), ("adats-fused", 0.8)])
+@pytest.mark.parametrize(("method", "ratio"), [("adats", 0.97), ("auto", 0.8)])
 def test_one_calibrator_serves_every_label(method, ratio, tmp_path):
     rows, new = multilabel(), multilabel(1)
     fit(*rows, method, multilabel=True).save(tmp_path / "model.adats")

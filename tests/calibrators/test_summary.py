@@ -3,12 +3,18 @@ import pytest
 from adats_jax.calibrators.summary import Summary
 
 
+def over_uncalibrated(gain, low, high):
+    return {"gain_over_uncalibrated": gain, "gain_over_uncalibrated_interval": (low, high)}
+
+
 @pytest.mark.parametrize(
     ("findings", "next_step"),
     [
         ({}, "Check this calibrator on other labelled rows"),
         ({"gain": -0.01, "gain_interval": (-0.03, 0.01)}, "Check this calibrator on other labelled rows"),
-        ({"gain": -0.02, "gain_interval": (-0.03, -0.01)}, "Fit again with the method temperature"),
+        (over_uncalibrated(0.1, 0.05, 0.15), "Check this calibrator on other labelled rows"),
+        (over_uncalibrated(0.02, -0.01, 0.05), "Calibrating gains nothing beyond noise"),
+        (over_uncalibrated(-0.01, -0.02, 0.0), "Calibrating gains nothing here"),
         ({"adaptation": "Adapted to 1,000 rows."}, "Use it on rows like those"),
     ],
 )

@@ -28,10 +28,7 @@ def tables(tmp_path, monkeypatch):
 
 
 def test_fit_apply_and_export_take_shares_costs_and_targets(adats, tmp_path):
-    assert (
-        "auto chose adats-fused"
-        in adats("fit", "seen.csv", "-o", "m.adats", "--method", "auto", "--class-shares", ".9,.1")[1]
-    )
+    assert "auto, fitted on" in adats("fit", "seen.csv", "-o", "m.adats", "--class-shares", ".9,.1")[1]
     calibrator, new = adats_jax.load("m.adats"), {"probabilities": table(1)["probability"]}
     expected = calibrator.decide(**new, costs=[[0, 1, 0.3], [20, 0, 1]]), calibrator.flag(**new, recall=0.9)
     assert calibrator.predict_proba(**new)[:, 1].mean() > 0.08 and set(expected[0]) == {0, 1, 2}
@@ -54,7 +51,7 @@ def test_fit_apply_and_export_take_shares_costs_and_targets(adats, tmp_path):
 
 @pytest.mark.slow
 def test_the_report_names_a_bad_segment_and_its_column_as_a_feature_mends_it(adats, tmp_path):
-    flags = "--by", "region", "--costs", "0,1;20,0", "--methods", "adats,adats-fused", "--report", "r.html", "--json"
+    flags = "--by", "region", "--costs", "0,1;20,0", "--methods", "adats,auto", "--report", "r.html", "--json"
     result = json.loads(adats("compare", "seen.csv", "new.csv", *flags)[1])
     assert result["segments"][BAD]["is_off"]
     assert f"In {BAD}, class 1 has a rate" in result["verdict"] and "as a feature" in result["verdict"]

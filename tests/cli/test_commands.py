@@ -121,7 +121,7 @@ from adats_jax import *
 assert not {"tensorflow", "tensorflow_datasets", "matplotlib", "orbax"} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 0 and "adats-fused" in result.stdout, result.stderr
+    assert result.returncode == 0 and "auto" in result.stdout, result.stderr
 
 
 def frame(rows):
@@ -174,7 +174,7 @@ def test_a_tables_own_columns_are_found_again_and_shown(adats):
         .assign(label=CLEAN.labels, town=np.array(["a", "b", "", "b"])[CLEAN.labels])
     )
     table.assign(ward=np.arange(1000) // 2, cost=2).to_csv("rows.csv")
-    flags = ["--features", "town,age", "--groups", "ward", "--weights", "cost", "--method", "adats-fused"]
+    flags = ["--features", "town,age", "--groups", "ward", "--weights", "cost", "--method", "auto"]
     assert adats("fit", "rows.csv", "-o", "own.adats", *flags)[0] == 0
     table.iloc[:, ::-1].to_parquet("rows.parquet")
     assert json.loads(adats("evaluate", "rows.parquet", "--calibrator", "own.adats", "--json")[1])["accuracy"] > 0.85
@@ -192,8 +192,8 @@ def test_multilabel_columns_are_matched_by_name(adats):
     rows, names = multilabel(), ["joy", "fear", "awe", "pity"]
     scores, labels = (pd.DataFrame(array, columns=names) for array in rows[:2])
     scores.add_prefix("logit_").join(labels.iloc[:, ::-1].add_prefix("label_")).to_csv("rows.csv")
-    assert adats("fit", "rows.csv", "-o", "m.adats", "--multilabel", "--method", "adats-fused")[0] == 0
-    calibrated = adats_jax.fit(*rows[:2], method="adats-fused", multilabel=True).predict_proba(rows.logits)
+    assert adats("fit", "rows.csv", "-o", "m.adats", "--multilabel", "--method", "auto")[0] == 0
+    calibrated = adats_jax.fit(*rows[:2], method="auto", multilabel=True).predict_proba(rows.logits)
     expected = adats_jax.evaluate(calibrated, rows.labels, multilabel=True)
     assert json.loads(adats("evaluate", "rows.csv", "--calibrator", "m.adats", "--json")[1]) == pytest.approx(
         expected, abs=1e-4

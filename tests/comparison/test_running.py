@@ -11,7 +11,7 @@ import adats_jax
 from tests.classifiers import fitted, multilabel, nll, noise_only, outputs, shifted
 
 CLEAN, TEST = outputs(), outputs(1)
-QUICK = ["adats", "adats-fused"]
+QUICK = ["adats", "auto"]
 
 
 def row(comparison, method):
@@ -22,8 +22,8 @@ def test_a_real_gain_is_recommended_with_its_interval():
     with warnings.catch_warnings():
         warnings.simplefilter("error", adats_jax.CalibrationWarning)
         comparison = adats_jax.compare(CLEAN._asdict(), TEST._asdict(), methods=QUICK, target_accuracy=0.9)
-    assert comparison.recommended == "adats" and "adats-fused" in comparison.verdict
-    assert str(comparison).split("\n\n")[0].startswith("Verdict: Use adats")
+    assert comparison.recommended == "auto" and "adats, which never does, saves" in comparison.verdict
+    assert str(comparison).split("\n\n")[0].startswith("Verdict: Use auto")
     adats, baseline = row(comparison, "adats"), nll(fitted("temperature"), TEST)
     assert adats["nll_change"] == pytest.approx(nll(fitted("adats"), TEST) / baseline - 1, abs=1e-5)
 
@@ -40,7 +40,7 @@ def test_a_real_gain_is_recommended_with_its_interval():
 
 def test_no_gain_is_called_no_better():
     comparison = adats_jax.compare(*({"logits": one.logits, "y": one.labels} for one in (CLEAN, TEST)), methods="adats")
-    assert comparison.recommended == "temperature" and "no better than one temperature" in comparison.verdict
+    assert comparison.recommended == "temperature" and "no other method is better" in comparison.verdict
 
 
 def test_a_classifier_that_calibration_would_harm_is_left_alone():
@@ -136,5 +136,5 @@ def test_frames_serve_as_files_with_their_own_columns_groups_and_weights():
 def test_a_multilabel_task_is_compared_and_drawn(tmp_path):
     sets = (multilabel(seed)._asdict() for seed in (0, 1))
     comparison = adats_jax.compare(*sets, multilabel=True, report=tmp_path / "report.html")
-    assert row(comparison, "adats-fused")["nll_change"] < -0.1
+    assert row(comparison, "auto")["nll_change"] < -0.1
     assert "Probability against observed rate" in (tmp_path / "report.html").read_text()

@@ -43,10 +43,8 @@ def test_a_comparison_names_the_class_that_is_worst_calibrated():
         said, labels, *_ = calibrated(np.random.default_rng(seed), 1000, "classes")
         return {"logits": np.log(said) + np.float32([0, 0, 0, 1.5, 0]), "labels": labels}
 
-    comparison = adats_jax.compare(rows(0), rows(1), methods=["adats-fused"], class_names=list("abcde"))
-    before, after = (
-        [one for one in comparison.classes if one["method"] == method] for method in ("none", "adats-fused")
-    )
+    comparison = adats_jax.compare(rows(0), rows(1), methods=["auto"], class_names=list("abcde"))
+    before, after = ([one for one in comparison.classes if one["method"] == method] for method in ("none", "auto"))
     assert before[0]["class"] == "d" and before[0]["is_off"] and not any(one["is_off"] for one in after)
     assert before[0]["share"] == pytest.approx(np.mean(rows(1)["labels"] == 3)) and "worst calibrated" in str(
         comparison

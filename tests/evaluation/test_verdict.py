@@ -8,7 +8,7 @@ def change(nll=0.0, ece=0.0, accuracy=0.0):
 
 def verdict(**methods):
     methods = {name.replace("_", "-"): one for name, one in methods.items()}
-    return recommend({"test": {"none": change(0.3), "temperature": change()} | methods}, ["adats-fused"])[:2]
+    return recommend({"test": {"none": change(0.3), "temperature": change()} | methods}, ["auto"])[:2]
 
 
 def test_a_tiny_gain_does_not_excuse_a_much_worse_ece():
@@ -19,8 +19,15 @@ def test_a_tiny_gain_does_not_excuse_a_much_worse_ece():
 def test_the_default_wins_only_a_close_race():
     assert verdict(adats=change(-0.02), adats_paper=change(-0.2))[0] == "adats-paper"
     assert verdict(adats=change(-0.02), adats_paper=change(-0.022))[0] == "adats"
+    assert verdict(auto=change(-0.02), adats=change(-0.022))[0] == "auto"
 
 
-def test_a_large_gain_from_changing_classes_is_in_the_headline():
-    chosen, (headline, *_) = verdict(adats=change(-0.01), adats_fused=change(-0.11, accuracy=0.016))
-    assert chosen == "adats" and all(text in headline for text in ("use adats-fused", "11.0%", "adds 1.6 points"))
+def test_there_is_one_verdict_and_it_says_if_classes_may_change():
+    chosen, (headline, second) = verdict(adats=change(-0.01), auto=change(-0.11, accuracy=0.016))
+    assert chosen == "auto" and all(text in headline for text in ("Use auto", "11.0%", "adds 1.6 points"))
+    assert second.startswith("It may change the predicted class; adats, which never does, saves 1.0%")
+
+
+def test_a_classifier_that_nothing_clearly_improves_is_left_alone():
+    results = {"none": change(0.0005), "temperature": change(), "auto": change(-0.0005)}
+    assert recommend({"test": results}, ["auto"]).recommended == "none"

@@ -101,7 +101,7 @@ def test_a_stage_names_the_one_it_lacks(tmp_path, capsys, stage, needed):
         ("--config.model.weights=nothing.safetensors", "no such file or folder"),
         ("--config.train.label_smoothing=1", "below 1"),
         ("--config=cifar10_pretrained", "give it --config.model.weights"),
-        ("--config.calibrate.methods=platt", "adats-fused"),
+        ("--config.calibrate.methods=platt", "auto"),
         ("--config.calibrate.methods=math:floor", "a function of (logits, labels, features)"),
         ("--config.calibrate.augmented=true", "needs adats or auto"),
         ("--config.data.calibration_rows=5000", "some must be left"),

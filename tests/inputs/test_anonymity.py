@@ -107,7 +107,7 @@ def test_a_mean_of_six_rows_less_a_mean_of_five_is_no_row(monkeypatch):
 def test_a_heavy_row_does_not_become_the_mean_of_its_class():
     weights = np.ones(1000)
     weights[7] = 1e6
-    plain, heavy = (fit(*CLEAN, "adats-fused", sample_weight=one)._state for one in (None, weights))
+    plain, heavy = (fit(*CLEAN, "auto", sample_weight=one)._state for one in (None, weights))
     for state in (plain, heavy):
         test, gaussians = state.reference.feature_test, state.scaler.gaussians
         row = state.scaler.projection(CLEAN.features[7:8])[0][0]

@@ -68,7 +68,7 @@ def table(rows):
 
 @libraries
 def test_a_table_may_have_categories_and_missing_values(make, tmp_path):
-    calibrator, new = fit(CLEAN.logits, CLEAN.labels, make(table(CLEAN)), "adats-fused"), table(TEST)
+    calibrator, new = fit(CLEAN.logits, CLEAN.labels, make(table(CLEAN)), "auto"), table(TEST)
     assert nll(calibrator, TEST._replace(features=make(new))) < 0.65 * nll(fitted("temperature"), TEST)
     expected = calibrator.predict_proba(TEST.logits, new)
     np.testing.assert_array_equal(

@@ -19,7 +19,7 @@ def scores(calibrator, rows):
     return adats_jax.evaluate(calibrator.predict_proba(rows.logits, rows.features), rows.labels)
 
 
-@pytest.mark.parametrize(("method", "ratio"), [("temperature", 0.93), ("adats", 0.96), ("adats-fused", 0.8)])
+@pytest.mark.parametrize(("method", "ratio"), [("temperature", 0.93), ("adats", 0.96), ("auto", 0.8)])
 def test_adapting_to_other_shares_lowers_nll(method, ratio):
     adapted = fitted(method).adapt(SKEWED.logits, SKEWED.features)
     assert nll(adapted, SKEWED) < ratio * nll(fitted(method), SKEWED)
@@ -27,7 +27,7 @@ def test_adapting_to_other_shares_lowers_nll(method, ratio):
 
 
 def test_shares_are_used_only_when_told():
-    calibrator = fitted("adats-fused")
+    calibrator = fitted("auto")
     untold, told = (calibrator.adapt(MOVED.logits, MOVED.features, class_shares=one) for one in (None, "same"))
     assert (
         scores(untold, MOVED)["accuracy"]

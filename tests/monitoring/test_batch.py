@@ -7,7 +7,7 @@ from tests.monitoring.drifted_rows import TEST
 
 
 def test_weights_act_as_repeats_and_zero_leaves_a_row_out():
-    calibrator, weights = fitted("adats-fused"), np.array([3, 1, 1, 0])[TEST.labels]
+    calibrator, weights = fitted("auto"), np.array([3, 1, 1, 0])[TEST.labels]
     drift = calibrator.monitor(TEST.logits, TEST.features, sample_weight=weights)
     assert (drift.kind, drift.rows) == ("classes", np.count_nonzero(weights))
     np.testing.assert_allclose(drift.class_shares, np.bincount(TEST.labels, weights) / weights.sum(), atol=0.05)

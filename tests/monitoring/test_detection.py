@@ -13,7 +13,7 @@ from tests.populations import KINDS, draws, inputs, unlabelled
 @pytest.mark.parametrize("damage", ["rotated", "shuffled"])
 def test_broken_features_are_reported_and_no_longer_trusted(damage):
     features = TEST.features @ stats.ortho_group.rvs(12, random_state=0) if damage == "rotated" else TEST.features[::-1]
-    broken, calibrator = TEST._replace(features=features), fitted("adats-fused")
+    broken, calibrator = TEST._replace(features=features), fitted("auto")
     drift, adapted = calibrator.monitor(broken.logits, features), calibrator.adapt(broken.logits, features)
     assert (drift.kind, drift.features_broken) == ("inputs", True) and "same encoder" in drift.advice
     assert not adapted.uses_features and nll(adapted, broken) == nll(fitted("temperature"), TEST) < nll(

@@ -89,7 +89,7 @@ def test_a_class_bias_that_was_always_there_is_no_drift():
 
 def test_monitor_judges_the_calibrator_that_it_is_given(adats):
     of_one_class = [array[TEST.labels == 0] for array in TEST[::2]]
-    adapted = fitted("adats-fused").adapt(*of_one_class)
+    adapted = fitted("auto").adapt(*of_one_class)
     adapted.save("stale.adats")
     status, output, _ = adats("monitor", "stale.adats", "test.npz", "--fail-on-drift")
     assert status == 3 and "unlike those that the calibrator was adapted to" in output
@@ -101,8 +101,8 @@ def test_a_class_with_a_share_of_zero_is_never_predicted(noise):
     logits, labels, features = (array[TEST.labels < 2] for array in TEST)
     logits = logits + np.float32(noise * np.random.default_rng(0).normal(size=logits.shape))
     told = {"logits": logits, "features": features, "class_shares": [0.5, 0.5, 0, 0]}
-    assert not fitted("adats-fused").adapt(**told).predict_proba(logits, features)[:, 2:].any()
-    assert fitted("adats-fused").monitor(**told).accuracy <= np.mean(logits.argmax(axis=1) < 2)
+    assert not fitted("auto").adapt(**told).predict_proba(logits, features)[:, 2:].any()
+    assert fitted("auto").monitor(**told).accuracy <= np.mean(logits.argmax(axis=1) < 2)
 
 
 @needs_shared
@@ -112,7 +112,7 @@ def test_the_estimate_of_accuracy_allows_for_classes_with_a_share_of_zero():
         dict(np.load(SHARED / f"outputs/cifar10-resnet56/{part}.npz")) for part in ("calibration", "shifted")
     )
     logits, features, labels = (shifted[role][shifted["labels"] < 5] for role in ("logits", "features", "labels"))
-    drift = fit(**calibration, method="adats-fused").monitor(logits, features, class_shares=[0.2] * 5 + [0] * 5)
+    drift = fit(**calibration, method="auto").monitor(logits, features, class_shares=[0.2] * 5 + [0] * 5)
     low, high = drift.accuracy_interval
     assert low < np.mean(logits.argmax(axis=1) == labels) < high and drift.accuracy < 0.75
 

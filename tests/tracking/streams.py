@@ -22,7 +22,7 @@ def period(rng, rows=300, bias=0.0, sharpness=1.0, tilt=0.0, decimals=None):
 
 
 @functools.cache
-def frozen(method="adats-fused"):
+def frozen(method="auto"):
     logits, features, labels = period(np.random.default_rng(0), 3000)
     return adats_jax.fit(logits, labels, features, method=method)
 
@@ -36,7 +36,7 @@ class Run(NamedTuple):
     recall: float  # Of class 1.
 
 
-def serve(drift, periods=12, share=0.3, delay=1, seed=0, method="adats-fused", choose=None, copies=1, **options):
+def serve(drift, periods=12, share=0.3, delay=1, seed=0, method="auto", choose=None, copies=1, **options):
     """`drift` gives the arguments of `period` for each step. `choose` may give the chance of each row's label.
 
     `delay` may be a function that gives each row's. With `copies`, each user sends so many like rows.
@@ -75,4 +75,4 @@ def rare_positives(rng, rows):
 @functools.cache
 def frozen_on_rare_positives():
     logits, features, labels = rare_positives(np.random.default_rng(0), 8000)
-    return adats_jax.fit(logits, labels, features, method="adats-fused")
+    return adats_jax.fit(logits, labels, features, method="auto")

@@ -35,7 +35,7 @@ def test_an_update_finds_the_mode_and_curvature_of_the_posterior():
 
 @pytest.mark.parametrize(
     ("method", "drift", "ratio"),
-    [("adats-fused", {"bias": 3}, 0.6), ("adats-fused", {"tilt": 4}, 0.7), ("temperature", {"sharpness": 0.2}, 0.85)],
+    [("auto", {"bias": 3}, 0.6), ("auto", {"tilt": 4}, 0.7), ("temperature", {"sharpness": 0.2}, 0.85)],
 )
 def test_it_learns_what_moved_and_keeps_the_class_if_its_parent_does(method, drift, ratio):
     run = serve(lambda step: drift, 8, method=method)
@@ -57,7 +57,7 @@ def test_without_labels_it_is_the_original_fit():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["adats", "adats-fused"])
+@pytest.mark.parametrize("method", ["adats", "auto"])
 def test_its_calibrator_saves_exports_and_compiles_once(method, tmp_path):
     traces, logits = [], LOGITS[:50].copy()
     logits[::3, 1] = -np.inf
@@ -100,7 +100,7 @@ def test_rare_classes_are_pooled_and_many_labels_are_thinned():
         logits = np.float32(2 * rng.normal(size=(3000, 300)) + shares)
         return logits, (logits + bias * (np.arange(300) == 5) + rng.gumbel(size=logits.shape)).argmax(axis=1)
 
-    tracker, (logits, labels) = adats_jax.Tracker(adats_jax.fit(*rows(0), method="adats-fused")), rows(3)
+    tracker, (logits, labels) = adats_jax.Tracker(adats_jax.fit(*rows(0), method="auto")), rows(3)
     for step in range(2):
         tracker.observe(logits, ids=3000 * step + np.arange(3000), period=step)
         tracker.label(3000 * step + np.arange(3000), labels)

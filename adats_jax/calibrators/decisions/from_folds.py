@@ -49,8 +49,8 @@ def _bias_note(fitted: Fitted, finding: str, are_own: bool) -> str:
     )
 
 
-def fit_decisions(prepared: Prepared, fitted: Fitted, must_keep_class: bool) -> DecisionRules:
-    """The thresholds of a fit. If its method `must_keep_class`, this also tests for a class bias that it left."""
+def fit_decisions(prepared: Prepared, fitted: Fitted, notes_bias: bool) -> DecisionRules:
+    """The thresholds of a fit. If it `notes_bias`, this also tests a fit that keeps the class for a class bias."""
     task = prepared.task
     clean = task.sample.clean
     results, temperature, are_own = _results_to_decide_by(task, fitted)
@@ -74,7 +74,7 @@ def fit_decisions(prepared: Prepared, fitted: Fitted, must_keep_class: bool) -> 
         thresholds = fit_label_thresholds(every_class, task.owners.size)
 
     bias_note = None
-    if must_keep_class and prepared.has_mistakes:
+    if notes_bias and fitted.scaler.keeps_class and prepared.has_mistakes:
         bias = every_class.bias(clean.positive)
         if bias.worst is not None:
             bias_note = _bias_note(fitted, bias.finding(clean.class_names), are_own)

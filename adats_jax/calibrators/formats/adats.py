@@ -32,7 +32,7 @@ from adats_jax.monitoring.adaptation import Adjustment
 from adats_jax.monitoring.multilabel import LabelReference
 from adats_jax.monitoring.reference import Reference
 
-VERSION = 6
+VERSION = 7
 MAX_BYTES = 2**31  # Far above what any method writes. A file is read whole, so a larger one is refused first.
 _HEADER_KEY = "adats"
 # The scaler's arrays have no prefix, and those of each other part have a + and its name.

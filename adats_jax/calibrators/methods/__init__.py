@@ -61,9 +61,9 @@ class Method:
         takes_multilabel: whether it fits several labels a row.
         is_slow: whether it is too slow to fit again for each fold. `compare` then runs it only when it is named.
         takes_features: whether it reads features if it is given them. A tracker then reads them too.
-        may_change_class: whether `adapt` and a tracker may change the predicted class, even after a fit that kept it.
-            Whether the fit itself keeps it is its scaler's `keeps_class`.
-        only_if_named: whether `compare` leaves it out by default.
+        may_change_class: whether `adapt` and a tracker may change the predicted class, even if the fit found nothing
+            to learn.
+        only_if_named: whether `compare` leaves it out by default. It adds `vector` and `isotonic` for few classes.
         own_fit: the user's function, for a method from `register_method`.
 
     Examples:
@@ -96,12 +96,21 @@ def _baseline(description: str, module: str, function: str) -> Method:
 
 DEFAULT_METHOD = "auto"
 ADATS_METHOD = "adats"
-FUSED_METHOD = "adats-fused"
 BASELINE_METHOD = "temperature"
+VECTOR_METHOD = "vector"
 AUGMENTED_SUFFIX = "+augmented"
 ADAPTED_SUFFIX = "+adapted"
 AS_PUBLISHED = "adats-paper-as-published"  # The name in tables of adats-paper with rescale=False.
 
+_AUTO = Method(
+    "corrects the logits, from the classes, neighbours and columns of a row; its class may change",
+    f"{__name__}.adaptive.auto",
+    "fit_auto",
+    takes_features=True,
+    takes_augmented=True,
+    takes_multilabel=True,
+    may_change_class=True,
+)
 METHODS = {
     "temperature": Method(
         "one temperature, minimising NLL", f"{__name__}.temperature", "fit_by_nll", takes_multilabel=True
@@ -138,24 +147,8 @@ METHODS = {
         takes_augmented=True,
         takes_multilabel=True,
     ),
-    "adats-fused": Method(
-        "the same predictors correct the logits, so a class may change",
-        f"{__name__}.adaptive.auto",
-        "fit_fused",
-        takes_features=True,
-        may_change_class=True,
-        takes_augmented=True,
-        takes_multilabel=True,
-    ),
-    "auto": Method(
-        "adats if keeping the class costs next to nothing, and otherwise adats-fused",
-        f"{__name__}.adaptive.auto",
-        "fit_auto",
-        takes_features=True,
-        takes_augmented=True,
-        takes_multilabel=True,
-        only_if_named=True,
-    ),
+    "auto": _AUTO,
+    "adats-fused": dataclasses.replace(_AUTO, description="another name for auto", only_if_named=True),
     "vector": _baseline("baseline: vector scaling, or Platt's for two classes", "linear", "fit_vector"),
     "dirichlet": _baseline("baseline: Dirichlet calibration", "linear", "fit_dirichlet"),
     "isotonic": _baseline("baseline: isotonic regression for each class", "isotonic", "fit_isotonic"),

@@ -130,7 +130,7 @@ def test_an_older_file_decides_and_asks_for_a_refit_to_flag():
         old.flag(TEST.logits, recall=0.9, positive=0)
 
 
-@pytest.mark.parametrize("method", ["adats-fused", "adats-paper"])
+@pytest.mark.parametrize("method", ["auto", "adats-paper"])
 @pytest.mark.slow
 def test_jit_and_onnx_decide_and_flag_alike(method, tmp_path):
     calibrator = fitted(method)

@@ -30,7 +30,7 @@ def test_sets_and_answers_keep_their_promise(method):
 
 
 def test_out_of_fold_sets_cover_where_the_fits_own_rows_would_not():
-    calibrator = fit(*CLEAN, "adats-fused", store_features=True)
+    calibrator = fit(*CLEAN, "auto", store_features=True)
     own = np.quantile(calibrator.predict_proba(CLEAN.logits, CLEAN.features)[range(1000), CLEAN.labels], 0.05)
     assert covered(calibrator.predict_proba(*ROWS) >= own).mean() < 0.93
     assert calibrator.predict_set(*ROWS).sum() < 0.85 * fitted("temperature").predict_set(*ROWS).sum()
@@ -101,7 +101,7 @@ def test_sets_and_answers_keep_their_promise_over_many_draws(kind):
 
 @pytest.mark.draws
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
-@pytest.mark.parametrize("method", ["adats", "adats-fused"])
+@pytest.mark.parametrize("method", ["adats", "auto"])
 def test_a_cross_fitted_method_keeps_them_too(method):
     new = outputs(1, rows=20_000)._asdict()
     calibrators = [fit(*outputs(seed, rows=600), method) for seed in range(10, 70)]
@@ -153,26 +153,26 @@ def test_unequal_groups_count_as_kishs_size():
 
 def test_equal_rows_from_different_folds_are_accepted_together_or_not_at_all():
     rows = populations.ties(np.random.default_rng(0), 4000)
-    rows["probabilities"] = rows["probabilities"] ** 2  # A distortion that adats-fused mends.
-    calibrator = adats_jax.fit(**rows, method="adats-fused")
+    rows["probabilities"] = rows["probabilities"] ** 2  # A distortion that auto mends.
+    calibrator = adats_jax.fit(**rows, method="auto")
     candidates = np.asarray(calibrator._state.thresholds.accuracy) > 0
     assert calibrator.summary.changed and 0 < candidates.sum() <= len(np.unique(rows["probabilities"]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["temperature", "adats-fused"])
+@pytest.mark.parametrize("method", ["temperature", "auto"])
 def test_few_distinct_inputs_count_as_independent_rows(method):
     rows = population(populations.few_inputs, 8000)
     calibrators = [adats_jax.fit(**one, method=method) for one in draws(populations.few_inputs, 1000, 3)]
     for calibrator in calibrators:
         coverage, _, answered, _ = outcomes(calibrator, rows, 0.8)
         assert coverage > 0.885 and answered > 0.6 and calibrator.predict_set(**inputs(rows)).mean() < 0.85
-        assert calibrator.uses_features == (method == "adats-fused")
+        assert calibrator.uses_features == (method == "auto")
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_row_that_recurs_in_every_group_hides_no_repeats(seed):
-    calibrator = adats_jax.fit(**populations.repeated_sentences(seed), method="adats-fused")
+    calibrator = adats_jax.fit(**populations.repeated_sentences(seed), method="auto")
     new = populations.repeated_sentences(99, sentences=1000, repeats=1)
     covered = np.take_along_axis(calibrator.predict_set(**inputs(new)), new["labels"][..., None], axis=-1)
     assert calibrator.summary.gain < 0.01 and covered.mean() > 0.94

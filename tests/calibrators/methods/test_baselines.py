@@ -92,9 +92,9 @@ def test_a_class_without_rows_and_zeros_give_finite_losses(method):
 
 
 @pytest.mark.filterwarnings("ignore:.*no better than chance")
-def test_baselines_run_only_when_named_and_have_a_limit():
+def test_most_baselines_run_only_when_named_and_all_have_a_limit():
     methods = {row["method"] for row in adats_jax.compare(outputs(rows=200)._asdict(), TEST._asdict()).rows}
-    assert "adats" in methods and not methods & set(BASELINES)
+    assert {"adats", "auto"} <= methods and methods & set(BASELINES) == {"vector"}
     with pytest.raises(adats_jax.InputError, match="up to 1,024 classes"):
         adats_jax.fit(np.random.default_rng(0).normal(size=(60, 1025)), np.arange(60), method="dirichlet")
 

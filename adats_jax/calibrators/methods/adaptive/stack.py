@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from adats_jax.numerics.projection import Features
 from adats_jax.numerics.softmax import Logits, largest, softmax
 from adats_jax.numerics.softmax_regression import LOWEST_LOG, SoftmaxRegression
 from adats_jax.runtime.progress import with_progress
@@ -25,11 +26,13 @@ FITTED_PREDICTORS = (
     "votes",
     "wide_step",
     "narrow_step",
+    "trees",
 )
 # The deviations of the priors on the weights of standardised predictors. With few rows they hold the weights near 0,
 # and so the stack near one temperature. They were chosen on the development data of docs/results.md.
 _LOGIT_DEVIATION = 0.23
 _FITTED_DEVIATION = 0.15
+_TREES_DEVIATION = 0.25
 
 
 def logit_predictors(logs: Logits) -> Predictors:
@@ -42,6 +45,12 @@ def logit_predictors(logs: Logits) -> Predictors:
         "eighth_root": xp.exp(clipped / 8),
         "times_confidence": xp.exp(largest(clipped)) * clipped,
     }
+
+
+def logits_as_features(logs: Logits) -> Features:
+    """What stands in for features that were not given. A network's logits are a linear view of its last layer."""
+    clipped = namespace(logs).maximum(logs[:, 0], LOWEST_LOG)
+    return clipped - clipped.mean(axis=-1, keepdims=True)
 
 
 @weights_record
@@ -100,7 +109,8 @@ def fit_stack(
     """
     values, spreads = standardised(predictors.values(), logs + prior.bias)
     is_fitted = np.array([name in fitted for name in predictors])
-    variances = np.where(is_fitted, _FITTED_DEVIATION, _LOGIT_DEVIATION) ** 2
+    is_trees = np.array([name == "trees" for name in predictors])
+    variances = np.select([is_trees, is_fitted], [_TREES_DEVIATION, _FITTED_DEVIATION], _LOGIT_DEVIATION) ** 2
     penalties = 1 / np.append(variances, np.full(prior.bias.size, prior.bias_variance))
     is_nonnegative = np.append(is_fitted, np.zeros(prior.bias.size, bool))
     problem = SoftmaxRegression(

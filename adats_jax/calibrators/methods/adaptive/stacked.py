@@ -1,17 +1,19 @@
-"""The fitted models of `adats` and `adats-fused`: from predictors to a posterior, and from that to a scaling."""
+"""The fitted models of `auto` and `adats`: from predictors to a posterior, and from that to a scaling."""
 
 import jax
 from jaxtyping import Float
 
+from adats_jax.calibrators.methods.adaptive.close_calls import with_close_calls_undone
 from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians
 from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood
 from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation
 from adats_jax.calibrators.methods.adaptive.pooling import Pooling
-from adats_jax.calibrators.methods.adaptive.stack import Stack, logit_predictors
+from adats_jax.calibrators.methods.adaptive.stack import Stack, logit_predictors, logits_as_features
 from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, RootSteps
+from adats_jax.calibrators.methods.adaptive.trees import Trees
 from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, weights_record
-from adats_jax.numerics.nearest_softmax import matching_factor
-from adats_jax.numerics.projection import Projection
+from adats_jax.numerics.nearest_softmax import matching_factor, refined_factor
+from adats_jax.numerics.projection import Components, Projection
 from adats_jax.numerics.softmax import MASKED, PerRow, centre, log_softmax, scale, softmax, unmasked
 from adats_jax.runtime.records import NumpyOrJax, Stored, namespace
 
@@ -36,11 +38,6 @@ def from_stack(pooling: Pooling | None, correction: Logits, like: Logits) -> Log
     return correction if pooling is None else pooling.spread(correction)
 
 
-def nearest_factor(logs: Logits, correction: Logits, stop_early: bool = False) -> PerRow:
-    """The a for which softmax(a log p) is nearest to the posterior, softmax(log p + correction)."""
-    return matching_factor(logs, softmax(logs + correction), stop_early)
-
-
 def with_floor(floor: NumpyOrJax, logs: Logits, correction: Logits) -> Logits:
     """The correction that adds `floor` to the posterior, so that no class is called impossible unless it is masked."""
     xp = namespace(logs)
@@ -61,7 +58,9 @@ class StackedTemperature(Scaler, kind="nearest-temperature"):
     perturbation: Perturbation | None = None
     root_steps: RootSteps | None = None
     kernel_steps: KernelSteps | None = None
-    floor: Float[Stored, "_ _"] | None = None  # Only a posterior has one.
+    trees: Trees | None = None
+    logit_projection: Projection | None = None  # In place of `projection`, where the logits serve as features.
+    refinement: Float[Stored, ""] | None = None  # From 0, for the temperature that is nearest in KL, to 1.
 
     @property
     def uses_features(self) -> bool:
@@ -72,40 +71,69 @@ class StackedTemperature(Scaler, kind="nearest-temperature"):
             return None
         return self.projection(features)[0] @ self.gaussians.whitening
 
+    def _projected(self, logs: Logits, features: Features) -> tuple[Components, NumpyOrJax] | None:
+        if self.logit_projection is not None:
+            return self.logit_projection(logits_as_features(logs))
+        return None if self.projection is None else self.projection(features)
+
     def correction(self, tempered: Logits, features: Features) -> Logits:
-        """What the stack adds to the `tempered` log-probabilities to get its posterior."""
+        """What the stack adds to the `tempered` log-probabilities, shaped as `for_stack` gives them."""
         logs = for_stack(self.pooling, tempered)
         predictors = logit_predictors(logs)
         fitted = {} if self.root_steps is None else self.root_steps.predictors(predictors)
-        projected = None
-        if self.projection is not None and self.gaussians is not None:
-            projected = self.projection(features)
+        projected = self._projected(logs, features)
+        if projected is not None and self.gaussians is not None:
             fitted |= self.gaussians.predictors(projected[0])
             if self.neighbourhood is not None:
                 fitted |= self.neighbourhood.predictors(projected[0], logs.shape[-1])
             if self.kernel_steps is not None:
                 fitted |= self.kernel_steps.predictors(projected[0])
+        if self.trees is not None:
+            fitted |= self.trees.predictors(features)
         predictors |= {name: values.reshape(logs.shape) for name, values in fitted.items()}
         correction = self.stack.correction(predictors)
         if self.perturbation is not None:
             correction = self.perturbation.correction(logs, predictors, correction, projected)
-        if self.floor is not None:
-            correction = with_floor(self.floor, logs, correction)
-        return from_stack(self.pooling, correction, tempered)
+        return correction
+
+    def _nearest_factor(self, tempered: Logits, correction: Logits, stop_early: bool = False) -> PerRow:
+        """The a for which softmax(a log p) is nearest to the posterior, softmax(log p + correction)."""
+        posterior = softmax(tempered + from_stack(self.pooling, correction, tempered))
+        factor = matching_factor(tempered, posterior, stop_early)
+        if self.refinement is None:
+            return factor
+        return factor + self.refinement * (refined_factor(tempered, posterior, factor) - factor)
+
+    def calibrated_logits(self, tempered: Logits, correction: Logits) -> Logits:
+        """The answer for a given correction. A fit scores its out-of-fold corrections with this."""
+        return scale(tempered, 1 / self._nearest_factor(tempered, correction, stop_early=True))
 
     def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
-        logs = tempered_logs(self.temperature, logits)
-        return Scaling(self.temperature / nearest_factor(logs, self.correction(logs, features)))
+        tempered = tempered_logs(self.temperature, logits)
+        return Scaling(self.temperature / self._nearest_factor(tempered, self.correction(tempered, features)))
 
 
 @weights_record
 class StackedPosterior(StackedTemperature, kind="posterior"):
-    """The scaler of `adats-fused`. It gives the stack's posterior itself, so the predicted class may change."""
+    """The scaler of `auto`. It gives the stack's posterior itself, so the predicted class may change."""
+
+    floor: Float[Stored, "_ _"] | None = None
+    margin: Float[Stored, ""] | None = None  # The lead that another class needs, to replace the classifier's.
 
     @property
     def keeps_class(self) -> bool:
         return False
 
+    def _final_correction(self, tempered: Logits, correction: Logits) -> Logits:
+        if self.floor is not None:
+            correction = with_floor(self.floor, for_stack(self.pooling, tempered), correction)
+        correction = from_stack(self.pooling, correction, tempered)
+        return correction if self.margin is None else with_close_calls_undone(self.margin, tempered, correction)
+
+    def calibrated_logits(self, tempered: Logits, correction: Logits) -> Logits:
+        return tempered + self._final_correction(tempered, correction)
+
     def __call__(self, logits: Logits, features: Features, key: jax.Array | None = None) -> Scaling:
-        correction = self.correction(tempered_logs(self.temperature, logits), features)
+        tempered = tempered_logs(self.temperature, logits)
+        correction = self._final_correction(tempered, self.correction(tempered, features))
         return Scaling(jax.numpy.broadcast_to(self.temperature, logits.shape[:-1]), correction)

@@ -7,21 +7,22 @@ import numpy as np
 from jax.tree_util import Partial
 
 from adats_jax.calibrators.class_sampling import sample_rows
-from adats_jax.calibrators.folds import assign_folds, unsort_folds
-from adats_jax.calibrators.methods.adaptive import steps
 from adats_jax.calibrators.methods.adaptive.base import fit_base
-from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians, fit_gaussians
-from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood, fit_neighbourhood
-from adats_jax.calibrators.methods.adaptive.pooling import Pooling, fit_pooling
-from adats_jax.calibrators.methods.adaptive.stack import Predictors, Prior, fit_stack, logit_predictors
+from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians
+from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood
+from adats_jax.calibrators.methods.adaptive.pooling import Pooling
+from adats_jax.calibrators.methods.adaptive.stack import (
+    Predictors,
+    Prior,
+    logit_predictors,
+)
 from adats_jax.calibrators.methods.adaptive.stacked import for_stack, tempered_logs
-from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, Residuals, RootSteps
+from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, RootSteps
+from adats_jax.calibrators.methods.adaptive.trees import Trees
 from adats_jax.calibrators.task import Task
-from adats_jax.inputs.anonymity import capped_weights, choose_centres, without_rare_classes
-from adats_jax.limits import FOLDS
 from adats_jax.numerics.effective_size import design_effect, effective_weights
-from adats_jax.numerics.projection import Projected, project
-from adats_jax.numerics.softmax import Logits, flushed_exp, one_hot, softmax
+from adats_jax.numerics.projection import Projected, Projection
+from adats_jax.numerics.softmax import Logits, flushed_exp, one_hot
 from adats_jax.numerics.softmax_regression import LOWEST_LOG
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import NumpyOrJax, float32
@@ -63,6 +64,13 @@ class StackingSet:
     gaussians: Gaussians | None = None
     neighbourhood: Neighbourhood | None = None
     kernel_steps: KernelSteps | None = None
+    trees: Trees | None = None
+    logit_projection: Projection | None = None
+
+    @property
+    def components(self) -> list[np.ndarray]:
+        """Those of each of the `inputs`."""
+        return [one.projected.components for one in self.inputs if one.projected is not None]
 
     def with_more(self, each: list[Predictors], **parts: object) -> "StackingSet":
         """Add a part, as fitted on all rows, and its out-of-fold predictors for `each` of the `inputs`."""
@@ -92,14 +100,16 @@ def _smoothed(hot: np.ndarray, floor: np.ndarray, logs: np.ndarray) -> np.ndarra
     return (hot + imaginary) / (1 + imaginary.sum(axis=-1, keepdims=True))
 
 
-def _from_logits(task: Task, labels: np.ndarray, pooling: Pooling | None, folds: np.ndarray) -> StackingSet:
-    """A sample of the rows, the base model, and the predictors that need no fitting."""
+def sample_stacking_set(
+    task: Task, labels: np.ndarray, pooling: Pooling | None, folds: np.ndarray, has_features: bool
+) -> StackingSet:
+    """A sample of the rows, the base model, and the predictors that need no fitting. `predictors.py` adds the rest."""
     clean = task.sample.clean
     copies = task.sample.copies
     assert clean.groups is not None
     classes = clean.logits.shape[-1] if pooling is None else len(pooling.kept) + 1
     count = max(_MIN_ROWS, _MAX_VALUES // (labels.shape[1] * classes * (1 + len(copies))))
-    if task.projection is not None:
+    if has_features:
         count = min(count, _MAX_ROWS_WITH_FEATURES)
     rows, factors = sample_rows(clean.labels, clean.num_classes, count, np.random.default_rng([task.seed, 0]))
 
@@ -125,76 +135,3 @@ def _from_logits(task: Task, labels: np.ndarray, pooling: Pooling | None, folds:
         floor=floor,
         pooling=pooling,
     )
-
-
-def _first_residuals(stacking: StackingSet, hot: np.ndarray) -> Residuals:
-    """The errors that are left by a first stack, which reads only the logits. The steps are fitted to these."""
-    logs, predictors, _ = stacking.inputs[0]
-    first = fit_stack(logs, predictors, stacking.targets, stacking.weights, None, stacking.prior).whole
-    probabilities = np.asarray(softmax(logs + first.correction(predictors)))
-    return Residuals.of(probabilities, hot, stacking.weights, stacking.folds)
-
-
-def _with_projected(stacking: StackingSet, task: Task) -> StackingSet:
-    """The set, with the components of the features added to each of its inputs."""
-    assert task.projection is not None and task.projected is not None
-    each = [task.projected.take(stacking.rows)]
-    for copy in task.sample.copies:
-        assert copy.features is not None
-        each.append(project(task.projection, copy.features[stacking.rows]))
-    inputs = [one._replace(projected=own) for one, own in zip(stacking.inputs, each, strict=True)]
-    return dataclasses.replace(stacking, inputs=inputs)
-
-
-def _out_of_fold_gaussians(
-    by_fold: list[Gaussians], components: np.ndarray, folds: np.ndarray, is_embedding: bool
-) -> Predictors:
-    """Each row's predictors from the Gaussians that left out its fold.
-
-    Only embeddings get `alignment`. An angle means something among them, as they have unit length, but not in a table.
-    """
-    parts = [gaussians.predictors(components[folds == fold]) for fold, gaussians in enumerate(by_fold)]
-    order = unsort_folds(folds)
-    names = ("likelihood", "alignment") if is_embedding else ("likelihood",)
-    return {name: np.concatenate([part[name] for part in parts])[order] for name in names}
-
-
-def build_stacking_set(task: Task, blocks: np.ndarray) -> StackingSet:
-    """Fit every predictor, on all rows and out of fold. Rows with the same code in `blocks` share a fold."""
-    clean = task.sample.clean
-    pooling = fit_pooling(clean.labels, clean.logits.shape[-1])
-    labels = clean.labels.reshape(len(clean), -1)
-    if pooling is not None:
-        labels = np.asarray(pooling.column_of_class, int)[labels]
-    folds = assign_folds(clean, blocks, FOLDS)
-    stacking = _from_logits(task, labels, pooling, folds)
-
-    # The parts below are stored, with numbers for each class, which would give away the rows of a very rare one.
-    # Those rows get the label -1, and so take no part.
-    _, tasks, classes = stacking.targets.shape
-    known = clean.known_labels if clean.multilabel else labels
-    shown = without_rare_classes(known, classes, task.owners)
-    hot = one_hot(shown[stacking.rows], classes)
-    residuals = _first_residuals(stacking, hot)
-    if tasks * classes <= steps.MAX_ROOT_COLUMNS:
-        root_steps, each = steps.fit_root_steps([one.predictors for one in stacking.inputs], residuals)
-        stacking = stacking.with_more(each, root_steps=root_steps)
-    if task.projection is None or task.projected is None:
-        return stacking
-
-    stacking = _with_projected(stacking, task)
-    sets = [one.projected.components for one in stacking.inputs if one.projected is not None]
-    weights = capped_weights(effective_weights(clean.row_weights), shown[:, 0], task.owners)
-    gaussians, by_fold = fit_gaussians(task.projected.components, shown, weights, folds, classes)
-    each = [_out_of_fold_gaussians(by_fold, one, stacking.folds, task.projection.is_embedding) for one in sets]
-    stacking = stacking.with_more(each, gaussians=gaussians)
-
-    owners = task.owners.take(stacking.rows)
-    neighbourhood, each = fit_neighbourhood(sets, hot, stacking.weights, stacking.folds, owners)
-    stacking = stacking.with_more(each, neighbourhood=neighbourhood)
-
-    centres = choose_centres(sets[0], steps.MAX_CENTRES, owners)
-    if len(centres):
-        kernel_steps, each = steps.fit_kernel_steps(sets, centres, residuals)
-        stacking = stacking.with_more(each, kernel_steps=kernel_steps)
-    return stacking

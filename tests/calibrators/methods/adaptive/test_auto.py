@@ -1,5 +1,7 @@
 """What `fit` gives with every default kept."""
 
+import functools
+
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
@@ -17,17 +19,32 @@ def test_the_class_is_corrected_where_that_pays_and_the_summary_says_how_often()
     calibrator = adats_jax.fit(*CLEAN)
     changed = calibrator.predict_proba(TEST.logits, TEST.features).argmax(axis=1) != TEST.logits.argmax(axis=1)
     share = calibrator.summary.changed / len(CLEAN.labels)
-    assert calibrator.method == "adats-fused" and share == pytest.approx(changed.mean(), abs=0.05)
+    assert calibrator.method == "auto" and share == pytest.approx(changed.mean(), abs=0.05)
     assert f"({share:.1%})" in str(calibrator.summary)
-    assert nll(calibrator, TEST) == nll(fitted("adats-fused"), TEST)
 
 
-def test_the_class_is_kept_where_that_costs_next_to_nothing():
-    rng = np.random.default_rng(0)
-    margin = rng.normal(0, 2, 5000)
-    calibrator = adats_jax.fit(3 * margin, rng.random(5000) < expit(margin))
-    assert calibrator.method == "adats" and calibrator.keeps_class
-    assert "It changed no predictions" in str(calibrator.summary)
+def test_the_default_has_a_second_name():
+    assert nll(fitted("adats-fused"), TEST) == nll(fitted("auto"), TEST)
+
+
+def calibrated_score(rows, seed, shift=0.0):
+    rng = np.random.default_rng(seed)
+    margin = rng.normal(0, 2, rows)
+    return margin, rng.random(rows) < expit(margin + shift)
+
+
+def test_a_calibrated_score_is_still_free_to_cross_one_half():
+    calibrator = adats_jax.fit(*calibrated_score(5000, seed=0))
+    assert calibrator.method == "auto" and not calibrator.keeps_class
+    margin, labels = calibrated_score(4000, seed=1, shift=2.0)
+    tracker = adats_jax.Tracker(calibrator)
+    for period, rows in enumerate(np.split(np.arange(4000), 4)):
+        tracker.observe(margin[rows], ids=rows, period=period)
+        tracker.label(rows, labels[rows])
+    served = tracker.calibrator.predict_proba(np.sort(margin))[:, 1]
+    assert (np.diff(served) > -1e-6).all()
+    assert np.mean(np.abs(served - 0.5) < 0.01) < 0.02
+    assert np.mean(served > 0.5) == pytest.approx(np.mean(margin > -2), abs=0.03)
 
 
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
@@ -41,9 +58,10 @@ def test_with_nothing_more_to_learn_it_stays_near_one_temperature(rows, bound):
     assert np.mean(ratios) < bound
 
 
-def test_with_no_mistakes_it_names_the_method_that_keeps_the_class():
+def test_with_no_mistakes_it_is_still_free_to_change_the_class():
     with pytest.warns(adats_jax.CalibrationWarning, match="no mistakes"):
-        assert adats_jax.fit(CLEAN.logits, CLEAN.logits.argmax(axis=1), trust_labels=True).method == "adats"
+        calibrator = adats_jax.fit(CLEAN.logits, CLEAN.logits.argmax(axis=1), trust_labels=True)
+    assert calibrator.method == "auto" and not calibrator.keeps_class
 
 
 def passing_fashions(seed):
@@ -73,11 +91,18 @@ SORT_KEYS = {
 }
 
 
+@functools.cache
+def nll_when_shuffled():
+    """The mean of a few orders, since any one of them is up to 1% from another."""
+    orders = (np.random.default_rng(seed).permutation(len(CLEAN.labels)) for seed in range(4))
+    return np.mean([nll(adats_jax.fit(*(array[order] for array in CLEAN)), TEST) for order in orders])
+
+
 @pytest.mark.parametrize("key", SORT_KEYS)
 def test_a_sorted_file_is_as_good_as_a_shuffled_one(key):
     order = np.argsort(SORT_KEYS[key], kind="stable")
     calibrator = adats_jax.fit(*(array[order] for array in CLEAN))
-    assert nll(calibrator, TEST) == pytest.approx(nll(fitted("auto"), TEST), rel=0.01)
+    assert nll(calibrator, TEST) == pytest.approx(nll_when_shuffled(), rel=0.01)
 
 
 def test_huge_scores_are_refused_and_none_is_taken_for_a_filler():

@@ -14,8 +14,8 @@ def test_rare_classes_are_pooled_when_there_are_very_many(monkeypatch, tmp_path)
         rows._replace(logits=np.pad(rows.logits, ((0, 0), (20, 0)), constant_values=-40), labels=rows.labels + 20)
         for rows in (CLEAN, TEST)
     )
-    calibrator = fit(*wide, "adats-fused")
-    assert nll(calibrator, new) == pytest.approx(nll(fit(*CLEAN, "adats-fused"), TEST), rel=0.03)
+    calibrator = fit(*wide, "auto")
+    assert nll(calibrator, new) == pytest.approx(nll(fit(*CLEAN, "auto"), TEST), rel=0.03)
     calibrator.export_onnx(tmp_path / "model.onnx")
     served, _ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
         None, {"logits": new.logits, "features": new.features}

@@ -101,7 +101,7 @@ def test_neighbours_find_what_class_gaussians_cannot():
         return outputs()._replace(logits=2 * labels - 1 + 2 * rng.normal(size=1500), labels=labels, features=features)
 
     baseline = nll(fit(*chessboard(0), "temperature"), chessboard(1))
-    assert nll(fit(*chessboard(0), "adats-fused"), chessboard(1)) < 0.25 * baseline
+    assert nll(fit(*chessboard(0), "auto"), chessboard(1)) < 0.25 * baseline
 
 
 @pytest.mark.parametrize("store_features", [False, True])
