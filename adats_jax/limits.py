@@ -2,6 +2,7 @@
 
 DEFAULT_BINS = 15  # As in the paper.
 MAX_BINS = 10_000  # Bounds the memory of class-wise ECE, which has this many sums for each class.
+LOWEST_SCORED_LOG = -69.0  # A label's log-probability counts as no lower than this, as in `metrics.nll`.
 FOLDS = 5  # As in scikit-learn.
 MAX_SEED = 2**32 - 1  # JAX keeps 32 bits of a seed.
 IGNORE_LABEL = -100  # As in PyTorch and Hugging Face.

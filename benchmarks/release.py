@@ -37,6 +37,7 @@ _WIDE_METHODS = ("temperature", "temperature-ece", "adats")
 _JOBS = {
     **{method: f"`{method}` on {_WIDE[0]:,} rows of {_WIDE[1]:,} classes" for method in _WIDE_METHODS},
     "default": "the default fit",
+    "refit": "a second default fit",
     "fit": "`adats fit`",
     "compare": "`adats compare --report`",
 }
@@ -53,7 +54,11 @@ _ONNX_ROWS = 4000
 
 def run_job(job: str, calibration: str, test: str) -> None:
     """In the new process: print the seconds without and with the import of JAX, and the peak memory, input included."""
-    data = made_up_logits(*_WIDE) if job in _WIDE_METHODS else dict(np.load(calibration)) if job == "default" else {}
+    data = made_up_logits(*_WIDE) if job in _WIDE_METHODS else {}
+    if job in ("default", "refit"):
+        data = dict(np.load(calibration))
+    if job == "refit":
+        importlib.import_module("adats_jax").fit(**data)
     start = time.perf_counter()
     importlib.import_module("jax")
     imported = time.perf_counter()
@@ -140,7 +145,7 @@ def main() -> None:
                 print_table("Serving", ["call", flags.commit, "now"], list(cells))
                 continue
             *times, (peak_before, peak) = np.median(runs, axis=0).T
-            speeds = (f"{before:.1f} to {after:.1f} ({before / after:.2f})" for before, after in times)
+            speeds = (f"{before:.2f} to {after:.2f} ({before / after:.2f})" for before, after in times)
             rows.append([_JOBS[job], *speeds, f"{peak_before:.2f} to {peak:.2f}"])
     header = ["job", "seconds (times as fast)", "with the import of JAX", "peak GiB"]
     if rows:

@@ -152,18 +152,18 @@ def streams(sets: dict[str, dict[str, Arrays]]) -> None:
     for setting, (share, delay) in _SETTINGS.items():
         figures = {}
         for name, splits in sets.items():
-            fused = prepare(splits, "auto")
+            default = prepare(splits, "auto")
             kept = prepare(splits, "adats")
             shuffled = prepare(splits, "auto", shuffle=True)
             (nll, coverage, recall), (kept_nll, _, _), (shuffled_nll, _, _) = (
                 np.mean([tracked(one, share, delay, seed)[:3] for seed in range(_SEEDS if share < 1 else 1)], axis=0)
-                for one in (fused, kept, shuffled)
+                for one in (default, kept, shuffled)
             )
-            platt = np.mean([sliding_platt(fused, share, delay, seed) for seed in range(_SEEDS)])
-            recalled = fused.recall(fused.frozen.flag(**inputs(fused.rows), recall=_RECALL, positive=1))
-            frozen_sets = fused.frozen.predict_set(**inputs(fused.rows), coverage=_COVERAGE)
-            covered = frozen_sets[np.arange(len(frozen_sets)), fused.rows["labels"].astype(int)].mean()
-            ratios = np.array([fused.frozen_nll, platt, nll, kept_nll]) / fused.nll(fused.baseline)
+            platt = np.mean([sliding_platt(default, share, delay, seed) for seed in range(_SEEDS)])
+            recalled = default.recall(default.frozen.flag(**inputs(default.rows), recall=_RECALL, positive=1))
+            frozen_sets = default.frozen.predict_set(**inputs(default.rows), coverage=_COVERAGE)
+            covered = frozen_sets[np.arange(len(frozen_sets)), default.rows["labels"].astype(int)].mean()
+            ratios = np.array([default.frozen_nll, platt, nll, kept_nll]) / default.nll(default.baseline)
             figures[name] = [*ratios, shuffled_nll / shuffled.frozen_nll, covered, coverage, recalled, recall]
         _print_with_mean(f"NLL against one frozen temperature: {setting}", header, [".3f"] * 5 + [".1%"] * 4, figures)
 

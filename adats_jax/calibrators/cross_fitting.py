@@ -18,11 +18,9 @@ from adats_jax.calibrators.scaling import LogitMap, OneTemperature, Scaler, scal
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.inputs.independence import dense_codes
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.limits import FOLDS
+from adats_jax.limits import FOLDS, LOWEST_SCORED_LOG
 from adats_jax.numerics.softmax import Logits, scale
 from adats_jax.runtime.chunks import bulk_size, chunk_results, join_chunks
-
-_LOWEST_LOG = -69.0  # A label's log-probability counts as no lower than this, as in `metrics.nll`.
 
 
 @jax.jit
@@ -51,7 +49,7 @@ def scaler_results(scaler: Scaler, outputs: ClassifierOutputs) -> OutOfFold:
     log_probability, log_odds, predicted, probabilities = join_chunks(chunks, len(outputs))
     if scaler.keeps_class:  # Rounding may have tied two classes.
         predicted = outputs.logits.argmax(axis=-1)
-    log_probability = np.maximum(log_probability, _LOWEST_LOG)
+    log_probability = np.maximum(log_probability, LOWEST_SCORED_LOG)
     return OutOfFold(np.arange(len(outputs)), log_probability, log_odds, predicted, probabilities)
 
 
@@ -66,6 +64,7 @@ def task_of_rows(task: Task, rows: np.ndarray) -> Task:
         rows=sample,
         sample=sample,
         sampling_factors=task.sampling_factors[rows],
+        uncalibrated=task.uncalibrated.take(rows),
         baseline=task.baseline.take(rows)._replace(rows=np.arange(len(rows))),
         projected=jax.tree.map(lambda values: values[rows], task.projected),
         owners=task.owners.take(rows),

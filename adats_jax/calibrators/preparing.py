@@ -77,24 +77,25 @@ class Prepared:
         return dataclasses.replace(task, rows=task.rows.without_copies(), sample=task.sample.without_copies())
 
 
-def _sample(rows: CalibrationSet, rng: np.random.Generator) -> tuple[CalibrationSet, np.ndarray]:
-    """At most `_SAMPLE_ROWS` rows, and the factors on their weights from `sample_rows`.
+def _sample(rows: CalibrationSet, rng: np.random.Generator) -> tuple[CalibrationSet, np.ndarray | slice, np.ndarray]:
+    """At most `_SAMPLE_ROWS` rows; which they are; and the factors on their weights from `sample_rows`.
 
     The groups of the result are its independent units.
     """
     units = independent_units(rows.clean)
     weights = rows.clean.weights
     factors = np.ones(len(rows.clean), np.float32)
+    chosen: np.ndarray | slice = slice(None)
     if len(units) > _SAMPLE_ROWS:
-        chosen, factors = sample_rows(rows.clean.labels, rows.clean.num_classes, _SAMPLE_ROWS, rng)
-        in_file_order = np.argsort(chosen)
-        chosen = chosen[in_file_order]
+        drawn, factors = sample_rows(rows.clean.labels, rows.clean.num_classes, _SAMPLE_ROWS, rng)
+        in_file_order = np.argsort(drawn)
+        chosen = drawn[in_file_order]
         factors = factors[in_file_order]
         rows = rows.take(chosen)
         units = dense_codes(units[chosen])
         weights = rows.clean.row_weights * factors
     clean = dataclasses.replace(rows.clean, groups=units, weights=weights)
-    return dataclasses.replace(rows, clean=clean), factors
+    return dataclasses.replace(rows, clean=clean), chosen, factors
 
 
 def _owners(sample: ClassifierOutputs, has_groups: bool, store_features: bool) -> Owners:
@@ -123,9 +124,10 @@ def prepare(rows: CalibrationSet, seed: int, store_features: bool = False) -> Pr
     impossible_labels = int(np.isinf(gaps).sum())  # Those that the classifier gave a probability of 0.
     for copy in rows.copies:
         impossible_labels += int(np.isinf(label_gaps(copy)).sum())
+    uncalibrated = ClassifierOutputs(rows.clean.logits, rows.clean.labels)
     preprocessing, rows = preprocess(rows, impossible_labels > 0)
 
-    unmasked, sampling_factors = _sample(rows, np.random.default_rng([seed, _SAMPLE_STREAM]))
+    unmasked, chosen, sampling_factors = _sample(rows, np.random.default_rng([seed, _SAMPLE_STREAM]))
     rows = rows.map(ClassifierOutputs.with_unknown_cells_masked)
     sample = unmasked.map(ClassifierOutputs.with_unknown_cells_masked)
 
@@ -157,6 +159,7 @@ def prepare(rows: CalibrationSet, seed: int, store_features: bool = False) -> Pr
         temperature=temperature,
         sample=sample,
         sampling_factors=sampling_factors,
+        uncalibrated=uncalibrated.take(chosen).with_unknown_cells_masked(),
         baseline=one_temperature_results(sample.clean, temperature),
         projection=projection,
         projected=projected,

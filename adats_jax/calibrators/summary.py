@@ -8,7 +8,7 @@ import numpy as np
 from adats_jax.runtime.records import Stored, weights_record
 
 _TEXT_BYTES = 2048  # Room for every note that the package's own methods write, so that refits have the same shape.
-_NEGLIGIBLE_GAIN = 0.002  # Of the log loss.
+_NEGLIGIBLE_GAIN = 0.01  # Of the log loss, for a gain that may also be none.
 # The fields of a summary that hold a gain, and what each is a share of.
 _GAINS = {
     "gain": "one temperature's log loss",
@@ -33,7 +33,7 @@ class Summary:
         elbo: the mean ELBO in each epoch, for `adats-paper`.
         cross_entropy: the mean cross-entropy in each epoch, for `adats-paper`.
         adaptation: what `adapt` found and did, if this calibrator came from it.
-        gain_over_uncalibrated: as `gain`, but of the NLL of the classifier as it came, with a floor under its zeros.
+        gain_over_uncalibrated: as `gain`, but of the NLL of the classifier as it came.
         gain_over_uncalibrated_interval: its 95% interval.
         gain_over_vector: as `gain`, but of the NLL of vector scaling, which for two classes is Platt scaling. It is
             None past 256 classes.
@@ -64,13 +64,12 @@ class Summary:
     def _next_step(self) -> str:
         if self.adaptation:
             return "Use it on rows like those that it was adapted to, and fit again once you have their labels."
-        if self.gain_over_uncalibrated is not None and self.gain_over_uncalibrated < _NEGLIGIBLE_GAIN:
-            return "Calibrating gains nothing here: the classifier's own probabilities are as good, so keep them."
-        if self.gain_over_uncalibrated_interval is not None and self.gain_over_uncalibrated_interval[0] <= 0:
-            return (
-                "Calibrating gains nothing beyond noise on these rows. Check it on other labelled rows with evaluate "
-                "before you use it."
-            )
+        gain, interval = self.gain_over_uncalibrated, self.gain_over_uncalibrated_interval
+        if gain is not None and interval is not None and interval[0] <= 0:
+            finding = "These rows are too few, or too uneven, to be sure that calibrating helps."
+            if gain < _NEGLIGIBLE_GAIN:
+                finding = "Calibrating gains nothing on these rows: the classifier's own probabilities score as well."
+            return f"{finding} Score both on other labelled rows with evaluate before you choose."
         return "Check this calibrator on other labelled rows with evaluate, then use predict_proba (or adats apply)."
 
     def __str__(self) -> str:

@@ -10,7 +10,7 @@ from adats_jax.calibrators.out_of_fold import OutOfFold
 from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature, Scaler
 from adats_jax.calibrators.summary import Summary
 from adats_jax.inputs.owners import Owners
-from adats_jax.inputs.record import CalibrationSet
+from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.numerics.projection import Projected, Projection
 from adats_jax.runtime.records import float64
 
@@ -37,6 +37,7 @@ class Task:
     temperature: np.ndarray  # As in the summary, but one for each label in a multi-label task.
     sample: CalibrationSet  # The rows, or a bounded sample of them. Its groups are the independent units.
     sampling_factors: np.ndarray  # Part of the sample's weights: under 1 for a rare class that it favours.
+    uncalibrated: ClassifierOutputs  # The sample's clean rows as they came, with no floor and no features.
     baseline: OutOfFold  # The results of `temperature` on the sample's clean rows.
     projection: Projection | None
     projected: Projected | None  # Of the sample's clean rows.

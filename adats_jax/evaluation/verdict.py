@@ -14,7 +14,7 @@ from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
 from adats_jax.monitoring.bias import Bias
 
 _CLOSE = 0.005  # As a share of the NLL. Another seed moves a method by about this much.
-_STANDARD_ERRORS = 2  # By which an ECE must be above its floor, to be worth saying.
+_Z_SCORE_OVER_FLOOR = 2  # The standard errors by which an ECE must be above its floor, to be worth saying.
 
 
 class Verdict(NamedTuple):
@@ -81,8 +81,9 @@ def _less_biased(chosen: str, results: Mapping[str, Differences], biases: Mappin
         others = [] if bias.worst is None else [bias.gaps[bias.worst]]
         return max([0, *bias.gaps[bias.classes == label], *others]) < half
 
-    # A method can get the class counts right, and yet rank the rows worse than one temperature does.
-    mending = [method for method in results if mends(biases[method]) and results[method].nll.value <= 0]
+    # A method can get the class counts right, and yet rank the rows worse than the chosen one does.
+    highest_nll = min(0, results[chosen].nll.value + _CLOSE)
+    mending = [method for method in results if mends(biases[method]) and results[method].nll.value <= highest_nll]
     unbiased = [method for method in mending if biases[method].worst is None]
     return min(unbiased or mending, key=lambda method: _cost(results[method]), default=None)
 
@@ -133,14 +134,18 @@ def _against_simpler_choices(chosen: str, measured: Measured) -> list[str]:
         UNCALIBRATED: "the uncalibrated classifier",
         VECTOR_METHOD: "Platt scaling" if is_binary else "vector scaling",
     }
+    subject = f"The NLL of {_subject(chosen)}"
     sentences = []
     for method, name in names.items():
         if method != chosen and method in measured.runs:
             change = paired_differences(measured.runs[chosen], measured.runs[method]).nll
             if change.is_lower or change.is_higher:
-                sentences.append(f"Its NLL is {_by(change)} {'below' if change.is_lower else 'above'} that of {name}.")
+                sentences.append(
+                    f"{subject} is {_by(change)} {'below' if change.is_lower else 'above'} that of {name}."
+                )
             else:
-                sentences.append(f"Its NLL cannot be told from that of {name}.")
+                sentences.append(f"{subject} cannot be told from that of {name}.")
+            subject = "It"
     return sentences
 
 
@@ -148,9 +153,20 @@ def _about_ece_floor(chosen: str, measured: Measured) -> list[str]:
     """A sentence if the ECE is clearly above what chance would give to perfect probabilities."""
     ece, *resampled = mean_of(measured.runs[chosen]).scores[1]
     floor = measured.ece_floors[chosen]
-    if ece - _STANDARD_ERRORS * np.std(resampled) <= floor:
+    if ece - _Z_SCORE_OVER_FLOOR * np.std(resampled) <= floor:
         return []
     return [f"Its ECE of {ece:.1%} is still above the floor of {floor:.1%}, so it is not fully calibrated there."]
+
+
+def _passed_over_for_ece(results: Mapping[str, Differences], chosen: str, candidates: Collection[str]) -> list[str]:
+    """The methods that would have been chosen by NLL alone."""
+    return [
+        method
+        for method in candidates
+        if results[method].ece.is_higher
+        and results[method].nll.is_lower
+        and results[method].nll.value < results[chosen].nll.value
+    ]
 
 
 def _about_changed_classes(results: Mapping[str, Differences], keeping: Collection[str]) -> str:
@@ -194,17 +210,19 @@ def recommend(
     if measured is not None:
         own = {method: change for method, change in first.items() if method not in given}
         better, about_bias = _with_bias(chosen, own, measured.predicted, name)
-        if better != chosen:
+        if better != chosen:  # `about_bias` then opens with a headline of its own.
             chosen = better
-            sentences = [about_bias.pop(0)]
-        sentences += _against_simpler_choices(chosen, measured) + _about_ece_floor(chosen, measured)
-    if chosen in changing:
-        sentences.append(_about_changed_classes(first, [method for method in candidates if method not in changing]))
+            sentences = []
     sentences += about_bias
+    if measured is not None:
+        sentences += _against_simpler_choices(chosen, measured) + _about_ece_floor(chosen, measured)
+    passed_over = _passed_over_for_ece(first, chosen, candidates)
+    if chosen in changing:
+        keeping = [method for method in candidates if method not in (*changing, *passed_over)]
+        sentences.append(_about_changed_classes(first, keeping))
     sentences += [
-        f"{method} has a lower NLL than one temperature, but an ECE {100 * first[method].ece.value:.1f} points higher."
-        for method in candidates
-        if first[method].nll.is_lower and _cost(first[method]) >= 0
+        f"{method} has a lower NLL, but an ECE {100 * first[method].ece.value:.1f} points above one temperature's."
+        for method in passed_over
     ]
     sentences += [f"Of the predictions given, {one} is {_against_one_temperature(first[one].nll)}." for one in given]
     if first[UNCALIBRATED].nll.is_lower:

@@ -15,9 +15,12 @@ from adats_jax.inputs.schema import Schema
 from adats_jax.numerics.small_cells import cell_sums
 from adats_jax.numerics.softmax import centre, one_hot, softmax
 
-_ALWAYS = re.compile(r"id|index|idx|row(_?(id|no|num|number))?|unnamed_0|date|datetime|timestamp")
+_PREFIX = "(?:(?:features?|feats?)_)?"  # It marks a file's column as a feature, and is no part of its name.
+_ALWAYS = re.compile(_PREFIX + r"(id|index|idx|row(_?(id|no|num|number))?|unnamed_0|date|datetime|timestamp)")
 # These may be real features, as a product's id or a month is, unless the rows come in their order.
-_IF_SORTED = re.compile(r"time|ts|day|week|month|quarter|year|period|step|.*_(date|datetime|timestamp|ts|at)")
+_IF_SORTED = re.compile(
+    _PREFIX + r"(time|ts|day|week|month|quarter|year|period|step|.*_(date|datetime|timestamp|ts|at))"
+)
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d)?\b.*")
 _SAMPLE_ROWS = 2**14
 _GLANCE_ROWS = 64

@@ -20,6 +20,8 @@ def effective_size(weights: np.ndarray, units: np.ndarray | None = None) -> floa
 
 def running_effective_size(weights: np.ndarray, units: np.ndarray) -> np.ndarray:
     """The `effective_size` of the first row, of the first two, and so on."""
+    if np.bincount(units).max(initial=1) == 1:  # The usual case needs no sort, and a fit comes here for each class.
+        return np.cumsum(weights, dtype=np.float64) ** 2 / np.cumsum(np.square(weights, dtype=np.float64))
     order = np.argsort(units, kind="stable")
     ordered = weights[order].astype(np.float64)
     before = np.cumsum(ordered) - ordered

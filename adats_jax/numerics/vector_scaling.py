@@ -1,6 +1,6 @@
 """Vector scaling, cross-validated in a few passes over the rows. For two classes it is Platt scaling.
 
-It is only a yardstick for a summary, so it must be far quicker than the six fits of the method `vector`. It is solved
+It is only a baseline for a summary, so it must be far quicker than the six fits of the method `vector`. It is solved
 once, by Newton's method, and each fold's fit is one more step from there. Arrays are (rows, tasks, classes).
 """
 

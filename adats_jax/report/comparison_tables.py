@@ -153,7 +153,8 @@ def plain_answers(
     """What a non-specialist asks, and the answer before calibration and with the recommended method."""
     answers: dict[str, dict[str, str]] = {}
     by_method = {row["method"]: row for row in rows if row["dataset"] == rows[0]["dataset"]}
-    for method in dict.fromkeys([UNCALIBRATED, verdict.recommended]):
+    # A classifier that is left as it is has no sets of its own that keep a promise, so `coverage` is another method's.
+    for method in dict.fromkeys([UNCALIBRATED, verdict.recommended, *(one["method"] for one in coverage)]):
         row = by_method[method]
         when = "Before" if method == UNCALIBRATED else f"After, with {method}"
         at_90 = row["accuracy_at_90"]

@@ -13,8 +13,8 @@ def over_uncalibrated(gain, low, high):
         ({}, "Check this calibrator on other labelled rows"),
         ({"gain": -0.01, "gain_interval": (-0.03, 0.01)}, "Check this calibrator on other labelled rows"),
         (over_uncalibrated(0.1, 0.05, 0.15), "Check this calibrator on other labelled rows"),
-        (over_uncalibrated(0.02, -0.01, 0.05), "Calibrating gains nothing beyond noise"),
-        (over_uncalibrated(-0.01, -0.02, 0.0), "Calibrating gains nothing here"),
+        (over_uncalibrated(0.02, -0.01, 0.05), "These rows are too few"),
+        (over_uncalibrated(-0.01, -0.02, 0.0), "Calibrating gains nothing on these rows"),
         ({"adaptation": "Adapted to 1,000 rows."}, "Use it on rows like those"),
     ],
 )

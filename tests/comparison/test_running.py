@@ -99,7 +99,7 @@ def test_bins_reach_the_grid_search_and_the_slow_method_is_left_out(tmp_path):
     assert row(comparison, "temperature-ece")["nll"] == pytest.approx(nll(fine, TEST))
     assert nll(fine, TEST) != nll(fitted("temperature-ece"), TEST)
     assert "adats-paper" not in str(comparison)
-    assert adats_jax.load(tmp_path / "best.adats").summary == fitted("adats").summary
+    assert adats_jax.load(tmp_path / "best.adats").summary == fitted("auto").summary
 
 
 def test_leaving_things_be_is_saved_as_a_temperature_of_one(tmp_path):

@@ -13,7 +13,7 @@ def verdict(**methods):
 
 def test_a_tiny_gain_does_not_excuse_a_much_worse_ece():
     chosen, sentences = verdict(adats=change(-0.002, 0.05))
-    assert chosen == "temperature" and "an ECE 5.0 points higher" in " ".join(sentences)
+    assert chosen == "temperature" and "an ECE 5.0 points above" in " ".join(sentences)
 
 
 def test_the_default_wins_only_a_close_race():

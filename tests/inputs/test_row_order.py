@@ -113,7 +113,7 @@ def test_a_name_says_that_a_column_is_a_time():
         return check_calibration_set(MARGIN[order], LABELS[order], pd.DataFrame({name: values})).ignored_columns
 
     assert ignored_as("decade", months) == ()
-    assert ignored_as("Month", months) == (0,)
+    assert ignored_as("Month", months) == ignored_as("feature_month", months) == (0,)
     assert ignored_as("seen", [f"2026-0{month}-01" for month in months]) == (0,)
     assert ignored(TABLE.rename(columns={"age": "month"})) == ()
     assert ignored(TABLE.rename(columns={"age": "Date"})) == (0,)

@@ -10,12 +10,13 @@ import numpy as np
 from jax.tree_util import Partial
 
 from adats_jax.calibrators.folds import fold_blocks
+from adats_jax.calibrators.methods.adaptive.blending import blend_by_gain_of_trees, blend_with_uncalibrated
+from adats_jax.calibrators.methods.adaptive.boosting import is_too_large_for_trees
 from adats_jax.calibrators.methods.adaptive.close_calls import find_calls, fit_margin
-from adats_jax.calibrators.methods.adaptive.doubt import doubting_calibration, doubting_trees
-from adats_jax.calibrators.methods.adaptive.gains import Yardsticks, gain
+from adats_jax.calibrators.methods.adaptive.gains import BaselineLosses, gain
 from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation, fit_detector, mixed, with_severity
 from adats_jax.calibrators.methods.adaptive.pooling import MAX_COLUMNS
-from adats_jax.calibrators.methods.adaptive.predictors import with_fitted_predictors
+from adats_jax.calibrators.methods.adaptive.predictors import is_table, with_fitted_predictors
 from adats_jax.calibrators.methods.adaptive.refinement import fit_refinement
 from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, Predictors, fit_stack
 from adats_jax.calibrators.methods.adaptive.stacked import StackedPosterior, StackedTemperature, tempered_logs
@@ -116,7 +117,7 @@ class _Stacked(NamedTuple):
     stack: CrossFittedStack
     correction: np.ndarray  # The stack's out-of-fold correction to each clean row.
     is_memorised: np.ndarray  # For each row of the task's sample.
-    yardsticks: Yardsticks
+    baseline_losses: BaselineLosses
 
 
 def _clean_stack(stacking: StackingSet) -> CrossFittedStack:
@@ -128,8 +129,8 @@ def _clean_stack(stacking: StackingSet) -> CrossFittedStack:
     stack = stack_of(predictors)
     if stacking.trees is not None:
         without_trees = stack_of({name: one for name, one in predictors.items() if name != "trees"})
-        stack = doubting_trees(stack, without_trees, stacking)
-    return doubting_calibration(stack, stacking)
+        stack = blend_by_gain_of_trees(stack, without_trees, stacking)
+    return blend_with_uncalibrated(stack, stacking)
 
 
 def _stacked(task: Task) -> _Stacked:
@@ -144,7 +145,7 @@ def _stacked(task: Task) -> _Stacked:
         stacking = with_fitted_predictors(task, blocks)
         stack = _clean_stack(stacking)
         correction = stack.out_of_fold(stacking.inputs[0].predictors, stacking.folds)
-        task.cache[key] = _Stacked(stacking, stack, correction, is_memorised, Yardsticks.of(task, stacking))
+        task.cache[key] = _Stacked(stacking, stack, correction, is_memorised, BaselineLosses.of(task, stacking))
     return task.cache[key]
 
 
@@ -166,8 +167,11 @@ def _last_step(task: Task, stacked: _Stacked, keeps_class: bool) -> StackedTempe
 
 def _notes(task: Task, stacked: _Stacked) -> list[str]:
     notes = []
-    if task.sample.clean.features is None:
+    features = task.sample.clean.features
+    if features is None:
         notes.append("No features were given, so it works from the logits alone.")
+    elif is_table(task) and is_too_large_for_trees(features.shape[1], *stacked.correction.shape[1:]):
+        notes.append("The table has too many columns or classes for trees, so it may miss one column's sharp effect.")
     rows = len(stacked.stacking.rows)
     if rows < len(task.rows.clean):
         notes.append(f"Part of it was fitted on a sample of {rows:,} of the rows, to bound time and memory.")
@@ -206,7 +210,7 @@ def _fit(task: Task, keeps_class: bool) -> Fitted:
         trees=stacking.trees,
         perturbation=perturbation,
     )
-    gains = stacked.yardsticks.findings(stacking, held_out.nll, validation.is_memorised)
+    gains = stacked.baseline_losses.findings(stacking, held_out.nll, validation.is_memorised)
     changed = 0 if keeps_class else task.changed_rows(held_out)
     return task.fitted(scaler, *notes, held_out=held_out, changed=changed, **gains)
 

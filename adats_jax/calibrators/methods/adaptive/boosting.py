@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adats_jax.calibrators.methods.adaptive.booster import Booster, Problem, outputs_with_trees
 from adats_jax.calibrators.methods.adaptive.cuts import binned, drifts, private_cuts
+from adats_jax.calibrators.methods.adaptive.lightgbm_booster import Booster, Problem, outputs_with_trees
 from adats_jax.calibrators.methods.adaptive.stack import Predictors
 from adats_jax.calibrators.methods.adaptive.trees import Trees, from_lightgbm, without_small_leaves
 from adats_jax.inputs.owners import Owners
@@ -23,12 +23,12 @@ _ROWS_FOR_A_TREE = 8
 _LEAST_ROUNDS = 10  # Fewer would learn little, so this many are allowed however few the rows are.
 _MAX_TREES_A_ROUND = _MAX_TREES // _LEAST_ROUNDS
 _MAX_COLUMNS = 1024
-_PATIENCE = 6  # Rounds without a gain.
+_PATIENCE = 6  # Rounds without a gain. The loss of five folds together is smooth, so a few are enough.
 # The trees start from this share of the classifier's calibrated logits, and so must learn part of what it knows again.
 # That makes them a second opinion with errors of its own, which gains more in the stack than a mere residual does.
 _HEAD_START = 0.5
 # Trees can read the date from a column that drifts, and learn what held only for a while. No fold shows that, and on
-# later rows it has cost 11% of NLL. So they keep such columns only if they save over twice that share of the loss.
+# later rows it has cost 11% of NLL. So they keep such columns only if the trees as a whole save over twice as much.
 _WORTH_THE_RISK = 0.25
 
 
@@ -83,6 +83,10 @@ def _of_all_rows(grown: _Grown, table: np.ndarray, owners: Owners, has_trees: np
     return without_small_leaves(trees, table[learnt_from], owners.take(learnt_from)).padded()
 
 
+def is_too_large_for_trees(columns: int, tasks: int, classes: int) -> bool:
+    return bool(columns > _MAX_COLUMNS or outputs_with_trees(tasks, classes).sum() > _MAX_TREES_A_ROUND)
+
+
 def fit_trees(
     tables: Sequence[np.ndarray],
     logits: np.ndarray,
@@ -98,7 +102,7 @@ def fit_trees(
     """
     clean = tables[0]
     has_trees = outputs_with_trees(*hot.shape[1:])
-    if has_trees.sum() > _MAX_TREES_A_ROUND or clean.shape[1] > _MAX_COLUMNS:
+    if is_too_large_for_trees(clean.shape[1], *hot.shape[1:]):
         return None, [{} for _ in tables]
 
     cuts = [private_cuts(column, owners) for column in clean.T]

@@ -14,14 +14,14 @@ from adats_jax.runtime.records import NumpyOrJax, float32, namespace
 
 _MARGINS = (0.0, 0.25, 0.5)  # In log-odds.
 _LARGEST_MARGIN = 1.0  # So large a lead is evidence in itself.
-_STANDARD_ERRORS = 0.5  # By which wins must outnumber losses. It was chosen on the development data.
+_LEAST_Z_SCORE = 0.5  # Of wins over losses. It was chosen on the development data.
 
 
 class Calls(NamedTuple):
     """For each row, the class that each side puts first."""
 
-    classifiers: PerRow  # If the classifier has a tie, the one of those that the stack prefers.
-    stacks: PerRow
+    original: PerRow  # The classifier's. If it has a tie, the one of those that the stack prefers.
+    proposed: PerRow  # The stack's.
     lead: PerRow  # The log-odds of the stack's class to the classifier's, under the stack. It is 0 if they agree.
 
 
@@ -40,15 +40,15 @@ def with_close_calls_undone(margin: NumpyOrJax, logs: Logits, correction: Logits
     """The correction that puts the classifier's class back on top, wherever the stack's lead is under the `margin`."""
     calls = find_calls(logs, correction)
     undone_lead = calls.lead * (calls.lead < margin)
-    return correction + undone_lead[:, None] * (_is_class(calls.classifiers, logs) - _is_class(calls.stacks, logs))
+    return correction + undone_lead[:, None] * (_is_class(calls.original, logs) - _is_class(calls.proposed, logs))
 
 
 def fit_margin(calls: Calls, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The least margin past which changes of class win clearly more rows than they lose. `calls` are out of fold."""
-    outcomes = weights * (float32(labels == calls.stacks) - float32(labels == calls.classifiers))
+    outcomes = weights * (float32(labels == calls.proposed) - float32(labels == calls.original))
 
-    def is_borne_out(margin: float) -> bool:
+    def changes_win(margin: float) -> bool:
         changed = outcomes[calls.lead >= margin]
-        return bool(changed.sum() > _STANDARD_ERRORS * np.sqrt(np.square(changed).sum()))
+        return bool(changed.sum() > _LEAST_Z_SCORE * np.sqrt(np.square(changed).sum()))
 
-    return float32(min(filter(is_borne_out, _MARGINS), default=_LARGEST_MARGIN))
+    return float32(min(filter(changes_win, _MARGINS), default=_LARGEST_MARGIN))

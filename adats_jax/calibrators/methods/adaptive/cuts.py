@@ -10,19 +10,34 @@ import numpy as np
 from adats_jax.inputs.owners import Owners
 from adats_jax.runtime.records import float32
 
-_MOST_BINS = 64
-_ROWS_IN_A_BIN = 10
+_MOST_BINS = 64  # 255 gained nothing on 15,000 rows.
+_ROWS_IN_A_BIN = 10  # Half the smallest leaf.
+_LEAST_SHARE_IN_CROWDS = 0.8  # Of the rows. The others are in bins that give no cut.
 _DRIFT = 0.03  # The share of a column's variance that may lie between the folds, beyond chance.
 _BY_CHANCE = 13.0  # Chi-squared, with four degrees of freedom, passes this once in a hundred times.
 _STEPS_IN_A_GAP = 4  # A cut is rounded to a grid with about this many steps between the two means.
 
 
-def _bins(values: np.ndarray) -> tuple[np.ndarray, int]:
-    """A bin for each value, by its rank, and the number of bins. Equal values share a bin."""
-    count = int(np.clip(len(values) // _ROWS_IN_A_BIN, 2, _MOST_BINS))
+def _relative_ranks(values: np.ndarray) -> np.ndarray:
+    """From 0 to 1. Equal values share their middle rank."""
     _, codes, holders = np.unique(values, return_inverse=True, return_counts=True)
     middle_ranks = np.cumsum(holders) - holders / 2
-    return (count * middle_ranks / len(values)).astype(int)[codes], count
+    return middle_ranks[codes] / len(values)
+
+
+def _crowded_bins(values: np.ndarray, owners: Owners) -> tuple[np.ndarray, np.ndarray]:
+    """A bin for each value, by its rank; and whether each bin is of enough people to be used.
+
+    A column that is the same in all of a person's rows has few people in a bin, so it gets wider ones.
+    """
+    ranks = _relative_ranks(values)
+    count = int(np.clip(len(values) // _ROWS_IN_A_BIN, 2, _MOST_BINS))
+    while True:
+        bins = (count * ranks).astype(int)
+        is_crowd = owners.are_crowds(bins, count)
+        if count < 4 or is_crowd[bins].mean() >= _LEAST_SHARE_IN_CROWDS:
+            return bins, is_crowd
+        count //= 2
 
 
 def drifts(values: np.ndarray, folds: np.ndarray, units: int) -> bool:
@@ -30,8 +45,7 @@ def drifts(values: np.ndarray, folds: np.ndarray, units: int) -> bool:
 
     `units` is the number of independent rows.
     """
-    bins, _ = _bins(values)
-    deviations = bins - bins.mean()
+    deviations = _relative_ranks(values) - 0.5
     between = (np.square(np.bincount(folds, deviations)) / np.bincount(folds).clip(1)).sum()
     share = between / (np.square(deviations).sum() + 1e-12)
     return bool(share > _DRIFT + _BY_CHANCE / units)
@@ -39,8 +53,8 @@ def drifts(values: np.ndarray, folds: np.ndarray, units: int) -> bool:
 
 def private_cuts(values: np.ndarray, owners: Owners) -> np.ndarray:
     """The cuts of one column, in rising order."""
-    bins, count = _bins(values)
-    is_crowd = owners.are_crowds(bins, count)
+    bins, is_crowd = _crowded_bins(values, owners)
+    count = len(is_crowd)
     # In standard units, so that the cuts are the same whatever unit the column is in.
     mean = values.mean(dtype=np.float64)
     spread = values.std(dtype=np.float64) + 1e-30

@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet
 from adats_jax.calibrators.task import Task
+from adats_jax.limits import LOWEST_SCORED_LOG
 from adats_jax.numerics.effective_size import errors_for_95_percent, standard_error
 from adats_jax.numerics.softmax import Logits, PerRow, at_labels, centre, log_softmax, moments, unmasked
 from adats_jax.numerics.vector_scaling import vector_scaled_out_of_fold
@@ -44,15 +45,18 @@ def gain(stacking: StackingSet, baseline_nll: np.ndarray, nll: np.ndarray) -> Ga
     return Gain(value, (low, high))
 
 
-def _at_temperatures(temperature: NumpyOrJax, logits: Logits, labels: NumpyOrJax) -> tuple[PerRow, PerRow, PerRow]:
-    """Each row's NLL as it came; and two derivatives of its NLL at the `temperature`, by a factor on the logits."""
+def _uncalibrated_nll(logits: Logits, labels: NumpyOrJax) -> PerRow:
+    return -namespace(logits).maximum(at_labels(log_softmax(centre(logits)), labels), LOWEST_SCORED_LOG)
+
+
+def _slope_and_curvature(temperature: NumpyOrJax, logits: Logits, labels: NumpyOrJax) -> tuple[PerRow, PerRow]:
+    """The derivatives of each row's NLL at the `temperature`, by a factor on its logits."""
     xp = namespace(logits)
     centred = centre(logits)
     finite = unmasked(centred)
     of_label = at_labels(finite, labels)
-    confidence, _, _ = moments(centred, finite, xp.ones_like(of_label))
     _, mean, variance = moments(centred, finite, xp.ones_like(of_label) / temperature)
-    return -of_label - xp.log(confidence), (mean - of_label) / temperature, xp.maximum(variance, 0) / temperature**2
+    return (mean - of_label) / temperature, xp.maximum(variance, 0) / temperature**2
 
 
 def _per_row(values: np.ndarray) -> np.ndarray:
@@ -83,7 +87,7 @@ def _vector_nll(stacking: StackingSet, labels: np.ndarray) -> np.ndarray:
     return -_per_row(np.asarray(at_labels(logs, labels.reshape(len(labels), -1))))
 
 
-class Yardsticks(NamedTuple):
+class BaselineLosses(NamedTuple):
     """The NLL of each row of a stacking set under the simpler choices."""
 
     uncalibrated: np.ndarray
@@ -91,14 +95,15 @@ class Yardsticks(NamedTuple):
     vector: np.ndarray | None  # None if the classes are too many.
 
     @classmethod
-    def of(cls, task: Task, stacking: StackingSet) -> "Yardsticks":
+    def of(cls, task: Task, stacking: StackingSet) -> "BaselineLosses":
         clean = task.sample.clean
         rows = stacking.rows
-        function = Partial(_at_temperatures, task.temperature)
-        uncalibrated, slopes, curvatures = map_rows(function, clean.logits, clean.labels[rows], rows=rows)
+        labels = clean.labels[rows]
+        uncalibrated = map_rows(Partial(_uncalibrated_nll), task.uncalibrated.logits, labels, rows=rows)
+        slopes, curvatures = map_rows(Partial(_slope_and_curvature, task.temperature), clean.logits, labels, rows=rows)
         temperature = task.baseline.take(rows).nll + _cost_of_leaving_out(stacking, slopes, curvatures)
         has_vector = stacking.pooling is None and clean.logits.shape[-1] <= _MAX_VECTOR_CLASSES
-        vector = _vector_nll(stacking, clean.labels[rows]) if has_vector else None
+        vector = _vector_nll(stacking, labels) if has_vector else None
         return cls(_per_row(uncalibrated), temperature, vector)
 
     def findings(self, stacking: StackingSet, nll: np.ndarray, is_memorised: np.ndarray) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Fitting the predictors of a stack: on all rows, to be stored, and out of fold, for the stack to learn from."""
 
 import dataclasses
+import re
 
 import numpy as np
 
@@ -8,16 +9,17 @@ from adats_jax.calibrators.folds import assign_folds, folds_along_possible_date,
 from adats_jax.calibrators.methods.adaptive import steps
 from adats_jax.calibrators.methods.adaptive.boosting import fit_trees
 from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians, fit_gaussians
+from adats_jax.calibrators.methods.adaptive.logit_features import fit_logit_projection
 from adats_jax.calibrators.methods.adaptive.neighbourhood import fit_neighbourhood
 from adats_jax.calibrators.methods.adaptive.pooling import fit_pooling
-from adats_jax.calibrators.methods.adaptive.stack import Predictors, fit_stack, logits_as_features
+from adats_jax.calibrators.methods.adaptive.stack import Predictors, fit_stack
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet, sample_stacking_set
 from adats_jax.calibrators.methods.adaptive.steps import Residuals
 from adats_jax.calibrators.task import Task
 from adats_jax.inputs.anonymity import capped_weights, choose_centres, without_rare_classes
 from adats_jax.limits import FOLDS
 from adats_jax.numerics.effective_size import effective_weights
-from adats_jax.numerics.projection import Projected, fit_projection, project
+from adats_jax.numerics.projection import Projected, project
 from adats_jax.numerics.softmax import one_hot, softmax
 
 _PROJECTION_STREAM = 4  # Of random numbers, beside those of `preparing.py`.
@@ -28,6 +30,14 @@ def _logits_serve_as_features(task: Task) -> bool:
     clean = task.sample.clean
     has_a_crowd = task.owners.units.max() + 1 >= task.owners.size
     return clean.features is None and clean.logits.shape[-1] > 2 and bool(has_a_crowd)
+
+
+def is_table(task: Task) -> bool:
+    """Whether the features are a table's columns. Names say so, unless they only number an embedding's dimensions."""
+    if task.projection is None:
+        return False
+    stems = {re.sub(r"\d+", "", name) for name in task.rows.schema.feature_names or ()}
+    return len(stems) > 1 or not task.projection.is_embedding
 
 
 def _first_logits(stacking: StackingSet) -> np.ndarray:
@@ -52,10 +62,9 @@ def _with_projected_features(stacking: StackingSet, task: Task) -> StackingSet:
 
 
 def _with_projected_logits(stacking: StackingSet, task: Task) -> StackingSet:
-    as_features = [np.asarray(logits_as_features(one.logs)) for one in stacking.inputs]
-    projection = fit_projection(as_features[0], np.random.default_rng([task.seed, _PROJECTION_STREAM]))
+    projection = fit_logit_projection(stacking.inputs[0].logs, np.random.default_rng([task.seed, _PROJECTION_STREAM]))
     stacking = dataclasses.replace(stacking, logit_projection=projection)
-    return _with_components(stacking, [project(projection, one) for one in as_features])
+    return _with_components(stacking, [Projected(*map(np.asarray, projection(one.logs))) for one in stacking.inputs])
 
 
 def _out_of_fold_gaussians(
@@ -73,7 +82,7 @@ def _out_of_fold_gaussians(
 
 def _with_gaussians(stacking: StackingSet, task: Task, labels: np.ndarray, folds: np.ndarray) -> StackingSet:
     """`labels` and `folds` are of the task's whole sample. The Gaussians learn from every row that has components."""
-    projection = task.projection or stacking.logit_projection
+    projection = task.projection if stacking.logit_projection is None else stacking.logit_projection.projection
     assert projection is not None
     rows = stacking.rows if task.projected is None else np.arange(len(labels))
     components = stacking.components[0] if task.projected is None else task.projected.components
@@ -138,5 +147,4 @@ def with_fitted_predictors(task: Task, blocks: np.ndarray) -> StackingSet:
         kernel_steps, each = steps.fit_kernel_steps(stacking.components, centres, residuals)
         stacking = stacking.with_more(each, kernel_steps=kernel_steps)
 
-    is_table = task.projection is not None and not task.projection.is_embedding
-    return _with_trees(stacking, task, first, hot, blocks) if is_table else stacking
+    return _with_trees(stacking, task, first, hot, blocks) if is_table(task) else stacking

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.numerics.projection import Features
 from adats_jax.numerics.softmax import Logits, largest, softmax
 from adats_jax.numerics.softmax_regression import LOWEST_LOG, SoftmaxRegression
 from adats_jax.runtime.progress import with_progress
@@ -45,12 +44,6 @@ def logit_predictors(logs: Logits) -> Predictors:
         "eighth_root": xp.exp(clipped / 8),
         "times_confidence": xp.exp(largest(clipped)) * clipped,
     }
-
-
-def logits_as_features(logs: Logits) -> Features:
-    """What stands in for features that were not given. A network's logits are a linear view of its last layer."""
-    clipped = namespace(logs).maximum(logs[:, 0], LOWEST_LOG)
-    return clipped - clipped.mean(axis=-1, keepdims=True)
 
 
 @weights_record

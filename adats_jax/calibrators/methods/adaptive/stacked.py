@@ -5,10 +5,11 @@ from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.close_calls import with_close_calls_undone
 from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians
+from adats_jax.calibrators.methods.adaptive.logit_features import LogitProjection
 from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood
 from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation
 from adats_jax.calibrators.methods.adaptive.pooling import Pooling
-from adats_jax.calibrators.methods.adaptive.stack import Stack, logit_predictors, logits_as_features
+from adats_jax.calibrators.methods.adaptive.stack import Stack, logit_predictors
 from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, RootSteps
 from adats_jax.calibrators.methods.adaptive.trees import Trees
 from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, weights_record
@@ -59,7 +60,7 @@ class StackedTemperature(Scaler, kind="nearest-temperature"):
     root_steps: RootSteps | None = None
     kernel_steps: KernelSteps | None = None
     trees: Trees | None = None
-    logit_projection: Projection | None = None  # In place of `projection`, where the logits serve as features.
+    logit_projection: LogitProjection | None = None  # In place of `projection`, if there are no features.
     refinement: Float[Stored, ""] | None = None  # From 0, for the temperature that is nearest in KL, to 1.
 
     @property
@@ -73,7 +74,7 @@ class StackedTemperature(Scaler, kind="nearest-temperature"):
 
     def _projected(self, logs: Logits, features: Features) -> tuple[Components, NumpyOrJax] | None:
         if self.logit_projection is not None:
-            return self.logit_projection(logits_as_features(logs))
+            return self.logit_projection(logs)
         return None if self.projection is None else self.projection(features)
 
     def correction(self, tempered: Logits, features: Features) -> Logits:

@@ -9,19 +9,16 @@ from jax.tree_util import Partial
 from adats_jax.calibrators.class_sampling import sample_rows
 from adats_jax.calibrators.methods.adaptive.base import fit_base
 from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians
+from adats_jax.calibrators.methods.adaptive.logit_features import LogitProjection
 from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood
 from adats_jax.calibrators.methods.adaptive.pooling import Pooling
-from adats_jax.calibrators.methods.adaptive.stack import (
-    Predictors,
-    Prior,
-    logit_predictors,
-)
+from adats_jax.calibrators.methods.adaptive.stack import Predictors, Prior, logit_predictors
 from adats_jax.calibrators.methods.adaptive.stacked import for_stack, tempered_logs
 from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, RootSteps
 from adats_jax.calibrators.methods.adaptive.trees import Trees
 from adats_jax.calibrators.task import Task
 from adats_jax.numerics.effective_size import design_effect, effective_weights
-from adats_jax.numerics.projection import Projected, Projection
+from adats_jax.numerics.projection import Projected
 from adats_jax.numerics.softmax import Logits, flushed_exp, one_hot
 from adats_jax.numerics.softmax_regression import LOWEST_LOG
 from adats_jax.runtime.chunks import map_rows
@@ -65,7 +62,7 @@ class StackingSet:
     neighbourhood: Neighbourhood | None = None
     kernel_steps: KernelSteps | None = None
     trees: Trees | None = None
-    logit_projection: Projection | None = None
+    logit_projection: LogitProjection | None = None
 
     @property
     def components(self) -> list[np.ndarray]:

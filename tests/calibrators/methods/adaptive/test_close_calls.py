@@ -20,7 +20,7 @@ def test_only_a_close_call_is_undone():
 @pytest.mark.parametrize(("wins_from", "margin"), [(0.0, 0.0), (0.7, 0.5), (9.0, 1.0)])
 def test_the_margin_is_the_least_past_which_changes_win(wins_from, margin):
     lead = np.linspace(0.01, 1, 400)
-    calls = Calls(classifiers=np.zeros(400, int), stacks=np.ones(400, int), lead=lead)
+    calls = Calls(original=np.zeros(400, int), proposed=np.ones(400, int), lead=lead)
     assert fit_margin(calls, labels=(lead > wins_from).astype(int), weights=np.ones(400)) == margin
 
 
@@ -38,6 +38,29 @@ def test_without_features_the_logits_show_where_the_class_should_change():
     predicted = calibrator.predict_proba(logits).argmax(axis=1)
     assert not calibrator.uses_features and np.mean(predicted[is_in_pocket] == 2) > 0.6
     assert np.mean(predicted[~is_in_pocket] == logits.argmax(axis=1)[~is_in_pocket]) > 0.9
+
+
+@pytest.mark.parametrize("role", ["logits", "probabilities"])
+def test_classes_that_are_ruled_out_later_do_not_swamp_the_others(role):
+    def rows(seed):
+        """A row's class also raises the next class's logit, so every logit says something."""
+        rng = np.random.default_rng(seed)
+        labels = rng.integers(40, size=3000)
+        logits = 0.5 * rng.normal(size=(3000, 40)) + 1.5 * np.eye(40)[labels] + 0.7 * np.eye(40)[(labels + 1) % 40]
+        return logits, labels
+
+    def given(logits):
+        return {role: logits if role == "logits" else softmax(logits, axis=1)}
+
+    seen, labels = rows(0)
+    calibrator = adats_jax.fit(**given(seen), labels=labels)
+    logits, labels = rows(1)
+    is_ruled_out = (np.random.default_rng(2).random(logits.shape) < 0.1) & (np.arange(40) != labels[:, None])
+    whole, narrowed = (
+        adats_jax.evaluate(calibrator.predict_proba(**given(one)), labels)["nll"]
+        for one in (logits, np.where(is_ruled_out, -np.inf, logits))
+    )
+    assert narrowed < 1.03 * whole
 
 
 @needs_shared

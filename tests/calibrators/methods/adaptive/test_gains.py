@@ -35,6 +35,18 @@ def test_the_quick_vector_scaling_agrees_with_the_method(classes):
     assert (1 - summary.gain) / (1 - summary.gain_over_vector) == pytest.approx(vector / temperature, abs=0.003)
 
 
+def test_the_uncalibrated_classifier_is_scored_with_its_zeros():
+    rng = np.random.default_rng(0)
+    truth = rng.beta(0.5, 0.5, 6000)
+    rounded, labels = truth.round(1), rng.random(6000) < truth
+    calibrator = adats_jax.fit(probabilities=rounded, labels=labels)
+    before, after = (
+        adats_jax.evaluate(one, labels)["nll"] for one in (rounded, calibrator.predict_proba(probabilities=rounded))
+    )
+    assert calibrator.summary.gain_over_uncalibrated == pytest.approx(1 - after / before, abs=0.01)
+    assert after < 0.7 * before
+
+
 def test_all_gains_are_saved():
     fitted("auto").save(file := io.BytesIO())
     summary = adats_jax.load(io.BytesIO(file.getvalue())).summary
@@ -69,5 +81,5 @@ def test_a_calibrated_classifier_is_told_so_and_loses_little():
         seen = outputs(seed, rows=200)
         calibrator = adats_jax.fit(seen.logits / 2.5, seen.labels, seen.features[:, :6])
         costs.append(nll(calibrator, new) / of_classifier - 1)
-        is_told.append(str(calibrator.summary).startswith("Calibrating gains nothing"))
+        is_told.append(str(calibrator.summary).startswith(("Calibrating gains nothing", "These rows are too few")))
     assert np.mean(costs) < 0.015 and np.mean(is_told) >= 0.95

@@ -8,12 +8,13 @@ import sys
 import jax
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 from scipy.special import expit
 from sklearn.metrics import log_loss
 
 import adats_jax
-from adats_jax.calibrators.methods.adaptive import booster, boosting
+from adats_jax.calibrators.methods.adaptive import boosting, lightgbm_booster
 from adats_jax.calibrators.methods.adaptive.cuts import binned, drifts, private_cuts
 from adats_jax.calibrators.methods.adaptive.trees import Trees, from_lightgbm, without_small_leaves
 from adats_jax.inputs.owners import stated_owners
@@ -52,6 +53,25 @@ def test_an_embedding_gets_none():
     assert adats_jax.fit(*noise_only(300))._state.scaler.trees is None
 
 
+@pytest.mark.parametrize(("second_name", "is_table"), [("height", True), ("emb_1", False)])
+def test_names_of_their_own_make_columns_a_table(second_name, is_table):
+    rows = noise_only(300)
+    names = ["emb_0", second_name, *(f"emb_{column}" for column in range(2, 64))]
+    calibrator = adats_jax.fit(rows.logits, rows.labels, pd.DataFrame(rows.features, columns=names))
+    assert (calibrator._state.scaler.trees is not None) == is_table
+
+
+def test_the_summary_says_when_a_table_is_too_large_for_them(monkeypatch):
+    monkeypatch.setattr(boosting, "_MAX_COLUMNS", 4)
+    assert "too many columns or classes" in str(adats_jax.fit(*rush_hours(0, rows=200)[:3]).summary)
+
+
+def test_a_column_that_is_the_same_in_all_of_a_persons_rows_still_gets_cuts():
+    people = np.arange(4000) // 20
+    cuts = private_cuts(np.random.default_rng(0).normal(size=200)[people], stated_owners(people, 5))
+    assert 15 <= len(cuts) < 200 / 5
+
+
 @pytest.mark.parametrize(("tasks", "classes"), [(1, 2), (1, 3), (3, 2)])
 def test_the_arrays_give_what_lightgbm_does(tasks, classes):
     rng = np.random.default_rng(0)
@@ -59,11 +79,11 @@ def test_the_arrays_give_what_lightgbm_does(tasks, classes):
     labels = (np.abs(table[:, :tasks]) * 2).astype(int) % classes
     cuts = [private_cuts(column, stated_owners(np.arange(600), 5)) for column in table.T]
     hot = np.eye(classes)[labels]
-    problem = booster.Problem.of(binned(table, cuts), np.zeros_like(hot), hot, np.ones(600))
-    grown = booster.Booster(problem, is_held_out=np.zeros(600, bool))
+    problem = lightgbm_booster.Problem.of(binned(table, cuts), np.zeros_like(hot), hot, np.ones(600))
+    grown = lightgbm_booster.Booster(problem, is_held_out=np.zeros(600, bool))
     for _ in range(8):
         grown.grow()
-    has_trees = booster.outputs_with_trees(tasks, classes)
+    has_trees = lightgbm_booster.outputs_with_trees(tasks, classes)
     new = rng.normal(size=(200, 4)).astype("f4")
     ours = from_lightgbm(grown.roots(), cuts, has_trees).padded().predictors(new)["trees"]
     np.testing.assert_allclose(ours[:, has_trees], grown.scores(binned(new, cuts), rounds=8), atol=1e-5)

@@ -12,7 +12,7 @@ from adats_jax.runtime.records import float32
 
 # These were chosen on the development data of docs/results.md.
 _SETTINGS = {"learning_rate": 0.2, "num_leaves": 12, "max_depth": LEVELS, "min_data_in_leaf": 20, "lambda_l2": 1.0}
-_PLUMBING = {
+_LIBRARY_OPTIONS = {
     "objective": "none",  # `Booster` gives the derivatives.
     "min_data_in_bin": 1,  # The bins are ours.
     "feature_pre_filter": False,
@@ -56,7 +56,7 @@ class Problem(NamedTuple):
     @classmethod
     def of(cls, bins: np.ndarray, start: np.ndarray, hot: np.ndarray, weights: np.ndarray) -> "Problem":
         """From arrays that have their rows first."""
-        dataset = _lightgbm().Dataset(bins, params=_SETTINGS | _PLUMBING).construct()
+        dataset = _lightgbm().Dataset(bins, params=_SETTINGS | _LIBRARY_OPTIONS).construct()
         by_row = start, hot, weights[:, None, None] * hot.any(axis=-1, keepdims=True)
         return cls(dataset, *(np.ascontiguousarray(float32(one).transpose(1, 2, 0)) for one in by_row))
 
@@ -70,7 +70,9 @@ class Booster:
     def __init__(self, problem: Problem, is_held_out: np.ndarray) -> None:
         tasks, classes, _ = problem.hot.shape
         self._trees_a_round = int(outputs_with_trees(tasks, classes).sum())
-        self._model = _lightgbm().Booster(_SETTINGS | _PLUMBING | {"num_class": self._trees_a_round}, problem.dataset)
+        self._model = _lightgbm().Booster(
+            _SETTINGS | _LIBRARY_OPTIONS | {"num_class": self._trees_a_round}, problem.dataset
+        )
         self._problem = problem
         self._training_weights = problem.weights * ~is_held_out
         held_out_weights = problem.weights * is_held_out * problem.hot
@@ -94,7 +96,7 @@ class Booster:
         return gradients.reshape(-1, rows).T.reshape(scores.shape), curvatures.reshape(-1, rows).T.reshape(scores.shape)
 
     def grow(self) -> float:
-        """Add a round of trees. Returns the total loss of the held-out rows before it."""
+        """Add a round of trees. Returns the held-out rows' total loss before it, as its derivatives give that."""
         self._model.update(fobj=self._derivatives)
         return self._held_out_loss
 

@@ -13,7 +13,7 @@ from adats_jax.numerics.effective_size import standard_error
 from adats_jax.numerics.softmax import log_softmax, unmasked
 from adats_jax.runtime.records import float32
 
-_STANDARD_ERRORS = 1.0  # Trees that gain this many are trusted fully.
+_Z_SCORE_OF_FULL_TRUST = 1.0  # Trees that gain this many standard errors are trusted fully.
 # A cross-validated likelihood ratio is noisy, so it counts for this share of a Bayes factor. Ten nats of it, which
 # is 1% of the NLL of 2,000 typical rows, already give the stack 99% of the blend.
 _WORTH_OF_EVIDENCE = 0.5
@@ -37,14 +37,16 @@ def _saved(stack: CrossFittedStack, simpler: CrossFittedStack, stacking: Stackin
     return np.einsum("rtc,rtc->r", stacking.targets, unmasked(own) - unmasked(other))
 
 
-def doubting_trees(stack: CrossFittedStack, without_trees: CrossFittedStack, stacking: StackingSet) -> CrossFittedStack:
+def blend_by_gain_of_trees(
+    stack: CrossFittedStack, without_trees: CrossFittedStack, stacking: StackingSet
+) -> CrossFittedStack:
     saved = _saved(stack, without_trees, stacking)
     error = max(standard_error(saved, stacking.weights, units) for units in (stacking.units, stacking.folds))
     standard_errors = np.average(saved, weights=stacking.weights) / (error + 1e-12)
-    return _blended(stack, without_trees, trust=float(np.clip(standard_errors / _STANDARD_ERRORS, 0, 1)))
+    return _blended(stack, without_trees, trust=float(np.clip(standard_errors / _Z_SCORE_OF_FULL_TRUST, 0, 1)))
 
 
-def doubting_calibration(stack: CrossFittedStack, stacking: StackingSet) -> CrossFittedStack:
+def blend_with_uncalibrated(stack: CrossFittedStack, stacking: StackingSet) -> CrossFittedStack:
     if stacking.pooling is not None:  # A pooled column does not hold the classifier's own logits.
         return stack
     # This weight on log p undoes the temperature. A multi-label task has one for each label.
