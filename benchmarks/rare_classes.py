@@ -53,12 +53,12 @@ def auto(sets: Sets, _: int) -> None:
         test = splits["test"]
         fits = [adats.fit(**calibration, method=method) for method in ("adats", "auto")]  # type: ignore[arg-type]
         scores = [adats.evaluate(one.predict_proba(**inputs(test)), test["labels"]) for one in fits]
-        row = [name, fits[1].method, *(f"{one['nll']:.4f}" for one in scores)]
+        row = [name, *(f"{one['nll']:.4f}" for one in scores)]
         if fits[0].num_classes == 2:
             row += [f"{_peer_nll(method, calibration, test):.4f}" for method in ("vector", "isotonic")]
             row.append(f"{scores[1]['observed_to_expected']:.2f}")
         table.append(row)
-    print_table("Test NLL", ["set", "auto chose", "adats", "auto", "sigmoid", "isotonic", "observed / expected"], table)
+    print_table("Test NLL", ["set", "adats", "auto", "sigmoid", "isotonic", "observed / expected"], table)
 
 
 def mapie_flags(calibration: Arrays, test: Arrays, risk: str, target: float) -> np.ndarray:
