@@ -50,7 +50,7 @@ def test_the_report_has_every_table_and_figure(alone):
         assert (workdir / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         assert (workdir / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
     assert {path.suffix for path in workdir.glob("tables/table2_corruption.*")} == {".csv", ".md", ".tex"}
-    assert all(text in printed for text in ("Table 1", "Table 2", "not CIFAR-C", "adats+adapted", "Verdict: Use adats"))
+    assert all(text in printed for text in ("Table 1", "Table 2", "not CIFAR-C", "adats+adapted", "Verdict: Use auto"))
     assert "Table 5" in page and "Table 5" not in printed
     rows = rows_of(workdir)
     clean = {row["method"]: row for row in rows if row["dataset"] == "glyphs"}
