@@ -154,7 +154,7 @@ def fit(
     methods that keep it give softmax(logits / T), with one T for all rows or one for each.
 
     Keep the rows in the order in which they came. The fit is cross-validated on consecutive stretches of them, so it
-    learns only what carries over from one stretch to another. Rows that were sorted by a column do no harm.
+    learns only what carries over from one stretch to another. If you sorted them by a feature, shuffle them.
 
     Args:
         logits: `(..., classes)`, or one column for a binary task. A DataFrame's columns name the classes.
