@@ -9,7 +9,6 @@ import scipy  # It loads a submodule on first use, which spares programs that on
 
 from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, Stack
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet
-from adats_jax.numerics.effective_size import standard_error
 from adats_jax.numerics.softmax import log_softmax, unmasked
 from adats_jax.runtime.records import float32
 
@@ -41,7 +40,7 @@ def blend_by_gain_of_trees(
     stack: CrossFittedStack, without_trees: CrossFittedStack, stacking: StackingSet
 ) -> CrossFittedStack:
     saved = _saved(stack, without_trees, stacking)
-    error = max(standard_error(saved, stacking.weights, units) for units in (stacking.units, stacking.folds))
+    error = stacking.standard_error(saved)
     standard_errors = np.average(saved, weights=stacking.weights) / (error + 1e-12)
     return _blended(stack, without_trees, trust=float(np.clip(standard_errors / _Z_SCORE_OF_FULL_TRUST, 0, 1)))
 

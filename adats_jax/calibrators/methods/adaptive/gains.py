@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet
 from adats_jax.calibrators.task import Task
 from adats_jax.limits import LOWEST_SCORED_LOG
-from adats_jax.numerics.effective_size import errors_for_95_percent, standard_error
+from adats_jax.numerics.effective_size import errors_for_95_percent
 from adats_jax.numerics.softmax import Logits, PerRow, at_labels, centre, log_softmax, moments, unmasked
 from adats_jax.numerics.vector_scaling import vector_scaled_out_of_fold
 from adats_jax.runtime.chunks import map_rows
@@ -37,8 +37,7 @@ def gain(stacking: StackingSet, baseline_nll: np.ndarray, nll: np.ndarray) -> Ga
     baseline = max(np.average(baseline_nll, weights=weights), 1e-12)
     value = np.average(baseline_nll - nll, weights=weights) / baseline
     influences = ((1 - value) * baseline_nll - nll) / baseline  # Of each row on the ratio, by the delta method.
-    # Where the rows drift, the gain varies more from stretch to stretch than their units alone would make it.
-    error = max(standard_error(influences, weights, units) for units in (stacking.units, stacking.folds))
+    error = stacking.standard_error(influences)
     half_width = _FOR_OVERLAPPING_FITS * error * errors_for_95_percent(weights, stacking.units)
     # Rounded to float32, so that the summary is the same after the calibrator has passed through `jit`.
     value, low, high = float32([value, value - half_width, min(1, value + half_width)]).tolist()

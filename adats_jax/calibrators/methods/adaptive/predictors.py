@@ -84,11 +84,14 @@ def _with_gaussians(stacking: StackingSet, task: Task, labels: np.ndarray, folds
     """`labels` and `folds` are of the task's whole sample. The Gaussians learn from every row that has components."""
     projection = task.projection if stacking.logit_projection is None else stacking.logit_projection.projection
     assert projection is not None
-    rows = stacking.rows if task.projected is None else np.arange(len(labels))
-    components = stacking.components[0] if task.projected is None else task.projected.components
-    row_weights = task.sample.clean.row_weights[rows]
     if task.projected is None:
-        row_weights = row_weights * stacking.sampling_factors
+        rows = stacking.rows
+        components = stacking.components[0]
+        row_weights = task.sample.clean.row_weights[rows] * stacking.sampling_factors
+    else:
+        rows = np.arange(len(labels))
+        components = task.projected.components
+        row_weights = task.sample.clean.row_weights
     weights = capped_weights(effective_weights(row_weights), labels[rows, 0], task.owners.take(rows))
     gaussians, by_fold = fit_gaussians(components, labels[rows], weights, folds[rows], stacking.targets.shape[-1])
     each = [

@@ -17,7 +17,7 @@ from adats_jax.calibrators.methods.adaptive.stacked import for_stack, tempered_l
 from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, RootSteps
 from adats_jax.calibrators.methods.adaptive.trees import Trees
 from adats_jax.calibrators.task import Task
-from adats_jax.numerics.effective_size import design_effect, effective_weights
+from adats_jax.numerics.effective_size import design_effect, effective_weights, standard_error
 from adats_jax.numerics.projection import Projected
 from adats_jax.numerics.softmax import Logits, flushed_exp, one_hot
 from adats_jax.numerics.softmax_regression import LOWEST_LOG
@@ -68,6 +68,13 @@ class StackingSet:
     def components(self) -> list[np.ndarray]:
         """Those of each of the `inputs`."""
         return [one.projected.components for one in self.inputs if one.projected is not None]
+
+    def standard_error(self, values: np.ndarray) -> float:
+        """That of the weighted mean of a value for each row.
+
+        Where the rows drift, it varies more from stretch to stretch than their units alone would make it.
+        """
+        return max(standard_error(values, self.weights, units) for units in (self.units, self.folds))
 
     def with_more(self, each: list[Predictors], **parts: object) -> "StackingSet":
         """Add a part, as fitted on all rows, and its out-of-fold predictors for `each` of the `inputs`."""
