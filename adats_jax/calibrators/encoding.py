@@ -40,6 +40,19 @@ class Encoding:
         codes = xp.where(missing, _MISSING, features * (1 - self.is_number))[:, self.sources.astype("int32")]
         return xp.concatenate([numbers, (codes == self.codes).astype("float32")], axis=1)
 
+    @property
+    def source_columns(self) -> list[int]:
+        """For each encoded column, the table's column that it comes from."""
+        return [*range(len(self.fill)), *np.asarray(self.sources, int).tolist()]
+
+    def newly_missing(self, features: np.ndarray) -> np.ndarray:
+        """For each encoded value, whether it fills a gap in a column that had none in calibration."""
+        sources = np.asarray(self.sources, int)
+        is_watched = np.array(self.is_number, bool)
+        is_watched[sources] = True
+        is_watched[sources[self.codes == _MISSING]] = False
+        return np.pad(np.isnan(features) & is_watched, ((0, 0), (0, len(sources))))
+
 
 def _reach(features: np.ndarray, fill: np.ndarray, columns: list[int]) -> np.ndarray:
     """Any distance, but for the `columns` that the rows were sorted by, which stay within the range that they had.

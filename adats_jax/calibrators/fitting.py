@@ -86,6 +86,7 @@ def _finish(prepared: Prepared, fitted: Fitted, notes_bias: bool = False) -> Cal
         flags=decisions.flags,
         reference=reference if isinstance(reference, Reference) else None,
         label_reference=reference if isinstance(reference, LabelReference) else None,
+        head=prepared.head,
     )
     return Calibrator(state.on_device())
 

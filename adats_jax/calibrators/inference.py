@@ -23,6 +23,12 @@ from adats_jax.inputs.rows import UncheckedRows
 from adats_jax.runtime.chunks import chunk_results, join_chunks, serving_size
 
 _answer = jax.jit(answer, static_argnames=("wanted", "are_raw_logits"))
+# It has no counts, so that Python shows it once and not on every call.
+_MISMATCHED = (
+    "in some rows the features do not belong with the logits, as after the classifier was trained again. Those rows "
+    "get only one temperature, and sets and thresholds promise nothing for them. Fit a new calibrator, or check "
+    "that the features come from the same network and in the same order"
+)
 
 
 def _traced_logits(rows: UncheckedRows) -> jax.Array:
@@ -112,8 +118,11 @@ class Predictor(NamedTuple):
             model = model._replace(scaler=scaler.without_function())
             if model.calibrates_for(self.wanted):
                 read = _with_mapped(read, model.preprocessing, scaler)
-        function = functools.partial(_answer, model, wanted=self.wanted, are_raw_logits=are_raw)
+        checks = ("mismatched",) if model.head is not None and self.needs_features else ()
+        function = functools.partial(_answer, model, wanted=self.wanted + checks, are_raw_logits=are_raw)
         answers = join_chunks(chunk_results(function, read, rows, serving_size(rows, width)), rows)
+        if checks and answers["mismatched"].any():
+            warn(_MISMATCHED)
         return {name: answers[name] for name in self.wanted}
 
     def on_checked(self, outputs: ClassifierOutputs) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.scaling import OneTemperature, Scaler, scaling_of
 from adats_jax.monitoring.adaptation import Adjustment
 from adats_jax.monitoring.experts import Mixture
+from adats_jax.monitoring.linear_head import LinearHead
 from adats_jax.monitoring.multilabel import LabelReference
 from adats_jax.monitoring.reference import Reference
 from adats_jax.numerics.nearest_softmax import matching_factor
@@ -23,12 +24,13 @@ _JUST_BELOW_ONE = 1 - 2.0**-22  # Four steps of float32 below 1.
 
 
 class Model(NamedTuple):
-    """The arrays that `answer` reads. All but the first four are None unless an answer that needs them is wanted."""
+    """The arrays that `answer` reads. All but the first five are None unless an answer that needs them is wanted."""
 
     scaler: Scaler
     preprocessing: Preprocessing
     adjustment: Adjustment | None
     mixture: Mixture | None
+    head: LinearHead | None = None
     reference: Reference | LabelReference | None = None
     set_threshold: NumpyOrJax | None = None
     tie_order: NumpyOrJax | None = None
@@ -67,6 +69,11 @@ def _softmax(logits: Logits) -> Probabilities:
     return weights / (small.sum(axis=-1, keepdims=True) + (weights - small).sum(axis=-1, keepdims=True))
 
 
+def _in_rows(is_chosen: NumpyOrJax, chosen: NumpyOrJax | float, others: NumpyOrJax) -> NumpyOrJax:
+    """`others`, with `chosen` in the rows that are."""
+    return jnp.where(is_chosen.reshape(-1, *[1] * (others.ndim - 1)), chosen, others)
+
+
 def _cheapest_action(probabilities: Probabilities, costs: NumpyOrJax) -> NumpyOrJax:
     """The action of least expected cost. In a multi-label task, `costs` has a matrix for each label."""
     if costs.ndim == 2:
@@ -102,25 +109,31 @@ def answer(
     """The `wanted` answers for each row, by name.
 
     The names are `probabilities`, `temperature`, `action`, `novelty` and those in `THRESHOLDED`. A tracker also asks
-    for its experts' inputs, `frozen` and `covariates`. `mapped` is as for `scaling_of`. The last two arguments are
-    static.
+    for its experts' inputs, `frozen` and `covariates`. A model with a head can say which rows are `mismatched`.
+    `mapped` is as for `scaling_of`. The last two arguments are static.
     """
     is_runner_up = logits < logits.max(axis=-1, keepdims=True)
     if features is not None:
         features = features.astype(jnp.float32)
+    given_logits = logits
     logits, features = model.preprocessing(logits, features)
     centred = centre(logits)
     answers = dict[str, NumpyOrJax]()
 
     def calibrate(scaler: Scaler) -> tuple[Probabilities, PerRow]:
         base, temperature, correction = scaling_of(scaler, logits, features, keys, mapped)
+        mismatched = answers.get("mismatched")
+        if model.head is not None and mismatched is not None:  # Such a row gets what its logits alone support.
+            base = _in_rows(mismatched, centred, base)
+            temperature = _in_rows(mismatched, model.head.temperature, temperature)
+            correction = None if correction is None else _in_rows(mismatched, 0, correction)
         if model.adjustment is not None:
             temperature, correction = model.adjustment(base, temperature, correction)
         scaled = scale(base, temperature, correction)
         probabilities = _softmax(scaled)
         if model.mixture is not None:
             answers["frozen"] = probabilities
-            answers["covariates"] = model.mixture.covariates(centred, features)
+            answers["covariates"] = model.mixture.covariates(centred, features, mismatched)
             probabilities = model.mixture(probabilities, answers["covariates"], centred == MASKED)
             if model.keeps_class:  # It takes the temperature that comes nearest to the mixture.
                 temperature = temperature / matching_factor(scaled, probabilities)
@@ -134,6 +147,8 @@ def answer(
         return probabilities, temperature
 
     with jax.default_matmul_precision("highest"):  # Accelerators would multiply in bfloat16 or TF32.
+        if model.head is not None and features is not None:
+            answers["mismatched"] = model.head.is_mismatched(given_logits, features)
         if model.calibrates_for(wanted):
             probabilities, temperature = calibrate(model.scaler)
             answers["probabilities"] = probabilities

@@ -18,7 +18,9 @@ from adats_jax.inputs.independence import dense_codes, independent_units
 from adats_jax.inputs.owners import Owners, likely_owners, stated_owners
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.limits import MAX_FLAGGED_CLASSES, MAX_SEED, MIN_ROWS_IN_A_MEAN
+from adats_jax.monitoring.linear_head import LinearHead, fit_linear_head
 from adats_jax.monitoring.multilabel import LabelReference, fit_label_reference
+from adats_jax.monitoring.periods import fit_periods
 from adats_jax.monitoring.reference import Reference, fit_reference
 from adats_jax.numerics.projection import fit_projection, project
 from adats_jax.runtime.forking import refuse_if_forked
@@ -29,6 +31,8 @@ _SAMPLE_ROWS = 65_536  # Enough to place a 95% coverage within 0.1 points, and i
 _SAMPLE_STREAM = 1
 _PROJECTION_STREAM = 2
 _REFERENCE_STREAM = 3
+_HEAD_STREAM = 4
+_WIDEST_ARRAY = 256  # Of unnamed columns that `monitor` names. Few tables are wider, and most embeddings are.
 _TOO_FEW_UNITS = (
     f"There are under {MIN_ROWS_IN_A_MEAN} groups or distinct rows, so a mean of their features would show them, and "
     "none is kept. To allow it, give store_features=True."
@@ -45,14 +49,42 @@ class Prepared:
     unmasked_sample: ClassifierOutputs  # The task's sample, with the scores of cells whose label is not known.
 
     @functools.cached_property
+    def head(self) -> LinearHead | None:
+        """The check that a later row's features belong with its logits."""
+        task = self.task
+        if task.projection is None:
+            return None
+        clean = dataclasses.replace(task.sample.clean, logits=task.uncalibrated.logits)
+        copies = task.sample.copies if self.preprocessing.floor is None else ()  # A floor is not linear.
+        rng = np.random.default_rng([task.seed, _HEAD_STREAM])
+        return fit_linear_head(clean, copies, task.temperature, not task.is_table, rng)
+
+    @functools.cached_property
     def reference(self) -> Reference | LabelReference | None:
         """Step 4 of a fit: what `monitor` will compare later rows with."""
         task = self.task
-        clean = task.sample.clean
+        rows = self.unmasked_sample
+        if rows.multilabel and rows.num_classes > MAX_FLAGGED_CLASSES:
+            return None
         rng = np.random.default_rng([task.seed, _REFERENCE_STREAM])
+        reference = self._reference_of_all_rows(rng)
+        # A plain array of many similar columns may still be a table. What no linear head reads is taken for one.
+        may_be_table = self.head is not None and not self.head.is_linear and len(self.head.weights) <= _WIDEST_ARRAY
+        periods = fit_periods(
+            reference,
+            rows,
+            task.projected,
+            task.owners,
+            rng,
+            calibration_rows=len(task.rows.clean),
+            is_table=task.is_table or may_be_table,
+        )
+        return dataclasses.replace(reference, periods=periods)
+
+    def _reference_of_all_rows(self, rng: np.random.Generator) -> Reference | LabelReference:
+        task = self.task
+        clean = task.sample.clean
         if clean.multilabel:
-            if clean.num_classes > MAX_FLAGGED_CLASSES:
-                return None
             return fit_label_reference(
                 self.unmasked_sample, task.temperature, task.projection, task.projected, rng, task.owners
             )

@@ -16,6 +16,7 @@ from adats_jax.errors import InputError
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import MAX_FLAGGED_CLASSES
 from adats_jax.monitoring.adaptation import Adjustment
+from adats_jax.monitoring.linear_head import LinearHead
 from adats_jax.monitoring.multilabel import LabelReference
 from adats_jax.monitoring.reference import Reference
 from adats_jax.runtime.forking import refuse_if_forked
@@ -41,6 +42,7 @@ class State:
     tracked: Tracked | None = None
     flags: Flags | None = None
     label_reference: LabelReference | None = None  # In place of `reference`, for a multi-label task.
+    head: LinearHead | None = None
 
     @property
     def distrusts_features(self) -> bool:
@@ -56,7 +58,8 @@ class State:
             fallback = OneTemperature if adjustment.changes_class is None else FreeTemperature
             scaler = fallback(adjustment.temperature_without_features)
         mixture = None if self.tracked is None else self.tracked.mixture
-        return Model(scaler, self.preprocessing, adjustment, mixture)
+        model = Model(scaler, self.preprocessing, adjustment, mixture)
+        return model._replace(head=self.head) if model.uses_features else model
 
     def on_device(self) -> "State":
         """The state with its arrays on the default device, but for the summary, which needs the host's float64."""

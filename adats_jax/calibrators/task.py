@@ -1,6 +1,7 @@
 """What a method is given, and what it gives back."""
 
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,14 @@ class Task:
     projected: Projected | None  # Of the sample's clean rows.
     owners: Owners  # Of the sample's rows. For privacy, they must allow any mean that is stored.
     cache: dict[Any, Any] = dataclasses.field(default_factory=dict)  # Shared by the methods that `compare` fits.
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the features are a table's columns. Names say so, unless they number an embedding's dimensions."""
+        if self.projection is None:
+            return False
+        stems = {re.sub(r"\d+", "", name) for name in self.rows.schema.feature_names or ()}
+        return len(stems) > 1 or not self.projection.is_embedding
 
     def fitted(self, scaler: Scaler, *notes: str, held_out: OutOfFold | None = None, **findings: Any) -> Fitted:
         """Wrap a scaler as this task's result. The `notes` and `findings` go into its summary.

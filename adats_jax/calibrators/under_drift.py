@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +17,8 @@ from adats_jax.calibrators.summary import SummaryLeaves
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.per_class import check_class_shares
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.monitoring.adaptation import Adjustment, fit_adjustment
-from adats_jax.monitoring.batch import Batch, BatchSampler
+from adats_jax.monitoring.adaptation import Adjustment, can_trust_shares, distrusts_features, fit_adjustment
+from adats_jax.monitoring.batch import Batch, BatchSampler, Column
 from adats_jax.monitoring.bias import FALSE_ALARMS, class_phrase, gap_sizes
 from adats_jax.monitoring.detection import KINDS, Detection, Kind, detect_drift
 from adats_jax.monitoring.drift import Drift, Judgement, describe_drift
@@ -28,7 +29,16 @@ from adats_jax.monitoring.reference import Reference
 from adats_jax.numerics.tally import errors_by_chance
 from adats_jax.runtime.records import float32
 
-_WHAT_MOVED = {"none": "no drift in their logits", "classes": "other class shares", "inputs": "moved inputs"}
+_WHAT_MOVED = {
+    "none": "no drift in their logits",
+    "classes": "other class shares",
+    "inputs": "moved inputs",
+    "scores": "another classifier's scores",
+}
+_NEEDS_SHARES = (
+    "adapt changed nothing: these scores alone cannot tell other class shares from another segment of the rows. Give "
+    "it class_shares (--class-shares), or some labels"
+)
 # An adaptation is stale if a new one would lower the expected NLL by about this share. Two adaptations to similar
 # batches of 1,000 rows differ by less.
 _STALE_LOSS = 0.05
@@ -52,9 +62,18 @@ def _preprocessed(state: State, batch: Batch) -> Batch:
         logits, features = preprocessing(rows.logits, rows.features)
         return dataclasses.replace(rows, logits=logits, features=features)
 
-    sample = apply(batch.sample)
-    labelled = None if batch.labelled is None else apply(batch.labelled)
-    return batch._replace(sample=sample, labelled=labelled)
+    given = batch.sample
+    batch = batch._replace(sample=apply(given), labelled=None if batch.labelled is None else apply(batch.labelled))
+    if given.features is None or batch.sample.features is None:
+        return batch
+    columns: Sequence[Column] = state.schema.feature_names or range(given.features.shape[1])
+    if (encoding := preprocessing.encoding) is not None:
+        columns = [columns[source] for source in encoding.source_columns]
+        batch = batch._replace(lacking=encoding.newly_missing(given.features))
+    if (head := jax.device_get(state.head)) is not None and head.is_linear:
+        is_mismatched = head.is_mismatched(given.logits, batch.sample.features)
+        batch = batch._replace(mismatched=float(np.average(is_mismatched, weights=given.row_weights)))
+    return batch._replace(columns=tuple(columns))
 
 
 def detect(state: State, batch: Batch, shares: Any) -> tuple[Reference, Batch, Detection]:
@@ -62,19 +81,20 @@ def detect(state: State, batch: Batch, shares: Any) -> tuple[Reference, Batch, D
     reference = jax.device_get(state.require_reference("monitoring")[0])
     batch = _preprocessed(state, batch)
     known = check_class_shares(shares, np.asarray(reference.class_shares, np.float64), state.schema.class_names)
-    return reference, batch, detect_drift(reference, batch.sample, known)
+    return reference, batch, detect_drift(reference, batch, known)
 
 
 def _probabilities(state: State, rows: ClassifierOutputs) -> np.ndarray:
-    return make_predictor(state, "probabilities").on_checked(rows)["probabilities"]
+    """The head is left out: the rows are preprocessed, and what it finds is in their batch."""
+    return make_predictor(dataclasses.replace(state, head=None), "probabilities").on_checked(rows)["probabilities"]
 
 
 def _adjustment(state: State, reference: Reference, batch: Batch, found: Detection) -> Adjustment | None:
     """The correction for this drift, on top of the original fit; None if none is due. `batch` is preprocessed."""
-    scaler = OneTemperature(reference.temperature) if found.features_broken else state.scaler
+    scaler = OneTemperature(reference.temperature) if distrusts_features(batch, found) else state.scaler
     predict = functools.partial(_probabilities, State(scaler, state.summary, state.schema))
     adjustment = fit_adjustment(reference, batch, found, predict, state.scaler.keeps_class)
-    if adjustment is None or state.scaler.keeps_class or not found.features_broken:
+    if adjustment is None or state.scaler.keeps_class or adjustment.temperature_without_features is None:
         return adjustment
     return dataclasses.replace(adjustment, changes_class=float32(1))
 
@@ -106,12 +126,12 @@ def _unreached_shares(adapted: State, batch: Batch, found: Detection) -> str:
     )
 
 
-def _as_adapt_sees(state: State, reference: Reference, batch: Batch, found: Detection) -> Detection:
-    """The drift as `adapt` would find it. Unlike `monitor`, it ignores features that the method does not use."""
+def _as_adapt_sees(state: State, reference: Reference, batch: Batch, found: Detection) -> tuple[Batch, Detection]:
+    """The batch and its drift for `adapt`, which unlike `monitor` ignores features that the method does not use."""
     if batch.sample.features is None or state.scaler.uses_features:
-        return found
-    unseen = dataclasses.replace(batch.sample, features=None)
-    return detect_drift(reference, unseen, found.class_shares if found.shares_are_known else None)
+        return batch, found
+    unseen = batch._replace(sample=dataclasses.replace(batch.sample, features=None), mismatched=None)
+    return unseen, detect_drift(reference, unseen, found.class_shares if found.shares_are_known else None)
 
 
 class _EffectOfAdapting(NamedTuple):
@@ -121,8 +141,8 @@ class _EffectOfAdapting(NamedTuple):
 
 def _effect_of_adapting(state: State, reference: Reference, batch: Batch, found: Detection) -> _EffectOfAdapting:
     """Compare the calibrator's probabilities with those that it would give after `adapt` on these rows."""
-    as_adapt_sees = _as_adapt_sees(state, reference, batch, found)
-    fresh = dataclasses.replace(state, adjustment=_adjustment(state, reference, batch, as_adapt_sees))
+    seen, as_adapt_sees = _as_adapt_sees(state, reference, batch, found)
+    fresh = dataclasses.replace(state, adjustment=_adjustment(state, reference, seen, as_adapt_sees))
     served = _probabilities(state, batch.sample)
     adapted = _probabilities(fresh, batch.sample)
     weights = batch.sample.row_weights
@@ -178,7 +198,7 @@ def _monitor_labels(state: State, batch: Batch) -> Drift:
             probabilities = np.stack([1 - yes, yes], axis=-1)
         is_contradicted = labels_show_harm(batch, probabilities, reference)
     judged = Judgement("original", is_contradicted)
-    return describe_drift(reference, *detect_in_labels(reference, batch.sample), batch, judged)
+    return describe_drift(reference, *detect_in_labels(reference, batch), batch, judged)
 
 
 def monitor(state: State, batch: Batch, class_shares: Any) -> Drift:
@@ -198,7 +218,7 @@ def _describe_adaptation(batch: Batch, found: Detection, adjustment: Adjustment)
         sentences.append("They give no ground for a change, so its probabilities stay as they were.")
     if found.shares_are_known:
         sentences.append("The class shares were given.")
-    if found.features_broken:
+    if adjustment.temperature_without_features is not None:
         sentences.append("Their features look broken, so it no longer reads features.")
     return " ".join(sentences)
 
@@ -212,6 +232,8 @@ def adapt(state: State, batch: Batch, class_shares: Any) -> State:
     adjustment = _adjustment(state, reference, batch, found)
     adapted = dataclasses.replace(state, adjustment=adjustment, tracked=None)
 
+    if found.kind == "classes" and batch.labelled is None and not can_trust_shares(found):
+        warn(_NEEDS_SHARES)
     account = ""
     if adjustment is not None:
         account = _describe_adaptation(batch, found, adjustment)

@@ -88,7 +88,8 @@ def require_named_columns(flags: Namespace, file: OutputsFile) -> None:
 
 
 def drift_as_json(name: str, drift: Drift) -> dict[str, Any]:
-    return {"file": name, **dataclasses.asdict(drift), "class_shares": drift.class_shares.tolist()}
+    shares = None if drift.class_shares is None else drift.class_shares.tolist()
+    return {"file": name, **dataclasses.asdict(drift), "class_shares": shares, "moved_columns": drift.moved_columns}
 
 
 def fit(flags: Namespace) -> None:

@@ -50,6 +50,9 @@ def numbering_columns(rows: CalibrationSet) -> list[int]:
     assert features is not None
     names = rows.schema.feature_names or ()
     by_name = {column for column, name in enumerate(names) if _ALWAYS.fullmatch(plain(name))}
+    # One month of rows has the same month in all, and no later row will.
+    times = [column for column, name in enumerate(names) if _IF_SORTED.fullmatch(plain(name))]
+    by_name |= {column for column in times if not np.ptp(features[:, column])}
     glance = np.sort(features[:_GLANCE_ROWS], axis=0)
     may_be_serial = (glance % 1 == 0).all(axis=0) & (np.diff(glance, axis=0) > 0).all(axis=0)
     serial = {column for column in np.flatnonzero(may_be_serial).tolist() if _is_serial_number(features[:, column])}

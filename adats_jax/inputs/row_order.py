@@ -20,6 +20,7 @@ _PAIRS = 512  # This many pairs of rows are compared, a fold's length apart.
 _FEWEST_PAIRS = 80  # However many classes there are.
 _SORTED_COLUMNS = 32  # Nobody sorts by the score of one class among more.
 _SORT_LEVELS = 8  # A file may be sorted by one column, then by another, and so on.
+_RUNS_OF_A_CLASS = 4  # A few sorted files may have been joined.
 _MOST_ONE_HOT = 12  # More yes-or-no columns that each come in one run are periods, and no keys that someone chose.
 
 
@@ -65,6 +66,13 @@ def _interleaved(strata: np.ndarray) -> np.ndarray:
     ranks = np.argsort(np.argsort(strata, kind="stable")) - (np.cumsum(sizes) - sizes)[strata]
     offsets = np.random.default_rng(0).random(len(sizes))
     return np.argsort((ranks + offsets[strata]) / sizes[strata], kind="stable")
+
+
+def in_order_of_time(labels: np.ndarray) -> np.ndarray:
+    """The indices of the rows as they came. A file that is sorted by label has that order only within each class."""
+    strata = class_strata(labels)
+    is_sorted = np.count_nonzero(np.diff(strata)) <= _RUNS_OF_A_CLASS * strata.max()
+    return _interleaved(strata) if is_sorted else np.arange(len(labels))
 
 
 class _Sorting(NamedTuple):

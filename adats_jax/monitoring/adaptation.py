@@ -1,5 +1,6 @@
 """Adapting to drift: a bias for each class and one more temperature, on top of a fitted calibrator."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 
@@ -14,7 +15,7 @@ from adats_jax.monitoring.estimated_accuracy import AccuracyEstimate, estimate_a
 from adats_jax.monitoring.experts import ANCHOR_WEIGHT, Examples, ExpertFamily
 from adats_jax.monitoring.label_shift import restoring_weights
 from adats_jax.monitoring.labelled import accuracy_from_labels, labels_show_harm, representation
-from adats_jax.monitoring.reference import Reference
+from adats_jax.monitoring.reference import Periods, Reference
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.softmax import FAR, Logits, PerRow, at_labels, log_softmax, scale, softmax
@@ -117,6 +118,16 @@ def _shows_damage(reference: Reference) -> bool:
     return len(reference.class_shares) > 2  # Of two classes, damage looks just like other shares.
 
 
+def can_trust_shares(found: Detection) -> bool:
+    """Whether the class shares are sure enough to correct for.
+
+    The scores of two classes, with no features, are much the same under other shares and in another segment of the
+    rows. Correcting a segment's probabilities for shares that have not moved can double its NLL.
+    """
+    can_tell = len(found.class_shares) > 2 or (found.has_features and not found.features_broken)
+    return found.shares_are_known or (found.shares_explain and can_tell)
+
+
 def _without_absent_classes(bias: np.ndarray | None, found: Detection) -> np.ndarray | None:
     """The bias, changed to rule out each class whose share the user gave as 0."""
     is_absent = found.shares_are_known & (found.class_shares <= ABSENT_SHARE)
@@ -124,6 +135,11 @@ def _without_absent_classes(bias: np.ndarray | None, found: Detection) -> np.nda
         return bias
     of_present = 0 if bias is None else bias
     return float32(np.where(is_absent, _ABSENT_BIAS, of_present))
+
+
+def distrusts_features(batch: Batch, found: Detection) -> bool:
+    """Whether one temperature should take the place of the method."""
+    return found.features_broken or (found.kind == "scores" and batch.mismatched is not None)
 
 
 def _learn_from_labels(
@@ -170,8 +186,8 @@ def fit_adjustment(
     """
     kind = found.kind
     sample = batch.sample
-    fallback = reference.temperature if found.features_broken else None
-    bias = _label_shift_bias(reference, found) if kind == "classes" else None
+    fallback = reference.temperature if distrusts_features(batch, found) else None
+    bias = _label_shift_bias(reference, found) if kind == "classes" and can_trust_shares(found) else None
     bias = _without_absent_classes(bias, found)
     temperature = 1.0
 
@@ -180,14 +196,16 @@ def fit_adjustment(
         logs = np.log(np.maximum(predict(rows), np.exp(float32(-FAR))))
         return float32(np.maximum(log_softmax(_biased(logs, bias, keeps_class)), -FAR) / temperature)
 
-    if kind == "inputs" and found.shares_are_known and not keeps_class:
+    if kind in ("inputs", "scores") and found.shares_are_known and not keeps_class:
         restoring = restoring_weights(predict(sample), sample.row_weights, found.class_shares)
         bias = _without_absent_classes(float32(np.log(restoring)), found)
     elif kind == "inputs" and (found.shares_are_known or _shows_damage(reference)):
         temperature = _temperature_without_labels(logs_of(sample), sample, estimate_accuracy(reference, found))
 
-    if batch.labelled is None or (kind == "none" and not labels_show_harm(batch, predict(batch.labelled), reference)):
-        is_needless = kind != "inputs" and bias is None and fallback is None
+    # Labels are learnt from even where they are no alarm, since an ordinary period may be some way off too.
+    strict = dataclasses.replace(reference, periods=Periods())
+    if batch.labelled is None or (kind == "none" and not labels_show_harm(batch, predict(batch.labelled), strict)):
+        is_needless = kind == "none" and bias is None and fallback is None
         if is_needless:
             return None
         return Adjustment(temperature=float32(temperature), bias=bias, temperature_without_features=fallback)

@@ -21,6 +21,8 @@ from adats_jax.runtime.progress import with_progress
 MIN_ROWS = 50  # The tests rest on means being about Gaussian.
 MAX_ROWS = 10_000  # More would add little: the reference has noise of its own.
 
+Column = str | int  # A feature's name, or its index in an array.
+
 
 class Batch(NamedTuple):
     """Two random samples of the rows that were given. In each, the weights add up to the effective sample size."""
@@ -30,6 +32,10 @@ class Batch(NamedTuple):
     rows: int
     has_raw_logits: bool
     labelled_rows: int
+    # The rest are set when the batch is preprocessed, and keep what that would hide.
+    columns: tuple[Column, ...] = ()  # For each encoded feature, the column that it comes from.
+    lacking: np.ndarray | None = None  # Which of the sample's encoded features are missing, though they never were.
+    mismatched: float | None = None  # The share of rows that fail the check of the linear head, if there is one.
 
 
 class _Reservoir:

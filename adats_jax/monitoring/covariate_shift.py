@@ -9,21 +9,19 @@ residual from that mix has a mean of 0, whatever the shares. Moved inputs move t
 import numpy as np
 from jaxtyping import Float
 
+from adats_jax.monitoring.ordinary import Variation
 from adats_jax.numerics.effective_size import errors_for_95_percent, standard_error
-from adats_jax.numerics.projection import SAMPLE_ROWS, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, Probabilities, tempered_softmax
 from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
 MEASURED_COLUMNS = 62  # With two summaries, 64 measurements: few enough to whiten on a thousand rows.
 _LOWEST_LOG = -20.0  # Below this, a few far-off classes would decide the mean of the log-probabilities.
-FALSE_ALARMS = 1e-3  # For each test. A daily job then raises about one false alarm a year.
 # These three were set on the development batches of docs/results.md.
-_MARGIN = 1.3  # On the chi-squared limit: measurements are not Gaussian, and estimated shares add some noise.
+_MARGIN = 1.3  # On the sampling variance: measurements are not Gaussian, and estimated shares add some noise.
 # Features count as broken if their correlation with the logits falls below this share of what it was in calibration.
 # Corrupted images keep more than this.
 _BROKEN_CORRELATION = 0.18
 _LEAST_LOST_CORRELATION = 0.05  # The fall must also exceed three margins of error (at 95%) by this much.
-_CONSTANT_TOLERANCE = 0.01  # Relative. Storing a constant in bfloat16 changes it by up to 0.4%.
 
 
 def probabilities_and_entropy(temperature: NumpyOrJax, logits: Logits) -> tuple[Probabilities, PerRow]:
@@ -43,13 +41,6 @@ def feature_measurements(components: np.ndarray, log_length: np.ndarray) -> np.n
     Added noise leaves the mean of the components where it was, but shows in the length.
     """
     return np.column_stack([components[:, :MEASURED_COLUMNS], log_length])
-
-
-def chi_squared_limit(degrees: float) -> float:
-    """What the mean of this many squared standard normals exceeds once in a thousand times."""
-    from scipy.special import chdtri
-
-    return float(chdtri(degrees, FALSE_ALARMS) / degrees)
 
 
 def _centred(values: NumpyOrJax, weights: np.ndarray) -> tuple[NumpyOrJax, float]:
@@ -81,7 +72,7 @@ class ResidualTest:
     degrees: Float[Stored, ""]
     correlation: Float[Stored, ""]
 
-    def _residuals(self, measurements: np.ndarray, posterior: np.ndarray) -> np.ndarray:
+    def residuals(self, measurements: np.ndarray, posterior: np.ndarray) -> np.ndarray:
         return np.asarray(measurements @ self.whitening - posterior @ self.class_means - self.offset)
 
     def distance(self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray) -> float:
@@ -89,22 +80,21 @@ class ResidualTest:
 
         Unlike `drift`, it does not grow with the number of rows.
         """
-        mean = np.average(self._residuals(measurements, posterior), axis=0, weights=weights)
+        mean = np.average(self.residuals(measurements, posterior), axis=0, weights=weights)
         return float(np.sqrt(np.square(mean).sum() / self.degrees))
 
     def drift(
-        self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray, reference_variance: float
+        self, residuals: np.ndarray, variation: Variation, weights: np.ndarray, reference_variance: float, rows: int
     ) -> float:
-        """The test statistic, divided by its critical value, so that above 1 is more than chance.
+        """The test statistic, divided by its limit, so that above 1 is more than ordinary.
 
-        `reference_variance` is the variance of each entry of `offset`.
+        `reference_variance` is the variance of each entry of `offset`, and `rows` the length of the period.
         """
-        residuals = self._residuals(measurements, posterior)
         degrees = float(self.degrees)
         mean = np.average(residuals, axis=0, weights=weights)
         row_variance = max(_centred(residuals, weights)[1], degrees / 2)
-        variance_of_mean = row_variance / weights.sum() + degrees * reference_variance
-        return float(np.square(mean).sum() / variance_of_mean / (_MARGIN * chi_squared_limit(degrees)))
+        noise = row_variance / weights.sum() + degrees * reference_variance
+        return variation.drift_of_all(mean, _MARGIN * noise, degrees, rows)
 
     def has_lost_correlation(
         self, measurements: np.ndarray, posterior: np.ndarray, weights: np.ndarray, units: np.ndarray
@@ -161,18 +151,3 @@ def residual_test_about(
         degrees=float32(degrees),
         correlation=float32(np.average(terms, weights=weights)),
     )
-
-
-def constant_column_drift(
-    projection: Projection, features: np.ndarray, weights: np.ndarray, reference_size: float
-) -> float:
-    """How far the columns that were constant in calibration have moved. Above 1 is more than chance.
-
-    The projection drops such columns. If k of m new rows and none of n calibration rows leave the constant, chance
-    puts all k among the new rows with probability at most (m / (m + n))^k, which is Fisher's exact test.
-    """
-    columns = np.flatnonzero(np.asarray(projection.inverse_scale) == 0)
-    constants = np.asarray(projection.mean)[columns]
-    has_moved = np.abs(features[:, columns] - constants) > _CONSTANT_TOLERANCE * np.abs(constants) + 1e-6
-    surprise = (weights @ has_moved).max(initial=0) * np.log1p(min(reference_size, SAMPLE_ROWS) / weights.sum())
-    return float(surprise / np.log(features.shape[1] / FALSE_ALARMS))

@@ -1,24 +1,35 @@
-"""Has anything moved since calibration: the class shares, the inputs, or the features alone?"""
+"""Has anything moved since calibration: the class shares, the inputs, or the classifier's scores alone?"""
 
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from jax.tree_util import Partial
 
-from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
+from adats_jax.monitoring.attribution import Attributed, Change, Period
+from adats_jax.monitoring.batch import Batch, Column
+from adats_jax.monitoring.covariate_shift import ResidualTest
 from adats_jax.monitoring.label_shift import estimate_shares, reweighted
+from adats_jax.monitoring.ordinary import Variation
 from adats_jax.monitoring.reference import AnyReference, Reference
 from adats_jax.numerics.projection import project
 from adats_jax.runtime.chunks import map_rows
 
-Kind = Literal["none", "classes", "inputs"]
-KINDS = get_args(Kind)
+Kind = Literal["none", "classes", "inputs", "scores"]
+KINDS = get_args(Kind)  # An adapted calibrator stores an index into these.
+_MANY_MISMATCHED = 0.05  # The share of rows that may fail the check of the linear head before it is an alarm.
 # Features are taken to come from another encoder if the logits have not moved, and yet the features' test statistic and
 # effect size pass these two limits. On the development data of docs/results.md corruption moves the logits too, and a
 # table's ordinary drift has an effect size of 0.5 at most.
 _FEATURES_ALONE = 10.0
 _FEATURES_ALONE_DISTANCE = 0.75
+
+
+class Posteriors(NamedTuple):
+    """Each row's probabilities of the classes, at two sets of class shares."""
+
+    as_before: np.ndarray
+    as_estimated: np.ndarray
 
 
 class Detection(NamedTuple):
@@ -28,22 +39,133 @@ class Detection(NamedTuple):
     features_broken: bool
     input_drift: float
     class_drift: float
+    moved_columns: dict[Column, float]  # Worst first, each with its drift.
     class_shares: np.ndarray
+    shares_explain: bool  # Whether those shares explain the rows but for noise. If not, they are not to be trusted.
     weights: np.ndarray  # The rows' weights, which add up to the effective sample size.
+    rows: int
     # The rest are not set in a multi-label task.
     shares_are_known: bool = False
+    has_features: bool = False
     has_embedding: bool = False  # Whether the rows came with features that are a network's, and not a table's.
     plain: np.ndarray = np.zeros(0)  # The probabilities after temperature scaling.
     entropy: np.ndarray = np.zeros(0)  # The entropy of `plain`.
     corrected: np.ndarray = np.zeros(0)  # `plain`, reweighted by the reference's class weights.
     reference_variance: float = 0.0  # What the reference's own noise adds to the variance of a standardised mean.
 
+    @property
+    def alarm(self) -> Kind:
+        """The kind that users are told."""
+        return "inputs" if self.features_broken else self.kind
 
-def kind_of_drift(inputs_moved: bool, class_drift: float) -> Kind:
-    """Moved inputs come first, since they also move the mean probabilities that `class_drift` tests."""
-    if inputs_moved:
-        return "inputs"
-    return "classes" if class_drift > 1 else "none"
+
+class _ResidualDrift(NamedTuple):
+    beyond_ordinary: float
+    beyond_noise: float  # At the estimated shares, with no allowance for the variation between periods.
+
+
+def _residual_drift(
+    test: ResidualTest, variation: Variation, measurements: np.ndarray, posteriors: Posteriors, period: Period
+) -> _ResidualDrift:
+    """The measurements have moved only if neither the old class shares nor the estimated ones explain them."""
+    as_before, as_estimated = (test.residuals(measurements, posterior) for posterior in posteriors)
+    arguments = period.weights, period.reference_variance, period.rows
+    return _ResidualDrift(
+        beyond_ordinary=min(test.drift(one, variation, *arguments) for one in (as_before, as_estimated)),
+        beyond_noise=test.drift(as_estimated, Variation(), *arguments),
+    )
+
+
+def _moved_columns(change: Change | None, columns: tuple[Column, ...]) -> dict[Column, float]:
+    """The columns that moved, by the size of their change. A category has several encoded columns, and counts once."""
+    moved: dict[Column, float] = {}
+    if change is not None:
+        for index in np.argsort(-change.effect, kind="stable")[: np.count_nonzero(change.drift > 1)].tolist():
+            moved[columns[index]] = max(moved.get(columns[index], 0), float(change.drift[index]))
+    return moved
+
+
+class _FeatureFindings(NamedTuple):
+    drift: _ResidualDrift = _ResidualDrift(0.0, 0.0)
+    attributed: Attributed = Attributed(None, 0.0, 0.0)
+    look_broken: bool = False
+
+
+def _test_features(
+    reference: AnyReference, batch: Batch, scores: np.ndarray, posteriors: Posteriors, period: Period, quiet: bool
+) -> _FeatureFindings:
+    """How far the features have moved, and whether they no longer belong with the logits, which are `quiet` or not."""
+    sample = batch.sample
+    assert sample.groups is not None
+    test = reference.feature_test
+    if sample.features is None or reference.projection is None or test is None:
+        return _FeatureFindings()
+    periods = reference.periods
+    projected = project(reference.projection, sample.features)
+    measurements = covariate_shift.feature_measurements(*projected)
+    drift = _residual_drift(test, periods.features, measurements, posteriors, period)
+    attributed = Attributed(None, 0.0, 0.0)
+    if periods.attribution is not None:
+        features = sample.features if batch.lacking is None else np.where(batch.lacking, np.nan, sample.features)
+        attributed = periods.attribution(features, projected, scores, period)
+
+    # With nothing broken, a table's rows may move to where its columns are far off, or relate differently to the
+    # logits. But then the logits move too.
+    posterior = posteriors.as_estimated
+    look_broken = False
+    if quiet or reference.projection.is_embedding:
+        look_broken = test.has_lost_correlation(measurements, posterior, period.weights, sample.groups)
+    if quiet and drift.beyond_ordinary > _FEATURES_ALONE:
+        look_broken |= test.distance(measurements, posterior, period.weights) > _FEATURES_ALONE_DISTANCE
+    return _FeatureFindings(drift, attributed, look_broken)
+
+
+def diagnose(
+    reference: AnyReference,
+    batch: Batch,
+    scores: np.ndarray,
+    posteriors: Posteriors,
+    period: Period,
+    class_shares: np.ndarray,
+    class_drift: float,
+    unexplained: float = 0.0,
+) -> Detection:
+    """Test the scores and the features, and decide what moved.
+
+    `scores` are the reference's measurements of the logits. `unexplained` is the drift that known shares leave.
+    """
+    of_logits = _residual_drift(reference.logit_test, reference.periods.logits, scores, posteriors, period)
+    found = _test_features(reference, batch, scores, posteriors, period, quiet=of_logits.beyond_noise < 1)
+    attributed = found.attributed
+    moved_columns = _moved_columns(attributed.columns, batch.columns)
+    score_drift = max(of_logits.beyond_ordinary, unexplained)
+    feature_drift = max([found.drift.beyond_ordinary, *moved_columns.values()])
+
+    is_mismatched = batch.mismatched is not None and batch.mismatched > _MANY_MISMATCHED
+    # Where the classifier's head is linear, the check of each row says whether it is still the same classifier.
+    may_be_another = is_mismatched or batch.mismatched is None
+    scores_alone = may_be_another and attributed.score_drift > 1 and attributed.feature_drift <= 1
+    features_broken = not scores_alone and (is_mismatched or (found.look_broken and may_be_another))
+
+    kind: Kind = "none"
+    if scores_alone:
+        kind = "scores"
+    elif score_drift > 1 or (feature_drift > 1 and not features_broken):
+        kind = "inputs"  # This comes before the classes, since moved inputs also move the mean probabilities.
+    elif class_drift > 1:
+        kind = "classes"
+    beyond_noise = max(of_logits.beyond_noise, 0 if features_broken else found.drift.beyond_noise)
+    return Detection(
+        kind=kind,
+        features_broken=features_broken,
+        input_drift=max(score_drift, feature_drift, attributed.score_drift if scores_alone else 0),
+        class_drift=class_drift,
+        moved_columns=moved_columns,
+        class_shares=class_shares,
+        shares_explain=beyond_noise <= 1 and kind in ("none", "classes"),
+        weights=period.weights,
+        rows=period.rows,
+    )
 
 
 def _variance_inflation(reference: Reference, shares: np.ndarray) -> float:
@@ -51,86 +173,45 @@ def _variance_inflation(reference: Reference, shares: np.ndarray) -> float:
     return float((shares**2 / (reference.class_shares + 1 / reference.effective_size)).sum())
 
 
-def _class_drift(reference: Reference, probabilities: np.ndarray, weights: np.ndarray, shares: np.ndarray) -> float:
-    """A chi-squared statistic of the mean probabilities against `shares`, divided by its critical value."""
-    size = weights.sum()
+def _class_drift(reference: Reference, probabilities: np.ndarray, period: Period, shares: np.ndarray) -> float:
+    """How far the mean probabilities are from `shares`. Above 1 is more than ordinary."""
+    size = period.weights.sum()
     reference_size = float(reference.effective_size)
-    difference = np.average(probabilities, axis=0, weights=weights) - shares
+    gaps = np.average(probabilities, axis=0, weights=period.weights) - shares
     # Half a row is added to each variance, since a rare class's mean is far from Gaussian.
-    variances = (reference.variances + 0.5 / min(size, reference_size)) * (1 / size + 1 / reference_size)
-    return float(np.mean(difference**2 / variances) / covariate_shift.chi_squared_limit(len(difference) - 1))
+    noise = (reference.variances + 0.5 / min(size, reference_size)) * (1 / size + 1 / reference_size)
+    variation = reference.periods.classes.in_units_of(noise)
+    return variation.drift_of_all(gaps / np.sqrt(noise), len(gaps), len(gaps) - 1, period.rows)
 
 
-def feature_drift(
-    reference: AnyReference,
-    sample: ClassifierOutputs,
-    posterior: np.ndarray,
-    reference_variance: float,
-    logit_drift: float,
-    class_drift: float,
-) -> tuple[float, bool]:
-    """How far the features have moved, and whether they no longer belong with the logits."""
-    assert sample.groups is not None
-    weights = sample.row_weights
-    test = reference.feature_test
-    if sample.features is None or reference.projection is None or test is None:
-        return 0.0, False
-    measurements = covariate_shift.feature_measurements(*project(reference.projection, sample.features))
-    residual_drift = test.drift(measurements, posterior, weights, reference_variance)
-    # With nothing broken, a table's rows may move to where its columns are far off, or relate differently to the
-    # logits. But then the logits move too.
-    is_table = not reference.projection.is_embedding
-    is_broken = False
-    if logit_drift < 1 or not is_table:
-        is_broken = test.has_lost_correlation(measurements, posterior, weights, sample.groups)
-    score_drift = max(logit_drift, class_drift) if is_table else logit_drift
-    if score_drift < 1 and residual_drift > _FEATURES_ALONE:
-        is_broken |= test.distance(measurements, posterior, weights) > _FEATURES_ALONE_DISTANCE
-    constant_drift = covariate_shift.constant_column_drift(
-        reference.projection, sample.features, weights, float(reference.effective_size)
-    )
-    return max(residual_drift, constant_drift), is_broken
-
-
-def detect_drift(reference: Reference, sample: ClassifierOutputs, known_shares: np.ndarray | None) -> Detection:
-    """Test a sample against the reference, for moved inputs, moved class shares and broken features.
-
-    `sample` is a `Batch`'s, already preprocessed. Both it and the reference hold NumPy arrays.
-    """
+def detect_drift(reference: Reference, batch: Batch, known_shares: np.ndarray | None) -> Detection:
+    """Test a preprocessed batch against the reference. Both hold NumPy arrays."""
+    sample = batch.sample
     weights = sample.row_weights
     old_shares = np.asarray(reference.class_shares, np.float64)
     plain, entropy = map_rows(Partial(covariate_shift.probabilities_and_entropy, reference.temperature), sample.logits)
     corrected = reweighted(plain, np.asarray(reference.class_weights))
     shares = estimate_shares(corrected, weights, old_shares)
-    posterior = reweighted(corrected, shares / old_shares)
-    reference_size = float(reference.effective_size)
-    reference_variance = _variance_inflation(reference, shares) / reference_size
+    posteriors = Posteriors(as_before=corrected, as_estimated=reweighted(corrected, shares / old_shares))
+    reference_variance = _variance_inflation(reference, shares) / float(reference.effective_size)
+    period = Period(weights, batch.rows, shares - old_shares, reference_variance)
 
-    of_logits = covariate_shift.logit_measurements(plain, entropy, reference.columns)
-    logit_drift = reference.logit_test.drift(of_logits, posterior, weights, reference_variance)
     unexplained = 0.0
     if known_shares is not None:  # If the known shares do not explain the probabilities, the inputs must have moved.
         shares = known_shares
         explained = reweighted(corrected, known_shares / old_shares)
         inflation = max(1, _variance_inflation(reference, shares))
-        unexplained = _class_drift(reference, explained, weights, shares) / inflation
-    class_drift = _class_drift(reference, corrected, weights, old_shares)
-    of_features, features_broken = feature_drift(
-        reference, sample, posterior, reference_variance, logit_drift, class_drift
-    )
-
-    inputs_moved = max(logit_drift, unexplained, 0 if features_broken else of_features) > 1
-    return Detection(
-        kind=kind_of_drift(inputs_moved, class_drift),
-        features_broken=features_broken,
-        input_drift=max(logit_drift, unexplained, of_features),
-        class_drift=class_drift,
-        class_shares=shares / shares.sum(),
+        unexplained = _class_drift(reference, explained, period, shares) / inflation
+    scores = covariate_shift.logit_measurements(plain, entropy, reference.columns)
+    class_drift = _class_drift(reference, corrected, period, old_shares)
+    has_features = sample.features is not None and reference.projection is not None
+    found = diagnose(reference, batch, scores, posteriors, period, shares / shares.sum(), class_drift, unexplained)
+    return found._replace(
         shares_are_known=known_shares is not None,
-        has_embedding=sample.features is not None and bool(reference.projection and reference.projection.is_embedding),
+        has_features=has_features,
+        has_embedding=has_features and bool(reference.projection and reference.projection.is_embedding),
         plain=plain,
         entropy=entropy,
         corrected=corrected,
-        weights=weights,
         reference_variance=reference_variance,
     )

@@ -34,8 +34,9 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
         confidence = reweighted(found.corrected, class_weights)[predicted]
         return float(np.average(confidence, weights=weights) + reference.accuracy_offset)
 
-    if found.kind != "inputs":
-        shares = old_shares if found.kind == "none" else found.class_shares
+    if found.kind in ("none", "classes"):
+        has_other_shares = found.kind == "classes" and (found.shares_explain or found.shares_are_known)
+        shares = found.class_shares if has_other_shares else old_shares
         accuracy = expected_accuracy(shares / old_shares)
         lowest = accuracy
         heuristic_error = 0.0
@@ -59,10 +60,12 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
         # The heuristic reads harm from lost confidence, as a network shows it. A model of a table may move to where
         # its rule no longer holds, and stay as sure as ever.
         is_blind = not found.has_embedding and if_shares_held > float(reference.accuracy) - _LEAST_VISIBLE_LOSS
+        is_blind |= found.kind == "scores"  # What another classifier's confidence is worth, only labels can say.
 
     accuracy = float(np.clip(accuracy, 0, 1))
     size = float(weights.sum())
     variance = accuracy * (1 - accuracy) * (1 / size + found.reference_variance) + 1 / size**2
+    variance += reference.periods.accuracy_variance(found.rows)
     sampling_error = 1.96 * variance**0.5
     interval = max(0.0, lowest - sampling_error), min(1.0, accuracy + sampling_error + heuristic_error)
     return AccuracyEstimate(accuracy, sampling_error, interval, is_blind)

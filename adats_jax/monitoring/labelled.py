@@ -8,12 +8,12 @@ import numpy as np
 from adats_jax.monitoring import rates
 from adats_jax.monitoring.batch import Batch
 from adats_jax.monitoring.bias import class_outcomes, gap_sizes
-from adats_jax.monitoring.covariate_shift import FALSE_ALARMS
+from adats_jax.monitoring.ordinary import FALSE_ALARMS
 from adats_jax.monitoring.reference import AnyReference
 from adats_jax.monitoring.selection import ServedScores, label_rates
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.softmax import softmax
-from adats_jax.numerics.tally import Tally, errors_by_chance, tally
+from adats_jax.numerics.tally import Tally, tally
 
 # As a share of the NLL. The noise of a fit may cost a classifier that was calibrated already about this much.
 _LEAST_HARM = 0.01
@@ -83,16 +83,18 @@ def accuracy_from_labels(batch: Batch, reference: AnyReference) -> tuple[float, 
     return accuracy, rates.interval(accuracy, residual.noise + noise_of_sample, found.share)
 
 
-def _tallies(probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray, units: np.ndarray) -> Tally:
-    """Observed against expected counts: a column for each class, and a last one for correct predictions."""
-    _, said, outcomes = class_outcomes(probabilities, labels)
+def _tallies(
+    probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray, units: np.ndarray
+) -> tuple[np.ndarray, Tally]:
+    """Observed against expected counts, for some classes and last for correct predictions; and those classes."""
+    classes, said, outcomes = class_outcomes(probabilities, labels)
     of_classes = tally(said, outcomes, weights, units)
     known = np.nonzero(labels >= 0)
     correct = (probabilities.argmax(axis=-1) == labels)[known]
     confidence = probabilities.max(axis=-1)[known]
     cells_a_row = len(correct) / len(labels)
     of_confidence = tally(confidence[:, None], correct[:, None], weights[known[0]] / cells_a_row, units[known[0]])
-    return Tally(*np.concatenate([of_classes, of_confidence], axis=-1))
+    return classes, Tally(*np.concatenate([of_classes, of_confidence], axis=-1))
 
 
 def labels_contradict(
@@ -102,8 +104,9 @@ def labels_contradict(
     units: np.ndarray,
     represented: float,
     reference: AnyReference,
+    rows: int,
 ) -> bool:
-    """Whether a class's count, or the accuracy, differs significantly from what all the `beliefs` expect.
+    """Whether a class's count, or the accuracy, is further from the `beliefs` than is ordinary among so many `rows`.
 
     Each belief is an array of probabilities for these rows, and all must be off in the same direction. There are
     several because a calibrator that keeps the predicted class may have missed the class counts from the start, which
@@ -112,13 +115,14 @@ def labels_contradict(
     weights = effective_weights(weights, units)
     directions = []
     for probabilities in beliefs:
-        totals = _tallies(probabilities, labels, weights, units)
+        classes, totals = _tallies(probabilities, labels, weights, units)
         rate = totals.rate[0]
         said = totals.mean_probability[0]
         # The fit has an error of its own, from its calibration rows of like scores.
         inflation = np.sqrt(1 + totals.weight[0] / (reference.labelled_size * represented))
         z_scores = totals.standard_errors()[0] / inflation
-        is_off = np.abs(z_scores) > errors_by_chance(FALSE_ALARMS, len(z_scores))
+        noise = np.square((rate - said) / np.abs(z_scores).clip(1e-6))
+        is_off = reference.periods.outcomes.of(np.append(classes, -1)).drift_of_each(rate - said, noise, rows) > 1
         matters = (gap_sizes(rate, said) > 1) & (np.abs(rate - said) > abs(float(reference.accuracy_offset)))
         directions.append(np.sign(z_scores) * (is_off & matters))
     return bool((np.abs(np.sum(directions, axis=0)) == len(beliefs)).any())
@@ -140,5 +144,9 @@ def labels_show_harm(batch: Batch, probabilities: np.ndarray, reference: AnyRefe
     uncalibrated_nll = total_nll(np.asarray(softmax(rows.logits)))
     # If the calibrator is right, a likelihood ratio against it reaches k at most once in k times (Markov).
     is_behind = calibrated_nll - uncalibrated_nll > max(-np.log(FALSE_ALARMS), _LEAST_HARM * uncalibrated_nll)
+    harm = np.array([calibrated_nll - uncalibrated_nll]) / weights.sum()
+    is_behind &= reference.periods.gain.drift_of_each(harm, np.zeros(1), batch.rows)[0] > 1
     beliefs = probabilities, reference.corrected(rows.logits)
-    return bool(is_behind) or labels_contradict(beliefs, rows.labels, weights, units, found.share, reference)
+    if is_behind:
+        return True
+    return labels_contradict(beliefs, rows.labels, weights, units, found.share, reference, batch.rows)

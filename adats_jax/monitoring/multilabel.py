@@ -13,16 +13,17 @@ from adats_jax.inputs.anonymity import capped_weights, without_rare_classes
 from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
+from adats_jax.monitoring.attribution import Period
+from adats_jax.monitoring.batch import Batch
 from adats_jax.monitoring.covariate_shift import ResidualTest, residual_test_about
-from adats_jax.monitoring.detection import Detection, feature_drift, kind_of_drift
+from adats_jax.monitoring.detection import Detection, Posteriors, diagnose
 from adats_jax.monitoring.estimated_accuracy import AccuracyEstimate
 from adats_jax.monitoring.label_shift import balancing_weights, estimate_shares, reweighted
 from adats_jax.monitoring.novelty import Novelty, fit_novelty
-from adats_jax.monitoring.reference import MAX_ROWS, PRIOR_ROWS, sample_size
+from adats_jax.monitoring.reference import MAX_ROWS, PRIOR_ROWS, Periods, sample_size
 from adats_jax.numerics.effective_size import effective_weights, standard_error
 from adats_jax.numerics.projection import Features, Projected, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, centre, scale, softmax
-from adats_jax.numerics.tally import errors_by_chance
 from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
 _FARTHEST = 20.0  # In log-odds. Beyond this, a few far-off cells would decide a mean.
@@ -60,6 +61,7 @@ class LabelReference:
     novelty: Novelty
     projection: Projection | None = None
     feature_test: ResidualTest | None = None
+    periods: Periods = Periods()
 
     @property
     def labelled_size(self) -> float:
@@ -67,6 +69,9 @@ class LabelReference:
 
     def corrected(self, logits: np.ndarray) -> np.ndarray:
         return _pairs(np.asarray(_log_odds(logits, self.temperature) + self.bias))
+
+    def score_measurements(self, logits: np.ndarray) -> np.ndarray:
+        return np.asarray(_log_odds(logits, self.temperature))[:, np.asarray(self.columns, int)]
 
     def row_novelty(self, logits: Logits, features: Features | None, are_raw: bool) -> PerRow:
         """Each row's novelty. Its largest log-odds take the place of the largest logit."""
@@ -170,8 +175,8 @@ def fit_label_reference(
     )
 
 
-def _label_drift(reference: LabelReference, corrected: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Each label's squared change of mean probability, as a multiple of what the worst label reaches by chance."""
+def _label_drift(reference: LabelReference, corrected: np.ndarray, weights: np.ndarray, rows: int) -> np.ndarray:
+    """How far each label's mean probability has moved. Above 1 is more than ordinary."""
     size = weights.sum()
     reference_size = float(reference.effective_size)
     means = np.average(corrected, axis=0, weights=weights)
@@ -179,12 +184,12 @@ def _label_drift(reference: LabelReference, corrected: np.ndarray, weights: np.n
     # The pooled variance and half a row, since a rare label's mean is far from Gaussian.
     pooled = (size * spreads + reference_size * reference.variances) / (size + reference_size)
     variances = (pooled + 0.5 / min(size, reference_size)) * (1 / size + 1 / reference_size)
-    limit = errors_by_chance(covariate_shift.FALSE_ALARMS, len(means))
-    return np.square(means - reference.shares) / variances / limit**2
+    return reference.periods.classes.drift_of_each(means - reference.shares, variances, rows)
 
 
-def detect_in_labels(reference: LabelReference, sample: ClassifierOutputs) -> tuple[Detection, AccuracyEstimate]:
+def detect_in_labels(reference: LabelReference, batch: Batch) -> tuple[Detection, AccuracyEstimate]:
     """Test a multi-label sample for drift and estimate its accuracy, as `detect_drift` and `estimate_accuracy` do."""
+    sample = batch.sample
     weights = sample.row_weights
     log_odds = np.asarray(_log_odds(sample.logits, reference.temperature))
     corrected = _pairs(log_odds + reference.bias)
@@ -196,19 +201,11 @@ def detect_in_labels(reference: LabelReference, sample: ClassifierOutputs) -> tu
 
     reference_size = float(reference.effective_size)
     variance = float((shares**2 / (old_shares + 1 / reference_size)).sum(axis=1).mean()) / reference_size
-    of_logits = log_odds[:, np.asarray(reference.columns, int)]
-    logit_drift = reference.logit_test.drift(of_logits, posterior, weights, variance)
-    class_drift = float(_label_drift(reference, corrected[..., 1], weights).max())
-    of_features, is_broken = feature_drift(reference, sample, posterior, variance, logit_drift, class_drift)
-    input_drift = max(logit_drift, of_features)
-    found = Detection(
-        kind=kind_of_drift(input_drift > 1 or is_broken, class_drift),
-        features_broken=is_broken,
-        input_drift=input_drift,
-        class_drift=class_drift,
-        class_shares=shares[:, 1],
-        weights=weights,
-    )
+    period = Period(weights, batch.rows, shares[:, 1] - reference.shares, variance)
+    posteriors = Posteriors(as_before=corrected[..., 1], as_estimated=posterior)
+    class_drift = float(_label_drift(reference, corrected[..., 1], weights, batch.rows).max())
+    scores = reference.score_measurements(sample.logits)
+    found = diagnose(reference, batch, scores, posteriors, period, shares[:, 1], class_drift)
 
     chances = _chance_right(log_odds, posterior if found.kind == "classes" else corrected[..., 1])
     accuracy = float(np.clip(np.average(chances.mean(axis=1), weights=weights) + reference.accuracy_offset, 0, 1))
@@ -216,5 +213,6 @@ def detect_in_labels(reference: LabelReference, sample: ClassifierOutputs) -> tu
     margin_of_error = 1.96 * float(reference.accuracy_error) * (1 + reference_size / float(weights.sum())) ** 0.5
     if found.kind == "classes":  # Estimating the shares adds about as much error again.
         margin_of_error *= 2
+    margin_of_error = float(np.hypot(margin_of_error, 1.96 * reference.periods.accuracy_variance(batch.rows) ** 0.5))
     interval = max(0.0, accuracy - margin_of_error), min(1.0, accuracy + margin_of_error)
-    return found, AccuracyEstimate(accuracy, margin_of_error, interval, is_blind=found.kind == "inputs")
+    return found, AccuracyEstimate(accuracy, margin_of_error, interval, is_blind=found.alarm in ("inputs", "scores"))

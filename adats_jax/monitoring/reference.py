@@ -11,9 +11,11 @@ from adats_jax.inputs.anonymity import capped_weights, quantiles_of_means, witho
 from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
+from adats_jax.monitoring.attribution import Attribution
 from adats_jax.monitoring.covariate_shift import ResidualTest, fit_residual_test, probabilities_and_entropy
 from adats_jax.monitoring.label_shift import balancing_weights, reweighted
 from adats_jax.monitoring.novelty import Novelty, fit_novelty
+from adats_jax.monitoring.ordinary import Variation
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.projection import Features, Projected, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, tempered_softmax
@@ -27,6 +29,22 @@ PRIOR_ROWS = 1.0  # Laplace's rule, so that a class with no rows gets a finite w
 
 def sample_size(classes: int, most: int) -> int:
     return max(256, min(most, _MAX_VALUES // classes))
+
+
+@weights_record
+class Periods:
+    """How ordinary periods vary in each thing that is tested. A calibrator of an earlier format has none of it."""
+
+    logits: Variation = Variation()  # In the residuals of the reference's `logit_test`,
+    features: Variation = Variation()  # and in those of its `feature_test`.
+    classes: Variation = Variation()  # In the mean probabilities.
+    outcomes: Variation = Variation()  # In each class's rate, and last in the accuracy, less what was expected.
+    gain: Variation = Variation()  # In the log-likelihood that calibration gains.
+    attribution: Attribution | None = None
+
+    def accuracy_variance(self, rows: int) -> float:
+        """The variance of a period's accuracy about its mean confidence, beyond sampling noise."""
+        return float(self.outcomes.among(rows)[-1])
 
 
 class AnyReference(Protocol):
@@ -43,9 +61,14 @@ class AnyReference(Protocol):
     @property
     def projection(self) -> Projection | None: ...
     @property
+    def logit_test(self) -> ResidualTest: ...
+    @property
     def feature_test(self) -> ResidualTest | None: ...
+    @property
+    def periods(self) -> Periods: ...
     def row_novelty(self, logits: Logits, features: Features | None, are_raw: bool) -> PerRow: ...
     def corrected(self, logits: np.ndarray) -> np.ndarray: ...
+    def score_measurements(self, logits: np.ndarray) -> np.ndarray: ...  # What `logit_test` reads.
 
 
 @weights_record
@@ -70,6 +93,7 @@ class Reference:
     has_raw_logits: Float[Stored, ""] | None = None  # 1 or absent, so that it is known when `jit` traces.
     projection: Projection | None = None
     feature_test: ResidualTest | None = None
+    periods: Periods = Periods()
 
     @property
     def labelled_size(self) -> float:
@@ -77,6 +101,10 @@ class Reference:
 
     def corrected(self, logits: np.ndarray) -> np.ndarray:
         return reweighted(np.asarray(tempered_softmax(self.temperature, logits)), np.asarray(self.class_weights))
+
+    def score_measurements(self, logits: np.ndarray) -> np.ndarray:
+        plain, entropy = map_rows(Partial(probabilities_and_entropy, self.temperature), logits)
+        return covariate_shift.logit_measurements(plain, entropy, self.columns)
 
     def row_novelty(self, logits: Logits, features: Features | None, are_raw: bool) -> PerRow:
         components = None if features is None or self.projection is None else self.projection(features)[0]

@@ -10,7 +10,7 @@ from adats_jax.inputs.columns import category_key
 from adats_jax.inputs.periods import Period
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import POOLED_PERIODS
-from adats_jax.monitoring.covariate_shift import FALSE_ALARMS
+from adats_jax.monitoring.ordinary import FALSE_ALARMS
 from adats_jax.monitoring.rates import interval
 from adats_jax.monitoring.segments import CONFIDENCE, judge_segments
 from adats_jax.monitoring.selection import WELL_REPRESENTED

@@ -8,8 +8,8 @@ would leave the labelled rows like any others. And rare classes seldom vanish, b
 import numpy as np
 
 from adats_jax.monitoring.bias import class_phrase
-from adats_jax.monitoring.covariate_shift import FALSE_ALARMS
 from adats_jax.monitoring.label_shift import balancing_weights
+from adats_jax.monitoring.ordinary import FALSE_ALARMS
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.tally import errors_by_chance
 from adats_jax.tracking.label_weights import LabelWeights, rates_by_score

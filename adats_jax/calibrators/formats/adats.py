@@ -29,10 +29,11 @@ from adats_jax.errors import InputError, check_version
 from adats_jax.files.atomic import write_atomically
 from adats_jax.inputs.schema import Schema
 from adats_jax.monitoring.adaptation import Adjustment
+from adats_jax.monitoring.linear_head import LinearHead
 from adats_jax.monitoring.multilabel import LabelReference
 from adats_jax.monitoring.reference import Reference
 
-VERSION = 7
+VERSION = 8
 MAX_BYTES = 2**31  # Far above what any method writes. A file is read whole, so a larger one is refused first.
 _HEADER_KEY = "adats"
 # The scaler's arrays have no prefix, and those of each other part have a + and its name.
@@ -44,6 +45,7 @@ _PARTS = {
     "tracked": Tracked,
     "flags": Flags,
     "label_reference": LabelReference,
+    "head": LinearHead,
 }
 
 

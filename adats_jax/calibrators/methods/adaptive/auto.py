@@ -16,7 +16,7 @@ from adats_jax.calibrators.methods.adaptive.close_calls import find_calls, fit_m
 from adats_jax.calibrators.methods.adaptive.gains import BaselineLosses, gain
 from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation, fit_detector, mixed, with_severity
 from adats_jax.calibrators.methods.adaptive.pooling import MAX_COLUMNS
-from adats_jax.calibrators.methods.adaptive.predictors import is_table, with_fitted_predictors
+from adats_jax.calibrators.methods.adaptive.predictors import with_fitted_predictors
 from adats_jax.calibrators.methods.adaptive.refinement import fit_refinement
 from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, Predictors, fit_stack
 from adats_jax.calibrators.methods.adaptive.stacked import StackedPosterior, StackedTemperature, tempered_logs
@@ -170,7 +170,7 @@ def _notes(task: Task, stacked: _Stacked) -> list[str]:
     features = task.sample.clean.features
     if features is None:
         notes.append("No features were given, so it works from the logits alone.")
-    elif is_table(task) and is_too_large_for_trees(features.shape[1], *stacked.correction.shape[1:]):
+    elif task.is_table and is_too_large_for_trees(features.shape[1], *stacked.correction.shape[1:]):
         notes.append("The table has too many columns or classes for trees, so it may miss one column's sharp effect.")
     rows = len(stacked.stacking.rows)
     if rows < len(task.rows.clean):

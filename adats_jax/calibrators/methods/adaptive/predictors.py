@@ -1,7 +1,6 @@
 """Fitting the predictors of a stack: on all rows, to be stored, and out of fold, for the stack to learn from."""
 
 import dataclasses
-import re
 
 import numpy as np
 
@@ -30,14 +29,6 @@ def _logits_serve_as_features(task: Task) -> bool:
     clean = task.sample.clean
     has_a_crowd = task.owners.units.max() + 1 >= task.owners.size
     return clean.features is None and clean.logits.shape[-1] > 2 and bool(has_a_crowd)
-
-
-def is_table(task: Task) -> bool:
-    """Whether the features are a table's columns. Names say so, unless they only number an embedding's dimensions."""
-    if task.projection is None:
-        return False
-    stems = {re.sub(r"\d+", "", name) for name in task.rows.schema.feature_names or ()}
-    return len(stems) > 1 or not task.projection.is_embedding
 
 
 def _first_logits(stacking: StackingSet) -> np.ndarray:
@@ -150,4 +141,4 @@ def with_fitted_predictors(task: Task, blocks: np.ndarray) -> StackingSet:
         kernel_steps, each = steps.fit_kernel_steps(stacking.components, centres, residuals)
         stacking = stacking.with_more(each, kernel_steps=kernel_steps)
 
-    return _with_trees(stacking, task, first, hot, blocks) if is_table(task) else stacking
+    return _with_trees(stacking, task, first, hot, blocks) if task.is_table else stacking

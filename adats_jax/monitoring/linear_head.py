@@ -1,0 +1,119 @@
+"""Whether a row's features belong with its logits.
+
+A network's logits are a linear function of the features that its last layer reads, whatever the input. So corrupted
+inputs pass this check, and the outputs of another network do not.
+"""
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.numerics.projection import Features
+from adats_jax.numerics.softmax import Logits, centre
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
+
+_CHECKED_CLASSES = 16  # Another network is wrong about all of them, so more would only cost time.
+_LOWEST_LOG = -60.0  # A lower logit may be masked, or the log of a probability that was rounded to 0.
+_MOST_ROWS = 4096
+_FEWEST_ROWS = 50
+_HELD_OUT_SHARE = 0.1
+_RIDGE = 1e-6  # Just enough for columns that are constant, or copies of each other.
+# A tolerance is a share of the logits' size.
+_LEAST_TOLERANCE = 0.02  # It lets a network run in half precision.
+_MARGIN = 3.0  # Times the error of the worst held-out row in a hundred.
+# With fewer rows than features, the head is known only roughly. Past this, another network would pass too.
+_LOOSEST_FOR_AN_EMBEDDING = 0.7
+# A model of a table may be nearly linear where its calibration rows lay, and not where later rows do.
+_LOOSEST_FOR_A_TABLE = 0.05
+_ANY_ERROR = 1e15
+
+
+def _about_their_mean(values: Logits, is_seen: NumpyOrJax) -> Logits:
+    """The values less their mean over the classes that are seen, and 0 for the other classes."""
+    xp = namespace(values)
+    values = xp.where(is_seen, values, 0)
+    count = xp.maximum(is_seen.astype("float32").sum(axis=-1, keepdims=True), 1)
+    return xp.where(is_seen, values - values.sum(axis=-1, keepdims=True) / count, 0)
+
+
+def _checked_logits(logits: Logits) -> tuple[Logits, NumpyOrJax]:
+    """The logits that the check reads, and which of them can be seen. Adding a constant to a row changes neither."""
+    first = centre(logits)[:, :_CHECKED_CLASSES]
+    is_seen = first > _LOWEST_LOG
+    return _about_their_mean(first, is_seen), is_seen
+
+
+def _size(values: Logits) -> NumpyOrJax:
+    """The Euclidean length of each row."""
+    return namespace(values).sqrt((values * values).sum(axis=tuple(range(1, values.ndim))))
+
+
+@weights_record
+class LinearHead:
+    """The classifier's last layer, as the calibration rows show it. If it is not linear, every row passes."""
+
+    weights: Float[Stored, "width outputs"]
+    bias: Float[Stored, " outputs"]
+    usual_size: Float[Stored, ""]  # Of a row's logits.
+    tolerance: Float[Stored, ""]
+    temperature: Float[Stored, "*labels"]  # What a row that fails the check is calibrated with.
+
+    @property
+    def is_linear(self) -> bool:
+        return bool(self.tolerance < 1)
+
+    def error(self, logits: Logits, features: Features) -> NumpyOrJax:
+        """How far each row's logits are from those of its features, as a share of their size."""
+        given, is_seen = _checked_logits(logits)
+        expected = (features @ self.weights + self.bias).reshape(given.shape)
+        size = namespace(logits).maximum(_size(given), self.usual_size)
+        return _size(given - _about_their_mean(expected, is_seen)) / size
+
+    def is_mismatched(self, logits: Logits, features: Features) -> Bool[NumpyOrJax, " rows"]:
+        return self.error(logits, features) > self.tolerance
+
+
+def _least_squares(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Weights and a bias. The system that is solved has the size of the rows or of the columns, whichever is less."""
+    mean = features.mean(axis=0)
+    spread = features.std(axis=0)
+    spread = np.where(spread > 1e-6 * np.abs(mean) + 1e-30, spread, np.inf)
+    standard = (features - mean) / spread
+    centred = targets - targets.mean(axis=0)
+    rows, width = standard.shape
+    ridge = _RIDGE * rows * np.eye(min(rows, width))
+    if rows > width:
+        weights = np.linalg.solve(standard.T @ standard + ridge, standard.T @ centred)
+    else:
+        weights = standard.T @ np.linalg.solve(standard @ standard.T + ridge, centred)
+    weights = weights / spread[:, None]
+    return float32(weights), float32(targets.mean(axis=0) - mean @ weights)
+
+
+def fit_linear_head(
+    clean: ClassifierOutputs,
+    copies: tuple[ClassifierOutputs, ...],
+    temperature: np.ndarray,
+    is_embedding: bool,
+    rng: np.random.Generator,
+) -> LinearHead:
+    """Regress the logits on the features. Held-out rows, and any perturbed `copies` of them, set the tolerance."""
+    assert clean.features is not None and clean.groups is not None
+    rows = rng.permutation(len(clean))[:_MOST_ROWS]
+    logits, is_seen = _checked_logits(clean.logits[rows])
+    targets = logits.reshape(len(rows), -1)
+    usual_size = float32(np.median(_size(logits)) + 1e-6)
+    is_held_out = (rng.random(clean.groups.max() + 1) < _HELD_OUT_SHARE)[clean.groups[rows]]
+    is_fitted = ~is_held_out & is_seen.reshape(targets.shape).all(axis=1)
+    if is_fitted.sum() < _FEWEST_ROWS or not is_held_out.any():
+        weights = np.zeros((clean.features.shape[1], targets.shape[1]), np.float32)
+        return LinearHead(weights, weights[0], usual_size, float32(_ANY_ERROR), temperature)
+
+    weights, bias = _least_squares(clean.features[rows[is_fitted]], targets[is_fitted])
+    head = LinearHead(weights, bias, usual_size, float32(_ANY_ERROR), temperature)
+    held_out = [outputs.take(rows[is_held_out]) for outputs in (clean, *copies)]
+    errors = [head.error(one.logits, one.features) for one in held_out if one.features is not None]
+    tolerance = max(_LEAST_TOLERANCE, _MARGIN * np.quantile(np.concatenate(errors), 0.99))
+    if tolerance > (_LOOSEST_FOR_AN_EMBEDDING if is_embedding else _LOOSEST_FOR_A_TABLE):
+        return head
+    return LinearHead(weights, bias, usual_size, float32(tolerance), temperature)
