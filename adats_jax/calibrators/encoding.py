@@ -41,6 +41,11 @@ class Encoding:
         return xp.concatenate([numbers, (codes == self.codes).astype("float32")], axis=1)
 
     @property
+    def keeps_every_value(self) -> bool:
+        """Whether all columns are numbers that pass unchanged, as a network's features are."""
+        return bool(self.is_number.all()) and not len(self.codes) and self.reach is None
+
+    @property
     def source_columns(self) -> list[int]:
         """For each encoded column, the table's column that it comes from."""
         return [*range(len(self.fill)), *np.asarray(self.sources, int).tolist()]

@@ -103,14 +103,26 @@ class Frozen:
         summary = SummaryLeaves.of(dataclasses.replace(self._state.summary.read(), adaptation=account))
         return Calibrator(dataclasses.replace(self._state, tracked=part, summary=summary).on_device())
 
-    def detect(self, logits: np.ndarray, features: np.ndarray | None, groups: np.ndarray) -> Detection:
-        """The drift of checked rows since calibration."""
+    def set_threshold(self, mixture: Mixture, tables: Arrays, coverage: float, recall: float) -> np.ndarray:
+        """The lowest probability that puts a class in a set, for the calibrator that `extended` would give."""
+        state = self.extended(mixture, tables, coverage, recall, account="")._state
+        return np.asarray(make_predictor(state, "prediction_set").model.set_threshold)
+
+    def flag_threshold(self, at_recall: np.ndarray, recall: float) -> float | None:
+        """The threshold of `flag` in a task of two classes, given the thresholds from `tables`. Otherwise None."""
+        if self.schema.num_classes != 2 or self._state.flags is None:
+            return None
+        thresholds = self._state.flags.for_recall(recall) if np.isnan(at_recall).any() else at_recall
+        return float(np.asarray(thresholds)[self.schema.positive_column])
+
+    def detect(self, logits: np.ndarray, features: np.ndarray | None, groups: np.ndarray, length: int) -> Detection:
+        """The drift since calibration of checked rows, which are a sample of a period of this `length`."""
         sampler = under_drift.batch_sampler(self._state, "monitor")
         rows = UncheckedRows(
             logits, features, are_probabilities=False, leading=(len(logits),), feature_names=self.schema.feature_names
         )
         sampler.add(rows, groups=groups)
-        _, _, detection = under_drift.detect(self._state, sampler.batch(), shares=None)
+        _, _, detection = under_drift.detect(self._state, sampler.batch()._replace(rows=length), shares=None)
         return detection
 
 

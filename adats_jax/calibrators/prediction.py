@@ -115,7 +115,7 @@ def answer(
     is_runner_up = logits < logits.max(axis=-1, keepdims=True)
     if features is not None:
         features = features.astype(jnp.float32)
-    given_logits = logits
+    given_logits = model.preprocessing.masked(logits)
     logits, features = model.preprocessing(logits, features)
     centred = centre(logits)
     answers = dict[str, NumpyOrJax]()

@@ -18,7 +18,7 @@ from adats_jax.inputs.independence import dense_codes, independent_units
 from adats_jax.inputs.owners import Owners, likely_owners, stated_owners
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.limits import MAX_FLAGGED_CLASSES, MAX_SEED, MIN_ROWS_IN_A_MEAN
-from adats_jax.monitoring.linear_head import LinearHead, fit_linear_head
+from adats_jax.monitoring.linear_head import LinearHead, fit_linear_head, unchecked
 from adats_jax.monitoring.multilabel import LabelReference, fit_label_reference
 from adats_jax.monitoring.periods import fit_periods
 from adats_jax.monitoring.reference import Reference, fit_reference
@@ -54,6 +54,9 @@ class Prepared:
         task = self.task
         if task.projection is None:
             return None
+        encoding = self.preprocessing.encoding
+        if encoding is not None and not encoding.keeps_every_value:  # The classifier saw what the calibrator does not.
+            return unchecked(task.sample.clean, task.temperature)
         clean = dataclasses.replace(task.sample.clean, logits=task.uncalibrated.logits)
         copies = task.sample.copies if self.preprocessing.floor is None else ()  # A floor is not linear.
         rng = np.random.default_rng([task.seed, _HEAD_STREAM])

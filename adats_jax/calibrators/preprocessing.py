@@ -20,9 +20,12 @@ class Preprocessing:
     encoding: Encoding | None = None
     filler: Float[Stored, ""] | None = None  # A logit such as -9999 that stands for -inf.
 
+    def masked(self, logits: Logits) -> Logits:
+        """The logits with -inf in place of any filler, and with no floor yet."""
+        return logits if self.filler is None else without_filler(self.filler, logits)
+
     def __call__(self, logits: Logits, features: Any) -> tuple[Logits, Any]:
-        if self.filler is not None:
-            logits = without_filler(self.filler, logits)
+        logits = self.masked(logits)
         if self.floor is not None:
             logits = self.floor(logits)
         if self.encoding is not None and features is not None:

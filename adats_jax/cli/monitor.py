@@ -51,6 +51,7 @@ def _as_json(name: str, found: Drift | TooFewRows) -> dict[str, Any]:
     if isinstance(found, Drift):
         return drift_as_json(name, found)
     blank = dict.fromkeys(field.name for field in dataclasses.fields(Drift))
+    blank["moved_columns"] = None
     return {"file": name, **blank, "rows": found.rows, "advice": str(found), "has_estimate": False}
 
 

@@ -28,13 +28,17 @@ from adats_jax.inputs.per_row import check_propensity
 from adats_jax.inputs.periods import parse_period
 from adats_jax.inputs.rows import UncheckedRows
 from adats_jax.limits import DEFAULT_COVERAGE, DEFAULT_RECALL, MAX_COUNT
-from adats_jax.report.history_page import has_drifted, history_page, history_table, history_verdict, segment_tables
+from adats_jax.report.history_page import history_page
+from adats_jax.report.history_tables import leading_table, segment_tables
+from adats_jax.report.history_verdict import Watched, has_drifted, history_verdict
 from adats_jax.report.rendering import as_text, one_line, wrap
 from adats_jax.runtime.console import DRIFTED
 from adats_jax.runtime.progress import with_progress
-from adats_jax.tracking.ledger import STORE_FILE, Labels, Ledger, reopen, start
+from adats_jax.tracking.ledger import STORE_FILE, Labels, Ledger
 from adats_jax.tracking.observing import Observed
+from adats_jax.tracking.opening import reopen, start
 from adats_jax.tracking.publishing import CURRENT_FILE
+from adats_jax.tracking.store import Targets, Timing
 
 _logger = logging.getLogger(__name__)
 _STEP_OF_FLAG = {
@@ -54,12 +58,14 @@ def _check_flags(flags: Namespace) -> None:
     for flag, step in _STEP_OF_FLAG.items():
         if getattr(flags, flag) is not None and getattr(flags, step) is None:
             raise InputError(f"--{flag} needs --{step}")
+    if flags.start is not None and flags.switch is not None:
+        raise InputError("give --start or --switch, and not both")
     if flags.ask is not None:
         check_whole_number(flags.ask, "--ask", 0, MAX_COUNT)
         if flags.output is None or Path(flags.output).suffix.lower() not in (".csv", ".tsv", ".parquet"):
             raise InputError("--ask needs -o, with a name that ends in .csv, .tsv or .parquet")
     own_files = [Path(flags.folder, STORE_FILE), Path(flags.folder, CURRENT_FILE)]
-    inputs = [flags.start, flags.rows, flags.outcomes, *own_files]
+    inputs = [flags.start, flags.switch, flags.rows, flags.outcomes, *own_files]
     for output in filter(None, [flags.output, flags.report]):
         check_output(output, filter(None, inputs))
 
@@ -142,18 +148,21 @@ def _unrecorded(ledger: Ledger, chunks: Iterator[Labels]) -> int:
 
 
 def _open(flags: Namespace) -> Ledger:
+    timing = Timing(flags.expire_after, flags.settles_after)
     if flags.start is None:
-        return reopen(Path(flags.folder), flags.expire_after)
+        return reopen(Path(flags.folder), timing)
     coverage = DEFAULT_COVERAGE if flags.coverage is None else flags.coverage
     recall = DEFAULT_RECALL if flags.recall is None else flags.recall
-    return start(load(flags.start), coverage, recall, flags.expire_after, Path(flags.folder))
+    return start(load(flags.start), Targets(coverage, recall), timing, Path(flags.folder))
 
 
 def _take_steps(flags: Namespace, ledger: Ledger) -> Iterator[str]:
     """Run the steps that the flags ask for, and after each yield a sentence on what it did."""
+    current = Path(flags.folder, CURRENT_FILE)
+    successor = None if flags.switch is None else load(flags.switch)  # A bad file stops the job before any step.
     if flags.start is not None:
-        held = f"a coverage of {ledger.settings.coverage} and a recall of {ledger.settings.recall}"
-        yield f"Serve {Path(flags.folder, CURRENT_FILE)}. Its sets and flags hold {held}."
+        held = f"a coverage of {ledger.targets.coverage} and a recall of {ledger.targets.recall}"
+        yield f"Serve {current}. Its sets and flags hold {held}."
     if flags.remove is not None:
         yield f"Removed {ledger.remove(flags.remove):,} rows."
     if flags.rows is not None:
@@ -165,6 +174,8 @@ def _take_steps(flags: Namespace, ledger: Ledger) -> Iterator[str]:
         with naming(describe(flags.outcomes)):
             count = ledger.label(_outcomes(flags, ledger, flags.outcomes, flags.propensity), flags.trust_labels)
         yield f"Recorded {count:,} new or corrected labels."
+    if successor is not None:
+        yield f"Model {ledger.switch(successor)} is the current one. Serve {current} with its classifier."
     if flags.ask is not None:
         with naming(flags.output):
             if Path(flags.output).exists():
@@ -192,15 +203,15 @@ def track(flags: Namespace) -> int:
     if has_steps and not (flags.json or flags.report or flags.fail_on_drift):
         return 0
     history = ledger.history()
-    coverage = ledger.settings.coverage
+    watched = Watched(ledger.newest_model(), *ledger.targets, ledger.timing().settles_after)
     if flags.json:
         print(json.dumps(history, default=str), flush=True)
     else:
-        print(*map(wrap, history_verdict(history, coverage)), sep="\n", flush=True)
+        print(*map(wrap, history_verdict(history, watched)), sep="\n", flush=True)
         if history and not has_steps:
-            for table in (history_table(history[-_PRINTED_PERIODS:]), *segment_tables(history)):
+            for table in (leading_table(history[-_PRINTED_PERIODS:]), *segment_tables(history)):
                 print(f"\n{as_text(table)}", flush=True)
     if flags.report:
-        write_atomically(flags.report, history_page(history, ledger.calibrator(), coverage, flags.folder))
+        write_atomically(flags.report, history_page(history, ledger.calibrator(), watched, flags.folder))
         _logger.info("Wrote %s.", flags.report)
-    return DRIFTED if flags.fail_on_drift and has_drifted(history, ledger.last_begun()) else 0
+    return DRIFTED if flags.fail_on_drift and has_drifted(history, watched.model, ledger.last_begun()) else 0

@@ -103,6 +103,12 @@ def check_agreement(outputs: ClassifierOutputs, reading: Reading, predicted: np.
             "the labels seem to be the classifier's own predictions: they agree with it in every row, even where it "
             f"was unsure. Give the true classes as labels= (--labels). If these are they, {_TRUST}"
         )
+    check_class_order(outputs, reading)
+
+
+def check_class_order(outputs: ClassifierOutputs, reading: Reading) -> None:
+    """The second half of `check_agreement`. A tracker needs no more: labels that are the predictions wait there."""
+    sample = outputs.take(sample_by_class(outputs.labels, outputs.num_classes))
     if (mismatch := find_mismatch(sample, _rival(reading))) is None:
         return
     if _are_ranks(sample):  # No other order of the labels would mend that.

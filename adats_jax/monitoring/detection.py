@@ -17,7 +17,6 @@ from adats_jax.runtime.chunks import map_rows
 
 Kind = Literal["none", "classes", "inputs", "scores"]
 KINDS = get_args(Kind)  # An adapted calibrator stores an index into these.
-_MANY_MISMATCHED = 0.05  # The share of rows that may fail the check of the linear head before it is an alarm.
 # Features are taken to come from another encoder if the logits have not moved, and yet the features' test statistic and
 # effect size pass these two limits. On the development data of docs/results.md corruption moves the logits too, and a
 # table's ordinary drift has an effect size of 0.5 at most.
@@ -67,13 +66,15 @@ class _ResidualDrift(NamedTuple):
 def _residual_drift(
     test: ResidualTest, variation: Variation, measurements: np.ndarray, posteriors: Posteriors, period: Period
 ) -> _ResidualDrift:
-    """The measurements have moved only if neither the old class shares nor the estimated ones explain them."""
-    as_before, as_estimated = (test.residuals(measurements, posterior) for posterior in posteriors)
+    """How far the measurements have moved, beyond what other class shares explain."""
     arguments = period.weights, period.reference_variance, period.rows
-    return _ResidualDrift(
-        beyond_ordinary=min(test.drift(one, variation, *arguments) for one in (as_before, as_estimated)),
-        beyond_noise=test.drift(as_estimated, Variation(), *arguments),
-    )
+    as_estimated = test.residuals(measurements, posteriors.as_estimated)
+    beyond_noise = test.drift(as_estimated, Variation(), *arguments)
+    if not variation.among(period.rows).any():
+        return _ResidualDrift(beyond_noise, beyond_noise)
+    # The variation was learnt at the old shares. An ordinary period can mislead the estimate of new ones.
+    as_before = test.residuals(measurements, posteriors.as_before)
+    return _ResidualDrift(min(test.drift(one, variation, *arguments) for one in (as_before, as_estimated)), beyond_noise)
 
 
 def _moved_columns(change: Change | None, columns: tuple[Column, ...]) -> dict[Column, float]:
@@ -141,11 +142,11 @@ def diagnose(
     score_drift = max(of_logits.beyond_ordinary, unexplained)
     feature_drift = max([found.drift.beyond_ordinary, *moved_columns.values()])
 
-    is_mismatched = batch.mismatched is not None and batch.mismatched > _MANY_MISMATCHED
+    is_mismatched = batch.mismatched is not None and batch.mismatched > 0.5
     # Where the classifier's head is linear, the check of each row says whether it is still the same classifier.
     may_be_another = is_mismatched or batch.mismatched is None
     scores_alone = may_be_another and attributed.score_drift > 1 and attributed.feature_drift <= 1
-    features_broken = not scores_alone and (is_mismatched or (found.look_broken and may_be_another))
+    features_broken = not scores_alone and (is_mismatched or found.look_broken)
 
     kind: Kind = "none"
     if scores_alone:

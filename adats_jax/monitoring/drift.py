@@ -16,7 +16,7 @@ from adats_jax.runtime.chunks import chunk_slices
 _NOVEL_FROM = 0.95  # The usual operating point in out-of-distribution detection.
 _NAMED_COLUMNS = 5  # More would bury the worst.
 
-_CHECK_FEATURES = (
+CHECK_FEATURES = (
     "If the classifier was trained again, fit a new calibrator. Otherwise check that the features come from the same "
     "encoder, in the same order of rows and columns."
 )
@@ -173,7 +173,7 @@ def _advice(found: Detection, judged: Judgement) -> str:
         return REFIT
     if found.moved_columns:
         check = check_column(next(iter(found.moved_columns)))
-        return f"{check} If the change is real: {_remedy(found._replace(kind='inputs', features_broken=False), judged)}"
+        return f"{check} If nothing is wrong there: {_remedy(found, judged)}"
     return _remedy(found, judged)
 
 
@@ -183,8 +183,8 @@ def _remedy(found: Detection, judged: Judgement) -> str:
         return _STALE
     if found.features_broken:
         if judged.would_adapt:
-            return f"{_CHECK_FEATURES} Until then, use adapt, which stops trusting them."
-        return _CHECK_FEATURES
+            return f"{CHECK_FEATURES} Until then, use adapt, which stops trusting them."
+        return CHECK_FEATURES
     if judged.is_contradicted and (found.kind == "none" or judged.fit != "original"):
         return "Fit again on new labelled rows, or let a Tracker follow the labels."
     if judged.fit == "tracked" or (judged.fit == "adapted" and found.kind != "none"):

@@ -4,6 +4,8 @@ A network's logits are a linear function of the features that its last layer rea
 inputs pass this check, and the outputs of another network do not.
 """
 
+import dataclasses
+
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -13,18 +15,19 @@ from adats_jax.numerics.softmax import Logits, centre
 from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 
 _CHECKED_CLASSES = 16  # Another network is wrong about all of them, so more would only cost time.
-_LOWEST_LOG = -60.0  # A lower logit may be masked, or the log of a probability that was rounded to 0.
+_LOWEST_LOG = -1000.0  # A lower logit is of a class that was masked, or whose probability was rounded to 0.
 _MOST_ROWS = 4096
 _FEWEST_ROWS = 50
 _HELD_OUT_SHARE = 0.1
 _RIDGE = 1e-6  # Just enough for columns that are constant, or copies of each other.
 # A tolerance is a share of the logits' size.
 _LEAST_TOLERANCE = 0.02  # It lets a network run in half precision.
-_MARGIN = 3.0  # Times the error of the worst held-out row in a hundred.
+_MARGIN = 2.5  # Times the worst error of a calibration row.
 # With fewer rows than features, the head is known only roughly. Past this, another network would pass too.
 _LOOSEST_FOR_AN_EMBEDDING = 0.7
 # A model of a table may be nearly linear where its calibration rows lay, and not where later rows do.
 _LOOSEST_FOR_A_TABLE = 0.05
+_COMMON_VALUE = 0.1  # No unit of a network has one value but 0 in this share of the rows.
 _ANY_ERROR = 1e15
 
 
@@ -76,8 +79,8 @@ class LinearHead:
 def _least_squares(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Weights and a bias. The system that is solved has the size of the rows or of the columns, whichever is less."""
     mean = features.mean(axis=0)
-    spread = features.std(axis=0)
-    spread = np.where(spread > 1e-6 * np.abs(mean) + 1e-30, spread, np.inf)
+    spread = features.std(axis=0, dtype=np.float64)
+    spread = float32(np.where(spread > 1e-6 * np.abs(mean) + 1e-30, spread, np.inf))
     standard = (features - mean) / spread
     centred = targets - targets.mean(axis=0)
     rows, width = standard.shape
@@ -90,6 +93,19 @@ def _least_squares(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarra
     return float32(weights), float32(targets.mean(axis=0) - mean @ weights)
 
 
+def _has_discrete_column(features: np.ndarray) -> bool:
+    """Whether some column is a category or a constant. A linear model may have a weight for a value not yet seen."""
+    ordered = np.sort(features, axis=0)
+    span = int(_COMMON_VALUE * len(ordered)) + 1
+    return bool(((ordered[span:] == ordered[:-span]) & (ordered[span:] != 0)).any())
+
+
+def unchecked(outputs: ClassifierOutputs, temperature: np.ndarray) -> LinearHead:
+    """A head that every row passes. It has the shapes of any other, so that a refit needs no compiling."""
+    weights = np.zeros((outputs.feature_width or 0, outputs.logits[0, :_CHECKED_CLASSES].size), np.float32)
+    return LinearHead(weights, weights[0], float32(1), float32(_ANY_ERROR), temperature)
+
+
 def fit_linear_head(
     clean: ClassifierOutputs,
     copies: tuple[ClassifierOutputs, ...],
@@ -97,23 +113,23 @@ def fit_linear_head(
     is_embedding: bool,
     rng: np.random.Generator,
 ) -> LinearHead:
-    """Regress the logits on the features. Held-out rows, and any perturbed `copies` of them, set the tolerance."""
+    """Regress the logits on most rows' features. All rows, and any perturbed `copies` of them, set the tolerance."""
     assert clean.features is not None and clean.groups is not None
     rows = rng.permutation(len(clean))[:_MOST_ROWS]
+    features = clean.features[rows]
     logits, is_seen = _checked_logits(clean.logits[rows])
-    targets = logits.reshape(len(rows), -1)
-    usual_size = float32(np.median(_size(logits)) + 1e-6)
+    targets = np.asarray(logits).reshape(len(rows), -1)
     is_held_out = (rng.random(clean.groups.max() + 1) < _HELD_OUT_SHARE)[clean.groups[rows]]
     is_fitted = ~is_held_out & is_seen.reshape(targets.shape).all(axis=1)
-    if is_fitted.sum() < _FEWEST_ROWS or not is_held_out.any():
-        weights = np.zeros((clean.features.shape[1], targets.shape[1]), np.float32)
-        return LinearHead(weights, weights[0], usual_size, float32(_ANY_ERROR), temperature)
+    has_enough_rows = is_fitted.sum() >= _FEWEST_ROWS and is_held_out.any()
+    if not has_enough_rows or (not is_embedding and _has_discrete_column(features)):
+        return unchecked(clean, temperature)
 
-    weights, bias = _least_squares(clean.features[rows[is_fitted]], targets[is_fitted])
-    head = LinearHead(weights, bias, usual_size, float32(_ANY_ERROR), temperature)
-    held_out = [outputs.take(rows[is_held_out]) for outputs in (clean, *copies)]
-    errors = [head.error(one.logits, one.features) for one in held_out if one.features is not None]
-    tolerance = max(_LEAST_TOLERANCE, _MARGIN * np.quantile(np.concatenate(errors), 0.99))
-    if tolerance > (_LOOSEST_FOR_AN_EMBEDDING if is_embedding else _LOOSEST_FOR_A_TABLE):
-        return head
-    return LinearHead(weights, bias, usual_size, float32(tolerance), temperature)
+    weights, bias = _least_squares(features[is_fitted], targets[is_fitted])
+    usual_size = float32(np.median(_size(logits)) + 1e-6)
+    head = LinearHead(weights, bias, usual_size, float32(_LEAST_TOLERANCE), temperature)
+    errors = [head.error(one.logits[rows], one.features[rows]) for one in (clean, *copies) if one.features is not None]
+    tolerance = max(_LEAST_TOLERANCE, _MARGIN * np.max(errors))
+    if tolerance <= (_LOOSEST_FOR_AN_EMBEDDING if is_embedding else _LOOSEST_FOR_A_TABLE):
+        return dataclasses.replace(head, tolerance=float32(tolerance))
+    return unchecked(clean, temperature)

@@ -39,6 +39,13 @@ def _errors_of_a_period(tests: int) -> float:
     return float(-stdtrit(_DEGREES, _UNUSUAL_PERIODS / 2 / tests))
 
 
+def usual_gap(noise: np.ndarray | float, between_periods: np.ndarray | float, tests: int) -> np.ndarray:
+    """The furthest that an ordinary period's mean strays, given its two variances, in the worst of several tests."""
+    by_chance = errors_by_chance(FALSE_ALARMS, tests) ** 2 * noise
+    by_period = _errors_of_a_period(tests) ** 2 * between_periods
+    return np.sqrt(by_chance + by_period + 1e-30)
+
+
 @weights_record
 class Variation:
     """How much the means of some measurements vary between periods, beyond sampling noise.
@@ -66,9 +73,7 @@ class Variation:
 
     def drift_of_each(self, gaps: np.ndarray, noise: np.ndarray, rows: int) -> np.ndarray:
         """Each squared gap over its limit, so that above 1 is more than ordinary. `noise` is its sampling variance."""
-        by_chance = errors_by_chance(FALSE_ALARMS, len(gaps)) ** 2 * noise
-        by_period = _errors_of_a_period(len(gaps)) ** 2 * self.among(rows)
-        return np.square(gaps) / (by_chance + by_period + 1e-30)
+        return np.square(gaps / usual_gap(noise, self.among(rows), len(gaps)))
 
     def drift_of_all(self, gaps: np.ndarray, noise: float, degrees: float, rows: int) -> float:
         """The same for the sum of the squared gaps, which finds a small change in many. `noise` is summed likewise."""

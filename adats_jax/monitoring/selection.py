@@ -96,6 +96,11 @@ class LabelSample(NamedTuple):
         """Whether the labels stand for more rows than there are, which means that their chances are too small."""
         return bool(self.stands_for.sum() - self._margin > self.rows)
 
+    @property
+    def noise_if_units_agree(self) -> float:
+        """The most noise that a rate among these rows can have."""
+        return self.residual(np.ones(len(self.units)), np.ones(len(self.units))).noise
+
     def mean(self, values: np.ndarray) -> float:
         return float(np.average(values, weights=self.stands_for))
 

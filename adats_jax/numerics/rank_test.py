@@ -7,7 +7,7 @@ import numpy as np
 from adats_jax.numerics.effective_size import effective_size
 
 
-def _auroc(scores: np.ndarray, is_class: np.ndarray, weights: np.ndarray) -> float:
+def auroc(scores: np.ndarray, is_class: np.ndarray, weights: np.ndarray) -> float:
     ranks = np.unique(scores, return_inverse=True)[1]
     inside = np.bincount(ranks, weights * is_class)
     outside = np.bincount(ranks, weights * ~is_class)
@@ -30,6 +30,6 @@ def mean_auroc(columns: Iterable[tuple[np.ndarray, np.ndarray]], weights: np.nda
         outside = effective_size(weights[outcomes == 0])
         own_precision = 12 * inside * outside / (inside + outside + 1)
         is_known = outcomes >= 0
-        excess += own_precision * (_auroc(scores[is_known], outcomes[is_known] == 1, weights[is_known]) - 0.5)
+        excess += own_precision * (auroc(scores[is_known], outcomes[is_known] == 1, weights[is_known]) - 0.5)
         precision += own_precision
     return 0.5 + excess / precision, precision**-0.5

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from adats_jax.report import style
+from adats_jax.report.column_plot import column_plot, worst_columns
+from adats_jax.report.history_verdict import History, Watched, is_binary
 from adats_jax.report.style import Plot
 
 _NAMED_TICKS = 10  # More dates would overlap.
@@ -35,17 +37,52 @@ class _Timeline:
         named = self.steps[:: math.ceil(len(self.steps) / _NAMED_TICKS)]
         panels[-1].set_xticks(named, [str(self._history[step]["period"]) for step in named])
         panels[-1].set_xlim(-0.6, len(self.steps) - 0.4)
+        self._mark_switches(panels)
         return figure, panels
+
+    def _mark_switches(self, panels: list[Any]) -> None:
+        models = self["model"]
+        for step in np.flatnonzero(np.diff(models)) + 1:
+            for axes in panels:
+                axes.axvline(step - 0.5, color=style.PURPLE, linestyle="--", linewidth=1)
+            at_the_top = panels[0].get_xaxis_transform()
+            name = f"model {models[step]:.0f}"
+            panels[0].text(step - 0.5, 1.02, name, color=style.PURPLE, ha="center", transform=at_the_top)
+
+    def draw_intervals(self, axes: Any, field: str, factor: float) -> None:
+        low, high = factor * self.ends(f"{field}_interval")
+        axes.bar(self.steps, high - low, 1, low, color=style.GREY, alpha=0.25, linewidth=0, label="95% interval")
+        axes.use_sticky_edges = False
+
+
+def _flags(time: _Timeline, target: float) -> Plot:
+    figure, panels = time.panels("recall, %", "precision, %")
+    for axes, field in zip(panels, ("recall", "precision"), strict=True):
+        time.draw_intervals(axes, field, 100)
+        axes.plot(time.steps, 100 * time[field], **_AFTER, label="each period")
+    panels[0].axhline(100 * target, color=style.INK, linestyle=":", label="target")
+    style.legend_below(figure, panels[0])
+    guide = "Of the rows that were flagged as positive. The promise is of the mean recall over time."
+    return Plot("flags", "Recall and precision", guide, figure)
+
+
+def _ranking_and_rate(time: _Timeline) -> Plot:
+    figure, panels = time.panels("AUROC", "observed / expected")
+    for axes, field in zip(panels, ("auroc", "observed_to_expected"), strict=True):
+        time.draw_intervals(axes, field, 1)
+        axes.plot(time.steps, time[field], **_AFTER, label="as served")
+    panels[1].axhline(1, color=style.INK, linestyle=":", label="as many positives as expected")
+    style.legend_below(figure, panels[1])
+    guide = "A falling AUROC calls for retraining. The count of positives is what the tracker corrects."
+    return Plot("ranking", "AUROC, and observed over expected positives", guide, figure)
 
 
 def _accuracy(time: _Timeline) -> Plot:
     figure, (axes,) = time.panels("%")
-    low, high = 100 * time.ends("accuracy_interval")
-    axes.bar(time.steps, high - low, 1, low, color=style.GREY, alpha=0.25, linewidth=0, label="95% interval")
+    time.draw_intervals(axes, "accuracy", 100)
     axes.plot(time.steps, 100 * time["accuracy"], "o-", color=style.INK, markersize=3, label="accuracy")
     axes.plot(time.steps, 100 * time["confidence_before"], **_BEFORE, label="mean confidence: original fit")
     axes.plot(time.steps, 100 * time["confidence_after"], **_AFTER, label="mean confidence: as served")
-    axes.use_sticky_edges = False
     style.legend_below(figure, axes)
     guide = "How often the classifier's own prediction was right. A calibrator is honest where its line follows that."
     return Plot("accuracy", "Accuracy and confidence", guide, figure)
@@ -66,9 +103,7 @@ def _coverage(time: _Timeline, target: float) -> Plot:
     figure, (covered, size) = time.panels("coverage, %", "classes in a set")
     coverage = 100 * time["coverage"]
     known = np.flatnonzero(~np.isnan(coverage))
-    low, high = 100 * time.ends("coverage_interval")
-    covered.bar(time.steps, high - low, 1, low, color=style.GREY, alpha=0.25, linewidth=0, label="95% interval")
-    covered.use_sticky_edges = False
+    time.draw_intervals(covered, "coverage", 100)
     covered.plot(time.steps, coverage, "o", color=style.SKY, markersize=3, label="each period")
     running_mean = np.cumsum(coverage[known]) / np.arange(1, len(known) + 1)
     covered.plot(known, running_mean, color=style.BLUE, label="mean so far")
@@ -96,9 +131,9 @@ def _class_shares(time: _Timeline, names: Sequence[str]) -> Plot:
 
 def _drift(time: _Timeline) -> Plot:
     figure, (axes,) = time.panels("drift")
-    axes.plot(time.steps, time["input_drift"], "o-", color=style.VERMILION, markersize=3, label="inputs")
+    axes.plot(time.steps, time["input_drift"], "o-", color=style.VERMILION, markersize=3, label="inputs or scores")
     axes.plot(time.steps, time["class_drift"], "s-", color=style.GREEN, markersize=3, label="class shares")
-    axes.axhline(1, color=style.INK, linestyle=":", label="the most that chance gives")
+    axes.axhline(1, color=style.INK, linestyle=":", label="the most in an ordinary period")
     axes.set_yscale("symlog", linthresh=1)
     axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter("{x:g}")
@@ -106,13 +141,21 @@ def _drift(time: _Timeline) -> Plot:
     return Plot("drift", "Drift since calibration", "The tests of monitor, which use no labels.", figure)
 
 
-def history_plots(history: Sequence[dict[str, Any]], class_names: Sequence[str], coverage: float) -> list[Plot]:
+def _columns(time: _Timeline, history: History) -> list[Plot]:
+    drifts = [one["column_drift"] for one in history]
+    if not worst_columns(drifts):
+        return []
+    figure, (axes,) = time.panels("")
+    return [column_plot(figure, axes, drifts)]
+
+
+def history_plots(history: History, class_names: Sequence[str], watched: Watched) -> list[Plot]:
+    """The figures, with those first that the owner of such a model watches."""
     time = _Timeline(history)
     with style.styled():
-        return [
-            _accuracy(time),
-            _calibration(time),
-            _coverage(time, coverage),
-            _class_shares(time, class_names),
-            _drift(time),
-        ]
+        alarms = [_drift(time), *_columns(time, history)]
+        of_classes = [_accuracy(time), _coverage(time, watched.coverage)]
+        of_probabilities = [_calibration(time), _class_shares(time, class_names)]
+        if is_binary(history):
+            return [_flags(time, watched.recall), _ranking_and_rate(time), *alarms, *of_probabilities, *of_classes]
+        return [*of_classes, *alarms, *of_probabilities]

@@ -12,12 +12,17 @@ from typing import Any
 
 import safetensors
 
-from adats_jax.errors import InputError, RunError
+from adats_jax.errors import InputError, RunError, warn
 
 _logger = logging.getLogger(__name__)
 _OLDEST_SQLITE = (3, 25)  # For ON CONFLICT and RENAME COLUMN.
 _WAIT_SECONDS = 3600  # For another job to finish. The lock of a job that was killed dies with it.
 _ATTEMPT_SECONDS = 0.5  # Ctrl-C is seen only between attempts.
+_TURNS_FILE = ".writer.lock"
+
+
+def _connect(path: Path | str) -> sqlite3.Connection:
+    return sqlite3.connect(path, timeout=_ATTEMPT_SECONDS, isolation_level=None, check_same_thread=False)
 
 
 class Database:
@@ -28,10 +33,9 @@ class Database:
             raise RunError(f"a tracker needs SQLite 3.25 or newer, and this Python has {sqlite3.sqlite_version}")
         self.name = "the tracker" if path is None else str(path)
         self._lock = threading.Lock()
+        self._turns = ":memory:" if path is None else path.with_name(_TURNS_FILE)
         with self._explaining_errors():
-            self.connection = sqlite3.connect(
-                path or ":memory:", _ATTEMPT_SECONDS, isolation_level=None, check_same_thread=False
-            )
+            self.connection = _connect(path or ":memory:")
         weakref.finalize(self, self.connection.close)
 
     @contextlib.contextmanager
@@ -43,12 +47,12 @@ class Database:
                 raise RunError(f"{self.name}: {error}. Nothing was changed, so the same job can run again") from error
             raise InputError(f"{self.name} is damaged, or is not a tracker's store ({error})") from error
 
-    def _run_when_free(self, query: str) -> None:
+    def _run_when_free(self, query: str, connection: sqlite3.Connection | None = None) -> None:
         deadline = time.monotonic() + _WAIT_SECONDS
         has_said = False
         while True:
             try:
-                self.run(query)
+                (connection or self.connection).execute(query).fetchall()
                 return
             except sqlite3.OperationalError as error:
                 if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
@@ -66,16 +70,44 @@ class Database:
             yield
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        """A writer takes the lock before it reads, so jobs that run at once take turns."""
-        with self._lock, self._explaining_errors():
+    def _writers_turn(self) -> Iterator[None]:
+        """A lock that outlasts the transaction, held on an empty database beside the store.
+
+        SQLite's own ends with the commit. Up to its release 3.51.2, emptying the log after that can lose the commit of
+        the next writer.
+        """
+        with contextlib.closing(_connect(self._turns)) as turns:
+            self._run_when_free("PRAGMA journal_mode = MEMORY", turns)
+            self._run_when_free("BEGIN IMMEDIATE", turns)
+            yield
+
+    def _empty_log(self, rewrites: bool) -> bool:
+        """Move the committed changes to the main file. Says whether it could, which a long read may prevent."""
+        try:
+            if rewrites:
+                self.run("VACUUM")
+            return not self.value("PRAGMA wal_checkpoint(TRUNCATE)")
+        except sqlite3.OperationalError:  # The commit is safe in the log.
+            return False
+
+    @contextlib.contextmanager
+    def writing(self, erases: bool = False) -> Iterator[None]:
+        """A writer takes the lock before it reads, so jobs that run at once take turns.
+
+        What is deleted is overwritten. If it `erases`, the file is then written anew, which leaves no stray copy.
+        """
+        with self._lock, self._explaining_errors(), self._writers_turn():
             self._run_when_free("PRAGMA journal_mode = WAL")
+            self.run("PRAGMA secure_delete = ON")  # Not every build of SQLite has it on.
             with self.connection:
                 self._run_when_free("BEGIN IMMEDIATE")
                 yield
-            # The commit is safe in the log. This moves it to the main file, for those who copy only that.
-            with contextlib.suppress(sqlite3.OperationalError):
-                self.run("PRAGMA wal_checkpoint(PASSIVE)")
+            # An empty log holds no deleted row, and cannot be replayed over a backup that takes the store's place.
+            if not self._empty_log(erases) and erases:
+                warn(
+                    f"deleted rows may still be readable in the files of {self.name}, as it is being read or the disk "
+                    "is full; remove the period again later"
+                )
 
     def run(self, query: str, *values: Any) -> list[Any]:
         return self.connection.execute(query, values).fetchall()

@@ -1,4 +1,4 @@
-"""Putting a tracker's labels through the check that all labels pass.
+"""Checking that a tracker's labels have their classes in the order of the scores.
 
 It reads all the labels of the periods that changed, and not only the new ones: corrections are all mistakes, and alone
 they would look like labels of the wrong class.
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adats_jax.inputs.agreement import Reading, check_agreement
+from adats_jax.inputs.agreement import Reading, check_class_order
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.refutation import sample_by_class
 from adats_jax.tracking.label_weights import LabelWeights
@@ -38,9 +38,8 @@ class PeriodLabels(NamedTuple):
 
 
 def _look_misread(labels: PeriodLabels) -> bool:
-    """Whether these are mostly mistakes, or have none at all."""
-    is_right = labels.labels == labels.predicted
-    return bool(is_right.all() or is_right.mean() < 0.5)
+    """Whether these are mostly mistakes."""
+    return bool(np.mean(labels.labels == labels.predicted) < 0.5)
 
 
 def _joined(parts: Iterable[PeriodLabels]) -> PeriodLabels:
@@ -58,6 +57,6 @@ def check_periods_labels(changed: list[PeriodLabels], others: Iterable[PeriodLab
     remaining = iter(others)
     while len(pooled.labels) < _ENOUGH_LABELS and _look_misread(pooled) and (more := next(remaining, None)):
         pooled = _joined([pooled, more])
-    logs, labels, predicted, groups, weights = pooled
+    logs, labels, _, groups, weights = pooled
     outputs = ClassifierOutputs(logs.astype(np.float32), labels, groups=unit_codes(groups), weights=weights)
-    check_agreement(outputs, reading, predicted)
+    check_class_order(outputs, reading)

@@ -82,7 +82,7 @@ def _estimated_chances(rows: PeriodRows, cutoff: float) -> np.ndarray:
     with_asking = labelled_share(is_open & was_asked)
     without = labelled_share(is_open & ~was_asked)
     answered = max(0, 1 - (1 - with_asking) / max(1 - without, 1e-9))
-    asked = answered * chances(review_sizes(rows.served_confidence[labelled]), cutoff)
+    asked = answered * chances(review_sizes(rows.review_confidence[labelled]), cutoff)
     return 1 - (1 - asked) * (1 - unasked)
 
 

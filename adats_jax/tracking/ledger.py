@@ -1,7 +1,6 @@
 """The tracker's work on rows that are already read. Each call is one transaction of the store."""
 
 import contextlib
-import numbers
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,20 +10,22 @@ import numpy as np
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.frozen import Frozen
-from adats_jax.errors import InputError, check_whole_number, warn
+from adats_jax.errors import InputError, warn
 from adats_jax.inputs.agreement import Reading
 from adats_jax.inputs.ids import Ids
 from adats_jax.inputs.labels import ReadLabels
 from adats_jax.inputs.names import listing
 from adats_jax.inputs.periods import check_periods
-from adats_jax.limits import KEPT_DAYS, MAX_COUNT
-from adats_jax.tracking import closing, observing, publishing
+from adats_jax.limits import KEPT_DAYS
+from adats_jax.tracking import closing, migration, observing, publishing
 from adats_jax.tracking.history import StoredPeriod, period_records
 from adats_jax.tracking.label_check import PeriodLabels, check_periods_labels
-from adats_jax.tracking.migration import migrate
+from adats_jax.tracking.models import Models, check_successor
+from adats_jax.tracking.publishing import Current
+from adats_jax.tracking.removing import remove_period
 from adats_jax.tracking.replay import Replay
 from adats_jax.tracking.reviewing import choose_rows
-from adats_jax.tracking.store import VERSION, Store, TrackerSettings
+from adats_jax.tracking.store import VERSION, Store, Targets, Timing, check_timing
 
 STORE_FILE = "tracker.sqlite"
 _POOLED_PERIODS = 30  # Bounds the time that the check of a few labels takes.
@@ -36,16 +37,32 @@ class Labels(NamedTuple):
     propensity: np.ndarray  # NaN where none is given.
 
 
+class NewStore(NamedTuple):
+    calibrator: bytes
+    targets: Targets
+
+
+def stored_bytes(calibrator: Calibrator) -> bytes:
+    """A calibrator in today's format, without what any tracker added to it. Equal fits give equal bytes."""
+    if not isinstance(calibrator, Calibrator):
+        raise InputError(f"a tracker needs a Calibrator, from fit or load, not {type(calibrator).__name__}")
+    return internal.to_bytes(Frozen(calibrator).calibrator)
+
+
+def no_tracker(folder: Path | None) -> InputError:
+    return InputError(f"there is no tracker in {folder}; start one with Tracker(path=), or adats track --start")
+
+
 class Ledger:
     """A tracker's store and learner, for `Tracker` and for `adats track`.
 
-    Given `new` settings, it starts a store if there is none. Without a folder, the store is in memory.
+    Given what is `new`, it starts a store if there is none. Without a folder, the store is in memory.
     """
 
-    def __init__(self, folder: Path | None, new: TrackerSettings | None = None) -> None:
+    def __init__(self, folder: Path | None, new: NewStore | None = None) -> None:
         self._folder = folder
         self._store = Store(None if folder is None else folder / STORE_FILE)
-        self._held: tuple[int, Calibrator] | None = None  # The newest committed calibrator, with its number.
+        self._held: Current | None = None  # The newest committed calibrator.
         self._staged: int | None = None  # The number of the last one whose file this object wrote.
         with self._store.reading():
             version = self._store.version()
@@ -54,88 +71,124 @@ class Ledger:
                 assert folder is not None
                 publishing.promote(folder, self._store.newest_serving())  # A job may have died after its commit.
         if version is None and new is None:
-            raise _no_tracker(folder)
+            raise no_tracker(folder)
         if version != VERSION:
-            with self._writing():
+            with self._writing(erases=version is not None):  # Earlier releases left deleted rows in the file.
                 self._create_or_migrate(new)
         # Serving has a connection of its own, so that it does not wait for another thread's write.
         self._reader = None if folder is None else Store(folder / STORE_FILE)
 
     def _load(self) -> None:
-        self.settings = self._store.settings()
-        self.frozen = Frozen(internal.from_bytes(self.settings.calibrator, f"the calibrator in {self._store.name}"))
-        self._replay = Replay(self._store, self.frozen, self.settings)
+        self.targets = self._store.targets()
+        self._models = Models(self.targets)
+        self._replay = Replay(self._store, self._models)
 
-    def _create_or_migrate(self, new: TrackerSettings | None) -> None:
-        version = self._store.version()  # Another job may have got there first.
+    def _create_or_migrate(self, new: NewStore | None) -> None:
+        store = self._store
+        version = store.version()  # Another job may have got there first.
         if version is None and new is not None:
-            self._store.create(new)
+            store.create(*new)
+            self._load()
+            self._publish()
         elif version is not None and version < VERSION:
-            migrate(self._store, version)
-        self._load()
-        if version != VERSION:
-            publishing.publish(self._store, self._replay, self.frozen, self.settings, keeps_probabilities=True)
+            migration.migrate(store, version)
+            self._load()
+            migration.add_binary_figures(store, self._replay)
+            publishing.publish(store, self._replay, kept=store.serving(store.newest_serving()))
+        else:
+            self._load()
 
     def _publish(self) -> None:
-        publishing.publish(self._store, self._replay, self.frozen, self.settings)
+        publishing.publish(self._store, self._replay)
 
-    def _newest(self, store: Store) -> tuple[int, Calibrator]:
-        """The number and the calibrator of the store's newest serving, which another process may have written."""
+    def _newest(self, store: Store) -> Current:
+        """The store's newest serving, which another process may have written."""
         number = store.newest_serving()
         held = self._held
-        if held is not None and held[0] == number:
+        if held is not None and held.serving == number:
             return held
-        return number, publishing.published(store, self._replay, self.frozen, self.settings)
+        model = self._models.get(store)
+        return Current(number, publishing.published(store, model, self.targets), model.frozen)
 
     def _lacks_current_file(self) -> bool:
         return self._folder is not None and not (self._folder / publishing.CURRENT_FILE).exists()
 
-    def calibrator(self) -> Calibrator:
+    def _current(self) -> Current:
         held = self._held
         if self._reader is not None:
             with self._reader.reading():
                 held = self._newest(self._reader)
                 self._held = held
         assert held is not None
-        return held[1]
+        return held
+
+    def calibrator(self) -> Calibrator:
+        return self._current().calibrator
+
+    @property
+    def frozen(self) -> Frozen:
+        """The newest model's fit."""
+        return self._current().frozen
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _writing(self, erases: bool = False) -> Iterator[None]:
         """A transaction, after which the current file matches the store, even if an earlier job was killed."""
         folder = self._folder
-        with self._store.writing():
+        with self._store.writing(erases):
             yield
-            number, calibrator = self._newest(self._store)
-            if folder is not None and (number != self._staged or self._lacks_current_file()):
-                calibrator.save(publishing.staged_file(folder, number))
+            current = self._newest(self._store)
+            if folder is not None and (current.serving != self._staged or self._lacks_current_file()):
+                current.calibrator.save(publishing.staged_file(folder, current.serving))
         # These are set only after the commit, since a failed write's number is used again.
-        self._held = number, calibrator
-        self._staged = number
+        self._held = current
+        self._staged = current.serving
         if folder is not None:
-            publishing.promote(folder, number)
+            publishing.promote(folder, current.serving)
 
-    def resume(self, expire_after: int | None) -> None:
-        """Take a new expiry, and write the current file if it is missing. Only these need the writers' lock."""
+    def _timing_with(self, given: Timing) -> Timing:
+        stored = self._store.timing()
+        return check_timing(Timing(*(old if new is None else new for old, new in zip(stored, given, strict=True))))
+
+    def resume(self, given: Timing) -> None:
+        """Take any new timing, and write the current file if it is missing. Only these need the writers' lock."""
         with self._store.reading():
-            is_set = expire_after in (None, self._store.expire_after)
+            is_set = self._timing_with(given) == self._store.timing()
         if not is_set or self._lacks_current_file():
             with self._writing():
-                self._store.expire_after = expire_after or self._store.expire_after
+                self._store.set_timing(self._timing_with(given))
+                if changed := self._replay.settle():
+                    self._replay.learn_again(changed)
+                    self._publish()
 
     def observe(self, chunks: Iterable[observing.Observed]) -> int:
         """Record rows that have been served. Gives the number of new ones."""
         store = self._store
         with self._writing():
             before = store.kept_periods()
-            serving, calibrator = self._newest(store)
-            count = observing.record(store, serving, calibrator, self.settings.coverage, chunks)
+            count = observing.record(store, self._newest(store), self.targets, chunks)
             if store.kept_periods() != before:  # More rows of a period leave the calibrator as it is.
-                closing.close_periods(store, self.frozen, self._replay.summary, before)
+                if store.timing().settles_after is not None:  # An earlier period's labels may now be final.
+                    self._replay.learn_again(self._replay.settle())
+                closing.close_periods(store, self._replay, before)
                 self._publish()
         return count
 
+    def switch(self, calibrator: Calibrator) -> int:
+        """Start a new model, unless this is the current one. Gives its number."""
+        store = self._store
+        content = stored_bytes(calibrator)
+        with self._writing():
+            old = self._replay.model.frozen
+            if content != stored_bytes(old.calibrator):
+                check_successor(old.schema, internal.schema_of(calibrator))
+                closing.close_samples(store, self._replay, store.periods_in("samples"))
+                store.forget_learning()
+                store.add_model(content, first_serving=store.newest_serving() + 1)
+                self._publish()
+            return store.newest_model()
+
     def _report_unknown(self, unknown: list[str], total: int) -> None:
-        periods = self._store.expire_after
+        periods = self._store.timing().expire_after
         expiry = f"{KEPT_DAYS} days or more"
         if periods:
             expiry = "1 period" if periods == 1 else f"{periods} periods"
@@ -193,7 +246,7 @@ class Ledger:
                     changed.add(store.period_of(batch))
             samples = {period: self._replay.examine(period) for period in sorted(changed)}
             if changed:
-                self._replay.learn(changed)
+                self._replay.learn_again(changed | self._replay.settle())
                 if not trust_labels:
                     self._check_labels(samples, reading)
                 self._publish()
@@ -203,7 +256,7 @@ class Ledger:
         """Forget a period, and learn again without it. Gives the number of rows that it had."""
         store = self._store
         (period,) = check_periods(period, 1)
-        with self._writing():
+        with self._writing(erases=True):
             number = store.number(period)
             is_expired = store.is_expired(number)
             if is_expired is None:
@@ -214,9 +267,7 @@ class Ledger:
                     f"period {period} has expired, so it cannot be removed: what the tracker learnt from it is final"
                 )
             count = store.rows_in(number)
-            store.remove_rows(number)
-            store.remove(number, "checkpoints", "periods")
-            self._replay.learn({number})
+            remove_period(store, self._replay, number)
             self._publish()
         return count
 
@@ -236,60 +287,29 @@ class Ledger:
         store = self._store
         records = []
         with store.reading():
+            model = self._replay.model
             sampled = set(store.periods_in("samples"))
             waiting = store.waiting()
             for period, summary, drift in store.findings():
                 if summary is None:
                     summary = self._replay.summary(period)
                 if period in sampled:
-                    drift = closing.drift_of(store, self.frozen, period)
-                records.append(StoredPeriod(store.period(period), summary, drift, waiting.get(period)))
-        return period_records(records, self.frozen.schema)
+                    drift = closing.drift_of(store, model, period)
+                reason = waiting[period].reason if period in waiting else None
+                records.append(StoredPeriod(store.period(period), store.model_of(period), summary, drift, reason))
+            are_final = store.timing().settles_after is not None
+        return period_records(records, model.frozen.schema, are_final)
+
+    def newest_model(self) -> int:
+        with self._store.reading():
+            return self._store.newest_model()
+
+    def timing(self) -> Timing:
+        with self._store.reading():
+            return self._store.timing()
 
     def last_begun(self) -> Any:
         """The period that was recorded last. After a mistyped one, it is not the latest in time."""
         with self._store.reading():
             beginnings = self._store.beginnings()
             return self._store.period(max(beginnings, key=beginnings.__getitem__)) if beginnings else None
-
-
-def _no_tracker(folder: Path | None) -> InputError:
-    return InputError(f"there is no tracker in {folder}; start one with Tracker(path=), or adats track --start")
-
-
-def _check_expiry(expire_after: int | None) -> int | None:
-    return None if expire_after is None else check_whole_number(expire_after, "expire_after", 1, MAX_COUNT)
-
-
-def start(
-    calibrator: Calibrator, coverage: float, recall: float, expire_after: int | None, folder: Path | None
-) -> Ledger:
-    """Start a tracker. Starting again with the same calibrator and targets opens the one that is there."""
-    for name, target in {"coverage": coverage, "recall": recall}.items():
-        if not isinstance(target, numbers.Real) or not 0 < target < 1:
-            raise InputError(f"{name} is {target!r}, but must be a fraction such as 0.9")
-    expire_after = _check_expiry(expire_after)
-    wanted = TrackerSettings(internal.to_bytes(Frozen(calibrator).calibrator), float(coverage), float(recall))
-    if folder is not None:
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file, but a tracker needs a folder")
-        folder.mkdir(parents=True, exist_ok=True)
-    ledger = Ledger(folder, wanted)
-    # An earlier release wrote the same calibrator as other bytes.
-    held = ledger.settings._replace(calibrator=internal.to_bytes(ledger.frozen.calibrator))
-    if held != wanted:
-        what = "another calibrator"
-        if held.calibrator == wanted.calibrator:
-            what = f"a coverage of {held.coverage} and a recall of {held.recall}"
-        raise InputError(f"{folder} already holds a tracker with {what}; open that one, or start in a new folder")
-    ledger.resume(expire_after)
-    return ledger
-
-
-def reopen(folder: Path, expire_after: int | None) -> Ledger:
-    expire_after = _check_expiry(expire_after)
-    if not (folder / STORE_FILE).is_file():
-        raise _no_tracker(folder)
-    ledger = Ledger(folder)
-    ledger.resume(expire_after)
-    return ledger

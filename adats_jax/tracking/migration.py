@@ -1,4 +1,4 @@
-"""From a store of version 1 or 2 to one of today's. No other code knows of the earlier versions."""
+"""From a store of an earlier version to one of today's. No other code knows of the earlier versions."""
 
 import json
 import time
@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from adats_jax.limits import DEFAULT_RECALL
-from adats_jax.tracking.store import NEW_IN_VERSION_3, VERSION, Store, optional, pack, unpack
+from adats_jax.tracking.period_rows import flagged
+from adats_jax.tracking.replay import Replay
+from adats_jax.tracking.store import TABLES, Store, optional, pack, unpack
 
 _FORMER_DEFAULT_EXPIRY = 48  # It was stored as if it had been given.
 # Labels were said to contradict the fit beyond this many standard errors, plus this allowance for the fit's own error.
@@ -32,7 +34,6 @@ def _summary(old: dict[str, Any]) -> dict[str, Any]:
 
 def _migrate_batches(store: Store, names: list[str]) -> None:
     """Give each batch the names of its own segments. Before, one table held the `names` for all batches."""
-    moment = store.moment()
     for batch in store.column("SELECT batch FROM batches"):
         arrays = unpack(store.value("SELECT arrays FROM batches WHERE batch = ?", batch))
         codes = optional(arrays, "segments")
@@ -41,7 +42,6 @@ def _migrate_batches(store: Store, names: list[str]) -> None:
             arrays["segments"] = np.where(codes < 0, -1, np.searchsorted(used, codes)).astype(np.int32)
         own = json.dumps([names[code] for code in used])
         store.run("UPDATE batches SET arrays = ?, segments = ? WHERE batch = ?", pack(arrays), own, batch)
-        store.count_arrivals(batch, moment)
 
 
 def _migrate_learning(store: Store) -> None:
@@ -62,8 +62,7 @@ def _migrate_learning(store: Store) -> None:
         store.put("answers", period, arrays | {"groups": optional(arrays, "groups")})
 
 
-def migrate(store: Store, version: int) -> None:
-    """Upgrade the store in place. Call it inside `writing`, and then publish a calibrator."""
+def _to_version_3(store: Store, version: int) -> None:
     names = [] if version == 1 else store.column("SELECT name FROM segments ORDER BY segment")
     for change in (
         "DROP TABLE IF EXISTS segments",
@@ -71,14 +70,65 @@ def migrate(store: Store, version: int) -> None:
         "ALTER TABLE periods ADD COLUMN recorded TEXT",
         "ALTER TABLE batches ADD COLUMN segments TEXT",
         "ALTER TABLE batches RENAME COLUMN ids_are_numbers TO id_kind",
-        *(f"CREATE {part}" for part in NEW_IN_VERSION_3),
+        f"CREATE TABLE arrivals {TABLES['arrivals']}",
+        "CREATE TABLE settling (period, by_scores, by_absence, lacking, design_effect, waiting)",
         f"UPDATE settings SET recall = {DEFAULT_RECALL}",
         f"UPDATE settings SET expire_after = 0 WHERE expire_after = {_FORMER_DEFAULT_EXPIRY}",
         f"UPDATE periods SET recorded = {time.time()}",
-        f"PRAGMA user_version = {VERSION}",
     ):
         store.run(change)
     for period, summary, _ in store.findings():
         store.set_finding(period, "summary", summary and _summary(summary))
     _migrate_batches(store, names)
     _migrate_learning(store)
+    moment = store.moment()
+    for batch in store.column("SELECT batch FROM batches"):
+        store.count_arrivals(batch, moment, tables=["arrivals"])
+
+
+def _to_version_4(store: Store) -> None:
+    """Its one calibrator becomes model 0."""
+    store.run("ALTER TABLE settings RENAME TO old_settings")
+    store.run("ALTER TABLE settling RENAME TO old_settling")
+    store.run("ALTER TABLE periods ADD COLUMN model INTEGER NOT NULL DEFAULT 0")
+    store.create_missing_tables()
+    store.add_model(store.value("SELECT calibrator FROM old_settings"), first_serving=0)
+    commonest_label = """SELECT label FROM arrivals WHERE arrivals.period = old_settling.period
+        GROUP BY label ORDER BY sum(count) DESC LIMIT 1"""
+    for change in (
+        "INSERT INTO settings SELECT coverage, recall, nullif(expire_after, 0), NULL, has_dates FROM old_settings",
+        f"""INSERT INTO settling SELECT period, by_scores, lacking, by_absence, ({commonest_label}), design_effect,
+            waiting, 1 FROM old_settling""",
+        "DROP TABLE old_settings",
+        "DROP TABLE old_settling",
+    ):
+        store.run(change)
+    # When its mistakes came is not known, so they count as having come with a period's first labels.
+    for period, moment in store.first_labels().items():
+        for batch in store.batches_of(period):
+            store.count_arrivals(batch, moment, tables=["mistakes"])
+
+
+def migrate(store: Store, version: int) -> None:
+    """Upgrade the tables in place. Call it inside `writing`, then `add_binary_figures`, and publish a calibrator."""
+    if version < 3:
+        _to_version_3(store, version)
+    _to_version_4(store)
+
+
+def add_binary_figures(store: Store, replay: Replay) -> None:
+    """Work out which kept rows were flagged, and their periods' figures for two classes. Expired ones have none."""
+    frozen = replay.model.frozen
+    if frozen.schema.num_classes != 2:
+        return
+    for serving in store.first_batches():
+        threshold = frozen.flag_threshold(store.serving(serving)["flag_thresholds"], replay.targets.recall)
+        if threshold is not None:  # Rounded as the stored probabilities are, so that a tie stays one.
+            threshold = float(np.exp(np.float16(np.log(max(threshold, 1e-30))), dtype=np.float32))
+        for batch in store.batches_served_by(serving):
+            arrays = store.batch(batch).arrays
+            probabilities = np.exp(arrays["served_logs"], dtype=np.float32)
+            store.replace_arrays(batch, arrays | flagged(probabilities, frozen.schema.positive_column, threshold))
+    for period in store.kept_periods():
+        if summary := store.finding(period, "summary"):
+            store.set_finding(period, "summary", summary | {"binary": replay.summary(period)["binary"]})

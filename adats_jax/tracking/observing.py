@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.frozen import serve
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.columns import category_key
@@ -19,8 +18,9 @@ from adats_jax.inputs.periods import Period, check_periods, refuse_stray_dates
 from adats_jax.inputs.rows import UncheckedRows
 from adats_jax.monitoring.batch import MIN_ROWS
 from adats_jax.runtime.chunks import row_slices
-from adats_jax.tracking.period_rows import stored_form
-from adats_jax.tracking.store import Arrays, Store, joined, optional
+from adats_jax.tracking.period_rows import flagged, stored_form
+from adats_jax.tracking.publishing import Current
+from adats_jax.tracking.store import Arrays, Store, Targets, joined, optional
 
 # A row that comes again is the same row if its probabilities moved no more than running the classifier again, or
 # saving its scores as text, would move them.
@@ -69,7 +69,10 @@ def _unseen_rows(store: Store, ids: Ids, logs: np.ndarray, periods: np.ndarray, 
     for batch, rows, positions in store.find(ids.texts):
         # A job that states no period may be run again on the next day.
         moved = (periods[rows] != store.period_of(batch)) & are_stated
-        _refuse_other_rows(ids, rows, logs[rows], store.batch(batch).arrays["frozen_logs"][positions], moved)
+        stored = store.batch(batch)
+        is_comparable = stored.serving >= store.first_serving()  # Another model gives the same row other scores.
+        earlier = stored.arrays["frozen_logs"][positions] if is_comparable else logs[rows]
+        _refuse_other_rows(ids, rows, logs[rows], earlier, moved)
         is_new[rows] = False
     if len(set(ids.texts)) < len(ids.texts):
         seen: dict[str, int] = {}
@@ -134,8 +137,10 @@ def _add_batches(
     _add_to_sample(store, period, chunk.rows, chosen, arrays)
 
 
-def record(store: Store, serving: int, calibrator: Calibrator, coverage: float, chunks: Iterable[Observed]) -> int:
-    """Store the rows that are new, with the answers that `calibrator` gave them. Gives their number."""
+def record(store: Store, current: Current, targets: Targets, chunks: Iterable[Observed]) -> int:
+    """Store the rows that are new, with the answers that the `current` calibrator gave them. Gives their number."""
+    serving, calibrator, frozen = current
+    flag_threshold = frozen.flag_threshold(store.serving(serving)["flag_thresholds"], targets.recall)
     expired = store.last_expired()
     today = datetime.date.today()
     before = store.kept_periods()
@@ -146,7 +151,9 @@ def record(store: Store, serving: int, calibrator: Calibrator, coverage: float, 
         rows = chunk.rows
         names = []
         periods = check_periods(today if chunk.period is None else chunk.period, len(rows))
-        arrays = stored_form(serve(calibrator, rows.flattened(), coverage), rows.predicted_classes())
+        served = serve(calibrator, rows.flattened(), targets.coverage)
+        arrays = stored_form(served, rows.predicted_classes())
+        arrays |= flagged(served.probabilities, frozen.schema.positive_column, flag_threshold)
         if chunk.by is not None:
             arrays["segments"], segments = check_segments(chunk.by, rows.leading)
             names = list(map(as_text, segments))

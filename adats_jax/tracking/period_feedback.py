@@ -12,6 +12,7 @@ from adats_jax.runtime.records import float32
 from adats_jax.tracking.label_weights import LabelWeights, learning_weights
 from adats_jax.tracking.learner import Feedback, Learner
 from adats_jax.tracking.period_rows import PeriodRows
+from adats_jax.tracking.period_summary import coverage_of
 from adats_jax.tracking.store import Store
 
 
@@ -59,9 +60,7 @@ def _served_examples(store: Store, learner: Learner, rows: PeriodRows, weights: 
     return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
 
 
-def _needed_offsets(
-    store: Store, targets: np.ndarray, rows: PeriodRows, sample: LabelSample, coverage: float
-) -> _NeededOffsets:
+def _needed_offsets(store: Store, targets: np.ndarray, rows: PeriodRows, sample: LabelSample) -> _NeededOffsets:
     """The offsets that would have met the targets: each is the one that was served, plus the shortfall."""
     target_coverage = targets[0]
     target_recall = targets[1]  # It is the same for every class.
@@ -70,7 +69,7 @@ def _needed_offsets(
     numbers, served_by = np.unique(rows.serving[rows.is_labelled], return_inverse=True)
     servings = [store.serving(number) for number in numbers.tolist()]
     offsets = np.stack([serving["offsets"] for serving in servings])
-    for_sets = sample.mean(offsets[served_by, 0]) + target_coverage - coverage
+    for_sets = sample.mean(offsets[served_by, 0]) + target_coverage - coverage_of(rows, sample).mean
 
     thresholds = np.stack([serving["flag_thresholds"] for serving in servings])[served_by, labels]
     log_thresholds = np.log(np.maximum(thresholds, 1e-38)).astype(np.float16)  # Rounded as the stored logs are.
@@ -87,12 +86,12 @@ def _needed_offsets(
 
 
 def examples_and_feedback(
-    store: Store, learner: Learner, rows: PeriodRows, weights: LabelWeights, coverage: float
+    store: Store, learner: Learner, rows: PeriodRows, weights: LabelWeights
 ) -> tuple[Examples, Feedback]:
-    """The arguments of `Learner.update` for one period. `coverage` is the share of its rows that the sets covered."""
+    """The arguments of `Learner.update` for one period."""
     design_effect = weights.sample.design_effect(rows.residuals)  # Labels of one group count for less.
     served = _served_examples(store, learner, rows, learning_weights(rows, weights) / design_effect)
-    needed = _needed_offsets(store, learner.targets, rows, weights.sample, coverage)
+    needed = _needed_offsets(store, learner.targets, rows, weights.sample)
     feedback = Feedback(
         log_likelihoods=served.log_likelihoods,
         staleness=served.staleness,

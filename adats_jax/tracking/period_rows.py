@@ -34,6 +34,17 @@ def stored_form(served: Served, predicted: np.ndarray) -> Arrays:
     }
 
 
+def flagged(probabilities: np.ndarray, positive: int, threshold: float | None) -> Arrays:
+    """Which rows of a task of two classes were flagged, as an array for the store; or nothing without a threshold."""
+    return {} if threshold is None else {"flagged": (probabilities[:, positive] >= threshold).astype(np.int8)}
+
+
+def review_confidence(arrays: Arrays) -> np.ndarray:
+    """The confidence by which `to_label` chose among a batch's rows: the served one, unless they were served again."""
+    served = np.exp(at_labels(arrays["served_logs"], arrays["predicted"]), dtype=np.float64)
+    return arrays.get("review_confidence", served)
+
+
 def unit_codes(groups: np.ndarray) -> np.ndarray:
     """From stored groups to codes that start at 0. A row with no group is a unit of its own."""
     return np.unique(np.where(groups < 0, -1 - np.arange(len(groups)), groups), return_inverse=True)[1]
@@ -66,6 +77,8 @@ class PeriodRows(NamedTuple):
     predicted: np.ndarray
     frozen_confidence: np.ndarray
     served_confidence: np.ndarray
+    review_confidence: np.ndarray
+    flagged: np.ndarray  # 1 or 0; -1 unless there are two classes and the calibrator has flags.
     set_probability: np.ndarray
     set_size: np.ndarray
     labels: np.ndarray
@@ -105,7 +118,7 @@ class PeriodRows(NamedTuple):
     @property
     def review_priority(self) -> np.ndarray:
         """`to_label` asks for the rows whose priority is lowest."""
-        return self.uniform / priority_sampling.review_sizes(self.served_confidence)
+        return self.uniform / priority_sampling.review_sizes(self.review_confidence)
 
     def taking(self, names: Sequence[str], kept: np.ndarray) -> "PeriodRows":
         """With only the `kept` entries of these fields."""
@@ -145,6 +158,8 @@ def _batch_rows(batch: StoredBatch, segment_codes: list[int]) -> PeriodRows:
         predicted=predicted,
         frozen_confidence=np.exp(at_labels(frozen_logs, predicted), dtype=np.float64),
         served_confidence=np.exp(at_labels(served_logs, predicted), dtype=np.float64),
+        review_confidence=review_confidence(arrays),
+        flagged=optional(arrays, "flagged"),
         set_probability=arrays["set_probability"],
         set_size=arrays["set_size"],
         labels=batch.labels,
@@ -163,12 +178,12 @@ def _batch_rows(batch: StoredBatch, segment_codes: list[int]) -> PeriodRows:
     )
 
 
-def read_period(store: Store, period: int) -> PeriodRows:
-    """Join a period's stored batches. A segment keeps the spelling that it first came with."""
+def read_period(store: Store, period: int, model: int = 0) -> PeriodRows:
+    """Join a period's stored batches, from this model's on. A segment keeps the spelling that it first came with."""
     parts = []
     codes = dict[str, int]()
     names = dict[int, str]()
-    for batch in map(store.batch, store.batches_of(period)):
+    for batch in map(store.batch, store.batches_of(period, model)):
         own = [codes.setdefault(category_key(name), len(codes)) for name in batch.segment_names]
         for code, name in zip(own, batch.segment_names, strict=True):
             names.setdefault(code, name)

@@ -10,12 +10,14 @@ from adats_jax.calibrators.frozen import Frozen
 from adats_jax.limits import DEFAULT_BINS
 from adats_jax.metrics.bins import equal_width_bins
 from adats_jax.monitoring.labelled import labels_contradict
+from adats_jax.monitoring.rates import Residual
 from adats_jax.monitoring.segments import segment_outcomes
 from adats_jax.monitoring.selection import LabelSample
 from adats_jax.numerics.effective_size import effective_size
 from adats_jax.numerics.tally import Tally, tally
 from adats_jax.runtime.chunks import padded
 from adats_jax.runtime.compilation import default_settings
+from adats_jax.tracking.binary_figures import binary_figures
 from adats_jax.tracking.label_weights import LabelWeights
 from adats_jax.tracking.period_rows import Answers, PeriodRows, unit_codes
 
@@ -36,6 +38,7 @@ class PeriodSummary(NamedTuple):
     outcome_variance: float  # The sampling variance of the period's accuracy, if its confidences are true.
     set_size: float
     class_shares: list[float]
+    ordinary_variance: float = 0.0  # What the differences between ordinary periods add to that of its accuracy.
     held_back: int = 0  # Labels that are not yet trusted. No other field counts them.
     represented: float = 0.0
     residual: float | None = None  # Accuracy less the frozen confidence, among the represented rows.
@@ -48,6 +51,10 @@ class PeriodSummary(NamedTuple):
     nll_after: float | None = None
     ece_before: float | None = None
     ece_after: float | None = None
+    # For each class, its share of the labels, and what the frozen calibrator expects. Segments do not have these.
+    label_shares: Sequence[float] = ()
+    frozen_shares: Sequence[float] = ()
+    binary: dict[str, Any] | None = None  # From `binary_figures`, for two classes.
 
 
 @jax.jit
@@ -60,7 +67,13 @@ def _weighted_ece(answers: Answers, weights: np.ndarray) -> float:
         return float(_ece(*padded((answers.confidence, answers.correct, weights.astype(np.float32)))))
 
 
-def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample) -> PeriodSummary:
+def coverage_of(rows: PeriodRows, sample: LabelSample) -> Residual:
+    """The share of all the rows whose set held the true class, and the noise of that estimate."""
+    surplus = sample.residual(rows.covered, rows.set_probability[rows.is_labelled])
+    return surplus._replace(mean=float(rows.set_probability.mean(dtype=np.float64) + sample.represented * surplus.mean))
+
+
+def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample, positive: int) -> PeriodSummary:
     """Summarise a period or one of its segments. `rows` is `everything`, with only the labels that are trusted."""
     count = len(rows.labels)
     labelled = rows.is_labelled
@@ -81,7 +94,7 @@ def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample) ->
         return summary
     represented = sample.represented
     of_accuracy = sample.residual(rows.correct, rows.frozen_confidence[labelled])
-    of_coverage = sample.residual(rows.covered, rows.set_probability[labelled])
+    of_coverage = coverage_of(rows, sample)
     groups = np.unique(rows.groups[labelled & (rows.groups >= 0)])
     # The mean served probabilities are corrected by how far the labels' counts are from what those expect.
     observed = np.bincount(rows.labels[labelled], sample.stands_for, len(shares))
@@ -92,13 +105,14 @@ def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample) ->
         represented=represented,
         residual=of_accuracy.mean,
         noise=of_accuracy.noise,
-        coverage=float(rows.set_probability.mean(dtype=np.float64) + represented * of_coverage.mean),
+        coverage=of_coverage.mean,
         coverage_noise=of_coverage.noise,
         group_sketch=(groups[:_SKETCHED_GROUPS] % 2**16).tolist(),
         nll_before=sample.mean(rows.frozen.nll),
         nll_after=sample.mean(rows.served.nll),
         ece_before=_weighted_ece(rows.frozen, sample.stands_for),
         ece_after=_weighted_ece(rows.served, sample.stands_for),
+        binary=binary_figures(rows, sample, positive) if len(shares) == 2 else None,
     )
 
 
@@ -118,27 +132,35 @@ def _segment_tally(rows: PeriodRows, weights: np.ndarray, positive: int) -> Tall
     return tally(said[:, columns], outcomes[:, columns], weights, rows.units)
 
 
+def is_contradicted(rows: PeriodRows, sample: LabelSample, frozen: Frozen) -> bool:
+    """Whether the trusted labels of rows that `frozen` served are further from it than those of an ordinary period."""
+    if not sample.stands_for.any():
+        return False
+    beliefs = frozen.beliefs(np.exp(rows.frozen_logs, dtype=np.float32))
+    labels = rows.labels[rows.is_labelled]
+    return labels_contradict(
+        beliefs, labels, sample.stands_for, sample.units, sample.represented, frozen.reference, len(rows.labels)
+    )
+
+
 def stored_summary(everything: PeriodRows, rows: PeriodRows, weights: LabelWeights, frozen: Frozen) -> dict[str, Any]:
     """The period's summary as JSON, with `segments` if its rows have any: each one's `summary` and `tally`."""
     sample = weights.sample
-    stored = _summarise(everything, rows, sample)._asdict()
+    positive = frozen.schema.positive_column
+    stored = _summarise(everything, rows, sample, positive)._asdict()
+    stored["ordinary_variance"] = frozen.reference.periods.accuracy_variance(len(rows.labels))
     if sample.stands_for.any():
-        beliefs = frozen.beliefs(np.exp(rows.frozen_logs, dtype=np.float32))
-        stored["is_contradicted"] = labels_contradict(
-            beliefs,
-            rows.labels[rows.is_labelled],
-            sample.stands_for,
-            sample.units,
-            sample.represented,
-            frozen.reference,
-        )
+        shares = sample.stands_for / sample.stands_for.sum()
+        expected = shares @ np.exp(rows.frozen_logs, dtype=np.float32)
+        stored["frozen_shares"] = expected.round(6).tolist()
+        stored["label_shares"] = np.bincount(rows.labels[rows.is_labelled], shares, len(expected)).round(6).tolist()
     for code, name in enumerate(rows.segment_names):
         own = rows.of_segment(code)
         is_own = rows.segments[rows.is_labelled] == code
         own_sample = LabelSample(sample.stands_for[is_own], len(own.labels), own.units)
-        totals = _segment_tally(own, weights.likelihood[is_own], frozen.schema.positive_column)
+        totals = _segment_tally(own, weights.likelihood[is_own], positive)
         stored.setdefault("segments", {})[name] = {
-            "summary": _summarise(everything.of_segment(code), own, own_sample)._asdict(),
+            "summary": _summarise(everything.of_segment(code), own, own_sample, positive)._asdict(),
             "tally": None if totals is None else np.concatenate(totals).tolist(),
         }
     return stored

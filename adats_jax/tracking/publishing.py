@@ -1,7 +1,9 @@
 """From what has been learnt to the calibrator that serves the next rows, and its file."""
 
 import contextlib
+import math
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +14,10 @@ from adats_jax.monitoring.experts import Mixture
 from adats_jax.monitoring.selection import WELL_REPRESENTED
 from adats_jax.runtime.records import float32
 from adats_jax.tracking.learner import SERVED_FIELDS
+from adats_jax.tracking.models import Model
 from adats_jax.tracking.period_rows import unit_codes
 from adats_jax.tracking.replay import Replay
-from adats_jax.tracking.store import Arrays, Store, TrackerSettings, joined
+from adats_jax.tracking.store import Arrays, Store, Targets, joined
 
 CURRENT_FILE = "current.adats"
 _MAX_RECENT_ROWS = 4096
@@ -22,20 +25,42 @@ _MAX_RECENT_VALUES = 2**16
 _MIN_RECENT_ROWS = 256  # They place a set's threshold to about a point.
 
 
-def _recent_probabilities(store: Store, mixture: Mixture, with_frozen: bool) -> np.ndarray:
-    """A stack of what `mixture`, and perhaps the frozen calibrator, give for a sample of the newest rows."""
+class Current(NamedTuple):
+    """The calibrator that serves now."""
+
+    serving: int
+    calibrator: Calibrator
+    frozen: Frozen  # The fit that it builds on.
+
+
+class Serving(NamedTuple):
+    """A calibrator to publish, in the parts that the store keeps."""
+
+    account: str
+    mixture: Mixture
+    arrays: Arrays
+    tables: Arrays
+
+
+def _recent_probabilities(
+    store: Store, model: int, mixture: Mixture, with_frozen: bool, before_batch: float
+) -> np.ndarray | None:
+    """A stack of what `mixture`, and perhaps the frozen calibrator, give for a sample of the model's newest rows."""
     classes = mixture.coefficients.shape[-1]
     log_pieces = []
     covariate_pieces = []
     wanted = int(np.clip(_MAX_RECENT_VALUES // classes, _MIN_RECENT_ROWS // 4, _MAX_RECENT_ROWS))
     for period in reversed(store.kept_periods()):
-        stride = store.rows_in(period) // wanted + 1
-        for number in store.batches_of(period):
-            arrays = store.batch(number).arrays
-            log_pieces.append(float32(arrays["frozen_logs"][::stride]))
-            covariate_pieces.append(float32(arrays["covariates"][::stride]))
+        stride = store.rows_in(period, model) // wanted + 1
+        for number in store.batches_of(period, model):
+            if number < before_batch:
+                arrays = store.batch(number).arrays
+                log_pieces.append(float32(arrays["frozen_logs"][::stride]))
+                covariate_pieces.append(float32(arrays["covariates"][::stride]))
         if sum(map(len, log_pieces)) >= min(_MIN_RECENT_ROWS, wanted / 4):
             break
+    if not log_pieces:
+        return None
     logs = np.concatenate(log_pieces)
     probabilities = [mixture.on_host(logs, np.concatenate(covariate_pieces))]
     if with_frozen:
@@ -56,41 +81,47 @@ def _recent_answers(store: Store) -> Arrays | None:
     return answers | {"units": unit_codes(answers["groups"])}
 
 
-def publish(
-    store: Store, replay: Replay, frozen: Frozen, settings: TrackerSettings, keeps_probabilities: bool = False
-) -> None:
-    """Store the calibrator for the period after the newest. After a migration, only its thresholds are new."""
-    learnt = replay.learner.prior
+def next_serving(
+    store: Store, replay: Replay, checkpoint: int | None, before_batch: float = math.inf, kept: Arrays | None = None
+) -> Serving:
+    """The calibrator for the period after the newest, from a checkpoint and from the batches before `before_batch`.
+
+    Given the arrays of a serving to be `kept`, only its thresholds are new.
+    """
+    number, frozen, learner = replay.model
+    learnt = learner.prior
     staleness = 1
     recent = None
-    mixture = replay.learner.mixture(learnt)
+    mixture = learner.mixture(learnt)
     account = "Tracked, with no labels yet."
-    checkpoints = store.periods_in("checkpoints")
-    if checkpoints:
-        newest = (store.kept_periods() or checkpoints)[-1]
-        learnt = replay.forecast(checkpoints[-1], newest, beyond=1)
-        staleness += store.periods_between(checkpoints[-1], newest)
-        mixture = replay.learner.mixture(learnt)
-        if keeps_probabilities:
-            mixture = replay.learner.served_mixture(store.serving(store.newest_serving()))
+    if checkpoint is not None:
+        begun = [period for period, batch in store.beginnings().items() if batch < before_batch]
+        newest = max(begun, default=checkpoint)
+        learnt = replay.forecast(checkpoint, newest, beyond=1)
+        staleness += store.periods_between(checkpoint, newest)
+        mixture = learner.mixture(learnt) if kept is None else learner.served_mixture(kept)
         # Labels of the highest scores alone can raise those, and say nothing of the positives among the rest.
-        summary = store.finding(checkpoints[-1], "summary") or {}
+        summary = store.finding(checkpoint, "summary") or {}
         is_partial = summary.get("represented", 1) < WELL_REPRESENTED
-        recent = _recent_probabilities(store, mixture, is_partial) if store.kept_periods() else None
+        recent = _recent_probabilities(store, number, mixture, is_partial, before_batch)
         account = f"Tracked with late labels; the original fit has {mixture.weights[0]:.0%} of the weight."
-    tables, flag_thresholds = frozen.tables(
-        recent, _recent_answers(store), learnt.offsets, settings.coverage, settings.recall
-    )
+    tables, flag_thresholds = frozen.tables(recent, _recent_answers(store), learnt.offsets, *replay.targets)
     arrays = {name: getattr(mixture, name) for name in SERVED_FIELDS}
     arrays |= {"staleness": np.array(staleness), "offsets": learnt.offsets, "flag_thresholds": flag_thresholds}
-    store.add_serving(account, arrays, tables)
+    return Serving(account, mixture, arrays, tables)
 
 
-def published(store: Store, replay: Replay, frozen: Frozen, settings: TrackerSettings) -> Calibrator:
+def publish(store: Store, replay: Replay, kept: Arrays | None = None) -> None:
+    """Store the calibrator for the next rows. `kept` is as for `next_serving`."""
+    serving = next_serving(store, replay, max(store.periods_in("checkpoints"), default=None), kept=kept)
+    store.add_serving(serving.account, serving.arrays, serving.tables)
+
+
+def published(store: Store, model: Model, targets: Targets) -> Calibrator:
     """Rebuild the calibrator that `publish` stored last."""
     account, tables = store.newest_thresholds()
-    mixture = replay.learner.served_mixture(store.serving(store.newest_serving()))
-    return frozen.extended(mixture, tables, settings.coverage, settings.recall, account)
+    mixture = model.learner.served_mixture(store.serving(store.newest_serving()))
+    return model.frozen.extended(mixture, tables, targets.coverage, targets.recall, account)
 
 
 def staged_file(folder: Path, serving: int) -> Path:

@@ -17,6 +17,8 @@ def choose_rows(store: Store, count: int) -> Ids:
             break
         rows = read_period(store, period)
         unlabelled = np.flatnonzero(~rows.is_labelled)
+        if not len(unlabelled):  # Its cut-off must stay, or every label would count as one that was asked for.
+            continue
         priority = rows.review_priority
         wanted = count - len(texts)
         cutoff = cutoff_for(priority[unlabelled], wanted)

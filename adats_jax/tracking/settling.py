@@ -1,94 +1,28 @@
 """Holding a period back while its labels may not stand for it, as when one class is labelled sooner than another.
 
-Taken at their word, such labels look like drift. Three things tell them apart. Earlier periods show how long it takes
-for the mix of classes to settle. Labels that favour a class also favour the rows that score high for it, where drift
-would leave the labelled rows like any others. And rare classes seldom vanish, but their labels often come last.
+Taken at their word, such labels look like drift. `suspicion.py` weighs each period's own labels. Here that evidence is
+pooled over time, and earlier periods show how long labels take to settle, unless the user has said.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from adats_jax.monitoring.bias import class_phrase
-from adats_jax.monitoring.label_shift import balancing_weights
 from adats_jax.monitoring.ordinary import FALSE_ALARMS
-from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.tally import errors_by_chance
-from adats_jax.tracking.label_weights import LabelWeights, rates_by_score
-from adats_jax.tracking.period_rows import PeriodRows, frozen_probabilities
-from adats_jax.tracking.store import Store, Suspicion
+from adats_jax.tracking.store import Store, Suspicion, Waiting
+from adats_jax.tracking.suspicion import PREDICTIONS
 
 _LEAST_BIAS = 0.1  # In log-odds. Learning a smaller one costs under 0.3% of NLL.
-_USUAL_SHARE = 0.75  # A class with more of the calibration rows may be given as a label by default.
 # The rest are in nats, and were set on the development streams of docs/results.md.
-_COST_OF_A_RARE_LABEL = 9.0  # So the rare classes count as absent below about a ninth of their expected labels.
-_NO_LABEL_EVIDENCE = 3.0  # Added if a class has none of the labels that it was expected to have.
-_STRATA_COST = 10.0  # The penalty on explaining the labels by the rows' scores: one for each rate that is fitted.
 # The penalty on a switch between fair and unfair labels, from one period to the next. It grows with the periods.
 _LEAST_SWITCH_COST = 2.0
 _MOST_SWITCH_COST = 4.0
 _PERIOD_COST = 0.1  # The penalty on calling a period unfair.
 _SETTLED_COST = 0.5  # The same, for a period whose late labels should have come by now.
 
-
-def _choice_evidence(lift: np.ndarray, is_chosen: np.ndarray, weights: np.ndarray) -> float:
-    """The log-likelihood ratio of two accounts of which rows were chosen for a label.
-
-    In the first each row has `lift` times the average chance, and in the second all have the same chance.
-    """
-    share = is_chosen.mean()
-    passed_over = (1 - share * lift[~is_chosen]).clip(1e-3 * (1 - share)) / max(1 - share, 1e-12)
-    return float(weights @ np.log(lift[is_chosen].clip(1e-12)) + np.log(passed_over).sum())
-
-
-def _absence_evidence(probabilities: np.ndarray, labels: np.ndarray, shares: np.ndarray) -> float:
-    """The Poisson log-likelihood ratio that rare classes get almost no labels; halved, as drift can do that too."""
-    if shares.max() < _USUAL_SHARE:
-        return 0.0
-    expected = (1 - probabilities[:, shares.argmax()]).sum()
-    seen = (labels != shares.argmax()).sum()
-    return float(expected - _COST_OF_A_RARE_LABEL * seen) / 2
-
-
-def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights, shares: np.ndarray) -> Suspicion:
-    """Weigh the evidence that a period's labels favour some classes.
-
-    It looks at the labels that came unasked and with no propensity; or, if there are none, at those with one.
-    """
-    labelled = rows.is_labelled
-    sample = weights.sample
-    is_open = rows.review_priority >= (store.finding(period, "cutoff") or 0)
-    counted = is_open[labelled] & (sample.stands_for > 0)
-    without_propensity = counted & np.isnan(rows.propensity)
-    if without_propensity.any():
-        counted = without_propensity
-        chances = np.ones(len(counted))
-    else:
-        chances = rows.propensity
-    if not counted.any():
-        return Suspicion(by_scores=0.0, by_absence=0.0, lacking=0, design_effect=1.0)
-    is_open[labelled] = counted
-    own = effective_weights(1 / chances[counted])
-    labels = rows.labels[is_open & labelled]
-    probabilities = np.exp(rows.frozen_logs[counted], dtype=np.float32)
-    # The odds that would explain the labels' counts, were they each class's chance of a label.
-    counts = np.bincount(labels, own, probabilities.shape[1])
-    odds = balancing_weights(probabilities, own, counts, 1.0)
-    # Under those odds, how likely each row would be to get a label, up to a common factor.
-    lift = np.concatenate([part @ odds for part in frozen_probabilities(store, period)])[is_open]
-    if without_propensity.any():
-        by_class = _choice_evidence(lift / lift.mean(), labelled[is_open], own)
-        by_score = _choice_evidence(rates_by_score(rows, is_open, counted).of_rows[is_open], labelled[is_open], own)
-    else:  # Weighted by their propensities, the labelled rows should be like all rows.
-        by_class = float(own @ np.log(lift[labelled[is_open]] / lift.mean()))
-        by_score = 0.0
-    design_effect = sample.design_effect(rows.residuals)
-    by_scores = (by_class - max(0, by_score - _STRATA_COST)) / design_effect
-    # A class with no label at all, where chance gives that once in twenty times, is more often late than gone.
-    if (own @ probabilities)[counts == 0].max(initial=0) / design_effect > np.log(20 * len(counts)):
-        by_scores += _NO_LABEL_EVIDENCE
-    by_absence = 0.0
-    if without_propensity.any():
-        by_absence = _absence_evidence(probabilities, labels, shares) / design_effect
-    return Suspicion(by_scores, by_absence, lacking=int(odds.argmin()), design_effect=design_effect)
+ClassNames = tuple[str, ...] | None
 
 
 def _suspect_runs(evidence: np.ndarray) -> np.ndarray:
@@ -139,38 +73,79 @@ def _settling_age(arrivals: np.ndarray, ages: np.ndarray, design_effects: np.nda
     return 0, 0
 
 
-def settle(store: Store, class_names: tuple[str, ...] | None) -> set[int]:
+def _count(periods: int) -> str:
+    return "1 period" if periods == 1 else f"{periods} periods"
+
+
+class _Settling(NamedTuple):
+    """The age at which labels are final, and what younger periods wait for."""
+
+    age: int
+    waiting: Waiting
+
+
+def _learn_settling(store: Store, ages: dict[int, int], design_effects: np.ndarray, names: ClassNames) -> _Settling:
+    """How long the mix of classes has taken to settle, or else the share of mistakes. `ages` are of judged periods."""
+    periods = list(ages)
+    own_ages = np.array(list(ages.values()))
+    moments = np.sort(list(store.beginnings().values()))
+
+    def settling_age(table: str) -> tuple[int, int]:
+        arrivals = store.arrivals(table)
+        arrivals = arrivals[np.isin(arrivals[:, 0], periods)]  # A migrated period is not judged until it changes.
+        # Each period becomes its index in `periods`, and each moment becomes that period's age at the time.
+        arrivals[:, 0] = np.searchsorted(periods, arrivals[:, 0])
+        periods_since = len(moments) - np.searchsorted(moments, arrivals[:, 1], "right")
+        arrivals[:, 1] = own_ages[arrivals[:, 0]] - periods_since
+        return _settling_age(arrivals, own_ages, design_effects)
+
+    of_classes, late = settling_age("arrivals")
+    of_mistakes, _ = settling_age("mistakes")
+    age = max(of_classes, of_mistakes)
+    what = f"labels of {class_phrase(late, names)}" if of_classes == age else "late labels and corrections"
+    return _Settling(age, Waiting(f"{what}, which take {_count(age)} to come", trusts_asked=True))
+
+
+def _reason(suspicion: Suspicion, is_default: bool, names: ClassNames) -> str:
+    if not is_default:
+        return f"labels of {class_phrase(suspicion.lacking, names)}, of which too few have come"
+    if suspicion.default_label == PREDICTIONS:
+        return "corrections, as its labels are nearly all the predictions, even where those were unsure"
+    return f"corrections, as its labels are nearly all {class_phrase(suspicion.default_label, names)}"
+
+
+def settle(store: Store, class_names: ClassNames) -> set[int]:
     """Decide anew which periods wait. Gives those for which that changed."""
     suspicions = store.suspicions()
-    before = store.waiting()
     if not suspicions:
         return set()
-    periods = list(suspicions)
-    by_scores, by_absence, lacking, design_effects = map(np.array, zip(*suspicions.values(), strict=True))
+    by_scores, _, by_default, _, design_effects = map(np.array, zip(*suspicions.values(), strict=True))
     beginnings = store.beginnings()
     moments = np.sort(list(beginnings.values()))
-    born = np.searchsorted(moments, [beginnings[period] for period in periods], "right")
-    ages = len(moments) - born  # How many periods have begun since each.
+    # How many periods have begun since each.
+    ages = len(moments) - np.searchsorted(moments, [beginnings[period] for period in suspicions], "right")
 
-    arrivals = store.arrivals()
-    arrivals = arrivals[np.isin(arrivals[:, 0], periods)]  # A migrated period is not judged until its labels change.
-    # Each period becomes its index in `periods`, and each moment becomes that period's age at the time.
-    arrivals[:, 0] = np.searchsorted(periods, arrivals[:, 0])
-    arrivals[:, 1] = np.searchsorted(moments, arrivals[:, 1], "right") - born[arrivals[:, 0]]
-    settled, late = _settling_age(arrivals, ages, design_effects)
+    stated = store.timing().settles_after
+    if stated is None:
+        settling = _learn_settling(store, dict(zip(suspicions, ages, strict=True)), design_effects, class_names)
+    else:
+        settling = _Settling(stated, Waiting(f"its labels to be final, after {_count(stated)}", trusts_asked=False))
+        by_scores = np.where(ages < stated, 0, by_scores)  # Labels that are not final say nothing of earlier ones.
+    costs = np.where((settling.age > 0) & (ages >= settling.age), _SETTLED_COST, _PERIOD_COST)
+    is_default = _suspect_runs(by_default - costs) & (stated is None)  # Final labels are no default.
+    is_unfair = is_default | _suspect_runs(by_scores - costs)
 
-    costs = np.where((settled > 0) & (ages >= settled), _SETTLED_COST, _PERIOD_COST)
-    is_unfair = _suspect_runs(by_scores - costs) | _suspect_runs(by_absence - costs)
+    before = store.waiting()
     changed = set()
-    for place, period in enumerate(periods):
+    for place, (period, suspicion) in enumerate(suspicions.items()):
         waiting = None
-        if ages[place] < settled:
-            delay = "1 period" if settled == 1 else f"{settled} periods"
-            waiting = f"labels of {class_phrase(late, class_names)}, which take {delay} to come"
+        if ages[place] < settling.age:
+            waiting = settling.waiting
         elif is_unfair[place]:
-            waiting = f"labels of {class_phrase(lacking[place], class_names)}, of which too few have come"
-        if waiting != before.get(period):
+            waiting = Waiting(_reason(suspicion, is_default[place], class_names), trusts_asked=True)
+        earlier = before.get(period)
+        if waiting != earlier:
             store.set_waiting(period, waiting)
-        if (waiting is not None) != (period in before):
+        if (waiting and waiting.trusts_asked) != (earlier and earlier.trusts_asked):  # None if it does not wait.
             changed.add(period)
     return changed

@@ -1,10 +1,12 @@
 """The tracker's tables, which docs/formats.md describes.
 
-A serving is one calibrator that the tracker published, and a batch is some rows of one period that one serving
-answered. A checkpoint is what had been learnt after a period. A finding is a JSON value about a period.
+A model is a classifier's fitted calibrator. A serving is one calibrator that the tracker published for a model, and a
+batch is some rows of one period that one serving answered. A checkpoint is what the newest model had learnt after a
+period. A finding is a JSON value about a period.
 """
 
 import datetime
+import hashlib
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -18,33 +20,38 @@ from adats_jax.inputs.ids import IdKind, Ids
 from adats_jax.inputs.periods import Period
 from adats_jax.tracking.database import Database
 
-VERSION = 3
+VERSION = 4
 _APPLICATION_ID = int.from_bytes(b"AdaT")
-_TABLES = (
-    """TABLE settings (calibrator BLOB NOT NULL, coverage REAL NOT NULL, expire_after INTEGER NOT NULL,
-        has_dates INTEGER, recall REAL)""",
-    "TABLE servings (serving INTEGER PRIMARY KEY, account TEXT NOT NULL, arrays BLOB NOT NULL)",
-    """TABLE periods (period INTEGER PRIMARY KEY, is_expired INTEGER NOT NULL DEFAULT 0, cutoff TEXT,
-        summary TEXT, drift TEXT, recorded TEXT)""",
-    "TABLE samples (period INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
-    "TABLE checkpoints (period INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
-    "TABLE answers (period INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
-    """TABLE batches (batch INTEGER PRIMARY KEY AUTOINCREMENT, period INTEGER NOT NULL, serving INTEGER NOT NULL,
+TABLES = {
+    "settings": """(coverage REAL NOT NULL, recall REAL NOT NULL, expire_after INTEGER, settles_after INTEGER,
+        has_dates INTEGER)""",
+    "models": """(model INTEGER PRIMARY KEY, first_serving INTEGER NOT NULL, digest TEXT NOT NULL,
+        calibrator BLOB NOT NULL)""",
+    "servings": "(serving INTEGER PRIMARY KEY, account TEXT NOT NULL, arrays BLOB NOT NULL)",
+    "thresholds": "(serving INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
+    "periods": """(period INTEGER PRIMARY KEY, is_expired INTEGER NOT NULL DEFAULT 0, cutoff TEXT, summary TEXT,
+        drift TEXT, recorded TEXT, model INTEGER NOT NULL DEFAULT 0)""",
+    "samples": "(period INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
+    "checkpoints": "(period INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
+    "answers": "(period INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
+    "batches": """(batch INTEGER PRIMARY KEY AUTOINCREMENT, period INTEGER NOT NULL, serving INTEGER NOT NULL,
         rows INTEGER NOT NULL, id_kind INTEGER NOT NULL, ids TEXT NOT NULL, arrays BLOB NOT NULL, segments TEXT)""",
-    "TABLE rows (id TEXT PRIMARY KEY, batch INTEGER NOT NULL, position INTEGER NOT NULL) WITHOUT ROWID",
-    """TABLE labels (batch INTEGER, position INTEGER, label INTEGER NOT NULL, propensity REAL,
+    "rows": "(id TEXT PRIMARY KEY, batch INTEGER NOT NULL, position INTEGER NOT NULL) WITHOUT ROWID",
+    "labels": """(batch INTEGER, position INTEGER, label INTEGER NOT NULL, propensity REAL,
         PRIMARY KEY (batch, position)) WITHOUT ROWID""",
-    "INDEX kept_periods ON periods (period) WHERE NOT is_expired",
-    "INDEX batches_by_period ON batches (period)",
-)
-NEW_IN_VERSION_3 = (
-    "TABLE thresholds (serving INTEGER PRIMARY KEY, arrays BLOB NOT NULL)",
-    """TABLE arrivals (period INTEGER, moment INTEGER, label INTEGER, count INTEGER NOT NULL,
+    "arrivals": """(period INTEGER, moment INTEGER, label INTEGER, count INTEGER NOT NULL,
         PRIMARY KEY (period, moment, label)) WITHOUT ROWID""",
-    """TABLE settling (period INTEGER PRIMARY KEY, by_scores REAL NOT NULL, by_absence REAL NOT NULL,
-        lacking INTEGER NOT NULL, design_effect REAL NOT NULL, waiting TEXT)""",
-    "INDEX batches_by_serving ON batches (serving)",
+    "settling": """(period INTEGER PRIMARY KEY, by_scores REAL NOT NULL, lacking INTEGER NOT NULL,
+        by_default REAL NOT NULL, default_label INTEGER NOT NULL, design_effect REAL NOT NULL, waiting TEXT,
+        trusts_asked INTEGER)""",
+}
+TABLES["mistakes"] = TABLES["arrivals"]  # Its label is 1 for a row that the classifier has wrong, and else 0.
+_INDEXES = (
+    "kept_periods ON periods (period) WHERE NOT is_expired",
+    "batches_by_period ON batches (period)",
+    "batches_by_serving ON batches (serving)",
 )
+_COUNTING = ("arrivals", "mistakes")
 _JOIN_BELOW_ROWS = 256  # A smaller batch takes in the next, so that rows observed one by one are not read one by one.
 
 Arrays = dict[str, np.ndarray]
@@ -70,10 +77,26 @@ def joined(first: Arrays, second: Arrays) -> Arrays:
     return {name: np.concatenate([optional(first, name), optional(second, name)]) for name in names}
 
 
-class TrackerSettings(NamedTuple):
-    calibrator: bytes
+class Targets(NamedTuple):
     coverage: float
     recall: float
+
+
+class Timing(NamedTuple):
+    """After how many newer periods a period's rows are deleted, and its labels are final. None if nobody said."""
+
+    expire_after: int | None = None
+    settles_after: int | None = None
+
+
+def check_timing(timing: Timing) -> Timing:
+    expire_after, settles_after = timing
+    if expire_after is not None and settles_after is not None and expire_after <= settles_after:
+        raise InputError(
+            f"rows would expire after {expire_after} periods, before their labels are final after {settles_after}; "
+            "make expire_after larger than settles_after"
+        )
+    return timing
 
 
 class StoredBatch(NamedTuple):
@@ -88,12 +111,18 @@ class StoredBatch(NamedTuple):
 
 
 class Suspicion(NamedTuple):
-    """The evidence that a period's labels are no fair sample yet. The first two fields are log-likelihood ratios."""
+    """The evidence that a period's labels cannot be trusted yet. The two kinds are log-likelihood ratios."""
 
     by_scores: float  # For a row's chance of a label depending on its class.
-    by_absence: float  # For the commonest class being a default, given to rows until they prove otherwise.
     lacking: int  # The class that is then labelled least.
+    by_default: float  # For the labels being a default, given to rows until they prove otherwise.
+    default_label: int  # That default: a class, or -1 for each row's prediction.
     design_effect: float
+
+
+class Waiting(NamedTuple):
+    reason: str  # What the period waits for, in words.
+    trusts_asked: bool  # Whether the labels that `to_label` asked for count meanwhile.
 
 
 class Store(Database):
@@ -102,12 +131,18 @@ class Store(Database):
     Periods are whole numbers here; a date is its ordinal.
     """
 
-    def create(self, settings: TrackerSettings) -> None:
-        for part in (*_TABLES, *NEW_IN_VERSION_3):
-            self.run(f"CREATE {part}")
-        self.run("INSERT INTO settings VALUES (?, ?, 0, NULL, ?)", *settings)
+    def create_missing_tables(self) -> None:
+        for name, columns in TABLES.items():
+            self.run(f"CREATE TABLE IF NOT EXISTS {name} {columns}")
+        for index in _INDEXES:
+            self.run(f"CREATE INDEX IF NOT EXISTS {index}")
         self.run(f"PRAGMA application_id = {_APPLICATION_ID}")
         self.run(f"PRAGMA user_version = {VERSION}")
+
+    def create(self, calibrator: bytes, targets: Targets) -> None:
+        self.create_missing_tables()
+        self.run("INSERT INTO settings (coverage, recall) VALUES (?, ?)", *targets)
+        self.add_model(calibrator, first_serving=0)
 
     def version(self) -> int | None:
         """The version of the store's layout. None if the database is empty, as after a start that was killed."""
@@ -119,17 +154,41 @@ class Store(Database):
         check_version(version, VERSION, self.name)
         return version
 
-    def settings(self) -> TrackerSettings:
-        return TrackerSettings(*self.run("SELECT calibrator, coverage, recall FROM settings")[0])
+    def targets(self) -> Targets:
+        return Targets(*self.run("SELECT coverage, recall FROM settings")[0])
 
-    @property
-    def expire_after(self) -> int:
-        """The number of newer periods after which a period expires. 0 if the user gave none."""
-        return self.value("SELECT expire_after FROM settings")
+    def timing(self) -> Timing:
+        return Timing(*self.run("SELECT expire_after, settles_after FROM settings")[0])
 
-    @expire_after.setter
-    def expire_after(self, periods: int) -> None:
-        self.run("UPDATE settings SET expire_after = ?", periods)
+    def set_timing(self, timing: Timing) -> None:
+        self.run("UPDATE settings SET expire_after = ?, settles_after = ?", *timing)
+
+    def add_model(self, calibrator: bytes, first_serving: int) -> None:
+        digest = hashlib.sha256(calibrator).hexdigest()
+        query = "INSERT INTO models SELECT coalesce(max(model) + 1, 0), ?, ?, ? FROM models"
+        self.run(query, first_serving, digest, calibrator)
+
+    def forget_learning(self) -> None:
+        """Delete what was learnt for the newest model, all of which would be false for another."""
+        self.run("DELETE FROM checkpoints")
+        self.run("DELETE FROM answers")
+
+    def newest_model(self) -> int:
+        return self.value("SELECT max(model) FROM models")
+
+    def first_serving(self) -> int:
+        """Of the newest model. Rows with an earlier serving are of an earlier model."""
+        return self.value("SELECT first_serving FROM models ORDER BY model DESC LIMIT 1")
+
+    def digest(self, model: int) -> str:
+        return self.value("SELECT digest FROM models WHERE model = ?", model)
+
+    def calibrator(self, model: int) -> bytes:
+        return self.value("SELECT calibrator FROM models WHERE model = ?", model)
+
+    def model_of(self, period: int) -> int:
+        """The last model that served any of the period's rows."""
+        return self.value("SELECT model FROM periods WHERE period = ?", period)
 
     def period(self, number: int) -> Period:
         return datetime.date.fromordinal(number) if self.value("SELECT has_dates FROM settings") else number
@@ -155,12 +214,27 @@ class Store(Database):
         return account, unpack(arrays)
 
     def add_serving(self, account: str, arrays: Arrays, thresholds: Arrays) -> None:
-        """Store a new serving. Earlier ones lose their thresholds, and are deleted once none of their rows are kept."""
+        """Store a new serving. Earlier ones lose their thresholds, and go once no kept row can teach this model."""
         self.run("INSERT INTO servings VALUES (NULL, ?, ?)", account, pack(arrays))
         self.run("DELETE FROM thresholds")
         newest = self.newest_serving()
         self.run("INSERT INTO thresholds VALUES (?, ?)", newest, pack(thresholds))
         self.run("DELETE FROM servings WHERE serving < ? AND serving NOT IN (SELECT serving FROM batches)", newest)
+        self.run("DELETE FROM servings WHERE serving < ?", self.first_serving())
+
+    def replace_serving(self, number: int, arrays: Arrays) -> None:
+        self.run("UPDATE servings SET arrays = ? WHERE serving = ?", pack(arrays), number)
+
+    def first_batches(self) -> dict[int, int]:
+        """For each serving of the newest model that has rows, in order: its first batch."""
+        query = "SELECT serving, min(batch) FROM batches WHERE serving >= ? GROUP BY serving ORDER BY serving"
+        return dict(self.run(query, self.first_serving()))
+
+    def batches_served_by(self, serving: int) -> list[int]:
+        return self.column("SELECT batch FROM batches WHERE serving = ?", serving)
+
+    def replace_arrays(self, batch: int, arrays: Arrays) -> None:
+        self.run("UPDATE batches SET arrays = ? WHERE batch = ?", pack(arrays), batch)
 
     def kept_periods(self) -> list[int]:
         return self.column("SELECT period FROM periods WHERE NOT is_expired ORDER BY period")
@@ -229,7 +303,8 @@ class Store(Database):
 
     def add_rows(self, period: int, serving: int, ids: Ids, arrays: Arrays, segment_names: Sequence[str]) -> None:
         self.run("INSERT OR IGNORE INTO periods (period) VALUES (?)", period)
-        self.run("UPDATE periods SET summary = NULL, recorded = ? WHERE period = ?", time.time(), period)
+        query = "UPDATE periods SET summary = NULL, recorded = ?, model = ? WHERE period = ?"
+        self.run(query, time.time(), self.newest_model(), period)
         alike = f"period = ? AND serving = ? AND id_kind = ? AND rows < {_JOIN_BELOW_ROWS}"
         number = self.value(f"SELECT batch FROM batches WHERE {alike}", period, serving, ids.kind)
         earlier: list[str] = []
@@ -248,11 +323,16 @@ class Store(Database):
             "INSERT INTO rows SELECT value, ?, ? + key FROM json_each(?)", number, len(earlier), json.dumps(ids.texts)
         )
 
-    def batches_of(self, period: int) -> list[int]:
-        return self.column("SELECT batch FROM batches WHERE period = ? ORDER BY batch", period)
+    def batches_of(self, period: int, model: int = 0) -> list[int]:
+        """The period's batches, without those of any model before this one."""
+        since = "SELECT first_serving FROM models WHERE model = ?"
+        query = f"SELECT batch FROM batches WHERE period = ? AND serving >= ({since}) ORDER BY batch"
+        return self.column(query, period, model)
 
-    def rows_in(self, period: int) -> int:
-        return self.value("SELECT sum(rows) FROM batches WHERE period = ?", period)
+    def rows_in(self, period: int, model: int = 0) -> int:
+        """The number of rows in those batches."""
+        query = "SELECT coalesce(sum(rows), 0) FROM batches WHERE batch IN (SELECT value FROM json_each(?))"
+        return self.value(query, json.dumps(self.batches_of(period, model)))
 
     def period_of(self, batch: int) -> int:
         return self.value("SELECT period FROM batches WHERE batch = ?", batch)
@@ -279,11 +359,18 @@ class Store(Database):
             propensity=propensity,
         )
 
-    def count_arrivals(self, batch: int, moment: int, sign: int = 1) -> None:
+    def count_arrivals(self, batch: int, moment: int, sign: int = 1, tables: Sequence[str] = _COUNTING) -> None:
         """Add the batch's labels to those that came at this moment, or take them away."""
-        query = """INSERT INTO arrivals SELECT ?, ?, label, ? * count(*) FROM labels WHERE batch = ? GROUP BY label
-            ON CONFLICT (period, moment, label) DO UPDATE SET count = count + excluded.count"""
-        self.run(query, self.period_of(batch), moment, sign, batch)
+        stored = self.batch(batch)
+        is_labelled = stored.labels >= 0
+        kinds = {"arrivals": stored.labels, "mistakes": stored.labels != stored.arrays["predicted"]}
+        period = self.period_of(batch)
+        for table in tables:
+            query = f"""INSERT INTO {table} VALUES (?, ?, ?, ?)
+                ON CONFLICT (period, moment, label) DO UPDATE SET count = count + excluded.count"""
+            for label, count in zip(*np.unique(kinds[table][is_labelled], return_counts=True), strict=True):
+                self.run(query, period, moment, int(label), sign * int(count))
+            self.run(f"DELETE FROM {table} WHERE period = ? AND count = 0", period)
 
     def set_labels(
         self, batch: int, moment: int, positions: np.ndarray, labels: np.ndarray, propensity: np.ndarray
@@ -297,35 +384,40 @@ class Store(Database):
         self.count_arrivals(batch, moment, -1)
         changed = self.connection.executemany(query, values).rowcount  # SQLite stores NaN as NULL.
         self.count_arrivals(batch, moment)
-        self.run("DELETE FROM arrivals WHERE period = ? AND count = 0", self.period_of(batch))
         return changed
 
-    def arrivals(self) -> np.ndarray:
-        """An array with the columns period, moment, class, and the number of such labels that came at that moment."""
-        return np.array(self.run("SELECT period, moment, label, count FROM arrivals"))
+    def arrivals(self, table: str) -> np.ndarray:
+        """`arrivals` or `mistakes`, as rows of a period, a moment, a label, and the number of those that came then."""
+        return np.array(self.run(f"SELECT period, moment, label, count FROM {table}"))
+
+    def first_labels(self) -> dict[int, int]:
+        """For each kept period that has labels, the moment when the first came."""
+        return dict(self.run("SELECT period, min(moment) FROM arrivals GROUP BY period"))
 
     def set_suspicion(self, period: int, suspicion: Suspicion) -> None:
-        waiting = "SELECT waiting FROM settling WHERE period = ?1"
-        self.run(f"REPLACE INTO settling VALUES (?1, ?2, ?3, ?4, ?5, ({waiting}))", period, *suspicion)
+        earlier = self.run("SELECT waiting, trusts_asked FROM settling WHERE period = ?", period) or [(None, None)]
+        self.run("REPLACE INTO settling VALUES (?, ?, ?, ?, ?, ?, ?, ?)", period, *suspicion, *earlier[0])
 
     def suspicions(self) -> dict[int, Suspicion]:
         """The suspicion of each kept period that has labels, earliest first."""
         query = f"SELECT period, {', '.join(Suspicion._fields)} FROM settling ORDER BY period"
         return {period: Suspicion(*fields) for period, *fields in self.run(query)}
 
-    def set_waiting(self, period: int, waiting: str | None) -> None:
-        self.run("UPDATE settling SET waiting = ? WHERE period = ?", waiting, period)
+    def set_waiting(self, period: int, waiting: Waiting | None) -> None:
+        query = "UPDATE settling SET waiting = ?, trusts_asked = ? WHERE period = ?"
+        self.run(query, *(waiting or (None, None)), period)
 
-    def waiting(self) -> dict[int, str]:
-        """For each period that is held back: what it waits for."""
-        return dict(self.run("SELECT period, waiting FROM settling WHERE waiting IS NOT NULL"))
+    def waiting(self) -> dict[int, Waiting]:
+        """The periods that are held back."""
+        found = self.run("SELECT period, waiting, trusts_asked FROM settling WHERE waiting IS NOT NULL")
+        return {period: Waiting(reason, bool(trusts_asked)) for period, reason, trusts_asked in found}
 
     def remove_rows(self, period: int) -> None:
         for batch in self.batches_of(period):
             ids = "SELECT value FROM json_each((SELECT ids FROM batches WHERE batch = ?))"
             self.run(f"DELETE FROM rows WHERE id IN ({ids})", batch)
             self.run("DELETE FROM labels WHERE batch = ?", batch)
-        self.remove(period, "batches", "samples", "answers", "arrivals", "settling")
+        self.remove(period, "batches", "samples", "answers", "arrivals", "mistakes", "settling")
 
     def expire(self, period: int) -> None:
         """Delete a period's rows. Its summary and drift stay, as does the newest checkpoint of any expired period."""

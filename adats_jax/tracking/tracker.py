@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.errors import InputError, check_whole_number
+from adats_jax.errors import check_whole_number
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.ids import check_ids
 from adats_jax.inputs.labels import read_labels
 from adats_jax.inputs.per_row import check_propensity, refuse_stacked_batches
 from adats_jax.inputs.rows import arrange_like
 from adats_jax.limits import DEFAULT_COVERAGE, DEFAULT_RECALL, IGNORE_LABEL, MAX_COUNT
-from adats_jax.tracking import ledger
+from adats_jax.tracking import ledger, opening
 from adats_jax.tracking.observing import Observed
+from adats_jax.tracking.store import Targets, Timing
 
 
 class Tracker:
@@ -32,6 +33,8 @@ class Tracker:
         recall: the share of each class's rows that `flag` should catch. Labels steer the flags towards it.
         expire_after: rows can get labels until this many newer periods have been observed. By default they can for
             at least 180 days.
+        settles_after: how many periods it takes until a label is final. Younger periods wait. Give it if labels start
+            as a default and are corrected later; 0 says that they are final at once.
 
     Examples:
         >>> tracker = Tracker(calibrator, coverage=0.9)
@@ -50,19 +53,21 @@ class Tracker:
         *,
         recall: float = DEFAULT_RECALL,
         expire_after: int | None = None,
+        settles_after: int | None = None,
     ) -> None:
-        if not isinstance(calibrator, Calibrator):
-            raise InputError(f"a tracker starts from a Calibrator, from fit or load, not {type(calibrator).__name__}")
         folder = None if path is None else Path(path).absolute()
-        self._ledger = ledger.start(calibrator, coverage, recall, expire_after, folder)
+        self._ledger = opening.start(calibrator, Targets(coverage, recall), Timing(expire_after, settles_after), folder)
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], *, expire_after: int | None = None) -> "Tracker":
+    def open(
+        cls, path: str | os.PathLike[str], *, expire_after: int | None = None, settles_after: int | None = None
+    ) -> "Tracker":
         """Go on with a tracker that was started with a `path`, by this release or an earlier one.
 
         Args:
             path: its folder.
             expire_after: a new value, which counts from the next new period on.
+            settles_after: a new value, which counts at once, for all periods that have not expired.
 
         Returns:
             The tracker. Any number of processes may have it open.
@@ -73,23 +78,23 @@ class Tracker:
             0.9
         """
         tracker = cls.__new__(cls)
-        tracker._ledger = ledger.reopen(Path(path).absolute(), expire_after)  # noqa: SLF001
+        tracker._ledger = opening.reopen(Path(path).absolute(), Timing(expire_after, settles_after))  # noqa: SLF001
         return tracker
 
     @property
     def calibrator(self) -> Calibrator:
-        """The calibrator for the next rows. Its shapes never change, so as an argument of `jit` it compiles once."""
+        """The calibrator for the next rows. As an argument of `jit`, it compiles once for each model."""
         return self._ledger.calibrator()
 
     @property
     def coverage(self) -> float:
         """The target coverage, which is its calibrator's default for `predict_set`."""
-        return self._ledger.settings.coverage
+        return self._ledger.targets.coverage
 
     @property
     def recall(self) -> float:
         """The target recall for each class, which is its calibrator's default for `flag`."""
-        return self._ledger.settings.recall
+        return self._ledger.targets.recall
 
     def observe(
         self,
@@ -142,7 +147,7 @@ class Tracker:
             propensity: each row's whole chance of getting a label. Give it if that chance depends on the true class.
                 Rows that were chosen by their scores or by `to_label` need none.
             ignore_label: the label of a row that has none yet. None and NaN mean the same.
-            trust_labels: as for `fit`.
+            trust_labels: True skips the check that refuses labels which seem to be in another order than the scores.
 
         Examples:
             >>> tracker = Tracker(calibrator)
@@ -179,8 +184,27 @@ class Tracker:
         """
         return self._ledger.to_label(check_whole_number(count, "count", 0, MAX_COUNT)).as_given()
 
+    def switch(self, calibrator: Calibrator) -> None:
+        """Start a new model, as after retraining. Observe all the rows that the old one served first.
+
+        The history, the targets and the rows that wait for labels carry on. Labels of the old model's rows complete its
+        history, and teach the new one nothing: until it has labels of its own, it answers as it was fitted.
+
+        Args:
+            calibrator: fitted on the new classifier's outputs. It has the same classes, and may have other features.
+
+        Examples:
+            >>> tracker = Tracker(calibrator)
+            >>> tracker.observe(logits, features, ids=range(1000), period=1)
+            >>> tracker.switch(fit(2 * logits, labels))
+            >>> tracker.observe(2 * logits, ids=range(1000, 2000), period=2)
+            >>> [record["model"] for record in tracker.history()]
+            [0, 1]
+        """
+        self._ledger.switch(calibrator)
+
     def remove(self, period: int | str | datetime.date) -> None:
-        """Forget a period that was recorded by mistake: its rows, their ids and labels, and all that they taught.
+        """Forget a period that was recorded by mistake, as if it had never come. Nothing of it stays in the folder.
 
         Args:
             period: one that has not expired.
