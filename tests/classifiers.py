@@ -25,15 +25,20 @@ class Outputs(NamedTuple):
     features: np.ndarray
 
 
-def outputs(seed=0, rows=ROWS):
+MEANS = np.random.default_rng(99).normal(size=(CLASSES, WIDTH)) * 0.6
+
+
+def logits_of(features):
     """Overconfident logits that see only half of the features, so the other half has something to add."""
-    means = np.random.default_rng(99).normal(size=(CLASSES, WIDTH)) * 0.6
+    seen = MEANS[:, : WIDTH // 2]
+    return np.float32(2.5 * (features[:, : WIDTH // 2] @ seen.T - 0.5 * (seen**2).sum(axis=1)))
+
+
+def outputs(seed=0, rows=ROWS):
     rng = np.random.default_rng(seed)
     labels = rng.integers(CLASSES, size=rows)
-    features = means[labels] + rng.normal(size=(rows, WIDTH))
-    seen = means[:, : WIDTH // 2]
-    logits = 2.5 * (features[:, : WIDTH // 2] @ seen.T - 0.5 * (seen**2).sum(axis=1))
-    return Outputs(logits.astype(np.float32), labels, features.astype(np.float32))
+    features = MEANS[labels] + rng.normal(size=(rows, WIDTH))
+    return Outputs(logits_of(features), labels, features.astype(np.float32))
 
 
 def noise_only(rows, seed=0):

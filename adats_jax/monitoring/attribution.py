@@ -10,12 +10,13 @@ from adats_jax.monitoring.ordinary import Timeline, Variation
 from adats_jax.monitoring.surrogate import Surrogate, fit_surrogate
 from adats_jax.numerics.projection import Projected
 from adats_jax.runtime.chunks import chunk_slices
-from adats_jax.runtime.records import Stored, float32, weights_record
+from adats_jax.runtime.records import Stored, float32, float64, weights_record
 
 VIEWS = 3  # Of each column of a table: its level, its spread and its magnitude.
 _FARTHEST = 10.0  # In standard deviations. It keeps one wild value from deciding a mean.
 _SMALL = 0.01  # Of a column's mean magnitude. It is added before taking logs.
 _UNIT_OF_A_CONSTANT = 0.1  # Of its value. Storing that in bfloat16 changes it by up to 0.4%.
+_ROUNDING = 1e-4  # A smaller standard deviation is that of a constant.
 _LEAST_EFFECT = 0.1  # In standard deviations of a row. However sure, a smaller change is not worth an alarm.
 
 
@@ -41,25 +42,34 @@ class MeanTest:
 
     means: Float[Stored, " _"]
     variances: Float[Stored, " _"]
+    scales: Float[Stored, " _"]  # What the size of a change is measured in.
     class_effects: Float[Stored, "classes _"]  # How the means follow the class shares.
     variation: Variation = Variation()
 
     def change(self, values: np.ndarray, period: Period) -> Change:
-        size = period.weights.sum()
-        means = period.weights @ values / size
+        weights = float64(period.weights)
+        size = weights.sum()
+        means = weights @ values / size
         gaps = means - self.means
         # The shares are an estimate, which moved scores can mislead. So a mean must be off with them and without.
         gaps = np.minimum(np.abs(gaps), np.abs(gaps - period.share_changes @ self.class_effects))
         # A value that is rare in one set of rows shows its variance only in the other.
-        variances = np.maximum(self.variances, period.weights @ np.square(values - means) / size) + 1e-12
+        variances = np.maximum(self.variances, weights @ np.square(values - means) / size) + 1e-12
         drift = self.variation.drift_of_each(gaps, variances * (1 / size + period.reference_variance), period.rows)
-        # Values in standard deviations may all be alike, and yet be only a rounding away from what they were.
-        effect = gaps / np.sqrt(np.where(self.variances > 1e-9, self.variances, 1))
+        effect = gaps / self.scales
         return Change(np.minimum(drift, np.square(effect / _LEAST_EFFECT)), effect)
 
 
-def _fit_mean_test(values: np.ndarray, classes: np.ndarray, weights: np.ndarray, timeline: Timeline) -> MeanTest:
+def _scales(values: np.ndarray) -> np.ndarray:
+    deviations = values.std(axis=0, dtype=np.float64)
+    return float32(np.where(deviations < _ROUNDING, 1, deviations))
+
+
+def _fit_mean_test(
+    values: np.ndarray, scales: np.ndarray, classes: np.ndarray, weights: np.ndarray, timeline: Timeline
+) -> MeanTest:
     """`classes` has a column for each class or label, which is 1 in its rows."""
+    weights = float64(weights)
     means = weights @ values / weights.sum()
     centred = values - means
     memberships = classes - weights @ classes / weights.sum()
@@ -69,7 +79,7 @@ def _fit_mean_test(values: np.ndarray, classes: np.ndarray, weights: np.ndarray,
         precision = (memberships.T * weights) @ memberships + np.eye(classes.shape[1])
         effects = np.linalg.solve(precision, (memberships.T * weights) @ centred)
     variances = weights @ np.square(centred) / weights.sum()
-    return MeanTest(float32(means), float32(variances), float32(effects), timeline.variation(values))
+    return MeanTest(float32(means), float32(variances), scales, float32(effects), timeline.variation(values))
 
 
 @weights_record
@@ -143,9 +153,10 @@ def fit_attribution(
     """All the arrays have a row for each of the timeline's."""
     columns = Columns.of(features) if is_table else None
     surrogate, residuals = fit_surrogate(projected.components, scores, rng)
+    values = _feature_values(columns, features, projected)
     return Attribution(
-        feature_test=_fit_mean_test(_feature_values(columns, features, projected), classes, weights, timeline),
-        score_test=_fit_mean_test(residuals, classes, weights, timeline),
+        feature_test=_fit_mean_test(values, _scales(values), classes, weights, timeline),
+        score_test=_fit_mean_test(residuals, _scales(scores), classes, weights, timeline),
         surrogate=surrogate,
         columns=columns,
     )

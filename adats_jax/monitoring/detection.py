@@ -74,7 +74,9 @@ def _residual_drift(
         return _ResidualDrift(beyond_noise, beyond_noise)
     # The variation was learnt at the old shares. An ordinary period can mislead the estimate of new ones.
     as_before = test.residuals(measurements, posteriors.as_before)
-    return _ResidualDrift(min(test.drift(one, variation, *arguments) for one in (as_before, as_estimated)), beyond_noise)
+    return _ResidualDrift(
+        min(test.drift(one, variation, *arguments) for one in (as_before, as_estimated)), beyond_noise
+    )
 
 
 def _moved_columns(change: Change | None, columns: tuple[Column, ...]) -> dict[Column, float]:

@@ -212,6 +212,7 @@ def describe_drift(
     interval = (0.0, 1.0) if estimate.is_blind else estimate.interval
     if batch.labelled is not None:
         accuracy, interval = accuracy_from_labels(batch, reference)
+    has_shares = found.shares_are_known or (found.shares_explain and not found.features_broken)
     kind: Any = found.alarm
     if kind == "none" and judged.fit == "stale":
         kind = judged.adapted_to
@@ -221,7 +222,7 @@ def describe_drift(
         kind=kind,
         accuracy=accuracy,
         accuracy_interval=interval,
-        class_shares=found.class_shares if found.shares_are_known or found.shares_explain else None,
+        class_shares=found.class_shares if has_shares else None,
         novel_share=_novel_share(reference, batch, found.features_broken),
         features_broken=found.features_broken,
         input_drift=found.input_drift,

@@ -8,7 +8,7 @@ import numpy as np
 from adats_jax.monitoring import rates
 from adats_jax.monitoring.batch import Batch
 from adats_jax.monitoring.bias import class_outcomes, gap_sizes
-from adats_jax.monitoring.ordinary import FALSE_ALARMS
+from adats_jax.monitoring.ordinary import FALSE_ALARMS, usual_gap
 from adats_jax.monitoring.reference import AnyReference
 from adats_jax.monitoring.selection import ServedScores, label_rates
 from adats_jax.numerics.effective_size import effective_weights
@@ -122,7 +122,7 @@ def labels_contradict(
         inflation = np.sqrt(1 + totals.weight[0] / (reference.labelled_size * represented))
         z_scores = totals.standard_errors()[0] / inflation
         noise = np.square((rate - said) / np.abs(z_scores).clip(1e-6))
-        is_off = reference.periods.outcomes.of(np.append(classes, -1)).drift_of_each(rate - said, noise, rows) > 1
+        is_off = np.abs(rate - said) > usual_gap(noise, reference.periods.outcome_variances(classes, rows), len(noise))
         matters = (gap_sizes(rate, said) > 1) & (np.abs(rate - said) > abs(float(reference.accuracy_offset)))
         directions.append(np.sign(z_scores) * (is_off & matters))
     return bool((np.abs(np.sum(directions, axis=0)) == len(beliefs)).any())

@@ -21,6 +21,7 @@ _FEWEST_STRETCHES = 32  # Calibration rows may be only a sample, so a longer str
 _DEGREES = 15  # Fewer than the stretches, since neighbours are alike.
 _LENGTHS = 8  # Each is half the one before.
 _SHORTEST_STRETCH = 20  # Rows. The mean of fewer is far from Gaussian.
+_STRADDLING = 1.5  # Stretches begin anywhere in a period, and so show only two thirds of the variance between them.
 _CHANCE_VARIATION = 1e-3  # Stretches are taken to differ if sampling noise gives such a spread less often than this.
 _INDEPENDENT_MEASUREMENTS = 4  # At most, in the test of whether all of them together differ.
 
@@ -66,10 +67,6 @@ class Variation:
     def in_units_of(self, variances: np.ndarray) -> "Variation":
         """The variation of the same measurements, were each divided by the root of its variance."""
         return self if self.variances is None else Variation(self.lengths, self.variances / variances)
-
-    def of(self, measurements: np.ndarray) -> "Variation":
-        """The variation of only these measurements."""
-        return self if self.variances is None else Variation(self.lengths, self.variances[:, measurements])
 
     def drift_of_each(self, gaps: np.ndarray, noise: np.ndarray, rows: int) -> np.ndarray:
         """Each squared gap over its limit, so that above 1 is more than ordinary. `noise` is its sampling variance."""
@@ -126,5 +123,5 @@ class Timeline(NamedTuple):
         counts = np.minimum(_FEWEST_STRETCHES * 2 ** np.arange(_LENGTHS), most).tolist()
         between = {count: self._between_stretches(centred, variances, count) for count in set(counts)}
         # Short periods vary at least as much as long ones, even where their noise hides it.
-        between_periods = np.maximum.accumulate([between[count] for count in counts])
+        between_periods = _STRADDLING * np.maximum.accumulate([between[count] for count in counts])
         return Variation(float32(self.spans / np.array(counts)), float32(between_periods))

@@ -46,6 +46,14 @@ class Periods:
         """The variance of a period's accuracy about its mean confidence, beyond sampling noise."""
         return float(self.outcomes.among(rows)[-1])
 
+    def outcome_variances(self, classes: np.ndarray, rows: int) -> np.ndarray:
+        """The same for the rates of these classes, and last a bound on it for the accuracy.
+
+        In a period whose rows mostly get one prediction, the accuracy strays as far as that class's rate does.
+        """
+        variances = self.outcomes.among(rows)
+        return np.append(variances[classes], variances.max()) if variances.any() else variances[:1]
+
 
 class AnyReference(Protocol):
     """What the references of single-label and multi-label tasks both have."""

@@ -22,18 +22,28 @@ def _among(sample: LabelSample, members: np.ndarray, rows: float = 0) -> LabelSa
     return LabelSample(sample.stands_for[members], rows, sample.units[members])
 
 
-def _rate(sample: LabelSample, outcomes: np.ndarray) -> _Estimate | None:
-    if not sample.stands_for.any():
+def _noise_among(sample: LabelSample, members: np.ndarray) -> float:
+    """The most noise that a rate among the members of a class can have.
+
+    Its few labels may by chance all be of rows that were likely to get one. So the other rows' chances count too.
+    """
+    own = _among(sample, members)
+    usual_weight = np.average(sample.stands_for, weights=sample.stands_for)
+    return max(own.noise_if_units_agree, float((usual_weight - 1) / own.stands_for.sum()))
+
+
+def _recall(sample: LabelSample, is_flagged: np.ndarray, is_positive: np.ndarray) -> _Estimate | None:
+    if not sample.stands_for[is_positive].any():
         return None
-    return sample.residual(outcomes, np.zeros(len(outcomes)))
+    return _among(sample, is_positive).mean(is_flagged[is_positive]), _noise_among(sample, is_positive)
 
 
 def _auroc(sample: LabelSample, scores: np.ndarray, is_positive: np.ndarray) -> _Estimate | None:
     """Each class adds at most about half the noise that a rate among its rows would have (Hanley and McNeil)."""
-    classes = [_among(sample, members) for members in (is_positive, ~is_positive)]
-    if not all(one.stands_for.any() for one in classes):
+    classes = is_positive, ~is_positive
+    if not all(sample.stands_for[members].any() for members in classes):
         return None
-    noise = sum(one.noise_if_units_agree for one in classes) / 2
+    noise = sum(_noise_among(sample, members) for members in classes) / 2
     return auroc(scores, is_positive, sample.stands_for), noise
 
 
@@ -55,13 +65,14 @@ def binary_figures(rows: PeriodRows, sample: LabelSample, positive: int) -> dict
 
     # Often only the flagged rows get labels. They show the precision, and nothing else.
     of_flagged = _among(sample, is_flagged, rows=int((rows.flagged == 1).sum()))
-    if has_flags and of_flagged.represented >= WELL_REPRESENTED:
-        figures |= _with_interval("precision", _rate(of_flagged, is_positive[is_flagged]))
+    if has_flags and of_flagged.stands_for.any() and of_flagged.represented >= WELL_REPRESENTED:
+        hits = is_positive[is_flagged]
+        figures |= _with_interval("precision", of_flagged.residual(hits, said=np.zeros(len(hits))))
     if sample.represented < 1:
         return figures
 
     if has_flags:
-        figures |= _with_interval("recall", _rate(_among(sample, is_positive), is_flagged[is_positive]))
+        figures |= _with_interval("recall", _recall(sample, is_flagged, is_positive))
     odds = rows.probabilities[:, positive] / rows.probabilities[:, 1 - positive].astype(np.float64)
     figures |= _with_interval("auroc", _auroc(sample, odds, is_positive))
     expected = float(rows.class_totals[:, positive].sum()) / len(labelled)

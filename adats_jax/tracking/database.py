@@ -33,6 +33,7 @@ class Database:
             raise RunError(f"a tracker needs SQLite 3.25 or newer, and this Python has {sqlite3.sqlite_version}")
         self.name = "the tracker" if path is None else str(path)
         self._lock = threading.Lock()
+        self._must_rewrite = False
         self._turns = ":memory:" if path is None else path.with_name(_TURNS_FILE)
         with self._explaining_errors():
             self.connection = _connect(path or ":memory:")
@@ -81,32 +82,38 @@ class Database:
             self._run_when_free("BEGIN IMMEDIATE", turns)
             yield
 
-    def _empty_log(self, rewrites: bool) -> bool:
+    def _empty_log(self) -> bool:
         """Move the committed changes to the main file. Says whether it could, which a long read may prevent."""
         try:
-            if rewrites:
+            if self._must_rewrite:
                 self.run("VACUUM")
             return not self.value("PRAGMA wal_checkpoint(TRUNCATE)")
         except sqlite3.OperationalError:  # The commit is safe in the log.
             return False
 
-    @contextlib.contextmanager
-    def writing(self, erases: bool = False) -> Iterator[None]:
-        """A writer takes the lock before it reads, so jobs that run at once take turns.
+    def rewrite_after_commit(self) -> None:
+        """Deleted rows are overwritten, but SQLite leaves stray copies of a few. Writing the file anew clears those."""
+        self._must_rewrite = True
 
-        What is deleted is overwritten. If it `erases`, the file is then written anew, which leaves no stray copy.
-        """
+    def size(self) -> int:
+        """In bytes."""
+        return self.value("PRAGMA page_count") * self.value("PRAGMA page_size")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """A writer takes the lock before it reads, so jobs that run at once take turns."""
         with self._lock, self._explaining_errors(), self._writers_turn():
             self._run_when_free("PRAGMA journal_mode = WAL")
             self.run("PRAGMA secure_delete = ON")  # Not every build of SQLite has it on.
+            self._must_rewrite = False
             with self.connection:
                 self._run_when_free("BEGIN IMMEDIATE")
                 yield
             # An empty log holds no deleted row, and cannot be replayed over a backup that takes the store's place.
-            if not self._empty_log(erases) and erases:
+            if not self._empty_log() and self._must_rewrite:
                 warn(
                     f"deleted rows may still be readable in the files of {self.name}, as it is being read or the disk "
-                    "is full; remove the period again later"
+                    "is full. The next remove, of any period, tries again"
                 )
 
     def run(self, query: str, *values: Any) -> list[Any]:

@@ -35,7 +35,7 @@ _EXPERTS = (
     (_LASTING, _WIDE),
 )
 _CAUTION = 0.15  # Experts with lasting biases shrink their logits by their uncertainty times this (MacKay has 0.39).
-_FROZEN_WEIGHT = 0.4  # The frozen calibrator's starting weight in the mixture. The experts share the rest.
+_FROZEN_WEIGHT = 0.25  # The frozen calibrator's starting weight in the mixture. The experts share the rest.
 _RETURNED_WEIGHT = 0.04  # The share that goes back to the starting weights each period (Herbster and Warmuth).
 _LABELS_A_PERIOD = 15  # A period's labels count as this many at most, since its rows share one state of the drift.
 _OFFSET_STEP = 0.3  # The share of a period's missing coverage that is added to the offset (Gibbs and Candès).

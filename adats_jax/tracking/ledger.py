@@ -73,7 +73,7 @@ class Ledger:
         if version is None and new is None:
             raise no_tracker(folder)
         if version != VERSION:
-            with self._writing(erases=version is not None):  # Earlier releases left deleted rows in the file.
+            with self._writing():
                 self._create_or_migrate(new)
         # Serving has a connection of its own, so that it does not wait for another thread's write.
         self._reader = None if folder is None else Store(folder / STORE_FILE)
@@ -91,6 +91,7 @@ class Ledger:
             self._load()
             self._publish()
         elif version is not None and version < VERSION:
+            store.rewrite_after_commit()  # Earlier releases left deleted rows in the file.
             migration.migrate(store, version)
             self._load()
             migration.add_binary_figures(store, self._replay)
@@ -131,10 +132,10 @@ class Ledger:
         return self._current().frozen
 
     @contextlib.contextmanager
-    def _writing(self, erases: bool = False) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
         """A transaction, after which the current file matches the store, even if an earlier job was killed."""
         folder = self._folder
-        with self._store.writing(erases):
+        with self._store.writing():
             yield
             current = self._newest(self._store)
             if folder is not None and (current.serving != self._staged or self._lacks_current_file()):
@@ -256,7 +257,8 @@ class Ledger:
         """Forget a period, and learn again without it. Gives the number of rows that it had."""
         store = self._store
         (period,) = check_periods(period, 1)
-        with self._writing(erases=True):
+        with self._writing():
+            store.rewrite_after_commit()
             number = store.number(period)
             is_expired = store.is_expired(number)
             if is_expired is None:

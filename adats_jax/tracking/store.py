@@ -52,6 +52,7 @@ _INDEXES = (
     "batches_by_serving ON batches (serving)",
 )
 _COUNTING = ("arrivals", "mistakes")
+_REWRITTEN_BYTES = 2**25  # For each period that expires, on average. So its cost does not grow with the store.
 _JOIN_BELOW_ROWS = 256  # A smaller batch takes in the next, so that rows observed one by one are not read one by one.
 
 Arrays = dict[str, np.ndarray]
@@ -425,3 +426,6 @@ class Store(Database):
         newest = "SELECT max(period) FROM checkpoints WHERE period <= ?"
         self.run(f"DELETE FROM checkpoints WHERE period < ({newest})", period)
         self.run("UPDATE periods SET is_expired = 1 WHERE period = ?", period)
+        expiries_between_rewrites = 1 + self.size() // _REWRITTEN_BYTES
+        if self.value("SELECT count(*) FROM periods WHERE is_expired") % expiries_between_rewrites == 0:
+            self.rewrite_after_commit()

@@ -14,6 +14,8 @@ from adats_jax.tracking.period_rows import PeriodRows, frozen_probabilities
 from adats_jax.tracking.store import Store, Suspicion
 
 PREDICTIONS = -1  # In place of a class: each row's default label is its prediction.
+_RARE_SHARE = 0.25  # If the other classes have less than this, few rows ever get a label but the usual one.
+_STRAY_EXCEPTIONS = 0.01  # Otherwise labels count as a default only below this share of the expected exceptions.
 # These are in nats, and were set on the development streams of docs/results.md.
 _COST_OF_AN_EXCEPTION = 9.0  # So labels count as a default below about a ninth of the exceptions that are expected.
 _NO_LABEL_EVIDENCE = 3.0  # Added if a class has none of the labels that it was expected to have.
@@ -40,24 +42,33 @@ def _likely_predictions(served: np.ndarray, predicted: np.ndarray, labels: np.nd
     return [predicted, (scores >= threshold).astype(int)]
 
 
+def _few_exceptions(exceptions: int, expected: float) -> float:
+    """The Poisson log-likelihood ratio for far fewer exceptions than are expected; halved, as drift can do that too."""
+    return (expected - _COST_OF_AN_EXCEPTION * exceptions) / 2
+
+
+def _one_class_evidence(exceptions: int, expected: float, labels: int) -> float:
+    if expected < _RARE_SHARE * labels:
+        return _few_exceptions(exceptions, expected)
+    # Drift often shrinks a common class to a tenth, and to nothing about once in as many times as there are labels.
+    return float(np.log1p(expected) * (1 - exceptions / (_STRAY_EXCEPTIONS * expected)))
+
+
 def _default_evidence(
     frozen: np.ndarray, served: np.ndarray, predicted: np.ndarray, labels: np.ndarray
 ) -> tuple[float, int]:
-    """The Poisson log-likelihood ratio that the labels are a default with few exceptions, and that default.
-
-    It is halved, since drift can make a class all but vanish too.
-    """
+    """The log-likelihood ratio that the labels are a default with few exceptions, and the likeliest default."""
     commonest = int(np.bincount(labels).argmax())
-    exceptions = [np.count_nonzero(labels != commonest)]
-    expected = [(1 - frozen[:, commonest]).sum()]
+    of_other_classes = int((labels != commonest).sum())
+    candidates = [(_one_class_evidence(of_other_classes, (1 - frozen[:, commonest]).sum(), len(labels)), commonest)]
     for predictions in _likely_predictions(served, predicted, labels):
-        exceptions.append(np.count_nonzero(labels != predictions))
+        exceptions = int((labels != predictions).sum())
         # A tracker that has learnt some drift is rightly surer of its predictions than the original fit.
-        expected.append(min((1 - at_labels(probabilities, predictions)).sum() for probabilities in (frozen, served)))
-    evidence = (np.array(expected) - _COST_OF_AN_EXCEPTION * np.array(exceptions)) / 2
-    best = int(evidence.argmax())
-    is_one_class = exceptions[0] <= exceptions[best]
-    return float(evidence[best]), commonest if is_one_class else PREDICTIONS
+        expected = min((1 - at_labels(probabilities, predictions)).sum() for probabilities in (frozen, served))
+        if _COST_OF_AN_EXCEPTION * exceptions < of_other_classes:  # Or else they may just be nearly all one class.
+            candidates.append((_few_exceptions(exceptions, expected), PREDICTIONS))
+    evidence, default = max(candidates)
+    return float(evidence), default
 
 
 def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights) -> Suspicion:

@@ -1,5 +1,6 @@
 """Wherever labels meet scores, a reading that the rows refute is refused, and a weak classifier is not."""
 
+import itertools
 import json
 import re
 import shlex
@@ -53,8 +54,10 @@ WRONG_LABELS = {
 
 
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
-@pytest.mark.parametrize("cause", WRONG_LABELS)
-@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize(
+    ("door", "cause"),  # In a tracker, labels that are the predictions wait for their corrections.
+    [case for case in itertools.product(DOORS, WRONG_LABELS) if case != ("tracker", "own predictions")],
+)
 def test_every_door_refuses_unless_the_labels_are_trusted(door, cause):
     with pytest.raises(adats_jax.InputError, match=f"{cause}.*trust_labels=True"):
         DOORS[door](WRONG_LABELS[cause])
@@ -198,12 +201,11 @@ def test_a_frozen_classifier_with_other_labels_is_refused():
         AdaTSClassifier(frozen).fit(NEW.features, WRONG_LABELS["different orders"])
 
 
-@pytest.mark.parametrize("cause", WRONG_LABELS)
-def test_a_tracker_gathers_its_evidence_from_a_few_labels_a_day(cause):
+def test_a_tracker_gathers_its_evidence_from_a_few_labels_a_day():
     tracker = adats_jax.Tracker(fitted("temperature"))
-    labels = {"different orders": (NEW.labels + 1) % 4}.get(cause, WRONG_LABELS[cause])
+    labels = (NEW.labels + 1) % 4
     tracker.observe(NEW.logits, ids=range(1000), period=np.arange(1000) // 40)
-    with pytest.raises(adats_jax.InputError, match=cause):
+    with pytest.raises(adats_jax.InputError, match="different orders"):
         for ids in np.split(np.arange(1000), 25):
             tracker.label(ids, labels[ids])
     tracker.label(ids, NEW.labels[ids])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.classifiers import outputs
+from tests.classifiers import logits_of, outputs
 
 TEST = outputs(1, rows=3000)
 RNG = np.random.default_rng(0)
@@ -13,10 +13,8 @@ SKEWED = TEST._make(array[KEPT] for array in TEST)
 def faded(rows):
     """Inputs that lose their signal, and lean towards one class."""
     stranger = outputs(7, rows=len(rows.labels))
-    logits, features = (0.5 * own + 0.4 * other for own, other in zip(rows[::2], stranger[::2], strict=True))
-    return rows._replace(
-        logits=logits + np.float32([4, 0, 0, 0]), features=features + rows.features[rows.labels == 0].mean(axis=0)
-    )
+    features = 0.5 * rows.features + 0.4 * stranger.features + rows.features[rows.labels == 0].mean(axis=0)
+    return rows._replace(logits=logits_of(features), features=features)
 
 
 MOVED = faded(TEST)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import shutil
 import sqlite3
 import threading
 
@@ -84,3 +85,37 @@ def test_an_old_sqlite_is_named(monkeypatch):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 22, 0))
     with pytest.raises(RunError, match=r"needs SQLite 3\.25"):
         Tracker(frozen())
+
+
+def test_a_backup_that_replaces_the_store_of_a_killed_job_is_whole(tracker, tmp_path, tmp_path_factory):
+    before = served(tmp_path), tracker.history()
+    backup = tmp_path_factory.mktemp("backups") / "tracker.sqlite"
+    with (
+        contextlib.closing(sqlite3.connect(tmp_path / "tracker.sqlite")) as store,
+        contextlib.closing(sqlite3.connect(backup)) as copy,
+    ):
+        store.backup(copy)
+    tracker.label(range(600), LABELS)
+    # While the tracker is open, its files are as a killed job leaves them.
+    killed = shutil.copytree(tmp_path, tmp_path_factory.mktemp("killed") / "tracker")
+    shutil.copy(backup, killed)
+    (killed / "current.adats").unlink()
+    assert (served(killed), Tracker.open(killed).history()) == before
+
+
+def test_the_log_is_emptied_before_the_next_writer_may_begin(tracker, tmp_path):
+    was_locked = []
+
+    def try_to_write(query):
+        if "wal_checkpoint" in query:
+            with contextlib.closing(sqlite3.connect(tmp_path / ".writer.lock", timeout=0)) as other:
+                try:
+                    other.execute("BEGIN IMMEDIATE")
+                    was_locked.append(False)
+                except sqlite3.OperationalError:
+                    was_locked.append(True)
+
+    tracker._ledger._store.connection.set_trace_callback(try_to_write)
+    tracker.label(range(600), LABELS)
+    assert was_locked == [True]
+    assert (tmp_path / "tracker.sqlite-wal").stat().st_size == 0

@@ -1,7 +1,11 @@
 """Labels that may be no fair sample are held back, and fair ones are not."""
 
+import functools
+import re
+
 import numpy as np
 import pytest
+from scipy.special import expit
 
 import adats_jax
 from tests.tracking.streams import frozen, frozen_on_rare_positives, period, rare_positives, serve
@@ -113,3 +117,92 @@ def test_drift_with_slow_but_fair_labels_is_seldom_held_back():
         for seed in range(10)
     ]
     assert sum(len(held(run.tracker)) for run in runs) <= 3 and max(run.nll_ratio for run in runs) < 0.7
+
+
+def common_positives(rng, rows=400):
+    """42% are positive."""
+    logit = rng.normal(-0.5, 1.8, rows)
+    return logit, (rng.random(rows) < expit(logit)).astype(int)
+
+
+@functools.cache
+def frozen_on_common_positives():
+    return adats_jax.fit(*common_positives(np.random.default_rng(0), 4000))
+
+
+PROVISIONAL = {
+    "all good": lambda rng, logit, labels: 0 * labels,
+    "the predictions": lambda rng, logit, labels: (logit > 0).astype(int),
+    "flags at another threshold": lambda rng, logit, labels: (logit > -1.5).astype(int),
+    "some positives at once": lambda rng, logit, labels: labels * (rng.random(len(labels)) < 0.3),
+    "a third of the predictions checked": lambda rng, logit, labels: np.where(
+        rng.random(len(labels)) < 0.3, labels, logit > 0
+    ),
+}
+
+
+def with_corrections(kind, periods, delay, **options):
+    """Every row gets a provisional label at once, and its true one later. Also gives the NLL against frozen."""
+    parent = frozen_on_common_positives()
+    tracker, rng, truths, losses = adats_jax.Tracker(parent, **options), np.random.default_rng(1), [], []
+    for step in range(periods):
+        logit, labels = common_positives(rng)
+        losses.append(
+            [-np.log(one.predict_proba(logit)[range(400), labels]).mean() for one in (tracker.calibrator, parent)]
+        )
+        truths.append((400 * step + np.arange(400), labels))
+        tracker.observe(logit, ids=truths[-1][0], period=step)
+        tracker.label(truths[-1][0], PROVISIONAL[kind](rng, logit, labels))
+        if step >= delay:
+            tracker.label(*truths[step - delay])
+    return tracker, np.divide(*np.sum(losses, axis=0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [("all good", "all class 0"), ("the predictions", "predictions"), ("flags at another threshold", "predictions")],
+)
+def test_labels_that_the_scores_cannot_explain_wait(kind, words):
+    tracker, nll_ratio = with_corrections(kind, 3, delay=10)
+    tracker.to_label(10)  # There is no row to ask for, and the others must not pass for a reviewer's.
+    assert held(tracker) == [0, 1, 2]
+    assert words in tracker.history()[-1]["waiting"]
+    assert {one["represented"] for one in tracker.history()} == {0}
+    assert nll_ratio == pytest.approx(1)
+
+
+def test_given_when_labels_are_final_partial_corrections_do_no_harm():
+    tracker, nll_ratio = with_corrections("some positives at once", 7, delay=4, settles_after=4)
+    assert held(tracker) == [3, 4, 5, 6]
+    assert nll_ratio < 1.01
+    tracker.observe([0.0], ids=["next"], period=7)  # Time alone makes a period final.
+    assert held(tracker) == [4, 5, 6]
+
+
+def test_without_that_the_first_report_asks_and_the_answer_undoes_the_harm(tmp_path, adats):
+    tracker, _ = with_corrections("some positives at once", 1, delay=30, path=tmp_path)
+    said = " ".join(adats("track", tmp_path)[1].split())
+    assert re.match(r"Are these labels final\? .* only [23]\d% of the rows of class 1 .*--settles-after", said)
+    assert "Are these" not in adats("track", tmp_path, "--settles-after", 30)[1]
+    np.testing.assert_allclose(
+        tracker.calibrator.predict_proba([1.0]), frozen_on_common_positives().predict_proba([1.0])
+    )
+
+
+def test_labels_that_are_said_to_be_final_are_learnt_though_a_class_has_vanished():
+    tracker, _ = with_corrections("all good", 2, delay=10, settles_after=0)
+    assert held(tracker) == []
+    assert tracker.calibrator.predict_proba([0.0])[0, 1] < 0.2
+
+
+def test_corrections_that_leave_the_mix_of_classes_alone_show_how_long_labels_take():
+    tracker, _ = with_corrections("a third of the predictions checked", 5, delay=2)
+    assert held(tracker) == [3, 4]
+
+
+def test_rows_must_not_expire_before_their_labels_are_final(tmp_path):
+    adats_jax.Tracker(frozen(), path=tmp_path, expire_after=10)
+    with pytest.raises(adats_jax.InputError, match="larger than settles_after"):
+        adats_jax.Tracker.open(tmp_path, settles_after=10)
+    with pytest.raises(adats_jax.InputError, match="settles_after must be a whole number"):
+        adats_jax.Tracker(frozen(), settles_after=-1)

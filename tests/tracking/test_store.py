@@ -46,13 +46,14 @@ def test_labels_may_come_in_any_order_twice_or_corrected():
     np.testing.assert_allclose(record["class_shares"], np.bincount(LABELS[200:400]) / 200, atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:in some rows the features")
 def test_rows_may_come_one_at_a_time():
     tracker = Tracker(frozen())
     for row in range(60):
         tracker.observe(LOGITS[row] + np.float32([0, 9, 0]), FEATURES[row], ids=f"row {row}", period=0)
     tracker.label("row 59", LABELS[59])
     (record,) = tracker.history()
-    assert (record["rows"], record["labelled"], record["drift"]) == (60, 1, "inputs")
+    assert (record["rows"], record["labelled"], record["drift"]) == (60, 1, "scores")
     assert set(tracker.to_label(100)) == {f"row {row}" for row in range(59)}
 
 

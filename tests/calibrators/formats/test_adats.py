@@ -53,7 +53,7 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
     with safetensors.safe_open(path, "numpy") as file:
         header = json.loads(file.metadata()["adats"])
     cases = {
-        "newer than this release": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"version": 8})}),
+        "newer than this release": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"version": 9})}),
         "damaged": safetensors.numpy.save(weights, {"adats": json.dumps(header | {"feature_width": 5})}),
         "not a calibrator": safetensors.numpy.save(weights),
         "truncated or damaged": content[:-10],
@@ -167,9 +167,9 @@ def test_onnx_gives_novelty_and_decisions_of_an_adapted_calibrator(variant, tmp_
 
 
 @pytest.mark.parametrize(
-    "path", sorted(FIXTURES.glob("calibrators-[4567]/*.adats")), ids=lambda path: path.parent.name + path.stem
+    "path", sorted(FIXTURES.glob("calibrators-[45678]/*.adats")), ids=lambda path: path.parent.name + path.stem
 )
-def test_files_of_formats_four_to_seven_still_open(path):
+def test_files_of_formats_four_to_eight_still_open(path):
     """These files stand for what users have stored. They must never be written again."""
     calibrator = adats_jax.load(path)
     with np.load(path.parent / "expected.npz") as file:
