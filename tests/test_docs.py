@@ -141,11 +141,13 @@ def test_the_guide_to_production_finds_the_drift_and_learns_from_labels(adats):
     guide = run_python("docs/guides/production.md")
     frozen, adapted, tracked = (
         adats_jax.evaluate(calibrator.predict_proba(**guide.noisy), guide.labels)["nll"]
-        for calibrator in (guide.calibrator, guide.adapted, guide.tracker.calibrator)
+        for calibrator in (guide.calibrator, guide.adapted, guide.tracked)
     )
     assert guide.drift.kind == "inputs"
     assert adapted == frozen
     assert tracked < 0.9 * frozen
+    *_, before, after = guide.tracker.history()
+    assert (before["model"], before["drift"], after["model"], after["drift"]) == (0, "inputs", 1, "none")
     run_commands("docs/guides/production.md", adats)
     assert adats_jax.Tracker.open("tracked").history()[-1]["labelled"] == 200
 

@@ -127,6 +127,8 @@ class Calibrator:
     ) -> np.ndarray | jax.Array:
         """Calibrated probabilities: softmax(logits / T), plus a correction for `auto`.
 
+        A row whose features do not belong with its logits, as after retraining, gets one temperature and a warning.
+
         Args:
             logits: `(..., classes)`, or one column for a binary task. A DataFrame's columns are matched by name.
             features: `(..., width)`, if `uses_features`. A DataFrame's columns are matched by name.
@@ -376,11 +378,11 @@ class Calibrator:
         sample_weight: Values | None = None,
         trust_labels: bool = False,
     ) -> Drift:
-        """Say whether rows have drifted from the calibration rows, and how accurate they are.
+        """Say whether rows differ more than an ordinary period's do, what moved, and how accurate they are.
 
         Args:
             logits: at least 50 rows; a thousand is a good number.
-            features: optional. With them it sees more, and checks the features too.
+            features: optional. With them it names the columns that moved, and tells a changed classifier.
             probabilities: in place of `logits`.
             class_axis: as for `predict_proba`.
             class_shares: None if unknown, `"same"` as in calibration, or one share for each class.
@@ -424,7 +426,8 @@ class Calibrator:
 
         If the class shares have changed, it adds a bias for each class. If the inputs to a network have changed, it
         sets a temperature that brings the mean confidence down to the estimated accuracy; for tabular features,
-        that takes labels. It keeps the predicted class if the original calibrator does.
+        that takes labels. Two classes with no features need `class_shares` or labels. It keeps the predicted class if
+        the original calibrator does.
 
         Args:
             logits: at least 50 rows; a thousand is a good number.

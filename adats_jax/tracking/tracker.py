@@ -194,9 +194,10 @@ class Tracker:
             calibrator: fitted on the new classifier's outputs. It has the same classes, and may have other features.
 
         Examples:
+            >>> import adats_jax as adats
             >>> tracker = Tracker(calibrator)
             >>> tracker.observe(logits, features, ids=range(1000), period=1)
-            >>> tracker.switch(fit(2 * logits, labels))
+            >>> tracker.switch(adats.fit(2 * logits, labels))
             >>> tracker.observe(2 * logits, ids=range(1000, 2000), period=2)
             >>> [record["model"] for record in tracker.history()]
             [0, 1]
