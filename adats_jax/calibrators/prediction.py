@@ -122,18 +122,18 @@ def answer(
 
     def calibrate(scaler: Scaler) -> tuple[Probabilities, PerRow]:
         base, temperature, correction = scaling_of(scaler, logits, features, keys, mapped)
-        mismatched = answers.get("mismatched")
-        if model.head is not None and mismatched is not None:  # Such a row gets what its logits alone support.
-            base = _in_rows(mismatched, centred, base)
-            temperature = _in_rows(mismatched, model.head.temperature, temperature)
-            correction = None if correction is None else _in_rows(mismatched, 0, correction)
+        falls_back = answers.get("falls_back")
+        if model.head is not None and falls_back is not None:  # Such a row gets what its logits alone support.
+            base = _in_rows(falls_back, centred, base)
+            temperature = _in_rows(falls_back, model.head.temperature, temperature)
+            correction = None if correction is None else _in_rows(falls_back, 0, correction)
         if model.adjustment is not None:
             temperature, correction = model.adjustment(base, temperature, correction)
         scaled = scale(base, temperature, correction)
         probabilities = _softmax(scaled)
         if model.mixture is not None:
             answers["frozen"] = probabilities
-            answers["covariates"] = model.mixture.covariates(centred, features, mismatched)
+            answers["covariates"] = model.mixture.covariates(centred, features, falls_back)
             probabilities = model.mixture(probabilities, answers["covariates"], centred == MASKED)
             if model.keeps_class:  # It takes the temperature that comes nearest to the mixture.
                 temperature = temperature / matching_factor(scaled, probabilities)
@@ -148,7 +148,7 @@ def answer(
 
     with jax.default_matmul_precision("highest"):  # Accelerators would multiply in bfloat16 or TF32.
         if model.head is not None and features is not None:
-            answers["mismatched"] = model.head.is_mismatched(given_logits, features)
+            answers["falls_back"], answers["mismatched"] = model.head.check(given_logits, features)
         if model.calibrates_for(wanted):
             probabilities, temperature = calibrate(model.scaler)
             answers["probabilities"] = probabilities

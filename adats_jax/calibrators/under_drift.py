@@ -71,7 +71,7 @@ def _preprocessed(state: State, batch: Batch) -> Batch:
         columns = [columns[source] for source in encoding.source_columns]
         batch = batch._replace(lacking=encoding.newly_missing(given.features))
     if (head := jax.device_get(state.head)) is not None and head.is_linear:
-        is_mismatched = head.is_mismatched(preprocessing.masked(given.logits), batch.sample.features)
+        is_mismatched = head.check(preprocessing.masked(given.logits), batch.sample.features).is_mismatched
         batch = batch._replace(mismatched=float(np.average(is_mismatched, weights=given.row_weights)))
     return batch._replace(columns=tuple(columns))
 

@@ -47,16 +47,16 @@ class Mixture:
     projection: Projection | None = None  # To components of unit variance.
     keeps_class: Float[Stored, ""] | None = None  # 1 or absent, so that it is known when `jit` traces.
 
-    def covariates(self, logits: Logits, features: Features | None, is_mismatched: NumpyOrJax | None) -> Covariates:
-        """A 1 for the bias, and then the components of the features; 0 where those do not belong with the logits."""
+    def covariates(self, logits: Logits, features: Features | None, falls_back: NumpyOrJax | None) -> Covariates:
+        """A 1 for the bias, and then the components of the features; 0 in a row whose features are not trusted."""
         xp = namespace(logits)
         ones = xp.ones((len(logits), 1), "float32")
         if self.projection is None:
             return ones
         assert features is not None
         components = xp.clip(self.projection(features)[0], -_COMPONENT_LIMIT, _COMPONENT_LIMIT)
-        if is_mismatched is not None:
-            components = xp.where(is_mismatched[:, None], 0, components)
+        if falls_back is not None:
+            components = xp.where(falls_back[:, None], 0, components)
         return xp.concatenate([ones, components], axis=1)
 
     def expert_logits(self, logs: Logits, covariates: Covariates) -> Float[NumpyOrJax, "rows experts classes"]:

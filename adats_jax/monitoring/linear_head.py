@@ -5,6 +5,7 @@ inputs pass this check, and the outputs of another network do not.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -27,6 +28,11 @@ _MARGIN = 2.5  # Times the worst error of a calibration row.
 _LOOSEST_FOR_AN_EMBEDDING = 0.7
 # A model of a table may be nearly linear where its calibration rows lay, and not where later rows do.
 _LOOSEST_FOR_A_TABLE = 0.05
+_SILENT_ROWS = 5  # A unit that fewer rows wake has no sure weight.
+# On noisy digits, an MLP's error was up to 1.2 times the share of a row's length that lay in such units.
+_ERROR_PER_AWAKE_SHARE = 2.0
+_LARGEST_ALLOWANCE = 0.4  # Another network is off by 0.5 or more,
+_CLASSES_TO_ALLOW = 4  # but with fewer classes than this, many of its rows come nearer by chance.
 _COMMON_VALUE = 0.1  # No unit of a network has one value but 0 in this share of the rows.
 _ANY_ERROR = 1e15
 
@@ -51,12 +57,18 @@ def _size(values: Logits) -> NumpyOrJax:
     return namespace(values).sqrt((values * values).sum(axis=tuple(range(1, values.ndim))))
 
 
+class Check(NamedTuple):
+    falls_back: Bool[NumpyOrJax, " rows"]  # The row's features cannot be trusted.
+    is_mismatched: Bool[NumpyOrJax, " rows"]  # They surely do not belong with its logits.
+
+
 @weights_record
 class LinearHead:
     """The classifier's last layer, as the calibration rows show it. If it is not linear, every row passes."""
 
     weights: Float[Stored, "width outputs"]
     bias: Float[Stored, " outputs"]
+    is_silent: Float[Stored, " width"]  # 1 for a unit that was 0 in nearly every row.
     usual_size: Float[Stored, ""]  # Of a row's logits.
     tolerance: Float[Stored, ""]
     temperature: Float[Stored, "*labels"]  # What a row that fails the check is calibrated with.
@@ -72,8 +84,17 @@ class LinearHead:
         size = namespace(logits).maximum(_size(given), self.usual_size)
         return _size(given - _about_their_mean(expected, is_seen)) / size
 
-    def is_mismatched(self, logits: Logits, features: Features) -> Bool[NumpyOrJax, " rows"]:
-        return self.error(logits, features) > self.tolerance
+    def check(self, logits: Logits, features: Features) -> Check:
+        """Damaged inputs can wake units that were silent in calibration, whose weights are not known."""
+        xp = namespace(logits)
+        squares = features * features
+        awake_share = xp.sqrt((squares * self.is_silent).sum(axis=1) / (squares.sum(axis=1) + 1e-30))
+        allowance = xp.minimum(_ERROR_PER_AWAKE_SHARE * awake_share, _LARGEST_ALLOWANCE)
+        error = self.error(logits, features)
+        is_mismatched = error > self.tolerance + allowance
+        if logits.shape[1] >= _CLASSES_TO_ALLOW:
+            return Check(falls_back=is_mismatched, is_mismatched=is_mismatched)
+        return Check(falls_back=error > self.tolerance, is_mismatched=is_mismatched)
 
 
 def _least_squares(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -103,7 +124,7 @@ def _has_discrete_column(features: np.ndarray) -> bool:
 def unchecked(outputs: ClassifierOutputs, temperature: np.ndarray) -> LinearHead:
     """A head that every row passes. It has the shapes of any other, so that a refit needs no compiling."""
     weights = np.zeros((outputs.feature_width or 0, outputs.logits[0, :_CHECKED_CLASSES].size), np.float32)
-    return LinearHead(weights, weights[0], float32(1), float32(_ANY_ERROR), temperature)
+    return LinearHead(weights, weights[0], weights[:, 0], float32(1), float32(_ANY_ERROR), temperature)
 
 
 def fit_linear_head(
@@ -127,7 +148,8 @@ def fit_linear_head(
 
     weights, bias = _least_squares(features[is_fitted], targets[is_fitted])
     usual_size = float32(np.median(_size(logits)) + 1e-6)
-    head = LinearHead(weights, bias, usual_size, float32(_LEAST_TOLERANCE), temperature)
+    is_silent = float32(np.count_nonzero(features[is_fitted], axis=0) < _SILENT_ROWS)
+    head = LinearHead(weights, bias, is_silent, usual_size, float32(_LEAST_TOLERANCE), temperature)
     errors = [head.error(one.logits[rows], one.features[rows]) for one in (clean, *copies) if one.features is not None]
     tolerance = max(_LEAST_TOLERANCE, _MARGIN * np.max(errors))
     if tolerance <= (_LOOSEST_FOR_AN_EMBEDDING if is_embedding else _LOOSEST_FOR_A_TABLE):

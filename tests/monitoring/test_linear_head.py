@@ -95,6 +95,21 @@ def test_the_same_network_passes_however_its_inputs_and_outputs_come():
         assert calibrator.monitor(**rows).kind != "scores"
 
 
+@pytest.mark.filterwarnings("error:in some rows the features")
+def test_noise_that_wakes_a_silent_unit_does_not_trip_it():
+    def with_silent_unit(inputs):
+        rows = network(inputs, 0)
+        unit = 4 * np.maximum(inputs[:, :1] - 6, 0)
+        return rows["logits"] + unit * [0.5, -0.5, 0, 0], np.c_[rows["features"], unit]
+
+    logits, features = with_silent_unit(CLEAN.features)
+    calibrator = adats_jax.fit(logits, CLEAN.labels, features)
+    noisy = with_silent_unit(NEW.features + np.random.default_rng(0).normal(0, 3, NEW.features.shape))
+    is_awake = noisy[1][:, -1] > 5
+    assert is_awake.any()
+    assert np.ptp(calibrator.temperature(*noisy)[is_awake]) > 0
+
+
 def test_several_labels_a_row_fall_back_too():
     clean, new = multilabel(), multilabel(1)
     calibrator, plain = (adats_jax.fit(*clean, multilabel=True, method=one) for one in ("auto", "temperature"))
