@@ -100,14 +100,14 @@ def test_noise_that_wakes_a_silent_unit_does_not_trip_it():
     def with_silent_unit(inputs):
         rows = network(inputs, 0)
         unit = 4 * np.maximum(inputs[:, :1] - 6, 0)
-        return rows["logits"] + unit * [0.5, -0.5, 0, 0], np.c_[rows["features"], unit]
+        return rows["logits"] + unit * [0.1, -0.1, 0, 0], np.c_[rows["features"], unit]
 
     logits, features = with_silent_unit(CLEAN.features)
     calibrator = adats_jax.fit(logits, CLEAN.labels, features)
     noisy = with_silent_unit(NEW.features + np.random.default_rng(0).normal(0, 3, NEW.features.shape))
-    is_awake = noisy[1][:, -1] > 5
-    assert is_awake.any()
-    assert np.ptp(calibrator.temperature(*noisy)[is_awake]) > 0
+    assert noisy[1][:, -1].max() > 10
+    of_one_temperature = softmax(noisy[0] / calibrator.summary.temperature, axis=1)
+    assert not np.isclose(calibrator.predict_proba(*noisy), of_one_temperature, rtol=1e-3, atol=0).all(axis=1).any()
 
 
 def test_several_labels_a_row_fall_back_too():

@@ -65,3 +65,21 @@ def test_a_tracked_calibrator_of_an_earlier_release_keeps_its_thresholds(version
     assert calibrator.threshold(0.7) == pytest.approx(
         arrays["+tracked/accept_thresholds"][targets >= np.float32(0.7)].min()
     )
+
+
+def test_a_store_of_two_classes_keeps_its_history_and_gains_their_figures(tmp_path):
+    """Its first period has expired, and its last waits for corrections."""
+    tracker, _, expected = opened("3-binary", tmp_path)
+    np.testing.assert_allclose(
+        tracker.calibrator.predict_proba(expected["logits"]), expected["probabilities"], atol=1e-6
+    )
+    for record, stored in zip(tracker.history(), expected["history"], strict=True):
+        assert record["model"] == 0
+        for name, value in stored.items():
+            assert record[name] == pytest.approx(value, abs=1e-4), name
+    tracker.switch(adats_jax.fit([-1.0, -2.0, 1.0, 2.0, 0.5], [0, 0, 1, 1, 0], method="temperature"))
+    tracker.label(range(600, 800), expected["last_labels"])
+    expired, *kept = tracker.history()
+    for name in ("recall", "precision"):
+        assert expired[name] is None
+        assert [record[name] for record in kept] == pytest.approx(expected[name][1:])
