@@ -96,7 +96,7 @@ def stale() -> None:
     training, calibration, test = np.split(order, [300, 1100])
     noise = np.random.default_rng(0).normal(0, 8, images[test].shape)
 
-    def outputs(network: Any, rows: np.ndarray) -> Arrays:
+    def outputs(network: Any, rows: np.ndarray) -> dict[str, Any]:
         features = np.maximum(rows @ network.coefs_[0] + network.intercepts_[0], 0)
         return {"logits": (features @ network.coefs_[1] + network.intercepts_[1]).squeeze(), "features": features}
 

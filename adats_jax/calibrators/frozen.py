@@ -115,14 +115,18 @@ class Frozen:
         thresholds = self._state.flags.for_recall(recall) if np.isnan(at_recall).any() else at_recall
         return float(np.asarray(thresholds)[self.schema.positive_column])
 
-    def detect(self, logits: np.ndarray, features: np.ndarray | None, groups: np.ndarray, length: int) -> Detection:
-        """The drift since calibration of checked rows, which are a sample of a period of this `length`."""
+    def detect(
+        self, logits: np.ndarray, features: np.ndarray | None, groups: np.ndarray, length: int, are_raw: bool
+    ) -> Detection:
+        """The drift of a sample of a period of this `length`. Logits `are_raw` unless they came as probabilities."""
         sampler = under_drift.batch_sampler(self._state, "monitor")
         rows = UncheckedRows(
             logits, features, are_probabilities=False, leading=(len(logits),), feature_names=self.schema.feature_names
         )
         sampler.add(rows, groups=groups)
-        _, _, detection = under_drift.detect(self._state, sampler.batch()._replace(rows=length), shares=None)
+        _, _, detection = under_drift.detect(
+            self._state, sampler.batch()._replace(rows=length, has_raw_logits=are_raw), shares=None
+        )
         return detection
 
 

@@ -108,12 +108,17 @@ class Predictor(NamedTuple):
         return features if self.reads_features else None
 
     def _in_chunks(
-        self, read: Callable[[slice], tuple], rows: int, logit_width: int, feature_width: int | None, are_raw: bool
+        self,
+        model: Model,
+        read: Callable[[slice], tuple],
+        rows: int,
+        logit_width: int,
+        feature_width: int | None,
+        are_raw: bool,
     ) -> dict[str, np.ndarray]:
         """The answers in NumPy. `read` gives the logits, features and keys of a slice of the rows."""
         width = logit_width * self.model.softmaxes + (feature_width or 0)
-        model = self.model
-        scaler = self.model.scaler
+        scaler = model.scaler
         if isinstance(scaler, LogitMap) and scaler.runs_on_host:
             model = model._replace(scaler=scaler.without_function())
             if model.calibrates_for(self.wanted):
@@ -132,10 +137,15 @@ class Predictor(NamedTuple):
         def read(part: slice) -> tuple:
             return outputs.logits[part], None if features is None else features[part], None
 
-        return self._in_chunks(read, len(outputs), outputs.logits[0].size, outputs.feature_width, are_raw=True)
+        return self._in_chunks(
+            self.model, read, len(outputs), outputs.logits[0].size, outputs.feature_width, are_raw=True
+        )
 
     def __call__(self, rows: UncheckedRows, key: jax.Array | None = None) -> dict[str, Any]:
         """The answers, with the leading axes that the rows came with."""
+        model = self.model
+        if model.head is not None:
+            model = model._replace(head=self.state.head_for(rows.are_probabilities))
         rows = dataclasses.replace(rows, features=self._features(rows.features))
         keys = None if key is None else jax.random.key_data(jax.random.split(key, rows.scores.shape[0]))
         are_raw = not rows.are_probabilities or self.model.reference is None
@@ -150,12 +160,10 @@ class Predictor(NamedTuple):
             _warn_of_new_missing_values(self.state, rows)
             # Inside `jit`, results are traced even when the rows are constants. Then they are computed whole, below.
             with contextlib.suppress(jax.errors.TracerArrayConversionError):
-                answers = self._in_chunks(read, len(rows), rows.num_classes, rows.feature_width, are_raw)
+                answers = self._in_chunks(model, read, len(rows), rows.num_classes, rows.feature_width, are_raw)
         if answers is None:
             features = None if rows.features is None else jnp.asarray(rows.features, jnp.float32)
-            answers = _answer(
-                self.model, _traced_logits(rows), features, keys, wanted=self.wanted, are_raw_logits=are_raw
-            )
+            answers = _answer(model, _traced_logits(rows), features, keys, wanted=self.wanted, are_raw_logits=are_raw)
         return {name: answers[name].reshape(*rows.leading, *answers[name].shape[1:]) for name in self.wanted}
 
 

@@ -20,7 +20,7 @@ from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.limits import MAX_FLAGGED_CLASSES, MAX_SEED, MIN_ROWS_IN_A_MEAN
 from adats_jax.monitoring.linear_head import LinearHead, fit_linear_head, unchecked
 from adats_jax.monitoring.multilabel import LabelReference, fit_label_reference
-from adats_jax.monitoring.periods import fit_periods
+from adats_jax.monitoring.period_fitting import fit_periods
 from adats_jax.monitoring.reference import Reference, fit_reference
 from adats_jax.numerics.projection import fit_projection, project
 from adats_jax.runtime.forking import refuse_if_forked

@@ -61,6 +61,12 @@ class State:
         model = Model(scaler, self.preprocessing, adjustment, mixture)
         return model._replace(head=self.head) if model.uses_features else model
 
+    def head_for(self, are_probabilities: bool) -> LinearHead | None:
+        """The check of each row, for scores of this kind."""
+        if self.head is not None and are_probabilities and not self.schema.from_probabilities:
+            return self.head.for_probabilities()
+        return self.head
+
     def on_device(self) -> "State":
         """The state with its arrays on the default device, but for the summary, which needs the host's float64."""
         refuse_if_forked()

@@ -70,7 +70,7 @@ def _preprocessed(state: State, batch: Batch) -> Batch:
     if (encoding := preprocessing.encoding) is not None:
         columns = [columns[source] for source in encoding.source_columns]
         batch = batch._replace(lacking=encoding.newly_missing(given.features))
-    if (head := jax.device_get(state.head)) is not None and head.is_linear:
+    if (head := jax.device_get(state.head_for(not batch.has_raw_logits))) is not None and head.is_linear:
         is_mismatched = head.check(preprocessing.masked(given.logits), batch.sample.features).is_mismatched
         batch = batch._replace(mismatched=float(np.average(is_mismatched, weights=given.row_weights)))
     return batch._replace(columns=tuple(columns))

@@ -112,6 +112,21 @@ def _observed(flags: Namespace, ledger: Ledger) -> Iterator[Observed]:
     return itertools.starmap(observed, reader.stream(file, *roles))
 
 
+def _record(flags: Namespace, ledger: Ledger) -> int:
+    model = ledger.model().number
+    observed = _observed(flags, ledger)
+    with naming(describe(flags.rows)):
+        return ledger.observe(observed, model)
+
+
+def _are_all_recorded(flags: Namespace, ledger: Ledger) -> bool:
+    """Whether every id of --rows is known. A job that has switched may not be able to read the old model's rows."""
+    file = Reader(Names(labels=None, ids=flags.id)).open(flags.rows, needs_scores=False)
+    with naming(file.name):
+        chunks = (_ids(arrays["ids"], len(arrays["ids"]), 0, file) for arrays in file.pieces(file.held("ids")))
+        return all(ledger.labels_of(ids.texts).keys() >= set(ids.texts) for ids in chunks)
+
+
 def _outcomes(flags: Namespace, ledger: Ledger, path: str, propensity: str | None = None) -> Iterator[Labels]:
     reader = make_reader(flags, ledger.frozen.calibrator)
     schema = dataclasses.replace(ledger.frozen.schema, class_names=reader.classes)
@@ -166,10 +181,8 @@ def _take_steps(flags: Namespace, ledger: Ledger) -> Iterator[str]:
     if flags.remove is not None:
         yield f"Removed {ledger.remove(flags.remove):,} rows."
     if flags.rows is not None:
-        observed = _observed(flags, ledger)
-        with naming(describe(flags.rows)):
-            count = ledger.observe(observed)
-        yield f"Recorded {count:,} new rows."
+        is_rerun = successor is not None and ledger.is_current(successor) and _are_all_recorded(flags, ledger)
+        yield f"Recorded {0 if is_rerun else _record(flags, ledger):,} new rows."
     if flags.outcomes is not None:
         with naming(describe(flags.outcomes)):
             count = ledger.label(_outcomes(flags, ledger, flags.outcomes, flags.propensity), flags.trust_labels)
@@ -203,7 +216,7 @@ def track(flags: Namespace) -> int:
     if has_steps and not (flags.json or flags.report or flags.fail_on_drift):
         return 0
     history = ledger.history()
-    watched = Watched(ledger.newest_model(), *ledger.targets, ledger.timing().settles_after)
+    watched = Watched(ledger.model().number, *ledger.targets, ledger.timing().settles_after)
     if flags.json:
         print(json.dumps(history, default=str), flush=True)
     else:

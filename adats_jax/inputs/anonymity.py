@@ -43,21 +43,29 @@ def _within(codes: np.ndarray, units: np.ndarray) -> np.ndarray:
     return np.unique((codes.astype(np.int64) + 1) * (int(units.max()) + 1) + units, return_inverse=True)[1]
 
 
+def _blur(codes: np.ndarray) -> np.ndarray:
+    """An uneven factor for each row. They are drawn from the rows' `codes`, which only someone with the rows knows."""
+    seed = int.from_bytes(hashlib.sha256(codes.astype("<i8").tobytes()).digest())
+    return np.random.default_rng(seed).uniform(1 - _BLUR, 1 + _BLUR, len(codes))
+
+
 def blurred_means(points: np.ndarray, cells: np.ndarray, units: np.ndarray) -> np.ndarray:
     """The mean of each cell, in which each unit counts about alike, under uneven weights that are not stored.
 
     A calibrator divides its rows into cells in several ways. With plain means, a cell of six rows less a cell of five
-    of them would be the sixth. The weights are drawn from the cells, which only someone with the rows can know.
+    of them would be the sixth.
     """
-    seed = int.from_bytes(hashlib.sha256(cells.astype("<i8").tobytes()).digest())
-    blur = np.random.default_rng(seed).uniform(1 - _BLUR, 1 + _BLUR, len(cells))
     members = _within(cells, units)
-    weights = float32(blur / np.bincount(members)[members])[:, None]
+    weights = float32(_blur(cells) / np.bincount(members)[members])[:, None]
     return cell_sums(weights * points, cells) / cell_sums(weights, cells)
 
 
 def capped_weights(weights: np.ndarray, classes: np.ndarray, owners: Owners) -> np.ndarray:
-    """The five heaviest units of each class get equal weights, so that no one of them can be most of its mean."""
+    """Weights for the stored means of classes, and of all rows.
+
+    The five heaviest units of each class get equal weights, so that no one of them can be most of its mean. All are
+    then blurred. Otherwise such a mean, less the plain one, would give the few rows whose weights are not the usual.
+    """
     members = _within(classes, owners.units)
     totals = np.bincount(members, weights)
     member_classes = np.empty(len(totals), classes.dtype)
@@ -66,7 +74,7 @@ def capped_weights(weights: np.ndarray, classes: np.ndarray, owners: Owners) -> 
     _, starts, counts = np.unique(member_classes[order], return_index=True, return_counts=True)
     caps = np.repeat(totals[order][starts + np.minimum(owners.size, counts) - 1], counts)[np.argsort(order)]
     factors = np.minimum(1, caps / np.maximum(totals, 1e-300))
-    return (weights * factors[members]).astype(weights.dtype)
+    return (weights * factors[members] * _blur(members + len(members) * classes.astype(np.int64))).astype(weights.dtype)
 
 
 def crowded_cells(

@@ -15,7 +15,8 @@ from adats_jax.monitoring.estimated_accuracy import AccuracyEstimate, estimate_a
 from adats_jax.monitoring.experts import ANCHOR_WEIGHT, Examples, ExpertFamily
 from adats_jax.monitoring.label_shift import restoring_weights
 from adats_jax.monitoring.labelled import accuracy_from_labels, labels_show_harm, representation
-from adats_jax.monitoring.reference import Periods, Reference
+from adats_jax.monitoring.periods import Periods
+from adats_jax.monitoring.reference import Reference
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.softmax import FAR, Logits, PerRow, at_labels, log_softmax, scale, softmax

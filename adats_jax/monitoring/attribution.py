@@ -27,7 +27,7 @@ class Change(NamedTuple):
     effect: np.ndarray  # In standard deviations of a row.
 
 
-class Period(NamedTuple):
+class JudgedPeriod(NamedTuple):
     """What the tests need to know of a batch, beside its measurements."""
 
     weights: np.ndarray  # They add up to its effective size.
@@ -46,7 +46,7 @@ class MeanTest:
     class_effects: Float[Stored, "classes _"]  # How the means follow the class shares.
     variation: Variation = Variation()
 
-    def change(self, values: np.ndarray, period: Period) -> Change:
+    def change(self, values: np.ndarray, period: JudgedPeriod) -> Change:
         weights = float64(period.weights)
         size = weights.sum()
         means = weights @ values / size
@@ -60,8 +60,15 @@ class MeanTest:
         return Change(np.minimum(drift, np.square(effect / _LEAST_EFFECT)), effect)
 
 
-def _scales(values: np.ndarray) -> np.ndarray:
-    deviations = values.std(axis=0, dtype=np.float64)
+def _moments(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean and standard deviation of each column."""
+    shares = float64(weights) / weights.sum(dtype=np.float64)
+    means = shares @ values
+    return means, np.sqrt(shares @ np.square(values - means))
+
+
+def _scales(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    _, deviations = _moments(values, weights)
     return float32(np.where(deviations < _ROUNDING, 1, deviations))
 
 
@@ -69,8 +76,7 @@ def _fit_mean_test(
     values: np.ndarray, scales: np.ndarray, classes: np.ndarray, weights: np.ndarray, timeline: Timeline
 ) -> MeanTest:
     """`classes` has a column for each class or label, which is 1 in its rows."""
-    weights = float64(weights)
-    means = weights @ values / weights.sum()
+    means, deviations = _moments(values, weights)
     centred = values - means
     memberships = classes - weights @ classes / weights.sum()
     if (classes.sum(axis=1) <= 1).all():  # Classes that exclude each other need no regression.
@@ -78,8 +84,7 @@ def _fit_mean_test(
     else:
         precision = (memberships.T * weights) @ memberships + np.eye(classes.shape[1])
         effects = np.linalg.solve(precision, (memberships.T * weights) @ centred)
-    variances = weights @ np.square(centred) / weights.sum()
-    return MeanTest(float32(means), float32(variances), scales, float32(effects), timeline.variation(values))
+    return MeanTest(float32(means), float32(deviations**2), scales, float32(effects), timeline.variation(values))
 
 
 @weights_record
@@ -91,12 +96,12 @@ class Columns:
     magnitudes: Float[Stored, " width"]
 
     @classmethod
-    def of(cls, features: np.ndarray) -> "Columns":
-        means = features.mean(axis=0, dtype=np.float64)
-        deviations = features.std(axis=0, dtype=np.float64)
+    def of(cls, features: np.ndarray, weights: np.ndarray) -> "Columns":
+        means, deviations = _moments(features, weights)
+        magnitudes, _ = _moments(np.abs(features), weights)
         is_constant = deviations <= 1e-6 * np.abs(means) + 1e-30
         deviations = np.where(is_constant, _UNIT_OF_A_CONSTANT * np.abs(means) + 1e-6, deviations)
-        return cls(float32(means), float32(deviations), float32(np.abs(features).mean(axis=0) + 1e-6))
+        return cls(float32(means), float32(deviations), float32(magnitudes + 1e-6))
 
     def views(self, features: np.ndarray) -> np.ndarray:
         """All the columns' levels, then their spreads, then their magnitudes.
@@ -123,7 +128,9 @@ class Attribution:
     surrogate: Surrogate
     columns: Columns | None = None  # An embedding has none, and its components are tested instead.
 
-    def __call__(self, features: np.ndarray, projected: Projected, scores: np.ndarray, period: Period) -> Attributed:
+    def __call__(
+        self, features: np.ndarray, projected: Projected, scores: np.ndarray, period: JudgedPeriod
+    ) -> Attributed:
         """`features` are NaN where a value is missing that never was in calibration."""
         of_scores = self.score_test.change(scores - self.surrogate(projected.components), period)
         drift, effect = self.feature_test.change(_feature_values(self.columns, features, projected), period)
@@ -150,13 +157,13 @@ def fit_attribution(
     is_table: bool,
     rng: np.random.Generator,
 ) -> Attribution:
-    """All the arrays have a row for each of the timeline's."""
-    columns = Columns.of(features) if is_table else None
+    """All the arrays have a row for each of the timeline's. For privacy, every stored mean takes the `weights`."""
+    columns = Columns.of(features, weights) if is_table else None
     surrogate, residuals = fit_surrogate(projected.components, scores, rng)
     values = _feature_values(columns, features, projected)
     return Attribution(
-        feature_test=_fit_mean_test(values, _scales(values), classes, weights, timeline),
-        score_test=_fit_mean_test(residuals, _scales(scores), classes, weights, timeline),
+        feature_test=_fit_mean_test(values, _scales(values, weights), classes, weights, timeline),
+        score_test=_fit_mean_test(residuals, _scales(scores, weights), classes, weights, timeline),
         surrogate=surrogate,
         columns=columns,
     )

@@ -6,7 +6,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from adats_jax.monitoring import covariate_shift
-from adats_jax.monitoring.attribution import Attributed, Change, Period
+from adats_jax.monitoring.attribution import Attributed, Change, JudgedPeriod
 from adats_jax.monitoring.batch import Batch, Column
 from adats_jax.monitoring.covariate_shift import ResidualTest
 from adats_jax.monitoring.label_shift import estimate_shares, reweighted
@@ -64,7 +64,7 @@ class _ResidualDrift(NamedTuple):
 
 
 def _residual_drift(
-    test: ResidualTest, variation: Variation, measurements: np.ndarray, posteriors: Posteriors, period: Period
+    test: ResidualTest, variation: Variation, measurements: np.ndarray, posteriors: Posteriors, period: JudgedPeriod
 ) -> _ResidualDrift:
     """How far the measurements have moved, beyond what other class shares explain."""
     arguments = period.weights, period.reference_variance, period.rows
@@ -95,9 +95,14 @@ class _FeatureFindings(NamedTuple):
 
 
 def _test_features(
-    reference: AnyReference, batch: Batch, scores: np.ndarray, posteriors: Posteriors, period: Period, quiet: bool
+    reference: AnyReference,
+    batch: Batch,
+    scores: np.ndarray,
+    posteriors: Posteriors,
+    period: JudgedPeriod,
+    logits_are_as_before: bool,
 ) -> _FeatureFindings:
-    """How far the features have moved, and whether they no longer belong with the logits, which are `quiet` or not."""
+    """How far the features have moved, and whether they no longer belong with the logits."""
     sample = batch.sample
     assert sample.groups is not None
     test = reference.feature_test
@@ -113,12 +118,12 @@ def _test_features(
         attributed = periods.attribution(features, projected, scores, period)
 
     # With nothing broken, a table's rows may move to where its columns are far off, or relate differently to the
-    # logits. But then the logits move too.
+    # logits. But then the logits move too. Where each row can be checked, that is surer than a correlation.
     posterior = posteriors.as_estimated
     look_broken = False
-    if quiet or reference.projection.is_embedding:
+    if batch.mismatched is None and (logits_are_as_before or reference.projection.is_embedding):
         look_broken = test.has_lost_correlation(measurements, posterior, period.weights, sample.groups)
-    if quiet and drift.beyond_ordinary > _FEATURES_ALONE:
+    if logits_are_as_before and drift.beyond_ordinary > _FEATURES_ALONE:
         look_broken |= test.distance(measurements, posterior, period.weights) > _FEATURES_ALONE_DISTANCE
     return _FeatureFindings(drift, attributed, look_broken)
 
@@ -128,7 +133,7 @@ def diagnose(
     batch: Batch,
     scores: np.ndarray,
     posteriors: Posteriors,
-    period: Period,
+    period: JudgedPeriod,
     class_shares: np.ndarray,
     class_drift: float,
     unexplained: float = 0.0,
@@ -138,16 +143,16 @@ def diagnose(
     `scores` are the reference's measurements of the logits. `unexplained` is the drift that known shares leave.
     """
     of_logits = _residual_drift(reference.logit_test, reference.periods.logits, scores, posteriors, period)
-    found = _test_features(reference, batch, scores, posteriors, period, quiet=of_logits.beyond_noise < 1)
+    found = _test_features(reference, batch, scores, posteriors, period, of_logits.beyond_noise < 1)
     attributed = found.attributed
     moved_columns = _moved_columns(attributed.columns, batch.columns)
     score_drift = max(of_logits.beyond_ordinary, unexplained)
     feature_drift = max([found.drift.beyond_ordinary, *moved_columns.values()])
 
-    is_mismatched = batch.mismatched is not None and batch.mismatched > 0.5
     # Where the classifier's head is linear, the check of each row says whether it is still the same classifier.
-    may_be_another = is_mismatched or batch.mismatched is None
-    scores_alone = may_be_another and attributed.score_drift > 1 and attributed.feature_drift <= 1
+    is_mismatched = batch.mismatched is not None and batch.mismatched > 0.5
+    is_same_classifier = batch.mismatched is not None and not is_mismatched
+    scores_alone = attributed.score_drift > 1 and attributed.feature_drift <= 1 and not is_same_classifier
     features_broken = not scores_alone and (is_mismatched or found.look_broken)
 
     kind: Kind = "none"
@@ -176,7 +181,7 @@ def _variance_inflation(reference: Reference, shares: np.ndarray) -> float:
     return float((shares**2 / (reference.class_shares + 1 / reference.effective_size)).sum())
 
 
-def _class_drift(reference: Reference, probabilities: np.ndarray, period: Period, shares: np.ndarray) -> float:
+def _class_drift(reference: Reference, probabilities: np.ndarray, period: JudgedPeriod, shares: np.ndarray) -> float:
     """How far the mean probabilities are from `shares`. Above 1 is more than ordinary."""
     size = period.weights.sum()
     reference_size = float(reference.effective_size)
@@ -197,7 +202,7 @@ def detect_drift(reference: Reference, batch: Batch, known_shares: np.ndarray | 
     shares = estimate_shares(corrected, weights, old_shares)
     posteriors = Posteriors(as_before=corrected, as_estimated=reweighted(corrected, shares / old_shares))
     reference_variance = _variance_inflation(reference, shares) / float(reference.effective_size)
-    period = Period(weights, batch.rows, shares - old_shares, reference_variance)
+    period = JudgedPeriod(weights, batch.rows, shares - old_shares, reference_variance)
 
     unexplained = 0.0
     if known_shares is not None:  # If the known shares do not explain the probabilities, the inputs must have moved.

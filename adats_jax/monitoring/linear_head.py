@@ -17,6 +17,7 @@ from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, we
 
 _CHECKED_CLASSES = 16  # Another network is wrong about all of them, so more would only cost time.
 _LOWEST_LOG = -1000.0  # A lower logit is of a class that was masked, or whose probability was rounded to 0.
+_LEAST_SURE_PROBABILITY = 2e-3  # Four decimals give its log to 0.025.
 _MOST_ROWS = 4096
 _FEWEST_ROWS = 50
 _HELD_OUT_SHARE = 0.1
@@ -45,10 +46,10 @@ def _about_their_mean(values: Logits, is_seen: NumpyOrJax) -> Logits:
     return xp.where(is_seen, values - values.sum(axis=-1, keepdims=True) / count, 0)
 
 
-def _checked_logits(logits: Logits) -> tuple[Logits, NumpyOrJax]:
+def _checked_logits(logits: Logits, lowest_log: NumpyOrJax | float = _LOWEST_LOG) -> tuple[Logits, NumpyOrJax]:
     """The logits that the check reads, and which of them can be seen. Adding a constant to a row changes neither."""
     first = centre(logits)[:, :_CHECKED_CLASSES]
-    is_seen = first > _LOWEST_LOG
+    is_seen = first > lowest_log
     return _about_their_mean(first, is_seen), is_seen
 
 
@@ -72,14 +73,19 @@ class LinearHead:
     usual_size: Float[Stored, ""]  # Of a row's logits.
     tolerance: Float[Stored, ""]
     temperature: Float[Stored, "*labels"]  # What a row that fails the check is calibrated with.
+    lowest_log: Float[Stored, ""] | None = None  # In place of `_LOWEST_LOG`. It is never saved.
 
     @property
     def is_linear(self) -> bool:
         return bool(self.tolerance < 1)
 
+    def for_probabilities(self) -> "LinearHead":
+        """For probabilities after a fit on logits. Nothing says how they were rounded, so small ones are left out."""
+        return dataclasses.replace(self, lowest_log=float32(np.log(_LEAST_SURE_PROBABILITY)))
+
     def error(self, logits: Logits, features: Features) -> NumpyOrJax:
         """How far each row's logits are from those of its features, as a share of their size."""
-        given, is_seen = _checked_logits(logits)
+        given, is_seen = _checked_logits(logits, _LOWEST_LOG if self.lowest_log is None else self.lowest_log)
         expected = (features @ self.weights + self.bias).reshape(given.shape)
         size = namespace(logits).maximum(_size(given), self.usual_size)
         return _size(given - _about_their_mean(expected, is_seen)) / size
@@ -118,7 +124,13 @@ def _has_discrete_column(features: np.ndarray) -> bool:
     """Whether some column is a category or a constant. A linear model may have a weight for a value not yet seen."""
     ordered = np.sort(features, axis=0)
     span = int(_COMMON_VALUE * len(ordered)) + 1
-    return bool(((ordered[span:] == ordered[:-span]) & (ordered[span:] != 0)).any())
+    if ((ordered[span:] == ordered[:-span]) & (ordered[span:] != 0)).any():
+        return True
+    # A column of zeros is a dead unit only among rectified ones, which are never negative and often 0.
+    is_zero = ~features.any(axis=0)
+    if is_zero.all() or not is_zero.any():
+        return bool(is_zero.all())
+    return bool(features.min() < 0 or np.mean(features[:, ~is_zero] == 0) < _COMMON_VALUE)
 
 
 def unchecked(outputs: ClassifierOutputs, temperature: np.ndarray) -> LinearHead:
@@ -151,7 +163,7 @@ def fit_linear_head(
     is_silent = float32(np.count_nonzero(features[is_fitted], axis=0) < _SILENT_ROWS)
     head = LinearHead(weights, bias, is_silent, usual_size, float32(_LEAST_TOLERANCE), temperature)
     errors = [head.error(one.logits[rows], one.features[rows]) for one in (clean, *copies) if one.features is not None]
-    tolerance = max(_LEAST_TOLERANCE, _MARGIN * np.max(errors))
+    tolerance = np.maximum(_LEAST_TOLERANCE, _MARGIN * np.max(errors))
     if tolerance <= (_LOOSEST_FOR_AN_EMBEDDING if is_embedding else _LOOSEST_FOR_A_TABLE):
         return dataclasses.replace(head, tolerance=float32(tolerance))
     return unchecked(clean, temperature)

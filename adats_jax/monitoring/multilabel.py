@@ -13,14 +13,15 @@ from adats_jax.inputs.anonymity import capped_weights, without_rare_classes
 from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
-from adats_jax.monitoring.attribution import Period
+from adats_jax.monitoring.attribution import JudgedPeriod
 from adats_jax.monitoring.batch import Batch
 from adats_jax.monitoring.covariate_shift import ResidualTest, residual_test_about
 from adats_jax.monitoring.detection import Detection, Posteriors, diagnose
 from adats_jax.monitoring.estimated_accuracy import AccuracyEstimate
 from adats_jax.monitoring.label_shift import balancing_weights, estimate_shares, reweighted
 from adats_jax.monitoring.novelty import Novelty, fit_novelty
-from adats_jax.monitoring.reference import MAX_ROWS, PRIOR_ROWS, Periods, sample_size
+from adats_jax.monitoring.periods import Periods
+from adats_jax.monitoring.reference import MAX_ROWS, PRIOR_ROWS, sample_size
 from adats_jax.numerics.effective_size import effective_weights, standard_error
 from adats_jax.numerics.projection import Features, Projected, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, centre, scale, softmax
@@ -201,7 +202,7 @@ def detect_in_labels(reference: LabelReference, batch: Batch) -> tuple[Detection
 
     reference_size = float(reference.effective_size)
     variance = float((shares**2 / (old_shares + 1 / reference_size)).sum(axis=1).mean()) / reference_size
-    period = Period(weights, batch.rows, shares[:, 1] - reference.shares, variance)
+    period = JudgedPeriod(weights, batch.rows, shares[:, 1] - reference.shares, variance)
     posteriors = Posteriors(as_before=corrected[..., 1], as_estimated=posterior)
     class_drift = float(_label_drift(reference, corrected[..., 1], weights, batch.rows).max())
     scores = reference.score_measurements(sample.logits)

@@ -1,75 +1,31 @@
-"""What ordinary periods are like in each thing that is tested, for tasks of one label a row and of several."""
+"""What a calibrator remembers of ordinary periods. `period_fitting.py` learns it."""
 
 import numpy as np
 
-from adats_jax.inputs.anonymity import capped_weights, without_rare_classes
-from adats_jax.inputs.owners import Owners
-from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.monitoring.attribution import VIEWS, fit_attribution
-from adats_jax.monitoring.covariate_shift import feature_measurements
-from adats_jax.monitoring.ordinary import Timeline
-from adats_jax.monitoring.reference import MAX_ROWS, AnyReference, Periods, sample_size
-from adats_jax.numerics.projection import Projected
-from adats_jax.numerics.softmax import at_labels, one_hot, softmax
+from adats_jax.monitoring.attribution import Attribution
+from adats_jax.monitoring.ordinary import Variation
+from adats_jax.runtime.records import weights_record
 
 
-def _of_yes(values: np.ndarray) -> np.ndarray:
-    """A column for each class; or in a multi-label task, for the yes of each label."""
-    return values[..., 1] if values.ndim == 3 else values
+@weights_record
+class Periods:
+    """How ordinary periods vary in each thing that is tested. A calibrator of an earlier format has none of it."""
 
+    logits: Variation = Variation()  # In the residuals of the reference's `logit_test`,
+    features: Variation = Variation()  # and in those of its `feature_test`.
+    classes: Variation = Variation()  # In the mean probabilities.
+    outcomes: Variation = Variation()  # In each class's rate, and last in the accuracy, less what was expected.
+    gain: Variation = Variation()  # In the log-likelihood that calibration gains.
+    attribution: Attribution | None = None
 
-def _mean_of_known(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each row, the mean over its cells that have a label."""
-    is_known = (labels >= 0).reshape(len(labels), -1)
-    return (values.reshape(is_known.shape) * is_known).sum(axis=1) / is_known.sum(axis=1).clip(1)
+    def accuracy_variance(self, rows: int) -> float:
+        """The variance of a period's accuracy about its mean confidence, beyond sampling noise."""
+        return float(self.outcomes.among(rows)[-1])
 
+    def outcome_variances(self, classes: np.ndarray, rows: int) -> np.ndarray:
+        """The same for the rates of these classes, and last a bound on it for the accuracy.
 
-def _surprises(rows: ClassifierOutputs, corrected: np.ndarray) -> np.ndarray:
-    """What happened less what was expected, in the order of `Periods.outcomes`."""
-    hits = one_hot(rows.labels, corrected.shape[-1])
-    of_classes = _of_yes((hits - corrected) * (rows.labels >= 0)[..., None])
-    is_correct = corrected.argmax(axis=-1) == rows.labels
-    return np.column_stack([of_classes, _mean_of_known(is_correct - corrected.max(axis=-1), rows.labels)])
-
-
-def _gains(rows: ClassifierOutputs, corrected: np.ndarray) -> np.ndarray:
-    """How much likelier each row's label is after calibration than before, in nats."""
-    labels = rows.labels.clip(0)
-    ratios = (at_labels(corrected, labels) + 1e-6) / (at_labels(softmax(rows.logits), labels) + 1e-6)
-    return (np.log(ratios) * (rows.labels >= 0)).reshape(len(labels), -1).sum(axis=1, keepdims=True)
-
-
-def fit_periods(
-    reference: AnyReference,
-    outputs: ClassifierOutputs,
-    projected: Projected | None,
-    owners: Owners,
-    rng: np.random.Generator,
-    *,
-    calibration_rows: int,
-    is_table: bool,
-) -> Periods:
-    """Learn how periods vary. `outputs` are the `calibration_rows` or a sample of them, in their own order."""
-    values_in_a_row = outputs.logits[0].size + VIEWS * is_table * (outputs.feature_width or 0)
-    timeline = Timeline.of(outputs, sample_size(values_in_a_row, MAX_ROWS), calibration_rows, rng)
-    rows = outputs.take(timeline.rows)
-    corrected = reference.corrected(rows.logits)
-    posterior = _of_yes(corrected)
-    scores = reference.score_measurements(rows.logits)
-    found = {
-        "logits": timeline.variation(reference.logit_test.residuals(scores, posterior)),
-        "classes": timeline.variation(posterior),
-        "outcomes": timeline.variation(_surprises(rows, corrected)),
-        "gain": timeline.variation(_gains(rows, corrected)),
-    }
-    if projected is None or reference.feature_test is None or rows.features is None:
-        return Periods(**found, attribution=None)
-
-    projected = projected.take(timeline.rows)
-    residuals = reference.feature_test.residuals(feature_measurements(*projected), posterior)
-    owners = owners.take(timeline.rows)
-    shown = without_rare_classes(rows.labels, corrected.shape[-1], owners)
-    weights = capped_weights(rows.row_weights, shown.reshape(len(shown), -1)[:, 0], owners)
-    classes = _of_yes(one_hot(shown, corrected.shape[-1]))
-    attribution = fit_attribution(rows.features, projected, scores, classes, weights, timeline, is_table, rng)
-    return Periods(**found, features=timeline.variation(residuals), attribution=attribution)
+        In a period whose rows mostly get one prediction, the accuracy strays as far as that class's rate does.
+        """
+        variances = self.outcomes.among(rows)
+        return np.append(variances[classes], variances.max()) if variances.any() else variances[:1]

@@ -11,11 +11,10 @@ from adats_jax.inputs.anonymity import capped_weights, quantiles_of_means, witho
 from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
-from adats_jax.monitoring.attribution import Attribution
 from adats_jax.monitoring.covariate_shift import ResidualTest, fit_residual_test, probabilities_and_entropy
 from adats_jax.monitoring.label_shift import balancing_weights, reweighted
 from adats_jax.monitoring.novelty import Novelty, fit_novelty
-from adats_jax.monitoring.ordinary import Variation
+from adats_jax.monitoring.periods import Periods
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.projection import Features, Projected, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, tempered_softmax
@@ -29,30 +28,6 @@ PRIOR_ROWS = 1.0  # Laplace's rule, so that a class with no rows gets a finite w
 
 def sample_size(classes: int, most: int) -> int:
     return max(256, min(most, _MAX_VALUES // classes))
-
-
-@weights_record
-class Periods:
-    """How ordinary periods vary in each thing that is tested. A calibrator of an earlier format has none of it."""
-
-    logits: Variation = Variation()  # In the residuals of the reference's `logit_test`,
-    features: Variation = Variation()  # and in those of its `feature_test`.
-    classes: Variation = Variation()  # In the mean probabilities.
-    outcomes: Variation = Variation()  # In each class's rate, and last in the accuracy, less what was expected.
-    gain: Variation = Variation()  # In the log-likelihood that calibration gains.
-    attribution: Attribution | None = None
-
-    def accuracy_variance(self, rows: int) -> float:
-        """The variance of a period's accuracy about its mean confidence, beyond sampling noise."""
-        return float(self.outcomes.among(rows)[-1])
-
-    def outcome_variances(self, classes: np.ndarray, rows: int) -> np.ndarray:
-        """The same for the rates of these classes, and last a bound on it for the accuracy.
-
-        In a period whose rows mostly get one prediction, the accuracy strays as far as that class's rate does.
-        """
-        variances = self.outcomes.among(rows)
-        return np.append(variances[classes], variances.max()) if variances.any() else variances[:1]
 
 
 class AnyReference(Protocol):

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from adats_jax.limits import KEPT_DAYS, KEPT_PERIODS
 from adats_jax.monitoring.batch import MIN_ROWS
 from adats_jax.tracking.models import Model
@@ -29,7 +31,9 @@ def drift_of(store: Store, model: Model, period: int) -> dict[str, Any] | None:
     if sample is None or len(sample["keys"]) < needed_rows:
         return earlier
     groups = unit_codes(optional(sample, "groups"))
-    found = model.frozen.detect(sample["logits"], sample.get("features"), groups, store.rows_in(period, model.number))
+    length = store.rows_in(period, model.number)
+    are_raw = bool(np.all(sample.get("are_raw", True)))
+    found = model.frozen.detect(sample["logits"], sample.get("features"), groups, length, are_raw)
     return {
         "model": model.number,
         "rows": len(sample["keys"]),

@@ -10,7 +10,7 @@ import numpy as np
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.frozen import Frozen
-from adats_jax.errors import InputError, warn
+from adats_jax.errors import InputError, RunError, warn
 from adats_jax.inputs.agreement import Reading
 from adats_jax.inputs.ids import Ids
 from adats_jax.inputs.labels import ReadLabels
@@ -20,7 +20,7 @@ from adats_jax.limits import KEPT_DAYS
 from adats_jax.tracking import closing, migration, observing, publishing
 from adats_jax.tracking.history import StoredPeriod, period_records
 from adats_jax.tracking.label_check import PeriodLabels, check_periods_labels
-from adats_jax.tracking.models import Models, check_successor
+from adats_jax.tracking.models import Model, Models, check_successor
 from adats_jax.tracking.publishing import Current
 from adats_jax.tracking.removing import remove_period
 from adats_jax.tracking.replay import Replay
@@ -109,7 +109,7 @@ class Ledger:
         if held is not None and held.serving == number:
             return held
         model = self._models.get(store)
-        return Current(number, publishing.published(store, model, self.targets), model.frozen)
+        return Current(number, publishing.published(store, model, self.targets), model)
 
     def _lacks_current_file(self) -> bool:
         return self._folder is not None and not (self._folder / publishing.CURRENT_FILE).exists()
@@ -126,10 +126,16 @@ class Ledger:
     def calibrator(self) -> Calibrator:
         return self._current().calibrator
 
+    def model(self) -> Model:
+        """The newest."""
+        return self._current().model
+
     @property
     def frozen(self) -> Frozen:
-        """The newest model's fit."""
-        return self._current().frozen
+        return self.model().frozen
+
+    def is_current(self, calibrator: Calibrator) -> bool:
+        return stored_bytes(self.frozen.calibrator) == stored_bytes(calibrator)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -161,10 +167,12 @@ class Ledger:
                     self._replay.learn_again(changed)
                     self._publish()
 
-    def observe(self, chunks: Iterable[observing.Observed]) -> int:
-        """Record rows that have been served. Gives the number of new ones."""
+    def observe(self, chunks: Iterable[observing.Observed], model: int) -> int:
+        """Record rows that have been served, and were read as this `model`'s. Gives the number of new ones."""
         store = self._store
         with self._writing():
+            if store.newest_model() != model:
+                raise RunError("another job switched this tracker to a new model meanwhile, so no row was recorded")
             before = store.kept_periods()
             count = observing.record(store, self._newest(store), self.targets, chunks)
             if store.kept_periods() != before:  # More rows of a period leave the calibrator as it is.
@@ -301,10 +309,6 @@ class Ledger:
                 records.append(StoredPeriod(store.period(period), store.model_of(period), summary, drift, reason))
             are_final = store.timing().settles_after is not None
         return period_records(records, model.frozen.schema, are_final)
-
-    def newest_model(self) -> int:
-        with self._store.reading():
-            return self._store.newest_model()
 
     def timing(self) -> Timing:
         with self._store.reading():

@@ -9,7 +9,7 @@ import numpy as np
 from adats_jax.limits import DEFAULT_RECALL
 from adats_jax.tracking.period_rows import flagged
 from adats_jax.tracking.replay import Replay
-from adats_jax.tracking.store import TABLES, Store, optional, pack, unpack
+from adats_jax.tracking.store import Store, optional, pack, unpack
 
 _FORMER_DEFAULT_EXPIRY = 48  # It was stored as if it had been given.
 # Labels were said to contradict the fit beyond this many standard errors, plus this allowance for the fit's own error.
@@ -70,7 +70,8 @@ def _to_version_3(store: Store, version: int) -> None:
         "ALTER TABLE periods ADD COLUMN recorded TEXT",
         "ALTER TABLE batches ADD COLUMN segments TEXT",
         "ALTER TABLE batches RENAME COLUMN ids_are_numbers TO id_kind",
-        f"CREATE TABLE arrivals {TABLES['arrivals']}",
+        """CREATE TABLE arrivals (period INTEGER, moment INTEGER, label INTEGER, count INTEGER NOT NULL,
+            PRIMARY KEY (period, moment, label)) WITHOUT ROWID""",
         "CREATE TABLE settling (period, by_scores, by_absence, lacking, design_effect, waiting)",
         f"UPDATE settings SET recall = {DEFAULT_RECALL}",
         f"UPDATE settings SET expire_after = 0 WHERE expire_after = {_FORMER_DEFAULT_EXPIRY}",
@@ -81,9 +82,11 @@ def _to_version_3(store: Store, version: int) -> None:
         store.set_finding(period, "summary", summary and _summary(summary))
     _migrate_batches(store, names)
     _migrate_learning(store)
-    moment = store.moment()
-    for batch in store.column("SELECT batch FROM batches"):
-        store.count_arrivals(batch, moment, tables=["arrivals"])
+    store.run(
+        """INSERT INTO arrivals SELECT period, ?, label, count(*) FROM labels JOIN batches USING (batch)
+        GROUP BY period, label""",
+        store.moment(),
+    )
 
 
 def _to_version_4(store: Store) -> None:
@@ -91,6 +94,7 @@ def _to_version_4(store: Store) -> None:
     store.run("ALTER TABLE settings RENAME TO old_settings")
     store.run("ALTER TABLE settling RENAME TO old_settling")
     store.run("ALTER TABLE periods ADD COLUMN model INTEGER NOT NULL DEFAULT 0")
+    store.run("ALTER TABLE labels ADD COLUMN serving INTEGER")
     store.create_missing_tables()
     store.add_model(store.value("SELECT calibrator FROM old_settings"), first_serving=0)
     commonest_label = """SELECT label FROM arrivals WHERE arrivals.period = old_settling.period
@@ -103,9 +107,12 @@ def _to_version_4(store: Store) -> None:
         "DROP TABLE old_settling",
     ):
         store.run(change)
-    # When its mistakes came is not known, so they count as having come with a period's first labels.
-    for period, moment in store.first_labels().items():
+    # When each label came is not known, so all count as having come with their period's first.
+    for period, moment in store.run("SELECT period, min(moment) FROM arrivals GROUP BY period"):
+        next_serving = store.value("SELECT min(serving) FROM batches WHERE batch > ?", moment) or store.newest_serving()
         for batch in store.batches_of(period):
+            serving = max(next_serving - 1, store.value("SELECT serving FROM batches WHERE batch = ?", batch))
+            store.run("UPDATE labels SET serving = ? WHERE batch = ?", serving, batch)
             store.count_arrivals(batch, moment, tables=["mistakes"])
 
 
@@ -121,7 +128,7 @@ def add_binary_figures(store: Store, replay: Replay) -> None:
     frozen = replay.model.frozen
     if frozen.schema.num_classes != 2:
         return
-    for serving in store.first_batches():
+    for serving in store.servings_with_rows():
         threshold = frozen.flag_threshold(store.serving(serving)["flag_thresholds"], replay.targets.recall)
         if threshold is not None:  # Rounded as the stored probabilities are, so that a tie stays one.
             threshold = float(np.exp(np.float16(np.log(max(threshold, 1e-30))), dtype=np.float32))
@@ -131,4 +138,7 @@ def add_binary_figures(store: Store, replay: Replay) -> None:
             store.replace_arrays(batch, arrays | flagged(probabilities, frozen.schema.positive_column, threshold))
     for period in store.kept_periods():
         if summary := store.finding(period, "summary"):
-            store.set_finding(period, "summary", summary | {"binary": replay.summary(period)["binary"]})
+            fresh = replay.summary(period)
+            for name in summary.get("segments", {}).keys() & fresh.get("segments", {}).keys():
+                summary["segments"][name]["summary"]["binary"] = fresh["segments"][name]["summary"]["binary"]
+            store.set_finding(period, "summary", summary | {"binary": fresh["binary"]})

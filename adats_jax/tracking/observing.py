@@ -110,6 +110,7 @@ def _add_to_sample(store: Store, period: int, rows: UncheckedRows, chosen: np.nd
     keys = np.random.default_rng(store.rows_in(period)).random(len(chosen))
     lowest = np.argsort(keys)[:size]
     sample = {"keys": keys[lowest], "logits": rows.logits(chosen[lowest])}
+    sample["are_raw"] = np.full(len(lowest), not rows.are_probabilities)
     sample["groups"] = optional(arrays, "groups")[chosen[lowest]]
     features = rows.checked_features(chosen[lowest])
     if features is not None:
@@ -139,7 +140,7 @@ def _add_batches(
 
 def record(store: Store, current: Current, targets: Targets, chunks: Iterable[Observed]) -> int:
     """Store the rows that are new, with the answers that the `current` calibrator gave them. Gives their number."""
-    serving, calibrator, frozen = current
+    serving, calibrator, (_, frozen, _) = current
     flag_threshold = frozen.flag_threshold(store.serving(serving)["flag_thresholds"], targets.recall)
     expired = store.last_expired()
     today = datetime.date.today()

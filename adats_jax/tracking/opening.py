@@ -31,7 +31,7 @@ def start(calibrator: Calibrator, targets: Targets, timing: Timing, folder: Path
             raise InputError(f"{folder} is a file, but a tracker needs a folder")
         folder.mkdir(parents=True, exist_ok=True)
     ledger = Ledger(folder, wanted)
-    if stored_bytes(ledger.frozen.calibrator) != wanted.calibrator:
+    if not ledger.is_current(calibrator):
         raise InputError(
             f"{folder} already holds a tracker with another calibrator. Open it to go on as it is, and switch "
             "(--switch) to give it a new model"

@@ -178,12 +178,12 @@ def _batch_rows(batch: StoredBatch, segment_codes: list[int]) -> PeriodRows:
     )
 
 
-def read_period(store: Store, period: int, model: int = 0) -> PeriodRows:
+def read_period(store: Store, period: int, since_model: int = 0) -> PeriodRows:
     """Join a period's stored batches, from this model's on. A segment keeps the spelling that it first came with."""
     parts = []
     codes = dict[str, int]()
     names = dict[int, str]()
-    for batch in map(store.batch, store.batches_of(period, model)):
+    for batch in map(store.batch, store.batches_of(period, since_model)):
         own = [codes.setdefault(category_key(name), len(codes)) for name in batch.segment_names]
         for code, name in zip(own, batch.segment_names, strict=True):
             names.setdefault(code, name)

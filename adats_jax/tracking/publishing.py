@@ -1,14 +1,12 @@
 """From what has been learnt to the calibrator that serves the next rows, and its file."""
 
 import contextlib
-import math
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.frozen import Frozen
 from adats_jax.limits import LABELS_TO_CERTIFY
 from adats_jax.monitoring.experts import Mixture
 from adats_jax.monitoring.selection import WELL_REPRESENTED
@@ -30,7 +28,7 @@ class Current(NamedTuple):
 
     serving: int
     calibrator: Calibrator
-    frozen: Frozen  # The fit that it builds on.
+    model: Model  # The one that it builds on.
 
 
 class Serving(NamedTuple):
@@ -42,9 +40,7 @@ class Serving(NamedTuple):
     tables: Arrays
 
 
-def _recent_probabilities(
-    store: Store, model: int, mixture: Mixture, with_frozen: bool, before_batch: float
-) -> np.ndarray | None:
+def _recent_probabilities(store: Store, model: int, mixture: Mixture, with_frozen: bool) -> np.ndarray | None:
     """A stack of what `mixture`, and perhaps the frozen calibrator, give for a sample of the model's newest rows."""
     classes = mixture.coefficients.shape[-1]
     log_pieces = []
@@ -53,10 +49,9 @@ def _recent_probabilities(
     for period in reversed(store.kept_periods()):
         stride = store.rows_in(period, model) // wanted + 1
         for number in store.batches_of(period, model):
-            if number < before_batch:
-                arrays = store.batch(number).arrays
-                log_pieces.append(float32(arrays["frozen_logs"][::stride]))
-                covariate_pieces.append(float32(arrays["covariates"][::stride]))
+            arrays = store.batch(number).arrays
+            log_pieces.append(float32(arrays["frozen_logs"][::stride]))
+            covariate_pieces.append(float32(arrays["covariates"][::stride]))
         if sum(map(len, log_pieces)) >= min(_MIN_RECENT_ROWS, wanted / 4):
             break
     if not log_pieces:
@@ -81,10 +76,8 @@ def _recent_answers(store: Store) -> Arrays | None:
     return answers | {"units": unit_codes(answers["groups"])}
 
 
-def next_serving(
-    store: Store, replay: Replay, checkpoint: int | None, before_batch: float = math.inf, kept: Arrays | None = None
-) -> Serving:
-    """The calibrator for the period after the newest, from a checkpoint and from the batches before `before_batch`.
+def next_serving(store: Store, replay: Replay, kept: Arrays | None = None) -> Serving:
+    """The calibrator for the period after the newest.
 
     Given the arrays of a serving to be `kept`, only its thresholds are new.
     """
@@ -94,16 +87,16 @@ def next_serving(
     recent = None
     mixture = learner.mixture(learnt)
     account = "Tracked, with no labels yet."
+    checkpoint = max(store.periods_in("checkpoints"), default=None)
     if checkpoint is not None:
-        begun = [period for period, batch in store.beginnings().items() if batch < before_batch]
-        newest = max(begun, default=checkpoint)
+        newest = max(store.beginnings(), default=checkpoint)
         learnt = replay.forecast(checkpoint, newest, beyond=1)
         staleness += store.periods_between(checkpoint, newest)
         mixture = learner.mixture(learnt) if kept is None else learner.served_mixture(kept)
         # Labels of the highest scores alone can raise those, and say nothing of the positives among the rest.
         summary = store.finding(checkpoint, "summary") or {}
         is_partial = summary.get("represented", 1) < WELL_REPRESENTED
-        recent = _recent_probabilities(store, number, mixture, is_partial, before_batch)
+        recent = _recent_probabilities(store, number, mixture, is_partial)
         account = f"Tracked with late labels; the original fit has {mixture.weights[0]:.0%} of the weight."
     tables, flag_thresholds = frozen.tables(recent, _recent_answers(store), learnt.offsets, *replay.targets)
     arrays = {name: getattr(mixture, name) for name in SERVED_FIELDS}
@@ -113,7 +106,7 @@ def next_serving(
 
 def publish(store: Store, replay: Replay, kept: Arrays | None = None) -> None:
     """Store the calibrator for the next rows. `kept` is as for `next_serving`."""
-    serving = next_serving(store, replay, max(store.periods_in("checkpoints"), default=None), kept=kept)
+    serving = next_serving(store, replay, kept)
     store.add_serving(serving.account, serving.arrays, serving.tables)
 
 

@@ -1,10 +1,8 @@
 """Removing a period, so that the tracker is as if it had never come.
 
 Its labels shaped the calibrators that served later rows, and the tracker learns from how those did. So learning again
-without it is not enough. Each of them is rebuilt, in order, from what else was known then, and serves its rows again.
+without it is not enough. The tracker goes back to when the period came, and lives the time since then again.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,70 +14,69 @@ from adats_jax.tracking.replay import Replay
 from adats_jax.tracking.store import Store
 
 
-class _TaughtServing(NamedTuple):
-    """A calibrator that may have learnt from the removed period."""
-
-    number: int
-    first_batch: int
-    learnt_until: int  # The newest period that it had learnt from.
-
-
-def _taught_servings(store: Store, period: int, model: int) -> list[_TaughtServing]:
-    first_labels = store.first_labels().get(period)
-    if first_labels is None or store.model_of(period) != model:
-        return []
-    beginnings = store.beginnings()
-    taught = []
-    for number, first_batch in store.first_batches().items():
-        serving = store.serving(number)
-        is_original_fit = serving["weights"][0] == 1
-        if first_batch > first_labels and not is_original_fit:
-            begun = [other for other in sorted(beginnings) if beginnings[other] < first_batch]
-            # Its staleness counts back from the period that it was published for. Expired periods come before all.
-            newest_first = [*reversed(begun), min(beginnings) - 1]
-            learnt_until = newest_first[min(int(serving["staleness"]) - 1, len(begun))]
-            taught.append(_TaughtServing(number, first_batch, learnt_until))
-    return taught
+def _learn_labels(store: Store, replay: Replay, periods: set[int]) -> None:
+    """Learn as if the labels that these periods have had just come."""
+    labelled = periods & store.labelled_periods()
+    for period in labelled:
+        replay.judge(period)
+    changed = labelled | replay.settle()
+    # A period with a switch in its course may have none of its last model's rows yet.
+    replay.learn_again({period for period in changed if store.batches_of(period, store.model_of(period))})
 
 
-def _serve_again(store: Store, replay: Replay, taught: _TaughtServing) -> set[int]:
-    """Rebuild a serving, and store its answers in place of the old ones. Gives the periods of their rows."""
-    model = replay.model
-    unlabelled_then = {period for period, moment in store.first_labels().items() if moment >= taught.first_batch}
-    known = [period for period in store.periods_in("checkpoints") if period <= taught.learnt_until]
-    checkpoint = max(set(known) - unlabelled_then, default=None)
-    serving = publishing.next_serving(store, replay, checkpoint, before_batch=taught.first_batch)
-    store.replace_serving(taught.number, serving.arrays)
-    set_threshold = model.frozen.set_threshold(serving.mixture, serving.tables, *replay.targets)
-    flag_threshold = model.frozen.flag_threshold(serving.arrays["flag_thresholds"], replay.targets.recall)
+def _serve_again(store: Store, replay: Replay, number: int) -> set[int]:
+    """Rebuild a serving from what is known, and store its answers in place of the old ones. Gives their periods."""
+    frozen = replay.model.frozen
+    serving = publishing.next_serving(store, replay)
+    store.replace_serving(number, serving.arrays)
+    set_threshold = frozen.set_threshold(serving.mixture, serving.tables, *replay.targets)
+    flag_threshold = frozen.flag_threshold(serving.arrays["flag_thresholds"], replay.targets.recall)
 
     periods = set()
-    for number in store.batches_served_by(taught.number):
-        arrays = store.batch(number).arrays
+    for batch in store.batches_served_by(number):
+        arrays = store.batch(batch).arrays
         logs = float32(arrays["frozen_logs"])
         covariates = float32(arrays["covariates"])
         probabilities = serving.mixture.on_host(logs, covariates)
         sets = (probabilities >= set_threshold) | (probabilities == probabilities.max(axis=1, keepdims=True))
         again = stored_form(Served(np.exp(logs), covariates, probabilities, sets), arrays["predicted"])
-        again |= flagged(probabilities, model.frozen.schema.positive_column, flag_threshold)
+        again |= flagged(probabilities, frozen.schema.positive_column, flag_threshold)
         again["frozen_logs"] = arrays["frozen_logs"]
-        period = store.period_of(number)
+        period = store.period_of(batch)
         if store.finding(period, "cutoff"):  # The rows that were asked for keep the chances that they had.
             again["review_confidence"] = review_confidence(arrays)
-        store.replace_arrays(number, arrays | again)
+        store.replace_arrays(batch, arrays | again)
         periods.add(period)
     return periods
 
 
+def _live_again(store: Store, replay: Replay, start: int, removed: int) -> set[int]:
+    """Go back to the serving `start`, and rebuild each later one in turn. Gives the periods that this touched."""
+    touched = store.labelled_periods(since_serving=start)
+    for period in touched:
+        store.remove(period, "settling", "checkpoints", "answers")
+    # Those that had labels by then are learnt again first, as are all that had been learnt on top of the removed one.
+    due = touched | {period for period in store.periods_in("checkpoints") if period > removed}
+    previous = start
+    for serving in store.servings_with_rows():
+        if serving > start:
+            with store.as_before(serving):
+                _learn_labels(store, replay, due | store.labelled_periods(since_serving=previous))
+                touched |= _serve_again(store, replay, serving)
+            due = set()
+            previous = serving
+    for period in touched & store.labelled_periods():
+        replay.judge(period)
+    return touched
+
+
 def remove_period(store: Store, replay: Replay, period: int) -> None:
     """Delete a kept period, and learn again. Call it inside `writing`, and then publish a calibrator."""
-    taught = _taught_servings(store, period, replay.model.number)
+    own_batches = store.batches_of(period, since_model=replay.model.number)
+    # Without labels it taught nothing, and what was served since then stays on record.
+    has_taught = own_batches and period in store.labelled_periods()
+    start = store.batch(own_batches[0]).serving if has_taught else None
     store.remove_rows(period)
     store.remove(period, "checkpoints", "periods")
-    pending = {period, *(later for later in store.periods_in("checkpoints") if later > period)}
-    pending |= replay.settle()
-    for serving in taught:
-        due = {other for other in pending if other <= serving.learnt_until}
-        replay.learn_again(due, until=serving.learnt_until)
-        pending = (pending - due) | _serve_again(store, replay, serving)
-    replay.learn_again(pending | {period})
+    changed = {period} if start is None else {period} | _live_again(store, replay, start, period)
+    replay.learn_again(changed | replay.settle())

@@ -4,7 +4,6 @@ When labels come or change, their period and all later ones are learnt again, fr
 may come in any order. How rows were served is history, and stays as it was, unless a period is removed.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,9 +56,9 @@ class Replay:
     def model(self) -> Model:
         return self._models.get(self._store)
 
-    def _weighed(self, period: int, waiting: Waiting | None, model: int = 0) -> _WeighedPeriod:
+    def _weighed(self, period: int, waiting: Waiting | None, since_model: int = 0) -> _WeighedPeriod:
         """Read a period from this model's rows on, and weigh the labels that count."""
-        everything = read_period(self._store, period, model)
+        everything = read_period(self._store, period, since_model)
         trusted = everything
         cutoff = self._store.finding(period, "cutoff") or 0
         if waiting is not None:
@@ -110,18 +109,23 @@ class Replay:
         rows, _, weights = self._weighed(period, waiting=None)
         return PeriodLabels.of(rows, weights)
 
-    def examine(self, period: int) -> PeriodLabels:
-        """Look at the labels of a period that has new ones, before `settle` decides whether to trust them."""
+    def judge(self, period: int) -> tuple[PeriodRows, LabelWeights]:
+        """Store the evidence against a period's labels, by which `settle` decides whether to trust them."""
         rows, _, weights = self._weighed(period, waiting=None)
-        warn_of_propensities(self._store.period(period), rows, weights)
         self._store.set_suspicion(period, suspect(self._store, period, rows, weights))
+        return rows, weights
+
+    def examine(self, period: int) -> PeriodLabels:
+        """Judge a period that has new labels, and warn of what is odd about them."""
+        rows, weights = self.judge(period)
+        warn_of_propensities(self._store.period(period), rows, weights)
         return PeriodLabels.of(rows, weights)
 
     def settle(self) -> set[int]:
         """Decide anew which periods wait. Gives those that began or ceased to."""
         return settling.settle(self._store, self.model.frozen.schema.class_names)
 
-    def learn_again(self, changed: set[int], until: float = math.inf) -> None:
+    def learn_again(self, changed: set[int]) -> None:
         """Summarise the `changed` periods anew, and learn again from the earliest that the newest model served."""
         store = self._store
         model = self.model.number
@@ -135,7 +139,7 @@ class Replay:
         checkpoints = store.periods_in("checkpoints")
         first = min(changed)
         previous = max((period for period in checkpoints if period < first), default=None)
-        again = changed.union(period for period in checkpoints if first < period <= until)
+        again = changed.union(period for period in checkpoints if period > first)
         for period in sorted(again.intersection(store.kept_periods())):
             forecast = self.forecast(previous, period)
             learnt = self._learn_period(period, forecast, waiting.get(period), is_changed=period in changed)

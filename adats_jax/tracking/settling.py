@@ -93,6 +93,8 @@ def _learn_settling(store: Store, ages: dict[int, int], design_effects: np.ndarr
     def settling_age(table: str) -> tuple[int, int]:
         arrivals = store.arrivals(table)
         arrivals = arrivals[np.isin(arrivals[:, 0], periods)]  # A migrated period is not judged until it changes.
+        if not len(arrivals):
+            return 0, 0
         # Each period becomes its index in `periods`, and each moment becomes that period's age at the time.
         arrivals[:, 0] = np.searchsorted(periods, arrivals[:, 0])
         periods_since = len(moments) - np.searchsorted(moments, arrivals[:, 1], "right")
@@ -112,6 +114,12 @@ def _reason(suspicion: Suspicion, is_default: bool, names: ClassNames) -> str:
     if suspicion.default_label == PREDICTIONS:
         return "corrections, as its labels are nearly all the predictions, even where those were unsure"
     return f"corrections, as its labels are nearly all {class_phrase(suspicion.default_label, names)}"
+
+
+def _labels_that_count(waiting: Waiting | None) -> str:
+    if waiting is None:
+        return "all"
+    return "those that were asked for" if waiting.trusts_asked else "none"
 
 
 def settle(store: Store, class_names: ClassNames) -> set[int]:
@@ -146,6 +154,6 @@ def settle(store: Store, class_names: ClassNames) -> set[int]:
         earlier = before.get(period)
         if waiting != earlier:
             store.set_waiting(period, waiting)
-        if (waiting and waiting.trusts_asked) != (earlier and earlier.trusts_asked):  # None if it does not wait.
+        if _labels_that_count(waiting) != _labels_that_count(earlier):
             changed.add(period)
     return changed

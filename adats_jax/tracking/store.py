@@ -5,11 +5,13 @@ batch is some rows of one period that one serving answered. A checkpoint is what
 period. A finding is a JSON value about a period.
 """
 
+import contextlib
 import datetime
 import hashlib
 import json
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +24,7 @@ from adats_jax.tracking.database import Database
 
 VERSION = 4
 _APPLICATION_ID = int.from_bytes(b"AdaT")
-TABLES = {
+_TABLES = {
     "settings": """(coverage REAL NOT NULL, recall REAL NOT NULL, expire_after INTEGER, settles_after INTEGER,
         has_dates INTEGER)""",
     "models": """(model INTEGER PRIMARY KEY, first_serving INTEGER NOT NULL, digest TEXT NOT NULL,
@@ -37,21 +39,22 @@ TABLES = {
     "batches": """(batch INTEGER PRIMARY KEY AUTOINCREMENT, period INTEGER NOT NULL, serving INTEGER NOT NULL,
         rows INTEGER NOT NULL, id_kind INTEGER NOT NULL, ids TEXT NOT NULL, arrays BLOB NOT NULL, segments TEXT)""",
     "rows": "(id TEXT PRIMARY KEY, batch INTEGER NOT NULL, position INTEGER NOT NULL) WITHOUT ROWID",
-    "labels": """(batch INTEGER, position INTEGER, label INTEGER NOT NULL, propensity REAL,
+    "labels": """(batch INTEGER, position INTEGER, label INTEGER NOT NULL, propensity REAL, serving INTEGER,
         PRIMARY KEY (batch, position)) WITHOUT ROWID""",
     "arrivals": """(period INTEGER, moment INTEGER, label INTEGER, count INTEGER NOT NULL,
         PRIMARY KEY (period, moment, label)) WITHOUT ROWID""",
+    "mistakes": """(period INTEGER, moment INTEGER, is_mistake INTEGER, count INTEGER NOT NULL,
+        PRIMARY KEY (period, moment, is_mistake)) WITHOUT ROWID""",
     "settling": """(period INTEGER PRIMARY KEY, by_scores REAL NOT NULL, lacking INTEGER NOT NULL,
         by_default REAL NOT NULL, default_label INTEGER NOT NULL, design_effect REAL NOT NULL, waiting TEXT,
         trusts_asked INTEGER)""",
 }
-TABLES["mistakes"] = TABLES["arrivals"]  # Its label is 1 for a row that the classifier has wrong, and else 0.
 _INDEXES = (
     "kept_periods ON periods (period) WHERE NOT is_expired",
     "batches_by_period ON batches (period)",
     "batches_by_serving ON batches (serving)",
 )
-_COUNTING = ("arrivals", "mistakes")
+_COUNTED = {"arrivals": "label", "mistakes": "is_mistake"}  # The tables that count labels as they come, and by what.
 _REWRITTEN_BYTES = 2**25  # For each period that expires, on average. So its cost does not grow with the store.
 _JOIN_BELOW_ROWS = 256  # A smaller batch takes in the next, so that rows observed one by one are not read one by one.
 
@@ -129,11 +132,23 @@ class Waiting(NamedTuple):
 class Store(Database):
     """The queries on a tracker's database. Call all of them inside `reading` or `writing`.
 
-    Periods are whole numbers here; a date is its ordinal.
+    Periods are whole numbers here; a date is its ordinal. Servings tell the time: a batch has the one that answered it,
+    and a label the one that was current when it came.
     """
 
+    _horizon = math.inf
+
+    @contextlib.contextmanager
+    def as_before(self, serving: int) -> Iterator[None]:
+        """Meanwhile, hide the rows and the labels that came after this serving was published."""
+        self._horizon = serving
+        try:
+            yield
+        finally:
+            self._horizon = math.inf
+
     def create_missing_tables(self) -> None:
-        for name, columns in TABLES.items():
+        for name, columns in _TABLES.items():
             self.run(f"CREATE TABLE IF NOT EXISTS {name} {columns}")
         for index in _INDEXES:
             self.run(f"CREATE INDEX IF NOT EXISTS {index}")
@@ -226,10 +241,10 @@ class Store(Database):
     def replace_serving(self, number: int, arrays: Arrays) -> None:
         self.run("UPDATE servings SET arrays = ? WHERE serving = ?", pack(arrays), number)
 
-    def first_batches(self) -> dict[int, int]:
-        """For each serving of the newest model that has rows, in order: its first batch."""
-        query = "SELECT serving, min(batch) FROM batches WHERE serving >= ? GROUP BY serving ORDER BY serving"
-        return dict(self.run(query, self.first_serving()))
+    def servings_with_rows(self) -> list[int]:
+        """Those of the newest model, in order."""
+        query = "SELECT DISTINCT serving FROM batches WHERE serving >= ? ORDER BY serving"
+        return self.column(query, self.first_serving())
 
     def batches_served_by(self, serving: int) -> list[int]:
         return self.column("SELECT batch FROM batches WHERE serving = ?", serving)
@@ -255,7 +270,9 @@ class Store(Database):
 
     def beginnings(self) -> dict[int, int]:
         """The moment when each kept period began. A moment is the number of a batch, since those only ever rise."""
-        return dict(self.run("SELECT period, min(batch) FROM batches GROUP BY period"))
+        return dict(
+            self.run("SELECT period, min(batch) FROM batches WHERE +serving < ? GROUP BY period", self._horizon)
+        )
 
     def moment(self) -> int:
         """The moment that is recorded for labels which arrive now: the beginning of the period that began last."""
@@ -324,16 +341,16 @@ class Store(Database):
             "INSERT INTO rows SELECT value, ?, ? + key FROM json_each(?)", number, len(earlier), json.dumps(ids.texts)
         )
 
-    def batches_of(self, period: int, model: int = 0) -> list[int]:
+    def batches_of(self, period: int, since_model: int = 0) -> list[int]:
         """The period's batches, without those of any model before this one."""
         since = "SELECT first_serving FROM models WHERE model = ?"
-        query = f"SELECT batch FROM batches WHERE period = ? AND serving >= ({since}) ORDER BY batch"
-        return self.column(query, period, model)
+        query = f"SELECT batch FROM batches WHERE period = ? AND serving >= ({since}) AND serving < ? ORDER BY batch"
+        return self.column(query, period, since_model, self._horizon)
 
-    def rows_in(self, period: int, model: int = 0) -> int:
+    def rows_in(self, period: int, since_model: int = 0) -> int:
         """The number of rows in those batches."""
         query = "SELECT coalesce(sum(rows), 0) FROM batches WHERE batch IN (SELECT value FROM json_each(?))"
-        return self.value(query, json.dumps(self.batches_of(period, model)))
+        return self.value(query, json.dumps(self.batches_of(period, since_model)))
 
     def period_of(self, batch: int) -> int:
         return self.value("SELECT period FROM batches WHERE batch = ?", batch)
@@ -345,7 +362,8 @@ class Store(Database):
     def batch(self, number: int) -> StoredBatch:
         query = "SELECT serving, rows, arrays, segments FROM batches WHERE batch = ?"
         serving, rows, arrays, segments = self.run(query, number)[0]
-        given = self.run("SELECT position, label, propensity FROM labels WHERE batch = ?", number)
+        query = "SELECT position, label, propensity FROM labels WHERE batch = ? AND serving < ?"
+        given = self.run(query, number, self._horizon)
         positions, given_labels, given_propensity = np.array(given, np.float64).reshape(-1, 3).T
         labels = np.full(rows, -1)
         labels[positions.astype(int)] = given_labels
@@ -360,7 +378,7 @@ class Store(Database):
             propensity=propensity,
         )
 
-    def count_arrivals(self, batch: int, moment: int, sign: int = 1, tables: Sequence[str] = _COUNTING) -> None:
+    def count_arrivals(self, batch: int, moment: int, sign: int = 1, tables: Iterable[str] = _COUNTED) -> None:
         """Add the batch's labels to those that came at this moment, or take them away."""
         stored = self.batch(batch)
         is_labelled = stored.labels >= 0
@@ -368,7 +386,7 @@ class Store(Database):
         period = self.period_of(batch)
         for table in tables:
             query = f"""INSERT INTO {table} VALUES (?, ?, ?, ?)
-                ON CONFLICT (period, moment, label) DO UPDATE SET count = count + excluded.count"""
+                ON CONFLICT (period, moment, {_COUNTED[table]}) DO UPDATE SET count = count + excluded.count"""
             for label, count in zip(*np.unique(kinds[table][is_labelled], return_counts=True), strict=True):
                 self.run(query, period, moment, int(label), sign * int(count))
             self.run(f"DELETE FROM {table} WHERE period = ? AND count = 0", period)
@@ -377,10 +395,12 @@ class Store(Database):
         self, batch: int, moment: int, positions: np.ndarray, labels: np.ndarray, propensity: np.ndarray
     ) -> int:
         """Store labels, and count those that changed. One that comes again without a propensity keeps its old one."""
-        query = """INSERT INTO labels VALUES (?1, ?2, ?3, ?4)
-            ON CONFLICT (batch, position) DO UPDATE SET label = ?3, propensity = coalesce(?4, propensity)
+        query = """INSERT INTO labels VALUES (?1, ?2, ?3, ?4, ?5)
+            ON CONFLICT (batch, position) DO UPDATE SET label = ?3, propensity = coalesce(?4, propensity), serving = ?5
             WHERE label != ?3 OR propensity IS NOT coalesce(?4, propensity)"""
-        values = zip([batch] * len(labels), positions.tolist(), labels.tolist(), propensity.tolist(), strict=True)
+        serving = self.newest_serving()
+        given = zip(positions.tolist(), labels.tolist(), propensity.tolist(), strict=True)
+        values = ((batch, *label, serving) for label in given)
         # The difference is what arrived: a correction takes one from a class, and gives one to another.
         self.count_arrivals(batch, moment, -1)
         changed = self.connection.executemany(query, values).rowcount  # SQLite stores NaN as NULL.
@@ -389,11 +409,14 @@ class Store(Database):
 
     def arrivals(self, table: str) -> np.ndarray:
         """`arrivals` or `mistakes`, as rows of a period, a moment, a label, and the number of those that came then."""
-        return np.array(self.run(f"SELECT period, moment, label, count FROM {table}"))
+        query = f"SELECT period, moment, {_COUNTED[table]}, count FROM {table} WHERE moment <= ?"
+        return np.array(self.run(query, self.moment() if self._horizon < math.inf else math.inf), int).reshape(-1, 4)
 
-    def first_labels(self) -> dict[int, int]:
-        """For each kept period that has labels, the moment when the first came."""
-        return dict(self.run("SELECT period, min(moment) FROM arrivals GROUP BY period"))
+    def labelled_periods(self, since_serving: int = 0) -> set[int]:
+        """The kept periods that have a label which came while this serving, or a later one, was current."""
+        query = """SELECT period FROM batches WHERE EXISTS
+            (SELECT 1 FROM labels WHERE labels.batch = batches.batch AND labels.serving >= ? AND labels.serving < ?)"""
+        return set(self.column(query, since_serving, self._horizon))
 
     def set_suspicion(self, period: int, suspicion: Suspicion) -> None:
         earlier = self.run("SELECT waiting, trusts_asked FROM settling WHERE period = ?", period) or [(None, None)]

@@ -64,7 +64,7 @@ def _default_evidence(
     for predictions in _likely_predictions(served, predicted, labels):
         exceptions = int((labels != predictions).sum())
         # A tracker that has learnt some drift is rightly surer of its predictions than the original fit.
-        expected = min((1 - at_labels(probabilities, predictions)).sum() for probabilities in (frozen, served))
+        expected = min(float((1 - at_labels(said, predictions)).sum()) for said in (frozen, served))
         if _COST_OF_AN_EXCEPTION * exceptions < of_other_classes:  # Or else they may just be nearly all one class.
             candidates.append((_few_exceptions(exceptions, expected), PREDICTIONS))
     evidence, default = max(candidates)

@@ -124,11 +124,12 @@ class Tracker:
             >>> [record["rows"] for record in tracker.history()]
             [600, 400]
         """
-        rows = arrange_like(self._ledger.frozen.schema, logits, probabilities, features)
+        model = self._ledger.model()
+        rows = arrange_like(model.frozen.schema, logits, probabilities, features)
         if groups is None:
             refuse_stacked_batches(rows.leading, rows.class_axis)
         checked = check_ids(ids, len(rows))
-        self._ledger.observe([Observed(rows, checked, period, by, groups)] if len(rows) else [])
+        self._ledger.observe([Observed(rows, checked, period, by, groups)] if len(rows) else [], model.number)
 
     def label(
         self,

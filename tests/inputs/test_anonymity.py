@@ -218,3 +218,23 @@ def test_a_run_of_scores_has_five_units():
     units = np.array([0, 0, 0, 1, 2, 3, 4, 0, 1, 1, 2, 3, 4, 4])
     np.testing.assert_array_equal(run_means(np.arange(14.0), units, 5), [3, 10])
     assert not len(run_means(np.arange(14.0), units % 4, 5))
+
+
+@pytest.mark.parametrize("who", ["has two rows", "has a light weight"])
+def test_the_difference_of_two_stored_means_does_not_give_a_row(who):
+    rng = np.random.default_rng(0)
+    features = np.float32(rng.normal(size=(2000, 6)))
+    features[1] = features[0]
+    labels = rng.integers(2, size=2000)
+    about = (
+        {"groups": np.arange(2000).clip(1)} if who == "has two rows" else {"sample_weight": np.r_[0.5, np.ones(1999)]}
+    )
+    logit = np.tanh(features[:, 0]) + labels
+    reference = adats_jax.fit(logit, labels, features, method="temperature", **about)._state.reference
+    attribution = reference.periods.attribution
+    of_columns = attribution.columns.means + attribution.feature_test.means[:6] * attribution.columns.deviations
+    test = reference.feature_test
+    of_components = (test.offset + reference.class_shares @ test.class_means) @ np.linalg.inv(test.whitening)
+    for difference in (of_columns - reference.projection.mean, of_components[:6] @ reference.projection.basis.T):
+        cosine = difference @ features[0] / np.linalg.norm(difference) / np.linalg.norm(features[0])
+        assert abs(cosine) < 0.9

@@ -90,6 +90,7 @@ def test_the_same_network_passes_however_its_inputs_and_outputs_come():
         OWN | {"logits": OWN["logits"] + 100},
         OWN | {"logits": masked},
         {"probabilities": softmax(OWN["logits"], axis=1), "features": OWN["features"]},
+        {"probabilities": softmax(OWN["logits"], axis=1).round(4), "features": OWN["features"]},
     ):
         assert np.ptp(calibrator.predict_proba(**rows)) > 0.5  # A warning is an error here.
         assert calibrator.monitor(**rows).kind != "scores"
@@ -119,12 +120,12 @@ def test_several_labels_a_row_fall_back_too():
 
 
 @pytest.mark.filterwarnings("error:in some rows the features")
-@pytest.mark.parametrize("as_frame", [False, True])
-def test_a_linear_model_of_a_table_may_have_a_weight_for_a_value_not_yet_seen(as_frame):
+@pytest.mark.parametrize(("as_frame", "before"), [(False, 7), (True, 7), (False, 0)])
+def test_a_linear_model_of_a_table_may_have_a_weight_for_a_value_not_yet_seen(as_frame, before):
     rng = np.random.default_rng(0)
-    table = np.c_[rng.normal(size=(3000, 3)), np.repeat([7, 8], [2000, 1000])]
-    logit = table @ [1, 1, 0, 0.5]
-    labels = rng.random(3000) < expit(logit - 3.5 + table[:, 2])
+    table = np.c_[rng.normal(size=(3000, 3)), np.repeat([before, before + 1], [2000, 1000])]
+    logit = table @ [1, 1, 0, 0.5] + 3
+    labels = rng.random(3000) < expit(logit - 3 - before / 2 + table[:, 2])
     features = pd.DataFrame(table, columns=["a", "b", "c", "month"]) if as_frame else table
     calibrator = adats_jax.fit(logit[:2000], labels[:2000], features[:2000])
     assert calibrator.predict_proba(logit[2000:], features[2000:])[:, 1].mean() < 0.7

@@ -1,5 +1,6 @@
 """A period that is removed leaves no trace, in what the tracker does or on disk."""
 
+import collections
 import sqlite3
 
 import numpy as np
@@ -12,24 +13,30 @@ ROWS = 300
 PROBE = period(np.random.default_rng(99), 2000)[:2]
 
 
-def live(days, bad_day=None, delay=1):
-    """Labels come some periods late. Those of the bad day are all shifted to another class."""
-    tracker, due = Tracker(frozen()), {}
-    for step in range(7):
-        if step in due:
-            tracker.label(*due[step], trust_labels=True)
+def live(days, bad_day=None, late_from=ROWS, **options):
+    """Labels come a period late, or from row `late_from` on three. The bad day's are all shifted to another class."""
+    tracker, due = Tracker(frozen(), **options), collections.defaultdict(list)
+    for step in range(9):
+        for ids, labels in due[step]:
+            tracker.label(ids, labels, trust_labels=True)
         if step in days:
             logits, features, labels = period(np.random.default_rng(step), ROWS, bias=1)
             ids = ROWS * step + np.arange(ROWS)
             tracker.observe(logits, features, ids=ids, period=days[step])
-            due[step + delay] = ids, (labels + 1) % 3 if step == bad_day else labels
+            labels = (labels + 1) % 3 if step == bad_day else labels
+            due[step + 1].append((ids[:late_from], labels[:late_from]))
+            due[step + 3].append((ids[late_from:], labels[late_from:]))
     return tracker
 
 
-@pytest.mark.parametrize("number", [2, 50], ids=["in its place", "with a mistaken later date"])
-def test_a_period_with_wrong_labels_is_as_if_it_had_never_come(number):
-    days = {step: step for step in (0, 1, 3, 4, 5)}
-    never, removed = live(days), live(days | {2: number}, bad_day=2)
+@pytest.mark.parametrize(
+    ("number", "options"),
+    [(2, {}), (50, {}), (2, {"late_from": 30}), (2, {"settles_after": 2})],
+    ids=["in its place", "with a mistaken later date", "labels in instalments", "labels that take time to settle"],
+)
+def test_a_period_with_wrong_labels_is_as_if_it_had_never_come(number, options):
+    days = {step: step for step in (0, 1, 3, 4, 5, 6)}
+    never, removed = live(days, **options), live(days | {2: number}, bad_day=2, **options)
     expected = never.calibrator
     assert np.abs(removed.calibrator.predict_proba(*PROBE) - expected.predict_proba(*PROBE)).max() > 0.03
     removed.remove(number)

@@ -8,6 +8,8 @@ import pytest
 
 import adats_jax
 from adats_jax import InputError, Tracker
+from adats_jax.errors import RunError
+from adats_jax.inputs.ids import check_ids
 from tests.tracking.streams import frozen, period
 
 ROWS = 300
@@ -121,6 +123,33 @@ def test_a_model_for_which_the_labels_would_mean_something_else_is_refused(class
     assert tracker.history()[0]["model"] == 0
 
 
+def test_rows_that_were_read_before_another_job_switched_are_not_taken_for_the_new_models(tmp_path, monkeypatch):
+    tracker = Tracker(frozen(), path=tmp_path)
+
+    def switching_meanwhile(*arguments):
+        Tracker.open(tmp_path).switch(frozen("adats"))
+        return check_ids(*arguments)
+
+    monkeypatch.setattr("adats_jax.tracking.tracker.check_ids", switching_meanwhile)
+    with pytest.raises(RunError, match="another job switched"):
+        serve(tracker, 0)
+    assert tracker.history() == []
+
+
+def test_a_period_of_either_model_can_be_removed():
+    tracker, fresh = Tracker(frozen(), 0.8, recall=0.7), Tracker(successor(), 0.8, recall=0.7)
+    tracker.label(*serve(tracker, 0, bias=3))
+    old = serve(tracker, 1, day=2)
+    tracker.switch(successor())
+    tracker.label(*serve(tracker, 2, is_new=True, day=1, bias=-3))
+    tracker.label(*old)
+    for one in (tracker, fresh):
+        one.label(*serve(one, 3, is_new=True, day=2, bias=1))
+    for day in (1, 0):
+        tracker.remove(day)
+    np.testing.assert_allclose(answers(tracker.calibrator)[:, :3], answers(fresh.calibrator)[:, :3], atol=1e-4)
+
+
 def test_a_switch_that_fails_changes_nothing(tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError("No space left on device")
@@ -146,7 +175,8 @@ def test_the_command_goes_from_an_alarm_to_a_quiet_new_model(adats, tmp_path, mo
     status, output, _ = adats("track", "t", "--start", "old.adats", "--rows", "0.npz", "--period", 0, "--fail-on-drift")
     assert status == 3
     assert "Fit a new calibrator" in output
-    assert adats("track", "t", "--switch", "new.adats", "--fail-on-drift")[0] == 0
+    for _ in range(2):
+        assert adats("track", "t", "--rows", "0.npz", "--period", 0, "--switch", "new.adats", "--fail-on-drift")[0] == 0
     assert adats("track", "t", "--rows", "1.npz", "--period", 1, "--report", "t.html", "--fail-on-drift")[0] == 0
     assert "model 1, which has served since period 1" in (tmp_path / "t.html").read_text()
     history = json.loads(adats("track", "t", "--json")[1])
