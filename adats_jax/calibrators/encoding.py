@@ -7,6 +7,7 @@ from adats_jax.inputs.anonymity import owners_of
 from adats_jax.inputs.independence import independent_units
 from adats_jax.inputs.record import CalibrationSet
 from adats_jax.limits import MIN_ROWS_IN_A_MEAN
+from adats_jax.monitoring.columns import Gaps
 from adats_jax.numerics.projection import Features
 from adats_jax.runtime.records import Stored, float32, namespace, weights_record
 
@@ -50,13 +51,15 @@ class Encoding:
         """For each encoded column, the table's column that it comes from."""
         return [*range(len(self.fill)), *np.asarray(self.sources, int).tolist()]
 
-    def newly_missing(self, features: np.ndarray) -> np.ndarray:
-        """For each encoded value, whether it fills a gap in a column that had none in calibration."""
+    def gaps(self, features: np.ndarray) -> Gaps:
+        """Where the encoded features fill a gap in these. An ignored column has no new ones."""
         sources = np.asarray(self.sources, int)
         is_watched = np.array(self.is_number, bool)
         is_watched[sources] = True
         is_watched[sources[self.codes == _MISSING]] = False
-        return np.pad(np.isnan(features) & is_watched, ((0, 0), (0, len(sources))))
+        is_missing = np.isnan(features)
+        for_indicators = (0, 0), (0, len(sources))
+        return Gaps(np.pad(is_missing, for_indicators), np.pad(is_missing & is_watched, for_indicators))
 
 
 def _reach(features: np.ndarray, fill: np.ndarray, columns: list[int]) -> np.ndarray:

@@ -36,7 +36,7 @@ _WHAT_MOVED = {
     "scores": "another classifier's scores",
 }
 _NEEDS_SHARES = (
-    "adapt changed nothing: these scores alone cannot tell other class shares from another segment of the rows. Give "
+    "adapt changed nothing: it cannot tell other class shares from another segment of the rows. Give "
     "it class_shares (--class-shares), or some labels"
 )
 # An adaptation is stale if a new one would lower the expected NLL by about this share. Two adaptations to similar
@@ -69,7 +69,7 @@ def _preprocessed(state: State, batch: Batch) -> Batch:
     columns: Sequence[Column] = state.schema.feature_names or range(given.features.shape[1])
     if (encoding := preprocessing.encoding) is not None:
         columns = [columns[source] for source in encoding.source_columns]
-        batch = batch._replace(lacking=encoding.newly_missing(given.features))
+        batch = batch._replace(gaps=encoding.gaps(given.features))
     if (head := jax.device_get(state.head_for(not batch.has_raw_logits))) is not None and head.is_linear:
         is_mismatched = head.check(preprocessing.masked(given.logits), batch.sample.features).is_mismatched
         batch = batch._replace(mismatched=float(np.average(is_mismatched, weights=given.row_weights)))

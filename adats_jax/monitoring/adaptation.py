@@ -114,9 +114,9 @@ def _shows_damage(reference: Reference) -> bool:
 
     A network's inputs that move are usually degraded ones. A table's rows have mostly just moved.
     """
-    if reference.projection is not None:
-        return reference.projection.is_embedding
-    return len(reference.class_shares) > 2  # Of two classes, damage looks just like other shares.
+    if len(reference.class_shares) == 2:  # Damage then looks just like other shares, or like a harder segment.
+        return False
+    return reference.projection is None or reference.projection.is_embedding
 
 
 def can_trust_shares(found: Detection) -> bool:

@@ -5,17 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from adats_jax.monitoring.columns import FARTHEST, VIEWS, Columns, Gaps, moments
 from adats_jax.monitoring.covariate_shift import feature_measurements
 from adats_jax.monitoring.ordinary import Timeline, Variation
 from adats_jax.monitoring.surrogate import Surrogate, fit_surrogate
 from adats_jax.numerics.projection import Projected
-from adats_jax.runtime.chunks import chunk_slices
 from adats_jax.runtime.records import Stored, float32, float64, weights_record
 
-VIEWS = 3  # Of each column of a table: its level, its spread and its magnitude.
-_FARTHEST = 10.0  # In standard deviations. It keeps one wild value from deciding a mean.
-_SMALL = 0.01  # Of a column's mean magnitude. It is added before taking logs.
-_UNIT_OF_A_CONSTANT = 0.1  # Of its value. Storing that in bfloat16 changes it by up to 0.4%.
 _ROUNDING = 1e-4  # A smaller standard deviation is that of a constant.
 _LEAST_EFFECT = 0.1  # In standard deviations of a row. However sure, a smaller change is not worth an alarm.
 
@@ -60,15 +56,8 @@ class MeanTest:
         return Change(np.minimum(drift, np.square(effect / _LEAST_EFFECT)), effect)
 
 
-def _moments(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted mean and standard deviation of each column."""
-    shares = float64(weights) / weights.sum(dtype=np.float64)
-    means = shares @ values
-    return means, np.sqrt(shares @ np.square(values - means))
-
-
 def _scales(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    _, deviations = _moments(values, weights)
+    _, deviations = moments(values, weights)
     return float32(np.where(deviations < _ROUNDING, 1, deviations))
 
 
@@ -76,7 +65,7 @@ def _fit_mean_test(
     values: np.ndarray, scales: np.ndarray, classes: np.ndarray, weights: np.ndarray, timeline: Timeline
 ) -> MeanTest:
     """`classes` has a column for each class or label, which is 1 in its rows."""
-    means, deviations = _moments(values, weights)
+    means, deviations = moments(values, weights)
     centred = values - means
     memberships = classes - weights @ classes / weights.sum()
     if (classes.sum(axis=1) <= 1).all():  # Classes that exclude each other need no regression.
@@ -85,32 +74,6 @@ def _fit_mean_test(
         precision = (memberships.T * weights) @ memberships + np.eye(classes.shape[1])
         effects = np.linalg.solve(precision, (memberships.T * weights) @ centred)
     return MeanTest(float32(means), float32(deviations**2), scales, float32(effects), timeline.variation(values))
-
-
-@weights_record
-class Columns:
-    """The usual level, spread and magnitude of a table's columns."""
-
-    means: Float[Stored, " width"]
-    deviations: Float[Stored, " width"]
-    magnitudes: Float[Stored, " width"]
-
-    @classmethod
-    def of(cls, features: np.ndarray, weights: np.ndarray) -> "Columns":
-        means, deviations = _moments(features, weights)
-        magnitudes, _ = _moments(np.abs(features), weights)
-        is_constant = deviations <= 1e-6 * np.abs(means) + 1e-30
-        deviations = np.where(is_constant, _UNIT_OF_A_CONSTANT * np.abs(means) + 1e-6, deviations)
-        return cls(float32(means), float32(deviations), float32(magnitudes + 1e-6))
-
-    def views(self, features: np.ndarray) -> np.ndarray:
-        """All the columns' levels, then their spreads, then their magnitudes.
-
-        The spread shows a column that is stuck, and the magnitude one in smaller units. A NaN counts as far off.
-        """
-        levels = ((features - self.means) / self.deviations).clip(-_FARTHEST, _FARTHEST)
-        magnitudes = np.log(np.abs(features) / self.magnitudes + _SMALL).clip(max=_FARTHEST)
-        return np.nan_to_num(np.concatenate([levels, np.abs(levels), magnitudes], axis=1), nan=_FARTHEST)
 
 
 class Attributed(NamedTuple):
@@ -129,22 +92,21 @@ class Attribution:
     columns: Columns | None = None  # An embedding has none, and its components are tested instead.
 
     def __call__(
-        self, features: np.ndarray, projected: Projected, scores: np.ndarray, period: JudgedPeriod
+        self, features: np.ndarray, projected: Projected, scores: np.ndarray, period: JudgedPeriod, gaps: Gaps | None
     ) -> Attributed:
-        """`features` are NaN where a value is missing that never was in calibration."""
         of_scores = self.score_test.change(scores - self.surrogate(projected.components), period)
-        drift, effect = self.feature_test.change(_feature_values(self.columns, features, projected), period)
-        of_columns = None
-        if self.columns is not None:
-            effect = np.where(drift > 1, effect, 0)
-            of_columns = Change(drift.reshape(VIEWS, -1).max(axis=0), effect.reshape(VIEWS, -1).max(axis=0))
-        return Attributed(of_columns, float(drift.max()), float(of_scores.drift.max()))
-
-
-def _feature_values(columns: Columns | None, features: np.ndarray, projected: Projected) -> np.ndarray:
-    if columns is None:
-        return feature_measurements(*projected)
-    return np.concatenate([columns.views(features[part]) for part in chunk_slices(*features.shape)])
+        score_drift = float(of_scores.drift.max())
+        if self.columns is None:
+            of_components = self.feature_test.change(feature_measurements(*projected), period)
+            return Attributed(None, float(of_components.drift.max()), score_drift)
+        gaps = gaps or Gaps(*np.zeros((2, *features.shape), bool))
+        of_views = self.feature_test.change(self.columns.views(np.where(gaps.new, np.nan, features)), period)
+        stuck = self.columns.stuck_drift(features, ~gaps.everywhere, period.weights)
+        # Each column is judged by its worst view. One that is stuck has changed as much as any can.
+        drift = np.vstack([of_views.drift.reshape(VIEWS, -1), stuck])
+        effect = np.vstack([of_views.effect.reshape(VIEWS, -1), np.full(len(stuck), FARTHEST)])
+        of_columns = Change(drift.max(axis=0), np.where(drift > 1, effect, 0).max(axis=0))
+        return Attributed(of_columns, float(drift.max()), score_drift)
 
 
 def fit_attribution(
@@ -160,7 +122,7 @@ def fit_attribution(
     """All the arrays have a row for each of the timeline's. For privacy, every stored mean takes the `weights`."""
     columns = Columns.of(features, weights) if is_table else None
     surrogate, residuals = fit_surrogate(projected.components, scores, rng)
-    values = _feature_values(columns, features, projected)
+    values = feature_measurements(*projected) if columns is None else columns.views(features)
     return Attribution(
         feature_test=_fit_mean_test(values, _scales(values, weights), classes, weights, timeline),
         score_test=_fit_mean_test(residuals, _scales(scores, weights), classes, weights, timeline),

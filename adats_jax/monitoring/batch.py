@@ -13,6 +13,7 @@ from adats_jax.inputs.per_row import given_weights, group_codes, group_ids, refu
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.rows import UncheckedRows
 from adats_jax.inputs.schema import Schema
+from adats_jax.monitoring.columns import Gaps
 from adats_jax.monitoring.reference import sample_size
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.runtime.chunks import chunk_slices
@@ -34,7 +35,7 @@ class Batch(NamedTuple):
     labelled_rows: int
     # The rest are set when the batch is preprocessed, and keep what that would hide.
     columns: tuple[Column, ...] = ()  # For each encoded feature, the column that it comes from.
-    lacking: np.ndarray | None = None  # Which of the sample's encoded features are missing, though they never were.
+    gaps: Gaps | None = None  # In the sample's features.
     mismatched: float | None = None  # The share of rows that fail the check of the linear head, if there is one.
 
 

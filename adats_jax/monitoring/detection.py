@@ -114,8 +114,7 @@ def _test_features(
     drift = _residual_drift(test, periods.features, measurements, posteriors, period)
     attributed = Attributed(None, 0.0, 0.0)
     if periods.attribution is not None:
-        features = sample.features if batch.lacking is None else np.where(batch.lacking, np.nan, sample.features)
-        attributed = periods.attribution(features, projected, scores, period)
+        attributed = periods.attribution(sample.features, projected, scores, period, batch.gaps)
 
     # With nothing broken, a table's rows may move to where its columns are far off, or relate differently to the
     # logits. But then the logits move too. Where each row can be checked, that is surer than a correlation.

@@ -25,7 +25,7 @@ REFIT = (
     "in an input that is not among the features."
 )
 _NEEDS_SHARES = (
-    "Give adapt the class shares or some labels: these rows alone cannot tell other shares from another segment."
+    "Give adapt the class shares or some labels: these rows alone do not show that only the shares have moved."
 )
 _STALE = "Use adapt again, on these rows. It starts afresh from the original fit."
 _NO_GUARANTEE = (

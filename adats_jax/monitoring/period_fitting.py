@@ -5,7 +5,8 @@ import numpy as np
 from adats_jax.inputs.anonymity import capped_weights, without_rare_classes
 from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.monitoring.attribution import VIEWS, fit_attribution
+from adats_jax.monitoring.attribution import fit_attribution
+from adats_jax.monitoring.columns import VIEWS
 from adats_jax.monitoring.covariate_shift import feature_measurements
 from adats_jax.monitoring.ordinary import Timeline
 from adats_jax.monitoring.periods import Periods

@@ -51,7 +51,8 @@ class _Timeline:
 
     def draw_intervals(self, axes: Any, field: str, factor: float) -> None:
         low, high = factor * self.ends(f"{field}_interval")
-        axes.bar(self.steps, high - low, 1, low, color=style.GREY, alpha=0.25, linewidth=0, label="95% interval")
+        if (high - low > 1e-4 * factor).any():  # With every label, each figure is exact.
+            axes.bar(self.steps, high - low, 1, low, color=style.GREY, alpha=0.25, linewidth=0, label="95% interval")
         axes.use_sticky_edges = False
 
 

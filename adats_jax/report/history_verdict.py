@@ -164,7 +164,9 @@ def _verdict_on_model(history: History, watched: Watched) -> list[str]:
     scored = [one for one in history if one["nll_after"] is not None]
     verdict = [_next_step(history, scored, watched), _what_moved(last)]
     if not scored:
-        unknown = "No usable labels have arrived, so the calibrator is the original fit, and accuracy is only a guess."
+        unknown = (
+            "This model's rows have no usable labels yet, so it is served as fitted, and accuracy is only a guess."
+        )
         return [*verdict, unknown, *_waiting(history)]
     labels = sum(one["labelled"] for one in history)
     verdict += [

@@ -104,8 +104,10 @@ def _learn_settling(store: Store, ages: dict[int, int], design_effects: np.ndarr
     of_classes, late = settling_age("arrivals")
     of_mistakes, _ = settling_age("mistakes")
     age = max(of_classes, of_mistakes)
+    if age and age >= own_ages.max():  # They were still coming for the oldest period, so they may not be done.
+        age += 1
     what = f"labels of {class_phrase(late, names)}" if of_classes == age else "late labels and corrections"
-    return _Settling(age, Waiting(f"{what}, which take {_count(age)} to come", trusts_asked=True))
+    return _Settling(age, Waiting(f"{what}, which take about {_count(age)} to come", trusts_asked=True))
 
 
 def _reason(suspicion: Suspicion, is_default: bool, names: ClassNames) -> str:

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import expit
 
@@ -32,6 +33,20 @@ def test_a_broken_column_is_named_first_though_the_classifier_read_it_too(fault)
     assert drift.moved_columns[0] == column
     assert drift.advice.startswith(f"Check column '{column}'")
     assert drift.class_shares is None
+
+
+def test_a_stuck_column_is_found_however_much_its_days_differ_and_a_column_of_the_day_is_not():
+    def with_columns(table, rng, number):
+        height = rng.lognormal(rng.normal(), 1, len(table)) * (rng.random(len(table)) < rng.uniform(0.2, 0.9))
+        return table.assign(height=np.where(rng.random(len(table)) < 0.1, np.nan, height), weekday=number % 7)
+
+    rng = np.random.default_rng(0)
+    tables, labels = zip(*(day(rng, 100) for _ in range(40)), strict=True)
+    table = pd.concat([with_columns(one, rng, number) for number, one in enumerate(tables)])
+    calibrator = fit(logit_of(table), np.concatenate(labels), table, "temperature")
+    today = with_columns(TODAY, rng, 3)
+    assert calibrator.monitor(logit_of(today), today).moved_columns == []
+    assert calibrator.monitor(logit_of(today), today.assign(height=0 * today.height)).moved_columns == ["height"]
 
 
 def test_columns_come_worst_first():
