@@ -83,3 +83,14 @@ def test_a_store_of_two_classes_keeps_its_history_and_gains_their_figures(tmp_pa
     for name in ("recall", "precision"):
         assert expired[name] is None
         assert [record[name] for record in kept] == pytest.approx(expected[name][1:])
+
+
+def test_a_store_of_two_models_still_opens(tmp_path):
+    tracker, _, expected = opened(4, tmp_path)
+    said = tracker.calibrator.predict_proba(expected["logits"])
+    np.testing.assert_allclose(said, expected["probabilities"], atol=1e-6)
+    for record, stored in zip(tracker.history(), expected["history"], strict=True):
+        for name, value in stored.items():
+            assert record[name] == pytest.approx(value, abs=1e-4), name
+    tracker.label([100], [0])
+    assert tracker.history()[0]["labelled"] == 81

@@ -169,6 +169,7 @@ def test_onnx_gives_novelty_and_decisions_of_an_adapted_calibrator(variant, tmp_
 @pytest.mark.parametrize(
     "path", sorted(FIXTURES.glob("calibrators-[45678]/*.adats")), ids=lambda path: path.parent.name + path.stem
 )
+@pytest.mark.filterwarnings("ignore:in some rows the features")  # Half of those of linear-head.adats fall back.
 def test_files_of_formats_four_to_eight_still_open(path):
     """These files stand for what users have stored. They must never be written again."""
     calibrator = adats_jax.load(path)
@@ -179,6 +180,13 @@ def test_files_of_formats_four_to_eight_still_open(path):
     np.testing.assert_array_equal(calibrator.predict_set(**rows, coverage=0.9), sets)
     np.testing.assert_array_equal(calibrator.flag(**rows, share=0.3, positive=1), flags)
     np.testing.assert_allclose(calibrator.novelty(**rows), novelty, atol=3e-3)
+
+
+def test_a_file_of_format_eight_keeps_what_it_knows_of_its_columns():
+    with np.load(FIXTURES / "calibrators-8" / "expected.npz") as expected:
+        rows = expected["periods logits"], expected["periods features"]
+    drift = adats_jax.load(FIXTURES / "calibrators-8" / "periods.adats").monitor(*rows)
+    assert drift.column_drift == pytest.approx({1: 576.03}, rel=1e-3)
 
 
 def test_a_file_of_format_five_keeps_its_positive_class():
