@@ -36,8 +36,8 @@ _WHAT_MOVED = {
     "scores": "another classifier's scores",
 }
 _NEEDS_SHARES = (
-    "adapt changed nothing: it cannot tell other class shares from another segment of the rows. Give "
-    "it class_shares (--class-shares), or some labels"
+    "adapt changed nothing: it cannot tell other class shares from another segment of the rows. Give it "
+    "class_shares (--class-shares), or some labels"
 )
 # An adaptation is stale if a new one would lower the expected NLL by about this share. Two adaptations to similar
 # batches of 1,000 rows differ by less.

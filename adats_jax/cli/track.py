@@ -34,7 +34,8 @@ from adats_jax.report.history_verdict import Watched, has_drifted, history_verdi
 from adats_jax.report.rendering import as_text, one_line, wrap
 from adats_jax.runtime.console import DRIFTED
 from adats_jax.runtime.progress import with_progress
-from adats_jax.tracking.ledger import STORE_FILE, Labels, Ledger
+from adats_jax.tracking.labelling import Labels
+from adats_jax.tracking.ledger import STORE_FILE, Ledger
 from adats_jax.tracking.observing import Observed
 from adats_jax.tracking.opening import reopen, start
 from adats_jax.tracking.publishing import CURRENT_FILE

@@ -1,5 +1,6 @@
 """Saying what moved: which columns of a table, or the classifier's scores for features that are as they were."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from adats_jax.monitoring.covariate_shift import feature_measurements
 from adats_jax.monitoring.ordinary import Timeline, Variation
 from adats_jax.monitoring.surrogate import Surrogate, fit_surrogate
 from adats_jax.numerics.projection import Projected
+from adats_jax.runtime.chunks import chunk_slices
 from adats_jax.runtime.records import Stored, float32, float64, weights_record
 
 _ROUNDING = 1e-4  # A smaller standard deviation is that of a constant.
@@ -42,15 +44,19 @@ class MeanTest:
     class_effects: Float[Stored, "classes _"]  # How the means follow the class shares.
     variation: Variation = Variation()
 
-    def change(self, values: np.ndarray, period: JudgedPeriod) -> Change:
-        weights = float64(period.weights)
-        size = weights.sum()
-        means = weights @ values / size
-        gaps = means - self.means
+    def change(self, values_of: Callable[[slice], np.ndarray], period: JudgedPeriod) -> Change:
+        """`values_of` gives the measurements of some rows. Those of all rows of a wide table would fill the memory."""
+        size = period.weights.sum(dtype=np.float64)
+        gaps = np.zeros(len(self.means))
+        mean_squares = np.zeros(len(self.means))
+        for part in chunk_slices(len(period.weights), len(self.means)):
+            centred = float64(values_of(part) - self.means)
+            gaps += period.weights[part] @ centred / size
+            mean_squares += period.weights[part] @ np.square(centred) / size
+        # A value that is rare in one set of rows shows its variance only in the other.
+        variances = np.maximum(self.variances, mean_squares - np.square(gaps)) + 1e-12
         # The shares are an estimate, which moved scores can mislead. So a mean must be off with them and without.
         gaps = np.minimum(np.abs(gaps), np.abs(gaps - period.share_changes @ self.class_effects))
-        # A value that is rare in one set of rows shows its variance only in the other.
-        variances = np.maximum(self.variances, weights @ np.square(values - means) / size) + 1e-12
         drift = self.variation.drift_of_each(gaps, variances * (1 / size + period.reference_variance), period.rows)
         effect = gaps / self.scales
         return Change(np.minimum(drift, np.square(effect / _LEAST_EFFECT)), effect)
@@ -94,14 +100,19 @@ class Attribution:
     def __call__(
         self, features: np.ndarray, projected: Projected, scores: np.ndarray, period: JudgedPeriod, gaps: Gaps | None
     ) -> Attributed:
-        of_scores = self.score_test.change(scores - self.surrogate(projected.components), period)
+        of_scores = self.score_test.change(
+            lambda part: scores[part] - self.surrogate(projected.components[part]), period
+        )
         score_drift = float(of_scores.drift.max())
-        if self.columns is None:
-            of_components = self.feature_test.change(feature_measurements(*projected), period)
+        columns = self.columns
+        if columns is None:
+            measurements = feature_measurements(*projected)
+            of_components = self.feature_test.change(lambda part: measurements[part], period)
             return Attributed(None, float(of_components.drift.max()), score_drift)
         gaps = gaps or Gaps(*np.zeros((2, *features.shape), bool))
-        of_views = self.feature_test.change(self.columns.views(np.where(gaps.new, np.nan, features)), period)
-        stuck = self.columns.stuck_drift(features, ~gaps.everywhere, period.weights)
+        with_new_gaps = np.where(gaps.new, np.nan, features)
+        of_views = self.feature_test.change(lambda part: columns.views(with_new_gaps[part]), period)
+        stuck = columns.stuck_drift(features, ~gaps.everywhere, period.weights)
         # Each column is judged by its worst view. One that is stuck has changed as much as any can.
         drift = np.vstack([of_views.drift.reshape(VIEWS, -1), stuck])
         effect = np.vstack([of_views.effect.reshape(VIEWS, -1), np.full(len(stuck), FARTHEST)])

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.runtime.chunks import chunk_slices
 from adats_jax.runtime.records import Stored, float32, float64, weights_record
 
 VIEWS = 4
 FARTHEST = 10.0  # In standard deviations. It keeps one wild value from deciding a mean.
 _LOG_RANGE = 5.0  # A magnitude counts as at most 150 times larger or smaller than usual.
 _UNIT_OF_A_CONSTANT = 0.1  # Of its value. Storing that in bfloat16 changes it by up to 0.4%.
-_RUN_MARGIN = 2.0  # A column is stuck if it has one value for this many times its longest run in calibration.
+_RUN_MARGIN = 3.0  # A column is stuck if it has one value for this many times its longest run in calibration.
+_FEWEST_CHANGES = 40  # With fewer, its longest run is too unsure.
 _NEVER = 1e30
 
 
@@ -34,7 +34,7 @@ def _rows_to_be_stuck(features: np.ndarray) -> np.ndarray:
     longest_runs = 1 + (places - np.maximum.accumulate(places * differs)).max(axis=0, initial=0)
     # A column that belongs to the period, as the weekday does, changes less between neighbours than between far rows.
     far_differs = features != np.roll(features, len(features) // 3, axis=0)
-    is_of_rows = differs.sum(axis=0) > far_differs.sum(axis=0) / 2
+    is_of_rows = differs.sum(axis=0) > np.maximum(far_differs.sum(axis=0) / 2, _FEWEST_CHANGES)
     return float32(np.where(is_of_rows, _RUN_MARGIN * longest_runs, _NEVER))
 
 
@@ -63,16 +63,13 @@ class Columns:
         log_magnitudes = weights @ _log_magnitudes(features) / (weights @ (features != 0) + 5 * weights.mean())
         return cls(float32(means), float32(deviations), float32(log_magnitudes), _rows_to_be_stuck(features))
 
-    def _views(self, features: np.ndarray) -> np.ndarray:
+    def views(self, features: np.ndarray) -> np.ndarray:
+        """All the columns' levels, then their spreads, their magnitudes, and whether they are 0. A NaN is far off."""
         levels = ((features - self.means) / self.deviations).clip(-FARTHEST, FARTHEST)
         is_zero = features == 0
         magnitudes = (_log_magnitudes(features) - self.log_magnitudes).clip(-_LOG_RANGE, _LOG_RANGE) * ~is_zero
         views = np.concatenate([levels, np.abs(levels), magnitudes, is_zero], axis=1, dtype=np.float32)
         return np.nan_to_num(views, nan=FARTHEST)
-
-    def views(self, features: np.ndarray) -> np.ndarray:
-        """All the columns' levels, then their spreads, their magnitudes, and whether they are 0. A NaN is far off."""
-        return np.concatenate([self._views(features[part]) for part in chunk_slices(*features.shape)])
 
     def stuck_drift(self, features: np.ndarray, is_given: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """For each column whose given values are all one, how far that is beyond ordinary. For the others, 0."""

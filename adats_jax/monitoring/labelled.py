@@ -145,8 +145,7 @@ def labels_show_harm(batch: Batch, probabilities: np.ndarray, reference: AnyRefe
     # If the calibrator is right, a likelihood ratio against it reaches k at most once in k times (Markov).
     is_behind = calibrated_nll - uncalibrated_nll > max(-np.log(FALSE_ALARMS), _LEAST_HARM * uncalibrated_nll)
     harm = np.array([calibrated_nll - uncalibrated_nll]) / weights.sum()
-    is_behind &= reference.periods.gain.drift_of_each(harm, np.zeros(1), batch.rows)[0] > 1
-    beliefs = probabilities, reference.corrected(rows.logits)
-    if is_behind:
+    if is_behind and reference.periods.gain.drift_of_each(harm, np.zeros(1), batch.rows)[0] > 1:
         return True
+    beliefs = probabilities, reference.corrected(rows.logits)
     return labels_contradict(beliefs, rows.labels, weights, units, found.share, reference, batch.rows)

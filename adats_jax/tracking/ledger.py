@@ -5,21 +5,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.frozen import Frozen
 from adats_jax.errors import InputError, RunError, warn
-from adats_jax.inputs.agreement import Reading
 from adats_jax.inputs.ids import Ids
-from adats_jax.inputs.labels import ReadLabels
-from adats_jax.inputs.names import listing
 from adats_jax.inputs.periods import check_periods
-from adats_jax.limits import KEPT_DAYS
 from adats_jax.tracking import closing, migration, observing, publishing
 from adats_jax.tracking.history import StoredPeriod, period_records
-from adats_jax.tracking.label_check import PeriodLabels, check_periods_labels
+from adats_jax.tracking.labelling import Labels, LatestLabels, record_labels
 from adats_jax.tracking.models import Model, Models, check_successor
 from adats_jax.tracking.publishing import Current
 from adats_jax.tracking.removing import remove_period
@@ -28,13 +22,6 @@ from adats_jax.tracking.reviewing import choose_rows
 from adats_jax.tracking.store import VERSION, Store, Targets, Timing, check_timing
 
 STORE_FILE = "tracker.sqlite"
-_POOLED_PERIODS = 30  # Bounds the time that the check of a few labels takes.
-
-
-class Labels(NamedTuple):
-    ids: Ids
-    labels: ReadLabels
-    propensity: np.ndarray  # NaN where none is given.
 
 
 class NewStore(NamedTuple):
@@ -196,68 +183,12 @@ class Ledger:
                 self._publish()
             return store.newest_model()
 
-    def _report_unknown(self, unknown: list[str], total: int) -> None:
-        periods = self._store.timing().expire_after
-        expiry = f"{KEPT_DAYS} days or more"
-        if periods:
-            expiry = "1 period" if periods == 1 else f"{periods} periods"
-        examples = listing(unknown[:5])
-        if len(unknown) > 5:
-            examples += ", ..."
-        message = (
-            f"{len(unknown):,} of {total:,} ids are unknown: {examples}. "
-            f"Rows must be observed before their labels, and they expire after {expiry}"
-        )
-        if len(unknown) == total:
-            raise InputError(message)
-        warn(f"{message}. The other labels were recorded")
-
-    def _check_labels(self, changed: dict[int, PeriodLabels], reading: Reading) -> None:
-        """Periods that wait are left out. Their labels are no fair sample, and teach nothing yet."""
-        waiting = self._store.waiting()
-        labelled = [period for period in self._store.suspicions() if period not in waiting]
-        newest_others = [period for period in reversed(labelled) if period not in changed][:_POOLED_PERIODS]
-        own = [changed[period] for period in labelled if period in changed]
-        check_periods_labels(own, map(self._replay.labels, newest_others), reading)
-
     def label(self, chunks: Iterable[Labels], trust_labels: bool) -> int:
-        """Record labels and learn from them. Gives the number that are new or corrected.
-
-        Of two labels for one id, the later counts.
-        """
-        store = self._store
-        latest = dict[str, tuple[int, float]]()
-        reading = Reading(self.frozen.schema, "names")
-        for chunk in chunks:
-            reading = reading._replace(label_kind=chunk.labels.kind)
-            for text, label, propensity in zip(
-                chunk.ids.texts, chunk.labels.indices.tolist(), chunk.propensity.tolist(), strict=True
-            ):
-                if label >= 0:
-                    latest[text] = label, propensity
-        texts = list(latest)
-        labels = np.array([label for label, _ in latest.values()], int)
-        propensities = np.array([propensity for _, propensity in latest.values()], float)
+        """Record labels and learn from them. Gives the number that are new or corrected."""
+        given = LatestLabels.of(chunks)
         with self._writing():
-            found = list(store.find(texts))
-            is_unknown = np.ones(len(texts), bool)
-            for _, rows, _ in found:
-                is_unknown[rows] = False
-            if is_unknown.any():
-                self._report_unknown([texts[row] for row in np.flatnonzero(is_unknown)], len(texts))
-            now = store.moment()
-            changed = set[int]()
-            count = 0
-            for batch, rows, positions in found:
-                changed_labels = store.set_labels(batch, now, positions, labels[rows], propensities[rows])
-                if changed_labels:
-                    count += changed_labels
-                    changed.add(store.period_of(batch))
-            samples = {period: self._replay.examine(period) for period in sorted(changed)}
-            if changed:
-                self._replay.learn_again(changed | self._replay.settle())
-                if not trust_labels:
-                    self._check_labels(samples, reading)
+            count = record_labels(self._store, self._replay, given, trust_labels)
+            if count:
                 self._publish()
         return count
 

@@ -15,7 +15,8 @@ from adats_jax.inputs.labels import read_labels
 from adats_jax.inputs.per_row import check_propensity, refuse_stacked_batches
 from adats_jax.inputs.rows import arrange_like
 from adats_jax.limits import DEFAULT_COVERAGE, DEFAULT_RECALL, IGNORE_LABEL, MAX_COUNT
-from adats_jax.tracking import ledger, opening
+from adats_jax.tracking import opening
+from adats_jax.tracking.labelling import Labels
 from adats_jax.tracking.observing import Observed
 from adats_jax.tracking.store import Targets, Timing
 
@@ -163,7 +164,7 @@ class Tracker:
         labels = [labels] if np.isscalar(labels) else labels  # type: ignore[assignment]
         read = read_labels(labels, (count,), schema, ignore_label, "ids", may_lack=True)
         propensities = check_propensity(propensity, read.indices >= 0)
-        self._ledger.label([ledger.Labels(checked, read, propensities)], trust_labels)
+        self._ledger.label([Labels(checked, read, propensities)], trust_labels)
 
     def to_label(self, count: int) -> np.ndarray:
         """The rows most worth a reviewer's time: a random sample of the newest rows that favours unsure ones.
