@@ -61,11 +61,7 @@ def blurred_means(points: np.ndarray, cells: np.ndarray, units: np.ndarray) -> n
 
 
 def capped_weights(weights: np.ndarray, classes: np.ndarray, owners: Owners) -> np.ndarray:
-    """Weights for the stored means of classes, and of all rows.
-
-    The five heaviest units of each class get equal weights, so that no one of them can be most of its mean. All are
-    then blurred. Otherwise such a mean, less the plain one, would give the few rows whose weights are not the usual.
-    """
+    """The five heaviest units of each class get equal weights, so that no one of them can be most of its mean."""
     members = _within(classes, owners.units)
     totals = np.bincount(members, weights)
     member_classes = np.empty(len(totals), classes.dtype)
@@ -74,7 +70,15 @@ def capped_weights(weights: np.ndarray, classes: np.ndarray, owners: Owners) -> 
     _, starts, counts = np.unique(member_classes[order], return_index=True, return_counts=True)
     caps = np.repeat(totals[order][starts + np.minimum(owners.size, counts) - 1], counts)[np.argsort(order)]
     factors = np.minimum(1, caps / np.maximum(totals, 1e-300))
-    return (weights * factors[members] * _blur(members + len(members) * classes.astype(np.int64))).astype(weights.dtype)
+    return (weights * factors[members]).astype(weights.dtype)
+
+
+def blurred_weights(weights: np.ndarray, classes: np.ndarray, owners: Owners) -> np.ndarray:
+    """Weights for a stored mean of nearly all rows.
+
+    Unblurred, such a mean less the plain mean of all rows would give the few rows that it weighs otherwise.
+    """
+    return (weights * _blur(owners.units + len(classes) * classes.astype(np.int64))).astype(weights.dtype)
 
 
 def crowded_cells(

@@ -9,7 +9,7 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.inputs.anonymity import capped_weights, without_rare_classes
+from adats_jax.inputs.anonymity import blurred_weights, capped_weights, without_rare_classes
 from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
@@ -146,7 +146,7 @@ def fit_label_reference(
     owners = owners.take(chosen)
     shown = without_rare_classes(rows.labels, 2, owners)
     filled = np.where(shown >= 0, shown, posterior)
-    capped = capped_weights(weights, shown[:, 0], owners)
+    capped = blurred_weights(capped_weights(weights, shown[:, 0], owners), shown[:, 0], owners)
     columns = np.argsort(-shares)[: covariate_shift.MEASURED_COLUMNS]
     offset, error = _surplus_accuracy(rows, log_odds, posterior)
     components = None if projected is None else projected.components[chosen]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from adats_jax.inputs.anonymity import capped_weights, without_rare_classes
+from adats_jax.inputs.anonymity import blurred_weights, capped_weights, without_rare_classes
 from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring.attribution import fit_attribution
@@ -71,7 +71,8 @@ def fit_periods(
     residuals = reference.feature_test.residuals(feature_measurements(*projected), posterior)
     owners = owners.take(timeline.rows)
     shown = without_rare_classes(rows.labels, corrected.shape[-1], owners)
-    weights = capped_weights(rows.row_weights, shown.reshape(len(shown), -1)[:, 0], owners)
+    first_label = shown.reshape(len(shown), -1)[:, 0]
+    weights = blurred_weights(capped_weights(rows.row_weights, first_label, owners), first_label, owners)
     classes = _of_yes(one_hot(shown, corrected.shape[-1]))
     attribution = fit_attribution(rows.features, projected, scores, classes, weights, timeline, is_table, rng)
     return Periods(**found, features=timeline.variation(residuals), attribution=attribution)

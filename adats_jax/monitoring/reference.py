@@ -7,7 +7,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Float
 
-from adats_jax.inputs.anonymity import capped_weights, quantiles_of_means, without_rare_classes
+from adats_jax.inputs.anonymity import blurred_weights, capped_weights, quantiles_of_means, without_rare_classes
 from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.monitoring import covariate_shift
@@ -155,7 +155,7 @@ def fit_reference(
     owners = owners.take(rows)
     threshold = quantiles_of_means(entropies, weights, owners.units, np.array([accuracy]), owners.size)[0] * (1 + 1e-4)
     shown = without_rare_classes(labels, classes, owners)
-    capped = capped_weights(weights, shown, owners)
+    capped = blurred_weights(capped_weights(weights, shown, owners), shown, owners)
     mean_squares = np.einsum("r,rc,rc->c", weights, corrected, corrected) / weights.sum()
     confidence = corrected[np.arange(len(rows)), predicted]
     reference = Reference(

@@ -38,10 +38,11 @@ def fit_surrogate(components: np.ndarray, scores: np.ndarray, rng: np.random.Gen
     hidden = _hidden(components, directions, offsets).astype(np.float64)
 
     gram = hidden.T @ hidden + np.diag(_RIDGE * len(hidden) * hidden.var(axis=0) + 1e-3)
-    products = hidden.T @ scores
-    residuals = []
+    influence = hidden @ np.linalg.inv(gram)
+    coefficients = influence.T @ scores
+    residuals = scores - hidden @ coefficients
+    # A ridge regression's held-out residuals follow from its own, by the rows' leverage, with no need to fit it again.
     for part in np.array_split(np.arange(len(hidden)), _STRETCHES):
-        own = hidden[part]
-        coefficients = np.linalg.solve(gram - own.T @ own, products - own.T @ scores[part])
-        residuals.append(scores[part] - own @ coefficients)
-    return Surrogate(directions, offsets, float32(np.linalg.solve(gram, products))), np.concatenate(residuals)
+        leverage = influence[part] @ hidden[part].T
+        residuals[part] = np.linalg.solve(np.eye(len(part)) - leverage, residuals[part])
+    return Surrogate(directions, offsets, float32(coefficients)), residuals

@@ -238,3 +238,15 @@ def test_the_difference_of_two_stored_means_does_not_give_a_row(who):
     for difference in (of_columns - reference.projection.mean, of_components[:6] @ reference.projection.basis.T):
         cosine = difference @ features[0] / np.linalg.norm(difference) / np.linalg.norm(features[0])
         assert abs(cosine) < 0.9
+
+
+def test_the_means_of_the_classes_do_not_give_a_row_of_another_weight():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=2000)
+    features = np.float32(rng.normal(size=(2000, 12)) + labels[:, None])
+    weights = np.r_[0.5, np.ones(1999)]
+    scaler = adats_jax.fit(np.tanh(features[:, 0]), labels, features, sample_weight=weights)._state.scaler
+    means = np.asarray(scaler.gaussians.means.T, float) @ np.linalg.inv(scaler.gaussians.whitening)
+    total = (np.bincount(labels, weights) + 0.5) @ means
+    row = np.asarray(scaler.projection(features[:1])[0][0])
+    assert abs(total @ row) / np.linalg.norm(total) / np.linalg.norm(row) < 0.9

@@ -76,7 +76,8 @@ def test_every_cell_has_five_units_which_count_alike():
     heavy = np.repeat(np.arange(5), [96, 1, 1, 1, 1])
     is_heavy = np.float32(heavy == 0)
     assert blurred_means(is_heavy[:, None], np.zeros(100, int), heavy)[0, 0] < 0.3
-    assert np.average(is_heavy, weights=capped_weights(np.ones(100), 0 * heavy, stated_owners(heavy, 5))) < 0.3
+    capped = capped_weights(np.ones(100), 0 * heavy, stated_owners(heavy, 5))
+    assert np.average(is_heavy, weights=capped) == pytest.approx(0.2)
 
 
 @pytest.mark.parametrize("kind", FIXED_COLUMNS)

@@ -15,7 +15,7 @@ from adats_jax.calibrators.methods.adaptive.stack import Predictors, fit_stack
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet, sample_stacking_set
 from adats_jax.calibrators.methods.adaptive.steps import Residuals
 from adats_jax.calibrators.task import Task
-from adats_jax.inputs.anonymity import capped_weights, choose_centres, without_rare_classes
+from adats_jax.inputs.anonymity import blurred_weights, capped_weights, choose_centres, without_rare_classes
 from adats_jax.limits import FOLDS
 from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.projection import Projected, project
@@ -83,7 +83,10 @@ def _with_gaussians(stacking: StackingSet, task: Task, labels: np.ndarray, folds
         rows = np.arange(len(labels))
         components = task.projected.components
         row_weights = task.sample.clean.row_weights
-    weights = capped_weights(effective_weights(row_weights), labels[rows, 0], task.owners.take(rows))
+    owners = task.owners.take(rows)
+    weights = capped_weights(effective_weights(row_weights), labels[rows, 0], owners)
+    if np.ptp(weights):  # With equal weights the classes' means add up to the plain mean, and give no row away.
+        weights = blurred_weights(weights, labels[rows, 0], owners)
     gaussians, by_fold = fit_gaussians(components, labels[rows], weights, folds[rows], stacking.targets.shape[-1])
     each = [
         _out_of_fold_gaussians(by_fold, one, stacking.folds, projection.is_embedding) for one in stacking.components
