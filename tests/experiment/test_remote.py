@@ -33,6 +33,7 @@ def test_a_run_in_a_bucket_survives_broken_uploads_and_matches_a_local_one(bucke
     assert "bucket/run/report.html" in bucket and any("/tensorboard/events" in name for name in bucket)
 
 
+@pytest.mark.slow
 def test_a_dataset_prepared_into_a_bucket_serves_a_new_host(bucket, downloads, tmp_path):
     source = open_source("cifar10_1/v6", "gs://bucket/tfds")
     source.prepare()

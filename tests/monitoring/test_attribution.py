@@ -81,6 +81,7 @@ def test_a_wide_array_has_its_columns_named_by_index_unless_a_linear_head_reads_
     assert drift.moved_columns == ([] if is_embedding else [7])
 
 
+@pytest.mark.slow
 def test_the_command_names_and_plots_the_column_as_text(adats, tmp_path):
     name = "<b>$load$"
     rng = np.random.default_rng(0)

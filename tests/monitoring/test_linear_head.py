@@ -47,6 +47,7 @@ def test_only_the_rows_of_another_network_fall_back_to_one_temperature(method):
 
 
 @pytest.mark.filterwarnings("always:in some rows the features")
+@pytest.mark.slow
 def test_jit_onnx_and_the_command_fall_back_alike(adats, tmp_path):
     calibrator = calibrator_of_first()
     with pytest.warns(CalibrationWarning, match=STALE):
@@ -69,6 +70,7 @@ def test_monitor_advises_a_refit():
     assert drift.advice.startswith("If the classifier was trained again, fit a new calibrator")
 
 
+@pytest.mark.slow
 def test_a_tracker_does_not_read_features_that_do_not_belong():
     tracker = adats_jax.Tracker(calibrator_of_first())
     tracker.observe(**OWN, ids=range(1000), period=0)
@@ -97,6 +99,7 @@ def test_the_same_network_passes_however_its_inputs_and_outputs_come():
 
 
 @pytest.mark.filterwarnings("error:in some rows the features")
+@pytest.mark.slow
 def test_noise_that_wakes_a_silent_unit_does_not_trip_it():
     def with_silent_unit(inputs):
         rows = network(inputs, 0)
@@ -111,6 +114,7 @@ def test_noise_that_wakes_a_silent_unit_does_not_trip_it():
     assert not np.isclose(calibrator.predict_proba(*noisy), of_one_temperature, rtol=1e-3, atol=0).all(axis=1).any()
 
 
+@pytest.mark.slow
 def test_several_labels_a_row_fall_back_too():
     clean, new = multilabel(), multilabel(1)
     calibrator, plain = (adats_jax.fit(*clean, multilabel=True, method=one) for one in ("auto", "temperature"))

@@ -64,6 +64,7 @@ def test_the_loss_and_its_gradient_are_those_of_the_paper(elbo_weight):
             assert (gradient * step).sum() == pytest.approx(expected, abs=1e-10 * np.linalg.norm(gradient)), name
 
 
+@pytest.mark.slow
 def test_rescaling_is_the_one_factor_with_the_lowest_nll():
     rescaled, published = (adats_jax.fit(*CLEAN, **SMALL, rescale=rescale) for rescale in (True, False))
     temperatures = rescaled.temperature(CLEAN.logits, CLEAN.features)

@@ -21,6 +21,7 @@ def serve(tracker, step, rows=5000, seed=0):
     return ids, labels, flagged, dict(zip(FIGURES, [*truth, labels.sum() / said.sum()], strict=True))
 
 
+@pytest.mark.slow
 def test_with_every_label_they_are_scikit_learns_and_the_report_leads_with_them(tmp_path, adats):
     tracker = Tracker(frozen_on_rare_positives(), path=tmp_path)
     for step in range(2):

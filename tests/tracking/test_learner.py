@@ -196,12 +196,14 @@ def test_labels_of_one_predicted_class_stand_for_that_class_alone():
     assert record["represented"] == pytest.approx(np.mean(LOGITS.argmax(axis=1) == 1)) and record["coverage"] is None
 
 
+@pytest.mark.slow
 def test_one_bad_period_is_not_smoothed_away():
     run = serve(lambda step: {"sharpness": -0.3 if step == 14 else 1}, 30, 0.15, method="temperature")
     low, high = run.tracker.history()[14]["accuracy_interval"]
     assert low <= run.accuracies[14] <= high < 0.5
 
 
+@pytest.mark.slow
 def test_accept_follows_the_labels_as_they_were_served():
     calibrator = serve(lambda step: {"sharpness": 0.4}, 10, 1.0).tracker.calibrator
     logits, features, labels = period(np.random.default_rng(9), 20_000, sharpness=0.4)
@@ -216,6 +218,7 @@ def test_accept_follows_the_labels_as_they_were_served():
         assert calibrator.threshold(0.99) == np.inf
 
 
+@pytest.mark.slow
 def test_every_decision_follows_the_drift_at_the_trackers_own_targets():
     calibrator = serve(
         lambda step: {"sharpness": 0.4, "bias": 1, "rows": 1000}, 8, coverage=0.8, recall=0.8

@@ -34,6 +34,7 @@ def live(days, bad_day=None, late_from=ROWS, **options):
     [(2, {}), (50, {}), (2, {"late_from": 30}), (2, {"settles_after": 2})],
     ids=["in its place", "with a mistaken later date", "labels in instalments", "labels that take time to settle"],
 )
+@pytest.mark.slow
 def test_a_period_with_wrong_labels_is_as_if_it_had_never_come(number, options):
     days = {step: step for step in (0, 1, 3, 4, 5, 6)}
     never, removed = live(days, **options), live(days | {2: number}, bad_day=2, **options)
@@ -70,6 +71,7 @@ def plain_sqlite(monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["removed", "expired"])
+@pytest.mark.slow
 def test_no_deleted_id_can_be_read_in_the_folder(how, tmp_path, plain_sqlite):
     tracker = Tracker(frozen(), path=tmp_path, expire_after=3 if how == "expired" else None)
     rng = np.random.default_rng(0)

@@ -19,6 +19,7 @@ def class_zero_later(rng, labels):
     return 1 + 3 * (labels == 0)
 
 
+@pytest.mark.slow
 def test_a_class_that_is_labelled_later_does_no_harm():
     run = serve(lambda step: {}, 12, delay=class_zero_later)
     *settled, _, _, newest, _ = run.tracker.history()
@@ -38,6 +39,7 @@ def test_labels_of_one_class_are_held_back_before_any_late_one_has_come():
     assert held(tracker) == [] and tracker.history()[0]["represented"] == 1
 
 
+@pytest.mark.slow
 def test_a_class_with_no_label_at_all_is_waited_for_though_the_labels_are_few():
     waits = []
     for seed in range(20):
@@ -195,6 +197,7 @@ def test_labels_that_are_said_to_be_final_are_learnt_though_a_class_has_vanished
     assert tracker.calibrator.predict_proba([0.0])[0, 1] < 0.2
 
 
+@pytest.mark.slow
 def test_corrections_that_leave_the_mix_of_classes_alone_show_how_long_labels_take():
     tracker, _ = with_corrections("a third of the predictions checked", 5, delay=2)
     assert held(tracker) == [3, 4]

@@ -74,6 +74,7 @@ def test_late_labels_complete_the_old_models_history_as_if_it_had_stayed():
     assert switched.history() == stayed.history()
 
 
+@pytest.mark.slow
 def test_of_a_period_with_a_switch_in_its_course_only_the_new_rows_teach():
     tracker, fresh = Tracker(frozen(), 0.8, recall=0.7), Tracker(successor(), 0.8, recall=0.7)
     old = serve(tracker, 0, bias=3)
@@ -86,6 +87,7 @@ def test_of_a_period_with_a_switch_in_its_course_only_the_new_rows_teach():
     assert (record["model"], record["rows"], record["labelled"]) == (1, 2 * ROWS, 2 * ROWS)
 
 
+@pytest.mark.slow
 def test_switching_again_changes_nothing_and_going_back_is_a_new_model(tmp_path):
     tracker = Tracker(frozen(), 0.8, tmp_path, recall=0.7)
     serve(tracker, 0)
@@ -136,6 +138,7 @@ def test_rows_that_were_read_before_another_job_switched_are_not_taken_for_the_n
     assert tracker.history() == []
 
 
+@pytest.mark.slow
 def test_a_period_of_either_model_can_be_removed():
     tracker, fresh = Tracker(frozen(), 0.8, recall=0.7), Tracker(successor(), 0.8, recall=0.7)
     tracker.label(*serve(tracker, 0, bias=3))
@@ -165,6 +168,7 @@ def test_a_switch_that_fails_changes_nothing(tmp_path, monkeypatch):
     assert tracker.calibrator.method == "temperature"
 
 
+@pytest.mark.slow
 def test_the_command_goes_from_an_alarm_to_a_quiet_new_model(adats, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     frozen().save("old.adats")

@@ -99,6 +99,7 @@ def nll_when_shuffled():
 
 
 @pytest.mark.parametrize("key", SORT_KEYS)
+@pytest.mark.slow
 def test_a_sorted_file_is_as_good_as_a_shuffled_one(key):
     order = np.argsort(SORT_KEYS[key], kind="stable")
     calibrator = adats_jax.fit(*(array[order] for array in CLEAN))
@@ -134,6 +135,7 @@ def test_few_rows_leave_a_good_forest_no_worse():
 
 
 @needs_shared
+@pytest.mark.slow
 def test_a_year_later_the_ranking_and_the_recall_hold():
     calibration, test = claims()
     calibrator = adats_jax.fit(**calibration)

@@ -22,6 +22,7 @@ def test_a_large_bias_does_not_flatter():
 
 
 @pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.slow
 def test_the_quick_vector_scaling_agrees_with_the_method(classes):
     rng = np.random.default_rng(0)
     truth = 2 * rng.normal(size=(12_000, classes))
