@@ -65,7 +65,8 @@ def estimate_accuracy(reference: Reference, found: Detection) -> AccuracyEstimat
     accuracy = float(np.clip(accuracy, 0, 1))
     size = float(weights.sum())
     variance = accuracy * (1 - accuracy) * (1 / size + found.reference_variance) + 1 / size**2
-    variance += reference.periods.accuracy_variance(found.rows)
+    predicted_shares = np.bincount(predicted[1], weights, len(old_shares)) / size
+    variance += reference.periods.accuracy_variance_given(predicted_shares, found.rows)
     sampling_error = 1.96 * variance**0.5
     interval = max(0.0, lowest - sampling_error), min(1.0, accuracy + sampling_error + heuristic_error)
     return AccuracyEstimate(accuracy, sampling_error, interval, is_blind)

@@ -22,8 +22,20 @@ class Periods:
         """The variance of a period's accuracy about its mean confidence, beyond sampling noise."""
         return float(self.outcomes.among(rows)[-1])
 
+    def accuracy_variance_given(self, predicted_shares: np.ndarray, rows: int) -> float:
+        """The same for a period whose predictions have these shares.
+
+        The more they lean to one class, the more of that class's stray rate shows in the accuracy.
+        """
+        variances = self.outcomes.among(rows)
+        if not variances.any():
+            return 0.0
+        classes = len(predicted_shares)
+        by_leaning = variances[:-1] @ np.square(predicted_shares - 1 / classes) * classes / (classes - 1)
+        return float(max(variances[-1], by_leaning))
+
     def outcome_variances(self, classes: np.ndarray, rows: int) -> np.ndarray:
-        """The same for the rates of these classes, and last a bound on it for the accuracy.
+        """The variances of the rates of these classes, and last a bound on it for the accuracy.
 
         In a period whose rows mostly get one prediction, the accuracy strays as far as that class's rate does.
         """
