@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from adats_jax.calibrators.fitting import fit, fit_seeds
     from adats_jax.calibrators.methods import register_method
     from adats_jax.comparison import compare
+    from adats_jax.drift.monitoring.result import Drift
+    from adats_jax.drift.tracking.tracker import Tracker
     from adats_jax.evaluation.evaluate import evaluate
     from adats_jax.inputs.top_logprobs import from_top_logprobs
-    from adats_jax.monitoring.drift import Drift
-    from adats_jax.report.user_axes import plot_reliability
-    from adats_jax.tracking.tracker import Tracker
+    from adats_jax.report.plots.user_axes import plot_reliability
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,15 +42,15 @@ __all__ = [
 # Imported on first use, so that `adats --help` does not wait for JAX.
 _HOMES = {
     "Calibrator": "calibrators.calibrator",
-    "Drift": "monitoring.drift",
-    "Tracker": "tracking.tracker",
+    "Drift": "drift.monitoring.result",
+    "Tracker": "drift.tracking.tracker",
     "compare": "comparison",
     "evaluate": "evaluation.evaluate",
     "fit": "calibrators.fitting",
     "fit_seeds": "calibrators.fitting",
     "from_top_logprobs": "inputs.top_logprobs",
     "load": "calibrators.calibrator",
-    "plot_reliability": "report.user_axes",
+    "plot_reliability": "report.plots.user_axes",
     "register_method": "calibrators.methods",
 }
 
@@ -59,7 +59,10 @@ _allocate_as_needed()  # Every way into the package passes here, before any of o
 
 def calibrator_from_bytes(content: bytes) -> "Calibrator":
     """Pickles name this function, so it must never move. It is not for other use."""
-    return importlib.import_module(f"{__name__}.calibrators.internal").from_bytes(content, "the pickled calibrator")
+    from adats_jax.calibrators.calibrator import Calibrator
+    from adats_jax.calibrators.formats.adats import from_bytes
+
+    return Calibrator(from_bytes(content, "the pickled calibrator"))
 
 
 def __getattr__(name: str) -> Any:

@@ -23,3 +23,4 @@ MAX_STORED_BYTES = 2**40  # Streaming needs no memory, so this only stops a head
 MAX_LOADED_BYTES = 2**34  # About what a workstation can hold, with room left for the work.
 MAX_COUNT = 2**31  # Of periods to keep, and of rows to ask for.
 MIN_ROWS_IN_A_MEAN = 5  # Independent units. By default a calibrator or a report shows nothing of fewer.
+ABSENT_SHARE = 1e-9  # Stands for a share of 0, whose logarithm would be infinite.

@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 import adats_jax as adats
-from adats_jax.tracking import replay, settling, suspicion
+from adats_jax.drift.tracking.learning import replay, settling, suspicion
 from benchmarks.measuring import inputs, print_table, read_sets, take
 from benchmarks.tracking import Stream, prepare
 

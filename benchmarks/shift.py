@@ -16,7 +16,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 import adats_jax as adats
-from adats_jax.report import style
+from adats_jax.report.plots import style
 from benchmarks.measuring import Arrays, inputs, one_temperature, print_table, read_sets, take
 
 _BATCHES = 20

@@ -4,14 +4,13 @@ import dataclasses
 import importlib
 import os
 from collections.abc import Mapping
-from typing import IO, Any, Literal
+from typing import IO, TYPE_CHECKING, Any, Literal
 
 import jax
 import numpy as np
 
-from adats_jax.calibrators import under_drift
 from adats_jax.calibrators.formats import adats
-from adats_jax.calibrators.inference import make_predictor
+from adats_jax.calibrators.serving.inference import make_predictor
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary
 from adats_jax.errors import InputError, warn
@@ -20,7 +19,9 @@ from adats_jax.inputs.labels import ReadLabels, read_labels
 from adats_jax.inputs.per_class import Costs
 from adats_jax.inputs.rows import UncheckedRows, arrange_like
 from adats_jax.limits import IGNORE_LABEL
-from adats_jax.monitoring.drift import Drift
+
+if TYPE_CHECKING:
+    from adats_jax.drift.monitoring.result import Drift
 
 Shares = Literal["same"] | Values | Mapping[str, float] | None
 
@@ -40,60 +41,60 @@ class Calibrator:
         ('adats', 4, 12, True)
     """
 
-    _state: State
+    state: State  # For this package alone. It is no part of the public interface.
 
     @property
     def summary(self) -> Summary:
         """What the fit found; print it."""
-        return self._state.summary.read()
+        return self.state.summary.read()
 
     @property
     def method(self) -> str:
         """The method that was fitted."""
-        return self._state.summary.method
+        return self.state.summary.method
 
     @property
     def num_classes(self) -> int:
         """The number of classes, or of labels in a multi-label task."""
-        return self._state.schema.num_classes
+        return self.state.schema.num_classes
 
     @property
     def feature_width(self) -> int | None:
         """The number of features that it was fitted with, or None."""
-        return self._state.schema.feature_width
+        return self.state.schema.feature_width
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
         """The classes in the order of the output's columns, if they have names."""
-        return self._state.schema.class_names
+        return self.state.schema.class_names
 
     @property
     def positive(self) -> int | str | None:
         """The class that `flag` looks for by default: its name, or else its column. None if there is no such class."""
-        return self._state.schema.positive_label
+        return self.state.schema.positive_label
 
     @property
     def feature_names(self) -> tuple[str, ...] | None:
         """The names of the features' columns, if they came in a table."""
-        return self._state.schema.feature_names
+        return self.state.schema.feature_names
 
     @property
     def multilabel(self) -> bool:
         """Whether each column is a yes or no of its own."""
-        return self._state.schema.multilabel
+        return self.state.schema.multilabel
 
     @property
     def uses_features(self) -> bool:
         """Whether prediction needs features."""
-        return self._state.model.uses_features
+        return self.state.model.uses_features
 
     @property
     def keeps_class(self) -> bool:
         """Whether the predicted class is always the classifier's own."""
-        return self._state.model.keeps_class
+        return self.state.model.keeps_class
 
     def __repr__(self) -> str:
-        counts = self._state.summary.counts
+        counts = self.state.summary.counts
         account = self.method
         if not is_traced(counts) and np.ndim(counts) == 1:  # Inside `jit`, or stacked with others, it has no summary.
             account = " ".join(self.summary.findings.split())
@@ -101,31 +102,31 @@ class Calibrator:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the `.adats` bytes and names a function of the top package, so it outlives any move."""
-        return importlib.import_module("adats_jax").calibrator_from_bytes, (adats.to_bytes(self._state),)
+        return importlib.import_module("adats_jax").calibrator_from_bytes, (adats.to_bytes(self.state),)
 
     # skops, which MLflow saves with, runs no function that a file names. It uses these two instead.
     def __getstate__(self) -> bytes:
-        return adats.to_bytes(self._state)
+        return adats.to_bytes(self.state)
 
     def __setstate__(self, content: bytes) -> None:
-        object.__setattr__(self, "_state", adats.from_bytes(content, "the stored calibrator"))
+        object.__setattr__(self, "state", adats.from_bytes(content, "the stored calibrator"))
 
     def _rows(self, given: tuple, class_axis: int | None, keeps_jax: bool = False) -> UncheckedRows:
         """`given` are the logits, the probabilities and the features."""
         logits, probabilities, features = given
-        schema = self._state.schema
+        schema = self.state.schema
         return arrange_like(schema, logits, probabilities, features, class_axis=class_axis, keeps_jax=keeps_jax)
 
     def _answer(self, name: str, given: tuple, class_axis: int | None, key: Any = None, **targets: Any) -> Any:
         rows = self._rows(given, class_axis, keeps_jax=True)
-        predictor = make_predictor(self._state, name, **targets)
+        predictor = make_predictor(self.state, name, **targets)
         return rows.restored(predictor(rows, key)[name])
 
     def _labels(self, labels: Any, rows: UncheckedRows, ignore_label: Any) -> ReadLabels | None:
         if labels is None:
             return None
         labels = rows.aligned(labels, "labels")
-        return read_labels(labels, rows.leading, self._state.schema, ignore_label, rows.name, may_lack=True)
+        return read_labels(labels, rows.leading, self.state.schema, ignore_label, rows.name, may_lack=True)
 
     def predict_proba(
         self,
@@ -240,7 +241,7 @@ class Calibrator:
             >>> calibrator.threshold(accuracy=0.8) < calibrator.threshold(accuracy=0.9) < 1
             True
         """
-        model = make_predictor(self._state, "accepted", accuracy=accuracy).model
+        model = make_predictor(self.state, "accepted", accuracy=accuracy).model
         if model.threshold_temperature is not None:
             warn(
                 f"do not compare this threshold with predict_proba; call accept instead. {self.method} was not "
@@ -389,7 +390,7 @@ class Calibrator:
         groups: Values | None = None,
         sample_weight: Values | None = None,
         trust_labels: bool = False,
-    ) -> Drift:
+    ) -> "Drift":
         """Say whether rows differ more than an ordinary period's do, what moved, and how accurate they are.
 
         Args:
@@ -415,10 +416,13 @@ class Calibrator:
             >>> calibrator.monitor(logits[labels < 2], features=features[labels < 2]).kind
             'classes'
         """
-        sampler = under_drift.batch_sampler(self._state, "monitor")
+        from adats_jax.drift.monitor import monitor_batch
+        from adats_jax.drift.monitoring.batch import batch_sampler
+
+        sampler = batch_sampler(self.state, "monitor")
         rows = self._rows((logits, probabilities, features), class_axis)
         sampler.add(rows, self._labels(labels, rows, ignore_label), groups, sample_weight)
-        return under_drift.monitor(self._state, sampler.batch(trust_labels), class_shares)
+        return monitor_batch(self.state, sampler.batch(trust_labels), class_shares)
 
     def adapt(
         self,
@@ -461,11 +465,13 @@ class Calibrator:
             >>> "other class shares" in adapted.summary.adaptation
             True
         """
-        sampler = under_drift.batch_sampler(self._state, "adapt")
+        from adats_jax.drift.adapt import adapt_to_batch
+        from adats_jax.drift.monitoring.batch import batch_sampler
+
+        sampler = batch_sampler(self.state, "adapt")
         rows = self._rows((logits, probabilities, features), class_axis)
         sampler.add(rows, self._labels(labels, rows, ignore_label), groups, sample_weight)
-        adapted = under_drift.adapt(self._state, sampler.batch(trust_labels), class_shares)
-        return Calibrator(adapted)
+        return Calibrator(adapt_to_batch(self.state, sampler.batch(trust_labels), class_shares))
 
     def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write one `.adats` file, atomically. Every later release opens it.
@@ -476,7 +482,7 @@ class Calibrator:
         Examples:
             >>> calibrator.save("model.adats")
         """
-        adats.write(self._state, path)
+        adats.write(self.state, path)
 
     def export_onnx(
         self,
@@ -525,7 +531,7 @@ class Calibrator:
         if classifier is None and (scores_from or features_from):
             raise InputError("scores_from and features_from name tensors of the classifier, so give classifier= too")
         predictor = make_predictor(
-            self._state,
+            self.state,
             "probabilities",
             "temperature",
             novelty=novelty,

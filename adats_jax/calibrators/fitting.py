@@ -1,9 +1,9 @@
 """`fit`, in four steps. Each finishes before the next begins.
 
-1. Check the rows (`inputs/calibration_set.py`), and prepare what every method starts from (`preparing.py`).
-2. Fit the method (`methods/`), and get its probabilities out of fold (`cross_fitting.py`).
+1. Check the rows (`calibration_set.py`), and prepare what every method starts from (`preparing.py`).
+2. Fit the method (`methods/`), and get its probabilities out of fold (`cross_validation/`).
 3. Turn those into the thresholds of its decisions (`decisions/from_folds.py`).
-4. Record the reference that `monitor` compares later rows with (`monitoring/reference.py`).
+4. Record the reference that `monitor` compares later rows with (`reference/`).
 
 Read this file from `fit` upwards. `fit_sets` takes step 1 for each seed. `fit_method` takes the other three, and
 is where `compare` comes in, since its methods share step 1.
@@ -16,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from adats_jax.calibrators.calibration_set import check_calibration_set
 from adats_jax.calibrators.calibrator import Calibrator, Shares
-from adats_jax.calibrators.cross_fitting import ensure_out_of_fold
+from adats_jax.calibrators.cross_validation.cross_fitting import ensure_out_of_fold
 from adats_jax.calibrators.decisions.from_folds import fit_decisions
 from adats_jax.calibrators.methods import (
     ADATS_METHOD,
@@ -34,11 +35,8 @@ from adats_jax.calibrators.summary import SummaryLeaves
 from adats_jax.calibrators.task import Fitted
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.calibration_set import check_calibration_set
 from adats_jax.inputs.record import CalibrationSet
 from adats_jax.limits import IGNORE_LABEL
-from adats_jax.monitoring.multilabel import LabelReference
-from adats_jax.monitoring.reference import Reference
 from adats_jax.runtime.compilation import default_settings
 
 
@@ -70,7 +68,6 @@ def _fit_scalers(prepared: Sequence[Prepared], method: str, augmented: bool, opt
 def _finish(prepared: Prepared, fitted: Fitted, notes_bias: bool = False) -> Calibrator:
     """Steps 3 and 4: add the thresholds of decisions and the reference for `monitor`, and make the calibrator."""
     decisions = fit_decisions(prepared, fitted, notes_bias)
-    reference = prepared.reference
 
     summary = fitted.summary
     if decisions.bias_note is not None:
@@ -84,8 +81,7 @@ def _finish(prepared: Prepared, fitted: Fitted, notes_bias: bool = False) -> Cal
         preprocessing=prepared.preprocessing,
         thresholds=decisions.thresholds,
         flags=decisions.flags,
-        reference=reference if isinstance(reference, Reference) else None,
-        label_reference=reference if isinstance(reference, LabelReference) else None,
+        reference=prepared.reference,
         head=prepared.head,
     )
     return Calibrator(state.as_stored())

@@ -8,20 +8,21 @@ import numpy as np
 from adats_jax.calibrators import sanity_checks
 from adats_jax.calibrators.best_temperature import best_temperature
 from adats_jax.calibrators.class_sampling import sample_rows
-from adats_jax.calibrators.fillers import find_filler, label_gaps, mask_filler
-from adats_jax.calibrators.out_of_fold import one_temperature_results
+from adats_jax.calibrators.cross_validation.out_of_fold import one_temperature_results
 from adats_jax.calibrators.preprocessing import Preprocessing, preprocess
+from adats_jax.calibrators.preprocessing.fillers import find_filler, label_gaps, mask_filler
+from adats_jax.calibrators.privacy.owners import Owners, likely_owners, stated_owners
+from adats_jax.calibrators.reference import AnyReference
+from adats_jax.calibrators.reference.multilabel import fit_label_reference
+from adats_jax.calibrators.reference.period_fitting import fit_periods
+from adats_jax.calibrators.reference.reference import fit_reference
+from adats_jax.calibrators.serving.linear_head import LinearHead, fit_linear_head, unchecked
 from adats_jax.calibrators.summary import Summary
 from adats_jax.calibrators.task import Task
 from adats_jax.errors import check_whole_number, warn
-from adats_jax.inputs.independence import dense_codes, independent_units
-from adats_jax.inputs.owners import Owners, likely_owners, stated_owners
+from adats_jax.inputs.dependence.independence import dense_codes, independent_units
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.limits import MAX_FLAGGED_CLASSES, MAX_SEED, MIN_ROWS_IN_A_MEAN
-from adats_jax.monitoring.linear_head import LinearHead, fit_linear_head, unchecked
-from adats_jax.monitoring.multilabel import LabelReference, fit_label_reference
-from adats_jax.monitoring.period_fitting import fit_periods
-from adats_jax.monitoring.reference import Reference, fit_reference
 from adats_jax.numerics.projection import fit_projection, project
 from adats_jax.runtime.records import float32
 
@@ -63,7 +64,7 @@ class Prepared:
         return fit_linear_head(clean, copies, task.temperature, not task.is_table, rng)
 
     @functools.cached_property
-    def reference(self) -> Reference | LabelReference | None:
+    def reference(self) -> AnyReference | None:
         """Step 4 of a fit: what `monitor` will compare later rows with."""
         task = self.task
         rows = self.unmasked_sample
@@ -86,7 +87,7 @@ class Prepared:
         )
         return dataclasses.replace(reference, periods=periods)
 
-    def _reference_of_all_rows(self, rng: np.random.Generator) -> Reference | LabelReference:
+    def _reference_of_all_rows(self, rng: np.random.Generator) -> AnyReference:
         task = self.task
         clean = task.sample.clean
         if clean.multilabel:

@@ -4,15 +4,15 @@ import numpy as np
 
 from adats_jax.calibrators.best_temperature import SAMPLE_VALUES, top_two_margins
 from adats_jax.errors import InputError
-from adats_jax.inputs.independence import input_codes, is_coarse, is_common
-from adats_jax.inputs.names import listing
-from adats_jax.inputs.positive import NO_POSITIVE
+from adats_jax.inputs.dependence.independence import input_codes, is_coarse, is_common
+from adats_jax.inputs.meaning.positive import NO_POSITIVE
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.limits import MASKED_GAP
-from adats_jax.monitoring.bias import class_outcomes
-from adats_jax.numerics.effective_size import effective_size
-from adats_jax.numerics.rank_test import mean_auroc
+from adats_jax.names import listing
 from adats_jax.numerics.softmax import centre, log_softmax
+from adats_jax.statistics.bias import class_outcomes
+from adats_jax.statistics.effective_size import effective_size
+from adats_jax.statistics.rank_test import mean_auroc
 
 _FEW_EFFECTIVE_ROWS = 100  # Below this, 99% sets hold every class, and `accept` can promise little.
 _USEFUL_AUROC = 0.75  # Between what textbooks call poor and good. Rows that cannot rule this out raise no doubt.

@@ -1,4 +1,4 @@
-"""Everything that a calibrator holds. Nothing outside this folder sees it."""
+"""Everything that a calibrator holds."""
 
 import dataclasses
 import functools
@@ -10,18 +10,17 @@ import numpy as np
 from adats_jax.calibrators.decisions.flags import Flags
 from adats_jax.calibrators.decisions.thresholds import Thresholds
 from adats_jax.calibrators.decisions.tracked import Tracked
-from adats_jax.calibrators.prediction import Model
 from adats_jax.calibrators.preprocessing import Preprocessing
-from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature, Scaler
+from adats_jax.calibrators.reference import AnyReference
+from adats_jax.calibrators.scaling import FreeTemperature, LogitMap, OneTemperature, Scaler
+from adats_jax.calibrators.serving.corrections import Adjustment
+from adats_jax.calibrators.serving.linear_head import LinearHead
+from adats_jax.calibrators.serving.prediction import Model
 from adats_jax.calibrators.summary import SummaryLeaves
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import is_traced
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import MAX_FLAGGED_CLASSES
-from adats_jax.monitoring.adaptation import Adjustment
-from adats_jax.monitoring.linear_head import LinearHead
-from adats_jax.monitoring.multilabel import LabelReference
-from adats_jax.monitoring.reference import Reference
 from adats_jax.runtime.records import weights_record
 
 _Part = TypeVar("_Part")
@@ -38,12 +37,11 @@ class State:
     summary: SummaryLeaves
     schema: Schema = dataclasses.field(metadata={"static": True})
     preprocessing: Preprocessing = Preprocessing()
-    reference: Reference | None = None
+    reference: AnyReference | None = None
     thresholds: Thresholds | None = None
     adjustment: Adjustment | None = None
     tracked: Tracked | None = None
     flags: Flags | None = None
-    label_reference: LabelReference | None = None  # In place of `reference`, for a multi-label task.
     head: LinearHead | None = None
 
     @property
@@ -62,6 +60,30 @@ class State:
         mixture = None if self.tracked is None else self.tracked.mixture
         model = Model(scaler, self.preprocessing, adjustment, mixture)
         return model._replace(head=self.head) if model.uses_features else model
+
+    @property
+    def only_tempers(self) -> bool:
+        """Whether its probabilities are softmax(logits / temperature)."""
+        return self.model.keeps_class and not isinstance(self.scaler, LogitMap)
+
+    @property
+    def has_row_temperatures(self) -> bool:
+        """Whether a row's temperature is all that the method changes, and may differ from row to row."""
+        return self.only_tempers and not isinstance(self.scaler, OneTemperature)
+
+    @property
+    def has_own_decisions(self) -> bool:
+        """Whether its sets and `accept` rest on its own probabilities, and not on one temperature's."""
+        return self.thresholds is not None and self.thresholds.temperature is None
+
+    def with_schema(self, **fields: Any) -> "State":
+        """The same state with other names, say, for its classes."""
+        return dataclasses.replace(self, schema=dataclasses.replace(self.schema, **fields))
+
+    def with_account(self, adaptation: str) -> "State":
+        """The same state, whose summary says this of what `adapt` or a tracker added."""
+        summary = dataclasses.replace(self.summary.read(), adaptation=adaptation)
+        return dataclasses.replace(self, summary=SummaryLeaves.of(summary))
 
     def head_for(self, are_probabilities: bool) -> LinearHead | None:
         """The check of each row, for scores of this kind."""
@@ -105,11 +127,11 @@ class State:
             raise InputError(f"flag takes up to {MAX_FLAGGED_CLASSES:,} classes")
         return self._required(self.flags, "flag")
 
-    def require_any_reference(self, action: str) -> Reference | LabelReference:
-        return self._required(self.reference or self.label_reference, action)
+    def require_reference(self, action: str) -> AnyReference:
+        return self._required(self.reference, action)
 
-    def require_reference(self, action: str) -> tuple[Reference, Thresholds]:
-        """The reference and the thresholds, for an `action` that only a single-label task allows."""
+    def require_one_label(self, action: str) -> None:
+        """Refuse an `action` that only a single-label task allows, and that needs the reference."""
         if self.schema.multilabel:
             raise InputError(f"{action} needs one label a row, and this calibrator is multi-label")
-        return self._required(self.reference, action), self.require_thresholds(action)
+        self.require_reference(action)

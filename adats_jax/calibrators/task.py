@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from adats_jax.calibrators.cross_validation.out_of_fold import OutOfFold
 from adats_jax.calibrators.methods import METHODS
-from adats_jax.calibrators.out_of_fold import OutOfFold
+from adats_jax.calibrators.privacy.owners import Owners
 from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature, Scaler
 from adats_jax.calibrators.summary import Summary
-from adats_jax.inputs.owners import Owners
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.numerics.projection import Projected, Projection
 from adats_jax.runtime.records import float64

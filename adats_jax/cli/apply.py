@@ -6,14 +6,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import load
+from adats_jax.calibrators.serving.inference import make_predictor
 from adats_jax.cli.commands import answer_options, make_reader
 from adats_jax.errors import InputError
 from adats_jax.files import writing
-from adats_jax.files.atomic import check_output
 from adats_jax.files.source import naming
 from adats_jax.report.rendering import one_line
+from adats_jax.runtime.atomic import check_output
 
 _logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def apply(flags: Namespace) -> None:
     if flags.per_class and flags.coverage is None:
         raise InputError("--per-class needs --coverage")
     calibrator = load(flags.calibrator)
-    predictor = internal.predictor(calibrator, "probabilities", **answer_options(flags))
+    predictor = make_predictor(calibrator.state, "probabilities", **answer_options(flags))
     if output.suffix.lower() == ".npy" and (len(predictor.wanted) > 1 or flags.keep):
         raise InputError("a .npy file holds only the probabilities; for more, write an .npz or a table")
     reader = make_reader(flags, calibrator, labels=None)

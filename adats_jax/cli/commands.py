@@ -9,18 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator, load
 from adats_jax.calibrators.fitting import fit_sets
 from adats_jax.calibrators.methods import check_options, find_method
 from adats_jax.cli.arguments import method_options
 from adats_jax.cli.values import parse_class_shares, parse_costs
+from adats_jax.drift.monitoring.result import Drift
 from adats_jax.errors import InputError, check_whole_number
 from adats_jax.evaluation.breakdown import segment_scores
 from adats_jax.evaluation.evaluate import naming_the_positive, score_labelled
 from adats_jax.evaluation.predictions import UNCALIBRATED, predict_all
 from adats_jax.evaluation.score_table import SCORES, score_confidences, score_probabilities
-from adats_jax.files.atomic import check_output
 from adats_jax.files.class_order import with_label_names
 from adats_jax.files.loading import Reader
 from adats_jax.files.one_score import TopClassOnly
@@ -28,16 +27,16 @@ from adats_jax.files.roles import Names
 from adats_jax.files.source import EXTRA_ROLES, OutputsFile, naming
 from adats_jax.files.top_class import read_predictions
 from adats_jax.inputs.arrays import is_text_array
-from adats_jax.inputs.classes import check_class_names
-from adats_jax.inputs.names import listing
-from adats_jax.inputs.positive import NO_POSITIVE
+from adats_jax.inputs.meaning.classes import check_class_names
+from adats_jax.inputs.meaning.positive import NO_POSITIVE
 from adats_jax.inputs.schema import REMEMBERED_ROLES, Schema
 from adats_jax.limits import MAX_FLAGGED_CLASSES, MAX_SEED
-from adats_jax.monitoring.drift import Drift
-from adats_jax.monitoring.segments import segments_verdict
+from adats_jax.names import listing
 from adats_jax.report.breakdown_tables import segment_table
 from adats_jax.report.rendering import as_text, one_line, wrap
 from adats_jax.report.table import Table, score_cell
+from adats_jax.runtime.atomic import check_output
+from adats_jax.statistics.segments import segments_verdict
 
 _REMEMBERED = {
     "predicted": "Predicted classes were read from",
@@ -64,7 +63,7 @@ def make_reader(flags: Namespace, calibrator: Calibrator | None = None, **names:
     if calibrator is None:
         return reader
     check_class_names(flags.class_names, calibrator.num_classes)
-    return reader.knowing(internal.schema_of(calibrator))
+    return reader.knowing(calibrator.state.schema)
 
 
 def answer_options(flags: Namespace) -> dict[str, Any]:
@@ -246,7 +245,7 @@ def export(flags: Namespace) -> None:
         return
     features = "" if calibrator.feature_width is None else f" and features (batch, {calibrator.feature_width})"
     _logger.info("Wrote %s. It takes logits (batch, %d)%s.", flags.output, calibrator.num_classes, features)
-    schema = internal.schema_of(calibrator)
+    schema = calibrator.state.schema
     if schema.from_probabilities:
         _logger.info("For the logits, give it the logarithms of your probabilities.")
     if schema.from_probabilities or schema.feature_names:
@@ -273,7 +272,7 @@ def _describe_features(schema: Schema, are_needed: bool) -> str:
 
 def show(flags: Namespace) -> None:
     calibrator = load(flags.calibrator)
-    schema = internal.schema_of(calibrator)
+    schema = calibrator.state.schema
     facts = {"Scores": _describe_scores(schema)}
     if schema.class_axis is not None:
         facts["Class axis"] = str(schema.class_axis)
@@ -290,7 +289,7 @@ def show(flags: Namespace) -> None:
 
     lacking = "no: too many classes" if schema.num_classes > MAX_FLAGGED_CLASSES else "no; fit it again"
     monitors = "Monitors and decides" if schema.multilabel else "Monitors, adapts and decides"
-    facts[monitors] = "yes" if internal.can_monitor(calibrator) else lacking
-    facts["Flags"] = "yes" if internal.can_flag(calibrator) else lacking
+    facts[monitors] = "yes" if calibrator.state.reference is not None else lacking
+    facts["Flags"] = "yes" if calibrator.state.flags is not None else lacking
     lines = [*calibrator.summary.findings.splitlines(), "", *(f"{name}: {fact}" for name, fact in facts.items())]
     print("\n".join(map(one_line, lines)))

@@ -6,26 +6,27 @@ import logging
 from argparse import Namespace
 from typing import Any
 
-from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator, load
 from adats_jax.cli.commands import drift_as_json, make_reader, require_named_columns
 from adats_jax.cli.values import parse_class_shares
+from adats_jax.drift.adapt import adapt_to_batch
+from adats_jax.drift.monitor import monitor_batch
+from adats_jax.drift.monitoring.batch import Batch, batch_sampler
+from adats_jax.drift.monitoring.result import Drift
 from adats_jax.errors import InputError, TooFewRows
-from adats_jax.files.atomic import check_output, write_atomically
 from adats_jax.files.opening import describe
 from adats_jax.files.source import naming
 from adats_jax.inputs.labels import read_labels
-from adats_jax.monitoring.batch import Batch
-from adats_jax.monitoring.drift import Drift
 from adats_jax.report.drift_page import drift_page, drift_table, judged_files
 from adats_jax.report.rendering import as_text, one_line
+from adats_jax.runtime.atomic import check_output, write_atomically
 from adats_jax.runtime.console import DRIFTED
 
 _logger = logging.getLogger(__name__)
 
 
 def _read_batch(flags: Namespace, calibrator: Calibrator, path: str, labels: str | None) -> Batch:
-    sampler = internal.batch_sampler(calibrator, flags.command)
+    sampler = batch_sampler(calibrator.state, flags.command)
     reader = make_reader(flags, calibrator, labels=labels, missing_label=str(flags.ignore_label))
     file = reader.open(path)
     require_named_columns(flags, file)
@@ -41,7 +42,7 @@ def _read_batch(flags: Namespace, calibrator: Calibrator, path: str, labels: str
         for rows, arrays in reader.stream(file, *roles):
             read = None
             if labels is not None:
-                schema = dataclasses.replace(internal.schema_of(calibrator), class_names=arrays["class_names"])
+                schema = dataclasses.replace(calibrator.state.schema, class_names=arrays["class_names"])
                 read = read_labels(arrays["labels"], rows.leading, schema, flags.ignore_label, rows.name)
             sampler.add(rows, read, arrays.get("groups"), arrays.get("sample_weight"))
         return sampler.batch(flags.trust_labels)
@@ -64,7 +65,7 @@ def monitor(flags: Namespace) -> int:
     for path in flags.outputs:
         try:
             batch = _read_batch(flags, calibrator, path, flags.labels)
-            series.append((describe(path), internal.monitor(calibrator, batch, shares)))
+            series.append((describe(path), monitor_batch(calibrator.state, batch, shares)))
         except TooFewRows as error:
             series.append((describe(path), error))
     judged = judged_files(series)
@@ -91,7 +92,7 @@ def adapt(flags: Namespace) -> None:
     calibrator = load(flags.calibrator)
     shares = parse_class_shares(flags.class_shares)
     batch = _read_batch(flags, calibrator, flags.outputs, flags.labels)
-    adapted = internal.adapt(calibrator, batch, shares)
+    adapted = Calibrator(adapt_to_batch(calibrator.state, batch, shares))
     adapted.save(flags.output)
     print(adapted.summary.adaptation or "Nothing has moved since calibration, so this is the original fit.")
     _logger.info("Wrote %s.", flags.output)

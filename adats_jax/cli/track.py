@@ -12,8 +12,13 @@ import numpy as np
 
 from adats_jax.calibrators.calibrator import load
 from adats_jax.cli.commands import make_reader, require_named_columns
+from adats_jax.drift.tracking.labelling import Labels
+from adats_jax.drift.tracking.ledger import STORE_FILE, Ledger
+from adats_jax.drift.tracking.observing import Observed
+from adats_jax.drift.tracking.opening import reopen, start
+from adats_jax.drift.tracking.publishing import CURRENT_FILE
+from adats_jax.drift.tracking.storage.store import Targets, Timing
 from adats_jax.errors import InputError, check_whole_number
-from adats_jax.files.atomic import check_output, write_atomically
 from adats_jax.files.class_order import with_label_names
 from adats_jax.files.loading import Reader
 from adats_jax.files.numbers import inert
@@ -32,14 +37,9 @@ from adats_jax.report.history_page import history_page
 from adats_jax.report.history_tables import leading_table, segment_tables
 from adats_jax.report.history_verdict import Watched, has_drifted, history_verdict
 from adats_jax.report.rendering import as_text, one_line, wrap
+from adats_jax.runtime.atomic import check_output, write_atomically
 from adats_jax.runtime.console import DRIFTED
 from adats_jax.runtime.progress import with_progress
-from adats_jax.tracking.labelling import Labels
-from adats_jax.tracking.ledger import STORE_FILE, Ledger
-from adats_jax.tracking.observing import Observed
-from adats_jax.tracking.opening import reopen, start
-from adats_jax.tracking.publishing import CURRENT_FILE
-from adats_jax.tracking.store import Targets, Timing
 
 _logger = logging.getLogger(__name__)
 _STEP_OF_FLAG = {

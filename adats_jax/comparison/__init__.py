@@ -10,7 +10,7 @@ from adats_jax.comparison.running import run_comparison
 from adats_jax.files.loading import Data, Reader
 from adats_jax.files.roles import Names
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.classes import check_class_names
+from adats_jax.inputs.meaning.classes import check_class_names
 from adats_jax.inputs.per_class import Costs
 from adats_jax.limits import DEFAULT_BINS, IGNORE_LABEL
 

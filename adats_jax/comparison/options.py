@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from adats_jax.errors import InputError, check_whole_number
-from adats_jax.files.atomic import check_output
 from adats_jax.files.loading import Data
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.per_class import Costs
 from adats_jax.limits import MAX_BINS, MAX_SEED
+from adats_jax.runtime.atomic import check_output
 
 FilePath = str | os.PathLike[str]
 

@@ -9,12 +9,12 @@ from adats_jax.comparison.options import Options
 from adats_jax.comparison.result import Comparison, tables_of
 from adats_jax.evaluation.predictions import SetPredictions
 from adats_jax.evaluation.verdict import Verdict
-from adats_jax.files.atomic import write_atomically
-from adats_jax.report.binary_plots import thresholds
 from adats_jax.report.comparison_tables import plain_answers
 from adats_jax.report.page import Report, draw_plots, lead_plot, render_page
+from adats_jax.report.plots.binary import thresholds
+from adats_jax.report.plots.style import Plot
 from adats_jax.report.rendering import as_latex
-from adats_jax.report.style import Plot
+from adats_jax.runtime.atomic import write_atomically
 
 _logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from adats_jax.monitoring.drift import Drift
+from adats_jax.drift.monitoring.result import Drift
 from adats_jax.report.breakdown_tables import class_table, coverage_table, further_segment_tables, segment_table
 from adats_jax.report.comparison_tables import comparison_tables, detection_table
 from adats_jax.report.drift_page import drift_table

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.calibrators.preparing import prepare
 from adats_jax.comparison.options import Options
 from adats_jax.comparison.result import Comparison
 from adats_jax.comparison.scored_sets import read_tests
+from adats_jax.drift.monitor import monitor_batch
 from adats_jax.errors import InputError
 from adats_jax.evaluation.bootstrap import differences_from, resampled_runs
 from adats_jax.evaluation.breakdown import class_coverage, segment_scores, worst_classes
@@ -34,12 +34,12 @@ from adats_jax.evaluation.variants import choose_methods, cross_validate, fit_va
 from adats_jax.evaluation.verdict import Measured, recommend
 from adats_jax.files.loading import Data, Reader
 from adats_jax.files.opening import describe
+from adats_jax.inputs.meaning.positive import NO_POSITIVE
 from adats_jax.inputs.per_class import check_costs
-from adats_jax.inputs.positive import NO_POSITIVE
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.schema import Schema
-from adats_jax.monitoring.segments import large_enough_to_show, segments_verdict
 from adats_jax.runtime.prefetch import in_background
+from adats_jax.statistics.segments import large_enough_to_show, segments_verdict
 
 _NO_FEATURES = "There are no features, so every method worked from the logits alone. Features usually gain more."
 _logger = logging.getLogger(__name__)
@@ -169,7 +169,7 @@ def run_comparison(
     segments = _segments(sets[0], recommended, bins)
     if segments:
         sentences.append(segments_verdict(segments, _features_give_segments(sets[0].outputs)))
-    drift = {name: internal.monitor(baseline, batch) for name, batch in read.unlabelled.items()}
+    drift = {name: monitor_batch(baseline.state, batch) for name, batch in read.unlabelled.items()}
     for name, found in drift.items():
         sentences.append(f"{name} has no labels, so it was monitored. {found.finding} {found.advice}")
     ood = []

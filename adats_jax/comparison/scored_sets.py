@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from adats_jax.comparison.options import Options
+from adats_jax.drift.monitoring.batch import Batch, BatchSampler
 from adats_jax.errors import InputError, warn
 from adats_jax.evaluation.predictions import UNCALIBRATED, Prediction, predict_all
 from adats_jax.files.loading import Data, Reader
 from adats_jax.files.opening import describe
 from adats_jax.files.source import Arrays, naming
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.independence import row_hashes
+from adats_jax.inputs.dependence.independence import row_hashes
 from adats_jax.inputs.per_row import refuse_stacked_batches
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
-from adats_jax.monitoring.batch import Batch, BatchSampler
 
 _WORTH_SAYING = 0.01  # A smaller share of the test rows moves no score by as much as its own noise.
 _LEAST_LOST_ACCURACY = 0.05  # With rare positives, a good classifier's accuracy is itself near chance.

@@ -12,9 +12,9 @@ from scipy.special import stdtrit
 from adats_jax.evaluation.predictions import SetPredictions
 from adats_jax.evaluation.score_table import RowScores
 from adats_jax.metrics.bins import equal_width_bins, equal_width_index
-from adats_jax.numerics.effective_size import errors_for_95_percent
 from adats_jax.runtime.chunks import padded
 from adats_jax.runtime.compilation import default_settings
+from adats_jax.statistics.effective_size import errors_for_95_percent
 
 _RESAMPLES = 1000  # They give a standard error to about 2%.
 _MAX_UNITS = 4096  # More units are merged at random into this many, which leaves the standard errors as they are.

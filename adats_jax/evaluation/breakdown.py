@@ -7,13 +7,13 @@ import numpy as np
 from adats_jax.evaluation.predictions import Decisions
 from adats_jax.evaluation.score_intervals import score_intervals
 from adats_jax.evaluation.score_table import score_probabilities, without_positive
-from adats_jax.inputs.independence import independent_units
+from adats_jax.inputs.dependence.independence import independent_units
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.limits import MIN_ROWS_IN_A_MEAN
-from adats_jax.monitoring.bias import Bias
-from adats_jax.monitoring.segments import judge_segments, segment_outcomes
-from adats_jax.numerics.tally import Tally, errors_by_chance, tally
 from adats_jax.runtime.progress import with_progress
+from adats_jax.statistics.bias import Bias
+from adats_jax.statistics.segments import judge_segments, segment_outcomes
+from adats_jax.statistics.tally import Tally, errors_by_chance, tally
 
 _FALSE_ALARMS = 0.05  # For all classes together.
 _ALWAYS_SHOWN = 3  # Further classes are shown only if they are off beyond chance.

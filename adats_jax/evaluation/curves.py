@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from scipy.special import betaincinv
 
-from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.evaluation.predictions import COVERAGE, SetPredictions, predict_with_decisions
 from adats_jax.evaluation.score_table import RowScores
@@ -17,10 +16,10 @@ from adats_jax.limits import MASKED_GAP
 from adats_jax.metrics.bins import confidence_gaps, equal_width_bins, equal_width_index
 from adats_jax.metrics.ranking import threshold_curve
 from adats_jax.metrics.rejection import rejection_curve
-from adats_jax.numerics.effective_size import effective_size
 from adats_jax.runtime.chunks import padded
 from adats_jax.runtime.compilation import default_settings
 from adats_jax.runtime.records import float64
+from adats_jax.statistics.effective_size import effective_size
 
 _EVENTS_IN_A_BIN = 8  # With fewer, a bin's interval spans over a factor of four.
 _MIN_BINS = 4
@@ -114,11 +113,13 @@ def latent_map(calibrator: Calibrator, outputs: ClassifierOutputs) -> np.ndarray
     """A point in the plane for each row: t-SNE of the method's latents, if it has any."""
     from sklearn.manifold import TSNE
 
-    latents = internal.latents(calibrator, outputs)
+    model = calibrator.state.model
+    _, features = model.preprocessing(outputs.logits, outputs.features)
+    latents = model.scaler.latents(features)
     if latents is None:
         return None
     embedding = TSNE(perplexity=min(30, len(outputs) / 4), max_iter=400, init="random", random_state=0)
-    return embedding.fit_transform(latents)
+    return embedding.fit_transform(np.asarray(latents))
 
 
 class RateCurve(NamedTuple):

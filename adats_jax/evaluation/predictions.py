@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.methods import BASELINE_METHOD
+from adats_jax.calibrators.serving.inference import make_predictor
 from adats_jax.errors import CalibrationWarning
 from adats_jax.evaluation.score_table import RowScores, score_rows
-from adats_jax.inputs.independence import independent_units
+from adats_jax.inputs.dependence.independence import independent_units
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.limits import DEFAULT_BINS
-from adats_jax.monitoring.bias import Bias
 from adats_jax.numerics.softmax import at_labels, softmax
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import float64
+from adats_jax.statistics.bias import Bias
 
 UNCALIBRATED = "none"
 COVERAGE = 0.95  # Of the sets that a comparison shows: the default of `predict_set`.
@@ -112,7 +112,7 @@ class SetPredictions:
 
 
 def predict_one(calibrator: Calibrator, outputs: ClassifierOutputs) -> Prediction:
-    answers = internal.predictor(calibrator, "probabilities", "temperature").on_checked(outputs)
+    answers = make_predictor(calibrator.state, "probabilities", "temperature").on_checked(outputs)
     probabilities = answers["probabilities"]
     if outputs.multilabel:
         probabilities = np.stack([1 - probabilities, probabilities], axis=-1)
@@ -128,7 +128,7 @@ def changing_methods(calibrators: Mapping[str, Calibrator], predicted: SetPredic
     """The methods that may change a predicted class. A user's function cannot say, so it counts if it ever did."""
 
     def may_change(method: str, calibrator: Calibrator) -> bool:
-        if not internal.is_own_function(calibrator):
+        if not calibrator.state.scaler.is_own_function:
             return not calibrator.keeps_class
         classes = predicted.predictions[method].probabilities.argmax(axis=-1)
         return bool(calibrator.summary.changed or (classes != predicted.outputs.logits.argmax(axis=-1)).any())
@@ -191,13 +191,13 @@ def predict_with_decisions(
 ) -> tuple[dict[str, np.ndarray], float]:
     """Every answer but novelty, from one compiled program; and the threshold of `accept`."""
     with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # The table shows the same.
-        predictor = internal.predictor(calibrator, "probabilities", "temperature", coverage=COVERAGE, accuracy=target)
+        predictor = make_predictor(calibrator.state, "probabilities", "temperature", coverage=COVERAGE, accuracy=target)
     return predictor.on_checked(outputs), np.asarray(predictor.model.accept_threshold).item()
 
 
 def _sets_per_class(calibrator: Calibrator, outputs: ClassifierOutputs) -> np.ndarray:
     with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
-        predictor = internal.predictor(calibrator, coverage=COVERAGE, per_class=True)
+        predictor = make_predictor(calibrator.state, coverage=COVERAGE, per_class=True)
     return predictor.on_checked(outputs)["prediction_set"]
 
 
@@ -218,6 +218,6 @@ def predict_and_decide(
         decisions[method] = _summarised(
             outputs.labels, threshold, answers["accepted"], answers["prediction_set"], per_class
         )
-        has_own = method == UNCALIBRATED or internal.has_own_decisions(calibrator)
+        has_own = method == UNCALIBRATED or calibrator.state.has_own_decisions
         decided_by[method] = method if has_own else BASELINE_METHOD
     return SetPredictions(name, outputs, predictions, decisions, decided_by)

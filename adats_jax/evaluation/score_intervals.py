@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from adats_jax.evaluation.score_table import SCORES, RowScores, class_columns, score_chunk
-from adats_jax.inputs.independence import dense_codes
+from adats_jax.inputs.dependence.independence import dense_codes
 from adats_jax.metrics.bins import class_gap_sums, mean_class_error
-from adats_jax.numerics.effective_size import effective_size, errors_for_95_percent
 from adats_jax.runtime.chunks import pad_rows
 from adats_jax.runtime.compilation import default_settings
 from adats_jax.runtime.records import float32
+from adats_jax.statistics.effective_size import effective_size, errors_for_95_percent
 
 _DRAWS = 64  # They give a standard error to 9%, which widens an interval by 2%.
 # Rows are padded to one of these lengths, each of which is compiled once. Of more rows, a sample is used.

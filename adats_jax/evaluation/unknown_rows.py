@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from adats_jax.calibrators import internal
 from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.serving.inference import make_predictor
 from adats_jax.evaluation.predictions import SetPredictions, predict_all
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.metrics.ranking import auroc, false_positive_rate
@@ -47,7 +47,7 @@ def detection_rows(
         for method, prediction in predict_all(calibrators, unknown).items()
     }
     if for_novelty is not None:
-        predictor = internal.predictor(for_novelty, novelty=True)
+        predictor = make_predictor(for_novelty.state, novelty=True)
         doubts[NOVELTY] = np.concatenate([predictor.on_checked(one)[NOVELTY] for one in (known.outputs, unknown)])
     is_known = np.arange(len(known.outputs) + len(unknown)) < len(known.outputs)
     weights = np.concatenate([known.outputs.row_weights, unknown.row_weights])

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
+from adats_jax.calibrators.cross_validation.folds import MIN_BLOCKS, assign_folds, fold_blocks
 from adats_jax.calibrators.fitting import fit_method, identity_calibrator
-from adats_jax.calibrators.folds import MIN_BLOCKS, assign_folds, fold_blocks
 from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS, VECTOR_METHOD, find_method
 from adats_jax.calibrators.preparing import Prepared, prepare
 from adats_jax.errors import CalibrationWarning, InputError
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions, predict_and_decide
-from adats_jax.inputs.independence import independent_units
+from adats_jax.inputs.dependence.independence import independent_units
 from adats_jax.inputs.record import CalibrationSet
 from adats_jax.limits import FOLDS
 

@@ -11,7 +11,7 @@ import numpy as np
 from adats_jax.calibrators.methods import ADATS_METHOD, BASELINE_METHOD, DEFAULT_METHOD, VECTOR_METHOD
 from adats_jax.evaluation.bootstrap import Difference, Differences, Resampled, mean_of, paired_differences
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
-from adats_jax.monitoring.bias import Bias
+from adats_jax.statistics.bias import Bias
 
 _CLOSE = 0.005  # As a share of the NLL. Another seed moves a method by about this much.
 _Z_SCORE_OVER_FLOOR = 2  # The standard errors by which an ECE must be above its floor, to be worth saying.

@@ -5,7 +5,7 @@ import logging
 
 from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.fitting import fit_sets
-from adats_jax.calibrators.internal import to_bytes
+from adats_jax.calibrators.formats.adats import to_bytes
 from adats_jax.experiment import remote
 from adats_jax.experiment.plan import Member, MethodSpec, Plan
 from adats_jax.experiment.stages import announce_stage
@@ -70,7 +70,7 @@ def calibrate(plan: Plan, ensemble: Member | None = None) -> None:
             repeat = f", fit seed {member.fit_seed}" if member.fit_seed != member.seed else ""
             _logger.info("%s, seed %d%s: %s", member.backbone, member.seed, repeat, account)
             if not remote.exists(member.calibrator_path(method)):
-                remote.write_file(member.calibrator_path(method), to_bytes(calibrator))
+                remote.write_file(member.calibrator_path(method), to_bytes(calibrator.state))
     cluster.barrier("calibrated")
     if cluster.is_leader():
         for method, group in missing:

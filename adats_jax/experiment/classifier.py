@@ -15,7 +15,7 @@ from etils import epath
 from PIL import Image
 
 from adats_jax.calibrators.calibrator import Calibrator, load
-from adats_jax.calibrators.internal import to_bytes
+from adats_jax.calibrators.formats.adats import to_bytes
 from adats_jax.errors import InputError, check_version
 from adats_jax.experiment import remote
 from adats_jax.experiment.backbones.backbone import Backbone
@@ -82,7 +82,7 @@ def write_classifier(
     # with another's calibrator.
     remote.write_json(folder / CONFIG_FILE, {"adats": {"version": VERSION}})
     remote.write_file(folder / WEIGHTS_FILE, safetensors.numpy.save(torch_arrays(variables, backbone.architecture)))
-    remote.write_file(folder / _CALIBRATOR_FILE, to_bytes(calibrator))
+    remote.write_file(folder / _CALIBRATOR_FILE, to_bytes(calibrator.state))
     remote.write_json(folder / CONFIG_FILE, config)
 
 

@@ -22,7 +22,7 @@ _NETWORK_FILES = (
     "experiment/stages.py",
     "experiment/training/extraction.py",
 )
-_CALIBRATING_FOLDERS = ("calibrators", "inputs", "metrics", "monitoring", "numerics", "paper", "runtime")
+_CALIBRATING_FOLDERS = ("calibrators", "inputs", "metrics", "numerics", "paper", "runtime", "statistics")
 # The files that can change what each stage makes. A stage also follows those before it.
 STAGE_FILES = {
     "train": (
@@ -34,6 +34,7 @@ STAGE_FILES = {
         *(f"{folder}/**/*.py" for folder in _CALIBRATING_FOLDERS),
         *(f"experiment/{name}.py" for name in ("calibrating", "plan", "settings")),
         "limits.py",
+        "names.py",
     ),
     "evaluate": ("evaluation/*.py", "experiment/published.py", "experiment/scoring.py"),
 }

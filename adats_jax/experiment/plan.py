@@ -16,7 +16,7 @@ from etils import epath
 from scipy.special import log_softmax, logsumexp
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.internal import from_bytes
+from adats_jax.calibrators.formats.adats import from_bytes
 from adats_jax.calibrators.methods import AS_PUBLISHED, AUGMENTED_SUFFIX, BASELINE_METHOD, find_method
 from adats_jax.errors import InputError
 from adats_jax.experiment import remote
@@ -102,7 +102,7 @@ class Member:
         path = self.calibrator_path(spec)
         if not remote.exists(path):
             raise InputError(f"{spec.label} has not been fitted in {self.folder}; run the calibrate stage first")
-        return from_bytes(path.read_bytes(), path)
+        return Calibrator(from_bytes(path.read_bytes(), path))
 
     def scores_path(self, spec: SetSpec, key: str) -> epath.Path:
         key = fingerprint(spec.key, key, self.extracted_by, self.fit_seed)

@@ -15,7 +15,7 @@ from typing import Any
 from etils import epath
 
 from adats_jax.errors import RunError
-from adats_jax.files.atomic import write_atomically
+from adats_jax.runtime.atomic import write_atomically
 
 # One client for gs:// (gcsfs), whether or not TensorFlow was built with its own.
 os.environ.setdefault("EPATH_USE_TF", "0")

@@ -9,8 +9,8 @@ import numpy as np
 import safetensors.numpy
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.internal import only_tempers
 from adats_jax.calibrators.methods import ADAPTED_SUFFIX, AUGMENTED_SUFFIX
+from adats_jax.drift.monitoring.batch import MIN_ROWS
 from adats_jax.errors import InputError
 from adats_jax.evaluation.bootstrap import Resampled, ece_if_calibrated, resample
 from adats_jax.evaluation.predictions import UNCALIBRATED, Prediction, predict_all
@@ -23,7 +23,6 @@ from adats_jax.experiment.stages import announce_stage
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.cluster import progress_bar
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.monitoring.batch import MIN_ROWS
 
 Row = dict[str, Any]
 FLOOR = "ece_if_calibrated"
@@ -98,7 +97,7 @@ def _score_set(plan: Plan, member: Member, spec: SetSpec, calibrators: _Loader) 
     own = _with_adapted(plan, spec, calibrators(member), outputs)
     for method, prediction in predict_all(own, outputs).items():
         # Dempster-Shafer reads the size of the logits, which pooling and fusing do not keep.
-        has_logits = not is_ensemble and (method == UNCALIBRATED or only_tempers(own[method]))
+        has_logits = not is_ensemble and (method == UNCALIBRATED or own[method].state.only_tempers)
         add(method, "pooled" if is_ensemble else None, prediction, has_logits)
     if isinstance(member, Ensemble):
         by_member = []

@@ -9,9 +9,9 @@ from adats_jax.errors import InputError
 from adats_jax.files.roles import Names, array_roles
 from adats_jax.files.source import Arrays, OutputsFile
 from adats_jax.files.stored import StoredArray
-from adats_jax.inputs.classes import check_class_names
-from adats_jax.inputs.names import listing
+from adats_jax.inputs.meaning.classes import check_class_names
 from adats_jax.limits import MAX_LOADED_BYTES
+from adats_jax.names import listing
 
 _CHUNK_VALUES = 2**22  # 16 MiB of float32 at a time.
 

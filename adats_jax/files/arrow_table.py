@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.columns import as_arrow, frame_names
-from adats_jax.inputs.names import repeated
+from adats_jax.names import repeated
 
 
 class PieceRequest(NamedTuple):

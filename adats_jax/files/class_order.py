@@ -8,9 +8,9 @@ from adats_jax.errors import InputError
 from adats_jax.files.roles import Names
 from adats_jax.files.source import Arrays, OutputsFile
 from adats_jax.inputs.arrays import cells_as_text, is_text_array, text_array
-from adats_jax.inputs.classes import class_order, named_by_frame, settle_names
 from adats_jax.inputs.labels import distinct_labels, numbers_from_text
-from adats_jax.inputs.names import counting_order, is_whole, listing, mismatch, positions
+from adats_jax.inputs.meaning.classes import class_order, named_by_frame, settle_names
+from adats_jax.names import counting_order, is_whole, listing, mismatch, positions
 
 _Classes = tuple[str, ...]
 

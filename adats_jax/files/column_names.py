@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.names import is_whole, listing, plain
+from adats_jax.names import is_whole, listing, plain
 
 _plain = functools.lru_cache(2**13)(plain)  # A header is searched once for each group of names.
 

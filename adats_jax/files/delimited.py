@@ -14,7 +14,7 @@ from adats_jax.files.arrow_table import Piece, PieceRequest, SourceTable, report
 from adats_jax.files.numbers import looks_numeric
 from adats_jax.files.text import TextBlock, TextFile
 from adats_jax.inputs.arrays import refuse_many_columns
-from adats_jax.inputs.names import plain
+from adats_jax.names import plain
 from adats_jax.runtime.prefetch import prefetched
 
 _THREADS = 2  # One block is parsed while the last is converted.

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from adats_jax.calibrators.calibration_set import check_calibration_set
 from adats_jax.errors import InputError, TooFewRows
 from adats_jax.files.class_order import file_labels, with_classes_in_order
 from adats_jax.files.one_score import read_one_score, with_one_score
@@ -17,16 +18,15 @@ from adats_jax.files.roles import Names, find_one
 from adats_jax.files.sampling import numbering_rows, read_sample
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming
 from adats_jax.inputs.arrays import Values, is_text_array
-from adats_jax.inputs.calibration_set import check_calibration_set
 from adats_jax.inputs.checks import Labelled, Targets, check_labelled, check_labelled_like
 from adats_jax.inputs.labels import numbers_from_text
-from adats_jax.inputs.names import listing
-from adats_jax.inputs.positive import named_positive
+from adats_jax.inputs.meaning.positive import named_positive
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.inputs.rows import UncheckedRows, arrange_like
 from adats_jax.inputs.schema import PREDICTED, SCORE_ROLES, Schema
 from adats_jax.inputs.top_logprobs import with_columns
 from adats_jax.limits import IGNORE_LABEL
+from adats_jax.names import listing
 from adats_jax.runtime.progress import with_progress
 
 

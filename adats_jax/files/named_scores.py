@@ -11,8 +11,8 @@ from adats_jax.files.cells import Cells
 from adats_jax.files.column_names import named, natural_order
 from adats_jax.files.literals import parse_literal
 from adats_jax.inputs.named_values import named_values
-from adats_jax.inputs.names import as_text, mismatch, plain, positions
 from adats_jax.inputs.top_logprobs import option_logits
+from adats_jax.names import as_text, mismatch, plain, positions
 
 _CLASS_LISTS = ("labels", "classes", "class_names")
 _LOGPROB_FIELD = re.compile(r"log_?prob\w*['\"]?:", re.I)

@@ -14,12 +14,12 @@ from adats_jax.files.column_names import natural_order, only
 from adats_jax.files.other_columns import columns_of_classes, distinct_values, first_values
 from adats_jax.files.roles import CONFIDENCE
 from adats_jax.files.source import Arrays, OutputsFile
-from adats_jax.inputs.classes import as_no_and_yes
 from adats_jax.inputs.labels import class_of
-from adats_jax.inputs.lone_score import classes_in_name, either_class, remembered_reading, stated_class
-from adats_jax.inputs.names import as_flag, as_text, folded, plain
+from adats_jax.inputs.meaning.classes import as_no_and_yes
+from adats_jax.inputs.meaning.lone_score import classes_in_name, either_class, remembered_reading, stated_class
 from adats_jax.inputs.schema import PREDICTED, Schema
 from adats_jax.limits import IGNORE_LABEL
+from adats_jax.names import as_flag, as_text, folded, plain
 
 _USUAL_BIAS = 0.1  # A classifier's mean probability may well be this far above the rate.
 _STANDARD_ERRORS = 5  # Chance does not go so far.

@@ -11,9 +11,9 @@ from adats_jax.files.column_names import Match
 from adats_jax.files.numbers import is_fraction
 from adats_jax.files.roles import has_predictions
 from adats_jax.files.source import Arrays, OutputsFile
-from adats_jax.inputs.classes import as_no_and_yes
 from adats_jax.inputs.labels import class_of
-from adats_jax.inputs.names import as_flag, as_text, listing, plain
+from adats_jax.inputs.meaning.classes import as_no_and_yes
+from adats_jax.names import as_flag, as_text, listing, plain
 
 _COLUMNS_TO_SUSPECT = 100  # Each takes a glance of its own.
 _MAX_CLASSES = 1000

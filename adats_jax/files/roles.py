@@ -8,8 +8,8 @@ from typing import Any
 from adats_jax.errors import InputError
 from adats_jax.files.column_names import Match, flagged, in_order, like, named, only, prefixed
 from adats_jax.files.numbers import looks_numeric
-from adats_jax.inputs.names import counting_order, positions
 from adats_jax.inputs.schema import COLUMN_ROLES, REMEMBERED_ROLES, SCORE_ROLES, Schema, SourceNames
+from adats_jax.names import counting_order, positions
 
 _PROBABILITY = ("probabilities", "probability", "probas", "proba", "probs", "prob")
 _PREDICTED = ("y_pred", "pred", "predict", "predicted", "prediction")

@@ -21,11 +21,11 @@ from adats_jax.files.table_source import join_pieces
 from adats_jax.inputs.arrays import is_text_array
 from adats_jax.inputs.columns import Columns
 from adats_jax.inputs.labels import read_labels
-from adats_jax.inputs.names import as_text
 from adats_jax.inputs.per_row import given_weights
 from adats_jax.inputs.rows import arrange
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import MAX_COLUMNS, RARE_PART
+from adats_jax.names import as_text
 from adats_jax.runtime.progress import with_progress
 
 _MOST_ROWS = 2**20  # They place one temperature within a few parts in a thousand.

@@ -8,9 +8,9 @@ from typing import Any
 from adats_jax.errors import InputError, warn
 from adats_jax.files.column_names import named, only
 from adats_jax.files.roles import Names, Places
-from adats_jax.inputs.names import listing
 from adats_jax.inputs.schema import SCORE_ROLES
 from adats_jax.limits import MAX_LOADED_BYTES
+from adats_jax.names import listing
 
 EXTRA_ROLES = ("labels", "features", "groups", "sample_weight", "counts", "by")
 _TITLES = {"sample_weight": "weights", "by": "segments", "predicted": "predicted classes"}

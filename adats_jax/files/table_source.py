@@ -20,10 +20,10 @@ from adats_jax.files.roles import Names, find_scores, table_roles
 from adats_jax.files.source import Arrays, OutputsFile
 from adats_jax.inputs.arrays import LISTS_OF_LABELS, refuse_many_bytes, refuse_many_columns
 from adats_jax.inputs.columns import Columns, is_vector, join_columns
-from adats_jax.inputs.names import listing
 from adats_jax.inputs.per_row import MISSING_SEGMENT
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import IGNORE_LABEL, MAX_LOADED_BYTES, MAX_STORED_BYTES
+from adats_jax.names import listing
 from adats_jax.runtime.progress import with_progress
 
 _PIECE_BYTES = 2**23  # Large enough that Arrow's work outweighs Python's for each piece.

@@ -7,13 +7,13 @@ import numpy as np
 from adats_jax.errors import InputError
 from adats_jax.files.column_names import natural_order
 from adats_jax.files.source import Arrays
-from adats_jax.inputs.agreement import Reading, check_agreement
 from adats_jax.inputs.arrays import cells_as_text, is_text_array, text_array
-from adats_jax.inputs.names import folded, is_whole
+from adats_jax.inputs.meaning.agreement import Reading, check_agreement
 from adats_jax.inputs.per_row import check_weights
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import IGNORE_LABEL
+from adats_jax.names import folded, is_whole
 
 _ROWS_TO_AGREE = 20  # In fewer, every prediction may be of a class that no label has.
 _CHECKED_ROWS = 4096

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from adats_jax.errors import InputError
-from adats_jax.files.atomic import atomic_file
 from adats_jax.files.cache import write_npy_header
 from adats_jax.files.numbers import inert
 from adats_jax.inputs.columns import column_numbers, column_text, is_text, is_vector
-from adats_jax.inputs.names import repeated
+from adats_jax.names import repeated
+from adats_jax.runtime.atomic import atomic_file
 
 _MAX_PADDING = 20
 _FREE_CHARACTERS = 2**24  # Up to 64 MiB, text in an .npz may be padded by any amount.

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.names import as_text, listing
 from adats_jax.limits import MAX_COLUMNS, MAX_LOADED_BYTES
+from adats_jax.names import as_text, listing
 from adats_jax.runtime.records import is_jax
 
 LISTS_OF_LABELS = (

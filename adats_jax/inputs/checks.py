@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.agreement import Reading, check_agreement
-from adats_jax.inputs.classes import check_class_names, class_of_yes, class_order, named_by_frame, settle_names
 from adats_jax.inputs.columns import Columns, feature_matrix, learn_categories
 from adats_jax.inputs.labels import LabelKind, distinct_labels, read_labels, refuse_ambiguous_truth
-from adats_jax.inputs.lone_score import refuse_unstated
-from adats_jax.inputs.names import as_flag, is_whole
+from adats_jax.inputs.meaning.agreement import Reading, check_agreement
+from adats_jax.inputs.meaning.classes import check_class_names, class_of_yes, class_order, named_by_frame, settle_names
+from adats_jax.inputs.meaning.lone_score import refuse_unstated
+from adats_jax.inputs.meaning.positive import choose_positive
+from adats_jax.inputs.meaning.refutation import sample_by_class
 from adats_jax.inputs.per_class import restoring_shares
 from adats_jax.inputs.per_row import check_counts, check_segments, check_weights, group_codes, group_ids
-from adats_jax.inputs.positive import choose_positive
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.inputs.refutation import sample_by_class
 from adats_jax.inputs.rows import UncheckedRows, arrange, as_features, in_class_order, score_columns
 from adats_jax.inputs.schema import Categories, Schema
 from adats_jax.limits import IGNORE_LABEL
+from adats_jax.names import as_flag, is_whole
 from adats_jax.runtime.chunks import chunk_slices
 
 

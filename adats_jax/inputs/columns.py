@@ -11,8 +11,8 @@ import numpy as np
 
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import text_array
-from adats_jax.inputs.names import as_text, counting_order, listing, mismatch, positions, repeated
 from adats_jax.inputs.schema import Categories, Schema
+from adats_jax.names import as_text, counting_order, listing, mismatch, positions, repeated
 
 MAX_CATEGORIES = 1000  # Each becomes a column of its own, so this bounds the memory of a row.
 OTHER_CATEGORY = "(any other value)"  # It stands for all the values that were rare in calibration, or absent.

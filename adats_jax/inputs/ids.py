@@ -8,7 +8,7 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_array
-from adats_jax.inputs.names import HEX_PREFIX, as_text, bytes_as_id
+from adats_jax.names import HEX_PREFIX, as_text, bytes_as_id
 
 _MISSING = frozenset(("", "None", "nan", "NaT", "<NA>"))
 

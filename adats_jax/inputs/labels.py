@@ -9,10 +9,10 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import LISTS_OF_LABELS, ONE_ARRAY_A_LABEL, as_array, cells_as_text, text_array
-from adats_jax.inputs.classes import class_order
 from adats_jax.inputs.columns import frame_names, is_frame
-from adats_jax.inputs.names import as_flag, as_text, is_whole, listing, positions, without_prefix
+from adats_jax.inputs.meaning.classes import class_order
 from adats_jax.inputs.schema import Schema
+from adats_jax.names import as_flag, as_text, is_whole, listing, positions, without_prefix
 
 _TRUTH = {"false": "0", "true": "1"}
 _NO_LABEL = {"", "None", "nan", "<NA>"}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.inputs.names import as_text
+from adats_jax.names import as_text
 
 _NAME_FIELDS = ("token", "decodedtoken", "label", "labels", "class", "classes", "classname", "displaynames", "name")
 _VALUE_FIELDS = ("logprob", "logprobability", "score", "scores", "prob", "probs", "probability", "confidences")

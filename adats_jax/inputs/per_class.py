@@ -8,13 +8,14 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import Values, as_numbers, is_traced
-from adats_jax.inputs.classes import keyed_order
 from adats_jax.inputs.columns import is_frame
+from adats_jax.inputs.meaning.classes import keyed_order
 from adats_jax.inputs.per_row import relative_weights
 from adats_jax.inputs.schema import Schema
+from adats_jax.limits import ABSENT_SHARE
 
 _SUM_TOLERANCE = 0.02  # Room for shares that were rounded to whole percents.
-ABSENT_SHARE = 1e-9  # Stands for a share of 0, whose logarithm would be infinite.
+
 Costs = Values | Mapping[Any, Values]
 _LARGEST_COST = 1e30  # float32 holds a sum of these.
 

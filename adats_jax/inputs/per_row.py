@@ -9,8 +9,8 @@ import numpy as np
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_array, as_numbers, cells_as_text, is_text_array, refuse_many_bytes
 from adats_jax.inputs.columns import usual_spellings
-from adats_jax.inputs.names import as_text
 from adats_jax.limits import MAX_SEGMENTS
+from adats_jax.names import as_text
 
 MISSING_SEGMENT = "(missing)"
 _NO_VALUE = frozenset(("", "None", "nan", "<NA>", "NaT"))

@@ -10,7 +10,7 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_array, text_array
-from adats_jax.inputs.names import as_text
+from adats_jax.names import as_text
 
 Period = int | datetime.date
 # More periods than this, with under two rows each, are taken for timestamps, such as pandas' milliseconds in JSON.

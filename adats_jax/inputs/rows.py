@@ -8,9 +8,9 @@ import numpy as np
 
 from adats_jax.errors import InputError, check_whole_number, warn
 from adats_jax.inputs.arrays import ONE_ARRAY_A_LABEL, as_array, as_float32, as_numbers, is_one_array_a_label, is_traced
-from adats_jax.inputs.classes import class_order, warn_if_unmatched
 from adats_jax.inputs.columns import Columns, feature_matrix, frame_columns, frame_names, is_frame, untyped_columns
-from adats_jax.inputs.lone_score import refuse_moved_column, refuse_unstated, stated_class
+from adats_jax.inputs.meaning.classes import class_order, warn_if_unmatched
+from adats_jax.inputs.meaning.lone_score import refuse_moved_column, refuse_unstated, stated_class
 from adats_jax.inputs.schema import Schema
 from adats_jax.runtime.chunks import chunk_slices
 from adats_jax.runtime.records import namespace

@@ -8,9 +8,9 @@ import numpy as np
 
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.classes import check_class_names
+from adats_jax.inputs.meaning.classes import check_class_names
 from adats_jax.inputs.named_values import Pairs, named_values
-from adats_jax.inputs.names import folded, listing
+from adats_jax.names import folded, listing
 
 _AROUND_A_TOKEN = " \t\r\nĠ▁"  # The last two are how tokenisers write a leading space.
 _PUNCTUATION = "()[].:*\"'"

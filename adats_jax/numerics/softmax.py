@@ -121,3 +121,8 @@ def moments(centred: Logits, finite: Logits, inverse_temperature: Any) -> tuple[
     confidence = 1 / total
     variance = (weighted * finite).sum(axis=-1) / total - mean * mean
     return confidence, mean, variance
+
+
+def of_yes(values: np.ndarray) -> np.ndarray:
+    """Rows with a column for each class; or in a multi-label task, for the yes of each label."""
+    return values[..., 1] if values.ndim == 3 else values

@@ -5,9 +5,9 @@ from typing import Any
 
 from adats_jax.evaluation.predictions import COVERAGE
 from adats_jax.evaluation.score_table import SCORES
-from adats_jax.inputs.names import as_text
-from adats_jax.monitoring.segments import worst_first
+from adats_jax.names import as_text
 from adats_jax.report.table import Cell, Table, heading, percent_cell, score_cell
+from adats_jax.statistics.segments import worst_first
 
 _MAIN_SCORES = ("accuracy", "nll", "ece")
 _MAIN_BINARY_SCORES = ("observed_to_expected", "nll", "auroc")

@@ -5,12 +5,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from adats_jax.drift.monitoring.result import Drift
 from adats_jax.errors import TooFewRows
-from adats_jax.monitoring.drift import Drift
 from adats_jax.report.table import Cell, Number, Table
 
 if TYPE_CHECKING:
-    from adats_jax.report.style import Plot
+    from adats_jax.report.plots.style import Plot
 
 Series = Sequence[tuple[str, Drift | TooFewRows]]
 _NAMED_TICKS = 25  # More names would overlap.
@@ -51,7 +51,7 @@ def drift_table(series: Series) -> Table:
 
 
 def _name_files(axes: Any, series: list[tuple[str, Drift]]) -> None:
-    from adats_jax.report import style
+    from adats_jax.report.plots import style
 
     named = range(0, len(series), math.ceil(len(series) / _NAMED_TICKS))
     axes.set_xticks(named, [style.short(series[step][0].split("/")[-1]) for step in named], rotation=30, ha="right")
@@ -59,7 +59,8 @@ def _name_files(axes: Any, series: list[tuple[str, Drift]]) -> None:
 
 
 def _column_plots(series: list[tuple[str, Drift]]) -> list["Plot"]:
-    from adats_jax.report import column_plot, style
+    from adats_jax.report.plots import columns as column_plot
+    from adats_jax.report.plots import style
 
     drifts = [drift.column_drift for _, drift in series]
     if not column_plot.worst_columns(drifts):
@@ -70,7 +71,7 @@ def _column_plots(series: list[tuple[str, Drift]]) -> list["Plot"]:
 
 
 def _series_plot(series: list[tuple[str, Drift]]) -> "Plot":
-    from adats_jax.report import style
+    from adats_jax.report.plots import style
 
     figure, (accuracy, moved) = style.panels(2, 1, 2.8, sharex=True)
     steps = range(len(series))
@@ -98,7 +99,7 @@ def _series_plot(series: list[tuple[str, Drift]]) -> "Plot":
 
 def drift_page(series: Series, summaries: Mapping[str, str], config: Mapping[str, object]) -> bytes:
     from adats_jax.report.page import Report, render_page
-    from adats_jax.report.style import styled
+    from adats_jax.report.plots.style import styled
 
     judged = judged_files(series)
     name, last = judged[-1]

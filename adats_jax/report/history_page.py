@@ -13,8 +13,8 @@ def _tables(history: History) -> list[Table]:
 
 
 def history_page(history: History, calibrator: Calibrator, watched: Watched, folder: str) -> bytes:
-    from adats_jax.report.history_plots import history_plots
     from adats_jax.report.page import Report, render_page
+    from adats_jax.report.plots.history import history_plots
 
     names = calibrator.class_names or [f"class {index}" for index in range(calibrator.num_classes)]
     report = Report(

@@ -3,9 +3,9 @@
 import dataclasses
 
 from adats_jax.limits import POOLED_PERIODS
-from adats_jax.monitoring.segments import worst_first
 from adats_jax.report.history_verdict import History, Record, is_binary, newest_with_segments
 from adats_jax.report.table import Cell, Number, Table, percent_cell
+from adats_jax.statistics.segments import worst_first
 
 
 def _number(value: float | None, digits: int) -> Number | None:

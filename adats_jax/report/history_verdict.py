@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from adats_jax.drift.monitoring.result import CHECK_FEATURES, REFIT, check_column, columns_in_words
 from adats_jax.limits import POOLED_PERIODS
-from adats_jax.monitoring.drift import CHECK_FEATURES, REFIT, check_column, columns_in_words
-from adats_jax.monitoring.segments import large_enough_to_show, segments_verdict
-from adats_jax.monitoring.selection import WELL_REPRESENTED
+from adats_jax.statistics.segments import large_enough_to_show, segments_verdict
+from adats_jax.statistics.selection_bias import WELL_REPRESENTED
 
 Record = dict[str, Any]
 History = Sequence[Record]

@@ -10,14 +10,15 @@ import jinja2
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.internal import has_row_temperatures
 from adats_jax.calibrators.methods import AS_PUBLISHED, BASELINE_METHOD
 from adats_jax.evaluation.curves import Curves, curves
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions
-from adats_jax.report import binary_plots, calibration_plots, temperature_plots
 from adats_jax.report.environment import describe_environment
+from adats_jax.report.plots import binary as binary_plots
+from adats_jax.report.plots import calibration as calibration_plots
+from adats_jax.report.plots import temperatures as temperature_plots
+from adats_jax.report.plots.style import Plot, styled
 from adats_jax.report.rendering import compact, display_rows
-from adats_jax.report.style import Plot, styled
 from adats_jax.report.table import Table
 from adats_jax.runtime.progress import with_progress
 
@@ -64,7 +65,7 @@ def draw_plots(
     """
     clean = sets[0]
     of_clean = {method: curves(clean, method, bins) for method in clean.predictions}
-    varying = [name for name, one in calibrators.items() if has_row_temperatures(one)]
+    varying = [name for name, one in calibrators.items() if one.state.has_row_temperatures]
     varying = [name for name in varying if np.ptp(clean.predictions[name].temperatures)]
     ranked = [name for name in _MOST_TELLING_FIRST if name in varying]
     varying = (ranked + [name for name in varying if name not in ranked])[:2]

@@ -20,21 +20,20 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from adats_jax.calibrators.calibration_set import check_calibration_set
 from adats_jax.calibrators.calibrator import Calibrator, Shares
 from adats_jax.calibrators.fitting import fit_sets
-from adats_jax.calibrators.internal import schema_of, with_schema, without_row_check
 from adats_jax.calibrators.methods import DEFAULT_METHOD, find_method
+from adats_jax.drift.monitoring.result import Drift
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import Values
-from adats_jax.inputs.calibration_set import check_calibration_set
-from adats_jax.inputs.classes import check_class_names
 from adats_jax.inputs.columns import Columns
+from adats_jax.inputs.meaning.classes import check_class_names
+from adats_jax.inputs.meaning.positive import choose_positive
 from adats_jax.inputs.per_class import Costs, check_costs
 from adats_jax.inputs.per_row import check_weights
-from adats_jax.inputs.positive import choose_positive
 from adats_jax.inputs.schema import Schema
 from adats_jax.limits import IGNORE_LABEL
-from adats_jax.monitoring.drift import Drift
 from adats_jax.sklearn.folds import fit_fold, take_rows, unrouted_parameters
 from adats_jax.sklearn.outputs import as_table, class_scores, in_order_of, logit_scale, numbered, scaled, usable_columns
 from adats_jax.sklearn.wrappers import (
@@ -270,7 +269,12 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
                 member = self._calibrate(final, joined, X, per_row, rows)
                 # The classifier of all rows is not quite any fold's, and must not be taken for a retrained one.
                 stand_in = None if get_tags(base).input_tags.pairwise else fits[-1]
-                self._members = [member._replace(calibrator=without_row_check(member.calibrator), stand_in=stand_in)]
+                self._members = [
+                    member._replace(
+                        calibrator=Calibrator(dataclasses.replace(member.calibrator.state, head=None)),
+                        stand_in=stand_in,
+                    )
+                ]
         self._thresholded = final if has_own_threshold(final) else None
         self.estimators_ = [member.estimator for member in self._members]
         self.calibrators_ = [member.calibrator for member in self._members]
@@ -300,7 +304,9 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def _with_class_names(self, member: _Member) -> Calibrator:
         if member.calibrator not in _named:
-            _named[member.calibrator] = with_schema(member.calibrator, class_names=check_class_names(self.classes_))
+            _named[member.calibrator] = Calibrator(
+                member.calibrator.state.with_schema(class_names=check_class_names(self.classes_))
+            )
         return _named[member.calibrator]
 
     def _mean(self, method: str, X: Any, **options: Any) -> np.ndarray:
@@ -430,7 +436,7 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             True
         """
         probabilities = self.predict_proba(X)
-        schema = schema_of(self._with_class_names(self._members[0]))
+        schema = self._with_class_names(self._members[0]).state.schema
         return (probabilities @ check_costs(costs, schema)).argmin(axis=1)
 
     def novelty(self, X: Values) -> np.ndarray:
@@ -485,7 +491,7 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if self.features is None and isinstance(table, Columns) and table.names == numbered(len(table.names)):
             names = transformed_names(member.estimator)
             if member.reducer is None and len(set(names)) == len(table.names):
-                calibrator = with_schema(calibrator, feature_names=names)
+                calibrator = Calibrator(calibrator.state.with_schema(feature_names=names))
                 outputs["features"] = table._replace(names=names)
         options: Any = {"groups": groups, "sample_weight": sample_weight, "trust_labels": trust_labels}
         return calibrator.monitor(

@@ -11,8 +11,8 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_array
-from adats_jax.inputs.names import listing
 from adats_jax.limits import IGNORE_LABEL
+from adats_jax.names import listing
 from adats_jax.runtime.progress import with_progress
 
 if TYPE_CHECKING:

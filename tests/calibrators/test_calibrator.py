@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import adats_jax
-from adats_jax.calibrators.prediction import answer
+from adats_jax.calibrators.serving.prediction import answer
 from tests.classifiers import CLASSES, KEEP_THE_CLASS, VARIANTS, WIDTH, fit, fitted, outputs
 
 TEST = outputs(1, rows=300)
@@ -102,7 +102,7 @@ def test_a_loaded_calibrator_is_identical(variant, tmp_path):
 
 @every_variant
 def test_every_saved_weight_is_used(variant):
-    model, keys = fitted(variant)._state.model, np.zeros((300, 2), np.uint32)
+    model, keys = fitted(variant).state.model, np.zeros((300, 2), np.uint32)
     traced = jax.make_jaxpr(
         lambda one: answer(one, *map(jax.numpy.asarray, (TEST.logits, TEST.features, keys)), wanted=("probabilities",))
     )(model)
@@ -112,7 +112,7 @@ def test_every_saved_weight_is_used(variant):
 
 
 def test_jit_cannot_take_one_kind_of_model_for_another():
-    kept, fused = (fitted(method)._state.scaler for method in ("adats", "auto"))
+    kept, fused = (fitted(method).state.scaler for method in ("adats", "auto"))
     assert jax.tree.structure(kept) != jax.tree.structure(fused)
 
 

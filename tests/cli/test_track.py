@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import adats_jax
-from tests.tracking.streams import period
+from tests.drift.tracking.streams import period
 
 NAMES = ["cat", "<b>dog", "$owl$"]
 LOGITS, _, LABELS = period(np.random.default_rng(3), 300, bias=2)

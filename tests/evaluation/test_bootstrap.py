@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import adats_jax
+from adats_jax.calibrators.calibration_set import check_calibration_set
 from adats_jax.evaluation.bootstrap import paired_bootstrap, paired_differences, resample
 from adats_jax.evaluation.predictions import Prediction, SetPredictions
-from adats_jax.inputs.calibration_set import check_calibration_set
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.softmax import tempered_softmax
 from tests.populations import KINDS, draws, population

@@ -43,7 +43,7 @@ def redone(capsys):
         pytest.param("experiment/training/losses.py", STAGES, marks=pytest.mark.slow),
         pytest.param("experiment/datasets/corruptions.py", STAGES[1:], marks=pytest.mark.slow),
         ("evaluation/score_table.py", STAGES[3:]),
-        ("report/style.py", ()),
+        ("report/plots/style.py", ()),
     ],
 )
 def test_an_edit_redoes_its_stage_and_the_later_ones_and_loses_nothing(workdir, capsys, edit, name, stages):

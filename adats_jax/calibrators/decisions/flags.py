@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from adats_jax.calibrators.cross_validation.out_of_fold import AllClasses
 from adats_jax.calibrators.decisions.thresholds import cuts_between, learn_then_test, lower_bound, sizes_when_kept
-from adats_jax.calibrators.out_of_fold import AllClasses
-from adats_jax.numerics.effective_size import effective_size
 from adats_jax.runtime.records import NumpyOrJax, Stored, float32, float64, namespace, weights_record
+from adats_jax.statistics.effective_size import effective_size
 
 TARGETS = ("precision", "recall", "share")
 # Recall and share need one test. At this level, a new batch as large as the first meets them 92 times in 100.

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adats_jax.calibrators.cross_fitting import scaler_results
+from adats_jax.calibrators.cross_validation.cross_fitting import scaler_results
+from adats_jax.calibrators.cross_validation.out_of_fold import AllClasses, OutOfFold, one_temperature_results
 from adats_jax.calibrators.decisions.flags import Flags, fit_flags
 from adats_jax.calibrators.decisions.thresholds import Thresholds, fit_label_thresholds, fit_thresholds
 from adats_jax.calibrators.methods import DEFAULT_METHOD
-from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold, one_temperature_results
 from adats_jax.calibrators.preparing import Prepared
 from adats_jax.calibrators.scaling import LogitMap, OneTemperature
 from adats_jax.calibrators.task import Fitted, Task
-from adats_jax.inputs.independence import input_codes
+from adats_jax.inputs.dependence.independence import input_codes
 from adats_jax.limits import MAX_FLAGGED_CLASSES
 
 

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.calibrators.out_of_fold import AllClasses, OutOfFold
-from adats_jax.inputs.anonymity import run_means
-from adats_jax.inputs.independence import input_codes
+from adats_jax.calibrators.cross_validation.out_of_fold import AllClasses, OutOfFold
+from adats_jax.calibrators.privacy.anonymity import run_means
+from adats_jax.inputs.dependence.independence import input_codes
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.numerics.effective_size import effective_size, running_effective_size
 from adats_jax.numerics.softmax import at_labels, is_tied_last
 from adats_jax.runtime.chunks import map_rows, pad_rows, padded_length
 from adats_jax.runtime.records import NumpyOrJax, Stored, float32, is_jax, namespace, weights_record
+from adats_jax.statistics.effective_size import effective_size, running_effective_size
 
 CONFIDENCE_LEVEL = 0.9  # The chance, over calibration sets, that `accept` meets its target.
 ROUNDING = 1e-6  # Probabilities this close are tied: the size of a batch can move them by about as much.

@@ -18,8 +18,8 @@ from adats_jax.calibrators.decisions.thresholds import (
     cuts_between,
     lower_bound,
 )
+from adats_jax.calibrators.serving.corrections import Mixture
 from adats_jax.limits import LABELS_TO_CERTIFY, MIN_ROWS_IN_A_MEAN
-from adats_jax.monitoring.experts import Mixture
 from adats_jax.runtime.chunks import pad_rows
 from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 

@@ -20,18 +20,18 @@ from adats_jax.calibrators.decisions.thresholds import Thresholds
 from adats_jax.calibrators.decisions.tracked import Tracked
 from adats_jax.calibrators.formats.old.upgrading import has_checksum, upgraded, upgraded_header
 from adats_jax.calibrators.methods import METHODS
-from adats_jax.calibrators.prediction import answer
 from adats_jax.calibrators.preprocessing import Preprocessing
+from adats_jax.calibrators.reference.multilabel import LabelReference
+from adats_jax.calibrators.reference.reference import Reference
 from adats_jax.calibrators.scaling import Scaler
+from adats_jax.calibrators.serving.corrections import Adjustment
+from adats_jax.calibrators.serving.linear_head import LinearHead
+from adats_jax.calibrators.serving.prediction import answer
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import Summary, SummaryLeaves
 from adats_jax.errors import InputError, check_version
-from adats_jax.files.atomic import write_atomically
 from adats_jax.inputs.schema import Schema
-from adats_jax.monitoring.adaptation import Adjustment
-from adats_jax.monitoring.linear_head import LinearHead
-from adats_jax.monitoring.multilabel import LabelReference
-from adats_jax.monitoring.reference import Reference
+from adats_jax.runtime.atomic import write_atomically
 
 VERSION = 8
 MAX_BYTES = 2**31  # Far above what any method writes. A file is read whole, so a larger one is refused first.
@@ -44,9 +44,15 @@ _PARTS = {
     "adjustment": Adjustment,
     "tracked": Tracked,
     "flags": Flags,
-    "label_reference": LabelReference,
     "head": LinearHead,
 }
+
+
+def _stored_part(name: str, schema: Schema) -> tuple[str, type]:
+    """The prefix of a part's arrays, and its record."""
+    if name == "reference" and schema.multilabel:
+        return "+label_reference/", LabelReference
+    return f"+{name}/", _PARTS[name]
 
 
 def _as_tuples(value: Any) -> Any:
@@ -69,7 +75,7 @@ def to_bytes(state: State) -> bytes:
             f"{state.summary.method} returns a Python function, and a calibrator's file holds no code. To save it, "
             "return a Scaler, as docs/extending.md shows"
         )
-    trees = {"": state.scaler} | {f"+{name}/": getattr(state, name) for name in _PARTS}
+    trees = {"": state.scaler} | {_stored_part(name, state.schema)[0]: getattr(state, name) for name in _PARTS}
     arrays = {}
     for prefix, tree in trees.items():
         for path, leaf in jax.tree_util.tree_leaves_with_path(tree):
@@ -176,8 +182,9 @@ def from_bytes(content: bytes, where: object) -> State:
         schema_fields = [field.name for field in dataclasses.fields(Schema)]
         schema = Schema(**{name: header[name] for name in schema_fields if name in header})
         parts = {}
-        for name, record in _PARTS.items():
-            if part_arrays := _under(f"+{name}/", arrays):
+        for name in _PARTS:
+            prefix, record = _stored_part(name, schema)
+            if part_arrays := _under(prefix, arrays):
                 parts[name] = _rebuild(record, part_arrays)
         state = State(_rebuild(kind, arrays), SummaryLeaves.of(summary), schema, **parts)
         _check_fit_together(state)

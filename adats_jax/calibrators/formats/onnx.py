@@ -16,12 +16,12 @@ from adats_jax.calibrators.formats.joining.features import read_features
 from adats_jax.calibrators.formats.joining.scores import read_scores, score_tensor
 from adats_jax.calibrators.formats.onnx_graph import BATCH, ML_DOMAIN, ML_OPSET, OPSET, Graph
 from adats_jax.calibrators.formats.onnx_inputs import Inputs, Scores, free_name
-from adats_jax.calibrators.in_jax import traced_logits
-from adats_jax.calibrators.inference import Predictor
-from adats_jax.calibrators.prediction import answer
+from adats_jax.calibrators.serving.in_jax import traced_logits
+from adats_jax.calibrators.serving.inference import Predictor
+from adats_jax.calibrators.serving.prediction import answer
 from adats_jax.errors import InputError
-from adats_jax.files.atomic import write_atomically
 from adats_jax.inputs.rows import UncheckedRows
+from adats_jax.runtime.atomic import write_atomically
 
 _IR_VERSION = 8
 _OUTPUT_ORDER = ("probabilities", "temperature", "novelty", "prediction_set", "accepted", "action", "flagged")

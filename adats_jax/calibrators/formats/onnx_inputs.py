@@ -12,7 +12,7 @@ from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 from adats_jax.calibrators.formats.onnx_graph import ML_DOMAIN, Graph
 from adats_jax.inputs.columns import MISSING_AS_TEXT, OTHER_CATEGORY, category_key
 from adats_jax.inputs.labels import class_of
-from adats_jax.inputs.lone_score import remembered_reading
+from adats_jax.inputs.meaning.lone_score import remembered_reading
 from adats_jax.inputs.schema import Categories, Schema
 
 

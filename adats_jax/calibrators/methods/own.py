@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adats_jax.calibrators.cross_fitting import fold_results, with_fold_results
+from adats_jax.calibrators.cross_validation.cross_fitting import fold_results, with_fold_results
 from adats_jax.calibrators.scaling import Features, LogitMap, Logits, Scaler, Scaling, weights_record
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.errors import InputError, warn

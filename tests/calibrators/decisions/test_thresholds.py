@@ -155,7 +155,7 @@ def test_equal_rows_from_different_folds_are_accepted_together_or_not_at_all():
     rows = populations.ties(np.random.default_rng(0), 4000)
     rows["probabilities"] = rows["probabilities"] ** 2  # A distortion that auto mends.
     calibrator = adats_jax.fit(**rows, method="auto")
-    candidates = np.asarray(calibrator._state.thresholds.accuracy) > 0
+    candidates = np.asarray(calibrator.state.thresholds.accuracy) > 0
     assert calibrator.summary.changed and 0 < candidates.sum() <= len(np.unique(rows["probabilities"]))
 
 

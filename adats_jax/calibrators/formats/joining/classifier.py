@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, helper, version_converter
 
 from adats_jax.calibrators.formats.onnx_graph import OPSET, Graph
 from adats_jax.errors import InputError
-from adats_jax.inputs.names import listing
+from adats_jax.names import listing
 
 COPIES = ("Identity", "Cast", "Dropout", "Flatten", "Reshape", "Squeeze", "Unsqueeze")
 LINEAR_LAYERS = ("Gemm", "MatMul")

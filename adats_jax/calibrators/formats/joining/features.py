@@ -9,8 +9,8 @@ from adats_jax.calibrators.formats.onnx_graph import Graph
 from adats_jax.calibrators.formats.onnx_inputs import Inputs, table_columns
 from adats_jax.calibrators.state import State
 from adats_jax.errors import InputError, warn
-from adats_jax.inputs.names import listing, plain
 from adats_jax.inputs.schema import Schema
+from adats_jax.names import listing, plain
 
 _OWN_INPUTS = "inputs"  # As `features_from`, it stands for the classifier's inputs, however many they are.
 _PREPROCESSING = ("Binarizer", "Imputer", "Scaler")

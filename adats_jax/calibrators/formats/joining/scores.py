@@ -16,9 +16,9 @@ from adats_jax.calibrators.formats.joining.classifier import (
 from adats_jax.calibrators.formats.onnx_graph import Graph
 from adats_jax.calibrators.formats.onnx_inputs import Scores, fitted_lone_class
 from adats_jax.errors import InputError
-from adats_jax.inputs.lone_score import refuse_unstated
-from adats_jax.inputs.names import as_text, listing, positions
+from adats_jax.inputs.meaning.lone_score import refuse_unstated
 from adats_jax.inputs.schema import Schema
+from adats_jax.names import as_text, listing, positions
 
 _FLOATS = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16
 # What may follow the node that makes the scores: a bias, a change of scale, or a column more or less.

@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adats_jax.calibrators.folds import fold_blocks
+from adats_jax.calibrators.cross_validation.folds import fold_blocks
+from adats_jax.calibrators.cross_validation.out_of_fold import OutOfFold, one_temperature_results, row_results
 from adats_jax.calibrators.methods.adaptive.blending import blend_by_gain_of_trees, blend_with_uncalibrated
-from adats_jax.calibrators.methods.adaptive.boosting import is_too_large_for_trees
 from adats_jax.calibrators.methods.adaptive.close_calls import find_calls, fit_margin
 from adats_jax.calibrators.methods.adaptive.gains import BaselineLosses, gain
 from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation, fit_detector, mixed, with_severity
 from adats_jax.calibrators.methods.adaptive.pooling import MAX_COLUMNS
-from adats_jax.calibrators.methods.adaptive.predictors import with_fitted_predictors
+from adats_jax.calibrators.methods.adaptive.predictors.boosting import is_too_large_for_trees
+from adats_jax.calibrators.methods.adaptive.predictors.fitting import with_fitted_predictors
 from adats_jax.calibrators.methods.adaptive.refinement import fit_refinement
 from adats_jax.calibrators.methods.adaptive.stack import CrossFittedStack, Predictors, fit_stack
 from adats_jax.calibrators.methods.adaptive.stacked import StackedPosterior, StackedTemperature, tempered_logs
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet
-from adats_jax.calibrators.out_of_fold import OutOfFold, one_temperature_results, row_results
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.errors import InputError
 from adats_jax.numerics.softmax import Logits

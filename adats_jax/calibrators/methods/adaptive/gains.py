@@ -11,11 +11,11 @@ import numpy as np
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet
 from adats_jax.calibrators.task import Task
 from adats_jax.limits import LOWEST_SCORED_LOG
-from adats_jax.numerics.effective_size import errors_for_95_percent
 from adats_jax.numerics.softmax import Logits, PerRow, at_labels, centre, log_softmax, moments, unmasked
 from adats_jax.numerics.vector_scaling import vector_scaled_out_of_fold
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import NumpyOrJax, float32, namespace
+from adats_jax.statistics.effective_size import errors_for_95_percent
 
 # The rows' spread shows the luck of the rows that were scored, and not that of the rows that were fitted on. Here they
 # are the same rows. Nadeau and Bengio's correction for five folds is sqrt(1 + 5 / 4).

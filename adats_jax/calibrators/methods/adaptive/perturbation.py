@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.stack import Predictors, Prior, Stack, fit_stack
-from adats_jax.inputs.anonymity import choose_centres, distinct_rows
-from adats_jax.inputs.owners import Owners
+from adats_jax.calibrators.privacy.anonymity import choose_centres, distinct_rows
+from adats_jax.calibrators.privacy.owners import Owners
 from adats_jax.numerics.kernels import Landmarks, as_landmarks, kernel, kernel_penalty, typical_distance
 from adats_jax.numerics.newton_step import newton_step
 from adats_jax.numerics.projection import Projected

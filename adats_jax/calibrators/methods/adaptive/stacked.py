@@ -7,14 +7,14 @@ import jax
 from jaxtyping import Float
 
 from adats_jax.calibrators.methods.adaptive.close_calls import with_close_calls_undone
-from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians
-from adats_jax.calibrators.methods.adaptive.logit_features import LogitProjection
-from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood
 from adats_jax.calibrators.methods.adaptive.perturbation import Perturbation
 from adats_jax.calibrators.methods.adaptive.pooling import Pooling
+from adats_jax.calibrators.methods.adaptive.predictors.gaussians import Gaussians
+from adats_jax.calibrators.methods.adaptive.predictors.logit_features import LogitProjection
+from adats_jax.calibrators.methods.adaptive.predictors.neighbourhood import Neighbourhood
+from adats_jax.calibrators.methods.adaptive.predictors.steps import KernelSteps, RootSteps
+from adats_jax.calibrators.methods.adaptive.predictors.trees import Trees
 from adats_jax.calibrators.methods.adaptive.stack import Stack, logit_predictors
-from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, RootSteps
-from adats_jax.calibrators.methods.adaptive.trees import Trees
 from adats_jax.calibrators.scaling import Features, Logits, Scaler, Scaling, for_each_row, weights_record
 from adats_jax.numerics.nearest_softmax import matching_factor, refined_factor
 from adats_jax.numerics.projection import Components, Projection

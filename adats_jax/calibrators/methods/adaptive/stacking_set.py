@@ -8,21 +8,21 @@ import numpy as np
 
 from adats_jax.calibrators.class_sampling import sample_rows
 from adats_jax.calibrators.methods.adaptive.base import fit_base
-from adats_jax.calibrators.methods.adaptive.gaussians import Gaussians
-from adats_jax.calibrators.methods.adaptive.logit_features import LogitProjection
-from adats_jax.calibrators.methods.adaptive.neighbourhood import Neighbourhood
 from adats_jax.calibrators.methods.adaptive.pooling import Pooling
+from adats_jax.calibrators.methods.adaptive.predictors.gaussians import Gaussians
+from adats_jax.calibrators.methods.adaptive.predictors.logit_features import LogitProjection
+from adats_jax.calibrators.methods.adaptive.predictors.neighbourhood import Neighbourhood
+from adats_jax.calibrators.methods.adaptive.predictors.steps import KernelSteps, RootSteps
+from adats_jax.calibrators.methods.adaptive.predictors.trees import Trees
 from adats_jax.calibrators.methods.adaptive.stack import Predictors, Prior, logit_predictors
 from adats_jax.calibrators.methods.adaptive.stacked import for_stack, tempered_logs
-from adats_jax.calibrators.methods.adaptive.steps import KernelSteps, RootSteps
-from adats_jax.calibrators.methods.adaptive.trees import Trees
 from adats_jax.calibrators.task import Task
-from adats_jax.numerics.effective_size import design_effect, effective_weights, standard_error
 from adats_jax.numerics.projection import Projected
 from adats_jax.numerics.softmax import Logits, flushed_exp, one_hot
 from adats_jax.numerics.softmax_regression import LOWEST_LOG
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import NumpyOrJax, float32
+from adats_jax.statistics.effective_size import design_effect, effective_weights, standard_error
 
 _MAX_ROWS_WITH_FEATURES = 16_384  # Their kernel matrix takes 48 MiB.
 _MAX_VALUES = 2**22  # In one predictor, over all rows and copies: 16 MiB.

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.calibrators.cross_fitting import cross_fitted
+from adats_jax.calibrators.cross_validation.cross_fitting import cross_fitted
 from adats_jax.calibrators.methods.baselines.solving import Rows, calibration_rows, minimise
 from adats_jax.calibrators.scaling import Features, LogitMap, Logits, weights_record
 from adats_jax.calibrators.task import Fitted, Task

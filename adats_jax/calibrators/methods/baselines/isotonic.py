@@ -3,14 +3,14 @@
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.calibrators.cross_fitting import cross_fitted
+from adats_jax.calibrators.cross_validation.cross_fitting import cross_fitted
 from adats_jax.calibrators.methods.baselines.solving import calibration_rows, warn_of_absent_classes
 from adats_jax.calibrators.scaling import Features, LogitMap, Logits, weights_record
 from adats_jax.calibrators.task import Fitted, Task
-from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.softmax import FAR, centre, largest
 from adats_jax.runtime.chunks import round_up
 from adats_jax.runtime.records import Stored, float32, namespace
+from adats_jax.statistics.effective_size import effective_weights
 
 _STEP_BLOCK = 16  # Steps are padded to a multiple of this, so that refits seldom need compiling.
 # In log-odds. Scores this close count as tied, so that no step is steep enough for rounding to move a probability.

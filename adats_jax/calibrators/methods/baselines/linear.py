@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.calibrators.cross_fitting import cross_fitted, deal_folds
+from adats_jax.calibrators.cross_validation.cross_fitting import cross_fitted, deal_folds
 from adats_jax.calibrators.methods.baselines.solving import (
     Rows,
     calibration_rows,

@@ -12,11 +12,11 @@ from jax.flatten_util import ravel_pytree
 from adats_jax.calibrators.task import Task
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.numerics.effective_size import effective_weights
 from adats_jax.numerics.softmax import FAR, MASKED, Logits, centre, log_softmax
 from adats_jax.runtime.chunks import pad_rows, round_up
 from adats_jax.runtime.forking import refuse_if_forked
 from adats_jax.runtime.records import NumpyOrJax, float32, namespace
+from adats_jax.statistics.effective_size import effective_weights
 
 MAX_CLASSES = 1024  # A fit holds all its rows at once, and Dirichlet calibration a weight for each pair of classes.
 _MAX_STEPS = 300

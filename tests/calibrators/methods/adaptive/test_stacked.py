@@ -5,10 +5,10 @@ import pytest
 from scipy import optimize, spatial, special, stats
 
 import adats_jax
-from adats_jax.calibrators.methods.adaptive import neighbourhood, steps
 from adats_jax.calibrators.methods.adaptive.base import fit_base
-from adats_jax.calibrators.methods.adaptive.gaussians import fit_gaussians
-from adats_jax.inputs.owners import stated_owners
+from adats_jax.calibrators.methods.adaptive.predictors import neighbourhood, steps
+from adats_jax.calibrators.methods.adaptive.predictors.gaussians import fit_gaussians
+from adats_jax.calibrators.privacy.owners import stated_owners
 from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.newton_step import newton_step
 from adats_jax.numerics.projection import fit_projection
@@ -110,7 +110,7 @@ def test_a_calibrator_stops_growing_with_the_rows(store_features, monkeypatch):
     monkeypatch.setattr(neighbourhood, "_MAX_ROWS", 256)
     monkeypatch.setattr(steps, "MAX_CENTRES", 100)
     for rows in (600, 2400):
-        scaler = adats_jax.fit(*outputs(rows=rows), store_features=store_features)._state.scaler
+        scaler = adats_jax.fit(*outputs(rows=rows), store_features=store_features).state.scaler
         assert scaler.neighbourhood.labels.shape == scaler.kernel_steps.coefficients["wide_step"].shape == (256, 4)
 
 

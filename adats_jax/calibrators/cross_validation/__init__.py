@@ -1,0 +1,1 @@
+"""Each method's results on rows that it was not fitted on."""

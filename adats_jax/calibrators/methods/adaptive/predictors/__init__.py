@@ -1,0 +1,1 @@
+"""The predictors that a stack weighs. `fitting.py` fits them all."""

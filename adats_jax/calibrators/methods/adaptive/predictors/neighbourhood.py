@@ -1,0 +1,118 @@
+"""A nearest-neighbour predictor: stored points, the voters, vote for the classes of the rows near them.
+
+A voter is the mean of a few calibration rows of one class, or with `store_features` a single row.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from adats_jax.calibrators.methods.adaptive.stack import Predictors
+from adats_jax.calibrators.privacy.anonymity import blurred_means, crowded_cells
+from adats_jax.calibrators.privacy.owners import Owners
+from adats_jax.inputs.dependence.independence import dense_codes, row_hashes
+from adats_jax.numerics.kernels import Landmarks, as_landmarks, kernel, typical_distance
+from adats_jax.numerics.projection import Components
+from adats_jax.numerics.small_cells import cell_sums
+from adats_jax.runtime.chunks import chunk_slices, pad_rows
+from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
+
+_MAX_MEANS = 1024  # Past this many, each takes more rows.
+_MAX_ROWS = 8192  # Their components take 4 MiB.
+_MULTIPLICATIONS = 1_000_000  # For the votes of single rows on one row: some 40,000 rows a second on two cores.
+# These two were chosen on the development data of docs/results.md.
+_VOTE_WIDTH = 0.08  # As a share of the median squared distance to the tenth nearest voter.
+_VOTE_FLOOR = 0.0003
+
+
+@weights_record
+class Neighbourhood:
+    landmarks: Landmarks
+    labels: Float[Stored, "landmarks columns"]  # The weighted count of each class among a voter's rows.
+    inverse_vote_width: Float[Stored, ""]
+
+    def votes(self, squared_distances: NumpyOrJax, classes: int) -> NumpyOrJax:
+        """log(floor + each class's share of the votes), which are weighted by exp(-d^2 / width)."""
+        columns = self.labels.shape[1]
+        beyond_nearest = squared_distances - squared_distances.min(axis=-1, keepdims=True)
+        votes = (kernel(beyond_nearest, self.inverse_vote_width) @ self.labels).reshape(-1, columns // classes, classes)
+        shares = votes / (votes.sum(axis=-1, keepdims=True) + 1e-30)
+        return namespace(shares).log(shares + _VOTE_FLOOR).reshape(-1, columns)
+
+    def predictors(self, components: Components, classes: int) -> Predictors:
+        return {"votes": self.landmarks.from_distances(lambda distances: self.votes(distances, classes), components)}
+
+    def without_padding(self) -> "Neighbourhood":
+        landmarks = self.landmarks.without_padding()
+        return Neighbourhood(landmarks, self.labels[: len(landmarks.squared_lengths)], self.inverse_vote_width)
+
+
+class _Voters(NamedTuple):
+    points: np.ndarray
+    counts: np.ndarray
+
+    def neighbourhood(self, inverse_width: np.ndarray) -> Neighbourhood:
+        landmarks = as_landmarks(self.points)
+        return Neighbourhood(landmarks, pad_rows(self.counts, len(landmarks.squared_lengths)), inverse_width)
+
+
+def _single_rows(components: np.ndarray, counts: np.ndarray) -> _Voters:
+    """The first rows as voters, as many as prediction has time for."""
+    most = np.clip(_MULTIPLICATIONS // (components.shape[1] + counts.shape[1]), 2 * _MAX_MEANS, _MAX_ROWS)
+    return _Voters(components[:most], counts[:most])
+
+
+def _means(components: np.ndarray, counts: np.ndarray, parts: np.ndarray, owners: Owners) -> _Voters:
+    """Means of several units' rows, all from one of the `parts`."""
+    if not len(components):
+        return _Voters(components, counts)
+    copies = dense_codes(row_hashes(np.column_stack([components, float32(parts)])))
+    distinct = np.unique(copies, return_index=True)[1]
+    rows_in_a_cell = max(owners.size, math.ceil(len(distinct) / _MAX_MEANS))
+    owners = owners.take(distinct)
+    cells, may_store = crowded_cells(components[distinct], rows_in_a_cell, owners, parts[distinct])
+    means = blurred_means(components[distinct], cells, owners.units)
+    class_counts = cell_sums(counts, cells[copies])
+    return _Voters(means[may_store], class_counts[may_store])
+
+
+def fit_neighbourhood(
+    sets: Sequence[np.ndarray], hot: np.ndarray, weights: np.ndarray, folds: np.ndarray, owners: Owners
+) -> tuple[Neighbourhood | None, list[Predictors]]:
+    """The voters of all rows, and each set's out-of-fold votes. There are none if the rows are too few.
+
+    `sets` are the components of the clean rows, in random order, and then of each perturbed copy of them. `hot` are the
+    one-hot labels.
+    """
+    _, tasks, classes = hot.shape
+    counts = (hot * weights[:, None, None]).reshape(len(hot), -1)
+    # With several labels a row, few rows would share them all, so a mean then takes rows whatever their labels.
+    parts = hot[:, 0].argmax(axis=-1) if tasks == 1 else np.zeros(len(hot), int)
+
+    def voters(rows: np.ndarray) -> _Voters:
+        rows = rows & counts.any(axis=1)
+        if owners.size == 1:
+            return _single_rows(sets[0][rows], counts[rows])
+        return _means(sets[0][rows], counts[rows], parts[rows], owners.take(rows))
+
+    # The means are made afresh for each fold: a row that had helped to shape them would find its own class too near.
+    by_fold = [voters(folds != fold) for fold in range(folds.max() + 1)]
+    if not all(len(one.points) for one in by_fold):
+        return None, [{} for _ in sets]
+    some_held_out = sets[0][folds == 0][:512]
+    distances = np.sort(as_landmarks(by_fold[0].points).squared_distances(some_held_out), axis=1)
+    tenth_nearest = typical_distance(distances[:, min(10, len(by_fold[0].points)) - 1])
+    inverse_width = float32(1 / (_VOTE_WIDTH * tenth_nearest))
+
+    votes = np.empty((len(sets), *counts.shape), np.float32)
+    for fold, others in enumerate(by_fold):
+        neighbourhood = others.neighbourhood(inverse_width)
+        own = np.flatnonzero(folds == fold)
+        for part in chunk_slices(len(own), len(others.points)):
+            for index, components in enumerate(sets):
+                votes[index, own[part]] = neighbourhood.predictors(components[own[part]], classes)["votes"]
+    of_all_rows = voters(np.ones(len(folds), bool))
+    return of_all_rows.neighbourhood(inverse_width), [{"votes": one} for one in votes]

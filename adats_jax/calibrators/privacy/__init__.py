@@ -1,0 +1,1 @@
+"""What a calibrator may store of its calibration rows."""

@@ -1,0 +1,1 @@
+"""All that happens after the fit: `monitor`, `adapt` and the tracker."""

@@ -1,1 +1,0 @@
-"""Label shift, covariate shift, adaptation and novelty, from arrays and a stored reference."""
