@@ -17,7 +17,8 @@ from tests.classifiers import ROOT, fitted, outputs
 @pytest.mark.slow
 def test_the_flax_example_improves_nll_inside_jit():
     before, after = runpy.run_path(str(ROOT / "examples" / "flax_in_jit.py"))["main"]()
-    assert after["nll"] < before["nll"] and after["accuracy"] >= before["accuracy"]
+    assert after["nll"] < before["nll"]
+    assert after["accuracy"] >= before["accuracy"]
 
 
 @pytest.mark.slow

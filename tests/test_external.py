@@ -39,7 +39,8 @@ def test_the_hugging_face_example_serves_from_tokens_to_sets(tmp_path):
     result = subprocess.run(
         [sys.executable, ROOT / "examples/hugging_face.py", tmp_path], capture_output=True, text=True
     )
-    assert result.returncode == 0 and "positive" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "positive" in result.stdout, result.stderr
     readers = [node for node in onnx.load(tmp_path / "calibrated.onnx").graph.node if "adats/" in node.output[0]]
     taken = {name for node in readers for name in node.input if "adats/" not in name}
     assert len(taken) == 2  # The classifier's logits, and the input of its last layer.
@@ -47,7 +48,8 @@ def test_the_hugging_face_example_serves_from_tokens_to_sets(tmp_path):
 
 def test_the_language_model_example_answers_most_questions_and_hands_over_the_rest(tmp_path):
     counts = runpy.run_path(str(ROOT / "examples/multiple_choice.py"))["main"](tmp_path / "answers.jsonl")
-    assert 50 < counts["answered"] < 100 and counts["right"] / counts["answered"] > 0.9 > counts["alone"]
+    assert 50 < counts["answered"] < 100
+    assert counts["right"] / counts["answered"] > 0.9 > counts["alone"]
     assert Reader().outputs(tmp_path / "answers.jsonl").logits.shape == (320, 4)
 
 

@@ -77,13 +77,15 @@ def test_a_preempted_spot_tpu_is_replaced_and_deleted_at_the_end(machine):
     ]
     replies = {"describe": states, "tpu_worker.sh status": jobs, "ssh-add": ["ssh-rsa KEY agent"]}
     result = machine.run("tpu.sh", "run", *PLACE, "--type", "v6e-16", "--spot", "--", *JOB, replies=replies)
-    assert result.returncode == 0 and "billed" not in result.stderr
+    assert result.returncode == 0
+    assert "billed" not in result.stderr
     steps = [call[4] for call in machine.calls("gcloud") if call[4] in ("create", "scp", "delete")]
     assert steps == ["create", "scp", "delete"] * 2
     wanted = {"--spot", "--node-id=pod", "--accelerator-type=v6e-16", "--runtime-version=v2-alpha-tpuv6e"}
     assert wanted < set(machine.calls("create")[0])
     start = machine.calls("tpu_worker.sh start")[0]
-    assert "--worker=all" in start and shlex.split(start[-1].removeprefix("--command="))[3:] == JOB
+    assert "--worker=all" in start
+    assert shlex.split(start[-1].removeprefix("--command="))[3:] == JOB
 
 
 def workers(*states):
@@ -95,14 +97,17 @@ def workers(*states):
 def test_a_failed_job_shows_its_log_and_is_not_started_again(machine, ended):
     replies = {"describe": ["ACTIVE"], "sh status": [workers(0), workers(*ended)], "tail -n": ["Traceback: the cause"]}
     result = machine.run("tpu.sh", "run", *PLACE, "--", *JOB, replies=replies)
-    assert result.returncode == 1 and len(machine.calls("tpu_worker.sh start")) == 1 and machine.calls("delete")
+    assert result.returncode == 1
+    assert len(machine.calls("tpu_worker.sh start")) == 1
+    assert machine.calls("delete")
     assert "Traceback: the cause" in result.stderr
 
 
 def test_the_other_workers_of_a_kept_tpu_are_stopped_after_a_crash(machine):
     replies = {"describe": ["ACTIVE"], "sh status": [workers("absent"), workers(1, "running")]}
     assert machine.run("tpu.sh", "run", *PLACE, "--keep", "--", *JOB, replies=replies).returncode == 1
-    assert machine.calls("tpu_worker.sh stop") and not machine.calls("delete")
+    assert machine.calls("tpu_worker.sh stop")
+    assert not machine.calls("delete")
 
 
 @pytest.mark.slow
@@ -111,7 +116,8 @@ def test_the_other_workers_of_a_kept_tpu_are_stopped_after_a_crash(machine):
 def test_workers_that_fail_for_want_of_a_stopped_one_are_started_again(machine, ended, seen_first):
     polls = [workers("absent"), *seen_first, *[workers(*ended)] * (1 + len(seen_first)), workers(0, 0)]
     result = machine.run("tpu.sh", "run", *PLACE, "--", *JOB, replies={"describe": ["ACTIVE"], "sh status": polls})
-    assert result.returncode == 0 and len(machine.calls("tpu_worker.sh start")) == 2
+    assert result.returncode == 0
+    assert len(machine.calls("tpu_worker.sh start")) == 2
 
 
 @pytest.mark.parametrize(
@@ -128,12 +134,15 @@ def test_workers_that_fail_for_want_of_a_stopped_one_are_started_again(machine, 
 )
 def test_a_tpu_that_may_remain_is_never_hidden(machine, command, replies):
     result = machine.run("tpu.sh", *command, *PLACE, "--", *JOB, replies=replies | {"describe": ["ACTIVE"]})
-    assert "billed" in result.stderr and "tpu.sh delete --name=pod" in result.stderr
+    assert "billed" in result.stderr
+    assert "tpu.sh delete --name=pod" in result.stderr
 
 
 def test_a_job_without_a_bucket_is_refused_before_a_tpu_is_made(machine):
     result = machine.run("tpu.sh", "run", *PLACE, "--", "--config=cifar100")
-    assert result.returncode == 2 and "gs://" in result.stderr and not machine.calls()
+    assert result.returncode == 2
+    assert "gs://" in result.stderr
+    assert not machine.calls()
 
 
 @pytest.mark.parametrize(
@@ -144,7 +153,8 @@ def test_a_dry_run_runs_nothing_and_prints_the_exact_command(machine, command):
     assert not machine.calls()
     assert machine.run(*command, "--", *JOB).returncode == 0
     called = machine.calls()[-1]
-    assert shlex.split(printed)[-len(called) :] == called and not (machine.folder / "oops").exists()
+    assert shlex.split(printed)[-len(called) :] == called
+    assert not (machine.folder / "oops").exists()
 
 
 def test_a_worker_keeps_its_job_after_the_shell_ends_and_stops_it_with_sigterm(machine):
@@ -167,8 +177,10 @@ def test_a_sweep_is_an_array_and_a_gathering_job(machine):
         "slurm.sh", "--sweep", "--gpus", "4", "--", *JOB, replies={"--list": ["0\n1\n2"], "sbatch": ["77;cluster"]}
     )
     array, gather = machine.calls("sbatch")
-    assert {"--array=0-2", "--gpus-per-node=4", "--ntasks-per-node=4", "--ntasks=4"} < set(array) and array[-2:] == JOB
-    assert "--dependency=afterany:77" in gather and gather[-1] == "--gather"
+    assert {"--array=0-2", "--gpus-per-node=4", "--ntasks-per-node=4", "--ntasks=4"} < set(array)
+    assert array[-2:] == JOB
+    assert "--dependency=afterany:77" in gather
+    assert gather[-1] == "--gather"
 
 
 @pytest.mark.parametrize(
@@ -186,7 +198,8 @@ def test_a_slurm_job_is_requeued_only_at_its_time_limit(machine, tasks, time_lim
     slurm = {"SLURM_JOB_ID": "79", "SLURM_ARRAY_JOB_ID": "77", "SLURM_ARRAY_TASK_ID": "2", "SLURM_NTASKS": "8"}
     replies = {"srun": [{"tasks": tasks, "time_limit": time_limit}]}
     result = machine.run("slurm_job.sbatch", "python", *JOB, replies=replies, **slurm)
-    assert result.returncode == status and machine.calls("scontrol") == [["scontrol", "requeue", "77_2"]] * requeued
+    assert result.returncode == status
+    assert machine.calls("scontrol") == [["scontrol", "requeue", "77_2"]] * requeued
     assert machine.calls("srun")[0][-4:] == [*JOB, "--job=2", "--distributed"]
 
 
@@ -197,7 +210,9 @@ def test_slurm_tasks_join_up_without_slurm_ntasks(machine):
 
 def test_a_pod_is_not_queued_for_without_the_key_in_the_agent(machine):
     result = machine.run("tpu.sh", "run", *PLACE, "--type=v4-32", "--", *JOB, replies={"ssh-add": [1]})
-    assert result.returncode == 2 and "ssh-add" in result.stderr and not machine.calls("gcloud")
+    assert result.returncode == 2
+    assert "ssh-add" in result.stderr
+    assert not machine.calls("gcloud")
 
 
 @pytest.mark.slow
@@ -205,7 +220,8 @@ def test_a_pod_is_not_queued_for_without_the_key_in_the_agent(machine):
 def test_unanswered_polls_never_delete_a_tpu(machine, silent_polls, status):
     polls = ["job running", *[255] * silent_polls, "job exited 0"]
     result = machine.run("tpu.sh", "run", *PLACE, "--", *JOB, replies={"describe": ["ACTIVE"], "sh status": polls})
-    assert result.returncode == status and bool(machine.calls("delete")) == (status == 0)
+    assert result.returncode == status
+    assert bool(machine.calls("delete")) == (status == 0)
 
 
 def test_the_local_launcher_reports_a_failed_process(machine):

@@ -51,10 +51,12 @@ def test_the_report_has_every_table_and_figure(alone):
         assert (workdir / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
     assert {path.suffix for path in workdir.glob("tables/table2_corruption.*")} == {".csv", ".md", ".tex"}
     assert all(text in printed for text in ("Table 1", "Table 2", "not CIFAR-C", "adats+adapted", "Verdict: Use auto"))
-    assert "Table 5" in page and "Table 5" not in printed
+    assert "Table 5" in page
+    assert "Table 5" not in printed
     rows = rows_of(workdir)
     clean = {row["method"]: row for row in rows if row["dataset"] == "glyphs"}
-    assert clean["none"]["rows"] == 4000 and clean["none"]["accuracy"] == clean["adats"]["accuracy"] > 0.6
+    assert clean["none"]["rows"] == 4000
+    assert clean["none"]["accuracy"] == clean["adats"]["accuracy"] > 0.6
     assert clean["none"]["ece"] > 2 * clean["adats"]["ece"]
     assert {row["severity"] for row in rows} == {None, 1, 5}
 
@@ -69,7 +71,8 @@ def test_the_report_opens_offline_in_a_browser(alone):
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: problems.append(message.text))
         page.goto((alone[0] / "report.html").as_uri())
-        assert requests == [page.url] and not problems
+        assert requests == [page.url]
+        assert not problems
         assert page.locator("h2").all_inner_texts() == ["Verdict", "In plain words", "Tables", "Figures", "Details"]
         assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 500).length") == 11
         lead = page.locator("#before_and_after img").bounding_box()
@@ -84,7 +87,8 @@ def test_the_report_opens_offline_in_a_browser(alone):
 def test_tensorboard_has_speed_and_both_terms_of_the_loss(alone):
     logs = [EventAccumulator(str(path)).Reload() for path in alone[0].glob("backbones/*/tensorboard/**/events.*")]
     scalars = {tag: log.Scalars(tag) for log in logs for tag in log.Tags()["scalars"]}
-    assert scalars["images_per_second"][-1].value > 0 and {"flops_per_second", "cross_entropy"} < set(scalars)
+    assert scalars["images_per_second"][-1].value > 0
+    assert {"flops_per_second", "cross_entropy"} < set(scalars)
     assert [event.step for event in scalars["elbo"]] == [1, 2, 3]
 
 
@@ -133,4 +137,6 @@ def test_a_crash_in_one_process_ends_it_with_its_traceback(tmp_path):
         text=True,
         timeout=200,
     )
-    assert result.returncode == 1 and "Traceback" in result.stderr and "a fault on one host" in result.stderr
+    assert result.returncode == 1
+    assert "Traceback" in result.stderr
+    assert "a fault on one host" in result.stderr

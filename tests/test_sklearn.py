@@ -71,10 +71,12 @@ def test_tables_with_gaps_and_sparse_text():
     model = AdaTSClassifier(HistGradientBoostingClassifier(max_iter=3), cv=2).fit(
         table, TRAIN.labels, groups=np.arange(1000) // 2
     )
-    assert model.calibrators_[0].feature_names == ("a", "b") and model.score(table, TRAIN.labels) > 0.55
+    assert model.calibrators_[0].feature_names == ("a", "b")
+    assert model.score(table, TRAIN.labels) > 0.55
     texts = [f"{NAMES[label]} word{row} other{row}" for row, label in enumerate(TRAIN.logits.argmax(axis=1))]
     model = AdaTSClassifier(make_pipeline(TfidfVectorizer(), MultinomialNB()), cv=2).fit(texts, TRAIN.labels)
-    assert model.calibrators_[0].feature_width == 128 and model.predict(["cat"]).tolist() == [1]
+    assert model.calibrators_[0].feature_width == 128
+    assert model.predict(["cat"]).tolist() == [1]
 
 
 @pytest.mark.parametrize("wrap", [FrozenEstimator, lambda tuned: make_pipeline(FunctionTransformer(), tuned)])

@@ -57,7 +57,8 @@ def side_by_side(classifier, features=X, labels=Y, **arguments):
 
 def assert_as_good(pair, features=X, labels=Y):
     ours, theirs = (log_loss(labels[NEW], one.predict_proba(features[NEW])) for one in pair)
-    assert ours < 1.25 * theirs + 0.05 and pair[0].classes_.tolist() == pair[1].classes_.tolist()
+    assert ours < 1.25 * theirs + 0.05
+    assert pair[0].classes_.tolist() == pair[1].classes_.tolist()
 
 
 @pytest.mark.slow
@@ -78,7 +79,8 @@ def test_every_classifier_of_scikit_learn(frozen, routing):
             if (pair := side_by_side(classifier, labels=labels, **arguments)) is not None:
                 ours, theirs = (one.score(X[NEW], labels[NEW]) for one in pair)
                 own = pair[0].estimators_[0].score(X[NEW], labels[NEW])
-                assert ours > min(own, theirs) - 0.05 and np.isfinite(pair[0].predict_proba(X)).all(), name
+                assert ours > min(own, theirs) - 0.05, name
+                assert np.isfinite(pair[0].predict_proba(X)).all(), name
                 fitted.append(name)
     assert len(fitted) >= 30
 
@@ -177,5 +179,6 @@ def test_columns_that_only_the_classifier_can_read_are_left_out_of_the_features(
     model = pickle.loads(
         pickle.dumps(AdaTSClassifier(OnItsOwnColumns(), "auto", cv=2).fit(table[:2500], labels[:2500]))
     )
-    assert model.calibrators_[0].feature_names == ("seen", "unseen", "ratio") and model.score(table, labels) > 0.9
+    assert model.calibrators_[0].feature_names == ("seen", "unseen", "ratio")
+    assert model.score(table, labels) > 0.9
     np.testing.assert_allclose(model.predict_proba(table[:9].to_numpy()), model.predict_proba(table[:9]), atol=1e-5)

@@ -30,7 +30,9 @@ def test_a_vision_model_is_read_in_evaluation_mode_and_left_as_it_was():
     assert collect(model, batches, layer="body.4")["features"].shape == (50, 16)
     with pytest.raises(RuntimeError):
         collect(model, [(images[:, :2], labels)])
-    assert model.training and not model.body[2].training and model.body[1].num_batches_tracked == 0
+    assert model.training
+    assert not model.body[2].training
+    assert model.body[1].num_batches_tracked == 0
     assert not any(module._forward_pre_hooks for module in model.modules())
     np.testing.assert_allclose(outputs["features"], model.eval().body(images).detach(), atol=1e-6)
     assert adats_jax.fit(**outputs, method="temperature").summary.rows == 50

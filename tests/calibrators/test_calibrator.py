@@ -85,7 +85,8 @@ def test_masked_classes_get_no_probability_and_no_nan(method):
     logits[masked] = -np.inf
     calibrator = fit(logits, labels, features, method)
     probabilities = calibrator.predict_proba(logits, features)
-    assert (probabilities[masked] == 0).all() and np.isfinite(probabilities).all()
+    assert (probabilities[masked] == 0).all()
+    assert np.isfinite(probabilities).all()
     assert calibrator.uses_features == (method != "temperature")
     gradient = jax.jit(jax.grad(lambda rows: calibrator.predict_proba(rows, features[:40])[:, 0].sum()))(logits[:40])
     assert np.isfinite(gradient).all()
@@ -120,6 +121,7 @@ def test_a_refit_needs_no_compiling_and_calibrators_stack():
     first, second = fitted("adats"), fit(*outputs(5))
     serve = jax.jit(lambda one: (one.predict_proba(TEST.logits, TEST.features), one))
     assert [serve(one)[1].summary for one in (first, second)] == [first.summary, second.summary]
-    assert serve._cache_size() == 1 and first.summary != second.summary
+    assert serve._cache_size() == 1
+    assert first.summary != second.summary
     both, _ = jax.vmap(serve)(jax.tree.map(lambda *leaves: np.stack(leaves), first, second))
     np.testing.assert_allclose(both[1], second.predict_proba(TEST.logits, TEST.features), atol=2e-6)

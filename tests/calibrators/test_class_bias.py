@@ -38,17 +38,21 @@ def resampled():
 def test_the_scores_and_the_plot_show_what_ece_hides():
     said = fit("temperature").predict_proba(NEW["logits"])
     scores = adats_jax.evaluate(said, NEW["labels"])
-    assert scores["ece"] < 0.01 and scores["positive_ece"] > 0.2
+    assert scores["ece"] < 0.01
+    assert scores["positive_ece"] > 0.2
     assert scores["observed_to_expected"] == pytest.approx(0.08, abs=0.01)
     axes = adats_jax.plot_reliability(said, NEW["labels"], Figure().add_subplot())
     probability, rate = axes.lines[0].get_xydata().T
-    assert (rate < probability / 4).all() and axes.get_xscale() == "logit" and axes.get_xlim()[0] < 0.001
+    assert (rate < probability / 4).all()
+    assert axes.get_xscale() == "logit"
+    assert axes.get_xlim()[0] < 0.001
 
 
 def test_adats_warns_of_its_bias_and_the_default_mends_it():
     with pytest.warns(adats_jax.CalibrationWarning, match="biased.*the default method") as caught:
         kept = adats_jax.fit(**ROWS, method="adats")
-    assert len(caught) == 1 and mean(kept) > 0.1
+    assert len(caught) == 1
+    assert mean(kept) > 0.1
     auto = adats_jax.fit(**ROWS)
     assert mean(auto) == pytest.approx(0.021, abs=0.002)
     platt = LogisticRegression(C=1e9).fit(ROWS["logits"][:, None], ROWS["labels"]).predict_proba(NEW["logits"][:, None])
@@ -71,7 +75,8 @@ def test_a_bias_that_sits_in_a_few_rows_is_found():
     rng = np.random.default_rng(0)
     truth = rng.normal(0, 1.5, 12_000)
     summary = adats_jax.fit(truth + 0.55, rng.random(12_000) < expit(truth), method="auto").summary
-    assert summary.gain_interval[0] > 0 and summary.changed > 0.08 * 12_000
+    assert summary.gain_interval[0] > 0
+    assert summary.changed > 0.08 * 12_000
 
 
 @pytest.mark.slow
@@ -88,7 +93,8 @@ def test_the_verdict_takes_the_less_biased_method_when_neither_fits():
     kept = (NEW["labels"] == 0) | (np.arange(20_000) % 12 == 0)
     scarce = {name: values[kept] for name, values in NEW.items()}
     comparison = adats_jax.compare(ROWS, scarce, methods=["adats", "auto"])
-    assert all(row["is_biased"] for row in comparison.rows) and comparison.recommended == "auto"
+    assert all(row["is_biased"] for row in comparison.rows)
+    assert comparison.recommended == "auto"
 
 
 def test_few_positives_raise_no_doubt_but_shuffled_ones_do():
@@ -109,7 +115,8 @@ def test_told_shares_are_reached_by_a_fit_that_found_no_bias(tmp_path):
 
 def test_a_fall_back_of_format_three_gets_that_freedom_when_it_is_adapted():
     old = adats_jax.load(ROOT / "tests/fixtures/fallback-3/adats-fused.adats")
-    assert old.keeps_class and mean(old) > 0.25
+    assert old.keeps_class
+    assert mean(old) > 0.25
     assert mean(old.adapt(NEW["logits"], class_shares=[0.98, 0.02])) == pytest.approx(0.02, abs=0.002)
 
 
@@ -117,14 +124,17 @@ def test_broken_features_leave_adats_fused_its_class_bias():
     new = outputs(1)
     rows = new.labels < 2
     adapted = fitted("auto").adapt(new.logits[rows], new.features[rows][::-1], class_shares=[0.5, 0.5, 0, 0])
-    assert not adapted.uses_features and adapted.predict_proba(new.logits).argmax(axis=1).max() == 1
+    assert not adapted.uses_features
+    assert adapted.predict_proba(new.logits).argmax(axis=1).max() == 1
 
 
 def test_class_shares_undo_the_resampling_of_calibration_rows():
     calibrator = adats_jax.fit(**resampled(), method="auto", class_shares={1: 0.021, 0: 0.979})
-    assert mean(calibrator) == pytest.approx(0.021, abs=0.002) and calibrator.monitor(NEW["logits"]).kind == "none"
+    assert mean(calibrator) == pytest.approx(0.021, abs=0.002)
+    assert calibrator.monitor(NEW["logits"]).kind == "none"
     flagged = calibrator.flag(NEW["logits"], precision=0.06)
-    assert NEW["labels"][flagged].mean() >= 0.06 and flagged.mean() > 0.02
+    assert NEW["labels"][flagged].mean() >= 0.06
+    assert flagged.mean() > 0.02
     assert 0.03 < calibrator.flag(NEW["logits"], share=0.05).mean() <= 0.05
 
 

@@ -24,7 +24,8 @@ def mean(calibrator):
 
 def test_a_sample_keeps_the_rare_rows_and_its_weights_restore_their_share():
     rows, factors = sample_rows(ROWS["labels"], 2, 2000, np.random.default_rng(0))
-    assert len(set(rows)) == 2000 and ROWS["labels"][rows].sum() == ROWS["labels"].sum()
+    assert len(set(rows)) == 2000
+    assert ROWS["labels"][rows].sum() == ROWS["labels"].sum()
     assert np.average(ROWS["labels"][rows], weights=factors) == pytest.approx(ROWS["labels"].mean())
 
 

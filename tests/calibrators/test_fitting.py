@@ -13,7 +13,8 @@ CLEAN, TEST = outputs(), outputs(1, rows=3000)
 def test_features_beat_one_temperature_by_about_the_promised_gain():
     baseline = nll(fitted("temperature"), TEST)
     gains = {method: 1 - nll(fitted(method), TEST) / baseline for method in ("adats", "auto")}
-    assert gains["adats"] > 0.11 and gains["auto"] > 0.3
+    assert gains["adats"] > 0.11
+    assert gains["auto"] > 0.3
     for method, gain in gains.items():
         assert gain == pytest.approx(fitted(method).summary.gain, abs=0.05)
         assert "95% interval" in str(fitted(method).summary)
@@ -22,7 +23,8 @@ def test_features_beat_one_temperature_by_about_the_promised_gain():
 def test_fused_counts_the_predictions_it_changes():
     calibrator = fitted("auto")
     changed = np.mean(calibrator.predict_proba(TEST.logits, TEST.features).argmax(axis=1) != TEST.logits.argmax(axis=1))
-    assert calibrator.summary.changed / ROWS == pytest.approx(changed, abs=0.05) and changed > 0.1
+    assert calibrator.summary.changed / ROWS == pytest.approx(changed, abs=0.05)
+    assert changed > 0.1
     assert f"changed {calibrator.summary.changed} of 1,000" in str(calibrator.summary)
     assert not calibrator.keeps_class
 
@@ -85,7 +87,8 @@ def test_shuffled_labels_get_a_warning_and_a_finite_temperature(method):
     with pytest.warns(adats_jax.CalibrationWarning, match="line up"):
         calibrator = fit(CLEAN.logits, np.random.default_rng(0).permutation(CLEAN.labels), CLEAN.features, method)
     temperature = calibrator.temperature(TEST.logits, TEST.features)
-    assert np.isfinite(temperature).all() and temperature.min() > 0
+    assert np.isfinite(temperature).all()
+    assert temperature.min() > 0
 
 
 def test_minus_infinity_is_no_mask_if_labels_land_on_it():

@@ -63,7 +63,8 @@ def test_sets_flags_and_actions_are_for_each_label_here_and_in_onnx(tmp_path):
     fit("auto").save(tmp_path / "model.adats")
     calibrator, costs = adats_jax.load(tmp_path / "model.adats"), [[[0, 1], [miss, 0]] for miss in (1, 3, 9)]
     sets, flagged = calibrator.predict_set(**NEW, coverage=0.9), calibrator.flag(**NEW, recall=0.8)
-    assert sets[TRUTH == 1].mean() == pytest.approx(0.9, abs=0.03) and not sets.any(axis=1).all()
+    assert sets[TRUTH == 1].mean() == pytest.approx(0.9, abs=0.03)
+    assert not sets.any(axis=1).all()
     np.testing.assert_array_equal(
         flagged, calibrator.predict_proba(**NEW) >= np.where(flagged, calibrator.predict_proba(**NEW), 1).min(axis=0)
     )
@@ -81,17 +82,16 @@ def test_monitor_tells_what_moved():
     monitor = fit("auto").monitor
     moved, labels = rows(2, rates=[0.4, 0.2, 0.25])
     drift = monitor(**moved)
-    assert drift.kind == "classes" and drift.class_shares == pytest.approx(labels.mean(axis=0), abs=0.05)
-    assert (
-        monitor(NEW["logits"], NEW["features"] + 0.5).kind == "inputs" and not monitor(NEW["logits"] / 2).has_estimate
-    )
+    assert drift.kind == "classes"
+    assert drift.class_shares == pytest.approx(labels.mean(axis=0), abs=0.05)
+    assert monitor(NEW["logits"], NEW["features"] + 0.5).kind == "inputs"
+    assert not monitor(NEW["logits"] / 2).has_estimate
     assert monitor(NEW["logits"], NEW["features"][::-1]).features_broken
     wrong = monitor(
         **NEW, labels=np.where(np.arange(6000)[:, None] < [6000, 600, 6000], TRUTH[:, ::-1], -100), trust_labels=True
     )
-    assert wrong.kind == "labels" and wrong.accuracy == pytest.approx(
-        ((NEW["logits"] > 0) == TRUTH[:, ::-1]).mean(), abs=0.015
-    )
+    assert wrong.kind == "labels"
+    assert wrong.accuracy == pytest.approx(((NEW["logits"] > 0) == TRUTH[:, ::-1]).mean(), abs=0.015)
 
 
 @pytest.mark.slow
@@ -118,9 +118,12 @@ def test_the_promises_hold_over_many_draws_with_groups_and_weights(repeats):
         sets = [calibrator.predict_set(NEW["logits"], coverage=0.9, per_class=one) for one in (False, True)]
         coverage.append([sets[0][TRUTH == 1].mean(), sets[1][TRUTH[:, 2] == 1, 2].mean()])
         recalls.append((calibrator.flag(NEW["logits"], recall=0.8) * TRUTH).sum(axis=0) / TRUTH.sum(axis=0))
-    assert kinds["none"] >= 190 and np.mean(held) >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 100)
-    assert (np.mean(np.array(recalls) >= 0.8, axis=0) >= 0.9).all() and np.mean(recalls, axis=0)[0] < 0.9
-    assert (np.mean(coverage, axis=0) > [0.893, 0.88]).all() and (np.mean(coverage, axis=0) < [0.93, 0.97]).all()
+    assert kinds["none"] >= 190
+    assert np.mean(held) >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 100)
+    assert (np.mean(np.array(recalls) >= 0.8, axis=0) >= 0.9).all()
+    assert np.mean(recalls, axis=0)[0] < 0.9
+    assert (np.mean(coverage, axis=0) > [0.893, 0.88]).all()
+    assert (np.mean(coverage, axis=0) < [0.93, 0.97]).all()
 
 
 def test_labels_that_are_as_common_as_ever_but_of_other_rows_contradict_monitor():

@@ -95,7 +95,8 @@ def test_one_calibrator_serves_every_label(method, ratio, tmp_path):
     ours, theirs = (
         adats_jax.evaluate(one, new.labels, multilabel=True)["nll"] for one in (calibrated, np.transpose(alone))
     )
-    assert ours < ratio * theirs and ((calibrated > 0.5) == (new.logits > 0)).all() == calibrator.keeps_class
+    assert ours < ratio * theirs
+    assert ((calibrated > 0.5) == (new.logits > 0)).all() == calibrator.keeps_class
     calibrator.export_onnx(tmp_path / "model.onnx")
     served, _ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
         None, {"logits": new.logits, "features": new.features}

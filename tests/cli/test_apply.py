@@ -31,7 +31,8 @@ def test_fit_apply_and_export_take_shares_costs_and_targets(adats, tmp_path):
     assert "auto, fitted on" in adats("fit", "seen.csv", "-o", "m.adats", "--class-shares", ".9,.1")[1]
     calibrator, new = adats_jax.load("m.adats"), {"probabilities": table(1)["probability"]}
     expected = calibrator.decide(**new, costs=[[0, 1, 0.3], [20, 0, 1]]), calibrator.flag(**new, recall=0.9)
-    assert calibrator.predict_proba(**new)[:, 1].mean() > 0.08 and set(expected[0]) == {0, 1, 2}
+    assert calibrator.predict_proba(**new)[:, 1].mean() > 0.08
+    assert set(expected[0]) == {0, 1, 2}
     (tmp_path / "costs.json").write_text("[[0, 1, 0.3], [20, 0, 1]]", encoding="utf-8-sig")
     for costs in ("0,1,.3; 20,0,1", "[[0,1,0.3],[20,0,1]]", "costs.json"):
         assert adats("apply", "m.adats", "new.csv", "-o", "out.csv", "--costs", costs, "--recall", 0.9)[0] == 0
@@ -44,7 +45,8 @@ def test_fit_apply_and_export_take_shares_costs_and_targets(adats, tmp_path):
         (["--positive", 1], "exactly one of"),
     ):
         status, _, errors = adats("apply", "m.adats", "new.csv", "-o", "out.csv", *flags)
-        assert status == 2 and message in errors
+        assert status == 2
+        assert message in errors
     assert "has no 'town' for the segments" in adats("evaluate", "new.csv", "--by", "town")[2]
     assert "has no 'town' for the segments" in adats("compare", "seen.csv", "new.csv", "--by", "town")[2]
 
@@ -54,9 +56,12 @@ def test_the_report_names_a_bad_segment_and_its_column_as_a_feature_mends_it(ada
     flags = "--by", "region", "--costs", "0,1;20,0", "--methods", "adats,auto", "--report", "r.html", "--json"
     result = json.loads(adats("compare", "seen.csv", "new.csv", *flags)[1])
     assert result["segments"][BAD]["is_off"]
-    assert f"In {BAD}, class 1 has a rate" in result["verdict"] and "as a feature" in result["verdict"]
+    assert f"In {BAD}, class 1 has a rate" in result["verdict"]
+    assert "as a feature" in result["verdict"]
     page = (tmp_path / "r.html").read_text()
-    assert "&lt;i&gt;isles" in page and BAD not in page and "(missing)" in page
+    assert "&lt;i&gt;isles" in page
+    assert BAD not in page
+    assert "(missing)" in page
     assert page.index("Probability against observed rate") < page.index("<table") < page.index('id="tradeoff"')
     new, (plain, *_, fused) = table(1), result["rows"]
     assert plain["cost"] == pytest.approx(
@@ -75,7 +80,9 @@ def test_a_trackers_history_has_segments(adats):
     steps = "--start", "m.adats", "--rows", "new.parquet", "--period", "day", "--by", "region", "--outcomes", "new.csv"
     last = json.loads(adats("track", "t", *steps, "--json")[1])[-1]["segments"]
     own = new[(new["day"] == 2) & (new["region"] == "north")]
-    assert last["north"]["rows"] == len(own) and last[BAD]["is_off"] and not last["(missing)"]["is_off"]
+    assert last["north"]["rows"] == len(own)
+    assert last[BAD]["is_off"]
+    assert not last["(missing)"]["is_off"]
     assert last["north"]["accuracy"] == pytest.approx(np.mean((own["probability"] > 0.5) == own["label"]))
     assert f"In {BAD}, class 1 has a rate" in " ".join(adats("track", "t")[1].split())
 

@@ -27,7 +27,8 @@ def files(tmp_path, monkeypatch):
 def test_fit_apply_evaluate_and_export_agree_with_the_library(adats):
     expected = fitted("auto").predict_proba(TEST.logits, TEST.features)
     status, output, progress = adats("fit", "calibration.npz", "-o", "new/model.adats")
-    assert (status, output) == (0, f"{fitted('auto').summary}\n") and "Fitting" in progress
+    assert (status, output) == (0, f"{fitted('auto').summary}\n")
+    assert "Fitting" in progress
     np.savez("unlabelled.npz", logits=TEST.logits, features=TEST.features)
     readers = {"p.npz": lambda path: np.load(path)["probabilities"], "p.npy": np.load, "p.csv": pd.read_csv}
     for name, read in readers.items():
@@ -52,7 +53,8 @@ def test_evaluate_reads_probabilities_and_top_class_predictions(adats):
     }
     pd.DataFrame(top).to_csv("top.csv", sep=";", decimal=",")
     scores = json.loads(adats("evaluate", "top.csv", "--json")[1])
-    assert scores == pytest.approx({name: expected[name] for name in scores}) and "ece" in scores
+    assert scores == pytest.approx({name: expected[name] for name in scores})
+    assert "ece" in scores
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,8 @@ def test_bad_input_is_one_message_and_status_two(adats, tmp_path, arguments, mes
     (tmp_path / "link.npz").symlink_to("test.npz")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     status, output, errors = adats(*arguments.split(), "--quiet")
-    assert (status, output, errors.count("\n")) == (2, "", 1) and message in errors
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert message in errors
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
@@ -92,8 +95,10 @@ def test_a_late_bad_row_is_named_and_the_old_output_survives(adats, tmp_path, mo
     np.savez("bad.npz", logits=TEST.logits, features=features)
     (tmp_path / "out.csv").write_text("earlier results")
     status, _, errors = adats("apply", "model.adats", "bad.npz", "-o", "out.csv")
-    assert status == 2 and "row 250" in errors
-    assert (tmp_path / "out.csv").read_text() == "earlier results" and not list(tmp_path.glob(".*"))
+    assert status == 2
+    assert "row 250" in errors
+    assert (tmp_path / "out.csv").read_text() == "earlier results"
+    assert not list(tmp_path.glob(".*"))
 
 
 @pytest.mark.slow
@@ -121,7 +126,8 @@ from adats_jax import *
 assert not {"tensorflow", "tensorflow_datasets", "matplotlib", "orbax"} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 0 and "auto" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "auto" in result.stdout, result.stderr
 
 
 def frame(rows):
@@ -164,7 +170,8 @@ def test_outputs_never_shift_against_inputs(adats, tmp_path, text, status):
     adats_jax.fit(CLEAN.logits[:, :2], CLEAN.labels == 1, method="temperature").save("two.adats")
     (tmp_path / "rows.csv").write_text(text)
     found, _, errors = adats("apply", "two.adats", "rows.csv", "-o", "out.csv")
-    assert found == status and ("line 3" in errors if status else len(pd.read_csv("out.csv")) == 2)
+    assert found == status
+    assert "line 3" in errors if status else len(pd.read_csv("out.csv")) == 2
 
 
 def test_a_tables_own_columns_are_found_again_and_shown(adats):
@@ -209,13 +216,16 @@ def test_monitor_and_adapt(adats, tmp_path):
     status, output, _ = adats(
         "monitor", "model.adats", "test.npz", "--json", "<b>.csv", "--fail-on-drift", "--report", "r.html"
     )
-    assert status == 3 and [one["kind"] for one in json.loads(output)] == ["none", "inputs"]
-    assert 'id="drift"' in (page := (tmp_path / "r.html").read_text()) and "<b>" not in page
+    assert status == 3
+    assert [one["kind"] for one in json.loads(output)] == ["none", "inputs"]
+    assert 'id="drift"' in (page := (tmp_path / "r.html").read_text())
+    assert "<b>" not in page
     status, output, _ = adats("adapt", "model.adats", "<b>.csv", "-o", "new.adats", "--labels", "label")
     expected = fitted("adats").adapt(
         moved.logits, moved.features, labels=np.where(np.arange(300) < 100, TEST.labels, -100)
     )
-    assert status == 0 and "using 100 labels" in output
+    assert status == 0
+    assert "using 100 labels" in output
     np.testing.assert_allclose(
         *(one.temperature(*TEST[::2]) for one in (adats_jax.load("new.adats"), expected)), rtol=2e-3
     )
@@ -230,11 +240,13 @@ def test_monitor_and_adapt_read_groups_and_weights_across_chunks(adats, monkeypa
     flags = "--groups", "clip", "--weights", "cost"
     status, output, _ = adats("monitor", "model.adats", name, "--json", *flags)
     expected = fitted("adats").monitor(*TEST[::2], groups=extra["clip"], sample_weight=extra["cost"])
-    assert status == 0 and json.loads(output)[0]["accuracy_interval"] == pytest.approx(expected.accuracy_interval)
+    assert status == 0
+    assert json.loads(output)[0]["accuracy_interval"] == pytest.approx(expected.accuracy_interval)
     assert np.diff(expected.accuracy_interval) > 2 * np.diff(fitted("adats").monitor(*TEST[::2]).accuracy_interval)
     assert adats("adapt", "model.adats", name, "-o", "new.adats", *flags)[0] == 0
     status, _, errors = adats("monitor", "model.adats", name, "--groups", "patient")
-    assert status == 2 and "has no 'patient' for the groups" in errors
+    assert status == 2
+    assert "has no 'patient' for the groups" in errors
 
 
 def test_fit_stores_single_rows_only_if_asked(adats, tmp_path):

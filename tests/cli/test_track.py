@@ -60,10 +60,12 @@ def test_a_nightly_job_gives_what_the_library_does_however_often_it_runs(adats, 
 def test_rows_go_to_a_reviewer_and_come_back(adats):
     track(adats, "--rows", "rows.parquet", "--period", "2026-03-01", "--ask", 20, "-o", "review.csv")
     review = pd.read_csv("review.csv")
-    assert list(review) == ["key", "outcome"] and review.key.str.startswith("'=").all()
+    assert list(review) == ["key", "outcome"]
+    assert review.key.str.startswith("'=").all()
     review.assign(outcome=["cat"] * 15 + [""] * 5).to_csv("review.csv", index=False)
     assert "15 labels that would be lost" in track(adats, "--ask", 20, "-o", "review.csv")[2]
-    assert track(adats, "--outcomes", "review.csv")[0] == 0 and counts(adats) == [("2026-03-01", 300, 15)]
+    assert track(adats, "--outcomes", "review.csv")[0] == 0
+    assert counts(adats) == [("2026-03-01", 300, 15)]
     Path("none.csv").write_text("key,outcome\n")
     assert track(adats, "--outcomes", "none.csv")[:2] == (0, "Recorded 0 new or corrected labels.\n")
 
@@ -74,8 +76,12 @@ def test_the_report_shows_the_history_at_any_stage(adats):
     assert "only a guess" in track(adats, "--rows", "rows.parquet", "--period", "at", "--fail-on-drift")[1]
     status, output, _ = track(adats, "--outcomes", "late.csv", "--report", "h.html", "--fail-on-drift")
     page = Path("h.html").read_text()
-    assert status == 3 and "1 of 2 periods have labels" in output and "2026-03-02" in track(adats)[1]
-    assert page.count("<img") == 5 and "<b>dog" not in page and page.index("<img") < page.index("<table")
+    assert status == 3
+    assert "1 of 2 periods have labels" in output
+    assert "2026-03-02" in track(adats)[1]
+    assert page.count("<img") == 5
+    assert "<b>dog" not in page
+    assert page.index("<img") < page.index("<table")
 
 
 @pytest.mark.parametrize(
@@ -94,7 +100,9 @@ def test_the_report_shows_the_history_at_any_stage(adats):
 def test_a_mistake_gets_one_message_and_changes_nothing(adats, arguments, message):
     OUTCOMES.to_csv("late.csv")
     status, _, errors = track(adats, *arguments.split())
-    assert status == 2 and message in errors and counts(adats) == []
+    assert status == 2
+    assert message in errors
+    assert counts(adats) == []
 
 
 def test_a_period_with_a_mistaken_later_date_hides_no_drift_and_can_be_removed(adats):

@@ -21,13 +21,16 @@ def scores(seed, bias=0.0, in_north=0.0):
 def test_the_default_is_scored_beside_platt_and_isotonic_and_its_gain_over_them_is_stated():
     comparison = adats_jax.compare(scores(0, bias=2), scores(1, bias=2))
     assert {"auto", "vector", "isotonic"} <= {row["method"] for row in comparison.rows}
-    assert comparison.recommended == "auto" and "below that of the uncalibrated classifier" in comparison.verdict
-    assert "cannot be told from that of Platt scaling" in comparison.verdict and "floor" not in comparison.verdict
+    assert comparison.recommended == "auto"
+    assert "below that of the uncalibrated classifier" in comparison.verdict
+    assert "cannot be told from that of Platt scaling" in comparison.verdict
+    assert "floor" not in comparison.verdict
 
 
 def test_with_test_rows_of_another_rate_nothing_contradicts_the_verdict():
     comparison = adats_jax.compare(scores(0, bias=2), scores(1))
-    assert comparison.recommended == "none" and "fit again" not in str(comparison).lower()
+    assert comparison.recommended == "none"
+    assert "fit again" not in str(comparison).lower()
 
 
 def test_the_verdict_says_when_the_ece_is_above_its_floor():

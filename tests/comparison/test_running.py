@@ -23,7 +23,8 @@ def test_a_real_gain_is_recommended_with_its_interval():
     with warnings.catch_warnings():
         warnings.simplefilter("error", adats_jax.CalibrationWarning)
         comparison = adats_jax.compare(CLEAN._asdict(), TEST._asdict(), methods=QUICK, target_accuracy=0.9)
-    assert comparison.recommended == "auto" and "adats, which never does, saves" in comparison.verdict
+    assert comparison.recommended == "auto"
+    assert "adats, which never does, saves" in comparison.verdict
     assert str(comparison).split("\n\n")[0].startswith("Verdict: Use auto")
     adats, baseline = row(comparison, "adats"), nll(fitted("temperature"), TEST)
     assert adats["nll_change"] == pytest.approx(nll(fitted("adats"), TEST) / baseline - 1, abs=1e-5)
@@ -35,13 +36,16 @@ def test_a_real_gain_is_recommended_with_its_interval():
     error = np.std(np.log(chosen[0] / chosen[1])) / np.sqrt(1000) / baseline
     assert np.diff(adats["nll_change_interval"])[0] == pytest.approx(2 * 1.96 * error, rel=0.2)
     assert 0.01 < adats["ece_if_calibrated"] < 0.05
-    assert adats["coverage"] == pytest.approx(0.95, abs=0.02) and row(comparison, "none")["coverage"] < 0.9
-    assert 0.9 <= adats["accuracy_kept"] < 0.96 and row(comparison, "none")["accuracy_kept"] < 0.8
+    assert adats["coverage"] == pytest.approx(0.95, abs=0.02)
+    assert row(comparison, "none")["coverage"] < 0.9
+    assert 0.9 <= adats["accuracy_kept"] < 0.96
+    assert row(comparison, "none")["accuracy_kept"] < 0.8
 
 
 def test_no_gain_is_called_no_better():
     comparison = adats_jax.compare(*({"logits": one.logits, "y": one.labels} for one in (CLEAN, TEST)), methods="adats")
-    assert comparison.recommended == "temperature" and "no other method is better" in comparison.verdict
+    assert comparison.recommended == "temperature"
+    assert "no other method is better" in comparison.verdict
 
 
 def test_a_classifier_that_calibration_would_harm_is_left_alone():
@@ -53,7 +57,8 @@ def test_one_file_is_cross_validated_in_its_own_order():
     comparison = adats_jax.compare(CLEAN._asdict(), methods=["adats"])
     expected = adats_jax.evaluate(softmax(CLEAN.logits, axis=1), CLEAN.labels)
     assert row(comparison, "none")["nll"] == pytest.approx(expected["nll"])
-    assert comparison.recommended == "adats" and "under cross-validation" in comparison.verdict
+    assert comparison.recommended == "adats"
+    assert "under cross-validation" in comparison.verdict
 
 
 @pytest.mark.slow
@@ -72,10 +77,13 @@ def test_the_command_writes_a_report_in_which_names_stay_text(adats, tmp_path):
     calibration, test, hard, copies = (tmp_path / f"{name}.npz" for name in sets)
     flags = "--methods", "adats", "--latents", "--json", "--augmented", copies, "--report", tmp_path / "report.html"
     status, output, _ = adats("compare", calibration, test, *flags, hard)
-    assert status == 0 and "On shifted.npz" in json.loads(output)["verdict"]
+    assert status == 0
+    assert "On shifted.npz" in json.loads(output)["verdict"]
     assert {row["method"] for row in json.loads(output)["rows"]} == {"none", "temperature", "adats", "adats+augmented"}
     page = (tmp_path / "report.html").read_text()
-    assert "&lt;img src=x&gt;" in page and "<img src=x" not in page and "<script" not in page
+    assert "&lt;img src=x&gt;" in page
+    assert "<img src=x" not in page
+    assert "<script" not in page
     assert (
         page.index("Verdict")
         < page.index('id="before_and_after"')
@@ -112,7 +120,8 @@ def test_leaving_things_be_is_saved_as_a_temperature_of_one(tmp_path):
 def test_unlabelled_sets_are_monitored():
     hard = shifted(TEST)
     comparison = adats_jax.compare(CLEAN._asdict(), TEST._asdict(), {"logits": hard.logits}, methods=[])
-    assert comparison.drift["test 2"].kind == "inputs" and "test 2 has no labels" in comparison.verdict
+    assert comparison.drift["test 2"].kind == "inputs"
+    assert "test 2 has no labels" in comparison.verdict
 
 
 def test_frames_serve_as_files_with_their_own_columns_groups_and_weights():

@@ -23,7 +23,8 @@ def test_given_predictions_are_scored_on_the_same_rows_and_never_recommended():
     comparison = adats_jax.compare(CLEAN._asdict(), TEST._asdict() | {"labels": labels}, methods=[], predictions=given)
     rows = {row["method"]: row for row in comparison.rows}
     assert rows["theirs"]["nll"] == pytest.approx(adats_jax.evaluate(THEIRS, labels)["nll"], rel=1e-5)
-    assert rows["oracle"]["nll_change_interval"][1] < -0.5 and comparison.recommended == "temperature"
+    assert rows["oracle"]["nll_change_interval"][1] < -0.5
+    assert comparison.recommended == "temperature"
     assert (rows["oracle"]["coverage"], rows["oracle"]["share_kept"], rows["oracle"]["decided_by"]) == (1, 1, "oracle")
     assert not any("same order" in caution for caution in comparison.cautions)
 
@@ -55,5 +56,6 @@ def test_predictions_that_do_not_fit_are_refused(tests, given, message):
 def test_overlap_is_told_from_repeats_and_from_a_stray_row():
     rows, other = ClassifierOutputs(*outputs()), ClassifierOutputs(*outputs(1, rows=3000))
     repeating = rows.take(np.r_[:700, :300])
-    assert shared_rows(repeating, repeating) == 1000 and shared_rows(repeating, rows.take(slice(700))) == 700
+    assert shared_rows(repeating, repeating) == 1000
+    assert shared_rows(repeating, rows.take(slice(700))) == 700
     assert shared_rows(other.take(slice(1002)), other.take(slice(1000, None))) == 0

@@ -12,7 +12,8 @@ def test_if_nothing_moved_nothing_changes_even_after_an_earlier_adaptation():
     adapted = calibrator.adapt(SKEWED.logits, SKEWED.features)
     assert nll(adapted, TEST) != nll(calibrator, TEST)
     again = adapted.adapt(TEST.logits, TEST.features)
-    assert again.summary == calibrator.summary and nll(again, TEST) == nll(calibrator, TEST)
+    assert again.summary == calibrator.summary
+    assert nll(again, TEST) == nll(calibrator, TEST)
 
 
 def scores(calibrator, rows):
@@ -48,7 +49,8 @@ def test_labels_count_as_far_as_their_number_deserves():
     for count in (3, 600):
         labels = np.where(np.arange(3000) < count, wrong.labels, -100)
         errors.append(scores(calibrator.adapt(wrong.logits, wrong.features, labels=labels), wrong)["ece"])
-    assert errors[0] == scores(calibrator, wrong)["ece"] > 0.15 and errors[1] < 0.06
+    assert errors[0] == scores(calibrator, wrong)["ece"] > 0.15
+    assert errors[1] < 0.06
 
 
 def test_an_adapted_calibrator_saves_and_runs_under_jit(tmp_path):
@@ -76,7 +78,8 @@ def test_the_correction_for_label_shift_is_shrunk_by_its_noise():
     calibrator = fit(logits[0], labels[0], method="temperature")
     raw = np.log(calibrator.monitor(logits[1]).class_shares / calibrator.state.reference.class_shares)
     bias = np.asarray(calibrator.adapt(logits[1]).state.adjustment.bias)
-    assert np.abs(bias[1:]).mean() < 0.6 * np.abs(raw[1:]).mean() and bias[0] > 0.3 * raw[0] > 0.5
+    assert np.abs(bias[1:]).mean() < 0.6 * np.abs(raw[1:]).mean()
+    assert bias[0] > 0.3 * raw[0] > 0.5
 
 
 def test_labels_of_one_group_count_as_one():
@@ -85,4 +88,5 @@ def test_labels_of_one_group_count_as_one():
     alone, grouped = (
         calibrator.adapt(TEST.logits, labels=wrong, groups=one, trust_labels=True) for one in (None, groups)
     )
-    assert alone.summary.adaptation and not grouped.summary.adaptation
+    assert alone.summary.adaptation
+    assert not grouped.summary.adaptation

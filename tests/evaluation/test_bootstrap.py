@@ -46,7 +46,8 @@ def test_the_interval_of_ece_allows_for_the_noise_in_a_calibrated_baseline():
     ece = paired_bootstrap(predictions("two_classes", population(KINDS["two_classes"], 1000)), "temperature", 15, 0)[
         "method"
     ].ece
-    assert ece.high - ece.value > 0.02 + 1.96 * 0.005 and ece.low < true_differences("two_classes")[1] < ece.high
+    assert ece.high - ece.value > 0.02 + 1.96 * 0.005
+    assert ece.low < true_differences("two_classes")[1] < ece.high
 
 
 def test_a_method_that_equals_the_baseline_differs_by_nothing():
@@ -87,4 +88,5 @@ def test_intervals_over_seeds_include_their_spread():
         return paired_differences([one["method"] for one in runs], [one["temperature"] for one in runs]).ece
 
     eces = [ece_over([0.85] * 3), ece_over([0.8, 0.85, 0.9])]
-    assert width(eces[0]) < 1e-6 and width(eces[1]) == pytest.approx(2 * 4.303 * 0.05 / np.sqrt(3), rel=0.01)
+    assert width(eces[0]) < 1e-6
+    assert width(eces[1]) == pytest.approx(2 * 4.303 * 0.05 / np.sqrt(3), rel=0.01)

@@ -20,13 +20,13 @@ def test_a_segment_has_the_scores_of_its_rows_and_says_what_is_off():
         "south": True,
     }
     south, alone = segments["south"], adats_jax.evaluate(said[1::3], labels[1::3], sample_weight=weights[1::3])
-    assert south["rows"] == 297 and "class 1 has a rate of" in south["finding"]
+    assert south["rows"] == 297
+    assert "class 1 has a rate of" in south["finding"]
     for name, score in alone.items():
-        assert (
-            south[name] == pytest.approx(score, rel=1e-4)
-            and south[f"{name}_interval"][0] < score < south[f"{name}_interval"][1]
-        )
-    assert south["observed_to_expected_interval"][1] < 1 and south["positive_ece_interval"][0] > 0
+        assert south[name] == pytest.approx(score, rel=1e-4)
+        assert south[f"{name}_interval"][0] < score < south[f"{name}_interval"][1]
+    assert south["observed_to_expected_interval"][1] < 1
+    assert south["positive_ece_interval"][0] > 0
 
 
 @pytest.mark.parametrize(
@@ -45,10 +45,11 @@ def test_a_comparison_names_the_class_that_is_worst_calibrated():
 
     comparison = adats_jax.compare(rows(0), rows(1), methods=["auto"], class_names=list("abcde"))
     before, after = ([one for one in comparison.classes if one["method"] == method] for method in ("none", "auto"))
-    assert before[0]["class"] == "d" and before[0]["is_off"] and not any(one["is_off"] for one in after)
-    assert before[0]["share"] == pytest.approx(np.mean(rows(1)["labels"] == 3)) and "worst calibrated" in str(
-        comparison
-    )
+    assert before[0]["class"] == "d"
+    assert before[0]["is_off"]
+    assert not any(one["is_off"] for one in after)
+    assert before[0]["share"] == pytest.approx(np.mean(rows(1)["labels"] == 3))
+    assert "worst calibrated" in str(comparison)
 
 
 @pytest.mark.parametrize(

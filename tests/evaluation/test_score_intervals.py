@@ -25,4 +25,5 @@ def test_the_intervals_cover_the_scores_of_the_population(kind):
 @pytest.mark.slow
 def test_a_segment_of_mistakes_alone_has_an_open_interval():
     low, high = adats_jax.evaluate(np.full(4, 0.1), np.ones(4), by=np.zeros(4))["segments"][0]["accuracy_interval"]
-    assert low == 0 and high > 0.2
+    assert low == 0
+    assert high > 0.2

@@ -34,13 +34,19 @@ def test_the_command_scores_unknown_rows_and_writes_each_figure_and_table(adats,
     options = "--methods", "adats", "--ood", tmp_path / "unknown.npz", "--figures", tmp_path / "paper", "--json"
     status, output, _ = adats("compare", *files, *options)
     found = {row["method"]: (row["auroc"], row["fpr_at_95"]) for row in json.loads(output)["ood"]}
-    assert status == 0 and found["novelty"][0] > 0.9 and set(found) == {"none", "temperature", "adats", "novelty"}
+    assert status == 0
+    assert found["novelty"][0] > 0.9
+    assert set(found) == {"none", "temperature", "adats", "novelty"}
     for method in ("temperature", "adats"):
         confidence = [fitted(method).predict_proba(one.logits, one.features).max(axis=1) for one in (TEST, unknown)]
         expected = reference_scores(np.concatenate(confidence), np.arange(1400) < 1000)
         assert found[method] == pytest.approx(expected, abs=3e-3)
     figures, tables = (list(tmp_path.glob(f"paper/*.{suffix}")) for suffix in ("pdf", "tex"))
-    assert len(figures) > 3 and all(path.read_bytes().startswith(b"%PDF") for path in figures)
+    assert len(figures) > 3
+    assert all(path.read_bytes().startswith(b"%PDF") for path in figures)
     text = "".join(path.read_text() for path in tables)
-    assert text.count(r"\begin{tabular}") == len(tables) > 2 and "AUROC" in text and r"\label{tab:ood}" in text
-    assert r"100\%\_of\_\$test" in text and "100%_of" not in text
+    assert text.count(r"\begin{tabular}") == len(tables) > 2
+    assert "AUROC" in text
+    assert r"\label{tab:ood}" in text
+    assert r"100\%\_of\_\$test" in text
+    assert "100%_of" not in text

@@ -13,7 +13,8 @@ def verdict(**methods):
 
 def test_a_tiny_gain_does_not_excuse_a_much_worse_ece():
     chosen, sentences = verdict(adats=change(-0.002, 0.05))
-    assert chosen == "temperature" and "an ECE 5.0 points above" in " ".join(sentences)
+    assert chosen == "temperature"
+    assert "an ECE 5.0 points above" in " ".join(sentences)
 
 
 def test_the_default_wins_only_a_close_race():
@@ -24,7 +25,8 @@ def test_the_default_wins_only_a_close_race():
 
 def test_there_is_one_verdict_and_it_says_if_classes_may_change():
     chosen, (headline, second) = verdict(adats=change(-0.01), auto=change(-0.11, accuracy=0.016))
-    assert chosen == "auto" and all(text in headline for text in ("Use auto", "11.0%", "adds 1.6 points"))
+    assert chosen == "auto"
+    assert all(text in headline for text in ("Use auto", "11.0%", "adds 1.6 points"))
     assert second.startswith("It may change the predicted class; adats, which never does, saves 1.0%")
 
 

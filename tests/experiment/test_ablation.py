@@ -29,7 +29,8 @@ def test_a_sweep_over_the_vae_shares_the_network_and_gives_one_table_and_one_plo
     stages = "--stages=train,extract,calibrate,evaluate,report"
     assert run(workdir, stages, "--sweep=calibrate.paper_latent=2,5", calibrate__repeats=2, **PAPER) == 0
     after, folder = written(workdir, "backbones/**/*"), workdir / "sweeps/calibrate.paper_latent"
-    assert before.items() <= after.items() and rows_of(workdir) == main_rows
+    assert before.items() <= after.items()
+    assert rows_of(workdir) == main_rows
     assert not [path for path in after.keys() - before.keys() if {"features", "checkpoints"} & set(path.parts)]
     assert (folder / "plot.png").read_bytes().startswith(b"\x89PNG")
     lines = {(one["Method"], one["paper_latent"]): one for one in csv.DictReader((folder / "table.csv").open())}
@@ -56,7 +57,8 @@ def test_a_sweep_over_the_vae_shares_the_network_and_gives_one_table_and_one_plo
 def test_a_sweep_over_training_trains_only_what_is_new(workdir):
     assert run(workdir, "--sweep=train.epochs=6,2") == 0
     results = json.loads((workdir / "sweeps/train.epochs/results.json").read_text())
-    assert len(list(workdir.glob("backbones/*"))) == 2 and results["rows"][0]["values"] == {"train.epochs": "6"}
+    assert len(list(workdir.glob("backbones/*"))) == 2
+    assert results["rows"][0]["values"] == {"train.epochs": "6"}
     assert results["rows"][0]["nll"] == rows_of(workdir)[0]["nll"] != results["rows"][-1]["nll"]
 
 

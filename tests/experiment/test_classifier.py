@@ -75,7 +75,8 @@ def test_a_bare_file_with_the_imagenet_stem_expects_imagenets_images(weights):
 def test_missing_or_mismatched_weights_stop_the_run_before_training(weights, tmp_path, capsys, damage, message):
     damage(weights)
     assert run(tmp_path / "run", model__initial_weights=weights) == 2
-    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(("config", "message"), [(TIMM, "which no run wrote"), ({"adats": {}}, "own initial weights")])
@@ -92,7 +93,8 @@ def test_a_probed_head_reads_features_of_any_scale_and_keeps_a_class_with_no_ima
     features = 1e-3 * (np.random.default_rng(0).normal(size=(60, 5)) + 4 * labels[:, None]) + 7
     head = probe._logistic_regression(features, labels, classes)
     logits = features @ head["fc.kernel"] + head["fc.bias"]
-    assert logits.shape == (60, classes) and (softmax(logits, axis=1)[range(60), labels] > 0.6).all()
+    assert logits.shape == (60, classes)
+    assert (softmax(logits, axis=1)[range(60), labels] > 0.6).all()
 
 
 def test_a_name_that_the_hub_lacks_is_a_clear_error(monkeypatch):
@@ -139,7 +141,8 @@ def test_a_folder_of_photos_becomes_a_classifier_that_gives_the_reported_probabi
     right = probabilities[range(40), [classifier.class_names.index(file.parent.name) for file in files]]
     reported = {row["method"]: row["nll"] for row in rows_of(tmp_path / "run")}
     assert min(abs(-np.log(right).mean() - nll) for method, nll in reported.items() if method != "none") < 1e-4
-    assert (right > 0.5).mean() > 0.6 and (tmp_path / "run/report.html").exists()
+    assert (right > 0.5).mean() > 0.6
+    assert (tmp_path / "run/report.html").exists()
     np.testing.assert_allclose(classifier.predict_proba(files[3]), probabilities[3:4], atol=1e-5)
     np.testing.assert_allclose(classifier.predict_proba([Image.open(files[3])]), probabilities[3:4], atol=1e-5)
     with pytest.raises(InputError, match="is not the classifier/ folder"):

@@ -51,7 +51,8 @@ def test_an_edit_redoes_its_stage_and_the_later_ones_and_loses_nothing(workdir, 
     capsys.readouterr()
     edit(name)
     assert run(workdir) == 0
-    assert redone(capsys) == list(stages) and before.items() <= written(workdir, "backbones/**/*").items()
+    assert redone(capsys) == list(stages)
+    assert before.items() <= written(workdir, "backbones/**/*").items()
     assert (json.loads((workdir / "results.json").read_text())["code"] != named) == bool(stages)
 
 
@@ -61,14 +62,16 @@ def test_a_network_of_other_code_can_be_kept_and_results_say_so(workdir, capsys,
     edit("experiment/training/losses.py")
     assert run(workdir, "--stages=extract") == 2
     assert f"--config.model.trained_by={digest}" in capsys.readouterr().err
-    assert run(workdir, model__trained_by=digest) == 0 and not redone(capsys)
+    assert run(workdir, model__trained_by=digest) == 0
+    assert not redone(capsys)
     results = json.loads((workdir / "results.json").read_text())
     assert results["backbones"][0]["trained_by"] == digest != results["code"]["train"]
 
 
 def test_an_earlier_releases_network_does_not_hide_a_later_edit(tmp_path, capsys, edit):
     shutil.unpack_archive(ROOT / "tests/fixtures/workdir-1.tar.xz", tmp_path, filter="data")
-    assert run(tmp_path, "--stages=train,extract") == 0 and not redone(capsys)
+    assert run(tmp_path, "--stages=train,extract") == 0
+    assert not redone(capsys)
     edit("experiment/training/losses.py")
     assert run(tmp_path, "--stages=extract") == 2
     assert "The code that trains has changed" in capsys.readouterr().err
@@ -160,4 +163,5 @@ def test_results_name_the_commit_that_the_run_started_at(workdir, monkeypatch):
     monkeypatch.setattr("adats_jax.experiment.results.commit", code.commit)
     monkeypatch.setattr(pipeline.stages, "train", commit_while_training)
     assert run(workdir) == 0
-    assert head[-1] == "later" and json.loads((workdir / "results.json").read_text())["code"]["commit"] == "started"
+    assert head[-1] == "later"
+    assert json.loads((workdir / "results.json").read_text())["code"]["commit"] == "started"

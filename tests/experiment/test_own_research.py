@@ -16,7 +16,8 @@ def test_a_model_and_a_method_from_outside_the_package_reach_a_report(tmp_path, 
     assert main(command) == 0
     rows = {row["method"].split(":")[-1]: row for row in rows_of(tmp_path)}
     assert (rows["none"]["backbone"], rows["none"]["loss"]) == ("SmallNet", "focal")
-    assert rows["none"]["accuracy"] > 0.2 and rows["fit_by_norm"]["nll"] < rows["none"]["nll"]
+    assert rows["none"]["accuracy"] > 0.2
+    assert rows["fit_by_norm"]["nll"] < rows["none"]["nll"]
     assert all(text in (tmp_path / "report.html").read_text() for text in ("fit_by_norm", "vector", "Class-wise ECE"))
 
     # As if a file that the method imports had changed: its own file stays the same.

@@ -38,7 +38,9 @@ def test_corruption_is_a_mean_over_sets_and_part_of_cifar_c_is_not_set_beside_th
     ]
     rows += [row | {"method": "temperature", "ece_if_calibrated": 0.02} for row in rows]
     overall, by_severity, by_corruption = experiment_tables(rows, [RECIPE])
-    assert cells(overall)["ECE %"] == "30.00" and "Paper" not in as_text(overall) and "not pooled" in overall.guide
+    assert cells(overall)["ECE %"] == "30.00"
+    assert "Paper" not in as_text(overall)
+    assert "not pooled" in overall.guide
     assert (cells(by_severity)[AS_PUBLISHED], cells(by_corruption)[AS_PUBLISHED]) == ("15.00", "20.00")
     assert cells(by_severity)["ECE floor %"] == "2.00"
 
@@ -54,7 +56,8 @@ def test_a_latex_caption_leaves_the_number_to_latex():
 @pytest.mark.parametrize(("name", "rows"), [("cifar10", 50_000), ("cifar100", 50_000), ("tiny_imagenet", 100_000)])
 def test_only_the_full_recipe_counts_as_the_papers(name, rows):
     settings = to_settings(load_config(name))
-    assert follows_recipe(settings, rows) and not follows_recipe(settings, 15_000)
+    assert follows_recipe(settings, rows)
+    assert not follows_recipe(settings, 15_000)
     assert not follows_recipe(dataclasses.replace(settings, train=dataclasses.replace(settings.train, epochs=9)), rows)
 
 

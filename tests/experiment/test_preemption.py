@@ -39,17 +39,21 @@ def test_a_kill_in_each_stage_changes_no_result(unbroken, tmp_path):
         result = interrupted(tmp_path, "SIGKILL", pattern, *EVERY_STEP)
         assert result.returncode == -signal.SIGKILL, result.stderr
         logs[stage] = result.stderr
-    assert "Resuming from step 6" in logs["extract"] and "extract: 2 of 3 to do" in logs["calibrate"]
-    assert "calibrate: 1 of 2 to do" in logs["evaluate"] and "evaluate: 1 of 2 to do" in logs["report"]
+    assert "Resuming from step 6" in logs["extract"]
+    assert "extract: 2 of 3 to do" in logs["calibrate"]
+    assert "calibrate: 1 of 2 to do" in logs["evaluate"]
+    assert "evaluate: 1 of 2 to do" in logs["report"]
     assert not (tmp_path / "report.html").exists()
     assert run(tmp_path, "--stages=train,extract,calibrate,evaluate,report") == 0
-    assert rows_of(tmp_path) == unbroken and (tmp_path / "report.html").exists()
+    assert rows_of(tmp_path) == unbroken
+    assert (tmp_path / "report.html").exists()
 
 
 def test_sigterm_saves_and_the_run_resumes_on_other_devices(unbroken, tmp_path, capsys):
     arguments = BEFORE_THE_REPORT, *EVERY_STEP
     result = interrupted(tmp_path, "SIGTERM", "open */.000000003.partial/checkpoint.json", *arguments, devices=1)
-    assert result.returncode == 143 and "the same command resumes" in result.stderr
+    assert result.returncode == 143
+    assert "the same command resumes" in result.stderr
     saved = max(int(path.parent.name) for path in tmp_path.glob("backbones/*/checkpoints/*/checkpoint.json"))
     assert 3 < saved < 24
     assert run(tmp_path) == 0

@@ -30,7 +30,8 @@ def test_a_run_in_a_bucket_survives_broken_uploads_and_matches_a_local_one(bucke
     assert run("gs://bucket/run", "--stages=train,extract,calibrate,evaluate,report") == 0
     assert run(tmp_path / "local") == 0
     assert json.loads(bucket["bucket/run/results.json"])["rows"] == rows_of(tmp_path / "local")
-    assert "bucket/run/report.html" in bucket and any("/tensorboard/events" in name for name in bucket)
+    assert "bucket/run/report.html" in bucket
+    assert any("/tensorboard/events" in name for name in bucket)
 
 
 @pytest.mark.slow

@@ -57,7 +57,8 @@ def is_of_test_split(colours):
 @pytest.mark.parametrize("file", ["0.safetensors", ""], ids=["one network", "an ensemble"])
 def test_finished_weights_meet_no_image_of_the_training_split(photos, weights, name, file):
     images = images_of(photos, name, model__weights=weights / file, data__calibration_from="train")
-    assert is_of_test_split(images["calibration"]) and is_of_test_split(images["test"])
+    assert is_of_test_split(images["calibration"])
+    assert is_of_test_split(images["test"])
     assert len(images["calibration"]) == len(images["test"]) == IMAGES
     assert not images["calibration"] & images["test"]
 

@@ -40,9 +40,8 @@ def test_results_are_what_the_library_gives_for_the_stored_files(workdir):
         for row in rows_of(workdir)
         if (row["dataset"], row["method"], row["seed"]) == ("digits", "temperature-ece", 0)
     )
-    assert (
-        adats_jax.evaluate(probabilities, np.load(cache / "labels.npy")).items() <= row.items() and row["rows"] == 100
-    )
+    assert adats_jax.evaluate(probabilities, np.load(cache / "labels.npy")).items() <= row.items()
+    assert row["rows"] == 100
 
 
 def test_a_rerun_and_a_change_of_calibrator_redo_nothing_else(workdir):
@@ -61,7 +60,8 @@ def test_another_backbone_gets_its_own_features_and_leaves_the_first_alone(workd
     before, scores = written(workdir, "backbones/**/*"), rows_of(workdir)
     assert run(workdir, data__train_rows=129) == 0
     assert before.items() < written(workdir, "backbones/**/*").items()
-    assert len(list(workdir.glob("backbones/*/features"))) == 2 and rows_of(workdir)[0]["nll"] != scores[0]["nll"]
+    assert len(list(workdir.glob("backbones/*/features"))) == 2
+    assert rows_of(workdir)[0]["nll"] != scores[0]["nll"]
 
 
 @pytest.mark.parametrize(("stage", "needed"), [("extract", "train"), ("calibrate", "extract"), ("report", "evaluate")])
@@ -117,7 +117,8 @@ def test_a_stage_names_the_one_it_lacks(tmp_path, capsys, stage, needed):
 )
 def test_a_bad_setting_fails_before_any_work(tmp_path, capsys, argument, message):
     assert run(tmp_path / "run", argument) == 2
-    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_typo_in_a_config_file_fails_too(tmp_path, capsys):
@@ -148,7 +149,8 @@ def test_every_shipped_config_is_valid_and_reports_both_kinds_of_adats(name):
     if "pretrained" in name:
         config.model.weights = "resnet20.safetensors"
     for settings in [job.settings for job in expand(config, {})] if "sweep" in config else [to_settings(config)]:
-        assert {"adats", "adats-paper"} <= set(settings.calibrate.methods) and settings.evaluate.adapted
+        assert {"adats", "adats-paper"} <= set(settings.calibrate.methods)
+        assert settings.evaluate.adapted
         as_published = name in ("cifar10", "cifar100", "cifar100_pretrained", "tiny_imagenet", "paper_sweep")
         assert settings.options_of("adats-paper") == PAPER_OPTIONS | {"rescale": not as_published}
 
@@ -156,7 +158,8 @@ def test_every_shipped_config_is_valid_and_reports_both_kinds_of_adats(name):
 @pytest.mark.parametrize("name", [path.stem for path in (ROOT / "configs").glob("*.py") if "sweep" not in path.stem])
 def test_every_shipped_config_scores_the_default_method_under_its_own_name(name):
     methods = load_config(name).calibrate.methods
-    assert "auto" in methods and "adats-fused" not in methods
+    assert "auto" in methods
+    assert "adats-fused" not in methods
 
 
 def test_the_pretrained_cifar100_config_has_the_papers_method_and_its_baseline(tmp_path):
@@ -184,7 +187,8 @@ def test_a_nan_loss_stops_the_run_and_is_never_saved(tmp_path, capsys):
     assert "training diverged" in capsys.readouterr().err
     (folder,) = tmp_path.glob("backbones/*/checkpoints")
     weights = Checkpoints(as_path(folder.parent)).restore({"variables.parameters.fc.kernel": np.float32(0)})
-    assert np.isfinite(*weights.values()).all() and checkpoint_steps(tmp_path)[-1] < 24
+    assert np.isfinite(*weights.values()).all()
+    assert checkpoint_steps(tmp_path)[-1] < 24
 
 
 @pytest.mark.slow
@@ -196,7 +200,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes(original, tm
     with monkeypatch.context() as patch:
         patch.setattr("adats_jax.experiment.remote.flush_to_disk", flush_until_full)
         assert run(tmp_path, run__checkpoint_seconds=0) == 1
-    assert "the disk is full. The last good checkpoint" in capsys.readouterr().err and checkpoint_steps(tmp_path) == [
+    assert "the disk is full. The last good checkpoint" in capsys.readouterr().err
+    assert checkpoint_steps(tmp_path) == [
         1,
         2,
     ]
@@ -222,7 +227,8 @@ def test_the_host_runs_only_a_few_steps_ahead_of_the_devices(tmp_path, monkeypat
     monkeypatch.setattr(loop, "_DISPATCHES_QUEUED", 2)
     monkeypatch.setattr(loop, "_SECONDS_BETWEEN_LOOKS", 100)
     assert run(tmp_path, "--stages=train") == 0
-    assert len(results) == 24 and max(unfinished) <= 2
+    assert len(results) == 24
+    assert max(unfinished) <= 2
 
 
 @pytest.mark.slow
@@ -239,12 +245,15 @@ def test_a_sweep_lists_runs_and_gathers_its_jobs(tmp_path, capsys):
     for name in ("mine.csv", "table4_harder.csv", ".written"):
         (tmp_path / "tables" / name).write_text("table4_harder.csv")
     assert main([*command, "--gather"]) == 0
-    assert (tmp_path / "tables/mine.csv").exists() and not (tmp_path / "tables/table4_harder.csv").exists()
+    assert (tmp_path / "tables/mine.csv").exists()
+    assert not (tmp_path / "tables/table4_harder.csv").exists()
     assert written(tmp_path, "*/backbones/**/*") == trained
     missing = ["digits-wrn10-1-brier-seed1", "digits-wrn10-1-brier-ensemble"]
     assert json.loads((tmp_path / "results.json").read_text())["missing"] == missing
     page = (tmp_path / "report.html").read_text()
-    assert missing[0] in page and "Of 2 models, use " in page and "±" in capsys.readouterr().out
+    assert missing[0] in page
+    assert "Of 2 models, use " in page
+    assert "±" in capsys.readouterr().out
 
     members = []
     for folder in tmp_path.glob("*cross_entropy*/backbones/*"):
@@ -312,7 +321,8 @@ def test_without_its_last_checkpoint_a_backbone_is_trained_to_the_end_again(orig
     assert run(tmp_path, "--stages=extract") == 1
     assert "does not hold the weights that training ended with" in capsys.readouterr().err
     assert run(tmp_path) == 0
-    assert "Resuming from step 23" in capsys.readouterr().err and rows_of(tmp_path) == rows_of(original)
+    assert "Resuming from step 23" in capsys.readouterr().err
+    assert rows_of(tmp_path) == rows_of(original)
 
 
 def test_automatic_precision_names_a_folder_by_what_it_resolves_to(tmp_path, monkeypatch):
@@ -346,7 +356,8 @@ def test_corrupted_sets_get_adapted_rows_and_each_table_says_what_they_saw(workd
     (adapted,) = (row for row in rows if "+adapted" in row["method"])
     plain = next(row for row in rows if (row["dataset"], row["method"]) == (adapted["dataset"], "temperature"))
     assert (adapted["role"], adapted["method"]) == ("corrupted", "temperature+adapted")
-    assert adapted["accuracy"] == plain["accuracy"] and adapted["mean_temperature"] > plain["mean_temperature"]
+    assert adapted["accuracy"] == plain["accuracy"]
+    assert adapted["mean_temperature"] > plain["mean_temperature"]
     for table in experiment_tables(rows):
         assert ("without its labels" in table.guide) == table.name.startswith("table2")
 

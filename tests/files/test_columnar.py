@@ -47,7 +47,8 @@ def test_a_folder_as_spark_writes_it_is_one_table_in_the_order_of_its_parts(tmp_
     (tmp_path / "lake/_temporary").mkdir()
     TABLE.to_parquet("lake/_temporary/part-0.parquet")
     read = assert_is_the_table("lake", Reader(Names(by="day")))
-    assert read.segment_names == ("2026-03-01", "2026-03-02") and read.segments.tolist() == [0] * 120 + [1] * 120
+    assert read.segment_names == ("2026-03-01", "2026-03-02")
+    assert read.segments.tolist() == [0] * 120 + [1] * 120
     TABLE[["label"]].to_parquet(folder / "part-100.parquet")
     with pytest.raises(adats_jax.InputError, match="row 240: the cell in column prob is empty"):
         Reader().outputs("lake")
@@ -63,7 +64,8 @@ def test_linked_partitions_and_escaped_keys_are_read_as_arrow_reads_them(tmp_pat
     (link := tmp_path / "lake/my%20key=c").symlink_to("../elsewhere")
     (tmp_path / "lake/README.md").write_text("Scores")
     read = assert_is_the_table("lake", Reader(Names(by="my key")))
-    assert read.segment_names == ("a/b", "c") and read.segments.tolist() == [0] * 100 + [1] * 140
+    assert read.segment_names == ("a/b", "c")
+    assert read.segments.tolist() == [0] * 100 + [1] * 140
     for target, message in (("../gone", "a link to nothing"), ("my%20key=a%2Fb", "count twice")):
         link.unlink()
         link.symlink_to(target)
@@ -101,7 +103,8 @@ def test_a_calibrator_remembers_its_columns_and_a_flag_overrules_them(adats):
     assert json.loads(adats("monitor", "m.adats", "a.csv", "--json")[1])[0]["kind"] == "none"
     assert "lacks" not in adats("evaluate", "a.csv", "--calibrator", "m.adats")[2]
     cautions = " ".join(adats("evaluate", "usual.csv", "--calibrator", "m.adats")[2].split())
-    assert "risk, so the probabilities are read from prob" in cautions and "outcome, so the labels" in cautions
+    assert "risk, so the probabilities are read from prob" in cautions
+    assert "outcome, so the labels" in cautions
     assert "Probabilities were read from: risk" in adats("show", "m.adats")[1]
 
 
@@ -120,7 +123,8 @@ def test_compare_monitors_a_later_file_that_lacks_the_named_labels(adats):
     TABLE.rename(columns={"label": "outcome"}).to_csv("a.csv")
     TABLE[["prob"]].to_csv("b.csv")
     status, output, _ = adats("compare", "a.csv", "b.csv", "--labels", "outcome", "--methods", "temperature", "--json")
-    assert status == 0 and json.loads(output)["drift"][0]["kind"] == "none"
+    assert status == 0
+    assert json.loads(output)["drift"][0]["kind"] == "none"
     assert "no 'outcom' for the labels" in adats("compare", "a.csv", "b.csv", "--labels", "outcom")[2]
 
 

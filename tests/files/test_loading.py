@@ -228,7 +228,8 @@ def test_an_accent_at_the_end_of_the_sample_is_still_utf_8(shift, tmp_path):
 def test_intervals_and_inches_are_plain_names(tmp_path):
     frame = pd.DataFrame({"label": ["[0, 5]", '7"'] * 5, "logit": 2.0, "feat_age": ["(40, 80]"] * 5 + ["[10-20)"] * 5})
     rows = Reader(class_names=("[0, 5]", '7"')).calibration_set(write(tmp_path, "a.csv", frame.to_csv()))
-    assert rows.clean.labels.tolist() == [0, 1] * 5 and rows.schema.categories == (("(40, 80]", "[10-20)"),)
+    assert rows.clean.labels.tolist() == [0, 1] * 5
+    assert rows.schema.categories == (("(40, 80]", "[10-20)"),)
 
 
 def test_a_line_is_named_after_cells_of_several_lines_and_many_rows(tmp_path):

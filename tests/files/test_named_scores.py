@@ -112,7 +112,8 @@ def test_classes_sorted_in_each_row_are_read_by_name(shape, tmp_path):
     lines = write_lines(tmp_path / "a.jsonl", pipeline_rows(shape))
     for data in (lines, tmp_path / "a.csv", tmp_path / "a.parquet", frame):
         read = Reader().outputs(data)
-        assert read.class_names == tuple(NAMES) and read.labels.tolist() == LABELS.tolist()
+        assert read.class_names == tuple(NAMES)
+        assert read.labels.tolist() == LABELS.tolist()
         np.testing.assert_allclose(softmax(read.logits, axis=1), SAID, atol=1e-5)
 
 

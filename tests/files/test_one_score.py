@@ -118,7 +118,8 @@ def test_what_is_left_open_is_refused_with_a_flag_for_each_reading(case, adats, 
     command = "evaluate", save(columns, tmp_path / "a.csv"), "--json", *shlex.split(flags)
     status, _, errors = adats(*command)
     choices = re.findall(r"\((--probability-of [^)]+)\)", errors)
-    assert status == 2 and len(choices) == 2
+    assert status == 2
+    assert len(choices) == 2
     first, second = (json.loads(adats(*command, *shlex.split(choice))[1]) for choice in choices)
     assert first["ece"] != pytest.approx(second["ece"]) or first["accuracy"] != second["accuracy"]
 
@@ -205,7 +206,8 @@ def test_the_evidence_may_come_late_in_a_sorted_file(order, adats, tmp_path, mon
 def test_the_top_class_alone_is_scored_but_not_calibrated(labels, predicted, confidence, adats, tmp_path):
     path = save({"label": labels, "predicted": predicted, "confidence": confidence}, tmp_path / "a.csv")
     scores = json.loads(adats("evaluate", path, "--json")[1])
-    assert scores["accuracy"] == pytest.approx(0.8) and "nll" not in scores
+    assert scores["accuracy"] == pytest.approx(0.8)
+    assert "nll" not in scores
     assert "only the confidence of each row's predicted class" in adats("fit", path, "-o", "m.adats")[2]
 
 

@@ -67,8 +67,10 @@ def test_one_long_cell_takes_only_its_own_length(calibrator, adats, tmp_path):
         with pytest.raises(adats_jax.InputError, match="xxx") as error:
             Reader(Names(labels="town"), class_names=("Oslo", "Rome")).outputs(path)
         status, _, errors = adats("apply", calibrator, path, "-o", "out.npz", "--keep", "note")
-    assert read.groups.max() == 49_999 and len(str(error.value)) < 500
-    assert status == 2 and ".parquet" in errors
+    assert read.groups.max() == 49_999
+    assert len(str(error.value)) < 500
+    assert status == 2
+    assert ".parquet" in errors
     assert adats("apply", calibrator, path, "-o", "out.parquet", "--keep", "note")[0] == 0
     assert pd.read_parquet("out.parquet")["note"].str.len().max() == 20_000
 
@@ -87,7 +89,9 @@ def test_input_past_a_limit_is_refused(name, adats, tmp_path):
     path = write(tmp_path)
     with within_mebibytes(300):
         status, _, errors = adats("evaluate", path)
-    assert status == 2 and message in " ".join(errors.split()) and len(errors) < 1000
+    assert status == 2
+    assert message in " ".join(errors.split())
+    assert len(errors) < 1000
 
 
 def as_bytes(content):
@@ -129,4 +133,5 @@ def test_any_bytes_give_a_result_or_an_input_error(tmp_path_factory, content, is
     (path := tmp_path_factory.getbasetemp() / "table").write_bytes(gzip.compress(content) if is_zipped else content)
     with contextlib.suppress(adats_jax.InputError):
         read = Reader().outputs(path)
-        assert len(read.labels) == len(read.logits) > 0 and not np.isnan(read.logits).any()
+        assert len(read.labels) == len(read.logits) > 0
+        assert not np.isnan(read.logits).any()

@@ -197,7 +197,8 @@ def test_maps_of_records_and_a_clients_objects(tmp_path):
 @pytest.mark.parametrize("placeholder", [-9999, -9999.0, -np.inf])
 def test_a_listed_placeholder_is_very_unlikely(placeholder):
     logits = adats_jax.from_top_logprobs([{"A": -0.7, "B": -1.6, "C": placeholder}], list("ABC"))["logits"]
-    assert np.isfinite(logits).all() and softmax(logits[0])[2] < 1e-9
+    assert np.isfinite(logits).all()
+    assert softmax(logits[0])[2] < 1e-9
 
 
 def nested(depth):
@@ -231,7 +232,8 @@ def test_bare_numbers_are_told_that_they_have_no_header(rows, flags, adats, tmp_
     adats_jax.fit(probabilities=SAID, labels=LABELS, method="temperature").save(tmp_path / "m.adats")
     (tmp_path / "a.csv").write_text(rows)
     status, _, errors = adats("apply", tmp_path / "m.adats", tmp_path / "a.csv", "-o", tmp_path / "out.csv", *flags)
-    assert status == 2 and "no header" in errors
+    assert status == 2
+    assert "no header" in errors
 
 
 LOGITS = np.log(np.tile([0.5, 0.3, 0.2], (5, 1)))

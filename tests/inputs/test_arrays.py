@@ -72,7 +72,8 @@ def test_padded_tokens_are_left_out_and_the_shape_is_kept():
     calibrator = fit(logits, labels, features)
     assert calibrator.summary == fit(LOGITS, LABELS, FEATURES, groups=np.arange(1000) // 10).summary
     probabilities = calibrator.predict_proba(np.nan_to_num(logits), features)
-    assert probabilities.shape == (100, 12, 4) and calibrator.temperature(logits[:, :10], features[:, :10]).shape == (
+    assert probabilities.shape == (100, 12, 4)
+    assert calibrator.temperature(logits[:, :10], features[:, :10]).shape == (
         100,
         10,
     )

@@ -33,7 +33,8 @@ def test_columns_are_matched_by_name_even_after_saving(make, tmp_path):
     calibrator, features = adats_jax.load(tmp_path / "m.adats"), named(TEST.features, COLUMNS)
     calibrated = calibrator.predict_proba(make(backwards(named(TEST.logits, NAMES))), make(backwards(features)))
     np.testing.assert_allclose(calibrated, fitted("adats").predict_proba(TEST.logits, TEST.features), atol=1e-5)
-    assert calibrator.class_names == tuple(NAMES) and calibrator.feature_names == tuple(COLUMNS)
+    assert calibrator.class_names == tuple(NAMES)
+    assert calibrator.feature_names == tuple(COLUMNS)
     with pytest.raises(ValueError, match="missing: feat_a; not known: feat_z"):
         calibrator.predict_proba(TEST.logits, make(named(TEST.features, ["feat_z", *COLUMNS[1:]])))
     with pytest.raises(ValueError, match="missing: bee; not known: elk"):

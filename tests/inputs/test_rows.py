@@ -41,6 +41,7 @@ def test_a_calibrator_answers_in_the_layout_that_it_was_fitted_on():
     np.testing.assert_array_equal(first.predict_set(LOGITS), np.moveaxis(last.predict_set(LAST), -1, 1))
     np.testing.assert_allclose(first.novelty(LOGITS, FEATURES), last.novelty(LAST, np.moveaxis(FEATURES, 1, -1)))
     np.testing.assert_allclose(first.predict_proba(LAST[0, 0, 0]), last.predict_proba(LAST[0, 0, 0]))
-    assert first.temperature(LOGITS).shape == (2, 6, 10, 12) and first.monitor(LOGITS, labels=LABELS).kind == "none"
+    assert first.temperature(LOGITS).shape == (2, 6, 10, 12)
+    assert first.monitor(LOGITS, labels=LABELS).kind == "none"
     with pytest.raises(adats_jax.InputError, match="class_axis=1"):
         adats_jax.fit(LOGITS, LABELS)

@@ -54,7 +54,8 @@ def test_each_score_takes_weights_and_padding_under_jit(name):
 )
 def test_a_score_that_the_rows_leave_undefined_is_left_out(said, labels, undefined):
     scores = adats_jax.evaluate(np.float32(said), labels)
-    assert PLAIN.keys() - scores.keys() == undefined and "NaN" not in json.dumps(scores)
+    assert PLAIN.keys() - scores.keys() == undefined
+    assert "NaN" not in json.dumps(scores)
 
 
 def test_the_slope_leaves_out_probabilities_of_zero_and_one():

@@ -17,4 +17,5 @@ def test_the_refined_factor_is_nearest_in_squared_error_plus_a_tenth_of_kl():
     start = matching_factor(logits, targets)
     at_start, refined = (sum(map(distance, one, range(100))) for one in (start, refined_factor(logits, targets, start)))
     best = sum(minimize_scalar(distance, bounds=(0.02, 20), args=(row,)).fun for row in range(100))
-    assert refined < 1.005 * best and at_start > 1.1 * best
+    assert refined < 1.005 * best
+    assert at_start > 1.1 * best

@@ -69,7 +69,8 @@ def test_rescaling_is_the_one_factor_with_the_lowest_nll():
     rescaled, published = (adats_jax.fit(*CLEAN, **SMALL, rescale=rescale) for rescale in (True, False))
     temperatures = rescaled.temperature(CLEAN.logits, CLEAN.features)
     factors = temperatures / published.temperature(CLEAN.logits, CLEAN.features)
-    assert np.ptp(factors) < 1e-4 * factors[0] and abs(np.log(factors[0])) > 0.05
+    assert np.ptp(factors) < 1e-4 * factors[0]
+    assert abs(np.log(factors[0])) > 0.05
 
     def nll_at(factor):
         logs = special.log_softmax(CLEAN.logits / (factor * np.float64(temperatures))[:, None], axis=1)

@@ -41,4 +41,5 @@ def test_other_errors_in_finalisers_are_still_reported(monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", reported.append)
     with stop_at_once():
         Faulty()
-    assert [one.exc_type for one in reported] == [ValueError] and sys.unraisablehook == reported.append
+    assert [one.exc_type for one in reported] == [ValueError]
+    assert sys.unraisablehook == reported.append

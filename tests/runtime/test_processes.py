@@ -94,7 +94,8 @@ def test_a_stopped_apply_leaves_no_partial_file_for_long(tmp_path, number):
     while not any(path.stat().st_size for path in tmp_path.glob(".*.partial")) and time.time() < deadline:
         time.sleep(0.01)
     process.send_signal(number)
-    assert process.wait(60) == (143 if number == signal.SIGTERM else -9) and not (tmp_path / "out.csv").exists()
+    assert process.wait(60) == (143 if number == signal.SIGTERM else -9)
+    assert not (tmp_path / "out.csv").exists()
     if number == signal.SIGKILL:
         assert list(tmp_path.glob(".*.partial"))
         assert run(*ADATS, "apply", "model.adats", "test.npz", "-o", "out.csv").returncode == 0
@@ -107,10 +108,13 @@ def test_a_compile_cache_that_was_cut_short_heals(tmp_path):
     for entry in entries:
         os.truncate(entry, 20)
     result = run(*command)
-    assert entries and result.stdout == expected and "warning" not in result.stderr
+    assert entries
+    assert result.stdout == expected
+    assert "warning" not in result.stderr
     # A program near the cache's shortest compile time may be stored by one run and not by the next.
     sizes = [entry.stat().st_size for entry in entries if entry.exists()]
-    assert sizes and min(sizes) > 20
+    assert sizes
+    assert min(sizes) > 20
 
 
 def test_a_closed_pipe_is_quiet():
@@ -119,4 +123,5 @@ def test_a_closed_pipe_is_quiet():
 
 def test_a_failed_write_names_its_file():
     result = run("bash", "-c", 'ulimit -f 8; "$@"', "-", *ADATS, "apply", "model.adats", "test.npz", "-o", "big.csv")
-    assert result.returncode == 1 and "big.csv: File too large" in result.stderr
+    assert result.returncode == 1
+    assert "big.csv: File too large" in result.stderr

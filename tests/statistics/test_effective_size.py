@@ -34,4 +34,5 @@ def test_an_interval_covers_with_a_few_large_groups():
     rng, ones = np.random.default_rng(0), np.ones(2000)
     draws = [rng.normal(size=1005)[UNEQUAL] for _ in range(1000)]
     errors = np.array([abs(values.mean()) / standard_error(values, ones, UNEQUAL) for values in draws])
-    assert np.mean(errors < errors_for_95_percent(ones, UNEQUAL)) > 0.94 and np.mean(errors < 1.96) < 0.9
+    assert np.mean(errors < errors_for_95_percent(ones, UNEQUAL)) > 0.94
+    assert np.mean(errors < 1.96) < 0.9

@@ -47,4 +47,6 @@ def test_the_column_is_not_blamed_when_all_rows_are_off():
     by = np.arange(3000) % 3
     everywhere, in_one = (np.where(is_off, said[:, 1] / 2, said[:, 1]) for is_off in (by >= 0, by == 0))
     verdicts = [segments_verdict(adats_jax.evaluate(one, labels, by=by)["segments"]) for one in (everywhere, in_one)]
-    assert "3 are off" in verdicts[0] and "is not the segment" in verdicts[0] and "passing it" in verdicts[1]
+    assert "3 are off" in verdicts[0]
+    assert "is not the segment" in verdicts[0]
+    assert "passing it" in verdicts[1]

@@ -43,7 +43,8 @@ class Novelty:
         An embedding has unit length. The part of it that the components miss is taken to be orthogonal to the
         landmark's, so the two parts' squared lengths add to the squared distance.
         """
-        assert self.landmarks is not None and self.is_embedding is not None
+        assert self.landmarks is not None
+        assert self.is_embedding is not None
         xp = namespace(components)
         used = components[:, : self.landmarks.points.shape[0]]
         missed = 2 - (used * used).sum(axis=-1, keepdims=True) - xp.minimum(self.landmarks.squared_lengths, 1)

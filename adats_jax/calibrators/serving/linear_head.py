@@ -149,7 +149,8 @@ def fit_linear_head(
     rng: np.random.Generator,
 ) -> LinearHead:
     """Regress the logits on most rows' features. All rows, and any perturbed `copies` of them, set the tolerance."""
-    assert clean.features is not None and clean.groups is not None
+    assert clean.features is not None
+    assert clean.groups is not None
     rows = rng.permutation(len(clean))[:_MOST_ROWS]
     features = clean.features[rows]
     logits, is_seen = _checked_logits(clean.logits[rows])

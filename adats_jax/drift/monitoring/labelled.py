@@ -68,7 +68,8 @@ def representation(batch: Batch, reference: AnyReference) -> Representation:
 
 def accuracy_from_labels(batch: Batch, reference: AnyReference) -> tuple[float, tuple[float, float]]:
     """The classifier's accuracy on all the batch's rows, estimated from the labelled ones, and a 95% interval."""
-    assert batch.labelled is not None and batch.labelled.groups is not None
+    assert batch.labelled is not None
+    assert batch.labelled.groups is not None
     sample = batch.sample
     labelled = batch.labelled
     found = representation(batch, reference)
@@ -130,7 +131,8 @@ def labels_contradict(
 
 def labels_show_harm(batch: Batch, probabilities: np.ndarray, reference: AnyReference) -> bool:
     """Whether the labels contradict a calibrator's `probabilities`, or are likelier under the classifier's own."""
-    assert batch.labelled is not None and batch.labelled.groups is not None
+    assert batch.labelled is not None
+    assert batch.labelled.groups is not None
     rows = batch.labelled
     units = batch.labelled.groups
     found = representation(batch, reference)

@@ -34,7 +34,8 @@ class BatchNorm(nnx.BatchNorm):
     """
 
     def __call__(self, maps: Maps) -> Maps:  # type: ignore[override]
-        assert self.scale is not None and self.bias is not None
+        assert self.scale is not None
+        assert self.bias is not None
         values = maps.astype(jnp.float32)
         if self.use_running_average:
             mean = self.mean[...]

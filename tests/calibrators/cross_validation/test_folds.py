@@ -52,7 +52,8 @@ def test_an_augmented_copy_never_sees_the_label_of_its_row():
     copies = {"augmented_logits": logits + 0.01, "augmented_features": features + 0.01}
     summary = fit(logits, labels, features, "auto", store_features=True, **copies).summary
     on_copies = re.search(r"On the augmented rows it gains (\S*)%", str(summary))[1]
-    assert summary.gain < 0.005 and float(on_copies) < 0.5
+    assert summary.gain < 0.005
+    assert float(on_copies) < 0.5
 
 
 def test_identical_rows_and_groups_share_a_fold():
@@ -60,7 +61,9 @@ def test_identical_rows_and_groups_share_a_fold():
     rows.groups[-2:] = 600, 601
     groups = fold_blocks(rows, independent_units(rows)).codes
     folds = assign_folds(rows, groups, 5)
-    assert groups.max() == 499 and (folds[:1000:2] == folds[1:1000:2]).all() and (folds[-2:] == folds[[0, 5]]).all()
+    assert groups.max() == 499
+    assert (folds[:1000:2] == folds[1:1000:2]).all()
+    assert (folds[-2:] == folds[[0, 5]]).all()
     assert np.ptp(np.bincount(folds)) <= 4
 
 
@@ -74,4 +77,5 @@ def test_overlapping_windows_do_not_chain_into_one_block():
     windows = (4 * np.arange(240)[:, None] + np.arange(8)).ravel()
     rows = ClassifierOutputs(*(array[windows] for array in CLEAN), groups=np.arange(1920) // 8)
     blocks = fold_blocks(rows, independent_units(rows)).codes
-    assert np.bincount(blocks).max() <= 8 and all(len(set(blocks[windows == row])) == 1 for row in range(964))
+    assert np.bincount(blocks).max() <= 8
+    assert all(len(set(blocks[windows == row])) == 1 for row in range(964))

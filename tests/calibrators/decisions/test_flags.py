@@ -91,7 +91,8 @@ def test_recall_and_share_stop_at_the_rank_of_an_exact_binomial_test(store_featu
 def test_flag_keeps_right_answers_where_accept_keeps_surely_wrong_ones_too():
     new = population(two_classes, 50_000)
     flagged, accepted = binary().flag(new["logits"], precision=0.8), binary().accept(new["logits"], accuracy=0.8)
-    assert 0.8 <= new["labels"][flagged].mean() < 0.95 and new["labels"][accepted].mean() < 0.5
+    assert 0.8 <= new["labels"][flagged].mean() < 0.95
+    assert new["labels"][accepted].mean() < 0.5
     for positive in (0, "ok"):
         assert 0.8 <= 1 - new["labels"][binary().flag(new["logits"], precision=0.8, positive=positive)].mean() < 0.9
 
@@ -211,11 +212,14 @@ def test_flags_keep_their_promise_for_nine_calibration_sets_in_ten(kind, method)
         )
     *kept, has_flags, recall, share = np.mean(results, axis=0)
     assert min(kept) >= 0.9 - 2 * np.sqrt(0.9 * 0.1 / 40), kept
-    assert has_flags > 0.7 and recall < 0.95 and share > 0.13  # It does not get there by flagging all or none.
+    assert has_flags > 0.7
+    assert recall < 0.95
+    assert share > 0.13
 
 
 def test_flags_recall_what_they_promise_in_nine_fits_of_ten():
     new = population(two_classes, 20_000)
     fits = (adats_jax.fit(**rows, method="temperature") for rows in draws(two_classes, 1000, 20))
     recalls = np.array([one.flag(**inputs(new), recall=0.8, positive=1)[new["labels"] == 1].mean() for one in fits])
-    assert np.mean(recalls >= 0.8) >= 0.9 - 2 * np.sqrt(0.9 * 0.1 / 20) and recalls.mean() < 0.87
+    assert np.mean(recalls >= 0.8) >= 0.9 - 2 * np.sqrt(0.9 * 0.1 / 20)
+    assert recalls.mean() < 0.87

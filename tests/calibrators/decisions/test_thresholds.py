@@ -26,7 +26,8 @@ def test_sets_and_answers_keep_their_promise(method):
         calibrator.accept(*ROWS, accuracy=0.85),
         calibrator.predict_proba(*ROWS).argmax(axis=1) == TEST.labels,
     )
-    assert 0.85 <= right[answered].mean() < 0.92 and right.mean() < 0.85
+    assert 0.85 <= right[answered].mean() < 0.92
+    assert right.mean() < 0.85
 
 
 def test_out_of_fold_sets_cover_where_the_fits_own_rows_would_not():
@@ -42,7 +43,8 @@ def test_coverage_within_each_class():
     overall, each = (
         covered(calibrator.predict_set(TEST.logits + tilt, coverage=0.9, per_class=one)) for one in (False, True)
     )
-    assert overall[TEST.labels == 3].mean() < 0.8 and min(each[TEST.labels == k].mean() for k in range(4)) > 0.86
+    assert overall[TEST.labels == 3].mean() < 0.8
+    assert min(each[TEST.labels == k].mean() for k in range(4)) > 0.86
 
 
 def test_the_threshold_is_the_last_of_a_fixed_sequence_of_binomial_tests():
@@ -95,8 +97,10 @@ def test_sets_and_answers_keep_their_promise_over_many_draws(kind):
     rows, accuracy = population(KINDS[kind], 30_000), 0.65 if kind == "weights" else 0.8
     calibrators = (adats_jax.fit(**one, method="temperature") for one in draws(KINDS[kind], 1000, 60))
     coverage, of_last_class, answered, broken = np.mean([outcomes(one, rows, accuracy) for one in calibrators], axis=0)
-    assert 0.89 < coverage < (0.95 if kind == "ties" else 0.915) and of_last_class > 0.885
-    assert answered > 0.2 and broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 60)
+    assert 0.89 < coverage < (0.95 if kind == "ties" else 0.915)
+    assert of_last_class > 0.885
+    assert answered > 0.2
+    assert broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 60)
 
 
 @pytest.mark.draws
@@ -107,8 +111,10 @@ def test_a_cross_fitted_method_keeps_them_too(method):
     calibrators = [fit(*outputs(seed, rows=600), method) for seed in range(10, 70)]
     coverage, of_last_class, answered, broken = np.mean([outcomes(one, new, 0.8) for one in calibrators], axis=0)
     assert np.mean([one.uses_features for one in calibrators]) > 0.9
-    assert 0.89 < coverage < 0.92 and of_last_class > 0.885
-    assert answered > 0.4 and broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 60)
+    assert 0.89 < coverage < 0.92
+    assert of_last_class > 0.885
+    assert answered > 0.4
+    assert broken <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / 60)
 
 
 def certified(confidence, correct, units=None):
@@ -123,7 +129,8 @@ def test_learn_then_test_errs_in_at_most_one_draw_of_ten():
         confidence = rng.uniform(0.5, 1, 300)
         ordered, accuracy = certified(confidence, rng.random(300) < confidence)
         broken.append([(1 + ordered[accuracy >= target].min(initial=np.inf)) / 2 < target for target in targets])
-    assert np.mean(broken, axis=0).min() > 0.01 and np.mean(broken, axis=0).max() <= 0.1
+    assert np.mean(broken, axis=0).min() > 0.01
+    assert np.mean(broken, axis=0).max() <= 0.1
 
 
 def test_mistakes_among_the_surest_rows_do_not_stop_the_second_sequence():
@@ -136,7 +143,8 @@ def test_a_flat_accuracy_curve_below_the_target_seldom_gets_a_threshold():
     rng = np.random.default_rng(0)
     margins = (rng.uniform(1, 4, 5000) for _ in range(200))
     best = [certified(expit(margin), rng.random(5000) < 0.895)[1].max() for margin in margins]
-    assert np.mean(np.array(best) >= 0.9) <= 0.1 and np.mean(np.array(best) >= 0.85) > 0.9
+    assert np.mean(np.array(best) >= 0.9) <= 0.1
+    assert np.mean(np.array(best) >= 0.85) > 0.9
 
 
 @pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
@@ -146,7 +154,8 @@ def test_unequal_groups_count_as_kishs_size():
     for _ in range(10):
         margins = rng.normal(5, 0.5, 2000)
         calibrator = fit(margins, (rng.random(1005) < np.where(np.arange(1005) < 1000, 0.99, 1))[groups], groups=groups)
-        assert calibrator.threshold(0.97) == np.inf and calibrator.threshold(0.8) < 1
+        assert calibrator.threshold(0.97) == np.inf
+        assert calibrator.threshold(0.8) < 1
     best = certified(np.ones(2000), np.ones(2000, bool), groups)[1].max()
     assert best == pytest.approx(0.05 ** (1 / (2000**2 / (1000 + 5 * 200**2))))
 
@@ -156,7 +165,8 @@ def test_equal_rows_from_different_folds_are_accepted_together_or_not_at_all():
     rows["probabilities"] = rows["probabilities"] ** 2  # A distortion that auto mends.
     calibrator = adats_jax.fit(**rows, method="auto")
     candidates = np.asarray(calibrator.state.thresholds.accuracy) > 0
-    assert calibrator.summary.changed and 0 < candidates.sum() <= len(np.unique(rows["probabilities"]))
+    assert calibrator.summary.changed
+    assert 0 < candidates.sum() <= len(np.unique(rows["probabilities"]))
 
 
 @pytest.mark.slow
@@ -166,7 +176,9 @@ def test_few_distinct_inputs_count_as_independent_rows(method):
     calibrators = [adats_jax.fit(**one, method=method) for one in draws(populations.few_inputs, 1000, 3)]
     for calibrator in calibrators:
         coverage, _, answered, _ = outcomes(calibrator, rows, 0.8)
-        assert coverage > 0.885 and answered > 0.6 and calibrator.predict_set(**inputs(rows)).mean() < 0.85
+        assert coverage > 0.885
+        assert answered > 0.6
+        assert calibrator.predict_set(**inputs(rows)).mean() < 0.85
         assert calibrator.uses_features == (method == "auto")
 
 
@@ -175,7 +187,8 @@ def test_a_row_that_recurs_in_every_group_hides_no_repeats(seed):
     calibrator = adats_jax.fit(**populations.repeated_sentences(seed), method="auto")
     new = populations.repeated_sentences(99, sentences=1000, repeats=1)
     covered = np.take_along_axis(calibrator.predict_set(**inputs(new)), new["labels"][..., None], axis=-1)
-    assert calibrator.summary.gain < 0.01 and covered.mean() > 0.94
+    assert calibrator.summary.gain < 0.01
+    assert covered.mean() > 0.94
 
 
 def test_copies_add_no_certainty_and_weights_move_the_promise():

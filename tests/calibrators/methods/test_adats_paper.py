@@ -31,7 +31,8 @@ def test_the_papers_method_shards_a_large_set_and_learns(monkeypatch):
     monkeypatch.setattr(paper, "train_epoch", watched)
     calibrator = fit(*large, "adats-paper", epochs=1, batch_size=512)
     untouched = adats_jax.evaluate(softmax(TEST.logits, axis=1), TEST.labels)["nll"]
-    assert devices == [4] and nll(calibrator, TEST) < 0.85 * untouched
+    assert devices == [4]
+    assert nll(calibrator, TEST) < 0.85 * untouched
 
 
 def test_the_papers_model_has_the_released_size_and_logs_its_terms_apart():
@@ -50,7 +51,8 @@ def test_the_papers_method_samples_only_with_a_key():
     calibrator, rows = fitted("adats-paper"), (TEST.logits[:50], TEST.features[:50])
     first, again, other = (calibrator.temperature(*rows, key=jax.random.key(seed)) for seed in (0, 0, 1))
     np.testing.assert_array_equal(first, again)
-    assert (first != other).all() and (first != calibrator.temperature(*rows)).all()
+    assert (first != other).all()
+    assert (first != calibrator.temperature(*rows)).all()
 
 
 @pytest.mark.slow

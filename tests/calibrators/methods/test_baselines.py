@@ -20,7 +20,8 @@ def test_a_baseline_is_a_calibrator_like_any_other(method, tmp_path):
     calibrator, logits = fitted(method), TEST.logits.copy()
     logits[::3, 1] = -np.inf
     expected = calibrator.predict_proba(logits)
-    assert (expected[::3, 1] == 0).all() and calibrator.keeps_class == (method in ("ets", "pts"))
+    assert (expected[::3, 1] == 0).all()
+    assert calibrator.keeps_class == (method in ("ets", "pts"))
     assert not calibrator.keeps_class or (expected.argmax(axis=1) == logits.argmax(axis=1)).all()
     np.testing.assert_allclose(expected.sum(axis=1), 1, atol=1e-6)
     np.testing.assert_allclose(calibrator.predict_proba(logits - 7), expected, atol=1e-4)
@@ -94,7 +95,8 @@ def test_a_class_without_rows_and_zeros_give_finite_losses(method):
 @pytest.mark.filterwarnings("ignore:.*no better than chance")
 def test_most_baselines_run_only_when_named_and_all_have_a_limit():
     methods = {row["method"] for row in adats_jax.compare(outputs(rows=200)._asdict(), TEST._asdict()).rows}
-    assert {"adats", "auto"} <= methods and methods & set(BASELINES) == {"vector"}
+    assert {"adats", "auto"} <= methods
+    assert methods & set(BASELINES) == {"vector"}
     with pytest.raises(adats_jax.InputError, match="up to 1,024 classes"):
         adats_jax.fit(np.random.default_rng(0).normal(size=(60, 1025)), np.arange(60), method="dirichlet")
 

@@ -36,7 +36,8 @@ def test_the_probabilities_are_the_functions_own_and_the_summary_counts_its_chan
     calibrator, expected = fitted_with(probe), probe(*CLEAN)(None, TEST.features)
     np.testing.assert_allclose(calibrator.predict_proba(TEST.logits, TEST.features), expected, atol=1e-5)
     changed = (probe(*CLEAN)(None, CLEAN.features).argmax(axis=1) != CLEAN.logits.argmax(axis=1)).sum()
-    assert not calibrator.keeps_class and calibrator.summary.changed == pytest.approx(changed, rel=0.15)
+    assert not calibrator.keeps_class
+    assert calibrator.summary.changed == pytest.approx(changed, rel=0.15)
 
 
 def test_one_reused_estimator_ends_fitted_on_all_rows():
@@ -78,7 +79,8 @@ def test_sets_and_thresholds_come_from_folds():
     assert sets[np.arange(4000), TEST.labels].mean() == pytest.approx(0.95, abs=0.02)
     accepted = calibrator.accept(TEST.logits, TEST.features, accuracy=0.85)
     is_right = calibrator.predict_proba(TEST.logits, TEST.features).argmax(axis=1) == TEST.labels
-    assert accepted.mean() > 0.4 and is_right[accepted].mean() > 0.85
+    assert accepted.mean() > 0.4
+    assert is_right[accepted].mean() > 0.85
 
 
 def test_weights_are_passed_on_or_missed_aloud():
@@ -133,7 +135,8 @@ def test_the_command_takes_an_import_path_and_reports_the_methods_own_decisions(
     path = f"{__name__}:probe"
     status, output, _ = adats("compare", *sorted(tmp_path.glob("*.npz")), "--methods", path, "--json")
     rows = {row["method"]: row for row in json.loads(output)["rows"]}
-    assert status == 0 and rows[path]["coverage"] == pytest.approx(0.95, abs=0.02)
+    assert status == 0
+    assert rows[path]["coverage"] == pytest.approx(0.95, abs=0.02)
     assert rows[path]["set_size"] < 0.9 * rows["temperature"]["set_size"]
     assert rows[path]["share_kept"] > rows["temperature"]["share_kept"]
 

@@ -38,4 +38,5 @@ def test_zeros_from_a_model_get_a_floor(model):
         calibrator = adats_jax.fit(probabilities=seen, labels=CLEAN.labels, method=method)
         calibrated = calibrator.predict_proba(probabilities=new)
         assert adats_jax.evaluate(calibrated, TEST.labels)["nll"] <= 1.002 * smoothed(new, TEST.labels, best)
-        assert calibrator.summary.rows == 1000 and (calibrated.argmax(axis=1) == new.argmax(axis=1)).all()
+        assert calibrator.summary.rows == 1000
+        assert (calibrated.argmax(axis=1) == new.argmax(axis=1)).all()

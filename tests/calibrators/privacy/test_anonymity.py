@@ -157,7 +157,8 @@ def test_a_category_of_under_five_rows_is_not_named(tmp_path):
     for name in ("model.adats", "model.onnx"):
         content = (tmp_path / name).read_bytes()
         assert b"Smallby" in content
-        assert b"Tinyton" not in content and b"example.com" not in content
+        assert b"Tinyton" not in content
+        assert b"example.com" not in content
 
 
 @pytest.mark.filterwarnings("error::adats_jax.CalibrationWarning")
@@ -173,7 +174,8 @@ def test_copies_of_a_row_do_not_make_its_category_common():
     margin, labels, table = customers()
     copies = np.repeat(np.arange(900), 3)
     adats_jax.fit(margin[copies], labels[copies], table.iloc[copies]).save(file := io.BytesIO())
-    assert b"Tinyton" not in file.getvalue() and b"Smallby" in file.getvalue()
+    assert b"Tinyton" not in file.getvalue()
+    assert b"Smallby" in file.getvalue()
 
 
 @pytest.mark.slow
@@ -183,8 +185,11 @@ def test_a_report_names_no_rare_category_or_segment(adats, tmp_path):
     options = "--features", "email,town", "--by", "town", "--report", tmp_path / "report.html", "--json"
     status, output, _ = adats("compare", tmp_path / "rows.csv", *options)
     page = (tmp_path / "report.html").read_text()
-    assert status == 0 and set(json.loads(output)["segments"]) == {"Smallby", "Bigham"}
-    assert "Smallby" in page and "Tinyton" not in page and "example.com" not in page
+    assert status == 0
+    assert set(json.loads(output)["segments"]) == {"Smallby", "Bigham"}
+    assert "Smallby" in page
+    assert "Tinyton" not in page
+    assert "example.com" not in page
 
 
 def test_novelty_and_drift_read_the_features_without_single_rows():
@@ -198,7 +203,8 @@ def test_novelty_and_drift_read_the_features_without_single_rows():
 @pytest.mark.parametrize("rows", [5, 9, 10, 14, 101, 1000])
 def test_every_cell_has_at_least_five_points_and_under_twice_that(rows):
     sizes = np.bincount(cut_into_cells(CLEAN.features[:rows], 5))
-    assert sizes.min() >= 5 and sizes.max() < 10
+    assert sizes.min() >= 5
+    assert sizes.max() < 10
 
 
 def test_copies_count_once_in_a_mean():

@@ -26,4 +26,6 @@ def test_one_binary_logit_is_as_novel_on_either_side():
     labels, sure = rng.random(3000) < expit(margins), np.float32([-4, 4, -0.1])
     for form in (lambda z: z, lambda z: np.c_[0 * z, z]):
         low, high, unsure = fit(form(margins), labels, method="temperature").novelty(form(sure))
-        assert low == pytest.approx(high, abs=0.01) and high < 0.2 and unsure > 0.9
+        assert low == pytest.approx(high, abs=0.01)
+        assert high < 0.2
+        assert unsure > 0.9

@@ -16,7 +16,8 @@ def test_broken_features_are_reported_and_no_longer_trusted(damage):
     features = TEST.features @ stats.ortho_group.rvs(12, random_state=0) if damage == "rotated" else TEST.features[::-1]
     broken, calibrator = TEST._replace(features=features), fitted("auto")
     drift, adapted = calibrator.monitor(broken.logits, features), calibrator.adapt(broken.logits, features)
-    assert (drift.kind, drift.features_broken) == ("inputs", True) and "same encoder" in drift.advice
+    assert (drift.kind, drift.features_broken) == ("inputs", True)
+    assert "same encoder" in drift.advice
     assert not adapted.uses_features
     assert nll(adapted, broken) == nll(fitted("temperature"), TEST)
     assert adapted.adapt(TEST.logits, TEST.features).uses_features
@@ -52,7 +53,8 @@ def test_without_drift_alarms_are_rare_and_the_interval_holds(kind):
             alarms.append(drift.kind != "none")
             held.append(low <= accuracy <= high)
             widths.append(high - low)
-    assert np.mean(alarms) <= 0.02 and np.mean(held) >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 100)
+    assert np.mean(alarms) <= 0.02
+    assert np.mean(held) >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 100)
     assert np.mean(widths) < (0.22 if kind.__name__ in ("groups", "weights", "copies") else 0.08)
 
 
@@ -67,7 +69,8 @@ def test_grouped_batches_raise_false_alarms_only_without_their_groups():
     calibrator, batches = fitted("adats"), [clips(seed) for seed in range(100, 140)]
     told = [calibrator.monitor(logits, features, groups=ids).kind != "none" for logits, features, ids in batches]
     untold = [calibrator.monitor(logits, features).kind != "none" for logits, features, _ in batches[:10]]
-    assert np.mean(told) <= 0.05 and np.mean(untold) > 0.8
+    assert np.mean(told) <= 0.05
+    assert np.mean(untold) > 0.8
     logits, features, ids = batches[0]
     assert not calibrator.adapt(logits, features, groups=ids).summary.adaptation
     assert calibrator.monitor(logits, features + 3, groups=ids).kind == "inputs"
@@ -87,7 +90,8 @@ def test_rounded_scores_show_a_moved_share(seed):
     (seen, labels), (new, new_labels) = rounded(rng, 0.3), rounded(rng, 0.42)
     drift = adats_jax.fit(probabilities=seen, labels=labels, method="temperature").monitor(probabilities=new)
     low, high = drift.accuracy_interval
-    assert drift.kind == "classes" and drift.class_shares[1] == pytest.approx(0.42, abs=0.02)
+    assert drift.kind == "classes"
+    assert drift.class_shares[1] == pytest.approx(0.42, abs=0.02)
     assert low <= np.mean((new > 0.5) == new_labels) <= high < low + 0.02
 
 

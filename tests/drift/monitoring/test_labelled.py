@@ -52,22 +52,26 @@ def test_adapting_to_labels_of_the_highest_scores_keeps_the_mean_probability():
     is_top = logits > np.quantile(logits, 0.95)
     labels = np.where(is_top, np.where(np.arange(10_000) % 3, 0, labels), -100)  # Fewer are positive than it expects.
     adapted = frozen_on_rare_positives().adapt(logits, features, labels=labels)
-    assert adapted.summary.adaptation and 0.006 < adapted.predict_proba(logits, features)[:, 1].mean() < 0.02
+    assert adapted.summary.adaptation
+    assert 0.006 < adapted.predict_proba(logits, features)[:, 1].mean() < 0.02
 
 
 def test_a_table_that_drifts_unseen_by_the_logits_is_not_broken_and_gets_no_estimate():
     logits, features, _ = period(np.random.default_rng(1), 5000)
     drifted, rescaled = (frozen().monitor(logits, features + np.float32([0, 0, 0, shift])) for shift in (0.5, 8))
     assert (drifted.kind, drifted.features_broken, rescaled.features_broken) == ("inputs", False, True)
-    assert drifted.input_drift > 10 and (drifted.has_estimate, drifted.accuracy_interval) == (False, (0, 1))
-    assert "cannot be estimated" in str(drifted) and frozen().monitor(logits, features).has_estimate
+    assert drifted.input_drift > 10
+    assert (drifted.has_estimate, drifted.accuracy_interval) == (False, (0, 1))
+    assert "cannot be estimated" in str(drifted)
+    assert frozen().monitor(logits, features).has_estimate
 
 
 def test_a_table_whose_rows_moved_is_left_alone_and_adapt_is_advised_only_where_it_acts():
     logits, features, labels = period(np.random.default_rng(1), 3000, sharpness=0.5)
     rows = [array[np.abs(features[:, 0]) < 0.5] for array in (logits, features)]
     drift = frozen().monitor(*rows)
-    assert drift.kind == "inputs" and "adapt" not in drift.advice
+    assert drift.kind == "inputs"
+    assert "adapt" not in drift.advice
     np.testing.assert_allclose(frozen().adapt(*rows).predict_proba(*rows), frozen().predict_proba(*rows), atol=1e-6)
     assert "Use adapt" in frozen().monitor(*rows, labels=labels[np.abs(features[:, 0]) < 0.5]).advice
 
@@ -92,8 +96,10 @@ def test_monitor_judges_the_calibrator_that_it_is_given(adats):
     adapted = fitted("auto").adapt(*of_one_class)
     adapted.save("stale.adats")
     status, output, _ = adats("monitor", "stale.adats", "test.npz", "--fail-on-drift")
-    assert status == 3 and "unlike those that the calibrator was adapted to" in output
-    assert adapted.monitor(TEST.logits).is_stale and "already adapted" in adapted.monitor(*of_one_class).advice
+    assert status == 3
+    assert "unlike those that the calibrator was adapted to" in output
+    assert adapted.monitor(TEST.logits).is_stale
+    assert "already adapted" in adapted.monitor(*of_one_class).advice
 
 
 @pytest.mark.parametrize("noise", [0, 4])
@@ -114,18 +120,17 @@ def test_the_estimate_of_accuracy_allows_for_classes_with_a_share_of_zero():
     logits, features, labels = (shifted[role][shifted["labels"] < 5] for role in ("logits", "features", "labels"))
     drift = fit(**calibration, method="auto").monitor(logits, features, class_shares=[0.2] * 5 + [0] * 5)
     low, high = drift.accuracy_interval
-    assert low < np.mean(logits.argmax(axis=1) == labels) < high and drift.accuracy < 0.75
+    assert low < np.mean(logits.argmax(axis=1) == labels) < high
+    assert drift.accuracy < 0.75
 
 
 def test_a_short_file_gets_a_line_of_its_own(adats):
     fitted("temperature").save("model.adats")
     np.savez("short.npz", logits=TEST.logits[:30])
     status, output, _ = adats("monitor", "model.adats", "test.npz", "short.npz")
-    assert (
-        status == 0
-        and "too few rows" in output
-        and "test.npz: Keep using the calibrator as it is.\nNothing has moved" in output
-    )
+    assert status == 0
+    assert "too few rows" in output
+    assert "test.npz: Keep using the calibrator as it is.\nNothing has moved" in output
     found = json.loads(adats("monitor", "model.adats", "short.npz", "test.npz", "--json")[1])
     assert [(one["kind"], one["rows"]) for one in found] == [(None, 30), ("none", 2000)]
     assert adats("monitor", "model.adats", "short.npz")[0] == 2

@@ -11,7 +11,8 @@ def test_monitor_tells_what_moved(variant):
     for kind, rows in {"none": TEST, "classes": SKEWED, "inputs": MOVED}.items():
         drift = calibrator.monitor(rows.logits, None if variant == "no features" else rows.features)
         low, high = drift.accuracy_interval
-        assert drift.kind == kind and not drift.features_broken
+        assert drift.kind == kind
+        assert not drift.features_broken
         assert (
             low
             <= np.mean(rows.logits.argmax(axis=1) == rows.labels)

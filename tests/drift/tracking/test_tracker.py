@@ -36,7 +36,8 @@ def mistakes_more_often(logits, labels):
 @pytest.mark.parametrize("delay", [1, 4])
 def test_it_does_no_harm_when_nothing_drifts(delay):
     ratios = [serve(lambda step: {}, 25, 0.1, delay, seed).nll_ratio for seed in range(8)]
-    assert np.mean(ratios) < 1.005 and max(ratios) < 1.02
+    assert np.mean(ratios) < 1.005
+    assert max(ratios) < 1.02
 
 
 def test_stale_labels_of_a_drift_that_swings_do_little_harm():
@@ -55,18 +56,22 @@ def test_sets_and_intervals_hold_over_time(options, rows):
     assert np.mean([run.coverage for run in runs]) == pytest.approx(0.9, abs=0.015)
     assert np.mean([run.recall for run in runs]) == pytest.approx(0.9, abs=0.025)
     held, width = intervals(runs, "accuracy")
-    assert held > 0.91 and width < 0.2 and intervals(runs, "coverage")[0] > 0.91
+    assert held > 0.91
+    assert width < 0.2
+    assert intervals(runs, "coverage")[0] > 0.91
 
 
 @pytest.mark.parametrize("share", [0.01, 0.07])
 def test_intervals_hold_with_few_labels_while_accuracy_slides(share):
     runs = [serve(lambda step: {"sharpness": 1 - step / 60}, 25, share, seed=seed) for seed in range(6)]
-    assert intervals(runs, "accuracy")[0] >= 0.9 and intervals(runs, "coverage")[0] >= 0.9
+    assert intervals(runs, "accuracy")[0] >= 0.9
+    assert intervals(runs, "coverage")[0] >= 0.9
 
 
 def test_with_groups_users_who_come_back_raise_no_alarm_and_intervals_hold():
     runs = [serve(lambda step: {"rows": 100}, 20, 0.2, seed=seed, copies=10) for seed in range(5)]
-    assert intervals(runs, "accuracy")[0] >= 0.9 and intervals(runs, "coverage")[0] >= 0.9
+    assert intervals(runs, "accuracy")[0] >= 0.9
+    assert intervals(runs, "coverage")[0] >= 0.9
     assert np.mean([one["drift"] != "none" for run in runs for one in run.tracker.history()]) <= 0.02
     assert np.mean([run.nll_ratio for run in runs]) < 1.01
 

@@ -97,7 +97,8 @@ def test_a_year_of_nightly_jobs_needs_nobody(tmp_path, monkeypatch, adats):
     assert [one["model"] for one in history] == [0] * SWITCH + [1] * (NIGHTS - SWITCH)
     assert history[SWITCH - 1]["represented"] == 1  # Its last labels came ten nights after the switch.
     assert np.mean([one["drift"] not in (None, "none") for one in history[calm] + history[switched]]) <= 0.02
-    assert not any(one["waiting"] for one in history[:-12]) and "class 0" in history[-3]["waiting"]
+    assert not any(one["waiting"] for one in history[:-12])
+    assert "class 0" in history[-3]["waiting"]
     assert np.mean([one["drift"] == "labels" for one in history[drifted] if one["represented"]]) > 0.7
     status, output, _ = adats("track", tmp_path / "tracked", "--report", tmp_path / "year.html", "--fail-on-drift")
     assert status == 0

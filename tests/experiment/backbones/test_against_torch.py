@@ -24,7 +24,8 @@ def check(path, label, size, reference):
         expected = reference(torch.tensor((images / 255 - MEAN) / STD).float().permute(0, 3, 1, 2)).numpy()
     backbone = Backbone(ModelSettings(), (size, size, 3), expected.shape[1], MEAN, STD, read_architecture(path))
     _, logits, _ = jax.jit(backbone.apply, static_argnums=2)(load_torch_weights(backbone, path), images, False)
-    assert backbone.label == label and np.abs(expected[0] - expected[1]).max() > 0.02
+    assert backbone.label == label
+    assert np.abs(expected[0] - expected[1]).max() > 0.02
     np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
 
 

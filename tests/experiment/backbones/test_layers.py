@@ -61,4 +61,5 @@ def test_in_bfloat16_only_the_result_is_rounded():
     layer = BatchNorm(1, use_running_average=True, epsilon=0.0, rngs=nnx.Rngs(0))
     layer.mean[...] = jnp.array([100.2])  # In bfloat16 it would be 100, and the result 0.
     result = layer(jnp.full((1, 1, 1, 1), 100, jnp.bfloat16))
-    assert result.dtype == jnp.bfloat16 and result.item() == pytest.approx(-0.2, rel=0.01)
+    assert result.dtype == jnp.bfloat16
+    assert result.item() == pytest.approx(-0.2, rel=0.01)

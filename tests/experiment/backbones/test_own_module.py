@@ -97,12 +97,15 @@ def test_dropout_and_batch_statistics_act_only_in_training(name):
         return network.apply(variables, IMAGES, training, jax.random.key(seed))
 
     features, logits, statistics = called(False, 0)
-    assert (features.shape, logits.shape) == ((6, 9), (6, 5)) and (features != 0).all()
+    assert (features.shape, logits.shape) == ((6, 9), (6, 5))
+    assert (features != 0).all()
     np.testing.assert_array_equal(called(False, 1)[1], logits)
     jax.tree.map(np.testing.assert_array_equal, statistics, variables.batch_statistics)
     dropped, _, statistics = called(True, 0)
-    assert (dropped == 0).any() and ((dropped == 0) != (called(True, 1)[0] == 0)).any()
-    assert statistics and all((statistics[key] != old).all() for key, old in variables.batch_statistics.items())
+    assert (dropped == 0).any()
+    assert ((dropped == 0) != (called(True, 1)[0] == 0)).any()
+    assert statistics
+    assert all((statistics[key] != old).all() for key, old in variables.batch_statistics.items())
 
 
 @pytest.mark.slow

@@ -37,7 +37,8 @@ def test_cifar10_with_its_corrupted_and_harder_sets_reaches_a_report(downloads, 
         == 0
     )
     datasets = {row["dataset"] for row in rows_of(tmp_path)}
-    assert len(datasets) == 6 and {"cifar10", "cifar10_1/v6", "cifar10_corrupted/elastic_5"} < datasets
+    assert len(datasets) == 6
+    assert {"cifar10", "cifar10_1/v6", "cifar10_corrupted/elastic_5"} < datasets
     assert all(text in (tmp_path / "report.html").read_text() for text in ("Table 4", "frosted_glass_blur"))
 
 
@@ -86,10 +87,13 @@ def test_on_a_cpu_the_full_recipe_stops_before_any_download_unless_told_to_go_on
     command += flags(data__data_dir=tmp_path, data__calibration_rows=20, train__batch_size=32, train__epochs=10**5)
     assert main(command) == 2
     errors = capsys.readouterr().err
-    assert "days on this CPU" in errors and "cifar100_finetune.py" in errors and not list(tmp_path.iterdir())
+    assert "days on this CPU" in errors
+    assert "cifar100_finetune.py" in errors
+    assert not list(tmp_path.iterdir())
     assert main([*command, *flags(run__max_cpu_hours=0)]) == 2
     errors = capsys.readouterr().err
-    assert f"save it as {tmp_path}/downloads/manual/CIFAR-10-C.tar" in errors and not (tmp_path / "run").exists()
+    assert f"save it as {tmp_path}/downloads/manual/CIFAR-10-C.tar" in errors
+    assert not (tmp_path / "run").exists()
 
 
 def test_an_archive_that_was_placed_by_hand_is_hashed_once(archives, downloads, tmp_path, monkeypatch):
@@ -196,7 +200,8 @@ def test_corrupted_copies_of_calibration_images_are_left_out():
     faded = 0.5 * clean.images(order) + 60 + rng.normal(size=(len(clean), *splits.image_shape))
     copies = ImageSet.whole(faded.astype(np.uint8), clean.labels[order])
     kept = order[UnseenCopies(splits, [lambda: copies]).of(copies, "faded").rows]
-    assert len(calibration_rows) and sorted(kept) == sorted(set(order) - set(calibration_rows))
+    assert len(calibration_rows)
+    assert sorted(kept) == sorted(set(order) - set(calibration_rows))
 
 
 def test_a_set_too_large_for_memory_is_decoded_to_disk(downloads, tmp_path, monkeypatch):

@@ -248,7 +248,8 @@ def test_nan_is_black_and_infinity_sets_no_range(folder):
     write_tiff(folder / "0.tif", values, "<f4")
     write_tiff(folder / "1.tif", np.nan * values, "<f4")
     ramp, empty = trained_on(folder)[..., 0]
-    assert ramp[5, :3].tolist() == [0, 0, 255] and not empty.any()
+    assert ramp[5, :3].tolist() == [0, 0, 255]
+    assert not empty.any()
     np.testing.assert_allclose(ramp[6:], 255 * RAMP[6:], atol=1)
 
 
@@ -312,7 +313,8 @@ def test_a_range_that_leaves_images_few_shades_is_reported_once(folder, monkeypa
         write_png(folder / f"{index}.png", values)
     trained_on(folder)
     (warning,) = warnings
-    assert "0.png has values from 0 to 1023" in warning and "only 4 of 256 shades" in warning
+    assert "0.png has values from 0 to 1023" in warning
+    assert "only 4 of 256 shades" in warning
 
 
 def save_turned(path, values, orientation):

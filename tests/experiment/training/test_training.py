@@ -76,7 +76,8 @@ def test_float32_means_full_precision_on_accelerators():
     step = jax.jit(functools.partial(paper.train_step, sizes))
     for program in (network, step.lower(paper.initial_state(sizes, RNG), *rows, zeros(()), zeros(()))):
         products = [line for line in program.as_text().splitlines() if ".convolution" in line or ".dot_general" in line]
-        assert products and all("HIGHEST" in line for line in products)
+        assert products
+        assert all("HIGHEST" in line for line in products)
 
 
 @pytest.mark.slow
@@ -101,7 +102,9 @@ def test_full_size_backbones_lower_for_accelerators_sharded_eight_ways(name, par
     arguments = placed((*state, batch), replicated)
     exported = jax.export.export(make_step(backbone, train, 1000, EIGHT), platforms=("tpu", "cuda"))(*arguments)
     convolutions = [line for line in exported.mlir_module().splitlines() if "stablehlo.convolution" in line]
-    assert splits_rows(exported) and convolutions and all("xbf16>" in line for line in convolutions)
+    assert splits_rows(exported)
+    assert convolutions
+    assert all("xbf16>" in line for line in convolutions)
 
 
 def splits_rows(exported):
@@ -122,7 +125,9 @@ def test_the_adats_step_lowers_for_accelerators_sharded_eight_ways():
         *arguments
     )
     module = exported.mlir_module()
-    assert splits_rows(exported) and "tensor<128x2048xf32>" in module and "stablehlo.dot_general" in module
+    assert splits_rows(exported)
+    assert "tensor<128x2048xf32>" in module
+    assert "stablehlo.dot_general" in module
     assert [aval.shape for aval in exported.out_avals[:-1]] == [leaf.shape for leaf in jax.tree.leaves(state)]
 
 
@@ -173,7 +178,8 @@ def test_each_loss_has_its_known_value_and_a_slope_for_a_certain_row(settings, e
 
 def test_an_epoch_repeats_no_row_and_the_next_differs():
     first, second = (np.r_[step_rows(37, 16, 0, step), step_rows(37, 16, 0, step + 1)] for step in (0, 2))
-    assert len(set(first)) == 32 and list(first) != list(second)
+    assert len(set(first)) == 32
+    assert list(first) != list(second)
 
 
 def test_augmentation_gives_every_crop_and_flip_and_nothing_else():
@@ -205,7 +211,8 @@ def test_corruptions_grow_with_severity_and_calibration_never_sees_them():
     for kind in range(len(corruptions.SYNTHETIC)):
         changed = [corruptions.corrupt(IMAGES.pixels, IMAGES.rows, kind, severity) for severity in range(1, 6)]
         distances = [np.abs(np.asarray(images, int) - IMAGES.pixels).mean() for images in changed]
-        assert distances[0] > 0 and (np.diff(distances) > 0).all()
+        assert distances[0] > 0
+        assert (np.diff(distances) > 0).all()
     image, key = IMAGES.pixels[0] / np.float32(255), jax.random.key(0)
 
     def effects(changes):
@@ -218,4 +225,5 @@ def test_corruptions_grow_with_severity_and_calibration_never_sees_them():
         np.asarray(corruptions.perturb(IMAGES.pixels[rows], IMAGES.rows[rows], 0))
         for rows in (slice(None), slice(5, 9))
     )
-    assert np.abs(whole[5:9].astype(int) - part).max() <= 1 and (whole != IMAGES.pixels).any(axis=(1, 2, 3)).all()
+    assert np.abs(whole[5:9].astype(int) - part).max() <= 1
+    assert (whole != IMAGES.pixels).any(axis=(1, 2, 3)).all()

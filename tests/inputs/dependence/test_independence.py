@@ -38,7 +38,8 @@ def test_the_summary_says_how_repeats_and_large_groups_were_counted():
     rows = CLEAN.take(np.r_[:1000, np.full(250, right)])
     assert "20% of the rows are repeats" in str(fit(rows.logits, rows.labels, rows.features, "temperature").summary)
     grouped = fit(CLEAN.logits, CLEAN.labels, method="temperature", groups=np.maximum(np.arange(1000), 199))
-    assert "worth only 25 independent" in str(grouped.summary) and not fitted("temperature").summary.notes
+    assert "worth only 25 independent" in str(grouped.summary)
+    assert not fitted("temperature").summary.notes
 
 
 def test_copies_of_one_binary_logit_are_told_by_their_labels():

@@ -73,7 +73,8 @@ def test_the_binary_scores_are_of_fraud_overall_and_in_segments():
 def test_a_saved_calibrator_flags_fraud(calibrator, tmp_path):
     calibrator.save(tmp_path / "model.adats")
     flagged = adats_jax.load(tmp_path / "model.adats").flag(probabilities=NEW_SCORES, recall=0.9)
-    assert flagged[IS_FRAUD].mean() >= 0.9 and flagged[IS_FRAUD].mean() > flagged[~IS_FRAUD].mean() + 0.1
+    assert flagged[IS_FRAUD].mean() >= 0.9
+    assert flagged[IS_FRAUD].mean() > flagged[~IS_FRAUD].mean() + 0.1
 
 
 def test_a_class_that_was_named_is_remembered_and_an_unknown_one_refused():
@@ -124,7 +125,8 @@ def test_the_command_names_the_class_and_takes_costs_by_name(adats, files, calib
     assert "Positive class: fraud" in " ".join(adats("show", model)[1].split())
     assert "The positive class is fraud" in adats("evaluate", files[1], "--calibrator", model)[1]
     scores = json.loads(adats("evaluate", files[1], "--json")[1])
-    assert scores["positive_class"] == "fraud" and scores["average_precision"] == pytest.approx(PRECISION, abs=1e-4)
+    assert scores["positive_class"] == "fraud"
+    assert scores["average_precision"] == pytest.approx(PRECISION, abs=1e-4)
     expected = calibrator.decide(probabilities=NEW_SCORES, costs=[[50, 0], [0, 10]])
     for costs in ("ok=0,10;fraud=50,0", '{"ok": [0, 10], "fraud": [50, 0]}'):
         assert adats("apply", model, files[1], "-o", decided, "--costs", costs)[0] == 0
@@ -139,9 +141,12 @@ def test_a_report_is_of_fraud_and_shows_how_seldom_its_sets_cover_it(files, tmp_
     uncalibrated, worst = comparison.rows[0], comparison.coverage[0]
     assert uncalibrated["positive_class"] == "fraud"
     assert uncalibrated["average_precision"] == pytest.approx(PRECISION, abs=1e-4)
-    assert worst["class"] == "fraud" and worst["coverage"] < 0.3 and worst["coverage_per_class"] > 0.9
+    assert worst["class"] == "fraud"
+    assert worst["coverage"] < 0.3
+    assert worst["coverage_per_class"] > 0.9
     page = (tmp_path / "report.html").read_text()
-    assert "With per_class" in page and f"{worst['coverage']:.0%} for its worst class, fraud" in page
+    assert "With per_class" in page
+    assert f"{worst['coverage']:.0%} for its worst class, fraud" in page
 
 
 def reviews(seed, share=0.5):

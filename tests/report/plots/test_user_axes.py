@@ -13,5 +13,7 @@ def test_a_reliability_diagram_on_the_users_axes_shows_each_bin():
     adats_jax.plot_reliability(probabilities, labels, axes, label="weighted", sample_weight=[3] * 5 + [1] * 55)
     (ours, weighted), names = axes.get_legend_handles_labels()
     np.testing.assert_allclose(ours.get_xydata(), [[0.65, 0.25], [0.95, 0.75]], atol=1e-6)
-    assert weighted.get_ydata()[0] == pytest.approx(0.5) and ours.get_color() != weighted.get_color()
-    assert names == ["ours", "weighted"] and axes.get_xlabel() == "mine"
+    assert weighted.get_ydata()[0] == pytest.approx(0.5)
+    assert ours.get_color() != weighted.get_color()
+    assert names == ["ours", "weighted"]
+    assert axes.get_xlabel() == "mine"

@@ -89,7 +89,9 @@ class _Detector:
         entropy = -(flushed_exp(logs) * unmasked(logs)).sum(axis=-1).mean(axis=-1, keepdims=True)
         predictors = {"entropy": entropy, "log_entropy": xp.log(entropy + 1e-4)}
         if self.landmarks is not None and projected:
-            assert self.inverse_spreads is not None and self.inverse_width is not None and self.coefficients is not None
+            assert self.inverse_spreads is not None
+            assert self.inverse_width is not None
+            assert self.coefficients is not None
             components, log_length = projected
             position = xp.concatenate([components[:, :_DETECTOR_COMPONENTS], log_length], axis=1)
             distances = self.landmarks.squared_distances(position * self.inverse_spreads)

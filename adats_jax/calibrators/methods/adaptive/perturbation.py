@@ -70,7 +70,8 @@ class Detector:
     coefficients: Float[Stored, "_ 1"] | None = None
 
     def _regression(self, squared_distances: NumpyOrJax) -> NumpyOrJax:
-        assert self.inverse_width is not None and self.coefficients is not None
+        assert self.inverse_width is not None
+        assert self.coefficients is not None
         return kernel(squared_distances, self.inverse_width) @ self.coefficients
 
     def log_odds(self, logs: Logits, projected: tuple[NumpyOrJax, NumpyOrJax] | None) -> NumpyOrJax:

@@ -19,7 +19,8 @@ def test_the_class_is_corrected_where_that_pays_and_the_summary_says_how_often()
     calibrator = adats_jax.fit(*CLEAN)
     changed = calibrator.predict_proba(TEST.logits, TEST.features).argmax(axis=1) != TEST.logits.argmax(axis=1)
     share = calibrator.summary.changed / len(CLEAN.labels)
-    assert calibrator.method == "auto" and share == pytest.approx(changed.mean(), abs=0.05)
+    assert calibrator.method == "auto"
+    assert share == pytest.approx(changed.mean(), abs=0.05)
     assert f"({share:.1%})" in str(calibrator.summary)
 
 
@@ -35,7 +36,8 @@ def calibrated_score(rows, seed, shift=0.0):
 
 def test_a_calibrated_score_is_still_free_to_cross_one_half():
     calibrator = adats_jax.fit(*calibrated_score(5000, seed=0))
-    assert calibrator.method == "auto" and not calibrator.keeps_class
+    assert calibrator.method == "auto"
+    assert not calibrator.keeps_class
     margin, labels = calibrated_score(4000, seed=1, shift=2.0)
     tracker = adats_jax.Tracker(calibrator)
     for period, rows in enumerate(np.split(np.arange(4000), 4)):
@@ -61,7 +63,8 @@ def test_with_nothing_more_to_learn_it_stays_near_one_temperature(rows, bound):
 def test_with_no_mistakes_it_is_still_free_to_change_the_class():
     with pytest.warns(adats_jax.CalibrationWarning, match="no mistakes"):
         calibrator = adats_jax.fit(CLEAN.logits, CLEAN.logits.argmax(axis=1), trust_labels=True)
-    assert calibrator.method == "auto" and not calibrator.keeps_class
+    assert calibrator.method == "auto"
+    assert not calibrator.keeps_class
 
 
 def passing_fashions(seed):

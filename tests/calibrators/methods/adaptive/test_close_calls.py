@@ -36,7 +36,8 @@ def test_without_features_the_logits_show_where_the_class_should_change():
     calibrator = adats_jax.fit(*rows(0)[:2])
     logits, _, is_in_pocket = rows(1)
     predicted = calibrator.predict_proba(logits).argmax(axis=1)
-    assert not calibrator.uses_features and np.mean(predicted[is_in_pocket] == 2) > 0.6
+    assert not calibrator.uses_features
+    assert np.mean(predicted[is_in_pocket] == 2) > 0.6
     assert np.mean(predicted[~is_in_pocket] == logits.argmax(axis=1)[~is_in_pocket]) > 0.9
 
 
@@ -73,6 +74,8 @@ def test_a_long_trained_network_comes_near_the_floor_and_keeps_its_accuracy(name
         adats_jax.evaluate(adats_jax.fit(**seen, method=method).predict_proba(new["logits"]), new["labels"])
         for method in ("temperature", "adats", "auto")
     )
-    assert auto["ece"] < 0.013 and auto["nll"] < 0.89 * temperature["nll"]
+    assert auto["ece"] < 0.013
+    assert auto["nll"] < 0.89 * temperature["nll"]
     assert auto["accuracy"] > temperature["accuracy"] - 0.001
-    assert adats["ece"] < ece_of_adats and adats["nll"] < temperature["nll"]
+    assert adats["ece"] < ece_of_adats
+    assert adats["nll"] < temperature["nll"]

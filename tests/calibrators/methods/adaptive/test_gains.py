@@ -17,7 +17,9 @@ def test_a_large_bias_does_not_flatter():
     rng = np.random.default_rng(0)
     truth = rng.normal(-2, 1.5, 3000)
     summary = adats_jax.fit(truth + 4, rng.random(3000) < expit(truth)).summary
-    assert summary.gain > 0.3 and summary.gain_over_uncalibrated > 0.6 and abs(summary.gain_over_vector) < 0.01
+    assert summary.gain > 0.3
+    assert summary.gain_over_uncalibrated > 0.6
+    assert abs(summary.gain_over_vector) < 0.01
     assert f"{summary.gain_over_vector:.2%} of Platt or vector scaling's" in str(summary)
 
 
@@ -51,7 +53,8 @@ def test_the_uncalibrated_classifier_is_scored_with_its_zeros():
 def test_all_gains_are_saved():
     fitted("auto").save(file := io.BytesIO())
     summary = adats_jax.load(io.BytesIO(file.getvalue())).summary
-    assert summary == fitted("auto").summary and summary.gain_over_vector_interval[0] > 0
+    assert summary == fitted("auto").summary
+    assert summary.gain_over_vector_interval[0] > 0
 
 
 @pytest.mark.draws
@@ -83,4 +86,5 @@ def test_a_calibrated_classifier_is_told_so_and_loses_little():
         calibrator = adats_jax.fit(seen.logits / 2.5, seen.labels, seen.features[:, :6])
         costs.append(nll(calibrator, new) / of_classifier - 1)
         is_told.append(str(calibrator.summary).startswith(("Calibrating gains nothing", "These rows are too few")))
-    assert np.mean(costs) < 0.015 and np.mean(is_told) >= 0.95
+    assert np.mean(costs) < 0.015
+    assert np.mean(is_told) >= 0.95

@@ -41,7 +41,8 @@ def test_it_learns_what_moved_and_keeps_the_class_if_its_parent_does(method, dri
     run = serve(lambda step: drift, 8, method=method)
     calibrator = run.tracker.calibrator
     keeps_class = (calibrator.predict_proba(LOGITS, FEATURES).argmax(axis=1) == LOGITS.argmax(axis=1)).all()
-    assert run.nll_ratio < ratio and keeps_class == calibrator.keeps_class == (method == "temperature")
+    assert run.nll_ratio < ratio
+    assert keeps_class == calibrator.keeps_class == (method == "temperature")
     assert calibrator.uses_features == (method != "temperature")
 
 
@@ -51,7 +52,8 @@ def test_without_labels_it_is_the_original_fit():
     tracker.observe(*rows, ids=range(1000), period=0)
     np.testing.assert_allclose(tracker.calibrator.predict_proba(*rows), parent.predict_proba(*rows), atol=1e-5)
     sets = [one.predict_set(*rows, coverage=0.9) for one in (tracker.calibrator, parent)]
-    assert (sets[0] == sets[1]).all() and tracker.calibrator.threshold(0.85) == pytest.approx(parent.threshold(0.85))
+    assert (sets[0] == sets[1]).all()
+    assert tracker.calibrator.threshold(0.85) == pytest.approx(parent.threshold(0.85))
     low, high = tracker.history()[0]["accuracy_interval"]
     assert high - low > 0.4
 
@@ -77,7 +79,9 @@ def test_its_calibrator_saves_exports_and_compiles_once(method, tmp_path):
     serve(lambda step: {"bias": 2}, 4, 1.0, method=method).tracker.calibrator.save(tmp_path / "tracked.adats")
     calibrator = adats_jax.load(tmp_path / "tracked.adats")
     after = answers(calibrator)
-    assert len(traces) == 1 and np.abs(after[0] - before[0]).max() > 0.1 and not after[0][::3, 1].any()
+    assert len(traces) == 1
+    assert np.abs(after[0] - before[0]).max() > 0.1
+    assert not after[0][::3, 1].any()
     calibrator.export_onnx(tmp_path / "model.onnx", coverage=0.9, accuracy=0.7, recall=0.9, positive=1)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     names = ["probabilities", "prediction_set", "accepted", "flagged"]
@@ -125,7 +129,8 @@ def test_labels_for_the_highest_scores_do_not_raise_the_mean_probability(others)
             tracker.label(*given)
         means.append(tracker.calibrator.predict_proba(logits, features)[:, 1].mean())
     last = tracker.history()[-1]
-    assert np.mean(means) == pytest.approx(0.019, abs=0.005) and (last["represented"] == 1) == ("audit" in others)
+    assert np.mean(means) == pytest.approx(0.019, abs=0.005)
+    assert (last["represented"] == 1) == ("audit" in others)
     assert last["accuracy_interval"][0] <= np.mean((logits > 0) == labels) <= last["accuracy_interval"][1]
 
 
@@ -145,7 +150,8 @@ def test_to_label_favours_unsure_rows_and_its_chances_undo_that():
     tracker, correct = adats_jax.Tracker(frozen()), LOGITS.argmax(axis=1) == LABELS
     tracker.observe(3 * LOGITS, FEATURES, ids=range(2000), period=0)
     asked = tracker.to_label(700)
-    assert len(set(asked)) == 700 and (tracker.to_label(700) == asked).all()
+    assert len(set(asked)) == 700
+    assert (tracker.to_label(700) == asked).all()
     tracker.label(asked, LABELS[asked])
     assert correct[asked].mean() < correct.mean() - 0.07
     assert tracker.history()[0]["accuracy"] == pytest.approx(correct.mean(), abs=0.03)
@@ -193,7 +199,8 @@ def test_labels_of_one_predicted_class_stand_for_that_class_alone():
     tracker.observe(LOGITS, FEATURES, ids=range(2000), period=0)
     tracker.label(chosen, LABELS[chosen])
     (record,) = tracker.history()
-    assert record["represented"] == pytest.approx(np.mean(LOGITS.argmax(axis=1) == 1)) and record["coverage"] is None
+    assert record["represented"] == pytest.approx(np.mean(LOGITS.argmax(axis=1) == 1))
+    assert record["coverage"] is None
 
 
 @pytest.mark.slow
@@ -213,7 +220,8 @@ def test_accept_follows_the_labels_as_they_were_served():
         ].mean()
         for one in (frozen(), calibrator)
     ]
-    assert rates[0] < 0.55 and rates[1] >= 0.6
+    assert rates[0] < 0.55
+    assert rates[1] >= 0.6
     with pytest.warns(adats_jax.CalibrationWarning, match="tracker's labels can promise"):
         assert calibrator.threshold(0.99) == np.inf
 
@@ -241,4 +249,5 @@ def test_a_few_labels_give_coverage_a_wide_interval():
     tracker.observe(LOGITS, FEATURES, ids=range(2000), period=0)
     tracker.label(covered[:8], LABELS[covered[:8]])
     low, high = tracker.history()[0]["coverage_interval"]
-    assert low < 0.7 and high > 0.95
+    assert low < 0.7
+    assert high > 0.95

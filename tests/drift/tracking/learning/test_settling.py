@@ -23,8 +23,11 @@ def class_zero_later(rng, labels):
 def test_a_class_that_is_labelled_later_does_no_harm():
     run = serve(lambda step: {}, 12, delay=class_zero_later)
     *settled, _, _, newest, _ = run.tracker.history()
-    assert run.nll_ratio < 1.01 and held(run.tracker) == [8, 9, 10]
-    assert "class 0" in newest["waiting"] and newest["labelled"] and newest["nll_after"] is None
+    assert run.nll_ratio < 1.01
+    assert held(run.tracker) == [8, 9, 10]
+    assert "class 0" in newest["waiting"]
+    assert newest["labelled"]
+    assert newest["nll_after"] is None
     assert all(one["drift"] == "none" and one["represented"] == 1 for one in settled)
 
 
@@ -36,7 +39,8 @@ def test_labels_of_one_class_are_held_back_before_any_late_one_has_come():
     assert held(tracker) == [0]
     np.testing.assert_array_equal(tracker.calibrator.predict_proba(logits, features), before)
     tracker.label(range(1000), labels)
-    assert held(tracker) == [] and tracker.history()[0]["represented"] == 1
+    assert held(tracker) == []
+    assert tracker.history()[0]["represented"] == 1
 
 
 @pytest.mark.slow
@@ -58,7 +62,8 @@ def test_rows_that_were_asked_for_count_while_their_period_waits():
     asked = tracker.to_label(200)[:150]  # The reviewer stops early.
     tracker.label(asked, labels[asked])
     (record,) = tracker.history()
-    assert record["waiting"] and record["accuracy"] == pytest.approx(np.mean(logits.argmax(axis=1) == labels), abs=0.06)
+    assert record["waiting"]
+    assert record["accuracy"] == pytest.approx(np.mean(logits.argmax(axis=1) == labels), abs=0.06)
     assert tracker.calibrator.predict_proba(logits, features)[:, 1].mean() == pytest.approx(
         np.mean(labels == 1), abs=0.05
     )
@@ -75,7 +80,8 @@ def test_labels_that_are_corrected_later_count_as_late():
         if step >= 2:
             tracker.label(1000 * (step - 2) + np.arange(300), truth[step - 2])
     low, high = tracker.history()[-1]["accuracy_interval"]
-    assert held(tracker) == [5, 6] and low < np.mean(logits.argmax(axis=1) == labels) < high
+    assert held(tracker) == [5, 6]
+    assert low < np.mean(logits.argmax(axis=1) == labels) < high
 
 
 def test_rows_that_are_all_called_good_for_now_teach_nothing():
@@ -84,7 +90,8 @@ def test_rows_that_are_all_called_good_for_now_teach_nothing():
         logits, features, _ = rare_positives(rng, 500)
         tracker.observe(logits, features, ids=500 * step + np.arange(500), period=step)
         tracker.label(500 * step + np.arange(500), np.zeros(500, int))
-    assert held(tracker) == [0, 1, 2, 3] and {one["drift"] for one in tracker.history()} == {"none"}
+    assert held(tracker) == [0, 1, 2, 3]
+    assert {one["drift"] for one in tracker.history()} == {"none"}
     assert "no labels yet" in tracker.calibrator.summary.adaptation
 
 
@@ -118,7 +125,8 @@ def test_drift_with_slow_but_fair_labels_is_seldom_held_back():
         serve(lambda step: {"bias": 3}, 15, 0.2, lambda rng, labels: rng.geometric(0.4, len(labels)), seed)
         for seed in range(10)
     ]
-    assert sum(len(held(run.tracker)) for run in runs) <= 3 and max(run.nll_ratio for run in runs) < 0.7
+    assert sum(len(held(run.tracker)) for run in runs) <= 3
+    assert max(run.nll_ratio for run in runs) < 0.7
 
 
 def common_positives(rng, rows=400):

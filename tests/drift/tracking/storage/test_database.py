@@ -53,7 +53,8 @@ def test_a_full_disk_changes_neither_the_store_nor_the_file(tracker, tmp_path, m
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr("os.fsync", full)
         tracker.label(range(600), LABELS)
-    assert served(tmp_path) == before and tracker.history()[0]["labelled"] == 0
+    assert served(tmp_path) == before
+    assert tracker.history()[0]["labelled"] == 0
     tracker.label(range(600), LABELS)
     assert served(tmp_path) != before
 
@@ -70,7 +71,8 @@ def test_a_commit_that_fails_leaves_the_file(tracker, tmp_path):
         tracker.label(range(600), LABELS)
     assert served(tmp_path) == before
     Tracker.open(tmp_path).observe(LOGITS, FEATURES, ids=range(600, 1200), period=1)
-    assert served(tmp_path) == before and not list(tmp_path.glob(".staged*"))
+    assert served(tmp_path) == before
+    assert not list(tmp_path.glob(".staged*"))
 
 
 def test_a_job_that_dies_after_its_commit_is_made_good_by_the_next_reader(tracker, tmp_path, monkeypatch):

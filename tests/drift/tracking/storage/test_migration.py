@@ -37,7 +37,8 @@ def test_a_store_of_version_one_still_opens(tmp_path):
     before, ids = tracker.history(), [f"new {row}" for row in range(len(rows[0]))]
     tracker.observe(*rows, ids=ids, period=before[-1]["period"], by=np.arange(len(ids)) % 2, groups=ids)
     *earlier, last = Tracker.open(folder).history()
-    assert [one["rows"] for one in earlier] == [one["rows"] for one in before[:-1]] and last["labelled"] == 5
+    assert [one["rows"] for one in earlier] == [one["rows"] for one in before[:-1]]
+    assert last["labelled"] == 5
     assert last["rows"] - before[-1]["rows"] == sum(last["segments"][name]["rows"] for name in "01") == len(ids)
 
 

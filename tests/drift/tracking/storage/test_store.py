@@ -97,7 +97,8 @@ def test_old_rows_expire_and_what_they_taught_stays(tmp_path):
             tracker.observe(LOGITS, FEATURES, ids=600 * step + IDS, period=step)
             tracker.label(600 * step + IDS[:20], LABELS[:20])
         sizes.append((tmp_path / "tracker.sqlite").stat().st_size)
-    assert state(trackers[0]) == state(trackers[1]) and sizes[-1] < 1.1 * sizes[3]
+    assert state(trackers[0]) == state(trackers[1])
+    assert sizes[-1] < 1.1 * sizes[3]
     with pytest.warns(CalibrationWarning, match="1 of 2 ids are unknown: 30.*expire after 2 periods"):
         trackers[0].label([30, 4230], [0, 0])
     with pytest.warns(CalibrationWarning, match="have expired"):

@@ -49,7 +49,8 @@ def _with_components(stacking: StackingSet, each: list[Projected]) -> StackingSe
 
 
 def _with_projected_features(stacking: StackingSet, task: Task) -> StackingSet:
-    assert task.projection is not None and task.projected is not None
+    assert task.projection is not None
+    assert task.projected is not None
     each = [task.projected.take(stacking.rows)]
     for copy in task.sample.copies:
         assert copy.features is not None

@@ -46,7 +46,8 @@ def test_they_find_the_sharp_effect_of_one_column(monkeypatch):
     with_trees = log_loss(labels, on_rush_hours().predict_proba(margin, features))
     monkeypatch.setattr(boosting, "_MAX_COLUMNS", 0)
     without = log_loss(labels, adats_jax.fit(*rush_hours(0)[:3]).predict_proba(margin, features))
-    assert with_trees < 1.05 * log_loss(labels, chances) and with_trees < 0.92 * without
+    assert with_trees < 1.05 * log_loss(labels, chances)
+    assert with_trees < 0.92 * without
 
 
 def test_an_embedding_gets_none():
@@ -87,7 +88,8 @@ def test_the_arrays_give_what_lightgbm_does(tasks, classes):
     new = rng.normal(size=(200, 4)).astype("f4")
     ours = from_lightgbm(grown.roots(), cuts, has_trees).padded().predictors(new)["trees"]
     np.testing.assert_allclose(ours[:, has_trees], grown.scores(binned(new, cuts), rounds=8), atol=1e-5)
-    assert ours[:, has_trees].std(axis=0).min() > 0.1 and not ours[:, ~has_trees].any()
+    assert ours[:, has_trees].std(axis=0).min() > 0.1
+    assert not ours[:, ~has_trees].any()
 
 
 def test_onnx_and_jit_agree_with_it(tmp_path):
@@ -124,7 +126,8 @@ def test_no_leaf_is_of_under_five_people_and_no_cut_is_a_value():
     features[:, 1] = features[people, 1]  # Each has one income in all their rows, and a bias of their own.
     labels ^= (people % 4 == 0) & (np.arange(2000) % 20 < 16)
     trees = stored_trees(adats_jax.fit(margin, labels, features, groups=people))
-    assert (trees.columns == 1).any() and not np.isin(trees.cuts, features).any()
+    assert (trees.columns == 1).any()
+    assert not np.isin(trees.cuts, features).any()
     assert min(len(set(people[rows])) for rows in trees.is_in_leaf(features).T) >= 5
 
 
@@ -171,4 +174,5 @@ def test_several_labels_a_row_each_get_their_own():
     logits = np.column_stack([margin, -margin])
     calibrator = adats_jax.fit(logits, np.column_stack([labels, ~labels]), features, multilabel=True)
     at_eight, at_nine = calibrator.predict_proba(np.zeros((2, 2)), [[hour, 2e4] + [0] * 6 for hour in (8, 9)])
-    assert at_eight[0] > 0.8 > 0.4 > at_nine[0] and at_eight[1] < 0.2 < 0.6 < at_nine[1]
+    assert at_eight[0] > 0.8 > 0.4 > at_nine[0]
+    assert at_eight[1] < 0.2 < 0.6 < at_nine[1]
