@@ -3,6 +3,7 @@
 DEFAULT_BINS = 15  # As in the paper.
 MAX_BINS = 10_000  # Bounds the memory of class-wise ECE, which has this many sums for each class.
 LOWEST_SCORED_LOG = -69.0  # A label's log-probability counts as no lower than this, as in `metrics.nll`.
+SUM_TOLERANCE = 0.02  # How far from 1 probabilities or shares may add up: room for half precision, or whole percents.
 FOLDS = 5  # As in scikit-learn.
 MAX_SEED = 2**32 - 1  # JAX keeps 32 bits of a seed.
 IGNORE_LABEL = -100  # As in PyTorch and Hugging Face.
@@ -16,6 +17,7 @@ POOLED_PERIODS = 14  # A tracker judges a segment by the labels of two weeks of 
 # A class is rare if it has under this part of an even share, and rare classes get up to this part of a sample. Three
 # common rows for each rare one give 75% of the precision that any number of them would.
 RARE_PART = 0.25
+NAMED_FINDINGS = 5  # Of columns or segments, in one sentence. More would bury the worst.
 MAX_SEGMENTS = 1000  # Each is resampled for its intervals, and a column with more values is seldom a category.
 MAX_FLAGGED_CLASSES = 1024  # Each class has a table of thresholds for `flag`, from its own pass over the rows.
 MAX_COLUMNS = 2**20  # Four times the largest vocabularies of language models.

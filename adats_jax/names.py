@@ -1,7 +1,7 @@
 """Names of classes and columns: their spellings, and matching one list of them with another."""
 
 import collections
-import os
+import itertools
 import re
 import shlex
 import unicodedata
@@ -72,7 +72,8 @@ def _tidied(name: str) -> str:
 
 def without_prefix(names: Sequence[str]) -> tuple[str, ...]:
     """prob_cat and prob_dog become cat and dog; p0 and p1 become 0 and 1."""
-    prefix = os.path.commonprefix(list(names))
+    agreeing = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))
+    prefix = "".join(letters[0] for letters in agreeing)
     before_number = re.sub(r"(?<![^\W_])-$", "", prefix.rstrip("0123456789"))
     if all(is_whole(name[len(before_number) :]) for name in names):
         return tuple(str(int(name[len(before_number) :])) for name in names)

@@ -259,7 +259,7 @@ class Calibrator:
         class_axis: int | None = None,
         accuracy: float = 0.99,
     ) -> np.ndarray | jax.Array:
-        """Which rows are sure enough to answer: those whose confidence reaches `threshold(accuracy)`.
+        """Selective prediction: which rows are sure enough to answer. Their confidence reaches `threshold(accuracy)`.
 
         Args:
             logits: as for `predict_proba`.
@@ -393,6 +393,8 @@ class Calibrator:
     ) -> "Drift":
         """Say whether rows differ more than an ordinary period's do, what moved, and how accurate they are.
 
+        It tells label shift, where only the class shares move, from covariate shift, where the inputs do.
+
         Args:
             logits: at least 50 rows; a thousand is a good number.
             features: optional. With them it names the columns that moved, and tells a changed classifier.
@@ -440,7 +442,7 @@ class Calibrator:
     ) -> "Calibrator":
         """A new calibrator for rows like these. It starts from the original fit, and is that fit if nothing moved.
 
-        If the class shares have changed, it adds a bias for each class. If the inputs to a network have changed, it
+        Under label shift, it adds a bias for each class. Under covariate shift in the inputs to a network, it
         sets a temperature that brings the mean confidence down to the estimated accuracy; for tabular features,
         that takes labels. Two classes with no features need `class_shares` or labels. It keeps the predicted class if
         the original calibrator does.

@@ -28,11 +28,12 @@ from adats_jax.calibrators.methods import (
     check_options,
     find_method,
 )
-from adats_jax.calibrators.preparing import Prepared, prepare
+from adats_jax.calibrators.preparing import prepare
+from adats_jax.calibrators.reference.fitting import head_and_reference
 from adats_jax.calibrators.scaling import OneTemperature
 from adats_jax.calibrators.state import State
 from adats_jax.calibrators.summary import SummaryLeaves
-from adats_jax.calibrators.task import Fitted
+from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import Values
 from adats_jax.inputs.record import CalibrationSet
@@ -49,25 +50,26 @@ def _check_method(method: str, sets: Sequence[CalibrationSet]) -> None:
         raise InputError(f"{method} takes one label a row; for multilabel=True the methods are {able}")
 
 
-def _fit_scalers(prepared: Sequence[Prepared], method: str, augmented: bool, options: dict[str, Any]) -> list[Fitted]:
+def _fit_scalers(prepared: Sequence[Task], method: str, augmented: bool, options: dict[str, Any]) -> list[Fitted]:
     """Step 2. The method gets all the tasks at once, so that it may `vmap` over them."""
-    tasks = [one.task_for(method, augmented) for one in prepared]
-    with_mistakes = [task for task, one in zip(tasks, prepared, strict=True) if one.has_mistakes]
+    tasks = [one.for_method(method, augmented) for one in prepared]
+    with_mistakes = [task for task in tasks if task.has_mistakes]
     fit_tasks = find_method(method).load()
     learnt = iter(fit_tasks(with_mistakes, **options))
 
     fitted = []
-    for task, one in zip(tasks, prepared, strict=True):
-        if one.has_mistakes:
+    for task in tasks:
+        if task.has_mistakes:
             fitted.append(ensure_out_of_fold(task, next(learnt), method, options))
         else:  # There is nothing to learn from.
             fitted.append(task.one_temperature())
     return fitted
 
 
-def _finish(prepared: Prepared, fitted: Fitted, notes_bias: bool = False) -> Calibrator:
+def _finish(task: Task, fitted: Fitted, notes_bias: bool = False) -> Calibrator:
     """Steps 3 and 4: add the thresholds of decisions and the reference for `monitor`, and make the calibrator."""
-    decisions = fit_decisions(prepared, fitted, notes_bias)
+    decisions = fit_decisions(task, fitted, notes_bias)
+    head, reference = head_and_reference(task)
 
     summary = fitted.summary
     if decisions.bias_note is not None:
@@ -77,32 +79,32 @@ def _finish(prepared: Prepared, fitted: Fitted, notes_bias: bool = False) -> Cal
     state = State(
         scaler=fitted.scaler,
         summary=SummaryLeaves.of(summary),
-        schema=prepared.task.rows.schema,
-        preprocessing=prepared.preprocessing,
+        schema=task.rows.schema,
+        preprocessing=task.preprocessing,
         thresholds=decisions.thresholds,
         flags=decisions.flags,
-        reference=prepared.reference,
-        head=prepared.head,
+        reference=reference,
+        head=head,
     )
     return Calibrator(state.as_stored())
 
 
 def fit_method(
-    prepared: Sequence[Prepared], method: str, augmented: bool = True, notes_bias: bool = False, **options: Any
+    prepared: Sequence[Task], method: str, augmented: bool = True, notes_bias: bool = False, **options: Any
 ) -> list[Calibrator]:
     """Steps 2 to 4, for each of `prepared`.
 
     If it `notes_bias`, a summary says when a class bias is left. `compare` leaves that to its verdict.
     """
-    _check_method(method, [one.task.rows for one in prepared])
+    _check_method(method, [one.rows for one in prepared])
     with default_settings():
         fitted = _fit_scalers(prepared, method, augmented, check_options(method, options))
         return [_finish(one, own, notes_bias) for one, own in zip(prepared, fitted, strict=True)]
 
 
-def identity_calibrator(prepared: Prepared) -> Calibrator:
+def identity_calibrator(prepared: Task) -> Calibrator:
     """The calibrator that leaves the classifier as it is."""
-    task = prepared.task_for(BASELINE_METHOD, augmented=False)
+    task = prepared.for_method(BASELINE_METHOD, augmented=False)
     scaler = OneTemperature(np.ones_like(task.temperature))
     return _finish(prepared, task.fitted(scaler, "Its temperature is set to 1, so it changes nothing."))
 

@@ -7,7 +7,7 @@ from adats_jax.errors import InputError
 from adats_jax.inputs.dependence.independence import input_codes, is_coarse, is_common
 from adats_jax.inputs.meaning.positive import NO_POSITIVE
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
-from adats_jax.limits import MASKED_GAP
+from adats_jax.limits import MASKED_GAP, NAMED_FINDINGS
 from adats_jax.names import listing
 from adats_jax.numerics.softmax import centre, log_softmax
 from adats_jax.statistics.bias import class_outcomes
@@ -18,7 +18,6 @@ _FEW_EFFECTIVE_ROWS = 100  # Below this, 99% sets hold every class, and `accept`
 _USEFUL_AUROC = 0.75  # Between what textbooks call poor and good. Rows that cannot rule this out raise no doubt.
 _RANKED_ROWS = 2**17  # Enough for a hundred positives at a rate of 0.1%, and quick to sort.
 _RANKED_CLASSES = 64
-_NAMED_FEATURES = 5
 _OUTLYING_GAP = 100  # Times the usual margin between logits. One such row weighs as much as hundreds of mistakes.
 
 
@@ -128,7 +127,7 @@ def reading_notes(rows: CalibrationSet) -> list[str]:
     if rows.ignored_columns:
         names = [schema.feature_names[one] if schema.feature_names else f"column {one}" for one in rows.ignored_columns]
         notes.append(
-            f"It ignores features that seem only to number or date the rows: {listing(names[:_NAMED_FEATURES])}. "
+            f"It ignores features that seem only to number or date the rows: {listing(names[:NAMED_FINDINGS])}. "
             "If the rows were merely sorted by a real feature, shuffle them."
         )
     return notes

@@ -1,19 +1,32 @@
 """What a method is given, and what it gives back."""
 
 import dataclasses
+import enum
 import re
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from adats_jax.calibrators.cross_validation.out_of_fold import OutOfFold
-from adats_jax.calibrators.methods import METHODS
+from adats_jax.calibrators.methods import may_change_class
+from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.privacy.owners import Owners
 from adats_jax.calibrators.scaling import FreeTemperature, OneTemperature, Scaler
 from adats_jax.calibrators.summary import Summary
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
 from adats_jax.numerics.projection import Projected, Projection
 from adats_jax.runtime.records import float64
+
+
+class Stream(enum.IntEnum):
+    """Each step of a fit has random numbers of its own. A method that seeds with the bare seed gets yet others."""
+
+    STACK = 0
+    SAMPLE = 1
+    PROJECTION = 2
+    REFERENCE = 3
+    HEAD = 4
+    LOGIT_PROJECTION = 4  # It is for rows with no features, and those have no head.
 
 
 class Fitted(NamedTuple):
@@ -26,9 +39,9 @@ class Fitted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """The input of one fit.
+    """The input of one fit. It is the same for every method, so `compare` prepares it once.
 
-    Most methods need only `rows.clean`, which are the calibration rows without any augmented copies, and
+    Most methods need only `rows.clean`, which are the calibration rows without any augmented rows, and
     `summary.temperature`, the best single temperature. The other fields are work that the built-in methods share.
     """
 
@@ -43,6 +56,10 @@ class Task:
     projection: Projection | None
     projected: Projected | None  # Of the sample's clean rows.
     owners: Owners  # Of the sample's rows. For privacy, they must allow any mean that is stored.
+    preprocessing: Preprocessing  # What has been done to the rows, and must be done to later ones.
+    has_mistakes: bool  # Without one, there is nothing to learn.
+    unmasked_sample: ClassifierOutputs  # The sample's clean rows, with the scores of cells whose label is not known.
+    will_monitor: bool = True  # The fits of a cross-validation never do, so they need not learn ordinary periods.
     cache: dict[Any, Any] = dataclasses.field(default_factory=dict)  # Shared by the methods that `compare` fits.
 
     @property
@@ -63,8 +80,7 @@ class Task:
 
     def one_temperature(self) -> Fitted:
         """The result for rows with nothing to learn from: just the task's temperature."""
-        method = METHODS.get(self.summary.method)
-        if method is not None and method.may_change_class:  # So that `adapt` may still change it.
+        if may_change_class(self.summary.method):  # So that `adapt` may still change it.
             return self.fitted(FreeTemperature(self.temperature))
         return self.fitted(OneTemperature(self.temperature))
 
@@ -77,5 +93,9 @@ class Task:
         share = np.average(is_changed.any(axis=1), weights=float64(factors))
         return round(share * len(self.rows.clean))
 
-    def named(self, method: str) -> "Task":
-        return dataclasses.replace(self, summary=dataclasses.replace(self.summary, method=method))
+    def for_method(self, method: str, augmented: bool) -> "Task":
+        """The task as one method gets it: with the augmented rows, or without."""
+        task = dataclasses.replace(self, summary=dataclasses.replace(self.summary, method=method))
+        if augmented:
+            return task
+        return dataclasses.replace(task, rows=task.rows.without_copies(), sample=task.sample.without_copies())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from adats_jax.calibrators.methods import DEFAULT_METHOD, METHODS
+from adats_jax.calibrators.methods import DEFAULT_METHOD, may_change_class
 from adats_jax.calibrators.preprocessing import Preprocessing
 from adats_jax.calibrators.reference.periods import Periods
 from adats_jax.calibrators.reference.reference import Reference
@@ -20,17 +20,17 @@ from adats_jax.drift.experts import ANCHOR_WEIGHT, Examples, ExpertFamily
 from adats_jax.drift.monitoring.batch import Batch
 from adats_jax.drift.monitoring.detection import KINDS, Detection, detect
 from adats_jax.drift.monitoring.estimated_accuracy import AccuracyEstimate, estimate_accuracy
-from adats_jax.drift.monitoring.labelled import accuracy_from_labels, labels_show_harm, representation
+from adats_jax.drift.monitoring.labelled import accuracy_from_labels, labels_show_harm
 from adats_jax.errors import warn
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.limits import ABSENT_SHARE
 from adats_jax.numerics.nearest_softmax import matching_factor
 from adats_jax.numerics.softmax import FAR, Logits, at_labels, log_softmax, softmax
 from adats_jax.runtime.records import float32
-from adats_jax.statistics.bias import FALSE_ALARMS, class_phrase, gap_sizes
+from adats_jax.statistics.bias import class_phrase, gap_sizes
 from adats_jax.statistics.effective_size import effective_weights
 from adats_jax.statistics.label_shift import restoring_weights
-from adats_jax.statistics.tally import errors_by_chance
+from adats_jax.statistics.tally import SIGNIFICANCE, errors_by_chance
 
 _WHAT_MOVED = {
     "none": "no drift in their logits",
@@ -145,7 +145,8 @@ def _learn_from_labels(
     """
     assert batch.labelled is not None
     labelled = batch.labelled
-    found = representation(batch, reference)
+    found = batch.representation
+    assert found is not None
     logs = logs_of(labelled)
     weights = effective_weights(found.weights[:, 0], labelled.groups)
     targets = float32(labelled.labels[:, None] == np.arange(labelled.num_classes))
@@ -240,8 +241,7 @@ def adjustment_for(state: State, reference: Reference, batch: Batch, found: Dete
 
 def _free_to_change_class(state: State) -> State:
     """If the method may change the predicted class, let `adapt` do so, even if the fit was one temperature."""
-    method = METHODS.get(state.summary.method)
-    if method is not None and method.may_change_class and type(state.scaler) is OneTemperature:
+    if may_change_class(state.summary.method) and type(state.scaler) is OneTemperature:
         return dataclasses.replace(state, scaler=FreeTemperature(state.scaler.temperature))
     return state
 
@@ -254,7 +254,7 @@ def _unreached_shares(adapted: State, batch: Batch, found: Detection) -> str:
     means = np.average(probabilities, axis=0, weights=found.weights)
     shares = found.class_shares
     errors = np.sqrt(np.maximum(means, shares) / found.weights.sum())
-    is_off = np.abs(means - shares) > errors_by_chance(FALSE_ALARMS, len(means)) * errors
+    is_off = np.abs(means - shares) > errors_by_chance(SIGNIFICANCE, len(means)) * errors
     sizes = gap_sizes(shares, means) * is_off
     if sizes.max() <= 1:
         return ""

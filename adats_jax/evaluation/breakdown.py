@@ -13,9 +13,8 @@ from adats_jax.limits import MIN_ROWS_IN_A_MEAN
 from adats_jax.runtime.progress import with_progress
 from adats_jax.statistics.bias import Bias
 from adats_jax.statistics.segments import judge_segments, segment_outcomes
-from adats_jax.statistics.tally import Tally, errors_by_chance, tally
+from adats_jax.statistics.tally import FAMILY_WISE_ERROR, Tally, errors_by_chance, tally
 
-_FALSE_ALARMS = 0.05  # For all classes together.
 _ALWAYS_SHOWN = 3  # Further classes are shown only if they are off beyond chance.
 _MOST_SHOWN = 10
 # In probabilities, over all segments. Each takes about as long as compiling for one more size.
@@ -40,8 +39,8 @@ def segment_scores(probabilities: np.ndarray, outputs: ClassifierOutputs, bins: 
     weights = outputs.row_weights
     units = independent_units(outputs)
     names = outputs.segment_names
-    classes, said, outcomes = segment_outcomes(probabilities, labels, outputs.positive)
-    totals = tally(said, outcomes, weights, units, outputs.segments, len(names))
+    classes, forecasts, outcomes = segment_outcomes(probabilities, labels, outputs.positive)
+    totals = tally(forecasts, outcomes, weights, units, outputs.segments, len(names))
     judged = judge_segments(classes, totals, outputs.class_names)
     counts = np.bincount(outputs.segments, minlength=len(names))
     members = np.split(np.argsort(outputs.segments, kind="stable"), np.cumsum(counts)[:-1])
@@ -116,7 +115,7 @@ def worst_classes(
         by_class = tally(confidence, correct, weights, units, predicted, outputs.num_classes)
         when_predicted = Tally(*(values[classes].T for values in by_class))
     z_scores = np.maximum(np.abs(bias.totals.standard_errors()[0]), np.abs(when_predicted.standard_errors()[0]))
-    is_off = z_scores > errors_by_chance(_FALSE_ALARMS, 2 * len(classes))
+    is_off = z_scores > errors_by_chance(FAMILY_WISE_ERROR, 2 * len(classes))
     shown = np.clip(is_off.sum(), _ALWAYS_SHOWN, _MOST_SHOWN)
     records = []
     for place in np.argsort(-z_scores, kind="stable")[:shown]:

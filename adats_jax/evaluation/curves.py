@@ -145,15 +145,15 @@ def rate_curve(rows: RowScores, units: np.ndarray, bins: int) -> RateCurve:
     edges = np.quantile(probability, np.arange(1, bins) / bins, weights=mass, method="inverted_cdf")
     index = np.unique(np.searchsorted(edges, probability), return_inverse=True)[1]
     bin_weights = np.bincount(index, weights)
-    said = np.bincount(index, weights * probability) / bin_weights
+    forecasts = np.bincount(index, weights * probability) / bin_weights
     rate = np.bincount(index, weights * is_positive) / bin_weights
-    sizes = np.array([effective_size(weights[index == one], units[index == one]) for one in range(len(said))])
+    sizes = np.array([effective_size(weights[index == one], units[index == one]) for one in range(len(forecasts))])
     hits = sizes * rate + 1e-9
     misses = sizes * (1 - rate) + 1e-9
     # Clopper and Pearson's interval.
     interval = np.stack([betaincinv(hits, misses + 1, 0.025), betaincinv(hits + 1, misses, 0.975)])
     observed_to_expected = float(weights @ is_positive / max(weights @ probability, 1e-30))
-    return RateCurve(said, rate, interval, observed_to_expected)
+    return RateCurve(forecasts, rate, interval, observed_to_expected)
 
 
 class Tradeoff(NamedTuple):

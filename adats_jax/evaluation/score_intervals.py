@@ -32,7 +32,7 @@ def _draws(
     error, the rows' residuals are multiplied by `signs` (the wild bootstrap), which gives what noise alone would score.
     """
     rows: RowScores = jax.tree.map(jnp.ravel, score_chunk(probabilities, labels, weights, bins)[0])
-    said, outcomes, known = class_columns(probabilities, labels)
+    forecasts, outcomes, known = class_columns(probabilities, labels)
     cells = labels.size // len(labels)
 
     def reweighted(factor: jax.Array) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _draws(
         if positive is not None:
             flipped = positive.probability + flips * (positive.is_positive - positive.probability)
             own = own._replace(positive=positive._replace(is_positive=flipped))
-        gap_sums = class_gap_sums(said, said + sign[:, None] * (outcomes - said), weights, bins)
+        gap_sums = class_gap_sums(forecasts, forecasts + sign[:, None] * (outcomes - forecasts), weights, bins)
         errors = {name: score.of_rows(own, bins) for name, score in SCORES.items() if score.is_error}
         return errors | {"classwise_ece": mean_class_error(gap_sums, (weights[:, None] * known).sum(axis=0))}
 

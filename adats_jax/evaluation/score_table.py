@@ -134,8 +134,8 @@ def score_chunk(
     """
     is_multilabel = labels.ndim == 2
     classes = probabilities.shape[-1]
-    said, outcomes, _ = class_columns(probabilities, labels)
-    gap_sums = class_gap_sums(said, outcomes, weights, bins)
+    forecasts, outcomes, _ = class_columns(probabilities, labels)
+    gap_sums = class_gap_sums(forecasts, outcomes, weights, bins)
     cells = probabilities.reshape(-1, classes)
     cell_labels = labels.ravel()
     scores = RowScores(

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from adats_jax.calibrators.calibrator import Calibrator
-from adats_jax.calibrators.cross_validation.folds import MIN_BLOCKS, assign_folds, fold_blocks
+from adats_jax.calibrators.cross_validation.folds import MIN_BLOCKS, assign_folds, fold_blocks, unsort_folds
 from adats_jax.calibrators.fitting import fit_method, identity_calibrator
 from adats_jax.calibrators.methods import AUGMENTED_SUFFIX, BASELINE_METHOD, METHODS, VECTOR_METHOD, find_method
-from adats_jax.calibrators.preparing import Prepared, prepare
+from adats_jax.calibrators.preparing import prepare
+from adats_jax.calibrators.task import Task
 from adats_jax.errors import CalibrationWarning, InputError
 from adats_jax.evaluation.predictions import UNCALIBRATED, SetPredictions, predict_and_decide
 from adats_jax.inputs.dependence.independence import independent_units
@@ -49,7 +50,7 @@ def choose_methods(methods: Sequence[str] | None, rows: CalibrationSet) -> list[
     return chosen + augmented
 
 
-def fit_variant(prepared: Prepared, variant: str, bins: int) -> Calibrator:
+def fit_variant(prepared: Task, variant: str, bins: int) -> Calibrator:
     """The calibrator for a variant from `choose_methods`, or for `none`."""
     if variant == UNCALIBRATED:
         return identity_calibrator(prepared)
@@ -77,7 +78,7 @@ def cross_validate(
             prepared = dataclasses.replace(prepared, will_monitor=False)
             calibrators = {variant: fit_variant(prepared, variant, bins) for variant in variants}
         parts.append(predict_and_decide(name, calibrators, rows.clean.take(folds == fold), target))
-    order = np.argsort(np.argsort(folds, kind="stable"))  # It puts the folds' rows back in their own order.
+    order = unsort_folds(folds)
 
     def joined(by_fold: list[dict[str, Any]]) -> dict[str, Any]:
         """For each method, one record of arrays for all rows, from a record for each fold."""

@@ -12,9 +12,7 @@ from adats_jax.inputs.columns import is_frame
 from adats_jax.inputs.meaning.classes import keyed_order
 from adats_jax.inputs.per_row import relative_weights
 from adats_jax.inputs.schema import Schema
-from adats_jax.limits import ABSENT_SHARE
-
-_SUM_TOLERANCE = 0.02  # Room for shares that were rounded to whole percents.
+from adats_jax.limits import ABSENT_SHARE, SUM_TOLERANCE
 
 Costs = Values | Mapping[Any, Values]
 _LARGEST_COST = 1e30  # float32 holds a sum of these.
@@ -31,7 +29,7 @@ def check_class_shares(class_shares: Any, same: np.ndarray, class_names: tuple[s
         order = keyed_order(class_shares.keys(), class_names, len(names), "classes of class_shares")
         class_shares = np.array([share for _, share in class_shares.items()])[order]
     shares = as_numbers(class_shares, "class_shares").astype(np.float64)
-    if shares.shape != (len(names),) or not (shares.min() >= 0 and abs(shares.sum() - 1) < _SUM_TOLERANCE):
+    if shares.shape != (len(names),) or not (shares.min() >= 0 and abs(shares.sum() - 1) < SUM_TOLERANCE):
         raise InputError(f"class_shares must be {len(names)} shares of 0 or more, one for each class, that sum to 1")
     return np.maximum(shares / shares.sum(), ABSENT_SHARE)
 

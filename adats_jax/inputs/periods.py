@@ -76,3 +76,7 @@ def refuse_stray_dates(counts: Mapping[Any, int], first_rows: Mapping[Any, int],
         if is_ahead or (is_few and all(abs(one - day) > _STRAY_DAYS for one in known)):
             where = "far in the future" if is_ahead else "far from all other rows"
             raise InputError(f"row {first_rows[date]} is dated {date}, which is {where}; nothing was recorded")
+
+
+def periods_in_words(count: int) -> str:
+    return "1 period" if count == 1 else f"{count} periods"

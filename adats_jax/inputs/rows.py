@@ -12,10 +12,10 @@ from adats_jax.inputs.columns import Columns, feature_matrix, frame_columns, fra
 from adats_jax.inputs.meaning.classes import class_order, warn_if_unmatched
 from adats_jax.inputs.meaning.lone_score import refuse_moved_column, refuse_unstated, stated_class
 from adats_jax.inputs.schema import Schema
+from adats_jax.limits import SUM_TOLERANCE
 from adats_jax.runtime.chunks import chunk_slices
 from adats_jax.runtime.records import namespace
 
-_SUM_TOLERANCE = 0.02  # Room for half precision.
 _ROWS_TO_TELL = 10  # A few logits can look like probabilities by chance.
 _PERCENTAGE_TOTALS = 100, 255  # The second is that of a model that was quantised to 8 bits.
 _ONE_VS_REST = (
@@ -28,7 +28,7 @@ _SAMPLE_VALUES = 2**20  # Bounds the time spent on telling logits from probabili
 def _sum_to_one(values: np.ndarray) -> np.ndarray:
     """Whether each row sums to 1. A row rounded to 2, 3 or 4 decimals may miss by half a last digit for each class."""
     miss = np.abs(values.sum(axis=1, dtype=np.float64) - 1)
-    close = miss <= _SUM_TOLERANCE
+    close = miss <= SUM_TOLERANCE
     doubtful = np.flatnonzero(~close & (miss < 0.5))
     if not len(doubtful):
         return close
@@ -46,7 +46,7 @@ def _percentage_total(values: np.ndarray) -> int | None:
     rounding = 0 if (values % 1).any() else values.shape[1]  # Whole numbers may each have lost up to 1.
     for total in _PERCENTAGE_TOTALS:
         miss = np.abs(values.sum(axis=1) - total).max()
-        tolerance = min(_SUM_TOLERANCE * total + rounding, total / 4) if len(values) >= _ROWS_TO_TELL else 1e-3
+        tolerance = min(SUM_TOLERANCE * total + rounding, total / 4) if len(values) >= _ROWS_TO_TELL else 1e-3
         if miss <= tolerance:
             return total
     return None

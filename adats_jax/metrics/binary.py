@@ -160,8 +160,8 @@ def calibration_slope(
         Cox (1958), Two Further Applications of a Model for Binary Regression.
 
     Examples:
-        >>> said, labels = jnp.repeat(jnp.array([0.1, 0.9]), 4), jnp.array([0, 0, 0, 1, 0, 1, 1, 1])
-        >>> round(float(calibration_slope(said, labels)), 3)
+        >>> forecasts, labels = jnp.repeat(jnp.array([0.1, 0.9]), 4), jnp.array([0, 0, 0, 1, 0, 1, 1, 1])
+        >>> round(float(calibration_slope(forecasts, labels)), 3)
         0.5
     """
     return PositiveRows.of(probabilities, labels).calibration_slope(row_weights(labels, mask, weights))

@@ -102,8 +102,8 @@ def _performance(history: History, newest_scored: Record) -> str:
         for field, (name, form) in forms.items()
         if newest_scored[field] is not None
     ]
-    said = "; ".join(parts) or "too few rows have labels for a recall or a precision"
-    return f"In period {newest_scored['period']}, the newest with usable labels, {said}."
+    figures = "; ".join(parts) or "too few rows have labels for a recall or a precision"
+    return f"In period {newest_scored['period']}, the newest with usable labels, {figures}."
 
 
 def _what_moved(record: Record) -> str:

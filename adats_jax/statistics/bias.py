@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adats_jax.limits import MAX_FLAGGED_CLASSES
 from adats_jax.names import listing
-from adats_jax.statistics.tally import Tally, errors_by_chance, tally
+from adats_jax.statistics.tally import SIGNIFICANCE, Tally, errors_by_chance, tally
 
-MAX_CLASSES = 1024  # With more classes, only the commonest are tested: the rest have too few rows to show anything.
-FALSE_ALARMS = 0.01
 # A gap between a class's rate and its mean probability matters if it reaches this share of the rate (or of 1 - rate, if
 # that is less), or this share of an outcome's standard deviation, which is 1.5 points at a rate of 50%. Mending a
 # smaller gap saves under about 0.5% of NLL.
@@ -29,9 +28,9 @@ def class_outcomes(
     classes = np.arange(probabilities.shape[1])
     if len(classes) == 2 and not is_multilabel:
         classes = np.array([positive])
-    if len(classes) > MAX_CLASSES:
+    if len(classes) > MAX_FLAGGED_CLASSES:  # The rest have too few rows to show anything.
         counts = (labels > 0).sum(axis=0) if is_multilabel else np.bincount(labels, minlength=len(classes))
-        classes = np.sort(np.argsort(-np.maximum(counts, probabilities.sum(axis=0)))[:MAX_CLASSES])
+        classes = np.sort(np.argsort(-np.maximum(counts, probabilities.sum(axis=0)))[:MAX_FLAGGED_CLASSES])
     outcomes = labels[:, classes] if is_multilabel else labels[:, None] == classes
     return classes, probabilities[:, classes], outcomes
 
@@ -49,7 +48,7 @@ def class_phrase(label: int, class_names: tuple[str, ...] | None) -> str:
 
 
 def _is_beyond_chance(totals: Tally) -> np.ndarray:
-    return np.abs(totals.standard_errors()[0]) > errors_by_chance(FALSE_ALARMS, totals.rows.shape[1])
+    return np.abs(totals.standard_errors()[0]) > errors_by_chance(SIGNIFICANCE, totals.rows.shape[1])
 
 
 class Bias(NamedTuple):
@@ -62,8 +61,8 @@ class Bias(NamedTuple):
     def of(
         cls, probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray, units: np.ndarray, positive: int = 1
     ) -> "Bias":
-        classes, said, outcomes = class_outcomes(probabilities, labels, positive)
-        return cls(classes, tally(said, outcomes, weights, units))
+        classes, forecasts, outcomes = class_outcomes(probabilities, labels, positive)
+        return cls(classes, tally(forecasts, outcomes, weights, units))
 
     @property
     def gaps(self) -> np.ndarray:

@@ -15,7 +15,7 @@ from adats_jax.statistics.effective_size import errors_for_95_percent, standard_
 from adats_jax.statistics.ordinary_periods import Variation
 
 MEASURED_COLUMNS = 62  # With two summaries, 64 measurements: few enough to whiten on a thousand rows.
-_LOWEST_LOG = -20.0  # Below this, a few far-off classes would decide the mean of the log-probabilities.
+LOG_RANGE = 20.0  # Beyond this, a few far-off classes would decide a mean of log-probabilities or log-odds.
 # In standard deviations. A row with no category, say, lies thousands away, where no calibration row varied at all, and
 # would outweigh its whole batch. The rarest category that a fit keeps lies just within this.
 _FARTHEST = 60.0
@@ -34,7 +34,7 @@ def probabilities_and_entropy(temperature: NumpyOrJax, logits: Logits) -> tuple[
 
 def logit_measurements(probabilities: np.ndarray, entropy: np.ndarray, columns: NumpyOrJax) -> np.ndarray:
     """What is tested of the logits: the log-probabilities of some classes, the entropy and the confidence."""
-    logs = np.maximum(np.log(probabilities[:, np.asarray(columns, int)] + 1e-30), _LOWEST_LOG)
+    logs = np.maximum(np.log(probabilities[:, np.asarray(columns, int)] + 1e-30), -LOG_RANGE)
     return np.column_stack([logs, entropy, probabilities.max(axis=1)])
 
 

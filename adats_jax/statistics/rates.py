@@ -29,20 +29,20 @@ class Residual(NamedTuple):
 
 
 def residual(
-    outcomes: np.ndarray, said: np.ndarray, weights: np.ndarray, chances: np.ndarray, units: np.ndarray
+    outcomes: np.ndarray, forecasts: np.ndarray, weights: np.ndarray, chances: np.ndarray, units: np.ndarray
 ) -> Residual:
     """The weighted mean residual of labelled rows.
 
-    `outcomes` say what happened, `said` is the probability that was given for it, and `chances` are the rows'
+    `outcomes` say what happened, `forecasts` is the probability that was given for it, and `chances` are the rows'
     probabilities of getting a label. Rows of one of the `units` are not independent.
     """
     shares = weights / weights.sum(dtype=np.float64)
     rate = shares @ outcomes
-    mean = shares @ (outcomes - said)
+    mean = shares @ (outcomes - forecasts)
     # Only the rows without a label add error.
     leverage = shares * np.sqrt(1 - chances.clip(max=1))
     if_units_agree = np.square(np.bincount(units, leverage)).sum()
-    observed_variance = np.square(np.bincount(units, leverage * (outcomes - said - mean))).sum()
+    observed_variance = np.square(np.bincount(units, leverage * (outcomes - forecasts - mean))).sum()
     spread = max(rate * (1 - rate), 1e-12)
     events = min(spread * effective_size(weights), effective_size(weights, units) / 2)
     noise = (events * observed_variance / spread + _PRIOR_EVENTS * if_units_agree) / (events + _PRIOR_EVENTS)

@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from adats_jax.limits import MIN_ROWS_IN_A_MEAN
+from adats_jax.limits import MIN_ROWS_IN_A_MEAN, NAMED_FINDINGS
 from adats_jax.names import as_text, listing
 from adats_jax.statistics.bias import class_outcomes, class_phrase
-from adats_jax.statistics.tally import Tally, errors_by_chance
+from adats_jax.statistics.tally import FAMILY_WISE_ERROR, Tally, errors_by_chance
 
 CONFIDENCE = -1  # In a list of classes, it stands for the test of being right against the confidence.
-_FALSE_ALARMS = 0.05  # For all segments together. The tests of confidence get half, and those of classes the rest.
-_NAMED = 5  # More would bury the worst; the table has them all.
 # By whether the segments' column is already a feature.
 _ADVICE = {
     False: "Passing that column as a feature can mend this.",
@@ -25,12 +23,16 @@ def segment_outcomes(
     probabilities: np.ndarray, labels: np.ndarray, positive: int = 1
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """As `class_outcomes`, with a last column for the confidence if there is one label a row."""
-    classes, said, outcomes = class_outcomes(probabilities, labels, positive)
+    classes, forecasts, outcomes = class_outcomes(probabilities, labels, positive)
     if labels.ndim == 2:
-        return classes, said, outcomes
+        return classes, forecasts, outcomes
     confidence = probabilities.max(axis=1)
     correct = probabilities.argmax(axis=1) == labels
-    return np.append(classes, CONFIDENCE), np.column_stack([said, confidence]), np.column_stack([outcomes, correct])
+    return (
+        np.append(classes, CONFIDENCE),
+        np.column_stack([forecasts, confidence]),
+        np.column_stack([outcomes, correct]),
+    )
 
 
 def _is_shared(totals: Tally) -> np.ndarray:
@@ -39,7 +41,7 @@ def _is_shared(totals: Tally) -> np.ndarray:
     # Each is one Newton step towards the shift in log-odds that would explain the counts.
     own = (totals.observed - totals.expected) / totals.variance.clip(1e-12)
     others = (rest.observed - rest.expected) / rest.variance.clip(1e-12)
-    is_clear = np.sign(own) * rest.standard_errors() > errors_by_chance(_FALSE_ALARMS, 1)
+    is_clear = np.sign(own) * rest.standard_errors() > errors_by_chance(FAMILY_WISE_ERROR, 1)
     return is_clear & (np.abs(others) > np.abs(own) / 2)
 
 
@@ -59,8 +61,9 @@ def judge_segments(classes: np.ndarray, totals: Tally, class_names: tuple[str, .
     """
     looked_at = int((totals.rows > 0).any(axis=1).sum())
     is_class = classes != CONFIDENCE
-    class_limit = errors_by_chance(_FALSE_ALARMS / 2, looked_at * int(is_class.sum()))
-    confidence_limit = errors_by_chance(_FALSE_ALARMS / 2, looked_at)
+    # The tests of confidence get half of the allowed error, and those of classes the rest.
+    class_limit = errors_by_chance(FAMILY_WISE_ERROR / 2, looked_at * int(is_class.sum()))
+    confidence_limit = errors_by_chance(FAMILY_WISE_ERROR / 2, looked_at)
     sizes = np.abs(totals.standard_errors()) / np.where(is_class, class_limit, confidence_limit)
     judged = []
     for own, rates, means, is_shared in zip(
@@ -100,8 +103,8 @@ def segments_verdict(segments: Mapping[Any, Mapping[str, Any]], is_feature: bool
     count = "1 segment" if len(segments) == 1 else f"{len(segments):,} segments"
     if not off:
         return f"Of {count}, none is off beyond chance."
-    named = " ".join(f"In {listing([as_text(name)])}, {segments[name]['finding']}." for name in off[:_NAMED])
-    more = f" Also off: {listing([as_text(name) for name in off[_NAMED:]])}." if off[_NAMED:] else ""
+    named = " ".join(f"In {listing([as_text(name)])}, {segments[name]['finding']}." for name in off[:NAMED_FINDINGS])
+    more = f" Also off: {listing([as_text(name) for name in off[NAMED_FINDINGS:]])}." if off[NAMED_FINDINGS:] else ""
     advice = _ADVICE[is_feature]
     if all(segments[name]["is_like_the_rest"] for name in off):
         advice = "The other rows are off in the same way, so the cause is not the segment."

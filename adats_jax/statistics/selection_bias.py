@@ -6,9 +6,9 @@ import numpy as np
 
 from adats_jax.statistics import rates
 from adats_jax.statistics.effective_size import design_effect, effective_size
+from adats_jax.statistics.tally import SIGNIFICANCE
 
 _DECILES = 10  # With a few dozen labels, finer strata would be mostly empty.
-_FALSE_ALARMS = 0.01  # Of each test for selection. An alarm costs only some precision.
 _STANDARD_ERRORS_IN_THE_SUM = 3.0  # How far the number of rows that labels stand for may stray by chance.
 _PRIOR_UNITS = 5  # With fewer labelled groups than about this, the rows of a group are taken to agree.
 WELL_REPRESENTED = 0.8  # Labels should stand for this share of the rows. They can miss one decile by chance.
@@ -52,7 +52,7 @@ def label_rates(rows: ServedScores, labelled: ServedScores) -> LabelRates:
     counts, expected = _counts([one.predicted for one in both], rows.weights, labelled.weights)
     poisson_tail = np.minimum(gammainc(counts, expected), 1 - gammainc(counts + 1, expected))
     # A predicted class with too many or too few labels gets a stratum of its own. The others share stratum 0.
-    is_unusual = poisson_tail < _FALSE_ALARMS / 2 / len(counts)
+    is_unusual = poisson_tail < SIGNIFICANCE / 2 / len(counts)
     stratum_of_class = np.where(is_unusual, np.arange(1, len(counts) + 1), 0)
     strata = [stratum_of_class[one.predicted] for one in both]
     counts, expected = _counts(strata, rows.weights, labelled.weights)
@@ -65,7 +65,7 @@ def label_rates(rows: ServedScores, labelled: ServedScores) -> LabelRates:
     deciles = [np.searchsorted(edges, score) for score in scores]
     counts, expected = _counts(deciles, rows.weights * by_class + 1e-12, labelled.weights)
     chi_squared = (np.square(counts - expected) / expected).sum()
-    if chi_squared > chdtri(_DECILES - 1, _FALSE_ALARMS):
+    if chi_squared > chdtri(_DECILES - 1, SIGNIFICANCE):
         strata = [_DECILES * stratum + decile for stratum, decile in zip(strata, deciles, strict=True)]
     counts, expected = _counts(strata, rows.weights, labelled.weights)
     by_stratum = counts / expected
@@ -75,26 +75,26 @@ def label_rates(rows: ServedScores, labelled: ServedScores) -> LabelRates:
 class LabelSample(NamedTuple):
     """Labelled rows as a sample of all `rows`. Each stands for one over its chance of getting a label."""
 
-    stands_for: np.ndarray
+    sampling_weights: np.ndarray
     rows: float
     units: np.ndarray  # A code for each, shared by rows that are not independent.
 
     @property
     def _margin(self) -> float:
-        """How far chance may take the sum of `stands_for` from the number of rows."""
-        by_unit = np.bincount(self.units, np.sqrt((self.stands_for * (self.stands_for - 1)).clip(0)))
+        """How far chance may take the sum of `sampling_weights` from the number of rows."""
+        by_unit = np.bincount(self.units, np.sqrt((self.sampling_weights * (self.sampling_weights - 1)).clip(0)))
         return float(_STANDARD_ERRORS_IN_THE_SUM * np.linalg.norm(by_unit) + 1e-4 * self.rows)
 
     @property
     def represented(self) -> float:
         """The share of rows that had a chance of a label."""
-        total = float(self.stands_for.sum())
+        total = float(self.sampling_weights.sum())
         return 1.0 if total + self._margin >= self.rows else total / self.rows
 
     @property
     def overcounts(self) -> bool:
         """Whether the labels stand for more rows than there are, which means that their chances are too small."""
-        return bool(self.stands_for.sum() - self._margin > self.rows)
+        return bool(self.sampling_weights.sum() - self._margin > self.rows)
 
     @property
     def noise_if_units_agree(self) -> float:
@@ -102,14 +102,14 @@ class LabelSample(NamedTuple):
         return self.residual(np.ones(len(self.units)), np.ones(len(self.units))).noise
 
     def mean(self, values: np.ndarray) -> float:
-        return float(np.average(values, weights=self.stands_for))
+        return float(np.average(values, weights=self.sampling_weights))
 
-    def residual(self, outcomes: np.ndarray, said: np.ndarray) -> rates.Residual:
-        return rates.residual(outcomes, said, self.stands_for, 1 / self.stands_for.clip(1), self.units)
+    def residual(self, outcomes: np.ndarray, forecasts: np.ndarray) -> rates.Residual:
+        return rates.residual(outcomes, forecasts, self.sampling_weights, 1 / self.sampling_weights.clip(1), self.units)
 
     def design_effect(self, residuals: np.ndarray) -> float:
         """How many of these rows are worth one independent row."""
-        groups = effective_size(self.stands_for, self.units)
-        as_seen = design_effect(residuals, self.stands_for, self.units)
-        if_units_agree = effective_size(self.stands_for) / groups
+        groups = effective_size(self.sampling_weights, self.units)
+        as_seen = design_effect(residuals, self.sampling_weights, self.units)
+        if_units_agree = effective_size(self.sampling_weights) / groups
         return (groups * as_seen + _PRIOR_UNITS * if_units_agree) / (groups + _PRIOR_UNITS)

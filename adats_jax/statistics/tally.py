@@ -11,6 +11,9 @@ import numpy as np
 from adats_jax.runtime.chunks import chunk_slices
 from adats_jax.runtime.records import float64
 
+# The chance of a false finding. An alarm that may fire every day has a stricter level, in `ordinary_periods.py`.
+SIGNIFICANCE = 0.01  # For a test that changes what the product does or advises.
+FAMILY_WISE_ERROR = 0.05  # For all the segments, or all the classes, that a report marks as off.
 _TINY = 1e-12
 
 

@@ -53,6 +53,7 @@ def task_of_rows(task: Task, rows: np.ndarray) -> Task:
         baseline=task.baseline.take(rows)._replace(rows=np.arange(len(rows))),
         projected=jax.tree.map(lambda values: values[rows], task.projected),
         owners=task.owners.take(rows),
+        unmasked_sample=sample.clean,  # Only a multi-label task masks any, and those are never cut down.
         cache={},
     )
 

@@ -58,6 +58,11 @@ class Flags:
         return float(bounds.max(initial=0))
 
 
+def candidate_count(classes: int) -> int:
+    """How many thresholds each class's table has."""
+    return int(np.clip(_MAX_VALUES // classes, _MIN_CANDIDATES, _MAX_CANDIDATES))
+
+
 def _candidates(score: np.ndarray, units: np.ndarray, count: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Thresholds, evenly spaced in the log-odds of the share flagged; and the last row that each flags."""
     thresholds, ends = cuts_between(score, units, size)
@@ -124,7 +129,7 @@ def fit_flags(rows: AllClasses, inputs: np.ndarray, size: int, final: np.ndarray
     """
     is_multilabel = rows.labels.ndim == 2
     classes = rows.probabilities.shape[1]
-    count = int(np.clip(_MAX_VALUES // classes, _MIN_CANDIDATES, _MAX_CANDIDATES))
+    count = candidate_count(classes)
     repeats = np.bincount(inputs)[inputs]
     tables = []
     for label in range(classes):

@@ -9,7 +9,6 @@ from adats_jax.calibrators.cross_validation.out_of_fold import AllClasses, OutOf
 from adats_jax.calibrators.decisions.flags import Flags, fit_flags
 from adats_jax.calibrators.decisions.thresholds import Thresholds, fit_label_thresholds, fit_thresholds
 from adats_jax.calibrators.methods import DEFAULT_METHOD
-from adats_jax.calibrators.preparing import Prepared
 from adats_jax.calibrators.scaling import LogitMap, OneTemperature
 from adats_jax.calibrators.task import Fitted, Task
 from adats_jax.inputs.dependence.independence import input_codes
@@ -49,9 +48,8 @@ def _bias_note(fitted: Fitted, finding: str, are_own: bool) -> str:
     )
 
 
-def fit_decisions(prepared: Prepared, fitted: Fitted, notes_bias: bool) -> DecisionRules:
+def fit_decisions(task: Task, fitted: Fitted, notes_bias: bool) -> DecisionRules:
     """The thresholds of a fit. If it `notes_bias`, this also tests a fit that keeps the class for a class bias."""
-    task = prepared.task
     clean = task.sample.clean
     results, temperature, are_own = _results_to_decide_by(task, fitted)
     every_class = AllClasses.of(results, clean, temperature)
@@ -68,13 +66,13 @@ def fit_decisions(prepared: Prepared, fitted: Fitted, notes_bias: bool) -> Decis
     thresholds = None
     if not clean.multilabel:
         # The classes that had a probability of 0 all get the same floor.
-        has_ties = prepared.preprocessing.floor is not None and clean.num_classes > 2
+        has_ties = task.preprocessing.floor is not None and clean.num_classes > 2
         thresholds = fit_thresholds(results, clean, None if are_own else temperature, task.owners.size, has_ties)
     elif flags is not None:
         thresholds = fit_label_thresholds(every_class, task.owners.size)
 
     bias_note = None
-    if notes_bias and fitted.scaler.keeps_class and prepared.has_mistakes:
+    if notes_bias and fitted.scaler.keeps_class and task.has_mistakes:
         bias = every_class.bias(clean.positive)
         if bias.worst is not None:
             bias_note = _bias_note(fitted, bias.finding(clean.class_names), are_own)

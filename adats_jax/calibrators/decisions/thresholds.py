@@ -1,4 +1,4 @@
-"""The thresholds behind `predict_set` (conformal prediction) and `accept` (Learn then Test).
+"""The thresholds behind `predict_set` (conformal prediction) and `accept` (selective prediction).
 
 They are worked out at the fit for every target at once, so that using one is a look-up, which can run under `jit`.
 A threshold is a mean of several rows' scores, and its promise is worked out by counting the rows that reach it.

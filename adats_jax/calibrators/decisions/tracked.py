@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 from jaxtyping import Float
 
-from adats_jax.calibrators.decisions.flags import Flags
+from adats_jax.calibrators.decisions.flags import Flags, candidate_count
 from adats_jax.calibrators.decisions.thresholds import (
     ALWAYS_IN,
     CONFIDENCE_LEVEL,
@@ -27,8 +27,6 @@ _Table = TypeVar("_Table", Thresholds, Flags)
 _MIN_LABELS_TO_CERTIFY = 200  # With no mistake, they certify an accuracy of 98.5%.
 _ENTRIES = LABELS_TO_CERTIFY // 2  # Room for the means of twice that many rows.
 _STARTS = (0.15, 0.5)  # One more than a fit has, since rows that were served before a drift was learnt look the surest.
-_FLAG_VALUES = 2**14  # For all classes together.
-_MIN_CANDIDATES = 32  # For each class.
 _MAX_CANDIDATES = 256
 
 
@@ -113,7 +111,7 @@ def tracked_flags(recent: np.ndarray | None, offsets: np.ndarray, recall: float)
     `recent` is shaped (versions, rows, classes). The first version is the tracked probabilities, and a recall must hold
     under any others too. `offsets` has the feedback from labels for each class.
     """
-    count = int(np.clip(_FLAG_VALUES // len(offsets), _MIN_CANDIDATES, _MAX_CANDIDATES))
+    count = min(candidate_count(len(offsets)), _MAX_CANDIDATES)
     table = np.zeros((4, len(offsets), count), np.float32)
     if recent is None:
         return Flags(*table)

@@ -19,9 +19,8 @@ from adats_jax.calibrators.formats.onnx_inputs import Inputs, Scores, free_name
 from adats_jax.calibrators.serving.in_jax import traced_logits
 from adats_jax.calibrators.serving.inference import Predictor
 from adats_jax.calibrators.serving.prediction import answer
-from adats_jax.errors import InputError
 from adats_jax.inputs.rows import UncheckedRows
-from adats_jax.runtime.atomic import write_atomically
+from adats_jax.runtime.atomic import check_output, write_atomically
 
 _IR_VERSION = 8
 _OUTPUT_ORDER = ("probabilities", "temperature", "novelty", "prediction_set", "accepted", "action", "flagged")
@@ -113,8 +112,7 @@ def export_joined(
     predictor: Predictor, path: _Path, classifier_path: _Path, scores_from: str | None, features_from: str | None
 ) -> None:
     """Write one model, from the classifier's inputs to the calibrator's answers."""
-    if os.path.exists(path) and os.path.samefile(path, classifier_path):
-        raise InputError(f"{path} is the classifier's own model; write the joined one to another file")
+    check_output(path, [classifier_path])
     state = predictor.state
     classifier = Classifier(classifier_path)
     inputs = Inputs(Graph())

@@ -191,6 +191,11 @@ def register_method(name: str, fit: Callable[..., Callable[..., Any]]) -> None:
     METHODS[name] = _own_method(name, fit, only_if_named=False)
 
 
+def may_change_class(method: str) -> bool:
+    """Whether a method may change the predicted class. One that only a calibrator's file knows may not."""
+    return method in METHODS and METHODS[method].may_change_class
+
+
 def find_method(name: Any) -> Method:
     """The method of this name. An import path, such as my_package.methods:fit, names a user's own function."""
     if is_import_path(name):

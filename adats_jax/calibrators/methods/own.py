@@ -17,12 +17,12 @@ from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import is_traced
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.inputs.rows import arrange
+from adats_jax.metrics.proper_scores import PROBABILITY_FLOOR
 from adats_jax.numerics.softmax import centre
 from adats_jax.runtime.forking import refuse_if_forked
 from adats_jax.runtime.importing import describe_error
 from adats_jax.runtime.records import float32
 
-_SMALLEST_PROBABILITY = 1e-30  # As in `metrics.nll`.
 _CHECKED_ROWS = 4096  # A scaler is tried on this many, outside `jit`.
 
 
@@ -56,7 +56,7 @@ class OwnFunction(LogitMap, kind="own-function", takes_numpy=True):
             probabilities = jnp.asarray(self.function(logits, features), jnp.float32)
         if probabilities.shape != logits.shape:  # One column, for class 1.
             probabilities = jnp.stack([1 - probabilities.reshape(-1), probabilities.reshape(-1)], axis=1)
-        return jnp.log(jnp.maximum(probabilities, _SMALLEST_PROBABILITY))
+        return jnp.log(jnp.maximum(probabilities, PROBABILITY_FLOOR))
 
     def mapped(self, logits: Logits, features: Features | None) -> Logits:
         if is_traced(logits, features):
@@ -73,7 +73,7 @@ class OwnFunction(LogitMap, kind="own-function", takes_numpy=True):
         if probabilities.shape != logits.shape:
             hint = "; a fold may lack a rare class" if len(probabilities) == len(logits) else ""
             raise InputError(f"{wanted}, but gave {np.shape(returned)}{hint}")
-        return float32(np.log(np.maximum(probabilities, _SMALLEST_PROBABILITY)))
+        return float32(np.log(np.maximum(probabilities, PROBABILITY_FLOOR)))
 
 
 def _accepts(function: Any, *arguments: Any, **keywords: Any) -> bool:

@@ -11,7 +11,7 @@ from adats_jax.numerics.softmax import MASKED, Logits, at_labels, largest
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import NumpyOrJax, float32, namespace
 
-_SEARCH_VALUES = 2**19  # A sample of this many logits is searched.
+SEARCH_VALUES = 2**19  # A sample of this many logits is searched, for a filler or for a floor.
 _HIGHEST_FILLER = -99.0  # People fill with -99, -100, -1000 or -9999. No softmax in float32 can tell them from -inf.
 _HIGHEST_ROUND_FILLER = -999.0  # In half precision, real logits above this may be whole numbers too.
 _FILLED_ROWS = 0.01  # A value that is not round must be in this share of the rows.
@@ -35,7 +35,7 @@ def find_filler(outputs: ClassifierOutputs, gaps: np.ndarray) -> np.ndarray | No
     if outputs.multilabel:
         return None
     # One label that lands on a filler is enough to ruin a fit, so the search includes the row with the largest gap.
-    sample = outputs.logits[:: max(1, outputs.logits.size // _SEARCH_VALUES)]
+    sample = outputs.logits[:: max(1, outputs.logits.size // SEARCH_VALUES)]
     worst_row = np.where(np.isfinite(gaps), gaps, 0).argmax()
     logits = np.vstack([sample, outputs.logits[worst_row]])
     finite = logits[logits > -MASKED_GAP]

@@ -6,12 +6,12 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.calibrators.best_temperature import best_temperature
+from adats_jax.calibrators.preprocessing.fillers import SEARCH_VALUES
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.softmax import MASKED, Logits, at_labels, centre, flushed_exp, log_softmax, scale
 from adats_jax.runtime.records import Stored, float32, namespace, weights_record
 from adats_jax.statistics.effective_size import effective_size
 
-_SEARCH_VALUES = 2**19  # The search fits 15 temperatures, so it uses a sample of this many probabilities.
 _BELOW_THE_SMALLEST = float(np.log(20))  # The default floor is a twentieth of the smallest probability seen.
 _NATS_TO_MOVE = 2.0  # The default gives way to a floor that gains this much: a likelihood-ratio test at 5%.
 
@@ -41,7 +41,7 @@ def _total_nll(cells: ClassifierOutputs, log_floor: float) -> float:
 
 def fit_floor(outputs: ClassifierOutputs, has_impossible_labels: bool) -> Floor:
     """The floor that, with its own best temperature, gives the lowest NLL."""
-    stride = max(1, min(len(outputs) // 256, outputs.logits.size // _SEARCH_VALUES))
+    stride = max(1, min(len(outputs) // 256, outputs.logits.size // SEARCH_VALUES))
     cells = outputs.take(slice(None, None, stride)).as_cells()
     logs = log_softmax(centre(cells.logits))
     default = min(float(logs[logs > MASKED].min()), -1.0) - _BELOW_THE_SMALLEST

@@ -10,27 +10,25 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.calibrators.privacy.anonymity import storable_weights, without_rare_classes
-from adats_jax.calibrators.privacy.owners import Owners
 from adats_jax.calibrators.reference.novelty import Novelty, fit_novelty
 from adats_jax.calibrators.reference.periods import Periods
 from adats_jax.calibrators.reference.reference import MAX_ROWS, PRIOR_ROWS, Measured, sample_size, variance_of_gap
+from adats_jax.calibrators.task import Task
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.numerics.projection import Features, Projected, Projection
+from adats_jax.numerics.projection import Features, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, centre, scale, softmax
 from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, weights_record
 from adats_jax.statistics import covariate_shift
 from adats_jax.statistics.column_views import moments
-from adats_jax.statistics.covariate_shift import ResidualTest, residual_test_about
+from adats_jax.statistics.covariate_shift import LOG_RANGE, ResidualTest, residual_test_about
 from adats_jax.statistics.effective_size import effective_weights, standard_error
 from adats_jax.statistics.label_shift import balancing_weights
-
-_FARTHEST = 20.0  # In log-odds. Beyond this, a few far-off cells would decide a mean.
 
 
 def _log_odds(logits: Logits, temperature: NumpyOrJax) -> NumpyOrJax:
     xp = namespace(logits)
     tempered = scale(centre(logits), temperature)
-    return xp.maximum(tempered[..., 1], -_FARTHEST) - xp.maximum(tempered[..., 0], -_FARTHEST)
+    return xp.maximum(tempered[..., 1], -LOG_RANGE) - xp.maximum(tempered[..., 0], -LOG_RANGE)
 
 
 def _pairs(log_odds: np.ndarray) -> np.ndarray:
@@ -123,19 +121,12 @@ def _surplus_accuracy(rows: ClassifierOutputs, log_odds: np.ndarray, posterior: 
     return float(np.average(residuals, weights=weights)), float(error)
 
 
-def fit_label_reference(
-    outputs: ClassifierOutputs,
-    temperature: np.ndarray,
-    projection: Projection | None,
-    projected: Projected | None,
-    rng: np.random.Generator,
-    owners: Owners,
-) -> LabelReference:
-    """Summarise the calibration rows of a multi-label task.
-
-    The groups of `outputs` are its independent units. A cell whose label is not known has its real logits, and the
-    label -1.
-    """
+def fit_label_reference(task: Task, rng: np.random.Generator) -> LabelReference:
+    """Summarise the calibration rows of a multi-label task. A cell whose label is not known has the label -1."""
+    outputs = task.unmasked_sample
+    temperature = task.temperature
+    projection = task.projection
+    projected = task.projected
     chosen = rng.permutation(len(outputs))[: sample_size(2 * outputs.num_classes, MAX_ROWS)]
     rows = outputs.take(chosen)
     assert rows.groups is not None
@@ -149,7 +140,7 @@ def fit_label_reference(
         bias[label] = yes - no
     posterior = _pairs(log_odds + bias)[..., 1]
     shares = np.average(posterior, axis=0, weights=weights)
-    owners = owners.take(chosen)
+    owners = task.owners.take(chosen)
     shown = without_rare_classes(rows.labels, 2, owners)
     filled = np.where(shown >= 0, shown, posterior)
     capped = storable_weights(weights, shown, owners)

@@ -19,6 +19,7 @@ from adats_jax.runtime.records import NumpyOrJax, Stored, float32, namespace, we
 
 _LANDMARKS = 3072  # They take 1.5 MB, and a row's distances 400,000 multiplications.
 _QUANTILES = 1024  # Novelty comes in steps of about 0.001.
+WIDTH_OF_NOVELTY = _LANDMARKS + _QUANTILES  # The values that it works out for each row.
 _TIE = 1e-4  # Scores this close are tied: float32 rounding moves one by less.
 
 

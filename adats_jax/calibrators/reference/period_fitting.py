@@ -3,13 +3,12 @@
 import numpy as np
 
 from adats_jax.calibrators.privacy.anonymity import storable_weights, without_rare_classes
-from adats_jax.calibrators.privacy.owners import Owners
 from adats_jax.calibrators.reference import AnyReference
 from adats_jax.calibrators.reference.periods import Periods
 from adats_jax.calibrators.reference.reference import MAX_ROWS, sample_size
+from adats_jax.calibrators.task import Task
 from adats_jax.inputs.dependence.row_order import in_order_of_time
 from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.numerics.projection import Projected
 from adats_jax.numerics.softmax import at_labels, of_yes, one_hot, softmax
 from adats_jax.runtime.records import float64
 from adats_jax.statistics.attribution import fit_attribution
@@ -39,23 +38,15 @@ def _gains(rows: ClassifierOutputs, corrected: np.ndarray) -> np.ndarray:
     return (np.log(ratios) * (rows.labels >= 0)).reshape(len(labels), -1).sum(axis=1, keepdims=True)
 
 
-def fit_periods(
-    reference: AnyReference,
-    outputs: ClassifierOutputs,
-    projected: Projected | None,
-    owners: Owners,
-    rng: np.random.Generator,
-    *,
-    calibration_rows: int,
-    is_table: bool,
-) -> Periods:
-    """Learn how periods vary. `outputs` are the `calibration_rows` or a sample of them, in their own order."""
+def fit_periods(reference: AnyReference, task: Task, is_table: bool, rng: np.random.Generator) -> Periods:
+    """Learn how periods vary, from consecutive stretches of the task's rows."""
+    outputs = task.unmasked_sample
     values_in_a_row = outputs.logits[0].size + VIEWS * is_table * (outputs.feature_width or 0)
     drawn = np.sort(rng.permutation(len(outputs))[: sample_size(values_in_a_row, MAX_ROWS)])
     chosen = in_order_of_time(outputs.labels)[drawn]
     rows = outputs.take(chosen)
     assert rows.groups is not None
-    timeline = Timeline(float64(rows.row_weights), rows.groups, calibration_rows)
+    timeline = Timeline(float64(rows.row_weights), rows.groups, task.rows.clean.rows_before_sampling)
     _, corrected, scores = reference.measure(rows.logits)
     posterior = of_yes(corrected)
     found = {
@@ -64,12 +55,12 @@ def fit_periods(
         "outcomes": timeline.variation(_surprises(rows, corrected)),
         "gain": timeline.variation(_gains(rows, corrected)),
     }
-    if projected is None or reference.feature_test is None or rows.features is None:
+    if task.projected is None or reference.feature_test is None or rows.features is None:
         return Periods(**found, attribution=None)
 
-    projected = projected.take(chosen)
+    projected = task.projected.take(chosen)
     residuals = reference.feature_test.residuals(feature_measurements(*projected), posterior)
-    owners = owners.take(chosen)
+    owners = task.owners.take(chosen)
     shown = without_rare_classes(rows.labels, corrected.shape[-1], owners)
     weights = storable_weights(rows.row_weights, shown, owners)
     classes = of_yes(one_hot(shown, corrected.shape[-1]))

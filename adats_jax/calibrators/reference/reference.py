@@ -8,11 +8,10 @@ import numpy as np
 from jaxtyping import Float
 
 from adats_jax.calibrators.privacy.anonymity import quantiles_of_means, storable_weights, without_rare_classes
-from adats_jax.calibrators.privacy.owners import Owners
 from adats_jax.calibrators.reference.novelty import Novelty, fit_novelty
 from adats_jax.calibrators.reference.periods import Periods
-from adats_jax.inputs.record import ClassifierOutputs
-from adats_jax.numerics.projection import Features, Projected, Projection
+from adats_jax.calibrators.task import Task
+from adats_jax.numerics.projection import Features, Projection
 from adats_jax.numerics.softmax import Logits, PerRow, tempered_softmax
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import NumpyOrJax, Stored, float32, float64, weights_record
@@ -118,31 +117,21 @@ def _accuracy_offset(accuracy: float, confidence: np.ndarray, weights: np.ndarra
     return float(offset * max(0, 1 - 4 * variance / (offset**2 + 1e-12)))
 
 
-def fit_reference(
-    outputs: ClassifierOutputs,
-    temperature: np.ndarray,
-    log_odds: np.ndarray,
-    projection: Projection | None,
-    projected: Projected | None,
-    rng: np.random.Generator,
-    *,
-    has_raw_logits: bool,
-    owners: Owners,
-) -> Reference:
-    """Summarise the calibration rows, for `monitor` and `adapt` to compare later rows with.
-
-    The groups of `outputs` are its independent units. `log_odds` are the log-odds of each row's confidence at
-    `temperature`.
-    """
+def fit_reference(task: Task, rng: np.random.Generator) -> Reference:
+    """Summarise the calibration rows, for `monitor` and `adapt` to compare later rows with."""
+    outputs = task.sample.clean
+    temperature = task.temperature
+    projection = task.projection
+    projected = task.projected
     assert outputs.groups is not None
     rows = rng.permutation(len(outputs))[:MAX_ROWS]
     classes = outputs.num_classes
     novelty = fit_novelty(
-        scores=(log_odds[rows], outputs.logits.max(axis=1)[rows] / temperature),
+        scores=(task.baseline.log_odds[rows], outputs.logits.max(axis=1)[rows] / temperature),
         components=None if projected is None else projected.components[rows],
         is_embedding=projection is not None and projection.is_embedding,
         weights=outputs.row_weights[rows],
-        owners=owners.take(rows),
+        owners=task.owners.take(rows),
     )
 
     rows = rows[: sample_size(classes, MAX_ROWS)]
@@ -157,12 +146,15 @@ def fit_reference(
     corrected = reweighted(plain, class_weights, out=plain)
     shares = weights @ corrected / weights.sum() + 1e-12
     accuracy = np.average(predicted == labels, weights=weights)
-    owners = owners.take(rows)
+    owners = task.owners.take(rows)
     threshold = quantiles_of_means(entropies, weights, owners.units, np.array([accuracy]), owners.size)[0] * (1 + 1e-4)
     shown = without_rare_classes(labels, classes, owners)
     capped = storable_weights(weights, shown, owners)
     mean_squares = np.einsum("r,rc,rc->c", weights, corrected, corrected) / weights.sum()
     confidence = corrected[np.arange(len(rows)), predicted]
+    # One binary logit z comes as [0, z], whose largest entry is 0 however sure of class 0 the row is.
+    is_one_logit = classes == 2 and not np.ptp(outputs.logits, axis=0).all()
+    has_raw_logits = task.preprocessing.floor is None and not is_one_logit
     reference = Reference(
         temperature=temperature,
         class_weights=float32(class_weights),

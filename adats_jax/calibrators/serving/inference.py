@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from adats_jax.calibrators.reference.novelty import WIDTH_OF_NOVELTY
 from adats_jax.calibrators.serving.in_jax import answer_in_jax
 from adats_jax.calibrators.serving.look_up import Request, model_for
 from adats_jax.calibrators.serving.prediction import Model, answer
@@ -22,7 +23,6 @@ from adats_jax.runtime.threads import on_all_cores
 
 _CHUNK_VALUES = 2**21  # 8 MiB of float32. In a smaller chunk, Python's own time for some 300 operations would show.
 _COPIES_OF_LOGITS = 8  # About this many arrays of their shape are held at once.
-_WIDTH_OF_NOVELTY = 4096  # It compares a row with about this many landmarks and quantiles.
 _MOST_CHUNK_ROWS = 16_384
 # It has no counts, so that Python shows it once and not on every call.
 _MISMATCHED = (
@@ -106,7 +106,7 @@ class Predictor(NamedTuple):
             encoding = self.model.preprocessing.encoding
             width += (schema.feature_width or 0) + (0 if encoding is None else len(encoding.codes))
         if self.model.reference is not None:
-            width += _WIDTH_OF_NOVELTY
+            width += WIDTH_OF_NOVELTY
         return max(1, min(_CHUNK_VALUES // width, _MOST_CHUNK_ROWS))
 
     def _in_numpy(self, model: Model, read: Callable[[slice], tuple], rows: int, are_raw: bool) -> dict[str, Any]:

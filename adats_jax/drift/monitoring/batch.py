@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from adats_jax.calibrators.reference import AnyReference
 from adats_jax.calibrators.reference.reference import sample_size
 from adats_jax.calibrators.state import State
+from adats_jax.drift.monitoring.representation import Representation, representation
 from adats_jax.errors import TooFewRows
 from adats_jax.inputs.dependence.independence import independent_units
 from adats_jax.inputs.labels import ReadLabels
@@ -40,6 +42,7 @@ class Batch(NamedTuple):
     columns: tuple[Column, ...] = ()  # For each encoded feature, the column that it comes from.
     gaps: Gaps | None = None  # In the sample's features.
     mismatched: float | None = None  # The share of rows that fail the check of the linear head, if there is one.
+    representation: Representation | None = None  # If there are labels.
 
 
 class _Reservoir:
@@ -155,7 +158,8 @@ def batch_sampler(state: State, action: str) -> BatchSampler:
     return BatchSampler(state.schema, with_features=state.scaler.uses_features)
 
 
-def preprocessed(state: State, batch: Batch) -> Batch:
+def preprocessed(state: State, reference: AnyReference, batch: Batch) -> Batch:
+    """The batch as the method would see it, with all that the tests need to know of it."""
     preprocessing = jax.device_get(state.preprocessing)
 
     def apply(rows: ClassifierOutputs) -> ClassifierOutputs:
@@ -163,7 +167,11 @@ def preprocessed(state: State, batch: Batch) -> Batch:
         return dataclasses.replace(rows, logits=logits, features=features)
 
     given = batch.sample
-    batch = batch._replace(sample=apply(given), labelled=None if batch.labelled is None else apply(batch.labelled))
+    batch = batch._replace(sample=apply(given))
+    if batch.labelled is not None:
+        labelled = apply(batch.labelled)
+        found = representation(batch.sample, labelled, batch.rows, reference)
+        batch = batch._replace(labelled=labelled, representation=found)
     if given.features is None or batch.sample.features is None:
         return batch
     columns: Sequence[Column] = state.schema.feature_names or range(given.features.shape[1])

@@ -202,6 +202,6 @@ def detect(state: State, batch: Batch, shares: Any) -> tuple[AnyReference, Batch
     if shares is not None and state.schema.multilabel:
         raise InputError("class_shares are for one label a row, and this calibrator is multi-label")
     reference = jax.device_get(state.require_reference("monitor"))
-    batch = preprocessed(state, batch)
+    batch = preprocessed(state, reference, batch)
     known = check_class_shares(shares, reference.prior, state.schema.class_names)
     return reference, batch, detect_drift(reference, batch, known)

@@ -1,69 +1,21 @@
 """What labelled rows say of accuracy, and of a calibrator. A multi-label task is a binary task for each label."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from adats_jax.calibrators.reference import AnyReference
 from adats_jax.drift.monitoring.batch import Batch
+from adats_jax.drift.monitoring.representation import predictions, probabilities_of
 from adats_jax.numerics.softmax import softmax
 from adats_jax.statistics import rates
 from adats_jax.statistics.bias import class_outcomes, gap_sizes
 from adats_jax.statistics.effective_size import effective_weights
 from adats_jax.statistics.ordinary_periods import FALSE_ALARMS, usual_gap
-from adats_jax.statistics.selection_bias import ServedScores, label_rates
 from adats_jax.statistics.tally import Tally, tally
 
 # As a share of the NLL. The noise of a fit may cost a classifier that was calibrated already about this much.
 _LEAST_HARM = 0.01
-
-
-class Representation(NamedTuple):
-    """How a batch's labels stand for its rows. Arrays have a column for each label of a multi-label task, or one."""
-
-    chances: np.ndarray  # Each labelled row's chance of getting a label. 0 where its cell has none.
-    weights: np.ndarray  # Inverse-probability weights, with which the labelled rows stand for all of a like score.
-    is_left_out: np.ndarray  # For each row of the sample: whether no labelled row has a score like its own.
-    share: float  # The share of the rows that are not left out.
-
-
-def _at(probabilities: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """The probability of one class in each cell, as (rows, cells)."""
-    chosen = np.take_along_axis(probabilities, classes.clip(0)[..., None], axis=-1)
-    return chosen.reshape(len(chosen), -1).astype(np.float64)
-
-
-def _scored(logits: np.ndarray, reference: AnyReference) -> tuple[np.ndarray, np.ndarray]:
-    """The classifier's own prediction in each cell, and the chance that it is right."""
-    predicted = logits.argmax(axis=-1)
-    return predicted.reshape(len(logits), -1), _at(reference.corrected(logits), predicted)
-
-
-def representation(batch: Batch, reference: AnyReference) -> Representation:
-    """Estimate from their scores which rows tend to get labels, and weight the labelled ones to undo that."""
-    assert batch.labelled is not None
-    sample = batch.sample
-    labelled = batch.labelled
-    predicted, confidence = _scored(sample.logits, reference)
-    labelled_predicted, labelled_confidence = _scored(labelled.logits, reference)
-    is_known = labelled.labels.reshape(len(labelled), -1) >= 0
-    chances = np.zeros(is_known.shape)
-    weights = np.zeros(is_known.shape)
-    is_left_out = np.ones(predicted.shape, bool)
-    for cell in np.flatnonzero(is_known.any(axis=0)):
-        known = is_known[:, cell]
-        of_sample = ServedScores(predicted[:, cell], confidence[:, cell], sample.row_weights)
-        of_labelled = ServedScores(
-            labelled_predicted[known, cell], labelled_confidence[known, cell], labelled.row_weights[known]
-        )
-        found = label_rates(of_sample, of_labelled)
-        is_left_out[:, cell] = found.of_rows == 0
-        chances[known, cell] = found.of_labelled * known.sum() / batch.rows
-        own = labelled.row_weights[known] / found.of_labelled
-        weights[known, cell] = own / own.sum()
-    share = np.average(~is_left_out, axis=0, weights=sample.row_weights).mean()
-    return Representation(chances, weights, is_left_out, float(share))
 
 
 def accuracy_from_labels(batch: Batch, reference: AnyReference) -> tuple[float, tuple[float, float]]:
@@ -72,13 +24,14 @@ def accuracy_from_labels(batch: Batch, reference: AnyReference) -> tuple[float, 
     assert batch.labelled.groups is not None
     sample = batch.sample
     labelled = batch.labelled
-    found = representation(batch, reference)
-    predicted, confidence = _scored(labelled.logits, reference)
+    found = batch.representation
+    assert found is not None
+    predicted, confidence = predictions(labelled.logits, reference)
     correct = predicted == labelled.labels.reshape(predicted.shape)
     cells = np.nonzero(found.weights)
     units = batch.labelled.groups[cells[0]]
     residual = rates.residual(correct[cells], confidence[cells], found.weights[cells], found.chances[cells], units)
-    expected = np.average(_scored(sample.logits, reference)[1].mean(axis=1), weights=sample.row_weights)
+    expected = np.average(predictions(sample.logits, reference)[1].mean(axis=1), weights=sample.row_weights)
     accuracy = float(np.clip(expected + found.share * residual.mean, 0, 1))
     noise_of_sample = (1 - len(sample) / batch.rows) / sample.row_weights.sum()
     return accuracy, rates.interval(accuracy, residual.noise + noise_of_sample, found.share)
@@ -88,8 +41,8 @@ def _tallies(
     probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray, units: np.ndarray
 ) -> tuple[np.ndarray, Tally]:
     """Observed against expected counts, for some classes and last for correct predictions; and those classes."""
-    classes, said, outcomes = class_outcomes(probabilities, labels)
-    of_classes = tally(said, outcomes, weights, units)
+    classes, forecasts, outcomes = class_outcomes(probabilities, labels)
+    of_classes = tally(forecasts, outcomes, weights, units)
     known = np.nonzero(labels >= 0)
     correct = (probabilities.argmax(axis=-1) == labels)[known]
     confidence = probabilities.max(axis=-1)[known]
@@ -118,13 +71,15 @@ def labels_contradict(
     for probabilities in beliefs:
         classes, totals = _tallies(probabilities, labels, weights, units)
         rate = totals.rate[0]
-        said = totals.mean_probability[0]
+        forecasts = totals.mean_probability[0]
         # The fit has an error of its own, from its calibration rows of like scores.
         inflation = np.sqrt(1 + totals.weight[0] / (reference.labelled_size * represented))
         z_scores = totals.standard_errors()[0] / inflation
-        noise = np.square((rate - said) / np.abs(z_scores).clip(1e-6))
-        is_off = np.abs(rate - said) > usual_gap(noise, reference.periods.outcome_variances(classes, rows), len(noise))
-        matters = (gap_sizes(rate, said) > 1) & (np.abs(rate - said) > abs(float(reference.accuracy_offset)))
+        noise = np.square((rate - forecasts) / np.abs(z_scores).clip(1e-6))
+        is_off = np.abs(rate - forecasts) > usual_gap(
+            noise, reference.periods.outcome_variances(classes, rows), len(noise)
+        )
+        matters = (gap_sizes(rate, forecasts) > 1) & (np.abs(rate - forecasts) > abs(float(reference.accuracy_offset)))
         directions.append(np.sign(z_scores) * (is_off & matters))
     return bool((np.abs(np.sum(directions, axis=0)) == len(beliefs)).any())
 
@@ -135,12 +90,13 @@ def labels_show_harm(batch: Batch, probabilities: np.ndarray, reference: AnyRefe
     assert batch.labelled.groups is not None
     rows = batch.labelled
     units = batch.labelled.groups
-    found = representation(batch, reference)
+    found = batch.representation
+    assert found is not None
     weights = effective_weights(found.weights.sum(axis=1), units)
     is_known = found.weights > 0
 
     def total_nll(of: np.ndarray) -> float:
-        return -weights @ (np.log(_at(of, rows.labels) + 1e-6) * is_known).sum(axis=1)
+        return -weights @ (np.log(probabilities_of(of, rows.labels) + 1e-6) * is_known).sum(axis=1)
 
     calibrated_nll = total_nll(probabilities)
     uncalibrated_nll = total_nll(np.asarray(softmax(rows.logits)))

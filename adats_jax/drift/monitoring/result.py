@@ -7,15 +7,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from adats_jax.calibrators.reference import AnyReference
+from adats_jax.calibrators.reference.novelty import WIDTH_OF_NOVELTY
 from adats_jax.drift.monitoring.batch import MIN_ROWS, Batch, Column
 from adats_jax.drift.monitoring.detection import Detection, Kind
 from adats_jax.drift.monitoring.estimated_accuracy import AccuracyEstimate
 from adats_jax.drift.monitoring.labelled import accuracy_from_labels
+from adats_jax.limits import NAMED_FINDINGS
 from adats_jax.numerics.softmax import of_yes
 from adats_jax.runtime.chunks import chunk_slices
 
 _NOVEL_FROM = 0.95  # The usual operating point in out-of-distribution detection.
-_NAMED_COLUMNS = 5  # More would bury the worst.
 
 CHECK_FEATURES = (
     "If the classifier was trained again, fit a new calibrator. Otherwise check that the features come from the same "
@@ -39,8 +40,8 @@ _ALREADY = {
 }
 _FINDINGS = {
     "none": "Nothing has moved more than it does in an ordinary period.",
-    "classes": "The class shares have moved since calibration, but the rows of each class look as they did.",
-    "inputs": "The inputs have moved since calibration.",
+    "classes": "The class shares have moved since calibration (label shift), but each class's rows look as they did.",
+    "inputs": "The inputs have moved since calibration (covariate shift).",
     "scores": "The features are as they were, and the classifier's scores for them are not.",
     "labels": "The inputs have not moved, but their labels contradict the calibrator.",
 }
@@ -48,10 +49,10 @@ _FINDINGS = {
 
 def columns_in_words(columns: Sequence[Column]) -> str:
     """A sentence that names the columns that moved."""
-    names = ", ".join(repr(column) for column in columns[:_NAMED_COLUMNS])
+    names = ", ".join(repr(column) for column in columns[:NAMED_FINDINGS])
     if len(columns) == 1:
         return f"The column that moved is {names}."
-    more = f", and {len(columns) - _NAMED_COLUMNS:,} more" if len(columns) > _NAMED_COLUMNS else ""
+    more = f", and {len(columns) - NAMED_FINDINGS:,} more" if len(columns) > NAMED_FINDINGS else ""
     return f"The columns that moved, worst first, are {names}{more}."
 
 
@@ -74,10 +75,10 @@ class Drift:
     """What `Calibrator.monitor` found. Print it for what to do next, and why.
 
     Attributes:
-        kind: `none`; `classes` if only the class shares moved; `inputs` if the rows themselves did; `scores` if the
-            features are as they were and the classifier's outputs are not. It is `labels` if nothing moved, but the
-            labels that were given contradict the calibrator, or show that it is behind the classifier's own
-            probabilities.
+        kind: `none`; `classes` if only the class shares moved (label shift); `inputs` if the rows themselves did
+            (covariate shift); `scores` if the features are as they were and the classifier's outputs are not. It is
+            `labels` if nothing moved, but the labels that were given contradict the calibrator (concept drift), or show
+            that it is behind the classifier's own probabilities.
         accuracy: the estimated accuracy of the classifier's own predictions on these rows; in a multi-label task,
             over cells.
         accuracy_interval: a 95% interval. If the inputs moved and there are no labels, it is a rule of thumb.
@@ -161,7 +162,7 @@ class Drift:
 def _novel_share(reference: AnyReference, batch: Batch, features_broken: bool) -> float:
     """The estimated share of novel rows, net of the 5% of ordinary rows that pass the threshold by chance."""
     novelty = []
-    for part in chunk_slices(len(batch.sample), 4096):  # A row takes about this many distances and quantiles.
+    for part in chunk_slices(len(batch.sample), WIDTH_OF_NOVELTY):
         rows = batch.sample.take(part)
         features = None if features_broken else rows.features
         novelty.append(reference.row_novelty(rows.logits, features, batch.has_raw_logits))

@@ -12,6 +12,7 @@ from adats_jax.errors import InputError, warn
 from adats_jax.inputs.ids import Ids
 from adats_jax.inputs.labels import LabelKind, ReadLabels
 from adats_jax.inputs.meaning.agreement import Reading
+from adats_jax.inputs.periods import periods_in_words
 from adats_jax.limits import KEPT_DAYS
 from adats_jax.names import listing
 
@@ -47,9 +48,7 @@ class LatestLabels(NamedTuple):
 
 def _report_unknown(store: Store, unknown: list[str], total: int) -> None:
     periods = store.timing().expire_after
-    expiry = f"{KEPT_DAYS} days or more"
-    if periods:
-        expiry = "1 period" if periods == 1 else f"{periods} periods"
+    expiry = periods_in_words(periods) if periods else f"{KEPT_DAYS} days or more"
     examples = listing(unknown[:5])
     if len(unknown) > 5:
         examples += ", ..."

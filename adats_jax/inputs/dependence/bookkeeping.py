@@ -91,9 +91,9 @@ def _bears_on_classes(values: np.ndarray, outputs: ClassifierOutputs) -> bool:
     """Whether the labels, the probabilities or their differences vary from one range of the values to another."""
     rows = np.random.default_rng(0).permutation(len(values))[: min(_SAMPLE_ROWS, 2**22 // outputs.logits[0].size + 1)]
     ranges = dense_codes(np.searchsorted(np.nanquantile(values, np.arange(1, _RANGES) / _RANGES), values[rows]))
-    said = softmax(centre(outputs.logits[rows])).reshape(len(rows), -1)
+    forecasts = softmax(centre(outputs.logits[rows])).reshape(len(rows), -1)
     hot = one_hot(outputs.labels[rows], outputs.logits.shape[-1]).reshape(len(rows), -1)
-    columns = np.column_stack([said, hot, hot - said, said.max(axis=1)])
+    columns = np.column_stack([forecasts, hot, hot - forecasts, forecasts.max(axis=1)])
     standardised = (columns - columns.mean(axis=0)) / (columns.std(axis=0) + 1e-9)
     chi_squared = (np.square(cell_sums(standardised, ranges)) / np.bincount(ranges)[:, None]).sum(axis=0)
     return bool(chi_squared.max() > _BY_CHANCE)

@@ -10,6 +10,7 @@ import numpy as np
 
 from adats_jax.inputs.record import ClassifierOutputs
 from adats_jax.numerics.softmax import at_labels, centre, log_softmax
+from adats_jax.numerics.softmax_regression import LOWEST_LOG
 from adats_jax.statistics.effective_size import design_effect, effective_weights
 from adats_jax.statistics.rank_test import mean_auroc
 
@@ -19,7 +20,6 @@ _ROWS_TO_SEARCH = 2**18  # The rows of rare classes are looked for among so many
 _ROWS_OF_A_CLASS = 16  # If there is no room for so many of each, the sample keeps to the commonest classes,
 _FEWEST_CLASSES = 8  # but has at least these.
 _MAX_LABELS = 256  # Only the commonest are matched. An order that is wrong shows in those too.
-_LOWEST_LOG = -30.0  # So that a probability of 0 does not decide a mean.
 _FAR_BETTER = 0.6  # The AUROC with which another matching must beat the one that was read.
 _STANDARD_ERRORS = 5.0  # Chance goes so far once in three million.
 _STANDARD_ERRORS_IF_OPEN = 1.5  # For a rival that the names allow just as well. Five rows can reach it.
@@ -50,7 +50,7 @@ def sample_by_class(labels: np.ndarray, classes: int) -> np.ndarray:
 
 def _class_scores(outputs: ClassifierOutputs) -> np.ndarray:
     """Each class's log-probability, standardised, so that neither a temperature nor a class bias matters."""
-    logs = np.maximum(log_softmax(centre(outputs.logits)), _LOWEST_LOG)
+    logs = np.maximum(log_softmax(centre(outputs.logits)), LOWEST_LOG)
     logs -= logs.mean(axis=-1, keepdims=True)
     if outputs.multilabel:
         logs = logs[..., 1]
@@ -94,7 +94,7 @@ def _advantage(columns: dict[int, int], scores: np.ndarray, outputs: ClassifierO
 
 def _is_likelier(columns: dict[int, int], outputs: ClassifierOutputs) -> bool:
     """Whether the classifier's own probabilities make the labels much likelier in these columns."""
-    logs = np.maximum(log_softmax(centre(outputs.logits)), _LOWEST_LOG)
+    logs = np.maximum(log_softmax(centre(outputs.logits)), LOWEST_LOG)
     moved = np.array([columns.get(label, label) for label in range(outputs.num_classes)])[outputs.labels]
     gains = at_labels(logs, moved) - at_labels(logs, outputs.labels)
     return bool(effective_weights(outputs.row_weights) @ gains > _MUCH_LIKELIER)
@@ -126,7 +126,7 @@ def _margins(outputs: ClassifierOutputs, predicted: np.ndarray | None) -> np.nda
     all_agree = np.array_equal(labels, outputs.logits.argmax(axis=1) if predicted is None else predicted)
     if not all_agree and outputs.num_classes > 2:
         return None
-    logs = np.maximum(centre(outputs.logits.astype(np.float64)), _LOWEST_LOG)
+    logs = np.maximum(centre(outputs.logits.astype(np.float64)), LOWEST_LOG)
     if all_agree:
         return -np.partition(logs, -2, axis=1)[:, -2]
     # A binary classifier may predict with any threshold. But a few different scores are soon separated by chance.

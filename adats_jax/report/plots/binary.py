@@ -44,16 +44,16 @@ def draw_rates(
     axes: Axes, own: RateCurve, colour: Any, label: str | None, limits: tuple[float, float], bars: bool = True
 ) -> None:
     """Draw each bin's observed rate against its probability. A bin beyond the `limits` is an open dot at the edge."""
-    said = own.probability.clip(*limits)
+    forecasts = own.probability.clip(*limits)
     rate = own.rate.clip(*limits)
     low, high = own.interval.clip(*limits)
-    (line,) = axes.plot(said, rate, color=colour, linewidth=1, label=label)
+    (line,) = axes.plot(forecasts, rate, color=colour, linewidth=1, label=label)
     colour = line.get_color()
     if bars:
-        axes.vlines(said, low, high, colour, linewidth=2.5, alpha=0.3)
-    is_inside = (said == own.probability) & (rate == own.rate)
+        axes.vlines(forecasts, low, high, colour, linewidth=2.5, alpha=0.3)
+    is_inside = (forecasts == own.probability) & (rate == own.rate)
     for shown, face in ((is_inside, colour), (~is_inside, "white")):
-        axes.scatter(said[shown], rate[shown], 16, facecolors=face, edgecolors=colour, clip_on=False, zorder=3)
+        axes.scatter(forecasts[shown], rate[shown], 16, facecolors=face, edgecolors=colour, clip_on=False, zorder=3)
     axes.plot(limits, limits, color=style.INK, linewidth=0.7, linestyle=":", zorder=1.5)
     for which in "xy":
         _log_odds_axis(axes, which, limits)

@@ -124,7 +124,7 @@ def test_class_names_state_how_the_labels_count():
     assert adats_jax.evaluate(frame, LABELS, class_names=["ok", "fraud"])["accuracy"] == pytest.approx(0.8)
 
 
-def test_a_calibrator_remembers_which_class_each_number_stands_for(adats, tmp_path):
+def test_a_calibrator_remembers_which_class_each_number_sampling_weights(adats, tmp_path):
     path = save(KNOWN_ANSWERS["fraud first"][0], tmp_path / "a.csv")
     model = tmp_path / "model.adats"
     assert adats("fit", path, "-o", model, "--method", "temperature", "--label-names", "ok,fraud")[0] == 0

@@ -13,7 +13,7 @@ _MODULES_OF_KINDS = {
     "fused": ".ridge_scaler",
     "stacked-temperature": ".ridge_scaler",
     "stacked-posterior": ".ridge_scaler",
-    "linear": "...methods.baselines.linear",  # Once also made by `auto`, and now only by the baselines.
+    "linear": "...methods.baselines.linear",  # Here the method may be `auto`, which does not import it.
 }
 _ROUNDING = 1e-6  # The margin that formats 3 and 4 had built into a tracker's thresholds.
 # Patterns in the paths of version 2, and what later versions have in their place.

@@ -16,7 +16,7 @@ from adats_jax.calibrators.methods.adaptive.predictors.steps import KernelSteps,
 from adats_jax.calibrators.methods.adaptive.predictors.trees import Trees
 from adats_jax.calibrators.methods.adaptive.stack import Predictors, Prior, logit_predictors
 from adats_jax.calibrators.methods.adaptive.stacked import for_stack, tempered_logs
-from adats_jax.calibrators.task import Task
+from adats_jax.calibrators.task import Stream, Task
 from adats_jax.numerics.projection import Projected
 from adats_jax.numerics.softmax import Logits, flushed_exp, one_hot
 from adats_jax.numerics.softmax_regression import LOWEST_LOG
@@ -107,7 +107,7 @@ def _smoothed(hot: np.ndarray, floor: np.ndarray, logs: np.ndarray) -> np.ndarra
 def sample_stacking_set(
     task: Task, labels: np.ndarray, pooling: Pooling | None, folds: np.ndarray, has_features: bool
 ) -> StackingSet:
-    """A sample of the rows, the base model, and the predictors that need no fitting. `predictors.py` adds the rest."""
+    """A sample of the rows, the base model, and the predictors that need no fitting. `predictors/` adds the rest."""
     clean = task.sample.clean
     copies = task.sample.copies
     assert clean.groups is not None
@@ -115,7 +115,9 @@ def sample_stacking_set(
     count = max(_MIN_ROWS, _MAX_VALUES // (labels.shape[1] * classes * (1 + len(copies))))
     if has_features:
         count = min(count, _MAX_ROWS_WITH_FEATURES)
-    rows, factors = sample_rows(clean.labels, clean.num_classes, count, np.random.default_rng([task.seed, 0]))
+    rows, factors = sample_rows(
+        clean.labels, clean.num_classes, count, np.random.default_rng([task.seed, Stream.STACK])
+    )
 
     logs = map_rows(functools.partial(_pooled_logs, task.temperature, pooling), clean.logits, rows=rows)
     hot = one_hot(labels[rows], classes)

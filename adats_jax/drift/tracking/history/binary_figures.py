@@ -19,7 +19,7 @@ _Estimate = tuple[float, float]  # A rate, and its noise as in `rates.Residual`.
 
 
 def _among(sample: LabelSample, members: np.ndarray, rows: float = 0) -> LabelSample:
-    return LabelSample(sample.stands_for[members], rows, sample.units[members])
+    return LabelSample(sample.sampling_weights[members], rows, sample.units[members])
 
 
 def _noise_among(sample: LabelSample, members: np.ndarray) -> float:
@@ -28,12 +28,12 @@ def _noise_among(sample: LabelSample, members: np.ndarray) -> float:
     Its few labels may by chance all be of rows that were likely to get one. So the other rows' chances count too.
     """
     own = _among(sample, members)
-    usual_weight = np.average(sample.stands_for, weights=sample.stands_for)
-    return max(own.noise_if_units_agree, float((usual_weight - 1) / own.stands_for.sum()))
+    usual_weight = np.average(sample.sampling_weights, weights=sample.sampling_weights)
+    return max(own.noise_if_units_agree, float((usual_weight - 1) / own.sampling_weights.sum()))
 
 
 def _recall(sample: LabelSample, is_flagged: np.ndarray, is_positive: np.ndarray) -> _Estimate | None:
-    if not sample.stands_for[is_positive].any():
+    if not sample.sampling_weights[is_positive].any():
         return None
     return _among(sample, is_positive).mean(is_flagged[is_positive]), _noise_among(sample, is_positive)
 
@@ -41,10 +41,10 @@ def _recall(sample: LabelSample, is_flagged: np.ndarray, is_positive: np.ndarray
 def _auroc(sample: LabelSample, scores: np.ndarray, is_positive: np.ndarray) -> _Estimate | None:
     """Each class adds at most about half the noise that a rate among its rows would have (Hanley and McNeil)."""
     classes = is_positive, ~is_positive
-    if not all(sample.stands_for[members].any() for members in classes):
+    if not all(sample.sampling_weights[members].any() for members in classes):
         return None
     noise = sum(_noise_among(sample, members) for members in classes) / 2
-    return auroc(scores, is_positive, sample.stands_for), noise
+    return auroc(scores, is_positive, sample.sampling_weights), noise
 
 
 def _with_interval(name: str, estimate: _Estimate | None, unit: float = 1.0) -> dict[str, Any]:
@@ -65,9 +65,9 @@ def binary_figures(rows: PeriodRows, sample: LabelSample, positive: int) -> dict
 
     # Often only the flagged rows get labels. They show the precision, and nothing else.
     of_flagged = _among(sample, is_flagged, rows=int((rows.flagged == 1).sum()))
-    if has_flags and of_flagged.stands_for.any() and of_flagged.represented >= WELL_REPRESENTED:
+    if has_flags and of_flagged.sampling_weights.any() and of_flagged.represented >= WELL_REPRESENTED:
         hits = is_positive[is_flagged]
-        figures |= _with_interval("precision", of_flagged.residual(hits, said=np.zeros(len(hits))))
+        figures |= _with_interval("precision", of_flagged.residual(hits, forecasts=np.zeros(len(hits))))
     if sample.represented < 1:
         return figures
 

@@ -92,16 +92,16 @@ def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample, po
         set_size=float(rows.set_size.mean()),
         class_shares=(shares / shares.sum()).round(6).tolist(),
     )
-    if not sample.stands_for.any():
+    if not sample.sampling_weights.any():
         return summary
     represented = sample.represented
     of_accuracy = sample.residual(rows.correct, rows.frozen_confidence[labelled])
     of_coverage = coverage_of(rows, sample)
     groups = np.unique(rows.groups[labelled & (rows.groups >= 0)])
     # The mean served probabilities are corrected by how far the labels' counts are from what those expect.
-    observed = np.bincount(rows.labels[labelled], sample.stands_for, len(shares))
-    expected = sample.stands_for @ rows.probabilities
-    shares = (shares + represented * (observed - expected) / sample.stands_for.sum()).clip(0)
+    observed = np.bincount(rows.labels[labelled], sample.sampling_weights, len(shares))
+    expected = sample.sampling_weights @ rows.probabilities
+    shares = (shares + represented * (observed - expected) / sample.sampling_weights.sum()).clip(0)
     return summary._replace(
         class_shares=(shares / shares.sum()).round(6).tolist(),
         represented=represented,
@@ -112,8 +112,8 @@ def _summarise(everything: PeriodRows, rows: PeriodRows, sample: LabelSample, po
         group_sketch=(groups[:_SKETCHED_GROUPS] % 2**16).tolist(),
         nll_before=sample.mean(rows.frozen.nll),
         nll_after=sample.mean(rows.served.nll),
-        ece_before=_weighted_ece(rows.frozen, sample.stands_for),
-        ece_after=_weighted_ece(rows.served, sample.stands_for),
+        ece_before=_weighted_ece(rows.frozen, sample.sampling_weights),
+        ece_after=_weighted_ece(rows.served, sample.sampling_weights),
         binary=binary_figures(rows, sample, positive) if len(shares) == 2 else None,
     )
 
@@ -129,19 +129,19 @@ def tested_columns(classes: int) -> slice:
 def _segment_tally(rows: PeriodRows, weights: np.ndarray, positive: int) -> Tally | None:
     if not len(weights):
         return None
-    _, said, outcomes = segment_outcomes(rows.probabilities, rows.labels[rows.is_labelled], positive)
+    _, forecasts, outcomes = segment_outcomes(rows.probabilities, rows.labels[rows.is_labelled], positive)
     columns = tested_columns(rows.probabilities.shape[1])
-    return tally(said[:, columns], outcomes[:, columns], weights, rows.units)
+    return tally(forecasts[:, columns], outcomes[:, columns], weights, rows.units)
 
 
 def is_contradicted(rows: PeriodRows, sample: LabelSample, frozen: Frozen) -> bool:
     """Whether the trusted labels of rows that `frozen` served are further from it than those of an ordinary period."""
-    if not sample.stands_for.any():
+    if not sample.sampling_weights.any():
         return False
     beliefs = frozen.beliefs(np.exp(rows.frozen_logs, dtype=np.float32))
     labels = rows.labels[rows.is_labelled]
     return labels_contradict(
-        beliefs, labels, sample.stands_for, sample.units, sample.represented, frozen.reference, len(rows.labels)
+        beliefs, labels, sample.sampling_weights, sample.units, sample.represented, frozen.reference, len(rows.labels)
     )
 
 
@@ -151,15 +151,15 @@ def stored_summary(everything: PeriodRows, rows: PeriodRows, weights: LabelWeigh
     positive = frozen.schema.positive_column
     stored = _summarise(everything, rows, sample, positive)._asdict()
     stored["ordinary_variance"] = frozen.reference.periods.accuracy_variance(len(rows.labels))
-    if sample.stands_for.any():
-        shares = sample.stands_for / sample.stands_for.sum()
+    if sample.sampling_weights.any():
+        shares = sample.sampling_weights / sample.sampling_weights.sum()
         expected = shares @ np.exp(rows.frozen_logs, dtype=np.float32)
         stored["frozen_shares"] = expected.round(6).tolist()
         stored["label_shares"] = np.bincount(rows.labels[rows.is_labelled], shares, len(expected)).round(6).tolist()
     for code, name in enumerate(rows.segment_names):
         own = rows.of_segment(code)
         is_own = rows.segments[rows.is_labelled] == code
-        own_sample = LabelSample(sample.stands_for[is_own], len(own.labels), own.units)
+        own_sample = LabelSample(sample.sampling_weights[is_own], len(own.labels), own.units)
         totals = _segment_tally(own, weights.likelihood[is_own], positive)
         stored.setdefault("segments", {})[name] = {
             "summary": _summarise(everything.of_segment(code), own, own_sample, positive)._asdict(),

@@ -30,9 +30,15 @@ class PeriodLabels(NamedTuple):
     @classmethod
     def of(cls, rows: PeriodRows, weights: LabelWeights) -> "PeriodLabels":
         labelled = rows.is_labelled
-        stands_for = weights.sample.stands_for
-        columns = rows.frozen_logs, rows.labels[labelled], rows.predicted[labelled], rows.groups[labelled], stands_for
-        counted = np.flatnonzero(stands_for)
+        sampling_weights = weights.sample.sampling_weights
+        columns = (
+            rows.frozen_logs,
+            rows.labels[labelled],
+            rows.predicted[labelled],
+            rows.groups[labelled],
+            sampling_weights,
+        )
+        counted = np.flatnonzero(sampling_weights)
         chosen = counted[sample_by_class(rows.labels[labelled][counted], rows.frozen_logs.shape[1])]
         return cls(*(column[chosen] for column in columns))
 

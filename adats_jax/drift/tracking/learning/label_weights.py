@@ -126,7 +126,7 @@ def weigh_labels(rows: PeriodRows, cutoff: float) -> LabelWeights:
 
 def warn_of_propensities(period: Period, rows: PeriodRows, weights: LabelWeights) -> None:
     """Warn if the propensities that the user gave cannot be taken at their word."""
-    if not weights.sample.stands_for.all():
+    if not weights.sample.sampling_weights.all():
         warn(
             f"in period {period}, the labels with a propensity under 1 are all mistakes or all of one class, as "
             "complaints are. They are left out until random rows have labels too; to_label picks such rows"
@@ -136,8 +136,8 @@ def warn_of_propensities(period: Period, rows: PeriodRows, weights: LabelWeights
     if given.overcounts:
         warn(
             f"in period {period}, the propensities are too small: they make the labels stand for "
-            f"{given.stands_for.sum():,.0f} of {given.rows:,} rows. Each must be the whole probability that such a "
-            "row, with that true class, gets a label"
+            f"{given.sampling_weights.sum():,.0f} of {given.rows:,} rows. Each must be the whole probability that "
+            "such a row, with that true class, gets a label"
         )
 
 

@@ -78,11 +78,11 @@ def _needed_offsets(store: Store, targets: np.ndarray, rows: PeriodRows, sample:
     needed = offsets[served_by, 1 + labels] + target_recall - was_flagged
     # Labels of the highest scores alone would say that every row of a class is flagged.
     is_usable = ~np.isnan(thresholds) & (sample.represented >= WELL_REPRESENTED)
-    weights = sample.stands_for * is_usable
+    weights = sample.sampling_weights * is_usable
     for_flags = np.bincount(labels, weights * needed, classes) / np.bincount(labels, weights, classes).clip(1e-12)
     return _NeededOffsets(
         offsets=np.append(for_sets, for_flags),
-        label_counts=np.append((sample.stands_for > 0).sum(), np.bincount(labels, weights > 0, classes)),
+        label_counts=np.append((sample.sampling_weights > 0).sum(), np.bincount(labels, weights > 0, classes)),
     )
 
 

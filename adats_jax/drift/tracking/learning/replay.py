@@ -35,13 +35,13 @@ class _WeighedPeriod(NamedTuple):
 
 def _answers(rows: PeriodRows, sample: LabelSample) -> Arrays:
     """A bounded sample of how the served answers did, from which the thresholds of `accept` are set."""
-    kept = np.flatnonzero(sample.stands_for)
+    kept = np.flatnonzero(sample.sampling_weights)
     stride = len(kept) // LABELS_TO_CERTIFY + 1
     kept = kept[::stride]
     return {
         "confidence": rows.served.confidence[kept],
         "correct": rows.served.correct[kept],
-        "weights": sample.stands_for[kept],
+        "weights": sample.sampling_weights[kept],
         "groups": rows.groups[rows.is_labelled][kept],
     }
 
@@ -95,7 +95,7 @@ class Replay:
         else:
             own = self._weighed(period, waiting, model.number)
         sample = own.weights.sample
-        if not sample.stands_for.any():
+        if not sample.sampling_weights.any():
             return None
         store.put("answers", period, _answers(own.trusted, sample))
         return model.learner.update(learnt, *examples_and_feedback(store, model.learner, own.trusted, own.weights))

@@ -10,6 +10,7 @@ import numpy as np
 
 from adats_jax.drift.tracking.learning.suspicion import PREDICTIONS
 from adats_jax.drift.tracking.storage.store import Store, Suspicion, Waiting
+from adats_jax.inputs.periods import periods_in_words
 from adats_jax.statistics.bias import class_phrase
 from adats_jax.statistics.ordinary_periods import FALSE_ALARMS
 from adats_jax.statistics.tally import errors_by_chance
@@ -73,10 +74,6 @@ def _settling_age(arrivals: np.ndarray, ages: np.ndarray, design_effects: np.nda
     return 0, 0
 
 
-def _count(periods: int) -> str:
-    return "1 period" if periods == 1 else f"{periods} periods"
-
-
 class _Settling(NamedTuple):
     """The age at which labels are final, and what younger periods wait for."""
 
@@ -107,7 +104,7 @@ def _learn_settling(store: Store, ages: dict[int, int], design_effects: np.ndarr
     if age and age >= own_ages.max():  # They were still coming for the oldest period, so they may not be done.
         age += 1
     what = f"labels of {class_phrase(late, names)}" if of_classes == age else "late labels and corrections"
-    return _Settling(age, Waiting(f"{what}, which take about {_count(age)} to come", trusts_asked=True))
+    return _Settling(age, Waiting(f"{what}, which take about {periods_in_words(age)} to come", trusts_asked=True))
 
 
 def _reason(suspicion: Suspicion, is_default: bool, names: ClassNames) -> str:
@@ -139,7 +136,9 @@ def settle(store: Store, class_names: ClassNames) -> set[int]:
     if stated is None:
         settling = _learn_settling(store, dict(zip(suspicions, ages, strict=True)), design_effects, class_names)
     else:
-        settling = _Settling(stated, Waiting(f"its labels to be final, after {_count(stated)}", trusts_asked=False))
+        settling = _Settling(
+            stated, Waiting(f"its labels to be final, after {periods_in_words(stated)}", trusts_asked=False)
+        )
         by_scores = np.where(ages < stated, 0, by_scores)  # Labels that are not final say nothing of earlier ones.
     costs = np.where((settling.age > 0) & (ages >= settling.age), _SETTLED_COST, _PERIOD_COST)
     is_default = _suspect_runs(by_default - costs) & (stated is None)  # Final labels are no default.

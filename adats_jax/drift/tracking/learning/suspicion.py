@@ -64,7 +64,7 @@ def _default_evidence(
     for predictions in _likely_predictions(served, predicted, labels):
         exceptions = int((labels != predictions).sum())
         # A tracker that has learnt some drift is rightly surer of its predictions than the original fit.
-        expected = min(float((1 - at_labels(said, predictions)).sum()) for said in (frozen, served))
+        expected = min(float((1 - at_labels(forecasts, predictions)).sum()) for forecasts in (frozen, served))
         if _COST_OF_AN_EXCEPTION * exceptions < of_other_classes:  # Or else they may just be nearly all one class.
             candidates.append((_few_exceptions(exceptions, expected), PREDICTIONS))
     evidence, default = max(candidates)
@@ -79,7 +79,7 @@ def suspect(store: Store, period: int, rows: PeriodRows, weights: LabelWeights) 
     labelled = rows.is_labelled
     sample = weights.sample
     is_open = rows.review_priority >= (store.finding(period, "cutoff") or 0)
-    counted = is_open[labelled] & (sample.stands_for > 0)
+    counted = is_open[labelled] & (sample.sampling_weights > 0)
     without_propensity = counted & np.isnan(rows.propensity)
     if without_propensity.any():
         counted = without_propensity

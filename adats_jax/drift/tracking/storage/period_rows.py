@@ -11,14 +11,13 @@ from adats_jax.drift.tracking.frozen import Served
 from adats_jax.drift.tracking.learning import priority_sampling
 from adats_jax.drift.tracking.storage.store import Arrays, Store, StoredBatch, optional
 from adats_jax.inputs.columns import category_key
+from adats_jax.metrics.proper_scores import PROBABILITY_FLOOR
 from adats_jax.numerics.softmax import at_labels
-
-_SMALLEST_PROBABILITY = 1e-30  # As in `metrics.nll`.
 
 
 def _half_precision_logs(probabilities: np.ndarray) -> np.ndarray:
     """Logs in half precision keep three digits of a probability, even near 0 and 1."""
-    return np.log(np.maximum(probabilities, _SMALLEST_PROBABILITY)).astype(np.float16)
+    return np.log(np.maximum(probabilities, PROBABILITY_FLOOR)).astype(np.float16)
 
 
 def stored_form(served: Served, predicted: np.ndarray) -> Arrays:

@@ -20,13 +20,11 @@ from adats_jax.calibrators.privacy.anonymity import (
     choose_centres,
     without_rare_classes,
 )
-from adats_jax.calibrators.task import Task
+from adats_jax.calibrators.task import Stream, Task
 from adats_jax.limits import FOLDS
 from adats_jax.numerics.projection import Projected, project
 from adats_jax.numerics.softmax import one_hot, softmax
 from adats_jax.statistics.effective_size import effective_weights
-
-_PROJECTION_STREAM = 4  # Of random numbers, beside those of `preparing.py`.
 
 
 def _logits_serve_as_features(task: Task) -> bool:
@@ -59,7 +57,9 @@ def _with_projected_features(stacking: StackingSet, task: Task) -> StackingSet:
 
 
 def _with_projected_logits(stacking: StackingSet, task: Task) -> StackingSet:
-    projection = fit_logit_projection(stacking.inputs[0].logs, np.random.default_rng([task.seed, _PROJECTION_STREAM]))
+    projection = fit_logit_projection(
+        stacking.inputs[0].logs, np.random.default_rng([task.seed, Stream.LOGIT_PROJECTION])
+    )
     stacking = dataclasses.replace(stacking, logit_projection=projection)
     return _with_components(stacking, [Projected(*map(np.asarray, projection(one.logs))) for one in stacking.inputs])
 

@@ -1,6 +1,6 @@
-"""A nearest-neighbour predictor: stored points, the voters, vote for the classes of the rows near them.
+"""A nearest-neighbour predictor: stored points, the prototypes, vote for the classes of the rows near them.
 
-A voter is the mean of a few calibration rows of one class, or with `store_features` a single row.
+A prototype is the mean of a few calibration rows of one class, or with `store_features` a single row.
 """
 
 import math
@@ -24,14 +24,14 @@ _MAX_MEANS = 1024  # Past this many, each takes more rows.
 _MAX_ROWS = 8192  # Their components take 4 MiB.
 _MULTIPLICATIONS = 1_000_000  # For the votes of single rows on one row: some 40,000 rows a second on two cores.
 # These two were chosen on the development data of docs/results.md.
-_VOTE_WIDTH = 0.08  # As a share of the median squared distance to the tenth nearest voter.
+_VOTE_WIDTH = 0.08  # As a share of the median squared distance to the tenth nearest prototype.
 _VOTE_FLOOR = 0.0003
 
 
 @weights_record
 class Neighbourhood:
     landmarks: Landmarks
-    labels: Float[Stored, "landmarks columns"]  # The weighted count of each class among a voter's rows.
+    labels: Float[Stored, "landmarks columns"]  # The weighted count of each class among a prototype's rows.
     inverse_vote_width: Float[Stored, ""]
 
     def votes(self, squared_distances: NumpyOrJax, classes: int) -> NumpyOrJax:
@@ -50,7 +50,7 @@ class Neighbourhood:
         return Neighbourhood(landmarks, self.labels[: len(landmarks.squared_lengths)], self.inverse_vote_width)
 
 
-class _Voters(NamedTuple):
+class _Prototypes(NamedTuple):
     points: np.ndarray
     counts: np.ndarray
 
@@ -59,16 +59,16 @@ class _Voters(NamedTuple):
         return Neighbourhood(landmarks, pad_rows(self.counts, len(landmarks.squared_lengths)), inverse_width)
 
 
-def _single_rows(components: np.ndarray, counts: np.ndarray) -> _Voters:
-    """The first rows as voters, as many as prediction has time for."""
+def _single_rows(components: np.ndarray, counts: np.ndarray) -> _Prototypes:
+    """The first rows as prototypes, as many as prediction has time for."""
     most = np.clip(_MULTIPLICATIONS // (components.shape[1] + counts.shape[1]), 2 * _MAX_MEANS, _MAX_ROWS)
-    return _Voters(components[:most], counts[:most])
+    return _Prototypes(components[:most], counts[:most])
 
 
-def _means(components: np.ndarray, counts: np.ndarray, parts: np.ndarray, owners: Owners) -> _Voters:
+def _means(components: np.ndarray, counts: np.ndarray, parts: np.ndarray, owners: Owners) -> _Prototypes:
     """Means of several units' rows, all from one of the `parts`."""
     if not len(components):
-        return _Voters(components, counts)
+        return _Prototypes(components, counts)
     copies = dense_codes(row_hashes(np.column_stack([components, float32(parts)])))
     distinct = np.unique(copies, return_index=True)[1]
     rows_in_a_cell = max(owners.size, math.ceil(len(distinct) / _MAX_MEANS))
@@ -76,13 +76,13 @@ def _means(components: np.ndarray, counts: np.ndarray, parts: np.ndarray, owners
     cells, may_store = crowded_cells(components[distinct], rows_in_a_cell, owners, parts[distinct])
     means = blurred_means(components[distinct], cells, owners.units)
     class_counts = cell_sums(counts, cells[copies])
-    return _Voters(means[may_store], class_counts[may_store])
+    return _Prototypes(means[may_store], class_counts[may_store])
 
 
 def fit_neighbourhood(
     sets: Sequence[np.ndarray], hot: np.ndarray, weights: np.ndarray, folds: np.ndarray, owners: Owners
 ) -> tuple[Neighbourhood | None, list[Predictors]]:
-    """The voters of all rows, and each set's out-of-fold votes. There are none if the rows are too few.
+    """The prototypes of all rows, and each set's out-of-fold votes. There are none if the rows are too few.
 
     `sets` are the components of the clean rows, in random order, and then of each perturbed copy of them. `hot` are the
     one-hot labels.
@@ -92,14 +92,14 @@ def fit_neighbourhood(
     # With several labels a row, few rows would share them all, so a mean then takes rows whatever their labels.
     parts = hot[:, 0].argmax(axis=-1) if tasks == 1 else np.zeros(len(hot), int)
 
-    def voters(rows: np.ndarray) -> _Voters:
+    def prototypes(rows: np.ndarray) -> _Prototypes:
         rows = rows & counts.any(axis=1)
         if owners.size == 1:
             return _single_rows(sets[0][rows], counts[rows])
         return _means(sets[0][rows], counts[rows], parts[rows], owners.take(rows))
 
     # The means are made afresh for each fold: a row that had helped to shape them would find its own class too near.
-    by_fold = [voters(folds != fold) for fold in range(folds.max() + 1)]
+    by_fold = [prototypes(folds != fold) for fold in range(folds.max() + 1)]
     if not all(len(one.points) for one in by_fold):
         return None, [{} for _ in sets]
     some_held_out = sets[0][folds == 0][:512]
@@ -114,5 +114,5 @@ def fit_neighbourhood(
         for part in chunk_slices(len(own), len(others.points)):
             for index, components in enumerate(sets):
                 votes[index, own[part]] = neighbourhood.predictors(components[own[part]], classes)["votes"]
-    of_all_rows = voters(np.ones(len(folds), bool))
+    of_all_rows = prototypes(np.ones(len(folds), bool))
     return of_all_rows.neighbourhood(inverse_width), [{"votes": one} for one in votes]
