@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from adats_jax.errors import CalibrationWarning, InputError
 from adats_jax.runtime.gpu_memory import allocate_as_needed as _allocate_as_needed
+from adats_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from adats_jax import metrics
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from adats_jax.inputs.top_logprobs import from_top_logprobs
     from adats_jax.report.plots.user_axes import plot_reliability
 
-__version__ = "0.1.0"
 __all__ = [
     "CalibrationWarning",
     "Calibrator",

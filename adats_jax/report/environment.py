@@ -6,11 +6,11 @@ import platform
 
 import jax
 
-import adats_jax
+from adats_jax.version import __version__
 
 
 def describe_environment() -> dict[str, str]:
-    described = {"adats-jax": adats_jax.__version__, "python": platform.python_version()}
+    described = {"adats-jax": __version__, "python": platform.python_version()}
     for package in ("jax", "flax", "optax", "numpy", "orbax-checkpoint", "tensorflow-datasets"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             described[package] = importlib.metadata.version(package)

@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from adats_jax import __version__
 from adats_jax.calibrators.formats.joining.classifier import Classifier
 from adats_jax.calibrators.formats.joining.features import read_features
 from adats_jax.calibrators.formats.joining.scores import read_scores, score_tensor
@@ -21,6 +20,7 @@ from adats_jax.calibrators.serving.inference import Predictor
 from adats_jax.calibrators.serving.prediction import answer
 from adats_jax.inputs.rows import UncheckedRows
 from adats_jax.runtime.atomic import check_output, write_atomically
+from adats_jax.version import __version__
 
 _IR_VERSION = 8
 _OUTPUT_ORDER = ("probabilities", "temperature", "novelty", "prediction_set", "accepted", "action", "flagged")
