@@ -26,7 +26,7 @@ lint: install
 	$(BIN)/mypy
 
 docs: $(VENV)/.docs-installed
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict --clean
 
 $(VENV)/.docs-installed: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet -e '.[docs]'

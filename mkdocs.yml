@@ -1,19 +1,17 @@
+# The site's settings. `make docs` builds it with Zensical.
 site_name: adats-jax
 site_description: Calibrated probabilities for any classifier
 site_dir: build/site
 use_directory_urls: false # So that the pages open from a folder, with no server.
 
 theme:
-  name: material
   font: false # The site loads nothing from other hosts.
   features: [navigation.sections, navigation.footer, content.code.copy]
 extra_css: [style.css]
 
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
+validation: # With --strict, either fails the build.
+  invalid_links: true
+  invalid_link_anchors: true
 
 markdown_extensions:
   - pymdownx.highlight

@@ -200,6 +200,12 @@ def test_each_link_leads_to_a_file_and_a_heading():
     assert not broken
 
 
+def test_each_page_is_in_the_navigation_of_the_site():
+    docs = ROOT / "docs"
+    listed = re.findall(r"[\w/-]+\.md$", (ROOT / "mkdocs.yml").read_text(), re.M)
+    assert {docs / page for page in listed} == set(docs.rglob("*.md"))
+
+
 def test_each_page_that_the_code_names_exists():
     missing = []
     for folder in ("adats_jax", "benchmarks", "configs", "examples"):
