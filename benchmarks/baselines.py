@@ -4,6 +4,9 @@ python -m benchmarks.baselines FOLDER [--methods vector,dirichlet,isotonic]
 
 FOLDER is as for benchmarks.quality. Our `fit` also fits five folds for its sets and thresholds, so the peer is timed
 both once, and for those six fits.
+
+The peers are probmetrics for `vector`, or for two classes scikit-learn's sigmoid; `LogisticRegressionCV` for
+`dirichlet`, up to 26 classes; and scikit-learn's isotonic, whose probabilities of 0 cost it much NLL.
 """
 
 import argparse

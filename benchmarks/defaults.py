@@ -5,6 +5,9 @@ python -m benchmarks.defaults [--tables FOLDER ...] [--later FOLDER ...] [--with
 A folder of --tables has an .npz for each data set, with `labels`, perhaps `features`, the number of
 `calibration_rows`, which come first, and each classifier's probabilities. Its peers.json has each peer's test NLL,
 under "set/classifier/rows". A folder of --later is as for benchmarks.quality or benchmarks.tracking.
+
+The 18 published tables have 2 to 10 classes. Their classifiers have ordinary settings: LightGBM, a random forest, an
+MLP, a class-weighted logistic regression and naive Bayes.
 """
 
 import argparse

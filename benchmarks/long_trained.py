@@ -3,6 +3,9 @@
 python -m benchmarks.long_trained FOLDER
 
 FOLDER is as for benchmarks.quality, but needs no features.
+
+The published networks of Mukhoti et al. were trained for 350 epochs, and the ResNet-56 for 200. Half of their 10,000
+test rows are calibrated on.
 """
 
 import argparse

@@ -4,6 +4,9 @@ python -m benchmarks.paper_claims WORKDIR [--splits 6]
 
 WORKDIR is that of a finished run of configs/cifar10_pretrained.py, with synthetic corruptions. Its calibration and test
 rows are dealt afresh for each split. The images that have corrupted copies always stay among the test rows.
+
+The corruptions are at five severities, on 2,000 images. On all test images, the four ResNets' errors should be the
+published 8.27, 7.37, 6.90 and 6.61%.
 """
 
 import argparse

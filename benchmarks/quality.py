@@ -6,6 +6,11 @@ python -m benchmarks.quality FOLDER [--seeds 3] [--paper] [--peer]
 FOLDER has a folder for each classifier, with calibration.npz and test.npz, and perhaps shifted.npz and
 augmented.npz. Each holds logits or probabilities, labels and features. The part `multilabel` is for a folder whose
 labels are matrices of 0 and 1, and runs only if named.
+
+The published sets have these calibration rows, classes and features: cifar10-resnet56 and -resnet20, 5,000, 10 and 64;
+cifar100-convnet (a small residual network), -dinov2 and -resnet50, 5,000, 100, and 512, 384 and 2,048; sst2, 1,000, 2
+and 768; banking77 and clinc150, 3,000, 77 and 150, and 384; adult, 5,000, 2 and 107; letter-mlp and -forest, 4,000, 26,
+and 128 and 16; mammography, 3,000, 2 and 6. The LightGBM of mammography has class weights. --peer runs probmetrics.
 """
 
 import argparse

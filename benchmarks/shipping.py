@@ -3,6 +3,8 @@
 python -m benchmarks.shipping [--jobs first,row,start,batch,report] [--release cb88261] [--data FOLDER]
 
 All inputs are made up. --data adds the classifiers in FOLDER, each with a calibration.npz, to the large batches.
+
+Half of the time to import JAX is ml_dtypes 0.7. With 0.5.4, the ratios of `start` were 1.7, 1.6 and 1.6.
 """
 
 import argparse

@@ -5,6 +5,9 @@ PYTHONPATH=build/libtpu python -m benchmarks.tpu_compile [--json] [--small] [--o
 
 Keep libtpu out of the environment itself: JAX would load it in every process, and it would ask a cloud metadata
 server about its TPU. Here it is loaded with that query off, in a process that has no network. Linux only.
+
+An estimate sums the compiler's cycles for each operation. Nearly all collectives are batch normalisation's, which keep
+the results the same on any number of devices.
 """
 
 import argparse

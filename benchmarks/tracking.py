@@ -4,6 +4,9 @@ python -m benchmarks.tracking [FOLDER ...] [--parts streams,troubles,accuracy,un
 
 Each classifier in a FOLDER has calibration.npz, and stream.npz with a `period` from 0 for each row. `cost` makes up its
 rows. --peer adds NannyML's estimate of accuracy, after `pip install nannyml statsmodels`.
+
+The published streams have these rows, periods and classes: bank, 28,000, 56 and 2; electricity, 32,928, 49 and 2; gas,
+5,000, 20 and 6; weather, 12,410, 34 and 2. The first two have LightGBM, and the others an MLP.
 """
 
 import argparse

@@ -170,8 +170,7 @@ def fit(
         class_names: the classes, in column order.
         ignore_label: rows with this label are left out.
         groups: an id for each row, shared by rows that are not independent, such as one patient's. By default,
-            the rows under one index of a leading axis. Rows that were copied, label and all, are taken
-            as one group; docs/methods.md has the rule.
+            the rows under one index of a leading axis. Duplicates, label and all, are taken as one group.
         sample_weight: how much each row counts. Only the ratios matter.
         counts: how many equal rows each one stands for, as after a GROUP BY. It is repeated so many times.
         class_shares: each class's share in deployment, if these rows were resampled by class. They are weighted

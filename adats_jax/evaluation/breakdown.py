@@ -1,4 +1,4 @@
-"""Scores broken down by segment and by class, each with a 95% interval. docs/methods.md has the method."""
+"""Scores broken down by segment and by class, each with a 95% interval."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A 95% interval for each score of one set of rows, by the bootstrap. docs/methods.md has the method."""
+"""A 95% interval for each score of one set of rows, by the bootstrap."""
 
 import functools
 from typing import Any

@@ -1,4 +1,7 @@
-"""The views of a table's columns in which their usual faults show: other units, gaps, zeros and a stuck value."""
+"""The views of a table's columns in which their usual faults show: other units, gaps, zeros and a stuck value.
+
+Other units are missed if the column varies as much from one ordinary period to the next.
+"""
 
 from typing import NamedTuple
 

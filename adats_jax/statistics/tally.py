@@ -1,7 +1,8 @@
-"""Whether outcomes come as often as their probabilities say. docs/methods.md has the test, under "Bias".
+"""Whether outcomes come as often as their probabilities say.
 
 Rows at low probability add rare hits, and rows at high probability rare misses. So the surplus of outcomes is taken as
-a difference of two Poisson counts, which unlike a Gaussian holds for a handful of positives too.
+a difference of two Poisson counts, which unlike a Gaussian holds for a handful of positives too. The test is their
+likelihood ratio, with a continuity correction, scaled by the design effect.
 """
 
 from typing import NamedTuple

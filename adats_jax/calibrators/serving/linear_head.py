@@ -1,7 +1,8 @@
 """Whether a row's features belong with its logits.
 
 A network's logits are a linear function of the features that its last layer reads, whatever the input. So corrupted
-inputs pass this check, and the outputs of another network do not.
+inputs pass this check, and the outputs of another network do not. With two classes, about one row in a hundred
+of another network passes by chance.
 """
 
 import dataclasses

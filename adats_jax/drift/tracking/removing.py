@@ -2,6 +2,7 @@
 
 Its labels shaped the calibrators that served later rows, and the tracker learns from how those did. So learning again
 without it is not enough. The tracker goes back to when the period came, and lives the time since then again.
+In that second life, a label that was corrected counts from its correction on.
 """
 
 import numpy as np

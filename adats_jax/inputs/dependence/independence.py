@@ -1,4 +1,4 @@
-"""Which rows are independent. docs/methods.md states the rule under "Independent rows"."""
+"""Which rows are independent. A unit is a group or a single row, together with its duplicates."""
 
 import numpy as np
 

@@ -1,6 +1,6 @@
 """Fitting `auto` and `adats`. They are one stack: `auto` gives its posterior, and `adats` the nearest temperature.
 
-docs/methods.md has the formulas, in the order of the steps here.
+docs/methods.md has the model, in the order of the steps here.
 """
 
 import dataclasses

@@ -39,6 +39,7 @@ def _saved(stack: CrossFittedStack, simpler: CrossFittedStack, stacking: Stackin
 def blend_by_gain_of_trees(
     stack: CrossFittedStack, without_trees: CrossFittedStack, stacking: StackingSet
 ) -> CrossFittedStack:
+    """The trust is the trees' gain in standard errors, clipped to [0, 1]."""
     saved = _saved(stack, without_trees, stacking)
     error = stacking.standard_error(saved)
     standard_errors = np.average(saved, weights=stacking.weights) / (error + 1e-12)
@@ -46,6 +47,7 @@ def blend_by_gain_of_trees(
 
 
 def blend_with_uncalibrated(stack: CrossFittedStack, stacking: StackingSet) -> CrossFittedStack:
+    """The trust is the sigmoid of half the total NLL that the stack saves."""
     if stacking.pooling is not None:  # A pooled column does not hold the classifier's own logits.
         return stack
     # This weight on log p undoes the temperature. A multi-label task has one for each label.

@@ -178,6 +178,7 @@ def _records_of_one_model(periods: Sequence[StoredPeriod], schema: Schema, are_f
     segments = _segment_records([stored.summary["segments"] for stored in periods], schema)
     records = []
     for index, stored in enumerate(periods):
+        # A period with few labels pools them with those of up to four weeks of days.
         recent = summaries[max(0, index + 1 - 2 * POOLED_PERIODS) : index + 1]
         record = {
             "period": stored.period,

@@ -92,7 +92,10 @@ class Database:
             return False
 
     def rewrite_after_commit(self) -> None:
-        """Deleted rows are overwritten, but SQLite leaves stray copies of a few. Writing the file anew clears those."""
+        """Deleted rows are overwritten, but SQLite leaves a stray copy of about one id in a thousand.
+
+        Writing the file anew clears those.
+        """
         self._must_rewrite = True
 
     def size(self) -> int:

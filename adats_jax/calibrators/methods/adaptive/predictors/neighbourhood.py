@@ -35,7 +35,10 @@ class Neighbourhood:
     inverse_vote_width: Float[Stored, ""]
 
     def votes(self, squared_distances: NumpyOrJax, classes: int) -> NumpyOrJax:
-        """log(floor + each class's share of the votes), which are weighted by exp(-d^2 / width)."""
+        """votes_k = log(floor + sum_c v_c n_ck / sum_c v_c n_c), where v_c = exp(-|x - x_c|^2 / width).
+
+        A prototype c lies at x_c, and has the weighted count n_ck of class k.
+        """
         columns = self.labels.shape[1]
         beyond_nearest = squared_distances - squared_distances.min(axis=-1, keepdims=True)
         votes = (kernel(beyond_nearest, self.inverse_vote_width) @ self.labels).reshape(-1, columns // classes, classes)

@@ -57,7 +57,11 @@ class Residuals(NamedTuple):
         return cls(gradients.reshape(len(hot), -1), curvatures.reshape(len(hot), -1), hot.shape[-1], folds)
 
     def step(self, basis: np.ndarray, penalty: np.ndarray) -> Step:
-        """One Newton step of a logistic regression on the columns of `basis`, for each class."""
+        """One Newton step of a logistic regression on the columns of `basis`, for each class.
+
+        For the basis B and the first stack's probabilities q, class k gets (B' C_k B + penalty)^-1 B' W (y_k - q_k),
+        where C_k = W diag(q_k (1 - q_k)).
+        """
         columns = self.gradients.shape[1]
         solves = columns // 2 if self.classes == 2 else columns  # A yes and its no have the same curvature.
         if solves > _MAX_SOLVES:
