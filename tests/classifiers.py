@@ -81,3 +81,27 @@ VARIANTS = (*METHODS, "adats+augmented", "adats+logits")
 
 def nll(calibrator, data):
     return adats_jax.evaluate(calibrator.predict_proba(data.logits, data.features), data.labels)["nll"]
+
+
+def log_loss_of(probabilities, labels):
+    """In float64 NumPy. A vector holds the probabilities of class 1."""
+    if probabilities.ndim == 1:
+        probabilities = np.c_[1 - probabilities, probabilities]
+    return -np.log(np.float64(probabilities[np.arange(len(labels)), np.asarray(labels, int)]).clip(1e-30)).mean()
+
+
+def calibrated_margins(seed, rows):
+    """One logit a row, and labels that follow it exactly."""
+    rng = np.random.default_rng(seed)
+    margins = rng.normal(0, 2, rows)
+    return margins, (rng.random(rows) < 1 / (1 + np.exp(-margins))).astype(int)
+
+
+def shared_table(name, classifier, rows=None):
+    """The calibration rows and the test rows of one classifier of a real table."""
+    table = np.load(SHARED / "tables" / f"{name}.npz")
+    split = int(table["calibration_rows"])
+    columns = {"probabilities": table[classifier], "features": table["features"], "labels": table["labels"]}
+    return [
+        {key: values[part] for key, values in columns.items()} for part in (slice(rows or split), slice(split, None))
+    ]

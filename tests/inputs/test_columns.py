@@ -110,3 +110,13 @@ def test_a_recoded_column_gets_a_warning_whatever_was_rare_in_calibration(rare_r
         calibrator.predict_proba(margin, pd.DataFrame({"town": ["OSL", "ROM"] * 250}))
     with warnings.catch_warnings(action="error"):
         calibrator.predict_proba(margin, pd.DataFrame({"town": [town.replace("hamlet", "farm") for town in towns]}))
+
+
+@pytest.mark.filterwarnings("error:the feature city has categories")
+def test_a_lone_row_may_have_a_new_value_of_a_column_that_had_rare_ones():
+    rng = np.random.default_rng(0)
+    cities = np.r_[rng.choice(["Oslo", "Lima"], 397), ["Pune", "Graz", "Nice"]]
+    margins = rng.normal(size=400)
+    calibrator = adats_jax.fit(margins, margins > rng.logistic(size=400), pd.DataFrame({"city": cities}))
+    new, rare = (calibrator.predict_proba([0.3], pd.DataFrame({"city": [city]})) for city in ("Cork", "Pune"))
+    np.testing.assert_array_equal(new, rare)

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from adats_jax.calibrators.calibration_set import check_calibration_set
 from adats_jax.calibrators.cross_validation.folds import assign_folds, fold_blocks
 from adats_jax.inputs.dependence.independence import independent_units
 from adats_jax.inputs.record import ClassifierOutputs
@@ -79,3 +80,22 @@ def test_overlapping_windows_do_not_chain_into_one_block():
     blocks = fold_blocks(rows, independent_units(rows)).codes
     assert np.bincount(blocks).max() <= 8
     assert all(len(set(blocks[windows == row])) == 1 for row in range(964))
+
+
+def folds_of(rows):
+    outputs = check_calibration_set(**rows).clean
+    return assign_folds(outputs, fold_blocks(outputs, independent_units(outputs)).codes, 5)
+
+
+def test_each_input_of_a_few_yes_or_no_features_is_in_every_fold():
+    rng = np.random.default_rng(0)
+    features = rng.integers(2, size=(3000, 7))
+    margins = (features - 0.5).sum(axis=1)
+    folds = folds_of({"logits": margins, "labels": margins > rng.logistic(size=3000), "features": features})
+    assert len(set(folds[(features == features[0]).all(axis=1)])) >= 4
+
+
+def test_an_empty_record_that_recurs_is_in_every_fold():
+    logits, labels, features = noise_only(1000)
+    logits[::12], features[::12] = logits[0], 0
+    assert len(set(folds_of({"logits": logits, "labels": labels, "features": features})[::12])) == 5

@@ -13,7 +13,7 @@ from scipy import stats
 
 import adats_jax
 from tests.classifiers import ROOT, fitted, outputs
-from tests.populations import KINDS, down_sampled, draws, inputs, population, two_classes
+from tests.populations import KINDS, down_sampled, draws, few_inputs, inputs, population, two_classes
 
 TEST = outputs(1, rows=3000)
 ROWS = TEST.logits, TEST.features
@@ -223,3 +223,13 @@ def test_flags_recall_what_they_promise_in_nine_fits_of_ten():
     recalls = np.array([one.flag(**inputs(new), recall=0.8, positive=1)[new["labels"] == 1].mean() for one in fits])
     assert np.mean(recalls >= 0.8) >= 0.9 - 2 * np.sqrt(0.9 * 0.1 / 20)
     assert recalls.mean() < 0.87
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
+@pytest.mark.parametrize(("kind", "method"), [(few_inputs, "auto"), (two_classes, "isotonic")])
+def test_a_budget_holds_though_the_final_model_ties_rows_that_the_folds_kept_apart(kind, method):
+    new = inputs(population(kind, 20_000))
+    budgets = np.linspace(0.05, 0.5, 10)
+    fits = (adats_jax.fit(**rows, method=method) for rows in draws(kind, 1000, 8))
+    assert np.mean([one.flag(**new, share=budget).mean() <= budget for one in fits for budget in budgets]) > 2

@@ -133,3 +133,35 @@ def test_a_linear_model_of_a_table_may_have_a_weight_for_a_value_not_yet_seen(as
     features = pd.DataFrame(table, columns=["a", "b", "c", "month"]) if as_frame else table
     calibrator = adats_jax.fit(logit[:2000], labels[:2000], features[:2000])
     assert calibrator.predict_proba(logit[2000:], features[2000:])[:, 1].mean() < 0.7
+
+
+@pytest.mark.filterwarnings("ignore:in some rows the features")
+@pytest.mark.parametrize("classes", [2, 4])
+def test_another_network_is_not_excused_by_the_units_that_were_dead_in_the_first(classes):
+    def with_dead_units(inputs, seed, dead):
+        weights = np.random.default_rng(seed).normal(size=(12, 48)) * (np.arange(48) >= dead)
+        training = outputs(9)
+        head = np.linalg.lstsq(np.maximum(training.features @ weights, 0), training.logits[:, :classes])[0]
+        features = np.float32(np.maximum(inputs @ weights, 0))
+        return np.float32(features @ head), features
+
+    kept = CLEAN.labels < classes
+    logits, features = with_dead_units(CLEAN.features[kept], seed=0, dead=12)
+    calibrator = adats_jax.fit(logits, CLEAN.labels[kept], features)
+    logits, features = with_dead_units(NEW.features, seed=1, dead=0)
+    of_one_temperature = softmax(logits / calibrator.summary.temperature, axis=1)
+    assert (
+        np.isclose(calibrator.predict_proba(logits, features), of_one_temperature, atol=1e-5).all(axis=1).mean() > 0.9
+    )
+
+
+@pytest.mark.filterwarnings("error:in some rows the features")
+def test_a_model_of_a_table_may_be_linear_only_where_the_calibration_rows_lay():
+    def margin(table):
+        return 8 * np.tanh((table[:, 0] + table[:, 1]) / 8)
+
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(2000, 4))
+    calibrator = adats_jax.fit(margin(table), rng.random(2000) < expit(margin(table) + table[:, 2]), table)
+    moved = table + [12, 12, 0, 0]
+    assert calibrator.predict_proba(margin(moved), moved)[:, 1].min() > 0.5  # A warning is an error here.

@@ -1,0 +1,45 @@
+"""The estimate of accuracy under covariate shift, on corrupted images."""
+
+import numpy as np
+import pytest
+
+import adats_jax
+from tests.classifiers import SHARED, needs_shared
+
+pytestmark = [pytest.mark.slow, needs_shared]
+
+
+def estimates(rarest_share, **options):
+    """Over the batches: the mean error of the estimate, how often its interval held, and that interval's width."""
+    seen, corrupted = (
+        np.load(SHARED / "shift/cifar10-resnet20" / name) for name in ("calibration.npz", "corrupted.npz")
+    )
+    calibrator = adats_jax.fit(**seen, method="temperature")
+    found = []
+    for logits, features, labels in zip(
+        *(corrupted[name][::2] for name in ("logits", "features", "labels")), strict=True
+    ):
+        kept = np.random.default_rng(0).random(len(labels)) < rarest_share ** (labels / 9)
+        drift = calibrator.monitor(logits[kept], features[kept], **options)
+        accuracy = np.mean(logits[kept].argmax(axis=1) == labels[kept])
+        low, high = drift.accuracy_interval
+        found.append([abs(drift.accuracy - accuracy), low <= accuracy <= high, high - low])
+    return np.mean(found, axis=0)
+
+
+def test_it_is_within_a_few_points():
+    error, held, _ = estimates(rarest_share=1)
+    assert error < 0.035
+    assert held > 0.95
+
+
+def test_known_shares_narrow_its_interval():
+    _, held, width = estimates(rarest_share=1, class_shares="same")
+    assert held > 0.95
+    assert width < 0.2
+
+
+def test_it_holds_under_label_shift_too():
+    error, held, _ = estimates(rarest_share=0.02)
+    assert error < 0.08
+    assert held > 0.9
