@@ -101,7 +101,7 @@ def machine() -> tuple[str, str, float, str]:
     """The platform, a description, the peak FLOP/s of all devices, and where that figure is from."""
     import jax
 
-    from adats_jax.experiment.estimate import matmul_peak
+    from adats_jax.experiment.training.estimate import matmul_peak
 
     platform = jax.default_backend()
     kind = jax.devices()[0].device_kind

@@ -50,7 +50,7 @@ def timed_torch_fit(data: Arrays) -> tuple[float, tuple[float, float]]:
 
 
 def matmul_peak() -> float:
-    from adats_jax.experiment.estimate import matmul_peak
+    from adats_jax.experiment.training.estimate import matmul_peak
 
     return matmul_peak(2048, 20)
 

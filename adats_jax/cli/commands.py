@@ -20,12 +20,12 @@ from adats_jax.evaluation.breakdown import segment_scores
 from adats_jax.evaluation.evaluate import naming_the_positive, score_labelled
 from adats_jax.evaluation.predictions import UNCALIBRATED, predict_all
 from adats_jax.evaluation.score_table import SCORES, score_confidences, score_probabilities
-from adats_jax.files.class_order import with_label_names
 from adats_jax.files.loading import Reader
-from adats_jax.files.one_score import TopClassOnly
+from adats_jax.files.meaning.class_order import with_label_names
+from adats_jax.files.meaning.one_score import TopClassOnly
+from adats_jax.files.meaning.top_class import read_predictions
 from adats_jax.files.roles import Names
 from adats_jax.files.source import EXTRA_ROLES, OutputsFile, naming
-from adats_jax.files.top_class import read_predictions
 from adats_jax.inputs.arrays import is_text_array
 from adats_jax.inputs.meaning.classes import check_class_names
 from adats_jax.inputs.meaning.positive import NO_POSITIVE

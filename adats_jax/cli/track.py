@@ -19,8 +19,8 @@ from adats_jax.drift.tracking.opening import reopen, start
 from adats_jax.drift.tracking.publishing import CURRENT_FILE
 from adats_jax.drift.tracking.storage.store import Targets, Timing
 from adats_jax.errors import InputError, check_whole_number
-from adats_jax.files.class_order import with_label_names
 from adats_jax.files.loading import Reader
+from adats_jax.files.meaning.class_order import with_label_names
 from adats_jax.files.numbers import inert
 from adats_jax.files.opening import describe
 from adats_jax.files.roles import Names

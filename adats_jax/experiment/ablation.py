@@ -15,12 +15,12 @@ from ml_collections import ConfigDict
 
 from adats_jax.errors import InputError
 from adats_jax.experiment import remote
-from adats_jax.experiment.ablation_report import Setting, sweep_plot, sweep_table
 from adats_jax.experiment.config import override, to_settings
 from adats_jax.experiment.lock import hold_workdir
 from adats_jax.experiment.pipeline import run_stages
 from adats_jax.experiment.results import describe_code, describe_plan, write_results
 from adats_jax.experiment.settings import Settings
+from adats_jax.experiment.tables.sweep import Setting, sweep_plot, sweep_table
 from adats_jax.experiment.training import cluster
 from adats_jax.report.rendering import FORMATS, as_text
 

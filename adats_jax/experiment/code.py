@@ -19,7 +19,7 @@ _NETWORK_FILES = (
     "experiment/backbones/*.py",
     "experiment/datasets/*.py",
     "experiment/networks.py",
-    "experiment/stages.py",
+    "experiment/stages/train.py",
     "experiment/training/extraction.py",
 )
 _CALIBRATING_FOLDERS = ("calibrators", "inputs", "metrics", "numerics", "paper", "runtime", "statistics")
@@ -29,14 +29,14 @@ STAGE_FILES = {
         *_NETWORK_FILES,
         *(f"experiment/training/{name}.py" for name in ("feed", "loop", "losses", "probe", "step")),
     ),
-    "extract": (*_NETWORK_FILES, "experiment/run_inputs.py", "files/cache.py"),
+    "extract": (*_NETWORK_FILES, "experiment/run_inputs.py", "experiment/stages/extract.py", "files/cache.py"),
     "calibrate": (
         *(f"{folder}/**/*.py" for folder in _CALIBRATING_FOLDERS),
-        *(f"experiment/{name}.py" for name in ("calibrating", "plan", "settings")),
+        *(f"experiment/{name}.py" for name in ("stages/calibrate", "plan", "settings")),
         "limits.py",
         "names.py",
     ),
-    "evaluate": ("evaluation/*.py", "experiment/published.py", "experiment/scoring.py"),
+    "evaluate": ("evaluation/*.py", "experiment/stages/evaluate.py", "experiment/tables/published.py"),
 }
 # These import TensorFlow or ONNX. A run that needs the first two imports them as it starts.
 _SLOW_TO_IMPORT = ("builders", "tfds_source", "joining", "onnx", "onnx_graph", "onnx_inputs")

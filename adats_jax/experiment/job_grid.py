@@ -10,14 +10,14 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from adats_jax.errors import InputError
-from adats_jax.experiment import scoring
-from adats_jax.experiment.calibrating import calibrate
 from adats_jax.experiment.config import convert, load_config, override, to_settings
 from adats_jax.experiment.lock import hold_workdir
 from adats_jax.experiment.plan import Plan
-from adats_jax.experiment.reporting import write_experiment_report
 from adats_jax.experiment.results import describe_code, has_current_features, read_plan, write_results
 from adats_jax.experiment.settings import CalibrateSettings, RunSettings, Settings
+from adats_jax.experiment.stages.calibrate import calibrate
+from adats_jax.experiment.stages.evaluate import collect, evaluate
+from adats_jax.experiment.stages.report import write_experiment_report
 from adats_jax.experiment.training import cluster
 
 _logger = logging.getLogger(__name__)
@@ -121,16 +121,16 @@ def gather(jobs: list[Job], workdir: epath.Path) -> None:
             plans.append(combined)
             for plan in done:  # A job lacks fits and scores if their settings or their code have changed.
                 calibrate(plan)
-                scoring.evaluate(plan, plan.fits())
-                scored += scoring.collect(plan, plan.fits())
+                evaluate(plan, plan.fits())
+                scored += collect(plan, plan.fits())
             if len(done) < len(found) and len(found) > 1 and settings.evaluate.ensemble:
                 missing.append(f"{group}-ensemble")
                 continue
             ensemble = combined.ensemble()
             if ensemble is not None:
                 calibrate(dataclasses.replace(combined, members=()), ensemble)
-                scoring.evaluate(combined, [ensemble])
-                scored += scoring.collect(combined, [ensemble])
+                evaluate(combined, [ensemble])
+                scored += collect(combined, [ensemble])
         if not plans:
             raise InputError(f"none of the {len(jobs)} jobs has finished in {workdir} with this config; see --list")
         if missing:

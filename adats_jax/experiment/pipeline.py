@@ -9,20 +9,22 @@ from etils import epath
 
 from adats_jax.calibrators.methods import BASELINE_METHOD, find_method
 from adats_jax.errors import InputError
-from adats_jax.experiment import estimate, remote, scoring, stages
+from adats_jax.experiment import remote
 from adats_jax.experiment.backbones.flax_modules import Variables
-from adats_jax.experiment.calibrating import calibrate
 from adats_jax.experiment.classifier import check_replaceable, write_classifier
 from adats_jax.experiment.code import current_code
 from adats_jax.experiment.lock import hold_workdir
 from adats_jax.experiment.members import plan_members
 from adats_jax.experiment.plan import Plan
-from adats_jax.experiment.reporting import write_experiment_report
 from adats_jax.experiment.results import describe_code, describe_plan, write_results
 from adats_jax.experiment.run_inputs import RunInputs
-from adats_jax.experiment.scoring import Scored
 from adats_jax.experiment.settings import STAGES, Settings
-from adats_jax.experiment.training import cluster
+from adats_jax.experiment.stages.calibrate import calibrate
+from adats_jax.experiment.stages.evaluate import Scored, collect, evaluate
+from adats_jax.experiment.stages.extract import extract
+from adats_jax.experiment.stages.report import write_experiment_report
+from adats_jax.experiment.stages.train import final_weights, train
+from adats_jax.experiment.training import cluster, estimate
 from adats_jax.experiment.training.checkpoints import whole_steps
 
 _CLASSIFIER = "classifier"
@@ -62,9 +64,9 @@ def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str])
         calibration_rows=inputs.splits.size("calibration"),
     )
     if "train" in wanted:
-        stages.train(plan, inputs)
+        train(plan, inputs)
     if "extract" in wanted:
-        stages.extract(plan, inputs)
+        extract(plan, inputs)
     if set(wanted) <= {"train", "extract"}:
         return Run(plan, inputs, [])
     ensemble = plan.ensemble()
@@ -72,9 +74,9 @@ def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str])
     if "calibrate" in wanted:
         calibrate(plan, ensemble)
     if "evaluate" in wanted:
-        scoring.evaluate(plan, evaluated)
+        evaluate(plan, evaluated)
     has_scores = cluster.is_leader() and ("evaluate" in wanted or "report" in wanted)
-    return Run(plan, inputs, scoring.collect(plan, evaluated) if has_scores else [])
+    return Run(plan, inputs, collect(plan, evaluated) if has_scores else [])
 
 
 def _export(run: Run, variables: Variables, recommended: str) -> None:
@@ -99,7 +101,7 @@ def _weights_to_export(run: Run) -> Variables | None:
     """The first seed's weights, or None if its checkpoints are gone. Every process takes part in reading them."""
     member = run.plan.members[0]
     if cluster.ask_leader(lambda: bool(whole_steps(member.folder))):
-        return stages.final_weights(member, run.inputs)
+        return final_weights(member, run.inputs)
     _logger.warning(
         "The checkpoints in %s are gone, so %s/ is not written for this report.", member.folder, _CLASSIFIER
     )

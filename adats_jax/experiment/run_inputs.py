@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.experiment import estimate
 from adats_jax.experiment.datasets import corruptions
 from adats_jax.experiment.datasets.images import ImageSet, Source
 from adats_jax.experiment.datasets.splits import Splits, find_test_split, limit_rows, open_source
@@ -20,7 +19,7 @@ from adats_jax.experiment.networks import Networks, find_networks
 from adats_jax.experiment.plan import SetSpec, fingerprint
 from adats_jax.experiment.rules import corrupted_family, corruption_names
 from adats_jax.experiment.settings import DataSettings, Settings
-from adats_jax.experiment.training import cluster
+from adats_jax.experiment.training import cluster, estimate
 from adats_jax.experiment.training.extraction import Transform
 
 # How many of the mildest corrupted sets to try matching with the clean images. Noise and blur hide an image's edges,

@@ -10,10 +10,10 @@ import numpy as np
 
 from adats_jax.calibrators.calibration_set import check_calibration_set
 from adats_jax.errors import InputError, TooFewRows
-from adats_jax.files.class_order import file_labels, with_classes_in_order
-from adats_jax.files.one_score import read_one_score, with_one_score
+from adats_jax.files.meaning.class_order import file_labels, with_classes_in_order
+from adats_jax.files.meaning.one_score import read_one_score, with_one_score
+from adats_jax.files.meaning.other_columns import refuse_prediction_as_label, refuse_ranked_scores
 from adats_jax.files.opening import describe, lone_score_table, open_outputs
-from adats_jax.files.other_columns import refuse_prediction_as_label, refuse_ranked_scores
 from adats_jax.files.roles import Names, find_one
 from adats_jax.files.sampling import numbering_rows, read_sample
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming

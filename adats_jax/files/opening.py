@@ -93,12 +93,12 @@ def _open_arrays(name: str, path: Path, names: Names) -> OutputsFile | None:
 
 def _open_table(data: Any, names: Names) -> Any:
     """Arrow takes a while to import, and its Parquet library as long again, so only those who need them wait."""
-    from adats_jax.files import arrow_table, delimited, json_lines, text
+    from adats_jax.files.tables import arrow_table, delimited, json_lines, text
 
     if not isinstance(data, Path):
         return arrow_table.FrameTable(data) if is_frame(data) else arrow_table.Records(data)
     if data.is_dir() or (start := _start(data)).startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        from adats_jax.files.columnar import Feather, Parquet, find_parts
+        from adats_jax.files.tables.columnar import Feather, Parquet, find_parts
 
         if data.is_dir():
             return Parquet(find_parts(data))
@@ -125,7 +125,7 @@ def lone_score_table(data: Mapping[str, Any], names: Names) -> Any:
         return None
     import pyarrow as pa
 
-    from adats_jax.files.arrow_table import column_of
+    from adats_jax.files.tables.arrow_table import column_of
 
     return pa.table({key: column_of(column.tolist()) for key, column in columns.items()})
 

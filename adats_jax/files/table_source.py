@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 
 from adats_jax.errors import InputError
-from adats_jax.files.arrow_table import PieceRequest, SourceTable
-from adats_jax.files.cells import Cells, Habits
 from adats_jax.files.column_names import Match, natural_order
-from adats_jax.files.delimited import Delimited
-from adats_jax.files.literals import parse_literal
-from adats_jax.files.named_scores import NamedScores, find_named_scores, holds_named_scores
 from adats_jax.files.numbers import plainest
 from adats_jax.files.roles import Names, find_scores, table_roles
 from adats_jax.files.source import Arrays, OutputsFile
+from adats_jax.files.tables.arrow_table import PieceRequest, SourceTable
+from adats_jax.files.tables.cells import Cells, Habits
+from adats_jax.files.tables.delimited import Delimited
+from adats_jax.files.tables.literals import parse_literal
+from adats_jax.files.tables.named_scores import NamedScores, find_named_scores, holds_named_scores
 from adats_jax.inputs.arrays import LISTS_OF_LABELS, refuse_many_bytes, refuse_many_columns
 from adats_jax.inputs.columns import Columns, is_vector, join_columns
 from adats_jax.inputs.per_row import MISSING_SEGMENT

@@ -143,7 +143,6 @@ def test_every_file_that_training_imports_is_covered_or_known_to_change_no_weigh
             "remote",
             "compilation",
             "corruptions",
-            "cache",
             "record",
         ),
         *("checkpoints", "cluster", "logs", "preemption", "prefetch", "sharding"),
@@ -153,7 +152,7 @@ def test_every_file_that_training_imports_is_covered_or_known_to_change_no_weigh
 
 def test_results_name_the_commit_that_the_run_started_at(workdir, monkeypatch):
     head = ["started"]
-    train = pipeline.stages.train
+    train = pipeline.train
 
     def commit_while_training(*arguments):
         head.append("later")
@@ -161,7 +160,7 @@ def test_results_name_the_commit_that_the_run_started_at(workdir, monkeypatch):
 
     monkeypatch.setattr(code, "commit", functools.cache(lambda: head[-1]))
     monkeypatch.setattr("adats_jax.experiment.results.commit", code.commit)
-    monkeypatch.setattr(pipeline.stages, "train", commit_while_training)
+    monkeypatch.setattr(pipeline, "train", commit_while_training)
     assert run(workdir) == 0
     assert head[-1] == "later"
     assert json.loads((workdir / "results.json").read_text())["code"]["commit"] == "started"

@@ -12,8 +12,8 @@ import pytest
 from scipy.special import softmax
 
 import adats_jax
-from adats_jax.files.literals import parse_literal
 from adats_jax.files.loading import Reader
+from adats_jax.files.tables.literals import parse_literal
 from tests.files.five_rows import LABELS, NAMES, PREDICTED, SAID, assert_known_scores, save
 
 ROWS = SAID.tolist()

@@ -20,15 +20,15 @@ from adats_jax.evaluation.predictions import (
 from adats_jax.evaluation.result_rows import comparison_rows
 from adats_jax.evaluation.verdict import Measured, Verdict, recommend
 from adats_jax.experiment import remote
-from adats_jax.experiment.calibrating import load_calibrators
 from adats_jax.experiment.datasets.corruptions import SYNTHETIC
-from adats_jax.experiment.differences import differences_by_method, differences_table, runs_by_method
-from adats_jax.experiment.paper_tables import experiment_tables, extra_sight
 from adats_jax.experiment.plan import Plan, SetSpec, loss_label
-from adats_jax.experiment.published import follows_recipe
 from adats_jax.experiment.results import describe_code
 from adats_jax.experiment.rules import corrupted_family
-from adats_jax.experiment.scoring import FLOOR, Scored
+from adats_jax.experiment.stages.calibrate import load_calibrators
+from adats_jax.experiment.stages.evaluate import FLOOR, Scored
+from adats_jax.experiment.tables.differences import differences_by_method, differences_table, runs_by_method
+from adats_jax.experiment.tables.paper import experiment_tables, extra_sight
+from adats_jax.experiment.tables.published import follows_recipe
 from adats_jax.report.comparison_tables import plain_answers
 from adats_jax.report.page import Report, draw_plots, lead_plot, render_page
 from adats_jax.report.rendering import FORMATS, as_text, wrap

@@ -11,9 +11,9 @@ import pyarrow.dataset
 import pyarrow.parquet
 
 from adats_jax.errors import InputError
-from adats_jax.files.arrow_table import SourceTable, reporting_damage
 from adats_jax.files.column_names import natural_order
 from adats_jax.files.source import naming
+from adats_jax.files.tables.arrow_table import SourceTable, reporting_damage
 
 # Their logs say which parts are current, so reading all the parts would count some rows twice.
 _TABLE_FORMATS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}

@@ -1,4 +1,4 @@
-"""The train and extract stages. Each does only what its plan lacks."""
+"""The train stage, and the weights that it ends with."""
 
 import dataclasses
 import hashlib
@@ -12,18 +12,13 @@ from adats_jax.experiment import remote
 from adats_jax.experiment.backbones.flax_modules import Variables
 from adats_jax.experiment.plan import TRAINED_MARKER, Member, Plan
 from adats_jax.experiment.run_inputs import RunInputs
-from adats_jax.experiment.training import cluster, extraction
+from adats_jax.experiment.stages import announce_stage
+from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.checkpoints import whole_steps
-from adats_jax.experiment.training.cluster import progress_bar
 from adats_jax.experiment.training.loop import train_backbone, trained_variables
 from adats_jax.experiment.training.step import total_steps
-from adats_jax.files.cache import MANIFEST, write_cache
 
 _logger = logging.getLogger(__name__)
-
-
-def announce_stage(stage: str, to_do: int, total: int) -> None:
-    _logger.info("%s: %s", stage, f"{to_do} of {total} to do" if to_do else f"reusing all {total}")
 
 
 def _weights_digest(variables: Variables) -> str:
@@ -78,28 +73,3 @@ def final_weights(member: Member, inputs: RunInputs) -> Variables:
             "delete it if it is the last step's, and run the train stage to finish training"
         )
     return weights
-
-
-def extract(plan: Plan, inputs: RunInputs) -> None:
-    """Cache the features and logits that are missing. One set is in memory at a time, and is published when whole."""
-    wanted = [(member, source) for member in plan.members for source in inputs.images]
-    missing = cluster.pending(wanted, lambda pair: pair[0].has_outputs(pair[1].spec))
-    announce_stage("extract", len(missing), len(wanted))
-    loaded = None
-    for member, source in progress_bar(missing, unit="set"):
-        if loaded != member:
-            backbone = inputs.networks.backbones[member.backbone]
-            is_pretrained = plan.settings.model.weights
-            weights = inputs.networks.weights(member.backbone) if is_pretrained else final_weights(member, inputs)
-            loaded = member
-            variables = cluster.replicate(weights, cluster.mesh())
-        images = source.load()
-        batches = extraction.extract(backbone, variables, images, plan.settings.train.batch_size, source.transform)
-        if cluster.is_leader():
-            with remote.publishing(member.cache(source.spec), MANIFEST) as folder:
-                write_cache(folder, batches, len(images), inputs.splits.class_names)
-        else:
-            for _ in batches:  # Every process must run each batch, though only the leader keeps the results.
-                pass
-        del images
-    cluster.barrier("extracted")

@@ -11,7 +11,7 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.files.column_names import natural_order, only
-from adats_jax.files.other_columns import columns_of_classes, distinct_values, first_values
+from adats_jax.files.meaning.other_columns import columns_of_classes, distinct_values, first_values
 from adats_jax.files.roles import CONFIDENCE
 from adats_jax.files.source import Arrays, OutputsFile
 from adats_jax.inputs.labels import class_of

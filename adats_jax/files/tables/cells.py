@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adats_jax.errors import InputError
-from adats_jax.files.arrow_table import Piece, SourceTable
-from adats_jax.files.literals import is_literal, parse_literal, parse_vector
 from adats_jax.files.numbers import decimal_mark, looks_numeric, parse_number
+from adats_jax.files.tables.arrow_table import Piece, SourceTable
+from adats_jax.files.tables.literals import is_literal, parse_literal, parse_vector
 from adats_jax.inputs.arrays import refuse_many_bytes, text_array
 from adats_jax.inputs.columns import (
     Columns,

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from adats_jax.evaluation.bootstrap import Differences
 from adats_jax.evaluation.predictions import UNCALIBRATED
-from adats_jax.experiment import differences
-from adats_jax.experiment.paper_tables import FLOOR_GUIDE, grouped, mean_cell, run_means
-from adats_jax.experiment.scoring import FLOOR, Row, Scored
+from adats_jax.experiment.stages.evaluate import FLOOR, Row, Scored
+from adats_jax.experiment.tables import differences
+from adats_jax.experiment.tables.paper import FLOOR_GUIDE, grouped, mean_cell, run_means
 from adats_jax.report.plots import style
 from adats_jax.report.plots.style import Plot
 from adats_jax.report.table import Cell, Table, heading

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adats_jax.errors import InputError
-from adats_jax.files.cells import Cells
 from adats_jax.files.column_names import named, natural_order
-from adats_jax.files.literals import parse_literal
+from adats_jax.files.tables.cells import Cells
+from adats_jax.files.tables.literals import parse_literal
 from adats_jax.inputs.named_values import named_values
 from adats_jax.inputs.top_logprobs import option_logits
 from adats_jax.names import as_text, mismatch, plain, positions

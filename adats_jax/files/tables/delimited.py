@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from adats_jax.errors import InputError
-from adats_jax.files.arrow_table import Piece, PieceRequest, SourceTable, reporting_damage
 from adats_jax.files.numbers import looks_numeric
-from adats_jax.files.text import TextBlock, TextFile
+from adats_jax.files.tables.arrow_table import Piece, PieceRequest, SourceTable, reporting_damage
+from adats_jax.files.tables.text import TextBlock, TextFile
 from adats_jax.inputs.arrays import refuse_many_columns
 from adats_jax.names import plain
 from adats_jax.runtime.prefetch import prefetched

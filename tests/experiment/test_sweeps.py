@@ -10,8 +10,8 @@ from adats_jax.calibrators.methods import AS_PUBLISHED
 from adats_jax.evaluation.bootstrap import Resampled
 from adats_jax.experiment.ablation import expand
 from adats_jax.experiment.config import load_config
-from adats_jax.experiment.differences import differences_by_method
-from adats_jax.experiment.scoring import Scored
+from adats_jax.experiment.stages.evaluate import Scored
+from adats_jax.experiment.tables.differences import differences_by_method
 from tests.experiment.runs import rows_of, run, written
 
 PAPER = {"calibrate__methods": "adats-paper", "calibrate__paper_epochs": 2, "calibrate__paper_hidden": 8}

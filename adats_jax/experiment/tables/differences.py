@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from adats_jax.calibrators.methods import BASELINE_METHOD
 from adats_jax.evaluation.bootstrap import Differences, Resampled, differences_from, mean_of
-from adats_jax.experiment.paper_tables import MODEL_COLUMNS, extra_sight, grouped, model_of
-from adats_jax.experiment.scoring import Scored
+from adats_jax.experiment.stages.evaluate import Scored
+from adats_jax.experiment.tables.paper import MODEL_COLUMNS, extra_sight, grouped, model_of
 from adats_jax.report.table import Cell, Table, change_cell
 
 COLUMNS = ["NLL change %", "ECE change, points"]

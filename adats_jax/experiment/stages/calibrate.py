@@ -1,4 +1,4 @@
-"""The calibrate stage. It does only what its plan lacks."""
+"""The calibrate stage: every method, fitted to each network's outputs."""
 
 import contextlib
 import logging

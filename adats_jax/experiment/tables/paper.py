@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from adats_jax.calibrators.methods import ADAPTED_SUFFIX, AUGMENTED_SUFFIX, BASELINE_METHOD
 from adats_jax.experiment.datasets.corruptions import CIFAR_C
-from adats_jax.experiment.published import PAPER_FIGURES
-from adats_jax.experiment.scoring import FLOOR, Row
 from adats_jax.experiment.settings import SEVERITIES
+from adats_jax.experiment.stages.evaluate import FLOOR, Row
+from adats_jax.experiment.tables.published import PAPER_FIGURES
 from adats_jax.report.table import Cell, Table, heading, score_cell
 
 FLOOR_GUIDE = "The ECE floor is what perfectly calibrated probabilities would score on these rows, by chance alone."

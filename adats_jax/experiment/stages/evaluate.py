@@ -16,10 +16,10 @@ from adats_jax.evaluation.bootstrap import Resampled, ece_if_calibrated, resampl
 from adats_jax.evaluation.predictions import UNCALIBRATED, Prediction, predict_all
 from adats_jax.evaluation.score_table import RowScores, score_rows, total_scores, with_log_evidence
 from adats_jax.experiment import remote
-from adats_jax.experiment.calibrating import load_calibrators
 from adats_jax.experiment.plan import Ensemble, Member, Plan, SetSpec, loss_label
-from adats_jax.experiment.published import PAPER_METHODS
 from adats_jax.experiment.stages import announce_stage
+from adats_jax.experiment.stages.calibrate import load_calibrators
+from adats_jax.experiment.tables.published import PAPER_METHODS
 from adats_jax.experiment.training import cluster
 from adats_jax.experiment.training.cluster import progress_bar
 from adats_jax.inputs.record import ClassifierOutputs

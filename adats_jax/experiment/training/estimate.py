@@ -10,8 +10,8 @@ from adats_jax.errors import InputError
 from adats_jax.experiment.backbones.backbone import Backbone
 from adats_jax.experiment.backbones.families import FAMILIES
 from adats_jax.experiment.networks import NetworkSources
-from adats_jax.experiment.published import PAPER_DATASETS
 from adats_jax.experiment.settings import Settings
+from adats_jax.experiment.tables.published import PAPER_DATASETS
 
 _WORTH_SAYING_SECONDS = 3600  # A shorter run needs no warning.
 _WORTH_TIMING_FLOPS = 1e13  # For less work than this, the CPU's speed is not even measured.

@@ -5,8 +5,8 @@ import pytest
 
 from adats_jax.calibrators.methods import AS_PUBLISHED
 from adats_jax.experiment.config import load_config, to_settings
-from adats_jax.experiment.paper_tables import experiment_tables
-from adats_jax.experiment.published import PAPER_FIGURES, follows_recipe
+from adats_jax.experiment.tables.paper import experiment_tables
+from adats_jax.experiment.tables.published import PAPER_FIGURES, follows_recipe
 from adats_jax.report.rendering import as_latex, as_text
 from tests.classifiers import SHARED, needs_shared
 

@@ -13,11 +13,11 @@ from adats_jax.experiment.config import load_config, to_settings
 from adats_jax.experiment.extras import has_tfds, require_experiments
 from adats_jax.experiment.job_grid import expand
 from adats_jax.experiment.members import NetworkSpec, plan_members
-from adats_jax.experiment.paper_tables import experiment_tables
 from adats_jax.experiment.plan import Plan
 from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.results import read_plan
 from adats_jax.experiment.settings import ModelSettings, Settings
+from adats_jax.experiment.tables.paper import experiment_tables
 from adats_jax.experiment.training import loop
 from adats_jax.experiment.training.checkpoints import Checkpoints, whole_steps
 from adats_jax.main import main

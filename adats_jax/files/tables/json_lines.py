@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.json
 
 from adats_jax.errors import InputError
-from adats_jax.files.arrow_table import SourceTable, column_of, records_as_arrow
-from adats_jax.files.text import TextFile
+from adats_jax.files.tables.arrow_table import SourceTable, column_of, records_as_arrow
+from adats_jax.files.tables.text import TextFile
 
 _HEADER_CHARACTERS = 2**23  # A column must appear this early.
 _TYPED_FROM = 256  # The values of a column that give Arrow its type.

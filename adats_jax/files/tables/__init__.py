@@ -1,0 +1,1 @@
+"""Tables of every kind as Arrow columns, and their cells as numbers or names."""
