@@ -14,7 +14,7 @@ from adats_jax.files.numbers import plainest
 from adats_jax.files.roles import Names, find_scores, table_roles
 from adats_jax.files.source import Arrays, OutputsFile
 from adats_jax.files.tables.arrow_table import PieceRequest, SourceTable
-from adats_jax.files.tables.cells import Cells, Habits
+from adats_jax.files.tables.cells import Cells, Conventions
 from adats_jax.files.tables.delimited import Delimited
 from adats_jax.files.tables.literals import parse_literal
 from adats_jax.files.tables.named_scores import NamedScores, find_named_scores, holds_named_scores
@@ -97,11 +97,11 @@ class TableSource(OutputsFile):
         kept = self.kept(keep)
         places = list(dict.fromkeys([*(match.place for role in roles for match in self.roles[role]), *kept.values()]))
         positions = {place: position for position, place in enumerate(places)}
-        habits = Habits(is_category=dict(self.is_category))
+        conventions = Conventions(is_category=dict(self.is_category))
         first_row = 0
         size = _GLANCE_BYTES if is_glance else _PIECE_BYTES
         for piece in self.table.pieces(PieceRequest(places, size, self._numbers(roles, kept), aligned)):
-            cells = Cells(self.table, piece, positions, habits, first_row)
+            cells = Cells(self.table, piece, positions, conventions, first_row)
             carried = {name: cells[place] for name, place in kept.items()}
             yield {role: self._convert(cells, role) for role in roles} | {"kept": carried}
             first_row += len(piece.table)

@@ -16,6 +16,7 @@ from adats_jax.files.tables.arrow_table import Piece, SourceTable
 from adats_jax.files.tables.literals import is_literal, parse_literal, parse_vector
 from adats_jax.inputs.arrays import refuse_many_bytes, text_array
 from adats_jax.inputs.columns import (
+    MISSING_AS_TEXT,
     Columns,
     as_strings,
     assemble,
@@ -27,7 +28,8 @@ from adats_jax.inputs.columns import (
     is_vector,
 )
 
-_MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?"))
+# What R, spreadsheets and databases write for a missing number. As a label or an id, NA may be Namibia.
+_MISSING = frozenset(("", "na", "n/a", "#n/a", "null", "?", *map(str.casefold, MISSING_AS_TEXT)))
 _TRUTH = {"true": 1.0, "false": 0.0}
 _CELLS_TO_JUDGE = 1000  # Enough to tell numbers from categories, without parsing a whole column in Python.
 _SHORT_TEXT = 16  # NumPy indexes text of one width five times as fast, but pads each cell to the longest.
@@ -35,10 +37,10 @@ _FEW_VALUES = 20  # A column of so few values is a category unless nearly all of
 
 
 @dataclasses.dataclass
-class Habits:
+class Conventions:
     """What the first pieces of a file showed, which holds for the rest."""
 
-    mark: str | None = None
+    decimal_mark: str | None = None
     is_category: dict[str, bool] = dataclasses.field(default_factory=dict)
 
 
@@ -56,7 +58,7 @@ class Cells:
     table: SourceTable
     piece: Piece
     positions: dict[int, int]  # From a column's place in the header to that in the piece.
-    habits: Habits
+    conventions: Conventions
     first_row: int
 
     def __getitem__(self, place: int) -> Any:
@@ -71,16 +73,16 @@ class Cells:
         types = set(columns.schema.types)
         if types <= {pa.float32(), pa.float64()}:
             values = np.asarray(columns.combine_chunks().to_batches()[0].to_tensor(null_to_nan=True))
-            self.habits.mark = self.habits.mark or "."
+            self.conventions.decimal_mark = self.conventions.decimal_mark or "."
             # Arrow reads 1.234 as a fraction, which after a decimal comma it is not.
-            return None if self.habits.mark == "," and (values % 1).any() else values
+            return None if self.conventions.decimal_mark == "," and (values % 1).any() else values
         if types != {pa.string()}:
             return None
         cells = pa.chunked_array([chunk for column in columns.columns for chunk in column.chunks])
-        if self.habits.mark is None:
+        if self.conventions.decimal_mark is None:
             has_mark = pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ","))
-            self.habits.mark = decimal_mark(cell.as_py() for cell in cells.filter(has_mark))
-        if self.habits.mark == ",":
+            self.conventions.decimal_mark = decimal_mark(cell.as_py() for cell in cells.filter(has_mark))
+        if self.conventions.decimal_mark == ",":
             cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
         for tidy in (lambda text: text, pc.utf8_trim_whitespace):
             with contextlib.suppress(pa.ArrowInvalid):
@@ -93,7 +95,7 @@ class Cells:
         word = (cell or "").strip().casefold()
         if word in _TRUTH or (may_be_missing and word in _MISSING):
             return _TRUTH.get(word, np.nan)
-        return parse_number(cell or "", self.habits.mark or ".")
+        return parse_number(cell or "", self.conventions.decimal_mark or ".")
 
     def column(self, place: int, may_be_missing: bool = True) -> np.ndarray:
         """Shaped (rows, 1), or (rows, width) if each cell is a vector. An empty cell is NaN."""
@@ -134,22 +136,22 @@ class Cells:
         cells = self[place]
         name = self.table.header[place]
         if self.table.has_types or not is_text(cells):
-            return self.habits.is_category.setdefault(name, is_text(cells)) and not is_vector(cells)
-        if name not in self.habits.is_category:
+            return self.conventions.is_category.setdefault(name, is_text(cells)) and not is_vector(cells)
+        if name not in self.conventions.is_category:
             present = [cell for cell in column_text(cells) if cell.strip().casefold() not in _MISSING]
             sample = present[:_CELLS_TO_JUDGE]
             # Among many different values, some numbers are enough: the rest are mistakes, and will be named.
             enough = 0.9 if len(set(sample)) <= _FEW_VALUES else 0.1
-            self.habits.is_category[name] = sum(map(_is_number, sample)) < enough * len(sample)
-        return self.habits.is_category[name]
+            self.conventions.is_category[name] = sum(map(_is_number, sample)) < enough * len(sample)
+        return self.conventions.is_category[name]
 
     def features(self, places: Sequence[int]) -> Columns | np.ndarray:
         names = tuple(self.table.header[place] for place in places)
         is_typed_text = self.table.has_types and is_text(self[places[0]])
-        has_categories = is_typed_text or any(map(self.habits.is_category.get, names))
+        has_categories = is_typed_text or any(map(self.conventions.is_category.get, names))
         whole = None if has_categories else self._cast(places)
         if whole is not None:
-            self.habits.is_category.update(dict.fromkeys(names, False))
+            self.conventions.is_category.update(dict.fromkeys(names, False))
             with np.errstate(over="ignore"):
                 return Columns(names, whole.astype(np.float32, order="C"), {})
         return assemble(names, [self._text(one) if self._is_category(one) else self.column(one) for one in places])
