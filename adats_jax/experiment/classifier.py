@@ -24,14 +24,14 @@ from adats_jax.experiment.backbones.initial_weights import find_initial_weights
 from adats_jax.experiment.backbones.pretrained import load_torch_weights, torch_arrays
 from adats_jax.experiment.backbones.variants import CONFIG_FILE, WEIGHTS_FILE
 from adats_jax.experiment.datasets.depth import ValueRange, ValueRanges
-from adats_jax.experiment.datasets.pixels import ImageReader
+from adats_jax.experiment.datasets.reader import ImageReader
 from adats_jax.experiment.settings import DataSettings, ModelSettings
 from adats_jax.runtime.chunks import pad_rows, row_slices
 
 VERSION = 1
 _CALIBRATOR_FILE = "calibrator.adats"
 _BATCH = 16  # Every batch is padded to this, so that one program serves them all.
-_RANGES_IF_UNSTATED = {"integer": (0, 65535)}  # A network that was stored without any was trained on the high byte.
+_RANGES_IF_UNSTATED = {"integer": (0, 65535)}  # A network that states none expects the high byte.
 Images = Image.Image | str | os.PathLike[str] | Iterable[Image.Image | str | os.PathLike[str]]
 
 

@@ -11,25 +11,37 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from adats_jax.experiment.backbones.own_module import module_class
-from adats_jax.experiment.settings import ModelSettings
+from adats_jax.experiment.datasets.splits import BUNDLED
+from adats_jax.experiment.settings import Settings
+from adats_jax.experiment.tables.published import PAPER_DATASETS
 from adats_jax.runtime.importing import is_import_path, users_files
 
 PACKAGE = Path(__file__).parents[1]
 _NETWORK_FILES = (
     "experiment/backbones/*.py",
-    "experiment/datasets/*.py",
+    *(f"experiment/datasets/{name}.py" for name in ("builders", "digits", "glyphs", "images", "splits", "tfds_source")),
     "experiment/networks.py",
     "experiment/stages/train.py",
     "experiment/training/extraction.py",
 )
+# The bundled sets and the paper's come as opaque 8-bit arrays, so these files cannot change a network of theirs.
+_IMAGE_READING_FILES = tuple(f"experiment/datasets/{name}.py" for name in ("decoding", "depth", "folder", "reader"))
+_PLAIN_DATASETS = (*BUNDLED, *PAPER_DATASETS)
 _CALIBRATING_FOLDERS = ("calibrators", "inputs", "metrics", "numerics", "paper", "runtime", "statistics")
 # The files that can change what each stage makes. A stage also follows those before it.
 STAGE_FILES = {
     "train": (
         *_NETWORK_FILES,
+        "experiment/datasets/augmentation.py",
         *(f"experiment/training/{name}.py" for name in ("feed", "loop", "losses", "probe", "step")),
     ),
-    "extract": (*_NETWORK_FILES, "experiment/run_inputs.py", "experiment/stages/extract.py", "files/cache.py"),
+    "extract": (
+        *_NETWORK_FILES,
+        "experiment/datasets/*.py",
+        "experiment/run_inputs.py",
+        "experiment/stages/extract.py",
+        "files/cache.py",
+    ),
     "calibrate": (
         *(f"{folder}/**/*.py" for folder in _CALIBRATING_FOLDERS),
         *(f"experiment/{name}.py" for name in ("stages/calibrate", "plan", "settings")),
@@ -40,7 +52,6 @@ STAGE_FILES = {
 }
 # These import TensorFlow or ONNX. A run that needs the first two imports them as it starts.
 _SLOW_TO_IMPORT = ("builders", "tfds_source", "joining", "onnx", "onnx_graph", "onnx_inputs")
-_ONLY_FOR_EVALUATION = ("corruptions.py", "unseen.py")  # Editing a corruption must not cost a training run.
 
 
 class Code(NamedTuple):
@@ -79,10 +90,9 @@ def digest(files: Iterable[Path]) -> str:
 
 
 @functools.cache
-def stage_files(stage: str) -> tuple[Path, ...]:
-    files = (path for pattern in STAGE_FILES[stage] for path in PACKAGE.glob(pattern))
-    left_out = _ONLY_FOR_EVALUATION if stage == "train" else ()
-    return tuple(path for path in files if path.name not in left_out and path.stem.isidentifier())
+def matching_files(patterns: tuple[str, ...]) -> frozenset[Path]:
+    """An editor's lock files, such as .#loop.py, are left out."""
+    return frozenset(path for pattern in patterns for path in PACKAGE.glob(pattern) if path.stem.isidentifier())
 
 
 @functools.cache
@@ -91,24 +101,23 @@ def _import_every_file() -> None:
 
     Some would otherwise be imported hours into a run, with any edit that was made meanwhile.
     """
-    for stage in STAGE_FILES:
-        for path in stage_files(stage):
+    for patterns in STAGE_FILES.values():
+        for path in sorted(matching_files(patterns)):
             if path.stem != "__init__" and {path.stem, path.parent.name}.isdisjoint(_SLOW_TO_IMPORT):
                 module = path.relative_to(PACKAGE.parent).with_suffix("")
                 importlib.import_module(".".join(module.parts))
 
 
-def current_code(model: ModelSettings) -> Code:
+def current_code(settings: Settings) -> Code:
     """Each stage's digest, as at the first call. That is the code that this process runs, whatever is edited later."""
     commit()  # It is cached, so results name the commit that these digests are of.
     _import_every_file()
-    own_model = users_files(module_class(model.name)) if is_import_path(model.name) else set()
-    return Code(
-        train=digest({*stage_files("train"), *own_model}),
-        extract=digest(stage_files("extract")),
-        calibrate=digest(stage_files("calibrate")),
-        evaluate=digest(stage_files("evaluate")),
-    )
+    files = {stage: matching_files(patterns) for stage, patterns in STAGE_FILES.items()}
+    if settings.data.name not in _PLAIN_DATASETS:
+        files["train"] |= matching_files(_IMAGE_READING_FILES)
+    if is_import_path(settings.model.name):
+        files["train"] |= users_files(module_class(settings.model.name))
+    return Code(**{stage: digest(paths) for stage, paths in files.items()})
 
 
 @functools.cache

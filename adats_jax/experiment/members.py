@@ -30,7 +30,7 @@ class NetworkSpec(NamedTuple):
 def _training_identity(train: TrainSettings) -> dict[str, Any]:
     """The training settings that go into a folder's name.
 
-    Keys that play no part are left out, so that folders named before a key existed are still found.
+    Keys that play no part are left out, so that a change of one trains nothing again.
     """
     is_used = {
         "clip_norm": train.clip_norm,
@@ -45,17 +45,22 @@ def _training_identity(train: TrainSettings) -> dict[str, Any]:
     return {key: value for key, value in dataclasses.asdict(train).items() if is_used.get(key, True)}
 
 
-def _adopt(folder: epath.Path, code: Code) -> Code:
-    """The code digests for a folder of an earlier release, whose name has none.
-
-    Such a folder counts as made by the code that first finds it, and that is recorded.
-    """
+def _adopt(new: Member, folder: epath.Path, code: Code, precision: str) -> Member:
+    """The member in a folder whose name has no digest. It counts as made by the code that first finds it."""
     record = folder.parent.parent / "adopted" / f"{folder.name}.json"
+    adopted = code
     if remote.exists(record):
-        return Code(**json.loads(record.read_text()))
-    if cluster.is_leader():
+        adopted = Code(**json.loads(record.read_text()))
+    elif cluster.is_leader():
         remote.write_json(record, code._asdict())
-    return code
+    # In bfloat16, its features have rounded statistics of batch normalisation, so they are made again.
+    keeps_features = adopted.extract == code.extract and precision == "float32"
+    return dataclasses.replace(
+        new,
+        folder=folder,
+        trained_by=adopted.train if new.trained_by else "",
+        extracted_by="" if keeps_features else code.extract,
+    )
 
 
 def _name_without_code(settings: Settings, network: NetworkSpec, seed: int, precision: str) -> str:
@@ -64,37 +69,24 @@ def _name_without_code(settings: Settings, network: NetworkSpec, seed: int, prec
     return file_name(f"{network.label}-{loss_label(settings)}-seed{seed}", key)
 
 
-def _stored_members(new: Member, old_names: Sequence[str], code: Code, precision: str) -> dict[str, Member]:
-    """The folders that differ from `new` at most in the code that trained them, by the digest of that code."""
-    name = old_names[0]
-    stored = {}
-    for folder in remote.children(new.folder.parent):
-        if folder.name in old_names:
-            adopted = _adopt(folder, code)
-            # Those releases rounded the statistics of batch normalisation to bfloat16, so such features are made again.
-            keeps_features = adopted.extract == code.extract and precision == "float32"
-            trained_by = adopted.train if new.trained_by else ""
-            extracted_by = "" if keeps_features else code.extract
-            stored[trained_by] = dataclasses.replace(
-                new, folder=folder, trained_by=trained_by, extracted_by=extracted_by
-            )
-        elif folder.name.startswith(f"{name}-") and new.trained_by:
-            trained_by = folder.name.removeprefix(f"{name}-")
-            stored[trained_by] = dataclasses.replace(new, folder=folder, trained_by=trained_by)
-    return stored
-
-
 def _plan_member(workdir: epath.Path, settings: Settings, network: NetworkSpec, seed: int) -> Member:
     model = settings.model
-    code = current_code(settings.model)
+    code = current_code(settings)
     precision = resolved_precision(settings.model)
     name = _name_without_code(settings, network, seed, precision)
-    # Release 0.1.0 named a folder by the precision "auto" itself.
-    oldest_name = _name_without_code(settings, network, seed, model.precision)
+    names_without_digest = (name, _name_without_code(settings, network, seed, model.precision))  # It may be "auto".
     trained_by = "" if model.weights else code.train
     folder = workdir / "backbones" / f"{name}-{trained_by or 'as-given'}"
     new = Member(folder, seed, backbone=network.label, fit_seed=seed, trained_by=trained_by, extracted_by=code.extract)
-    stored = _stored_members(new, (name, oldest_name), code, precision)
+
+    stored = {}  # The members that differ from `new` at most in the code that trained them, by its digest.
+    for found in remote.children(folder.parent):
+        if found.name in names_without_digest:
+            adopted = _adopt(new, found, code, precision)
+            stored[adopted.trained_by] = adopted
+        elif found.name.startswith(f"{name}-") and trained_by:
+            digest = found.name.removeprefix(f"{name}-")
+            stored[digest] = dataclasses.replace(new, folder=found, trained_by=digest)
 
     wanted = model.trained_by or trained_by
     if wanted in stored:

@@ -45,7 +45,7 @@ def prepare_data(settings: Settings) -> None:
 
 def run_stages(settings: Settings, workdir: epath.Path, wanted: Collection[str]) -> Run:
     """Run the `wanted` stages, except for the report."""
-    current_code(settings.model)  # Before anything slow, so that the digests are of the code that was imported.
+    current_code(settings)  # Before anything slow, so that the digests are of the code that was imported.
     for method in settings.calibrate.methods:  # A wrong import path is found before any training.
         find_method(method)
     inputs = RunInputs(settings, will_train="train" in wanted and not remote.exists(workdir / "backbones"))

@@ -77,7 +77,7 @@ class Member:
     backbone: str  # Its label in tables.
     fit_seed: int  # The seed of its calibrators.
     trained_by: str  # The digest of the code that makes its weights.
-    extracted_by: str  # The digest of the code that makes its features. It is empty for those of an earlier release.
+    extracted_by: str  # The digest of the code that makes its features. It is empty in an adopted folder.
 
     def is_trained(self) -> bool:
         return remote.exists(self.folder / TRAINED_MARKER)
@@ -142,7 +142,7 @@ class Plan:
 
     @functools.cached_property
     def code(self) -> Code:
-        return current_code(self.settings.model)
+        return current_code(self.settings)
 
     def repeats(self) -> list[tuple[Member, ...]]:
         """The members, once for each of `calibrate.repeats`. No two of them fit with the same seed."""

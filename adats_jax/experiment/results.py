@@ -28,7 +28,7 @@ def describe_code(settings: Settings) -> dict[str, str | None]:
 
     Each backbone also names the code that trained it, which may differ from this if `model.trained_by` is set.
     """
-    return {"commit": commit(), **current_code(settings.model)._asdict()}
+    return {"commit": commit(), **current_code(settings)._asdict()}
 
 
 def _describe_member(member: Member) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def _describe_member(member: Member) -> dict[str, Any]:
 
 
 def _read_member(workdir: epath.Path, entry: dict[str, Any], settings: Settings) -> Member:
-    """A member from its entry in results.json. Earlier releases wrote only the folder and the seed."""
+    """A member from its entry in results.json. Only the folder and the seed are sure to be there."""
     return Member(
         folder=workdir / "backbones" / entry["folder"],
         seed=entry["seed"],
@@ -76,8 +76,8 @@ def read_plan(workdir: epath.Path) -> Plan | None:
 def has_current_features(workdir: epath.Path, settings: Settings) -> bool:
     """Whether the features behind the results in `workdir` are those that today's code would give."""
     results = json.loads((workdir / RESULTS).read_text())
-    code = current_code(settings.model)
-    if "code" not in results:  # The releases that name no code were right in float32 only.
+    code = current_code(settings)
+    if "code" not in results:  # Features that name no code are right only in float32.
         precision = results["config"]["model"]["precision"]
         return precision == "float32" or (precision == "auto" and results["environment"]["devices"].endswith("cpu"))
     trained_by = "" if settings.model.weights else settings.model.trained_by or code.train

@@ -13,7 +13,7 @@ import pytest
 from adats_jax.experiment import code, pipeline
 from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.results import has_current_features, read_plan
-from adats_jax.experiment.settings import ModelSettings
+from adats_jax.experiment.settings import DataSettings, ModelSettings, Settings
 from tests.classifiers import ROOT
 from tests.experiment.runs import run, written
 
@@ -56,8 +56,23 @@ def test_an_edit_redoes_its_stage_and_the_later_ones_and_loses_nothing(workdir, 
     assert (json.loads((workdir / "results.json").read_text())["code"] != named) == bool(stages)
 
 
+@pytest.mark.parametrize(("dataset", "trains_again"), [("cifar10", False), ("glyphs", False), ("./photos", True)])
+@pytest.mark.parametrize("name", ["decoding", "depth", "folder", "reader"])
+def test_an_edit_of_how_image_files_are_read_trains_only_on_such_files_again(edit, name, dataset, trains_again):
+    settings = Settings(data=DataSettings(dataset))
+    before = code.current_code(settings)
+    edit(f"experiment/datasets/{name}.py")
+    assert (code.current_code(settings).train != before.train) == trains_again
+
+
+def test_every_pattern_of_a_stage_matches_a_file():
+    for patterns in code.STAGE_FILES.values():
+        for pattern in patterns:
+            assert code.matching_files((pattern,)), pattern
+
+
 def test_a_network_of_other_code_can_be_kept_and_results_say_so(workdir, capsys, edit):
-    digest = code.current_code(ModelSettings()).train
+    digest = code.current_code(Settings()).train
     capsys.readouterr()
     edit("experiment/training/losses.py")
     assert run(workdir, "--stages=extract") == 2
@@ -72,9 +87,12 @@ def test_an_earlier_releases_network_does_not_hide_a_later_edit(tmp_path, capsys
     shutil.unpack_archive(ROOT / "tests/fixtures/workdir-1.tar.xz", tmp_path, filter="data")
     assert run(tmp_path, "--stages=train,extract") == 0
     assert not redone(capsys)
+    adopted = written(tmp_path, "adopted/*")
     edit("experiment/training/losses.py")
     assert run(tmp_path, "--stages=extract") == 2
     assert "The code that trains has changed" in capsys.readouterr().err
+    assert len(adopted) == 1
+    assert written(tmp_path, "adopted/*") == adopted
 
 
 def test_a_job_of_other_code_or_of_an_earlier_releases_bfloat16_is_not_finished(workdir, edit):
@@ -90,7 +108,7 @@ def test_a_job_of_other_code_or_of_an_earlier_releases_bfloat16_is_not_finished(
 
 @pytest.mark.slow
 def test_taking_the_digests_imports_the_methods_so_that_a_later_edit_cannot_slip_in():
-    program = "import sys; from adats_jax.experiment import code; code.current_code(code.ModelSettings()); "
+    program = "import sys; from adats_jax.experiment import code; code.current_code(code.Settings()); "
     program += "print('adats_jax.paper.algorithm' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "True\n"
 
@@ -118,7 +136,7 @@ def test_a_users_model_counts_with_the_files_that_it_imports(tmp_path, monkeypat
     for width in (8, 16):
         (tmp_path / "my_sizes.py").write_text(f"WIDTH = {width}")
         code._file_digest.cache_clear()
-        digests.add(code.current_code(ModelSettings("my_net:Net")).train)
+        digests.add(code.current_code(Settings(model=ModelSettings("my_net:Net"))).train)
     assert len(digests) == 2
 
 
@@ -131,7 +149,7 @@ def imported_files(path):
 
 
 def test_every_file_that_training_imports_is_covered_or_known_to_change_no_weight():
-    covered = set(code.stage_files("train"))
+    covered = code.matching_files(code.STAGE_FILES["train"])
     others = {file.relative_to(code.PACKAGE) for path in covered for file in set(imported_files(path)) - covered}
     assert {file.stem for file in others} == {
         *(
@@ -147,6 +165,7 @@ def test_every_file_that_training_imports_is_covered_or_known_to_change_no_weigh
         ),
         *("checkpoints", "cluster", "logs", "preemption", "prefetch", "sharding"),
         *("chunks", "run_inputs", "members", "plan"),
+        *("depth", "folder", "reader"),  # These count for the datasets that they read.
     }
 
 

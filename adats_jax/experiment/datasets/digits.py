@@ -5,22 +5,14 @@ from typing import Any
 import numpy as np
 from sklearn.datasets import load_digits
 
-from adats_jax.experiment.datasets.depth import ValueRanges
-from adats_jax.experiment.datasets.images import ImageSet
-from adats_jax.experiment.datasets.pixels import ImageReader
+from adats_jax.experiment.datasets.images import ImageSet, Source, resized_batch
 
 
-class Digits:
+class Digits(Source):
     name = "digits"
 
     def __init__(self) -> None:
         self._digits = load_digits()
-
-    def is_prepared(self) -> bool:
-        return True
-
-    def prepare(self) -> None:
-        return None
 
     def identity(self) -> Any:
         return self.name
@@ -34,10 +26,6 @@ class Digits:
     def image_shape(self) -> tuple[int | None, ...]:
         return (8, 8, 1)
 
-    def value_ranges(self) -> ValueRanges:
-        return {}
-
     def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
         pixels = np.round(self._digits.images * (255 / 16)).astype(np.uint8)[..., None]
-        reader = ImageReader()
-        return ImageSet.whole(np.stack([reader.read(image, shape) for image in pixels]), self._digits.target)
+        return ImageSet.whole(resized_batch(pixels, shape), self._digits.target)

@@ -11,8 +11,8 @@ import numpy as np
 from adats_jax.errors import InputError
 from adats_jax.experiment.datasets.decoding import upright_size
 from adats_jax.experiment.datasets.depth import ValueRanges
-from adats_jax.experiment.datasets.images import ImageSet, pixel_store
-from adats_jax.experiment.datasets.pixels import ImageReader, find_value_ranges
+from adats_jax.experiment.datasets.images import ImageSet, Source, pixel_store
+from adats_jax.experiment.datasets.reader import ImageReader, find_value_ranges
 
 _SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _NOT_READ = {".heic", ".heif"}  # Photos from phones. Pillow has no decoder for them.
@@ -42,7 +42,7 @@ def _images_by_class(folder: Path) -> list[tuple[str, Path]]:
     return [(one.name, path) for one in _subfolders(folder) for path in _class_images(one)]
 
 
-class ImageFolder:
+class ImageFolder(Source):
     def __init__(
         self, root: Path, class_names: tuple[str, ...] | None = None, value_ranges: ValueRanges | None = None
     ) -> None:
@@ -63,12 +63,6 @@ class ImageFolder:
             unknown = sorted({name for name, _ in files} - set(self._classes))
             if unknown:
                 raise InputError(f"{root}: the class {unknown[0]!r} in {split} is not among the training classes")
-
-    def is_prepared(self) -> bool:
-        return True
-
-    def prepare(self) -> None:
-        return None
 
     @functools.cached_property
     def _digest(self) -> str:

@@ -4,9 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from adats_jax.experiment.datasets.depth import ValueRanges
-from adats_jax.experiment.datasets.images import ImageSet
-from adats_jax.experiment.datasets.pixels import ImageReader
+from adats_jax.experiment.datasets.images import ImageSet, Source, resized_batch
 
 # Small enough for the quickstart to train in under a minute on a CPU.
 _CLASSES = 10
@@ -31,16 +29,10 @@ def _ink(corners: np.ndarray) -> np.ndarray:
     return np.exp(-np.minimum(squared_distances / (2 * _PEN**2), 30)).reshape(-1, _SIDE, _SIDE, 1)
 
 
-class Glyphs:
+class Glyphs(Source):
     """Each class has a few styles, and each image is one of them, drawn with an unsteady hand."""
 
     name = "glyphs"
-
-    def is_prepared(self) -> bool:
-        return True
-
-    def prepare(self) -> None:
-        return None
 
     def identity(self) -> Any:
         return [self.name, _CLASSES, _STYLES, _CORNERS, _SIDE, _SIZES, _TREMOR, _DRIFT, _PEN, _GRAIN]
@@ -53,9 +45,6 @@ class Glyphs:
 
     def image_shape(self) -> tuple[int | None, ...]:
         return (_SIDE, _SIDE, 1)
-
-    def value_ranges(self) -> ValueRanges:
-        return {}
 
     def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
         # The legacy generator's stream never changes.
@@ -70,5 +59,4 @@ class Glyphs:
         ink = _ink(corners.astype(np.float32))
         grain = rng.normal(0, _GRAIN, ink.shape)
         pixels = np.round(255 * (ink + grain).clip(0, 1)).astype(np.uint8)
-        reader = ImageReader()
-        return ImageSet.whole(np.stack([reader.read(image, shape) for image in pixels]), labels)
+        return ImageSet.whole(resized_batch(pixels, shape), labels)

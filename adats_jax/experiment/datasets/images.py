@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import Int, UInt8
+from PIL import Image, ImageOps
 
 from adats_jax.experiment.datasets.depth import ValueRanges
 from adats_jax.runtime.compilation import user_cache
@@ -40,6 +41,24 @@ class ImageSet:
         return np.asarray(self.pixels[self.rows[indices]])
 
 
+def as_pil(pixels: UInt8[np.ndarray, "height width channels"]) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
+def resized(image: Image.Image, shape: tuple[int, ...]) -> UInt8[np.ndarray, "height width channels"]:
+    """Cropped to the centre and resized, if the image has another shape."""
+    height, width, channels = shape
+    image = image.convert("L" if channels == 1 else "RGB")
+    if image.size != (width, height):
+        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(shape)
+
+
+def resized_batch(images: np.ndarray, shape: tuple[int, ...]) -> UInt8[np.ndarray, "batch height width channels"]:
+    """For opaque 8-bit arrays, which need no `ImageReader`."""
+    return images if images.shape[1:] == shape else np.stack([resized(as_pil(image), shape) for image in images])
+
+
 def pixel_store(shape: tuple[int, ...]) -> np.ndarray:
     """Room for decoded images: in memory, or in an unnamed file when they are many."""
     if math.prod(shape) <= _IN_MEMORY_BYTES:
@@ -55,14 +74,16 @@ def pixel_store(shape: tuple[int, ...]) -> np.ndarray:
 
 
 class Source(Protocol):
-    """A labelled image dataset."""
+    """A labelled image dataset. The defaults suit one of 8-bit images that needs no download."""
 
     name: str
 
-    def is_prepared(self) -> bool: ...
+    def is_prepared(self) -> bool:
+        return True
 
     def prepare(self) -> None:
         """Make the data available, or raise an `InputError` that says how to."""
+        return None
 
     def identity(self) -> Any:
         """JSON that changes whenever the data does."""
@@ -76,6 +97,7 @@ class Source(Protocol):
 
     def value_ranges(self) -> ValueRanges:
         """What counts as black and as white, in all splits, for images that are not 8-bit."""
+        return {}
 
     def load(self, split: str, shape: tuple[int, ...]) -> ImageSet:
         """A split in a fixed order, cropped to the centre and resized if its images have another shape."""

@@ -13,7 +13,7 @@ from adats_jax.experiment.datasets.images import ImageSet, Source
 from adats_jax.experiment.extras import has_tfds, require_experiments
 from adats_jax.experiment.settings import DataSettings
 
-_BUNDLED = {"digits": "digits:Digits", "glyphs": "glyphs:Glyphs"}
+BUNDLED = {"digits": "digits:Digits", "glyphs": "glyphs:Glyphs"}
 _TEST_SPLITS = ("test", "validation", "val", "valid")
 _USUAL_CALIBRATION_ROWS = 5000  # A tenth of CIFAR's training split, as is usual.
 _HELD_OUT_SHARE = 5  # One row in five, where a split has to be carved out.
@@ -23,8 +23,8 @@ def open_source(
     name: str, data_dir: str, class_names: tuple[str, ...] | None = None, value_ranges: ValueRanges | None = None
 ) -> Source:
     """Open a bundled set, a folder of images or a TFDS set. They are imported only here, as TFDS is slow to import."""
-    if name in _BUNDLED:
-        return pkgutil.resolve_name(f"{__package__}.{_BUNDLED[name]}")()
+    if name in BUNDLED:
+        return pkgutil.resolve_name(f"{__package__}.{BUNDLED[name]}")()
     # A bare name is a TFDS name even if a folder shares it; "./name" is the folder.
     path = Path(name).expanduser()
     has_separator = "/" in name or "\\" in name

@@ -21,8 +21,8 @@ from adats_jax.errors import InputError
 from adats_jax.experiment import remote
 from adats_jax.experiment.datasets import builders  # noqa: F401
 from adats_jax.experiment.datasets.depth import ValueRanges
-from adats_jax.experiment.datasets.images import ImageSet, pixel_store
-from adats_jax.experiment.datasets.pixels import ImageReader, find_value_ranges
+from adats_jax.experiment.datasets.images import ImageSet, Source, pixel_store, resized_batch
+from adats_jax.experiment.datasets.reader import ImageReader, find_value_ranges
 from adats_jax.experiment.extras import tensorflow
 from adats_jax.runtime.compilation import user_cache
 
@@ -67,7 +67,7 @@ def _archive_sizes(builder: Any) -> dict[str, int]:
     return {url: int(info.size) for url, info in (builder.url_infos or {}).items()}
 
 
-class TfdsSource:
+class TfdsSource(Source):
     def __init__(self, name: str, data_dir: str, value_ranges: ValueRanges | None = None) -> None:
         """`value_ranges` are the training set's, when this set is only evaluated on."""
         tensorflow()
@@ -183,8 +183,8 @@ class TfdsSource:
         start = 0
         for images, batch_labels in self._batches(split):
             part = slice(start, start + len(images))
-            is_ready = images.dtype == np.uint8 and images.shape[1:] == shape
-            pixels[part] = images if is_ready else [reader.read(image, shape) for image in images]
+            is_plain = images.dtype == np.uint8 and images.shape[-1] in (1, 3)
+            pixels[part] = resized_batch(images, shape) if is_plain else [reader.read(one, shape) for one in images]
             labels[part] = batch_labels
             start = part.stop
         if start != count:

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from jaxtyping import UInt8
-from PIL import Image, ImageOps
+from PIL import Image
 
-from adats_jax.experiment.datasets.decoding import DeepImage, ImageLike, decode, from_bytes, image_name, is_deep, opened
+from adats_jax.errors import InputError
+from adats_jax.experiment.datasets.decoding import DeepImage, ImageLike, decode, image_name, is_deep, opened
 from adats_jax.experiment.datasets.depth import ValueRange, ValueRanges, as_shades, choose_range
+from adats_jax.experiment.datasets.images import as_pil, resized
 
 _GROUNDS = (255, 0, 128)  # White, black and grey.
 _VISIBLE_CONTRAST = 48  # Ink that is fewer shades than this from its ground counts as hidden.
@@ -20,6 +22,7 @@ _NEGLIGIBLE_INK = 0.01  # A ground may hide this share, such as a stray highligh
 _SHARE_TO_FILL = 1 / 2  # Images that fill less of their usual range are stretched.
 _SHARE_TO_FILL_ALONE = 1 / 16  # An image on its own may just be dark, so it is stretched only as a last resort.
 _FEW_SHADES = 8
+_LEAST_COLOUR_RANGE = 2**14 - 1  # In a narrower one, the high bytes alone leave under 64 shades.
 _logger = logging.getLogger(__name__)
 
 
@@ -50,9 +53,6 @@ def _own_range(image: DeepImage) -> ValueRange:
     return choose_range(image.kind, float(values.min()), float(values.max()), _SHARE_TO_FILL_ALONE)
 
 
-# Transparency.
-
-
 def _choose_ground(image: Image.Image, alpha: Image.Image) -> int:
     """The shade that hides the least ink, and among those that hide next to none, the one with the most contrast."""
     ink = np.bincount(np.asarray(image.convert("L")).ravel(), weights=np.asarray(alpha).ravel(), minlength=256)
@@ -65,17 +65,12 @@ def _choose_ground(image: Image.Image, alpha: Image.Image) -> int:
     return min(_GROUNDS, key=cost)
 
 
-def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    """Without the copy that `convert` makes when there is nothing to do."""
-    return image if image.mode == mode else image.convert(mode)
-
-
 def _opaque(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image
     if image.mode == "La":  # Pillow converts this one only to LA.
         image = image.convert("LA")
-    image = _in_mode(image, "RGBA")
+    image = image.convert("RGBA")
     alpha = image.getchannel("A")
     if alpha.getextrema() == (255, 255):
         return image
@@ -97,23 +92,21 @@ class ImageReader:
 
     def read(self, source: ImageLike, shape: tuple[int, ...]) -> UInt8[np.ndarray, "height width channels"]:
         """Cropped to the centre and resized, if the image has another shape."""
-        if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape == shape:
-            return source
         image = decode(source)
         if isinstance(image, DeepImage):
             image = self._to_8_bits(image, image_name(source))
-        height, width, channels = shape
-        # Before resizing, which would blend hidden colours into their neighbours.
-        image = _in_mode(_opaque(image), "L" if channels == 1 else "RGB")
-        if image.size != (width, height):
-            image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
-        return np.asarray(image).reshape(shape)
+        return resized(_opaque(image), shape)  # In the other order, hidden colours would blend into their neighbours.
 
     def _to_8_bits(self, image: DeepImage, name: str) -> Image.Image:
         value_range = self._value_ranges().get(image.kind) or _own_range(image)
+        if image.lacks_low_bytes and value_range.white - value_range.black < _LEAST_COLOUR_RANGE:
+            raise InputError(
+                f"{name} is in 16-bit colour, of which Pillow reads only the high bytes. Values from "
+                f"{value_range.black:g} to {value_range.white:g} would lose most of their shades; save it with 8 bits"
+            )
         self._warn_of_lost_shades(image, value_range, name)
         shades = as_shades(image.values, value_range)
-        return from_bytes(shades if image.alpha is None else np.dstack([shades, image.alpha]))
+        return as_pil(shades if image.alpha is None else np.dstack([shades, image.alpha]))
 
     def _warn_of_lost_shades(self, image: DeepImage, value_range: ValueRange, name: str) -> None:
         """One outlier, or a mix of bit depths, can make the shared range far too wide."""
@@ -122,7 +115,7 @@ class ImageReader:
             return
         extremes = np.array([values.min(), values.max()])
         kept = int(np.ptp(as_shades(extremes, value_range))) + 1
-        if kept < _FEW_SHADES and len(np.unique(values)) > _FEW_SHADES:
+        if kept < _FEW_SHADES and (image.lacks_low_bytes or len(np.unique(values)) > _FEW_SHADES):
             self._has_warned = True
             _logger.warning(
                 "%s has values from %g to %g, but images are read from %g (black) to %g (white), so it keeps only %d "

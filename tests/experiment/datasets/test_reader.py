@@ -153,11 +153,6 @@ TRANSPARENT = {
     ),
     "key 4.png": lambda path, shade: write_png(path, keyed([shade // 17], shade // 17 ^ 1), 4, shade // 17 ^ 1),
     "key 16.png": lambda path, shade: write_png(path, keyed([257 * shade], 257 * shade ^ 1), key=257 * shade ^ 1),
-    "colour key 16.png": lambda path, shade: write_png(
-        path, keyed([257 * shade] * 3, 257 * shade ^ 1), key=[257 * shade ^ 1] * 3
-    ),
-    "la 16.png": lambda path, shade: write_png(path, 257 * np.uint16(ink([shade] * 3).convert("LA"))),
-    "rgba 10.png": lambda path, shade: write_png(path, 4 * np.uint16(ink([shade] * 3))),
 }
 
 
@@ -168,6 +163,14 @@ def test_ink_of_any_shade_shows_on_a_transparent_ground(folder, plain, seen, nam
     image = Image.open(folder / name)
     for pixels in (*trained_on(folder), *seen(plain, [folder / name, image, image])):
         assert abs(pixels[STROKE].mean() - pixels[~STROKE].mean()) > 120
+
+
+@pytest.mark.parametrize("mode", ["LA", "RGBA"])
+@pytest.mark.parametrize("shade", [120, 210, 255])
+def test_16_bit_ink_shows_too(folder, mode, shade):
+    write_png(folder / "0.png", 257 * np.uint16(ink([shade] * 3).convert(mode)))
+    (pixels,) = trained_on(folder)
+    assert abs(pixels[STROKE].mean() - pixels[~STROKE].mean()) > 120
 
 
 @pytest.mark.parametrize("mode", ["RGBa", "La"])
@@ -236,6 +239,10 @@ def test_a_grey_ramp_keeps_its_shades(folder, plain, seen, suffix, bits):
 def test_a_ramp_of_any_type_keeps_its_shades(folder, plain, seen, dtype, lowest, highest, deflate):
     values = lowest + (highest - lowest) * RAMP
     write_tiff(folder / "0.tif", values if "f" in dtype else np.rint(values), dtype, deflate)
+    if deflate and dtype in (">i2", ">i4", ">f4"):
+        with pytest.raises(InputError, match="0.tif cannot be read.*save it without compression"):
+            trained_on(folder)
+        return
     image = Image.open(folder / "0.tif")
     assert_is_the_ramp(*trained_on(folder))
     for pixels in seen(plain, [image, image]):
@@ -253,29 +260,61 @@ def test_nan_is_black_and_infinity_sets_no_range(folder):
     np.testing.assert_allclose(ramp[6:], 255 * RAMP[6:], atol=1)
 
 
-COLOUR = np.dstack([TEN_BITS, 1023 - TEN_BITS, TEN_BITS // 2])
+COLOUR = 64 * np.dstack([TEN_BITS, 1023 - TEN_BITS, TEN_BITS // 2])
 DEEP_COLOUR = {
-    "rgb.png": lambda path: write_png(path, COLOUR),
-    "rgba.png": lambda path: write_png(path, np.dstack([COLOUR, np.full((16, 32), 65535)])),
-    "little.tif": lambda path: write_tiff(path, COLOUR, "<u2"),
-    "big.tif": lambda path: write_tiff(path, COLOUR, ">u2"),
-    "deflated.tif": lambda path: write_tiff(path, COLOUR, ">u2", deflate=True),
-    "16.ppm": lambda path: path.write_bytes(b"P6 32 16 65535\n" + COLOUR.astype(">u2").tobytes()),
-    "10.ppm": lambda path: path.write_bytes(b"P6 32 16 1023\n" + COLOUR.astype(">u2").tobytes()),
+    "rgb.png": write_png,
+    "rgba.png": lambda path, values: write_png(path, np.dstack([values, np.full((16, 32), 65535)])),
+    "little.tif": lambda path, values: write_tiff(path, values, "<u2"),
+    "big.tif": lambda path, values: write_tiff(path, values, ">u2"),
+    "deflated.tif": lambda path, values: write_tiff(path, values, ">u2", deflate=True),
+    "16.ppm": lambda path, values: path.write_bytes(b"P6 32 16 65535\n" + values.astype(">u2").tobytes()),
 }
 
 
-@pytest.mark.parametrize("name", DEEP_COLOUR)
-def test_ten_bit_colour_keeps_its_shades(folder, plain, seen, name):
-    DEEP_COLOUR[name](folder / name)
+@pytest.mark.parametrize(
+    ("name", "bits", "error"), [*((name, 16, 1) for name in DEEP_COLOUR), ("rgb.png", 14, 4), ("big.tif", 14, 4)]
+)
+def test_colour_of_14_bits_or_more_is_read_from_its_high_bytes(folder, plain, seen, name, bits, error):
+    DEEP_COLOUR[name](folder / name, COLOUR >> (16 - bits))
     image = Image.open(folder / name)
     for pixels in (*trained_on(folder), *seen(plain, [folder / name, image, image])):
-        np.testing.assert_array_equal(pixels, COLOUR >> 2)
+        np.testing.assert_allclose(pixels, COLOUR >> 8, atol=error)
 
 
-def test_16_bit_colour_that_would_lose_shades_is_refused(folder):
-    write_tiff(folder / "print.tif", np.dstack([COLOUR, TEN_BITS]), "<u2", photometric=5)
-    with pytest.raises(InputError, match="print.tif cannot be read.*CMYK.*save it as a 16-bit PNG"):
+@pytest.mark.parametrize("bits", [8, 10, 12])
+@pytest.mark.parametrize("name", DEEP_COLOUR)
+def test_colour_whose_shades_are_in_its_low_bytes_is_refused(folder, plain, name, bits):
+    DEEP_COLOUR[name](folder / name, COLOUR >> (16 - bits))
+    image = Image.open(folder / name)
+    for read in (lambda: trained_on(folder), lambda: plain.outputs(image), lambda: plain.outputs(image)):
+        with pytest.raises(InputError, match=f"{name} is in 16-bit colour.*save it with 8 bits"):
+            read()
+
+
+def test_a_ppm_that_states_its_ten_bits_keeps_its_shades(folder):
+    (folder / "0.ppm").write_bytes(b"P6 32 16 1023\n" + (COLOUR >> 6).astype(">u2").tobytes())
+    np.testing.assert_allclose(trained_on(folder)[0], COLOUR >> 8, atol=1)
+
+
+def test_ten_bit_colour_among_16_bit_colour_gives_a_warning(folder, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("logging.Logger.warning", lambda _, text, *values: warnings.append(text % values))
+    write_png(folder / "0.png", COLOUR)
+    write_png(folder / "1.png", COLOUR >> 6)
+    trained_on(folder)
+    assert "1.png has values" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path: write_tiff(path, np.dstack([COLOUR, TEN_BITS]), "<u2", photometric=5),
+        lambda path: write_png(path, COLOUR, key=COLOUR[0, 0]),
+    ],
+)
+def test_16_bit_colour_that_pillow_would_misread_is_refused(folder, write):
+    write(folder / "print.tif")
+    with pytest.raises(InputError, match="print.tif cannot be read.*CMYK.*save it as an 8-bit PNG"):
         trained_on(folder)
 
 
@@ -330,8 +369,8 @@ ORIENTED = {
     "grey 10.png": (TEN_BITS, save_turned),
     "grey 10.tif": (TEN_BITS, save_turned),
     "float.tif": (np.float32(RAMP), save_turned),
-    "colour 10.png": (COLOUR, lambda path, values, turn: write_png(path, values, orientation=turn)),
-    "colour 10.tif": (COLOUR, lambda path, values, turn: write_tiff(path, values, ">u2", True, turn)),
+    "colour 16.png": (COLOUR, lambda path, values, turn: write_png(path, values, orientation=turn)),
+    "colour 16.tif": (COLOUR, lambda path, values, turn: write_tiff(path, values, ">u2", True, turn)),
 }
 
 
