@@ -14,6 +14,7 @@ from adats_jax.experiment.datasets.splits import limit_rows
 from adats_jax.experiment.training import cluster, extraction
 
 _MOST_ROWS = 5000  # The regression uses at most these. A larger set gives training enough steps to learn the rest.
+_PENALTY = 10  # On half the squared weights, beside the sum of the rows' losses.
 
 
 def _logistic_regression(features: np.ndarray, labels: np.ndarray, classes: int) -> dict[str, np.ndarray]:
@@ -24,7 +25,8 @@ def _logistic_regression(features: np.ndarray, labels: np.ndarray, classes: int)
     centre = features.mean(axis=0)
     spread = features.std(axis=0).mean() + 1e-6
     rows = np.vstack([(features - centre) / spread, np.zeros((classes, len(centre)))])
-    fitted = LogisticRegression(C=0.1, max_iter=1000).fit(rows, np.append(labels, range(classes)))
+    weights = np.full(len(rows), 1 / _PENALTY)  # The argument for the penalty differs among scikit-learn's releases.
+    fitted = LogisticRegression(max_iter=1000).fit(rows, np.append(labels, range(classes)), weights)
     slopes = fitted.coef_
     intercepts = fitted.intercept_
     if classes == 2:  # scikit-learn gives only the log-odds of the second.
