@@ -1,24 +1,44 @@
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import pytest
 
 from adats_jax.experiment import run_inputs
 from adats_jax.experiment.training import cluster
 from adats_jax.runtime.compilation import use_persistent_cache
+from tests.classifiers import ROOT
+
+LATE_PEER = """
+import sys, time
+from adats_jax.experiment.training import cluster
+
+address, rank, marker = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+cluster.join(address, 2, rank)
+if cluster.is_leader():
+    time.sleep(2)
+    open(marker, "w").write("41")
+cluster.barrier("prepared")
+print("gathered", cluster.gather([int(open(marker).read()) + rank]).ravel().tolist())
+"""
 
 
-def test_joining_runs_a_collective_and_long_waits_use_none(monkeypatch):
-    events = []
-    monkeypatch.setattr(jax.config, "update", lambda *_: None)
-    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: events.append("joined"))
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    monkeypatch.setattr(cluster.multihost_utils, "process_allgather", lambda _: events.append("collective"))
-    monkeypatch.setattr(
-        cluster.multihost, "get_barrier_sync_fn", lambda: lambda key, timeout_ms: events.append(timeout_ms > 3_600_000)
-    )
-    monkeypatch.setattr(cluster, "_exchange", lambda place, *_: [place, "another host"])
-    cluster.join("127.0.0.1:1", 2, 0)
-    cluster.barrier("prepared")
-    assert events == ["joined", "collective", True]
+@pytest.mark.processes
+def test_a_process_waits_for_a_slow_leader_and_then_hears_from_all(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    commands = [[sys.executable, "-c", LATE_PEER, address, str(rank), tmp_path / "data"] for rank in (0, 1)]
+    processes = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) for command in commands]
+    try:
+        for process in processes:
+            assert "gathered [41, 42]" in process.communicate(timeout=120)[0]
+    finally:
+        for process in processes:
+            process.kill()
 
 
 @pytest.mark.parametrize("coordinator", [None, "127.0.0.1:1"])
@@ -57,17 +77,25 @@ def test_processes_that_see_the_same_gpus_take_one_each_and_others_take_all(
     assert taken == expected
 
 
-def test_a_host_that_shares_no_disk_prepares_its_own_copy_after_the_leader(monkeypatch):
-    events = []
+def test_a_host_that_shares_no_disk_prepares_its_own_data_once_the_leader_is_done(monkeypatch):
+    host = threading.local()
+    both = threading.Barrier(2, timeout=10)
+    prepared = []
 
     class Source:
         def prepare(self):
-            events.append("prepare")
+            time.sleep(0.05 * host.is_leader)
+            prepared.append("leader" if host.is_leader else "other")
 
-    monkeypatch.setattr(cluster, "is_leader", lambda: False)
-    monkeypatch.setattr(cluster, "barrier", lambda _: events.append("wait"))
-    run_inputs._prepare([Source()])
-    assert events == ["wait", "prepare", "wait"]
+    def prepare_on(is_leader):
+        host.is_leader = is_leader
+        run_inputs._prepare([Source()])
+
+    monkeypatch.setattr(cluster, "is_leader", lambda: host.is_leader)
+    monkeypatch.setattr(cluster, "barrier", lambda _: both.wait())
+    with ThreadPoolExecutor(2) as hosts:
+        list(hosts.map(prepare_on, [False, True]))
+    assert prepared == ["leader", "other"]
 
 
 def test_a_cluster_gets_no_compile_cache_of_its_own(monkeypatch):
