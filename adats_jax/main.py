@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from adats_jax.errors import InputError
+from adats_jax.errors import InputError, check_whole_number
 from adats_jax.experiment.extras import require_experiments
 from adats_jax.experiment.settings import STAGES
 from adats_jax.runtime.console import FAILED, TERMINATED, exit_status, show_progress
@@ -75,58 +75,43 @@ def _join_cluster(flags: argparse.Namespace) -> None:
 
 def _run(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     require_experiments()
-    from adats_jax.experiment import config as configs
+    from adats_jax.experiment.config import load_config
 
     stages = flags.stages.split(",")
     unknown = sorted(set(stages) - set(STAGES))
     if unknown:
         raise InputError(f"there is no stage {unknown[0]!r}; the stages are {', '.join(STAGES)}")
-    config = configs.load_config(flags.config)
+    config = load_config(flags.config)
 
-    from adats_jax.experiment import ablation, job_grid, remote
+    from adats_jax.experiment import remote, sweeps
     from adats_jax.experiment.pipeline import prepare_data, run_experiment
     from adats_jax.runtime.compilation import use_persistent_cache
 
     workdir = remote.as_path(flags.workdir or f"runs/{Path(flags.config).stem}")
-    variants = []
-    if job_grid.is_sweep(config):
-        if flags.sweep:
-            raise InputError(f"--sweep takes the config of a single run, and {flags.config} is a grid of jobs")
-        jobs = job_grid.expand(config, overrides)
-        if flags.list:
-            print(job_grid.list_jobs(jobs, workdir))
-            return
-        if flags.job is not None and not 0 <= flags.job < len(jobs):
-            raise InputError(f"--job is {flags.job}, but the jobs run from 0 to {len(jobs) - 1}")
-        if flags.gather:
-            chosen = []
-        elif flags.job is None:
-            chosen = jobs
-        else:
-            chosen = [jobs[flags.job]]
-        runs = [(job.settings, workdir / job.name) for job in chosen]
-        gathers = flags.job is None and "report" in stages
-    else:
-        if flags.list or flags.gather or flags.job is not None:
-            raise InputError(f"--list, --job and --gather need a sweep config, and {flags.config} is not one")
-        for key, text in overrides.items():
-            configs.override(config, key, text)
-        variants = ablation.expand(config, flags.sweep) if flags.sweep else []
-        runs = [] if variants else [(configs.to_settings(config), workdir)]
-        gathers = False
+    is_grid = sweeps.is_grid(config)
+    if not is_grid and (flags.list or flags.gather or flags.job is not None):
+        raise InputError(f"--list, --job and --gather need a sweep config, and {flags.config} is not one")
+    jobs = sweeps.expand(config, overrides, flags.sweep)
+    if flags.list:
+        print(sweeps.list_jobs(jobs, workdir))
+        return
+    chosen = [] if flags.gather else jobs
+    if flags.job is not None:
+        chosen = [jobs[check_whole_number(flags.job, "--job", 0, len(jobs) - 1)]]
+
     _join_cluster(flags)
     use_persistent_cache(is_alone=not (flags.distributed or flags.coordinator))
     with remote.reporting_store_errors():
         if flags.download:
-            for settings in [settings for settings, _ in runs] + [variant.settings for variant in variants]:
-                prepare_data(settings)
-            return
-        for settings, folder in runs:
-            run_experiment(settings, folder, stages)
-        if variants:
-            ablation.run_sweep(variants, workdir, stages)
-        if gathers:
-            job_grid.gather(jobs, workdir)
+            for job in chosen:
+                prepare_data(job.settings)
+        elif flags.sweep:
+            sweeps.run_sweep(jobs, workdir, stages)
+        else:
+            for job in chosen:
+                run_experiment(job.settings, workdir / job.name, stages)
+            if is_grid and flags.job is None and "report" in stages:
+                sweeps.gather(jobs, workdir)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

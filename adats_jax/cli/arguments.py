@@ -130,7 +130,7 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     _add_task(parser, is_fit=True)
     _add_groups(parser)
     parser.add_argument("calibration", help="outputs on labelled rows that the classifier was not trained on")
-    parser.add_argument("--augmented", metavar="FILE", help="outputs on perturbed copies of the same rows, for shift")
+    parser.add_argument("--augmented", metavar="FILE", help="outputs on the same rows, perturbed, for covariate shift")
     parser.add_argument("--class-shares", metavar="S,S,...", help="those of deployment, if these rows were resampled")
     parser.add_argument("--seed", type=int, default=0, help="the same rows and seed give the same result (0)")
     parser.add_argument(

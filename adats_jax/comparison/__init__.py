@@ -53,7 +53,7 @@ def compare(
             Those without labels are monitored.
         methods: the methods to try, which may be your own, as `package:function`. By default, `auto`,
             `adats` and both temperatures; `vector` up to 100 classes; and `isotonic` for two.
-        augmented: outputs on perturbed copies of the calibration rows. Adds the `+augmented` methods.
+        augmented: outputs on the calibration rows after data augmentation. Adds the `+augmented` methods.
         report: where to write an HTML page with figures.
         save: where to write the recommended calibrator, fitted on all calibration rows.
         latents: add a t-SNE map to the report, which takes a while.

@@ -27,7 +27,7 @@ def shared_rows(calibration: ClassifierOutputs, test: ClassifierOutputs) -> int:
     """How many test rows are also calibration rows; or 0 if they are too few to matter, or could be chance."""
 
     def fingerprints(outputs: ClassifierOutputs) -> np.ndarray:
-        # Dropping the last bits lets a row match its copy from a file of another type.
+        # Dropping the last bits lets a row match its duplicate in a file of another type.
         parts = [outputs.logits - outputs.logits.max(axis=-1, keepdims=True), outputs.labels]
         if outputs.features is not None and calibration.features is not None and test.features is not None:
             parts.append(outputs.features[:, :64])

@@ -11,9 +11,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from adats_jax.calibrators.methods import METHODS
 from adats_jax.errors import InputError
-from adats_jax.experiment.rules import check_settings
-from adats_jax.experiment.settings import Settings
+from adats_jax.experiment.backbones.families import FAMILIES
+from adats_jax.experiment.datasets.corruptions import corruptions_of
+from adats_jax.experiment.settings import POSITIVE, ModelSettings, Rule, Settings, one_of, some_of
+from adats_jax.runtime.importing import is_import_path
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -68,11 +71,16 @@ def _from_text(kind: Any, text: str) -> Any:
 
 
 def convert(kind: Any, value: Any, key: str) -> Any:
-    """`value` as the type `kind`: a settings record, a tuple or a scalar."""
+    """`value` as the type `kind`: a settings record, a tuple or a scalar, which may be annotated with a rule."""
+    if typing.get_origin(kind) is typing.Annotated:
+        plain_kind, rule = typing.get_args(kind)
+        value = convert(plain_kind, value, key)
+        rule.check(value, key)
+        return value
     if dataclasses.is_dataclass(kind):
         if not isinstance(value, Mapping | ConfigDict):
             raise InputError(f"{key} is a group of keys; set them one by one")
-        kinds = typing.get_type_hints(kind)
+        kinds = typing.get_type_hints(kind, include_extras=True)
         unknown = sorted(set(value) - set(kinds))
         if unknown:
             raise _unknown_key(key, unknown[0], kinds)
@@ -94,7 +102,40 @@ def convert(kind: Any, value: Any, key: str) -> Any:
     return value
 
 
+def _check_model(model: ModelSettings) -> None:
+    if model.weights and model.initial_weights:
+        raise InputError(
+            "config.model.weights uses a network as it is, and config.model.initial_weights trains it further; "
+            "set only one of them"
+        )
+    if model.weights or model.initial_weights:  # The file says what the network is.
+        expected = "left out beside model.weights or model.initial_weights"
+        Rule(lambda name: not is_import_path(name), expected).check(model.name, "config.model.name")
+    elif not model.name:
+        raise InputError("this config trains nothing; give it --config.model.weights=FILE_OR_FOLDER")
+    elif (architecture := model.architecture) is None:
+        expected = "a name such as resnet50 or wrn28-10, or an import path such as my_package.models:MyNet"
+        Rule(is_import_path, expected).check(model.name, "config.model.name")
+    else:
+        family = FAMILIES[architecture.family]
+        POSITIVE.check(architecture.width, "config.model.width")
+        Rule(family.has_depth, family.depths).check(architecture.depth, "config.model.depth")
+        one_of(*family.stems).check(model.stem, "config.model.stem")
+
+
 def to_settings(config: Any) -> Settings:
+    """Check each key, and then the rules that join several."""
     settings = convert(Settings, config, "config")
-    check_settings(settings)
+    _check_model(settings.model)
+    if settings.train.probe_head and not settings.model.initial_weights:
+        raise InputError("config.train.probe_head needs config.model.initial_weights, whose features it is fitted to")
+    # Import paths are not imported yet: a user's module may start JAX, which must first join its cluster.
+    methods = settings.calibrate.methods
+    known = dict.fromkeys([*METHODS, *filter(is_import_path, methods)])
+    some_of(known, "; your own is named as my_package.methods:fit").check(methods, "config.calibrate.methods")
+    if settings.calibrate.augmented and not any(name in METHODS and METHODS[name].takes_augmented for name in methods):
+        raise InputError("config.calibrate.augmented needs adats or auto in config.calibrate.methods")
+    if settings.evaluate.corruptions and settings.corrupted_family != "none":
+        rule = some_of(corruptions_of(settings.corrupted_family))
+        rule.check(settings.evaluate.corruptions, "config.evaluate.corruptions")
     return settings

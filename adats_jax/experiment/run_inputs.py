@@ -14,10 +14,9 @@ from adats_jax.errors import InputError
 from adats_jax.experiment.datasets import corruptions
 from adats_jax.experiment.datasets.images import ImageSet, Source
 from adats_jax.experiment.datasets.splits import Splits, find_test_split, limit_rows, open_source
-from adats_jax.experiment.datasets.unseen import UnseenCopies
+from adats_jax.experiment.datasets.unseen import UnseenImages
 from adats_jax.experiment.networks import Networks, find_networks
 from adats_jax.experiment.plan import SetSpec, fingerprint
-from adats_jax.experiment.rules import corrupted_family, corruption_names
 from adats_jax.experiment.settings import DataSettings, Settings
 from adats_jax.experiment.training import cluster, estimate
 from adats_jax.experiment.training.extraction import Transform
@@ -134,8 +133,8 @@ class RunInputs:
         spec = SetSpec(name, role, fingerprint(self.splits.identity(part), name), **shift)
         return ImageInput(spec, functools.partial(self.splits.images, part), transform)
 
-    def _other(self, source: Source, role: str, unseen: UnseenCopies | None = None, **shift: Any) -> ImageInput:
-        """A set from another dataset. With `unseen`, its copies of the calibration images are left out."""
+    def _other(self, source: Source, role: str, unseen: UnseenImages | None = None, **shift: Any) -> ImageInput:
+        """A set from another dataset. With `unseen`, its corrupted versions of the calibration images are left out."""
         shape = self.splits.image_shape
         rows = self._settings.data.test_rows
         left_out = [] if unseen is None else [self.splits.identity("calibration")]
@@ -174,9 +173,12 @@ class RunInputs:
 
     def _corrupted(self) -> list[ImageInput]:
         settings = self._settings
-        family = corrupted_family(self._settings)
-        shifts = list(itertools.product(corruption_names(settings), settings.evaluate.severities))
-        if family in ("none", "synthetic"):
+        family = settings.corrupted_family
+        if family == "none":
+            return []
+        kinds = settings.evaluate.corruptions or corruptions.corruptions_of(family)
+        shifts = list(itertools.product(kinds, settings.evaluate.severities))
+        if family == "synthetic":
             return [self._synthetic(*shift) for shift in shifts]
         sources = {(kind, level): self._open(f"{family}/{kind}_{level}") for kind, level in shifts}
         if settings.evaluate.corrupted == "available" and not _can_be_had(list(sources.values())):
@@ -188,7 +190,7 @@ class RunInputs:
         if self._calibrates_on_test:
             mildest = sorted(shifts, key=lambda shift: shift[1])[:_SETS_TO_MATCH]
             loads = [functools.partial(_load_whole, sources[shift], self.splits.image_shape) for shift in mildest]
-            unseen = UnseenCopies(self.splits, loads)
+            unseen = UnseenImages(self.splits, loads)
         return [
             self._other(source, "corrupted", unseen, corruption=kind, severity=level)
             for (kind, level), source in sources.items()
@@ -209,9 +211,9 @@ class RunInputs:
 
         inputs = [self._own(part="calibration", name="calibration", role="calibration")]
         if settings.calibrate.augmented:
-            for copy in range(settings.calibrate.augmented_copies):
-                perturb = functools.partial(corruptions.perturb, copy=np.int32(copy))
-                inputs.append(self._own("calibration", f"calibration_augmented_{copy}", "augmented", perturb))
+            for view in range(settings.calibrate.augmented_copies):
+                perturb = functools.partial(corruptions.perturb, view=np.int32(view))
+                inputs.append(self._own("calibration", f"calibration_augmented_{view}", "augmented", perturb))
         inputs.append(self._own(part="test", name=name, role="test"))
         inputs += [self._other(source, role="extra") for source in extras]
         corrupted = self._corrupted()

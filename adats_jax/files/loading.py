@@ -193,11 +193,11 @@ class Reader:
             return rows
         reader = dataclasses.replace(self, names=dataclasses.replace(self.names, labels=None)).knowing(rows.schema)
         with naming(describe(augmented)):
-            copies = reader.arrays(augmented, labelled=False)
-            same_rows = np.shape(copies.get("labels", ())) == np.shape(arrays["labels"])
-            if same_rows and not np.array_equal(copies["labels"], arrays["labels"]):
+            perturbed = reader.arrays(augmented, labelled=False)
+            same_rows = np.shape(perturbed.get("labels", ())) == np.shape(arrays["labels"])
+            if same_rows and not np.array_equal(perturbed["labels"], arrays["labels"]):
                 raise InputError("its labels differ from the calibration rows'; augmented rows must match row for row")
-            extra = {f"augmented_{role}": copies[role] for role in (*SCORE_ROLES, "features") if role in copies}
+            extra = {f"augmented_{role}": perturbed[role] for role in (*SCORE_ROLES, "features") if role in perturbed}
             return self._remembering(check_calibration_set(**arrays, **extra, **self.options), file)
 
     def _remembering(self, rows: CalibrationSet, file: OutputsFile | None) -> CalibrationSet:

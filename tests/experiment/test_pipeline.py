@@ -11,12 +11,12 @@ from scipy.special import softmax
 import adats_jax
 from adats_jax.experiment.config import load_config, to_settings
 from adats_jax.experiment.extras import has_tfds, require_experiments
-from adats_jax.experiment.job_grid import expand
 from adats_jax.experiment.members import NetworkSpec, plan_members
 from adats_jax.experiment.plan import Plan
 from adats_jax.experiment.remote import as_path
 from adats_jax.experiment.results import read_plan
 from adats_jax.experiment.settings import ModelSettings, Settings
+from adats_jax.experiment.sweeps import expand
 from adats_jax.experiment.tables.paper import experiment_tables
 from adats_jax.experiment.training import loop
 from adats_jax.experiment.training.checkpoints import Checkpoints, whole_steps
@@ -148,7 +148,7 @@ def test_every_shipped_config_is_valid_and_reports_both_kinds_of_adats(name):
     config = load_config(name)
     if "pretrained" in name:
         config.model.weights = "resnet20.safetensors"
-    for settings in [job.settings for job in expand(config, {})] if "sweep" in config else [to_settings(config)]:
+    for settings in [job.settings for job in expand(config, {})]:
         assert {"adats", "adats-paper"} <= set(settings.calibrate.methods)
         assert settings.evaluate.adapted
         as_published = name in ("cifar10", "cifar100", "cifar100_pretrained", "tiny_imagenet", "paper_sweep")

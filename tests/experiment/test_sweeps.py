@@ -8,17 +8,18 @@ import pytest
 import adats_jax
 from adats_jax.calibrators.methods import AS_PUBLISHED
 from adats_jax.evaluation.bootstrap import Resampled
-from adats_jax.experiment.ablation import expand
 from adats_jax.experiment.config import load_config
 from adats_jax.experiment.stages.evaluate import Scored
+from adats_jax.experiment.sweeps import expand
 from adats_jax.experiment.tables.differences import differences_by_method
+from adats_jax.main import main
 from tests.experiment.runs import rows_of, run, written
 
 PAPER = {"calibrate__methods": "adats-paper", "calibrate__paper_epochs": 2, "calibrate__paper_hidden": 8}
 
 
 def test_values_may_be_lists_and_several_keys_give_every_combination():
-    variants = expand(load_config("digits"), ["calibrate.paper_hidden=(8,4), 16", "config.train.flip=true,false"])
+    variants = expand(load_config("digits"), {}, ["calibrate.paper_hidden=(8,4), 16", "config.train.flip=true,false"])
     found = [(one.settings.calibrate.paper_hidden, one.settings.train.flip) for one in variants]
     assert found == [((8, 4), True), ((8, 4), False), ((16,), True), ((16,), False)]
 
@@ -87,3 +88,24 @@ def test_fits_of_one_network_do_not_count_as_separate_networks(seeds, reach):
     rows = [scored("temperature", seed, fit, 1.0) for fit, seed in enumerate(seeds)]
     rows += [scored("adats", seed, fit, (0.7, 0.7, 0.9, 0.9)[fit]) for fit, seed in enumerate(seeds)]
     assert differences_by_method(rows)["adats"].nll == pytest.approx((-0.2, -0.2 - reach, -0.2 + reach), abs=1e-3)
+
+
+def test_a_grid_names_its_jobs_and_any_other_key_changes_them_all():
+    jobs = expand(load_config("cpu_sweep"), {"sweep.seeds": "3", "train.epochs": "2"})
+    assert [job.name for job in jobs] == [f"cifar100_cpu-wrn10-1-{loss}-seed3" for loss in ("cross_entropy", "brier")]
+    assert {(job.settings.train.epochs, job.settings.data.image_size) for job in jobs} == {(2, 16)}
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--config.seeds=1", "comes from config.sweep.seeds"),
+        ("--config.sweep.seeds=", "at least one entry"),
+        ("--config.sweep.backbones=wrn,wrn28-10", "mean the same"),
+        ("--sweep=train.epochs=1,2", "a grid of jobs"),
+        ("--job=4", "from 0 to 3"),
+    ],
+)
+def test_a_bad_grid_fails_before_any_work(tmp_path, capsys, argument, message):
+    assert main(["--config=cpu_sweep", f"--workdir={tmp_path}", argument]) == 2
+    assert message in capsys.readouterr().err

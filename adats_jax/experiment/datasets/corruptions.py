@@ -123,6 +123,10 @@ PERTURBATIONS: dict[str, Change] = {
 }
 
 
+def corruptions_of(family: str) -> tuple[str, ...]:
+    return tuple(SYNTHETIC if family == "synthetic" else CIFAR_C)
+
+
 def _apply(change: Callable[[Image, Array], Image], images: Images, rows: Int[Array, " batch"], seed: Array) -> Images:
     """Change each image of a batch. A row's key comes from its index, so its result does not depend on its batch."""
     keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(jax.random.key(seed), rows)
@@ -141,8 +145,8 @@ def corrupt(images: Images, rows: Int[Array, " batch"], kind: Array, severity: A
 
 
 @jax.jit
-def perturb(images: Images, rows: Int[Array, " batch"], copy: Array) -> Images:
-    """One perturbation for each image, of a random kind and strength."""
+def perturb(images: Images, rows: Int[Array, " batch"], view: Array) -> Images:
+    """One perturbation for each image, of a random kind and strength. Each `view` has draws of its own."""
 
     def change(image: Image, key: Array) -> Image:
         kind_key, strength_key, key = jax.random.split(key, 3)
@@ -150,4 +154,4 @@ def perturb(images: Images, rows: Int[Array, " batch"], copy: Array) -> Images:
         strength = jax.random.uniform(strength_key, minval=0.2, maxval=1.0)
         return jax.lax.switch(kind, list(PERTURBATIONS.values()), image, strength, key)
 
-    return _apply(change, images, rows, seed=100 + copy)
+    return _apply(change, images, rows, seed=100 + view)

@@ -17,8 +17,8 @@ _logger = logging.getLogger(__name__)
 
 
 def _calibration_set(plan: Plan, member: Member, method: MethodSpec) -> CalibrationSet:
-    clean, *copies = (member.outputs(spec) for spec in plan.calibration_sets(method.augmented))
-    return CalibrationSet.of(clean, *copies)
+    clean, *augmented = (member.outputs(spec) for spec in plan.calibration_sets(method.augmented))
+    return CalibrationSet.of(clean, *augmented)
 
 
 def _calibrator(plan: Plan, member: Member, method: MethodSpec) -> Calibrator:

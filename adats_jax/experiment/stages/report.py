@@ -23,7 +23,6 @@ from adats_jax.experiment import remote
 from adats_jax.experiment.datasets.corruptions import SYNTHETIC
 from adats_jax.experiment.plan import Plan, SetSpec, loss_label
 from adats_jax.experiment.results import describe_code
-from adats_jax.experiment.rules import corrupted_family
 from adats_jax.experiment.stages.calibrate import load_calibrators
 from adats_jax.experiment.stages.evaluate import FLOOR, Scored
 from adats_jax.experiment.tables.differences import differences_by_method, differences_table, runs_by_method
@@ -59,7 +58,7 @@ def _of_model(plan: Plan, scored: list[Scored], role: str) -> list[Scored]:
 def _fell_back(plan: Plan) -> bool:
     """Whether synthetic corruptions stood in for published ones that could not be had."""
     is_synthetic = any(spec.corruption in SYNTHETIC for spec in plan.with_role("corrupted"))
-    return is_synthetic and corrupted_family(plan.settings) != "synthetic"
+    return is_synthetic and plan.settings.corrupted_family != "synthetic"
 
 
 def _whole_split_errors(plans: list[Plan]) -> list[Table]:

@@ -11,7 +11,7 @@ from adats_jax import InputError
 from adats_jax.experiment.datasets.corruptions import CIFAR_C
 from adats_jax.experiment.datasets.images import ImageSet
 from adats_jax.experiment.datasets.splits import Splits, open_source
-from adats_jax.experiment.datasets.unseen import UnseenCopies
+from adats_jax.experiment.datasets.unseen import UnseenImages
 from adats_jax.experiment.settings import DataSettings
 from adats_jax.main import main
 from tests.experiment.runs import BEFORE_THE_REPORT, flags, rows_of
@@ -199,7 +199,7 @@ def test_corrupted_copies_of_calibration_images_are_left_out():
     order = rng.permutation(len(clean))
     faded = 0.5 * clean.images(order) + 60 + rng.normal(size=(len(clean), *splits.image_shape))
     copies = ImageSet.whole(faded.astype(np.uint8), clean.labels[order])
-    kept = order[UnseenCopies(splits, [lambda: copies]).of(copies, "faded").rows]
+    kept = order[UnseenImages(splits, [lambda: copies]).of(copies, "faded").rows]
     assert len(calibration_rows)
     assert sorted(kept) == sorted(set(order) - set(calibration_rows))
 
