@@ -48,7 +48,13 @@ STAGE_FILES = {
         "limits.py",
         "names.py",
     ),
-    "evaluate": ("evaluation/*.py", "experiment/stages/evaluate.py", "experiment/tables/published.py"),
+    "evaluate": (
+        "drift/*.py",  # The adapted methods are fitted as they are scored.
+        "drift/monitoring/*.py",
+        "evaluation/*.py",
+        "experiment/stages/evaluate.py",
+        "experiment/tables/published.py",
+    ),
 }
 # These import TensorFlow or ONNX. A run that needs the first two imports them as it starts.
 _SLOW_TO_IMPORT = ("builders", "tfds_source", "joining", "onnx", "onnx_graph", "onnx_inputs")

@@ -43,6 +43,7 @@ def redone(capsys):
         pytest.param("experiment/training/losses.py", STAGES, marks=pytest.mark.slow),
         pytest.param("experiment/datasets/corruptions.py", STAGES[1:], marks=pytest.mark.slow),
         ("evaluation/score_table.py", STAGES[3:]),
+        ("drift/adapt.py", STAGES[3:]),
         ("report/plots/style.py", ()),
     ],
 )
