@@ -89,14 +89,8 @@ def _add_task(parser: argparse.ArgumentParser, is_fit: bool = False) -> None:
     parser.add_argument("--multilabel", action="store_true", help="each column of scores is a yes or no of its own")
 
 
-def _add_segments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--by", metavar="COLUMN", help="score each segment apart, and name those that are off")
-
-
-def _add_positive(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--positive", type=_label, metavar="CLASS", help="the positive class; by default 1, true or yes, or a rare one"
-    )
+def _add_positive(parser: Any, purpose: str = "the positive class; by default 1, true or yes, or a rare one") -> None:
+    parser.add_argument("--positive", type=_label, metavar="CLASS", help=purpose)
 
 
 def _add_costs(parser: Any, purpose: str) -> None:
@@ -118,12 +112,7 @@ def _add_decisions(parser: argparse.ArgumentParser) -> None:
     target.add_argument("--precision", type=float, metavar="P", help="flag rows, of which this share are positive")
     target.add_argument("--recall", type=float, metavar="R", help="flag this share of the positive rows")
     target.add_argument("--share", type=float, metavar="S", help="flag at most this share of all rows, as 0.01")
-    group.add_argument(
-        "--positive",
-        type=_label,
-        metavar="CLASS",
-        help="the class to flag, if not the one that the calibrator remembers",
-    )
+    _add_positive(group, "the class to flag, if not the one that the calibrator remembers")
 
 
 def _add_fitting(parser: argparse.ArgumentParser) -> None:
@@ -143,7 +132,7 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_scoring(parser: argparse.ArgumentParser) -> None:
-    _add_segments(parser)
+    parser.add_argument("--by", metavar="COLUMN", help="score each segment apart, and name those that are off")
     parser.add_argument("--bins", type=int, default=DEFAULT_BINS, help="bins in each calibration error (%(default)s)")
     parser.add_argument("--json", action="store_true", help="print JSON, with scores as fractions")
 

@@ -157,22 +157,23 @@ def _write_arrays(file: IO[bytes], chunks: Iterable[Chunk], scratch: Path, is_ar
                 spool.copy_to(member)
 
 
+def _write_tables(file: IO[bytes], tables: Iterable[Any], suffix: str) -> None:
+    if suffix == ".parquet":
+        _write_parquet(file, tables)
+    else:
+        _write_delimited(file, tables, "\t" if suffix == ".tsv" else ",")
+
+
 def write_table(path: Path, columns: dict[str, Any]) -> None:
     """As Parquet or TSV if the name says so, and otherwise as CSV."""
     with atomic_file(path) as file:
-        if path.suffix.lower() == ".parquet":
-            _write_parquet(file, [pa.table(columns)])
-        else:
-            _write_delimited(file, [pa.table(columns)], "\t" if path.suffix.lower() == ".tsv" else ",")
+        _write_tables(file, [pa.table(columns)], path.suffix.lower())
 
 
 def write_results(path: Path, chunks: Iterable[Chunk], classes: Sequence[str]) -> None:
     suffix = path.suffix.lower()
-    tables = (_as_table(chunk, classes) for chunk in chunks)
     with atomic_file(path) as file:
         if suffix in (".npz", ".npy"):
             _write_arrays(file, chunks, path.resolve().parent, suffix == ".npz")
-        elif suffix == ".parquet":
-            _write_parquet(file, tables)
         else:
-            _write_delimited(file, tables, "\t" if suffix == ".tsv" else ",")
+            _write_tables(file, (_as_table(chunk, classes) for chunk in chunks), suffix)

@@ -61,10 +61,11 @@ def _announce_archive(url: str, size: int) -> None:
     _logger.info("Preparing data from %s, which is %s MB, unless it is here already.", url, f"{size / 1e6:,.0f}")
 
 
-def _archive_sizes(builder: Any) -> dict[str, int]:
+def _archives(builder: Any) -> list[tuple[str, str, int]]:
+    """The URL, the file's name and the size of each."""
     if hasattr(builder, "URL"):
-        return {builder.URL: builder.BYTES}
-    return {url: int(info.size) for url, info in (builder.url_infos or {}).items()}
+        return [(builder.URL, builder.URL.rsplit("/", 1)[1], builder.BYTES)]
+    return [(url, info.filename, int(info.size)) for url, info in (builder.url_infos or {}).items()]
 
 
 class TfdsSource(Source):
@@ -105,12 +106,9 @@ class TfdsSource(Source):
         return filelock.FileLock(os.fspath(self._local_root / ".adats.lock"))
 
     def _advice(self) -> str:
-        builder = self._new_builder()
-        files = {url: info.filename for url, info in (builder.url_infos or {}).items()}
-        if hasattr(builder, "URL"):
-            files = {builder.URL: builder.URL.rsplit("/", 1)[1]}
         manual = self._local_root / "downloads" / "manual"
-        steps = [f"Download {url} and save it as {manual / name}." for url, name in list(files.items())[:8]]
+        archives = _archives(self._new_builder())[:8]
+        steps = [f"Download {url} and save it as {manual / name}." for url, name, _ in archives]
         return " ".join([*steps, f"Or set config.data.data_dir to a TFDS folder that has it; {self._root} does not."])
 
     def prepare(self) -> None:
@@ -120,7 +118,7 @@ class TfdsSource(Source):
         if self._local_root.exists() and not os.stat(self._local_root).st_mode & 0o222:
             raise InputError(f"{self.name} is not in {self._local_root}, which is read-only.")
         _adjust_downloader()
-        for url, size in _archive_sizes(self._new_builder()).items():
+        for url, _, size in _archives(self._new_builder()):
             _announce_archive(url, size)
         try:
             with self._lock(), contextlib.redirect_stdout(sys.stderr):

@@ -23,7 +23,6 @@ from adats_jax.names import as_flag, as_text, folded, plain
 
 _USUAL_BIAS = 0.1  # A classifier's mean probability may well be this far above the rate.
 _STANDARD_ERRORS = 5  # Chance does not go so far.
-_MAX_PREDICTED = 100  # A column with more different values holds no predictions of two classes.
 _Subject = int | str  # What a score is of: the index of a class, or PREDICTED.
 _NO_THRESHOLD = 0
 
@@ -67,7 +66,7 @@ def _classes_of_labels(labels: set[str], predicted: set[str]) -> tuple[str, ...]
 def _as_indices(values: np.ndarray, classes: tuple[str, ...] | None) -> np.ndarray:
     """The index of each value's class, and -1 for one that is no class."""
     indices = np.full(len(values), -1)
-    for value in list(set(values.tolist()))[:_MAX_PREDICTED]:
+    for value in set(values.tolist()):
         if (index := class_of(as_text(value), classes)) is not None:
             indices[values == value] = index
     return indices

@@ -16,7 +16,6 @@ from adats_jax.inputs.meaning.classes import as_no_and_yes
 from adats_jax.names import as_flag, as_text, listing, plain
 
 _COLUMNS_TO_SUSPECT = 100  # Each takes a glance of its own.
-_MAX_CLASSES = 1000
 _NAMES_OF_EITHER = "class", "label"  # Tools give these names to the true class, and to the predicted one too.
 _FEWEST_ROWS = 5  # In fewer, any column may look like one of classes.
 _CLASS_WORD = "(index|indices|idx|id|class|classes|label|labels|pred|prediction|name|category)"
@@ -71,7 +70,7 @@ def refuse_prediction_as_label(file: OutputsFile, arrays: Arrays) -> None:
     predicted = scores.argmax(axis=1) if scores.shape[1] > 1 else scores[:, 0] > even_odds
     _, first_rows, codes = np.unique(predicted, return_index=True, return_inverse=True)
     classes = distinct_values(labels[first_rows])
-    if not (labels == labels[first_rows][codes]).all() or not 2 <= len(classes) == len(first_rows) <= _MAX_CLASSES:
+    if not (labels == labels[first_rows][codes]).all() or not 2 <= len(classes) == len(first_rows):
         return
     if others := columns_of_classes(file, tuple(classes)):
         raise InputError(

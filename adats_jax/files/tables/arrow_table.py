@@ -87,9 +87,8 @@ def _as_json(value: Any) -> Any:
 
 def column_of(values: list[Any]) -> Any:
     """Objects stay as JSON, since Arrow would give every row the keys of all rows. Mixed values become text."""
-    kinds = set(map(type, values))
-    is_nested = not kinds <= {float, int, str} and any(map(_is_nested, values))
-    if not is_nested and not {bool, float} <= kinds:  # Arrow would read true as 1 among fractions.
+    is_nested = not set(map(type, values)) <= {float, int, str} and any(map(_is_nested, values))
+    if not is_nested:
         with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
             return pa.array(values)
     try:
