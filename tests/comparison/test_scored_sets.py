@@ -3,7 +3,8 @@ import pytest
 from scipy.special import softmax
 
 import adats_jax
-from adats_jax.comparison.scored_sets import shared_rows
+from adats_jax.comparison.scored_sets import _misplaced, shared_rows
+from adats_jax.evaluation.predictions import Prediction
 from adats_jax.inputs.record import ClassifierOutputs
 from tests.classifiers import outputs
 
@@ -59,3 +60,29 @@ def test_overlap_is_told_from_repeats_and_from_a_stray_row():
     assert shared_rows(repeating, repeating) == 1000
     assert shared_rows(repeating, rows.take(slice(700))) == 700
     assert shared_rows(other.take(slice(1002)), other.take(slice(1000, None))) == 0
+
+
+def test_a_trees_repeated_scores_are_no_overlap():
+    rng = np.random.default_rng(0)
+    leaves = np.float32(rng.normal(size=(300, 2)))
+    for _ in range(20):
+        first, second = (ClassifierOutputs(leaves[rng.integers(300, size=200)], np.zeros(200, int)) for _ in range(2))
+        assert shared_rows(first, second) == 0
+
+
+def test_overlap_is_found_after_a_csv_has_rounded_the_rows():
+    rounded = CLEAN._replace(features=np.char.mod("%.6g", CLEAN.features).astype(np.float32))
+    assert shared_rows(ClassifierOutputs(*CLEAN), ClassifierOutputs(*rounded)) > 900
+
+
+def test_overlap_is_found_among_many_lone_scores():
+    logits = np.float32(np.random.default_rng(0).normal(size=(100_000, 1)) * [0, 1])
+    rows = ClassifierOutputs(logits, np.zeros(len(logits), int))
+    assert shared_rows(rows.take(slice(50_000)), rows.take(slice(47_500, None))) == pytest.approx(3500, abs=1000)
+
+
+def test_predictions_of_a_rare_class_may_be_a_little_less_accurate():
+    labels = np.int32(np.arange(1000) < 20)
+    flagged = np.arange(1000) < 60  # It finds every positive, and raises 40 false alarms.
+    theirs = Prediction(np.eye(2)[1 * flagged], np.ones(1000))
+    assert not _misplaced({"theirs": theirs}, ClassifierOutputs(np.tile(np.float32([1, 0]), (1000, 1)), labels))

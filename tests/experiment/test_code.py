@@ -123,6 +123,14 @@ def test_comments_and_layout_are_no_edit_but_a_number_is(tmp_path):
     assert [other == plain for other in others] == [True, False, False]
 
 
+def test_the_wording_of_an_error_and_an_editors_lock_file_are_no_edit(tmp_path, monkeypatch):
+    monkeypatch.setattr(code, "PACKAGE", tmp_path)
+    (tmp_path / "old_loop.py").write_text("raise ValueError('diverged')")
+    (tmp_path / "new_loop.py").write_text("raise ValueError('the loss is NaN')")
+    (tmp_path / ".#new_loop.py").write_text("someone@host.1234")
+    assert code.digest(code.matching_files(("*new_loop.py",))) == code.digest([tmp_path / "old_loop.py"])
+
+
 def test_a_digest_is_the_same_under_every_python(tmp_path):
     (tmp_path / "one.py").write_text(
         "class A:\n    def f(self, x=None):\n        return f'{x:.{3}f} {x!r:>4} {x[\"a\"]}'"

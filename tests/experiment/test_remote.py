@@ -1,12 +1,14 @@
 import json
 import shutil
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from gcsfs.retry import HttpError
 
 from adats_jax import InputError
+from adats_jax.experiment import lock
 from adats_jax.experiment.datasets.splits import open_source
 from adats_jax.experiment.lock import hold_workdir
 from adats_jax.experiment.remote import as_path, copy_folder
@@ -53,6 +55,20 @@ def test_a_live_lease_is_respected_and_a_dead_one_is_taken(bucket):
     with hold_workdir(workdir), pytest.raises(InputError, match="another run is using"), hold_workdir(workdir):
         pass
     assert not bucket
+
+
+def test_a_holder_that_is_late_by_two_beats_is_still_alive(bucket, monkeypatch):
+    waits = []
+
+    def wait_a_beat(seconds):
+        waits.append(seconds)
+        if len(waits) == 3:
+            ObjectStore().pipe_file("bucket/run/.lease", b"the holder")
+
+    ObjectStore().pipe_file("bucket/run/.lease", b"the holder")
+    monkeypatch.setattr(lock, "time", SimpleNamespace(sleep=wait_a_beat))
+    with pytest.raises(InputError, match="another run is using"), hold_workdir(as_path("gs://bucket/run")):
+        pass
 
 
 def test_the_lease_outlives_an_http_error(bucket, monkeypatch):

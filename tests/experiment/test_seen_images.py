@@ -98,7 +98,7 @@ def test_a_config_that_trains_reports_finished_weights_on_the_whole_test_split(p
 
 
 @pytest.mark.slow
-def test_finished_weights_are_not_tested_on_corrupted_copies_of_their_calibration_images(downloads, tmp_path):
+def test_finished_weights_are_not_tested_on_corrupted_versions_of_their_calibration_images(downloads, tmp_path):
     write_random_resnet(tmp_path / "net.safetensors", classes=100)
     command = ["--config=cifar100", f"--workdir={tmp_path / 'run'}", BEFORE_THE_REPORT]
     command += flags(model__weights=tmp_path / "net.safetensors", data__data_dir=tmp_path / "tfds")

@@ -135,3 +135,9 @@ def test_any_bytes_give_a_result_or_an_input_error(tmp_path_factory, content, is
         read = Reader().outputs(path)
         assert len(read.labels) == len(read.logits) > 0
         assert not np.isnan(read.logits).any()
+
+
+def test_a_small_file_may_pad_its_text_by_any_factor(calibrator, adats):
+    pd.DataFrame({"logit": -2.0, "note": ["a long remark " * 20] + [""] * 99}).to_csv("a.csv")
+    status, _, errors = adats("apply", calibrator, "a.csv", "-o", "out.npz", "--keep", "note")
+    assert status == 0, errors

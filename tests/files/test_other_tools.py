@@ -85,6 +85,14 @@ TABLES = {
         {"label": NAMES[LABELS], "probs": [str(dict(zip(NAMES, row, strict=True))) for row in SAID]},
         "",
     ),
+    "NumPy's str": ({"label": LABELS, "probs": list(map(str, SAID))}, ""),
+    "Keras, with one output": ({"label": LABELS, "probs": SAID[:, :1].tolist()}, "--probability-of 0"),
+    "Keras, with one-hot labels": ({"labels": np.eye(2, dtype=int)[LABELS].tolist(), "probs": ROWS}, ""),
+    "columns that count from 1": ({"y": LABELS, "V1": SAID[:, 0], "V2": SAID[:, 1]}, "--probabilities V1,V2"),
+    "a longer name": (
+        {"y": LABELS, "Risk": SAID[:, 1], "Risk band": NAMES[PREDICTED]},
+        "--probabilities risk",
+    ),
     "NumPy's repr": ({"label": LABELS, "probs": list(map(repr, np.float32(SAID)))}, ""),
     "PyTorch's repr": ({"label": LABELS, "probs": [f"tensor({row}, device='cuda:0')" for row in ROWS]}, ""),
     "a tuple": ({"label": LABELS, "probs": [str(tuple(row)) for row in ROWS]}, ""),
@@ -182,6 +190,11 @@ def test_a_language_models_answer_gives_its_alternatives(tool, tmp_path):
 def test_an_answer_that_no_label_has_is_not_dropped_from_the_options():
     with pytest.raises(adats_jax.InputError, match="answers A, which no label is; .* --class-names"):
         Reader().outputs([{"logprobs": [step(ANSWER)], "label": label} for label in "BC"])
+
+
+def test_free_text_labels_are_not_taken_for_the_options():
+    with pytest.raises(adats_jax.InputError, match="give the options as --class-names"):
+        Reader().open([{"logprobs": [step(ANSWER)], "label": f"answer {row}"} for row in range(1001)])
 
 
 def test_maps_of_records_and_a_clients_objects(tmp_path):

@@ -206,3 +206,10 @@ def test_a_fit_that_needs_every_row_gets_them(adats, saved, tmp_path, need):
     }
     _, printed, errors = adats("fit", path, "-o", tmp_path / "model.adats", *flags[need])
     assert "fitted on 40,000 rows" in printed, errors
+
+
+def test_the_rows_that_are_held_do_not_grow_with_the_file():
+    sampler = sampling._Sampler(size=1000, multilabel=False, ignore_label=-100, seed=0)
+    for _ in range(100):
+        sampler.add({"logits": np.zeros((1000, 2)), "labels": np.tile(["0", "1"], 500)})
+    assert sum(len(piece["labels"]) for piece in sampler._pieces) < 2000

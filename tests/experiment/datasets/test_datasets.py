@@ -190,7 +190,7 @@ def test_a_read_only_folder_is_left_as_it_is(downloads, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_corrupted_copies_of_calibration_images_are_left_out():
+def test_corrupted_versions_of_calibration_images_are_left_out():
     splits, rng = (
         Splits(open_source("glyphs", ""), DataSettings(calibration_from="test"), False),
         np.random.default_rng(0),
@@ -198,8 +198,10 @@ def test_corrupted_copies_of_calibration_images_are_left_out():
     clean, calibration_rows = splits.whole_test_split()
     order = rng.permutation(len(clean))
     faded = 0.5 * clean.images(order) + 60 + rng.normal(size=(len(clean), *splits.image_shape))
-    copies = ImageSet.whole(faded.astype(np.uint8), clean.labels[order])
-    kept = order[UnseenImages(splits, [lambda: copies]).of(copies, "faded").rows]
+    corrupted = ImageSet.whole(faded.astype(np.uint8), clean.labels[order])
+    noisy = ImageSet.whole(rng.integers(256, size=faded.shape, dtype=np.uint8), corrupted.labels)
+    # The order is learnt from the first set that matches well, and then serves one that does not.
+    kept = order[UnseenImages(splits, [lambda: noisy, lambda: corrupted]).of(noisy, "noisy").rows]
     assert len(calibration_rows)
     assert sorted(kept) == sorted(set(order) - set(calibration_rows))
 

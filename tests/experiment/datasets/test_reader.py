@@ -186,6 +186,43 @@ def test_black_and_white_ink_show_in_one_image(folder):
     assert trained_on(folder)[0, 2, [4, 16, 20], 0].tolist() == [0, 128, 255]
 
 
+def test_black_and_cream_ink_show_in_one_image(folder):
+    image = ink([0, 0, 0])
+    image.paste((240, 240, 240, 255), (20, 2, 22, 4))
+    image.save(folder / "0.png")
+    assert trained_on(folder)[0, 2, [4, 16, 20], 0].tolist() == [0, 128, 240]
+
+
+def test_a_stray_highlight_does_not_cost_black_ink_its_white_ground(folder):
+    image = Image.new("RGBA", (32, 16))
+    image.paste((0, 0, 0, 255), (0, 0, 16, 16))
+    image.putpixel((3, 3), (255, 255, 255, 255))
+    image.save(folder / "0.png")
+    assert trained_on(folder)[0, 0, -1, 0] == 255
+
+
+def test_alpha_of_14_bits_is_opaque_at_its_own_top(folder):
+    write_png(folder / "0.png", np.dstack([COLOUR >> 2, np.full((16, 32), 2**14 - 1)]))
+    np.testing.assert_allclose(trained_on(folder)[0], COLOUR >> 8, atol=5)
+
+
+def test_a_dark_image_on_its_own_stays_dark(plain, seen):
+    assert seen(plain, Image.fromarray(np.float32(RAMP / 4))).max() == 64
+
+
+def test_a_blank_frame_gives_no_warning(folder, monkeypatch):
+    monkeypatch.setattr("logging.Logger.warning", lambda _, text, *values: pytest.fail(text))
+    write_png(folder / "0.png", TEN_BITS)
+    write_png(folder / "1.png", 0 * TEN_BITS)
+    assert not trained_on(folder)[1].any()
+
+
+def test_a_class_may_be_called_train(folder):
+    Image.fromarray(NOISE).save(folder / "0.png")
+    folder.rename(folder.with_name("train"))
+    assert open_source(str(folder.parent), "").class_names() == ("b", "train")
+
+
 def test_half_transparent_ink_is_half_as_dark(folder):
     Image.new("RGBA", (32, 16), (0, 0, 0, 128)).save(folder / "0.png")
     assert (trained_on(folder) == 127).all()

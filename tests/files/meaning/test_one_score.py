@@ -23,7 +23,11 @@ TOLD = {
     ),
     "class 1 beside its prediction": ({"y": LABELS, "pred": PREDICTED, "prob": OF_1}, ""),
     "class 1 with a moved threshold": ({"y": LABELS, "pred": 1 * (OF_1 > 0.2), "prob": OF_1}, ""),
-    "class 1 beside a copy": ({"y": LABELS, "y_pred": OF_1, "prob": OF_1}, ""),
+    "class 1 beside its duplicate": ({"y": LABELS, "y_pred": OF_1, "prob": OF_1}, ""),
+    "confidence beside predictions and scores": (
+        {"y": LABELS, "pred": PREDICTED, "y_pred": OF_1, "confidence": CONFIDENCE},
+        "",
+    ),
     "class 1 beside bands": ({"y": LABELS, "pred": ["low", "high", "mid", "high", "low"], "prob": OF_1}, ""),
     "class 0 by its name": ({"prob_good": OF_0, "y": LABELS}, "--probabilities prob_good --class-names good,poor"),
     "class 0 by the labels": ({"prob_good": OF_0, "y": NAMES[LABELS]}, "--probabilities prob_good"),
@@ -66,6 +70,10 @@ OPEN = {
     "a high threshold, or confidence": ({"y": LABELS, "pred": PREDICTED, "prob": HIGH}, ""),
     "only one class is predicted": ({"y": LABELS, "pred": 0 * PREDICTED, "prob": HIGH}, ""),
     "an unknown name for the prediction": ({"y": LABELS, "answer": PREDICTED, "prob": CONFIDENCE}, ""),
+    "a prediction as yes or no": (
+        {"y": LABELS, "answer": np.array(["No", "Yes"])[PREDICTED], "prob": CONFIDENCE},
+        "",
+    ),
     "the name against the data": ({"y": LABELS, "pred": PREDICTED, "prob_0": OF_1}, ""),
     "classes with no order": ({"y": NAMES[LABELS], "prob": OF_1}, ""),
     "a rare class called confidence": ({"y": LABELS, "pred": 0 * LABELS, "confidence": OF_1 / 2}, ""),
@@ -265,3 +273,27 @@ def test_a_series_is_read_by_its_name_too():
         )
     with pytest.raises(adats_jax.InputError, match=r"of class good .* or of class poor"):
         adats_jax.evaluate(pd.Series(OF_0, name="not_poor"), LABELS, class_names=NAMES)
+
+
+@pytest.mark.parametrize("rows", [{"y": [1, 0, 1, 0, 1]}, {"y": np.arange(20_000) % 100 < 82}], ids=["few", "many"])
+def test_high_scores_of_a_common_class_are_no_confidences_for_being_a_little_too_high(rows):
+    assert Reader().outputs(pd.DataFrame(rows).assign(prob=0.9)).logits.argmax(axis=1).all()
+
+
+def test_a_confidence_of_one_half_keeps_its_predicted_class():
+    frame = pd.DataFrame({"y": LABELS, "pred": PREDICTED, "confidence": 0.5})
+    assert Reader().outputs(frame).logits.argmax(axis=1).tolist() == PREDICTED.tolist()
+
+
+@pytest.mark.parametrize(
+    ("labels", "predicted", "accuracy"),
+    [(list("aab"), list("cdc"), 0), ([0, 0, 1, 2, 1], [1, 1, 2, 2, 1], 0.4)],
+)
+def test_a_few_wrong_predictions_are_not_taken_for_another_spelling(labels, predicted, accuracy, adats, tmp_path):
+    path = save({"label": labels, "predicted": predicted, "confidence": 0.4}, tmp_path / "a.csv")
+    assert json.loads(adats("evaluate", path, "--json")[1])["accuracy"] == pytest.approx(accuracy)
+
+
+def test_a_few_right_labels_beside_a_column_of_flags_are_not_taken_for_predictions():
+    frame = pd.DataFrame({"label": [0, 1, 1], "prob": [0.1, 0.9, 0.8], "is_member": [1, 0, 1]})
+    assert Reader().outputs(frame).labels.tolist() == [0, 1, 1]
