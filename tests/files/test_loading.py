@@ -199,6 +199,12 @@ def test_flags_name_anything_else(tmp_path):
         Reader(Names("out", None, "gold answer", "hidden")).outputs(path)
 
 
+def test_a_list_of_numbered_columns_gives_the_order_of_the_classes():
+    frame = pd.DataFrame(LOGITS, columns=["V4", "V3", "V2", "V1"]).assign(label=LABELS)
+    read = Reader(Names(logits="V4,V3,V2,V1"), class_names=tuple("abcd")).outputs(frame)
+    np.testing.assert_array_equal(read.logits, LOGITS)
+
+
 def test_named_columns_give_the_classes_and_are_put_in_the_wanted_order(tmp_path):
     names = ("cat", "dog", "Sea lion", "bee")
     frame = FRAME.rename(columns={f"logit_{index}": f"logit_{name}" for index, name in enumerate(names)})

@@ -88,7 +88,6 @@ TABLES = {
     "NumPy's str": ({"label": LABELS, "probs": list(map(str, SAID))}, ""),
     "Keras, with one output": ({"label": LABELS, "probs": SAID[:, :1].tolist()}, "--probability-of 0"),
     "Keras, with one-hot labels": ({"labels": np.eye(2, dtype=int)[LABELS].tolist(), "probs": ROWS}, ""),
-    "columns that count from 1": ({"y": LABELS, "V1": SAID[:, 0], "V2": SAID[:, 1]}, "--probabilities V1,V2"),
     "a longer name": (
         {"y": LABELS, "Risk": SAID[:, 1], "Risk band": NAMES[PREDICTED]},
         "--probabilities risk",

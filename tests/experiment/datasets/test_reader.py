@@ -59,7 +59,7 @@ def write_png(path, values, bits=16, key=None, orientation=1):
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(body))
 
 
-def write_tiff(path, values, dtype, deflate=False, orientation=1, photometric=None):
+def write_tiff(path, values, dtype, deflate=False, orientation=1, photometric=None, extra_tags=None):
     """In any byte order and sample format, which Pillow does not write."""
     values = np.atleast_3d(values).astype(dtype)
     height, width, channels = values.shape
@@ -68,9 +68,9 @@ def write_tiff(path, values, dtype, deflate=False, orientation=1, photometric=No
     data += bytes(len(data) % 2)
     tags = {256: width, 257: height, 258: 8 * values.itemsize, 259: 8 if deflate else 1}
     tags |= {262: photometric or (1 if channels == 1 else 2), 273: 8, 274: orientation, 277: channels}
-    tags |= {278: height, 279: len(data), 339: 1 + "uif".index(values.dtype.kind)}
+    tags |= {278: height, 279: len(data), 339: 1 + "uif".index(values.dtype.kind)} | (extra_tags or {})
     header = (b"MM" if order == ">" else b"II") + struct.pack(f"{order}HI", 42, 8 + len(data))
-    entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
+    entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in sorted(tags.items()))
     path.write_bytes(header + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4))
 
 
@@ -326,6 +326,14 @@ def test_colour_whose_shades_are_in_its_low_bytes_is_refused(folder, plain, name
     for read in (lambda: trained_on(folder), lambda: plain.outputs(image), lambda: plain.outputs(image)):
         with pytest.raises(InputError, match=f"{name} is in 16-bit colour.*save it with 8 bits"):
             read()
+
+
+@pytest.mark.parametrize("deflate", [False, True])
+def test_premultiplied_16_bit_colour_is_read(folder, deflate):
+    half_transparent = np.dstack([COLOUR // 2, np.full((16, 32), 2**15)])
+    write_tiff(folder / "0.tif", half_transparent, "<u2", deflate, extra_tags={338: 1})
+    write_png(folder / "1.png", np.dstack([COLOUR, half_transparent[..., -1]]))
+    np.testing.assert_allclose(*trained_on(folder), atol=2)
 
 
 def test_a_ppm_that_states_its_ten_bits_keeps_its_shades(folder):
