@@ -1,8 +1,13 @@
-"""From a file, a PIL image or an array to an upright image. What Pillow would misread is refused."""
+"""From a file, a PIL image or an array to an upright image that has lost no bit.
+
+Pillow keeps only the high bytes of 16-bit colour. A camera's 10 or 12 bits lie mostly in the low ones, and would be
+left with 4 or 16 shades. So such a file is decoded twice.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import io
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -16,10 +21,10 @@ from adats_jax.experiment.datasets.depth import ValueRange, as_shades, usual_whi
 from adats_jax.experiment.datasets.images import as_pil
 
 ImageLike = Image.Image | np.ndarray | str | os.PathLike[str]
-# Pillow's names for how a file lays out a pixel are its "raw modes". It knows them only until it has decoded the file.
-_FORMATS_WITH_DEPTH = ("PNG", "TIFF", "PPM")
+# Pillow's names for how a file lays out a pixel are its "raw modes".
+_COLOUR_16_BIT = ("RGB;16", "RGBX;16", "RGBA;16", "LA;16")
 _KEY_FACTORS = {"L;2": 85, "L;4": 17}  # Pillow scales these shades up to 255, but not their colour key.
-_SWAPPED_TWICE = ("I;16BS", "I;32BS", "F;32BF")  # If compressed: libtiff puts the bytes in order, and Pillow again.
+_NATIVE_ORDER = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 _TIFF_UNSIGNED = (1,)
 _TIFF_SIGNED = (2,)
 _TIFF_PLANAR = 2
@@ -29,7 +34,6 @@ _TIFF_PLANAR = 2
 class DeepImage:
     values: Shaped[np.ndarray, "height width channels"]
     alpha: UInt8[np.ndarray, "height width"] | None
-    lacks_low_bytes: bool = False
 
     @property
     def kind(self) -> str:
@@ -47,36 +51,29 @@ def image_name(source: ImageLike) -> str:
     return str(getattr(source, "filename", "") or f"the given {type(source).__name__}")
 
 
-def _raw_mode(image: Any) -> str:
-    """It is empty once the image is decoded, and for formats that have only bytes."""
-    if image.format not in _FORMATS_WITH_DEPTH or not getattr(image, "tile", None) or image.fp is None:
-        return ""
-    arguments = image.tile[0].args
-    return arguments if isinstance(arguments, str) else arguments[0]
-
-
 @contextlib.contextmanager
-def opened(source: Any) -> Iterator[Image.Image]:
-    """A path or a PIL image. Pillow decodes lazily, so errors are caught for as long as the image is in use.
-
-    Pillow is never given a file's name. It would map the file into memory, which scrambles a TIFF that is on its side.
-    """
+def opened(source: Image.Image | str | os.PathLike[str]) -> Iterator[Image.Image]:
+    """Pillow decodes lazily, so errors are caught for as long as the image is in use."""
     try:
-        if not isinstance(source, Image.Image):
+        if isinstance(source, Image.Image):
+            yield source
+        else:
             with open(source, "rb") as file:
                 yield Image.open(file)
-        elif _raw_mode(source):  # The caller's image stays undecoded, and so reads the same the next time.
-            image = Image.open(source.fp)  # type: ignore[attr-defined]
-            image.seek(source.tell())
-            yield image
-        else:
-            yield source
     except Image.UnidentifiedImageError as error:
         raise InputError(
             f"{image_name(source)} cannot be read as an image: it is damaged, or of a kind that Pillow does not decode"
         ) from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"{image_name(source)} cannot be read as an image: {error}") from error
+
+
+def _raw_mode(image: Any) -> str:
+    """It is empty once the image is decoded, and for formats that have only bytes."""
+    if image.format not in ("PNG", "TIFF", "PPM") or not getattr(image, "tile", None) or image.fp is None:
+        return ""
+    arguments = image.tile[0].args
+    return arguments if isinstance(arguments, str) else arguments[0]
 
 
 def _tiff_tag(image: Any, tag: int, default: Any = None) -> Any:
@@ -98,18 +95,47 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F")) or is_signed or _is_16_bit_colour(image)
 
 
+def _file_bytes(image: Any) -> bytes:
+    image.fp.seek(0)
+    return image.fp.read()
+
+
+def _decode_as(image: Any, raw_mode: str) -> Image.Image:
+    """From a copy of the file, so that a caller's image stays undecoded and reads the same the next time."""
+    copy: Any = Image.open(io.BytesIO(_file_bytes(image)))
+    copy.seek(image.tell())
+    copy.tile = [
+        tile._replace(args=raw_mode if isinstance(tile.args, str) else (raw_mode, *tile.args[1:])) for tile in copy.tile
+    ]
+    return ImageOps.exif_transpose(copy)
+
+
 def _colour_values(image: Any) -> np.ndarray:
-    """The high bytes, on the scale of 16 bits."""
-    is_planar = _tiff_tag(image, ExifTags.Base.PlanarConfiguration) == _TIFF_PLANAR
-    if image.mode == "CMYK" or is_planar or "transparency" in image.info:
-        raise InputError("its 16-bit colour is CMYK, planar or has a transparent colour; save it as an 8-bit PNG")
-    return 257 * np.asarray(ImageOps.exif_transpose(image), np.uint16)
+    """All 16 bits. Decoded in the opposite byte order, an image gives the low bytes in place of the high ones."""
+    raw_mode = _raw_mode(image)
+    tile = image.tile[0]
+    if tile.codec_name == "ppm":
+        values = np.frombuffer(_file_bytes(image), ">u2", 3 * image.height * image.width, tile.offset)
+        # Pillow scales a grey PGM by its stated maximum in the same way.
+        return np.rint(values * (65535 / tile.args[1])).astype(np.int32).reshape(image.height, image.width, 3)
+    if not raw_mode.startswith(_COLOUR_16_BIT) or _tiff_tag(image, ExifTags.Base.PlanarConfiguration) == _TIFF_PLANAR:
+        raise InputError(
+            "its 16-bit colour is CMYK, premultiplied, planar or text, which would lose shades; save it as a 16-bit PNG"
+        )
+    if raw_mode == "LA;16B":  # It has no opposite, but its four bytes fit in one 8-bit RGBA pixel.
+        return np.asarray(_decode_as(image, "RGBA")).view(">u2")
+    is_big_endian = raw_mode.endswith("B") or (raw_mode.endswith("N") and not np.little_endian)
+    high_bytes = np.asarray(_decode_as(image, raw_mode))
+    low_bytes = np.asarray(_decode_as(image, raw_mode[:-1] + ("L" if is_big_endian else "B")))
+    return 256 * high_bytes.astype(np.uint16) + low_bytes
 
 
 def _grey_values(image: Any) -> np.ndarray:
-    if _raw_mode(image) in _SWAPPED_TWICE and image.tile[0].codec_name == "libtiff":
-        raise InputError("Pillow misreads a compressed big-endian TIFF of this type; save it without compression")
-    values = np.asarray(ImageOps.exif_transpose(image))
+    raw_mode = _raw_mode(image)
+    if raw_mode in _NATIVE_ORDER and image.tile[0].codec_name == "libtiff":
+        # libtiff has put the bytes in order, and Pillow would swap them again.
+        return np.asarray(_decode_as(image, _NATIVE_ORDER[raw_mode]))
+    values = np.asarray(_upright(image))
     # Pillow takes all bytes as unsigned, and all 32-bit integers as signed.
     sample_format = _tiff_tag(image, ExifTags.Base.SampleFormat, _TIFF_UNSIGNED)
     if image.mode == "L" and sample_format == _TIFF_SIGNED:
@@ -117,6 +143,19 @@ def _grey_values(image: Any) -> np.ndarray:
     if image.mode == "I" and sample_format == _TIFF_UNSIGNED:
         return values.view(np.uint32)
     return values
+
+
+def _upright(image: Any) -> Image.Image:
+    raw_mode = _raw_mode(image)
+    if raw_mode in _KEY_FACTORS and "transparency" in image.info:
+        upright = _decode_as(image, raw_mode)
+        upright.info["transparency"] *= _KEY_FACTORS[raw_mode]
+        return upright
+    is_on_its_side = _tiff_tag(image, ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    if raw_mode and is_on_its_side and len(image.tile) == 1:
+        # Pillow scrambles such a TIFF when it maps the file into memory, which it cannot do to a copy.
+        return _decode_as(image, raw_mode)
+    return ImageOps.exif_transpose(image)
 
 
 def _alpha_bytes(alpha: np.ndarray) -> np.ndarray:
@@ -133,17 +172,16 @@ def _split_alpha(values: np.ndarray, colour_key: Any = None) -> DeepImage:
     return DeepImage(values, 255 * is_opaque.astype(np.uint8))
 
 
+def _decode_deep(image: Image.Image) -> DeepImage:
+    values = _colour_values(image) if _is_16_bit_colour(image) else _grey_values(image)[..., None]
+    return _split_alpha(values, image.info.get("transparency"))
+
+
 def decode(source: ImageLike) -> Image.Image | DeepImage:
     if isinstance(source, np.ndarray):
         return as_pil(source) if source.dtype == np.uint8 else _split_alpha(source)
     with opened(source) as image:
-        if _is_16_bit_colour(image):
-            return dataclasses.replace(_split_alpha(_colour_values(image)), lacks_low_bytes=True)
-        if is_deep(image):
-            return _split_alpha(_grey_values(image)[..., None], image.info.get("transparency"))
-        if _raw_mode(image) in _KEY_FACTORS and "transparency" in image.info:
-            image.info["transparency"] *= _KEY_FACTORS[_raw_mode(image)]
-        return ImageOps.exif_transpose(image)
+        return _decode_deep(image) if is_deep(image) else _upright(image)
 
 
 def upright_size(path: os.PathLike[str]) -> tuple[int, int]:

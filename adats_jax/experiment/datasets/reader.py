@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import UInt8
 from PIL import Image
 
-from adats_jax.errors import InputError
 from adats_jax.experiment.datasets.decoding import DeepImage, ImageLike, decode, image_name, is_deep, opened
 from adats_jax.experiment.datasets.depth import ValueRange, ValueRanges, as_shades, choose_range
 from adats_jax.experiment.datasets.images import as_pil, resized
@@ -22,7 +21,6 @@ _NEGLIGIBLE_INK = 0.01  # A ground may hide this share, such as a stray highligh
 _SHARE_TO_FILL = 1 / 2  # Images that fill less of their usual range are stretched.
 _SHARE_TO_FILL_ALONE = 1 / 16  # An image on its own may just be dark, so it is stretched only as a last resort.
 _FEW_SHADES = 8
-_LEAST_COLOUR_RANGE = 2**14 - 1  # In a narrower one, the high bytes alone leave under 64 shades.
 _logger = logging.getLogger(__name__)
 
 
@@ -99,11 +97,6 @@ class ImageReader:
 
     def _to_8_bits(self, image: DeepImage, name: str) -> Image.Image:
         value_range = self._value_ranges().get(image.kind) or _own_range(image)
-        if image.lacks_low_bytes and value_range.white - value_range.black < _LEAST_COLOUR_RANGE:
-            raise InputError(
-                f"{name} is in 16-bit colour, of which Pillow reads only the high bytes. Values from "
-                f"{value_range.black:g} to {value_range.white:g} would lose most of their shades; save it with 8 bits"
-            )
         self._warn_of_lost_shades(image, value_range, name)
         shades = as_shades(image.values, value_range)
         return as_pil(shades if image.alpha is None else np.dstack([shades, image.alpha]))
@@ -115,7 +108,7 @@ class ImageReader:
             return
         extremes = np.array([values.min(), values.max()])
         kept = int(np.ptp(as_shades(extremes, value_range))) + 1
-        if kept < _FEW_SHADES and (image.lacks_low_bytes or len(np.unique(values)) > _FEW_SHADES):
+        if kept < _FEW_SHADES and len(np.unique(values)) > _FEW_SHADES:
             self._has_warned = True
             _logger.warning(
                 "%s has values from %g to %g, but images are read from %g (black) to %g (white), so it keeps only %d "

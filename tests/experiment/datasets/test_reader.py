@@ -59,7 +59,7 @@ def write_png(path, values, bits=16, key=None, orientation=1):
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(body))
 
 
-def write_tiff(path, values, dtype, deflate=False, orientation=1, photometric=None, extra_tags=None):
+def write_tiff(path, values, dtype, deflate=False, orientation=1, photometric=None):
     """In any byte order and sample format, which Pillow does not write."""
     values = np.atleast_3d(values).astype(dtype)
     height, width, channels = values.shape
@@ -68,9 +68,9 @@ def write_tiff(path, values, dtype, deflate=False, orientation=1, photometric=No
     data += bytes(len(data) % 2)
     tags = {256: width, 257: height, 258: 8 * values.itemsize, 259: 8 if deflate else 1}
     tags |= {262: photometric or (1 if channels == 1 else 2), 273: 8, 274: orientation, 277: channels}
-    tags |= {278: height, 279: len(data), 339: 1 + "uif".index(values.dtype.kind)} | (extra_tags or {})
+    tags |= {278: height, 279: len(data), 339: 1 + "uif".index(values.dtype.kind)}
     header = (b"MM" if order == ">" else b"II") + struct.pack(f"{order}HI", 42, 8 + len(data))
-    entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in sorted(tags.items()))
+    entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
     path.write_bytes(header + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4))
 
 
@@ -153,6 +153,11 @@ TRANSPARENT = {
     ),
     "key 4.png": lambda path, shade: write_png(path, keyed([shade // 17], shade // 17 ^ 1), 4, shade // 17 ^ 1),
     "key 16.png": lambda path, shade: write_png(path, keyed([257 * shade], 257 * shade ^ 1), key=257 * shade ^ 1),
+    "colour key 16.png": lambda path, shade: write_png(
+        path, keyed([257 * shade] * 3, 257 * shade ^ 1), key=[257 * shade ^ 1] * 3
+    ),
+    "la 16.png": lambda path, shade: write_png(path, 257 * np.uint16(ink([shade] * 3).convert("LA"))),
+    "rgba 10.png": lambda path, shade: write_png(path, 4 * np.uint16(ink([shade] * 3))),
 }
 
 
@@ -163,14 +168,6 @@ def test_ink_of_any_shade_shows_on_a_transparent_ground(folder, plain, seen, nam
     image = Image.open(folder / name)
     for pixels in (*trained_on(folder), *seen(plain, [folder / name, image, image])):
         assert abs(pixels[STROKE].mean() - pixels[~STROKE].mean()) > 120
-
-
-@pytest.mark.parametrize("mode", ["LA", "RGBA"])
-@pytest.mark.parametrize("shade", [120, 210, 255])
-def test_16_bit_ink_shows_too(folder, mode, shade):
-    write_png(folder / "0.png", 257 * np.uint16(ink([shade] * 3).convert(mode)))
-    (pixels,) = trained_on(folder)
-    assert abs(pixels[STROKE].mean() - pixels[~STROKE].mean()) > 120
 
 
 @pytest.mark.parametrize("mode", ["RGBa", "La"])
@@ -201,9 +198,9 @@ def test_a_stray_highlight_does_not_cost_black_ink_its_white_ground(folder):
     assert trained_on(folder)[0, 0, -1, 0] == 255
 
 
-def test_alpha_of_14_bits_is_opaque_at_its_own_top(folder):
-    write_png(folder / "0.png", np.dstack([COLOUR >> 2, np.full((16, 32), 2**14 - 1)]))
-    np.testing.assert_allclose(trained_on(folder)[0], COLOUR >> 8, atol=5)
+def test_alpha_of_10_bits_is_opaque_at_its_own_top(folder):
+    write_png(folder / "0.png", np.dstack([COLOUR, np.full((16, 32), 1023)]))
+    np.testing.assert_allclose(trained_on(folder)[0], COLOUR >> 2)
 
 
 def test_a_dark_image_on_its_own_stays_dark(plain, seen):
@@ -276,10 +273,6 @@ def test_a_grey_ramp_keeps_its_shades(folder, plain, seen, suffix, bits):
 def test_a_ramp_of_any_type_keeps_its_shades(folder, plain, seen, dtype, lowest, highest, deflate):
     values = lowest + (highest - lowest) * RAMP
     write_tiff(folder / "0.tif", values if "f" in dtype else np.rint(values), dtype, deflate)
-    if deflate and dtype in (">i2", ">i4", ">f4"):
-        with pytest.raises(InputError, match="0.tif cannot be read.*save it without compression"):
-            trained_on(folder)
-        return
     image = Image.open(folder / "0.tif")
     assert_is_the_ramp(*trained_on(folder))
     for pixels in seen(plain, [image, image]):
@@ -297,69 +290,29 @@ def test_nan_is_black_and_infinity_sets_no_range(folder):
     np.testing.assert_allclose(ramp[6:], 255 * RAMP[6:], atol=1)
 
 
-COLOUR = 64 * np.dstack([TEN_BITS, 1023 - TEN_BITS, TEN_BITS // 2])
+COLOUR = np.dstack([TEN_BITS, 1023 - TEN_BITS, TEN_BITS // 2])
 DEEP_COLOUR = {
-    "rgb.png": write_png,
-    "rgba.png": lambda path, values: write_png(path, np.dstack([values, np.full((16, 32), 65535)])),
-    "little.tif": lambda path, values: write_tiff(path, values, "<u2"),
-    "big.tif": lambda path, values: write_tiff(path, values, ">u2"),
-    "deflated.tif": lambda path, values: write_tiff(path, values, ">u2", deflate=True),
-    "16.ppm": lambda path, values: path.write_bytes(b"P6 32 16 65535\n" + values.astype(">u2").tobytes()),
+    "rgb.png": lambda path: write_png(path, COLOUR),
+    "rgba.png": lambda path: write_png(path, np.dstack([COLOUR, np.full((16, 32), 65535)])),
+    "little.tif": lambda path: write_tiff(path, COLOUR, "<u2"),
+    "big.tif": lambda path: write_tiff(path, COLOUR, ">u2"),
+    "deflated.tif": lambda path: write_tiff(path, COLOUR, ">u2", deflate=True),
+    "16.ppm": lambda path: path.write_bytes(b"P6 32 16 65535\n" + COLOUR.astype(">u2").tobytes()),
+    "10.ppm": lambda path: path.write_bytes(b"P6 32 16 1023\n" + COLOUR.astype(">u2").tobytes()),
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "bits", "error"), [*((name, 16, 1) for name in DEEP_COLOUR), ("rgb.png", 14, 4), ("big.tif", 14, 4)]
-)
-def test_colour_of_14_bits_or_more_is_read_from_its_high_bytes(folder, plain, seen, name, bits, error):
-    DEEP_COLOUR[name](folder / name, COLOUR >> (16 - bits))
+@pytest.mark.parametrize("name", DEEP_COLOUR)
+def test_ten_bit_colour_keeps_its_shades(folder, plain, seen, name):
+    DEEP_COLOUR[name](folder / name)
     image = Image.open(folder / name)
     for pixels in (*trained_on(folder), *seen(plain, [folder / name, image, image])):
-        np.testing.assert_allclose(pixels, COLOUR >> 8, atol=error)
+        np.testing.assert_array_equal(pixels, COLOUR >> 2)
 
 
-@pytest.mark.parametrize("bits", [8, 10, 12])
-@pytest.mark.parametrize("name", DEEP_COLOUR)
-def test_colour_whose_shades_are_in_its_low_bytes_is_refused(folder, plain, name, bits):
-    DEEP_COLOUR[name](folder / name, COLOUR >> (16 - bits))
-    image = Image.open(folder / name)
-    for read in (lambda: trained_on(folder), lambda: plain.outputs(image), lambda: plain.outputs(image)):
-        with pytest.raises(InputError, match=f"{name} is in 16-bit colour.*save it with 8 bits"):
-            read()
-
-
-@pytest.mark.parametrize("deflate", [False, True])
-def test_premultiplied_16_bit_colour_is_read(folder, deflate):
-    half_transparent = np.dstack([COLOUR // 2, np.full((16, 32), 2**15)])
-    write_tiff(folder / "0.tif", half_transparent, "<u2", deflate, extra_tags={338: 1})
-    write_png(folder / "1.png", np.dstack([COLOUR, half_transparent[..., -1]]))
-    np.testing.assert_allclose(*trained_on(folder), atol=2)
-
-
-def test_a_ppm_that_states_its_ten_bits_keeps_its_shades(folder):
-    (folder / "0.ppm").write_bytes(b"P6 32 16 1023\n" + (COLOUR >> 6).astype(">u2").tobytes())
-    np.testing.assert_allclose(trained_on(folder)[0], COLOUR >> 8, atol=1)
-
-
-def test_ten_bit_colour_among_16_bit_colour_gives_a_warning(folder, monkeypatch):
-    warnings = []
-    monkeypatch.setattr("logging.Logger.warning", lambda _, text, *values: warnings.append(text % values))
-    write_png(folder / "0.png", COLOUR)
-    write_png(folder / "1.png", COLOUR >> 6)
-    trained_on(folder)
-    assert "1.png has values" in warnings[0]
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda path: write_tiff(path, np.dstack([COLOUR, TEN_BITS]), "<u2", photometric=5),
-        lambda path: write_png(path, COLOUR, key=COLOUR[0, 0]),
-    ],
-)
-def test_16_bit_colour_that_pillow_would_misread_is_refused(folder, write):
-    write(folder / "print.tif")
-    with pytest.raises(InputError, match="print.tif cannot be read.*CMYK.*save it as an 8-bit PNG"):
+def test_16_bit_colour_that_would_lose_shades_is_refused(folder):
+    write_tiff(folder / "print.tif", np.dstack([COLOUR, TEN_BITS]), "<u2", photometric=5)
+    with pytest.raises(InputError, match="print.tif cannot be read.*CMYK.*save it as a 16-bit PNG"):
         trained_on(folder)
 
 
@@ -414,8 +367,8 @@ ORIENTED = {
     "grey 10.png": (TEN_BITS, save_turned),
     "grey 10.tif": (TEN_BITS, save_turned),
     "float.tif": (np.float32(RAMP), save_turned),
-    "colour 16.png": (COLOUR, lambda path, values, turn: write_png(path, values, orientation=turn)),
-    "colour 16.tif": (COLOUR, lambda path, values, turn: write_tiff(path, values, ">u2", True, turn)),
+    "colour 10.png": (COLOUR, lambda path, values, turn: write_png(path, values, orientation=turn)),
+    "colour 10.tif": (COLOUR, lambda path, values, turn: write_tiff(path, values, ">u2", True, turn)),
 }
 
 
