@@ -20,7 +20,7 @@ _LEAST_COUNT = 2  # If the mean weight is under this, it matters little whether 
 _SHARED_INPUTS = 0.25  # With so many of its rows beside one of another label, a table has been grouped.
 
 
-def _split_copies(array: Any, name: str, like: Any) -> list[Any]:
+def _augmented_sets(array: Any, name: str, like: Any) -> list[Any]:
     if isinstance(array, list | tuple) and array and is_frame(array[0]):
         return list(array)
     if is_frame(array) or isinstance(array, Columns):
@@ -34,7 +34,7 @@ def _split_copies(array: Any, name: str, like: Any) -> list[Any]:
     raise InputError(f"{name} have shape {array.shape}, but must be {shape} or (copies, *{shape})")
 
 
-def _check_copies(
+def _check_augmented(
     labelled: Labelled, like: Any, like_features: Any, logits: Any, probabilities: Any, features: Any
 ) -> tuple[ClassifierOutputs, ...]:
     """The augmented rows. `like` and `like_features` are the clean rows' scores and features, as they were given."""
@@ -48,8 +48,8 @@ def _check_copies(
         raise InputError("give augmented_features exactly when features are given")
     as_logits = logits is not None
     name = "augmented_logits" if as_logits else "augmented_probabilities"
-    scores = _split_copies(logits if as_logits else probabilities, name, like)
-    extra = [None] * len(scores) if features is None else _split_copies(features, "augmented_features", like_features)
+    scores = _augmented_sets(logits if as_logits else probabilities, name, like)
+    extra = [None] * len(scores) if features is None else _augmented_sets(features, "augmented_features", like_features)
     if len(extra) != len(scores):
         raise InputError(f"there are {len(scores)} copies of the logits, but {len(extra)} of the features")
     copies = []
@@ -92,7 +92,7 @@ def check_calibration_set(
     sampling_weights: Any = None,
     **arguments: Any,
 ) -> CalibrationSet:
-    """Check labelled rows and their perturbed copies, and drop those that are ignored or have no weight.
+    """Check labelled rows and their augmented sets, and drop those that are ignored or have no weight.
 
     A sample of a table has `sampling_weights`, as in `ClassifierOutputs`. The other `arguments` are those of
     `check_labelled`.
@@ -106,8 +106,10 @@ def check_calibration_set(
         refuse_stacked_batches(labelled.rows.leading, labelled.rows.class_axis)
     clean = labelled.read()
     if sampling_weights is not None:
-        clean = dataclasses.replace(clean, sampling_weights=sampling_weights[labelled.targets.source(slice(None))])
+        clean = dataclasses.replace(clean, sampling_weights=sampling_weights[labelled.source(slice(None))])
     _refuse_counts_as_weights(labelled, clean, sample_weight)
     scores = arguments["probabilities"] if logits is None else logits
-    copies = _check_copies(labelled, scores, features, augmented_logits, augmented_probabilities, augmented_features)
-    return merge_rare_categories(with_harmless_order(CalibrationSet(clean, copies, labelled.schema)))
+    augmented = _check_augmented(
+        labelled, scores, features, augmented_logits, augmented_probabilities, augmented_features
+    )
+    return merge_rare_categories(with_harmless_order(CalibrationSet(clean, augmented, labelled.schema)))

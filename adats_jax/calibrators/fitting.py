@@ -115,9 +115,9 @@ def fit_sets(
     """One calibrator for each set of checked rows and its seed."""
     check_options(method, options)
     _check_method(method, sets)
-    if not find_method(method).takes_augmented and any(rows.copies for rows in sets):
+    if not find_method(method).takes_augmented and any(rows.augmented for rows in sets):
         warn(f"{method} ignores augmented rows; {DEFAULT_METHOD} and {ADATS_METHOD} use them")
-        sets = [rows.without_copies() for rows in sets]
+        sets = [rows.without_augmented() for rows in sets]
     prepared = [prepare(rows, seed, store_features) for rows, seed in zip(sets, seeds, strict=True)]
     return fit_method(prepared, method, notes_bias=True, **options)
 

@@ -74,7 +74,7 @@ def prepare(rows: CalibrationSet, seed: int, store_features: bool = False) -> Ta
         rows = mask_filler(rows, filler)
         gaps = label_gaps(rows.clean)
     impossible_labels = int(np.isinf(gaps).sum())  # Those that the classifier gave a probability of 0.
-    for copy in rows.copies:
+    for copy in rows.augmented:
         impossible_labels += int(np.isinf(label_gaps(copy)).sum())
     uncalibrated = ClassifierOutputs(rows.clean.logits, rows.clean.labels)
     preprocessing, rows = preprocess(rows, impossible_labels > 0)

@@ -106,12 +106,12 @@ def independence_notes(sample: ClassifierOutputs) -> list[str]:
     if is_repeat.any() and not is_coarse(sample, inputs):
         notes.append(
             f"{is_repeat.mean():.0%} of the rows are repeats of a few common inputs. They count as "
-            "independent, as if new rows will have them as often; if they are stray copies, remove them."
+            "independent, as if new rows will have them as often; if they are duplicates, remove them."
         )
     if size < min(_FEW_EFFECTIVE_ROWS, len(sample) / 2):
         notes.append(
-            f"Given their groups, copies and weights, the rows are worth only {size:.0f} independent ones, so the fit "
-            "is uncertain. Add rows from more groups if you can."
+            f"Given their groups, duplicates and weights, the rows are worth only {size:.0f} independent ones, so the "
+            "fit is uncertain. Add rows from more groups if you can."
         )
     return notes
 

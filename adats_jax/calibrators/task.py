@@ -98,4 +98,4 @@ class Task:
         task = dataclasses.replace(self, summary=dataclasses.replace(self.summary, method=method))
         if augmented:
             return task
-        return dataclasses.replace(task, rows=task.rows.without_copies(), sample=task.sample.without_copies())
+        return dataclasses.replace(task, rows=task.rows.without_augmented(), sample=task.sample.without_augmented())

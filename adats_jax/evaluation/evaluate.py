@@ -25,15 +25,14 @@ def naming_the_positive(scores: dict[str, float], schema: Schema) -> dict[str, A
 
 def score_labelled(labelled: Labelled, bins: int) -> dict[str, Any]:
     """`evaluate`, for rows of probabilities whose labels are checked."""
-    rows, targets, schema = labelled
 
     def read(part: slice) -> np.ndarray:
-        return rows.probabilities(targets.source(part))
+        return labelled.rows.probabilities(labelled.source(part))
 
-    scored, classwise_ece = score_rows(read, targets.labels, targets.weights, bins, schema.positive_column)
-    scores = naming_the_positive(total_scores(scored, int(bins), classwise_ece), schema)
-    if targets.segments is not None:
-        whole = read(slice(None))  # They also stand in for the logits, by which copied rows are found.
+    scored, classwise_ece = score_rows(read, labelled.labels, labelled.weights, bins, labelled.schema.positive_column)
+    scores = naming_the_positive(total_scores(scored, int(bins), classwise_ece), labelled.schema)
+    if labelled.segments is not None:
+        whole = read(slice(None))  # They also stand in for the logits, by which duplicates are found.
         scores["segments"] = segment_scores(whole, labelled.with_values(float32(whole), None), int(bins))
     return scores
 

@@ -46,7 +46,7 @@ def choose_methods(methods: Sequence[str] | None, rows: CalibrationSet) -> list[
     elif isinstance(methods, str):
         methods = [methods]
     chosen = list(dict.fromkeys([BASELINE_METHOD, *methods]))
-    augmented = [name + AUGMENTED_SUFFIX for name in chosen if find_method(name).takes_augmented and rows.copies]
+    augmented = [name + AUGMENTED_SUFFIX for name in chosen if find_method(name).takes_augmented and rows.augmented]
     return chosen + augmented
 
 

@@ -18,7 +18,7 @@ from adats_jax.files.roles import Names, find_one
 from adats_jax.files.sampling import numbering_rows, read_sample
 from adats_jax.files.source import EXTRA_ROLES, Arrays, OutputsFile, naming
 from adats_jax.inputs.arrays import Values, is_text_array
-from adats_jax.inputs.checks import Labelled, Targets, check_labelled, check_labelled_like
+from adats_jax.inputs.checks import Labelled, check_labelled, check_labelled_like
 from adats_jax.inputs.labels import numbers_from_text
 from adats_jax.inputs.meaning.positive import named_positive
 from adats_jax.inputs.record import CalibrationSet, ClassifierOutputs
@@ -238,7 +238,7 @@ class Reader:
                 arrays = self.file_arrays(self.open(data, may_lack_labels=True), labelled=False, roles=["features"])
             if not len(rows := self.rows(arrays)):
                 raise TooFewRows("there are no rows")
-            return Labelled(rows, Targets(None, np.full(len(rows), -1), None, None), self.schema).read()
+            return Labelled(rows, self.schema, labels=np.full(len(rows), -1)).read()
 
     def outputs(self, data: Data) -> ClassifierOutputs:
         with naming(describe(data)):

@@ -24,13 +24,18 @@ from adats_jax.names import as_flag, is_whole
 from adats_jax.runtime.chunks import chunk_slices
 
 
-class Targets(NamedTuple):
-    """Which rows count, with their labels, groups, weights and segments. The others are ignored or have no weight."""
+class Labelled(NamedTuple):
+    """Rows whose labels agree with their scores. The values of scores and features are checked as they are read.
 
-    kept: np.ndarray | None  # None if every row counts once.
+    The arrays have an entry for each row that counts. The other rows are ignored, or have no weight.
+    """
+
+    rows: UncheckedRows
+    schema: Schema
     labels: np.ndarray
-    groups: np.ndarray | None
-    weights: np.ndarray | None
+    kept: np.ndarray | None = None  # The positions of the rows that count. None if every row counts once.
+    groups: np.ndarray | None = None
+    weights: np.ndarray | None = None
     segments: np.ndarray | None = None
     segment_names: tuple[Any, ...] = ()
     label_kind: LabelKind = "names"
@@ -39,43 +44,35 @@ class Targets(NamedTuple):
         """The positions in the original input of some of the kept rows."""
         return part if self.kept is None else self.kept[part]
 
-
-class Labelled(NamedTuple):
-    """Rows whose labels agree with their scores. The values of scores and features are checked as they are read."""
-
-    rows: UncheckedRows
-    targets: Targets
-    schema: Schema
-
     def with_values(self, logits: np.ndarray, features: np.ndarray | None) -> ClassifierOutputs:
         return ClassifierOutputs(
             logits=logits,
-            labels=self.targets.labels,
+            labels=self.labels,
             features=features,
             class_names=self.schema.class_names,
-            groups=self.targets.groups,
-            weights=self.targets.weights,
-            segments=self.targets.segments,
-            segment_names=self.targets.segment_names,
+            groups=self.groups,
+            weights=self.weights,
+            segments=self.segments,
+            segment_names=self.segment_names,
             positive=self.schema.positive_column,
             lacks_positive=self.schema.lacks_positive,
         )
 
     def read(self) -> ClassifierOutputs:
         """Check the values a chunk at a time, so that little memory is needed and sound float32 input is not copied."""
-        rows, targets, _ = self
+        rows = self.rows
 
         def gather(given: np.ndarray, read: Callable[[Any], Any]) -> np.ndarray:
             whole = None
-            for part in chunk_slices(len(targets.labels), given.shape[1]):
-                chunk = read(targets.source(part))
+            for part in chunk_slices(len(self.labels), given.shape[1]):
+                chunk = read(self.source(part))
                 if not np.may_share_memory(chunk, given):
                     if whole is None:
-                        whole = np.empty((len(targets.labels), *chunk.shape[1:]), np.float32)
+                        whole = np.empty((len(self.labels), *chunk.shape[1:]), np.float32)
                     whole[part] = chunk
             return given if whole is None else whole
 
-        rows.refuse_probabilities_as_logits(targets.source(slice(None)))
+        rows.refuse_probabilities_as_logits(self.source(slice(None)))
         logits = gather(rows.scores, rows.logits)
         features = None if rows.features is None else gather(rows.features, rows.checked_features)
         return self.with_values(logits, features)
@@ -105,9 +102,9 @@ def _learn_classes(
     return class_names, tuple(found[index] for index in order)
 
 
-def _check_targets(
+def _with_labels(
     rows: UncheckedRows, schema: Schema, labels: Any, ignore_label: Any, class_shares: Any, per_row: dict[str, Any]
-) -> Targets:
+) -> Labelled:
     """`per_row` may have `groups`, `sample_weight`, `counts` and `by`."""
     if labels is None:
         raise InputError("labels are missing")
@@ -138,7 +135,9 @@ def _check_targets(
     def kept_rows(array: Any) -> Any:
         return array if kept is None or array is None else array[kept]
 
-    return Targets(
+    return Labelled(
+        rows=rows,
+        schema=schema,
         kept=kept,
         labels=kept_rows(indices),
         groups=kept_rows(codes),
@@ -150,15 +149,16 @@ def _check_targets(
 
 
 def _check_agreement(labelled: Labelled, ordered_by: Any) -> None:
-    rows, targets, schema = labelled
-    chosen = sample_by_class(targets.labels, schema.num_classes)
+    rows = labelled.rows
+    schema = labelled.schema
+    chosen = sample_by_class(labelled.labels, schema.num_classes)
     sample = ClassifierOutputs(
-        logits=rows.logits(targets.source(chosen)),
-        labels=targets.labels[chosen],
-        groups=None if targets.groups is None else targets.groups[chosen],
-        weights=None if targets.weights is None else targets.weights[chosen],
+        logits=rows.logits(labelled.source(chosen)),
+        labels=labelled.labels[chosen],
+        groups=None if labelled.groups is None else labelled.groups[chosen],
+        weights=None if labelled.weights is None else labelled.weights[chosen],
     )
-    check_agreement(sample, Reading(schema, targets.label_kind, rows.lone_class, ordered_by))
+    check_agreement(sample, Reading(schema, labelled.label_kind, rows.lone_class, ordered_by))
 
 
 def _refuse_yes_first(schema: Schema, kind: LabelKind) -> None:
@@ -216,17 +216,17 @@ def check_labelled(
         class_axis=None if rows.class_axis is None else int(class_axis or 0),
     )
     rows = dataclasses.replace(in_class_order(rows, found, schema, probability_of), feature_names=feature_names)
-    targets = _check_targets(rows, schema, labels, ignore_label, class_shares, per_row)
+    labelled = _with_labels(rows, schema, labels, ignore_label, class_shares, per_row)
 
     # Which class is positive may depend on the labels. So what depends on it is checked only now.
-    schema = dataclasses.replace(schema, positive=choose_positive(positive, schema, targets.labels, targets.weights))
-    refuse_ambiguous_truth(targets.label_kind, schema)
+    schema = dataclasses.replace(schema, positive=choose_positive(positive, schema, labelled.labels, labelled.weights))
+    refuse_ambiguous_truth(labelled.label_kind, schema)
     if class_names is None:
-        _refuse_yes_first(schema, targets.label_kind)
+        _refuse_yes_first(schema, labelled.label_kind)
     if rows.lone_class is not None and rows.stated_class is None:
         refuse_unstated(schema)
 
-    labelled = Labelled(rows, targets, _remembering(schema, rows, found, scores))
+    labelled = labelled._replace(schema=_remembering(schema, rows, found, scores))
     if not trust_labels:
         _check_agreement(labelled, "columns" if class_names is None else "argument")
     return labelled
@@ -236,7 +236,7 @@ def check_labelled_like(
     schema: Schema, rows: UncheckedRows, labels: Any, ignore_label: Any, trust_labels: bool, **per_row: Any
 ) -> Labelled:
     """Check the labels of rows that are already in the form of a fit's `schema`."""
-    labelled = Labelled(rows, _check_targets(rows, schema, labels, ignore_label, None, per_row), schema)
+    labelled = _with_labels(rows, schema, labels, ignore_label, None, per_row)
     if not trust_labels:
         _check_agreement(labelled, "calibrator")
     return labelled

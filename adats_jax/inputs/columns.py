@@ -12,11 +12,10 @@ import numpy as np
 from adats_jax.errors import InputError, warn
 from adats_jax.inputs.arrays import text_array
 from adats_jax.inputs.schema import Categories, Schema
-from adats_jax.names import as_text, counting_order, listing, mismatch, positions, repeated
+from adats_jax.names import MISSING_AS_TEXT, as_text, counting_order, listing, mismatch, positions, repeated
 
 MAX_CATEGORIES = 1000  # Each becomes a column of its own, so this bounds the memory of a row.
 OTHER_CATEGORY = "(any other value)"  # It stands for all the values that were rare in calibration, or absent.
-MISSING_AS_TEXT = ("None", "nan", "<NA>")  # What `str` makes of a missing value.
 _FEW_NEW_VALUES = 5  # Fewer may be new by chance, even if they are all the rows.
 _MANY_NEW_VALUES = 0.3  # Of the rows: three times the share that makes a feature open.
 _ROWS_TO_SPOT_AN_ID = 50  # In fewer rows, a true category can look like an id.

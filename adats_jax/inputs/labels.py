@@ -12,10 +12,9 @@ from adats_jax.inputs.arrays import LISTS_OF_LABELS, ONE_ARRAY_A_LABEL, as_array
 from adats_jax.inputs.columns import frame_names, is_frame
 from adats_jax.inputs.meaning.classes import class_order
 from adats_jax.inputs.schema import Schema
-from adats_jax.names import as_flag, as_text, is_whole, listing, positions, without_prefix
+from adats_jax.names import MISSING_AS_TEXT, as_flag, as_text, is_whole, listing, positions, without_prefix
 
 _TRUTH = {"false": "0", "true": "1"}
-_NO_LABEL = {"", "None", "nan", "<NA>"}
 # Labels may name their classes. Otherwise they count them: from 0, or from False.
 LabelKind = Literal["names", "indices", "truth values"]
 
@@ -219,7 +218,7 @@ def _optional_class_indices(labels: Any, leading: tuple[int, ...], schema: Schem
     if array.size != math.prod(leading) or array.dtype.kind not in "fOUT":
         return class_indices(labels, leading, schema, *rest)
     flat = array.ravel()
-    is_missing = np.isin(text_array(flat), list(_NO_LABEL - set(schema.class_names or ())))
+    is_missing = np.isin(text_array(flat), list(MISSING_AS_TEXT - set(schema.class_names or ())))
     if is_missing.all():
         return ReadLabels(np.full(len(flat), -1, np.int32), "names")
     filled = np.where(is_missing, flat[np.argmin(is_missing)], flat)  # Rows keep their numbers, for any message.
@@ -232,7 +231,7 @@ def _spellings(ignore_label: Any) -> list[str]:
     if ignore_label is None:
         return []
     text = as_text(ignore_label)
-    return list(_NO_LABEL) if text in _NO_LABEL else [text]
+    return list(MISSING_AS_TEXT) if text in MISSING_AS_TEXT else [text]
 
 
 def _label_matrix(

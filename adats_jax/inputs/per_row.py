@@ -10,10 +10,9 @@ from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_array, as_numbers, cells_as_text, is_text_array, refuse_many_bytes
 from adats_jax.inputs.columns import usual_spellings
 from adats_jax.limits import MAX_SEGMENTS
-from adats_jax.names import as_text
+from adats_jax.names import MISSING_AS_TEXT, as_text
 
 MISSING_SEGMENT = "(missing)"
-_NO_VALUE = frozenset(("", "None", "nan", "<NA>", "NaT"))
 _FEW_GROUPS = 20  # With fewer, no set can promise the default coverage of 95%.
 _BYTES_BESIDE_A_ROW = 64  # For its label, its place, its unit and the like.
 _USUAL_BATCH = 64
@@ -41,7 +40,7 @@ def group_ids(groups: Any, leading: tuple[int, ...], first_row: int = 0) -> np.n
     array = as_array(groups, "groups")
     if array.dtype == object:
         array = cells_as_text(array)
-    missing = np.isin(array, ["", "None", "nan", "<NA>"]) if is_text_array(array) else array != array
+    missing = np.isin(array, list(MISSING_AS_TEXT)) if is_text_array(array) else array != array
     if missing.any():
         raise InputError(f"groups has no value in row {first_row + np.argmax(missing)}")
     return one_a_row(array, leading, "groups")
@@ -136,7 +135,7 @@ def check_segments(by: Any, leading: tuple[int, ...]) -> tuple[np.ndarray, tuple
     if values.dtype.kind == "M":
         values = np.datetime_as_string(values, "auto")
     cells = values.tolist()
-    texts = [MISSING_SEGMENT if text in _NO_VALUE else text for text in map(as_text, cells)]
+    texts = [MISSING_SEGMENT if text in MISSING_AS_TEXT else text for text in map(as_text, cells)]
     if not any(isinstance(value, numbers.Real) and value == value for value in cells):
         usual = usual_spellings(texts)
         texts = [usual[text] for text in texts]

@@ -96,25 +96,27 @@ class ClassifierOutputs:
 
 @dataclasses.dataclass(frozen=True)
 class CalibrationSet:
-    """Rows to fit on, any perturbed copies of them, row for row, and the form that they came in."""
+    """Rows to fit on, any augmented sets of them, row for row, and the form that they came in."""
 
     clean: ClassifierOutputs
-    copies: tuple[ClassifierOutputs, ...]
+    augmented: tuple[ClassifierOutputs, ...]
     schema: Schema
     ignored_columns: tuple[int, ...] = ()  # Features that only say when or where in the file a row came.
     sort_columns: tuple[int, ...] = ()  # Other numeric features that the rows came sorted by.
 
     @classmethod
-    def of(cls, clean: ClassifierOutputs, *copies: ClassifierOutputs) -> "CalibrationSet":
+    def of(cls, clean: ClassifierOutputs, *augmented: ClassifierOutputs) -> "CalibrationSet":
         """For rows that came as plain arrays of logits."""
         positive = clean.positive if clean.num_classes == 2 and not clean.multilabel else None
-        return cls(clean, copies, Schema(clean.num_classes, clean.feature_width, clean.class_names, positive=positive))
+        return cls(
+            clean, augmented, Schema(clean.num_classes, clean.feature_width, clean.class_names, positive=positive)
+        )
 
     def take(self, rows: Any) -> "CalibrationSet":
         return self.map(lambda outputs: outputs.take(rows))
 
     def map(self, change: Callable[[ClassifierOutputs], ClassifierOutputs]) -> "CalibrationSet":
-        return dataclasses.replace(self, clean=change(self.clean), copies=tuple(map(change, self.copies)))
+        return dataclasses.replace(self, clean=change(self.clean), augmented=tuple(map(change, self.augmented)))
 
-    def without_copies(self) -> "CalibrationSet":
-        return dataclasses.replace(self, copies=())
+    def without_augmented(self) -> "CalibrationSet":
+        return dataclasses.replace(self, augmented=())

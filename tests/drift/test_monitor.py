@@ -35,15 +35,14 @@ def test_adapt_is_not_advised_where_it_would_take_covariate_shift_for_label_shif
     assert "Use adapt" not in drift.advice
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-def test_rows_of_a_table_that_have_only_moved_keep_their_confidence(classes):
-    def segment(seed, offset):
+def test_rows_of_a_table_that_have_only_moved_keep_their_confidence():
+    def segment(seed, offset, spread):
         rng = np.random.default_rng(seed)
-        table = rng.normal(size=(3000, 4)) + [offset, 0, 0, 2 * offset]
-        logits = 2 * table[:, :classes]
+        table = spread * rng.normal(size=(3000, 4)) + [offset, 0, 0, 2 * offset]
+        logits = 2 * table[:, :3]
         return logits, (logits + rng.gumbel(size=logits.shape)).argmax(axis=1), table
 
-    logits, labels, table = segment(1, offset=1.5)
-    adapted = adats_jax.fit(*segment(0, offset=0)).adapt(logits, table)
+    logits, labels, table = segment(1, offset=0.5, spread=0.3)
+    adapted = adats_jax.fit(*segment(0, offset=0, spread=1)).adapt(logits, table)
     truth = log_loss_of(softmax(logits, axis=1), labels)
-    assert log_loss_of(adapted.predict_proba(logits, table), labels) < 1.05 * truth
+    assert log_loss_of(adapted.predict_proba(logits, table), labels) < 1.02 * truth

@@ -33,3 +33,10 @@ def test_there_is_one_verdict_and_it_says_if_classes_may_change():
 def test_a_classifier_that_nothing_clearly_improves_is_left_alone():
     results = {"none": change(0.0005), "temperature": change(), "auto": change(-0.0005)}
     assert recommend({"test": results}, ["auto"]).recommended == "none"
+
+
+def test_a_gain_that_is_only_rounding_does_not_recommend_a_method():
+    same, rounding = Difference(0, 0, 0), Difference(-2e-6, -3e-6, -1e-6)
+    changes = {"none": Difference(0.1, 0.05, 0.15), "temperature": same, "mine": rounding}
+    results = {method: Differences(change, same, same) for method, change in changes.items()}
+    assert recommend({"test": results}, changing=()).recommended == "temperature"

@@ -120,3 +120,15 @@ def test_a_lone_row_may_have_a_new_value_of_a_column_that_had_rare_ones():
     calibrator = adats_jax.fit(margins, margins > rng.logistic(size=400), pd.DataFrame({"city": cities}))
     new, rare = (calibrator.predict_proba([0.3], pd.DataFrame({"city": [city]})) for city in ("Cork", "Pune"))
     np.testing.assert_array_equal(new, rare)
+
+
+@pytest.mark.filterwarnings("error:the feature shop has categories")
+def test_many_new_values_are_no_surprise_in_a_column_that_had_many_rare_ones():
+    def orders(seed):
+        rng = np.random.default_rng(seed)
+        shops = np.where(rng.random(400) < 0.4, rng.integers(10**6, size=400), rng.integers(3, size=400))
+        margins = rng.normal(size=400)
+        return margins, margins > rng.logistic(size=400), pd.DataFrame({"shop": [f"s{one}" for one in shops]})
+
+    margins, _, table = orders(1)
+    assert np.isfinite(adats_jax.fit(*orders(0)).predict_proba(margins, table)).all()  # A warning is an error here.

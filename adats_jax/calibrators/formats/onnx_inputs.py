@@ -10,10 +10,11 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 from adats_jax.calibrators.formats.onnx_graph import ML_DOMAIN, Graph
-from adats_jax.inputs.columns import MISSING_AS_TEXT, OTHER_CATEGORY, category_key
+from adats_jax.inputs.columns import OTHER_CATEGORY, category_key
 from adats_jax.inputs.labels import class_of
 from adats_jax.inputs.meaning.lone_score import remembered_reading
 from adats_jax.inputs.schema import Categories, Schema
+from adats_jax.names import MISSING_AS_TEXT
 
 
 class Scores(NamedTuple):
@@ -72,7 +73,7 @@ def _spellings(category: str) -> Iterator[str]:
 
 def _codes(graph: Graph, text: str, categories: tuple[str, ...]) -> str:
     """Each row's index among the categories, as `feature_matrix` gives it."""
-    codes: dict[str, float] = dict.fromkeys(("", " ", *MISSING_AS_TEXT), np.nan)
+    codes: dict[str, float] = dict.fromkeys((" ", *sorted(MISSING_AS_TEXT)), np.nan)
     for code, category in enumerate(categories):
         key = category_key(category)
         codes |= {one: float(code) for one in (category, *_spellings(category)) if category_key(one) == key}

@@ -34,7 +34,7 @@ def owners_of(outputs: ClassifierOutputs) -> Owners:
 
 
 def distinct_rows(points: np.ndarray) -> np.ndarray:
-    """The row indices that remain when duplicates are dropped. A mean of copies would reveal the row itself."""
+    """The row indices that remain when duplicates are dropped. A mean of them would reveal the row itself."""
     return np.sort(np.unique(row_hashes(points), return_index=True)[1])
 
 
@@ -141,7 +141,7 @@ def _run_starts(units: np.ndarray, size: int) -> np.ndarray:
 
 
 def run_means(ordered: np.ndarray, units: np.ndarray, size: int) -> np.ndarray:
-    """The means of successive runs of sorted values, each of `size` units. Copies count once."""
+    """The means of successive runs of sorted values, each of `size` units. Duplicates count once."""
     ranks = np.cumsum(np.diff(ordered, prepend=ordered[:1]) != 0)
     first = np.sort(np.unique(ranks * (units.max(initial=0) + 1) + units, return_index=True)[1])
     values = ordered[first].astype(np.float64)

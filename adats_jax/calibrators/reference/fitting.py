@@ -22,9 +22,9 @@ def _head(task: Task) -> LinearHead | None:
     if encoding is not None and not encoding.keeps_every_value:  # The classifier saw what the calibrator does not.
         return unchecked(task.sample.clean, task.temperature)
     clean = dataclasses.replace(task.sample.clean, logits=task.uncalibrated.logits)
-    copies = task.sample.copies if task.preprocessing.floor is None else ()  # A floor is not linear.
+    augmented = task.sample.augmented if task.preprocessing.floor is None else ()  # A floor is not linear.
     rng = np.random.default_rng([task.seed, Stream.HEAD])
-    return fit_linear_head(clean, copies, task.temperature, not task.is_table, rng)
+    return fit_linear_head(clean, augmented, task.temperature, not task.is_table, rng)
 
 
 def _reference(task: Task, head: LinearHead | None) -> AnyReference | None:

@@ -22,7 +22,7 @@ _LEAST_SURE_PROBABILITY = 2e-3  # Four decimals give its log to 0.025.
 _MOST_ROWS = 4096
 _FEWEST_ROWS = 50
 _HELD_OUT_SHARE = 0.1
-_RIDGE = 1e-6  # Just enough for columns that are constant, or copies of each other.
+_RIDGE = 1e-6  # Just enough for columns that are constant, or duplicates of each other.
 # A tolerance is a share of the logits' size.
 _LEAST_SIZE = 0.05  # Logits that are all alike differ only by rounding, which must not count as an error.
 _LEAST_TOLERANCE = 0.02  # It lets a network run in half precision.
@@ -144,12 +144,12 @@ def unchecked(outputs: ClassifierOutputs, temperature: np.ndarray) -> LinearHead
 
 def fit_linear_head(
     clean: ClassifierOutputs,
-    copies: tuple[ClassifierOutputs, ...],
+    augmented: tuple[ClassifierOutputs, ...],
     temperature: np.ndarray,
     is_embedding: bool,
     rng: np.random.Generator,
 ) -> LinearHead:
-    """Regress the logits on most rows' features. All rows, and any perturbed `copies` of them, set the tolerance."""
+    """Regress the logits on most rows' features. All rows, and any `augmented` sets of them, set the tolerance."""
     assert clean.features is not None
     assert clean.groups is not None
     rows = rng.permutation(len(clean))[:_MOST_ROWS]
@@ -166,7 +166,9 @@ def fit_linear_head(
     usual_size = float32(np.median(_size(logits)) + 1e-6)
     is_silent = float32(np.count_nonzero(features[is_fitted], axis=0) < _SILENT_ROWS)
     head = LinearHead(weights, bias, is_silent, usual_size, float32(_LEAST_TOLERANCE), temperature)
-    errors = [head.error(one.logits[rows], one.features[rows]) for one in (clean, *copies) if one.features is not None]
+    errors = [
+        head.error(one.logits[rows], one.features[rows]) for one in (clean, *augmented) if one.features is not None
+    ]
     tolerance = np.maximum(_LEAST_TOLERANCE, _MARGIN * np.max(errors))
     if tolerance <= (_LOOSEST_FOR_AN_EMBEDDING if is_embedding else _LOOSEST_FOR_A_TABLE):
         return dataclasses.replace(head, tolerance=float32(tolerance))

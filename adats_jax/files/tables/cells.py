@@ -16,7 +16,6 @@ from adats_jax.files.tables.arrow_table import Piece, SourceTable
 from adats_jax.files.tables.literals import is_literal, parse_literal, parse_vector
 from adats_jax.inputs.arrays import refuse_many_bytes, text_array
 from adats_jax.inputs.columns import (
-    MISSING_AS_TEXT,
     Columns,
     as_strings,
     assemble,
@@ -27,9 +26,10 @@ from adats_jax.inputs.columns import (
     is_text,
     is_vector,
 )
+from adats_jax.names import MISSING_AS_TEXT
 
 # What R, spreadsheets and databases write for a missing number. As a label or an id, NA may be Namibia.
-_MISSING = frozenset(("", "na", "n/a", "#n/a", "null", "?", *map(str.casefold, MISSING_AS_TEXT)))
+_MISSING = frozenset(("na", "n/a", "#n/a", "null", "?", *map(str.casefold, MISSING_AS_TEXT)))
 _TRUTH = {"true": 1.0, "false": 0.0}
 _CELLS_TO_JUDGE = 1000  # Enough to tell numbers from categories, without parsing a whole column in Python.
 _SHORT_TEXT = 16  # NumPy indexes text of one width five times as fast, but pads each cell to the longest.

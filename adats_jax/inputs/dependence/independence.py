@@ -10,7 +10,7 @@ _SAMPLE_ROWS = 1024  # Enough to estimate, within a few percent, how often two r
 # An input in more rows than both of these is common, such as an empty record. Five yes/no features give 3% each.
 _COMMON_SHARE = 0.02
 _COMMON_ROWS = 20
-_TIMES_THE_MEDIAN = 10  # Copying repeats all rows about alike, so an input that recurs this much more is no copy.
+_TIMES_THE_MEDIAN = 10  # Duplication repeats all rows about alike, so an input that recurs this much more is real.
 
 
 def dense_codes(values: np.ndarray) -> np.ndarray:
@@ -74,13 +74,13 @@ def _group_codes(row_codes: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return dense_codes(hashes)
 
 
-def _copies_by_labels(
+def _duplicates_by_labels(
     outputs: ClassifierOutputs, inputs: np.ndarray, groups: np.ndarray, group_inputs: np.ndarray
 ) -> np.ndarray:
-    """For each group, whether it and its equals are copies of one observation.
+    """For each group, whether it and its equals are duplicates of one observation.
 
-    Copying repeats mistakes as often as right answers, with the same label each time. Chance seldom does: equal rows
-    that are independent get their labels afresh. So the most that a mistake recurs bounds the number of copies.
+    Duplication repeats mistakes as often as right answers, with the same label each time. Chance seldom does: equal
+    rows that are independent get their labels afresh. So the most that a mistake recurs bounds their number.
     """
     labels = dense_codes(row_hashes(outputs.labels.astype(np.float32))).astype(np.int64)
     labelled = _group_codes(dense_codes(labels * len(outputs) + inputs), groups)
@@ -91,10 +91,10 @@ def _copies_by_labels(
     return labels_agree & (repeats <= repeats[labels_agree & has_mistake].max(initial=1))
 
 
-def _copies_by_values(outputs: ClassifierOutputs, inputs: np.ndarray, group_inputs: np.ndarray) -> np.ndarray:
-    """For each group, whether it is a copy, judged without labels.
+def _duplicates_by_values(outputs: ClassifierOutputs, inputs: np.ndarray, group_inputs: np.ndarray) -> np.ndarray:
+    """For each group, whether it is a duplicate, judged without labels.
 
-    Equal groups are copies, unless the values are coarse or one input recurs far more often than the rest.
+    Equal groups are duplicates, unless the values are coarse or one input recurs far more often than the rest.
     """
     repeats = np.bincount(group_inputs)
     stands_out = is_common(group_inputs) & (repeats[group_inputs] > _TIMES_THE_MEDIAN * np.median(repeats))
@@ -102,9 +102,9 @@ def _copies_by_values(outputs: ClassifierOutputs, inputs: np.ndarray, group_inpu
 
 
 def independent_units(outputs: ClassifierOutputs) -> np.ndarray:
-    """A code from 0 for each row, shared by the rows of one group and by true copies.
+    """A code from 0 for each row, shared by the rows of one group and by duplicates.
 
-    Without groups, each row is a group of its own. Two groups are copies only if they are equal throughout.
+    Without groups, each row is a group of its own. Two groups are duplicates only if they are equal throughout.
     """
     groups = np.arange(len(outputs), dtype=np.int32) if outputs.groups is None else dense_codes(outputs.groups)
     inputs = input_codes(outputs)
@@ -112,9 +112,9 @@ def independent_units(outputs: ClassifierOutputs) -> np.ndarray:
         return groups
     group_inputs = _group_codes(inputs, groups)
     if outputs.labels.max() < 0:
-        is_copy = _copies_by_values(outputs, inputs, group_inputs)
+        is_duplicate = _duplicates_by_values(outputs, inputs, group_inputs)
     else:
-        is_copy = _copies_by_labels(outputs, inputs, groups, group_inputs)
+        is_duplicate = _duplicates_by_labels(outputs, inputs, groups, group_inputs)
     own_codes = len(group_inputs) + np.arange(len(group_inputs))  # Past every code in `group_inputs`.
-    group_units = np.where(is_copy, group_inputs, own_codes)
+    group_units = np.where(is_duplicate, group_inputs, own_codes)
     return dense_codes(group_units[groups])

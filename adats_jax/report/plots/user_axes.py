@@ -69,7 +69,7 @@ def plot_reliability(
     from adats_jax.report.plots.calibration import draw_curve
     from adats_jax.report.plots.style import short
 
-    rows, targets, schema = check_labelled(
+    labelled = check_labelled(
         probabilities=probabilities,
         labels=labels,
         class_names=class_names,
@@ -78,13 +78,14 @@ def plot_reliability(
         groups=groups,
         sample_weight=sample_weight,
     )
+    schema = labelled.schema
     column = schema.positive_column
     scored, _ = score_rows(
-        lambda part: rows.probabilities(targets.source(part)), targets.labels, targets.weights, bins, column
+        lambda part: labelled.rows.probabilities(labelled.source(part)), labelled.labels, labelled.weights, bins, column
     )
-    units = np.arange(len(targets.labels)) if targets.groups is None else dense_codes(targets.groups)
+    units = np.arange(len(labelled.labels)) if labelled.groups is None else dense_codes(labelled.groups)
     if positive is None:
-        rarest_count = np.bincount(targets.labels, minlength=2).min()
+        rarest_count = np.bincount(labelled.labels, minlength=2).min()
         positive = schema.num_classes == 2 and rarest_count < _RARE * len(units)
     if positive and schema.num_classes > 2:
         raise InputError(f"positive=True needs two classes, and there are {schema.num_classes}")

@@ -232,4 +232,15 @@ def test_a_budget_holds_though_the_final_model_ties_rows_that_the_folds_kept_apa
     new = inputs(population(kind, 20_000))
     budgets = np.linspace(0.05, 0.5, 10)
     fits = (adats_jax.fit(**rows, method=method) for rows in draws(kind, 1000, 8))
-    assert np.mean([one.flag(**new, share=budget).mean() <= budget for one in fits for budget in budgets]) > 2
+    assert np.mean([one.flag(**new, share=budget).mean() <= budget for one in fits for budget in budgets]) >= 0.9
+
+
+@pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
+def test_among_many_classes_a_recall_flags_few_more_rows_than_it_needs():
+    def rows(seed):
+        rng = np.random.default_rng(seed)
+        logits = np.float32(2.5 * rng.normal(size=(8000, 300)) + 2.5 * (np.arange(300) < 10))
+        return logits, (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+    calibrator, (logits, _) = adats_jax.fit(*rows(0), method="temperature"), rows(1)
+    assert np.mean([calibrator.flag(logits, recall=0.8, positive=one).mean() for one in range(10)]) < 0.164

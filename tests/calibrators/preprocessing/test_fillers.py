@@ -31,10 +31,11 @@ def test_it_does_not_decide_the_temperature(rows, value, every):
 
 def test_half_precision_may_move_it():
     seen = outputs()
+    scores = 100 * seen.logits
+    scores[np.arange(1000), scores.argmin(axis=1)] = np.where(seen.labels == scores.argmin(axis=1), -2000, -9999)
     with pytest.warns(CalibrationWarning, match=FILLER):
-        calibrator = adats_jax.fit(filled(seen, -9999, 50), seen.labels, method="temperature")
-    exact, in_bfloat16 = (calibrator.predict_proba(filled(seen, value, 50)) for value in (-9999, -9984))
-    np.testing.assert_array_equal(in_bfloat16, exact)
+        calibrator = adats_jax.fit(scores, seen.labels, method="temperature")
+    assert calibrator.predict_proba([[0, 100, 200, -9984]])[0, 3] == 0  # As bfloat16 has -9999.
 
 
 def test_the_lowest_of_many_low_scores_is_none():

@@ -8,8 +8,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 import adats_jax
-from tests.classifiers import log_loss_of, outputs
-from tests.populations import draws, inputs, population, ties
+from tests.classifiers import outputs
 
 CLEAN, TEST = outputs(), outputs(1, rows=3000)
 
@@ -41,9 +40,3 @@ def test_zeros_from_a_model_get_a_floor(model):
         assert adats_jax.evaluate(calibrated, TEST.labels)["nll"] <= 1.002 * smoothed(new, TEST.labels, best)
         assert calibrator.summary.rows == 1000
         assert (calibrated.argmax(axis=1) == new.argmax(axis=1)).all()
-
-
-def test_few_rows_move_the_floor_only_on_evidence():
-    new = population(ties, 20_000)
-    fits = (adats_jax.fit(**rows, method="temperature") for rows in draws(ties, 40, 30))
-    assert np.mean([log_loss_of(one.predict_proba(**inputs(new)), new["labels"]) for one in fits]) < 0

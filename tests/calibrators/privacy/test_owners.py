@@ -103,3 +103,10 @@ def test_under_five_groups_leave_no_mean_of_their_features():
     calibrator = adats_jax.fit(margin, labels, pd.DataFrame(features), groups=owners)
     assert not any(np.isclose(array, features[:, 0].mean(), 1e-6).any() for array in stored_arrays(calibrator))
     assert "under 5 groups" in str(calibrator.summary)
+
+
+def test_a_few_large_shops_are_not_taken_for_people():
+    rng = np.random.default_rng(0)
+    shop = rng.integers(8, size=2000)
+    table = np.float32(np.c_[rng.normal(size=(8, 6))[shop], rng.normal(size=(2000, 2))])
+    assert likely_owners(table, np.arange(2000), 5, joins_units=True).units.max() + 1 == 2000

@@ -1,10 +1,10 @@
-"""The estimate of accuracy under covariate shift, on corrupted images."""
+"""The estimate of accuracy without labels, on real rows."""
 
 import numpy as np
 import pytest
 
 import adats_jax
-from tests.classifiers import SHARED, needs_shared
+from tests.classifiers import SHARED, needs_shared, shared_table
 
 pytestmark = [pytest.mark.slow, needs_shared]
 
@@ -43,3 +43,14 @@ def test_it_holds_under_label_shift_too():
     error, held, _ = estimates(rarest_share=0.02)
     assert error < 0.08
     assert held > 0.9
+
+
+def test_the_luck_of_a_few_calibration_rows_is_not_carried_into_it():
+    errors = []
+    for path in sorted((SHARED / "tables").glob("*.npz")):
+        for classifier in ("forest", "mlp", "naive_bayes"):
+            seen, new = shared_table(path.stem, classifier, 200)
+            calibrator = adats_jax.fit(probabilities=seen["probabilities"], labels=seen["labels"], method="temperature")
+            accuracy = np.mean(new["probabilities"].argmax(axis=1) == new["labels"])
+            errors.append(calibrator.monitor(probabilities=new["probabilities"]).accuracy - accuracy)
+    assert np.sqrt(np.mean(np.square(errors))) < 0.0205

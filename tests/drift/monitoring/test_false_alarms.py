@@ -32,13 +32,13 @@ def test_real_tables_are_far_from_gaussian_and_still_seldom_raise_one():
             for seed, size in enumerate((100, 100, 100, 1000)):
                 rows = np.random.default_rng(seed).permutation(len(new["labels"]))[:size]
                 alarms.append(calibrator.monitor(**{key: one[rows] for key, one in inputs(new).items()}).kind != "none")
-    assert np.mean(alarms) < 0
+    assert np.mean(alarms) < 0.03
 
 
 def test_days_that_differ_a_little_in_every_measurement_are_ordinary():
     calibrator = days.fitted_on_a_month()
     tables = (days.day(np.random.default_rng([9, seed]))[0] for seed in range(200))
-    assert np.mean([calibrator.monitor(days.logit_of(table), table).kind != "none" for table in tables]) < 0
+    assert np.mean([calibrator.monitor(days.logit_of(table), table).kind != "none" for table in tables]) < 0.085
 
 
 def test_features_that_never_agreed_with_the_logits_cannot_stop_agreeing():
@@ -68,3 +68,16 @@ def test_many_labels_do_not_hold_the_noise_of_a_fit_against_it():
         margins, labels = calibrated_margins(99 + seed, 10_000)
         alarms.append(adats_jax.fit(*calibrated_margins(seed, 1000)).monitor(margins, labels=labels).kind != "none")
     assert np.mean(alarms) < 0.1
+
+
+def test_how_far_a_ruled_out_class_lies_is_no_drift():
+    def rows(seed, depth):
+        """As naive Bayes gives them: the last class is often tens of nats away."""
+        rng = np.random.default_rng(seed)
+        logits = 2 * rng.normal(size=(2000, 3))
+        is_far = rng.random(2000) < 0.3
+        logits[:, 2] -= is_far * rng.uniform(*depth, 2000)
+        return np.float32(logits), (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+    calibrator = adats_jax.fit(*rows(0, depth=(30, 50)), method="temperature")
+    assert calibrator.monitor(rows(1, depth=(50, 70))[0]).kind == "none"

@@ -22,3 +22,10 @@ def test_a_real_feature_of_few_levels_is_no_date_though_the_rows_are_sorted_by_i
     table = pd.DataFrame({"grade": rng.integers(8, size=3000), "income": rng.lognormal(size=3000)})
     table["x"] = table["grade"] / 4 - 1 + rng.normal(size=3000)
     assert ignored(rng, table.sort_values(["grade", "income"])) == []
+
+
+def test_rows_that_came_day_by_day_keep_their_order_if_each_day_has_a_column():
+    rng = np.random.default_rng(0)
+    table = np.c_[rng.normal(size=(3000, 2)), np.eye(20)[np.arange(3000) // 150]]
+    rows = check_calibration_set(table[:, 0], table[:, 0] > rng.logistic(size=3000), table)
+    np.testing.assert_array_equal(rows.clean.features, np.float32(table))

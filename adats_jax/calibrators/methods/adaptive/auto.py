@@ -42,7 +42,7 @@ def _row_results(scaler: StackedTemperature, logits: Logits, labels: NumpyOrJax,
 
 @dataclasses.dataclass(frozen=True)
 class _CrossValidation:
-    """Scores the stacking set's rows. `copy` is 0 for the clean rows, and counts their perturbed copies from 1."""
+    """Scores the stacking set's rows. `copy` is 0 for the clean rows, and counts their augmented copies from 1."""
 
     task: Task
     stacking: StackingSet
@@ -53,12 +53,12 @@ class _CrossValidation:
         """The results of one temperature."""
         if copy == 0:
             return self.task.baseline.take(self.stacking.rows)
-        results = one_temperature_results(self.task.sample.copies[copy - 1], self.task.temperature)
+        results = one_temperature_results(self.task.sample.augmented[copy - 1], self.task.temperature)
         return results.take(self.stacking.rows)
 
     def results(self, correction: NumpyOrJax, copy: int = 0) -> OutOfFold:
         """The method's results, given each row's out-of-fold correction."""
-        outputs = (self.task.sample.clean, *self.task.sample.copies)[copy]
+        outputs = (self.task.sample.clean, *self.task.sample.augmented)[copy]
         rows = self.stacking.rows
         function = functools.partial(_row_results, self.last_step)
         results = map_rows(function, outputs.logits, outputs.labels[rows], correction, rows=rows)
@@ -139,7 +139,7 @@ def _stacked(task: Task) -> _Stacked:
     assert clean.groups is not None
     if clean.multilabel and clean.num_classes > MAX_COLUMNS:
         raise InputError(f"{task.summary.method} takes up to {MAX_COLUMNS:,} labels; use the method temperature")
-    key = "stack", len(task.sample.copies)
+    key = "stack", len(task.sample.augmented)
     if key not in task.cache:
         blocks, is_memorised = fold_blocks(clean, clean.groups)
         stacking = with_fitted_predictors(task, blocks)
@@ -189,7 +189,7 @@ def _fit(task: Task, keeps_class: bool) -> Fitted:
     notes = _notes(task, stacked)
     last_step = _last_step(task, stacked, keeps_class)
     validation = _CrossValidation(task, stacking, last_step, stacked.is_memorised[stacking.rows])
-    if task.sample.copies:
+    if task.sample.augmented:
         perturbation, (held_out, *copies) = _fit_perturbation(validation, stacked.stack)
         before = np.mean([validation.baseline(copy + 1).nll for copy in range(len(copies))], axis=0)
         after = np.mean([copy.nll for copy in copies], axis=0)

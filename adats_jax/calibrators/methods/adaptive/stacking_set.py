@@ -25,7 +25,7 @@ from adats_jax.runtime.records import NumpyOrJax, float32
 from adats_jax.statistics.effective_size import design_effect, effective_weights, standard_error
 
 _MAX_ROWS_WITH_FEATURES = 16_384  # Their kernel matrix takes 48 MiB.
-_MAX_VALUES = 2**22  # In one predictor, over all rows and copies: 16 MiB.
+_MAX_VALUES = 2**22  # In one predictor, over clean and augmented rows: 16 MiB.
 _MIN_ROWS = 4096  # However many classes there are, the stack gets this many rows if they exist.
 # Label smoothing: this many imaginary rows are spread over the wrong classes. A few real rows cannot show that those
 # are very unlikely, or impossible.
@@ -33,7 +33,7 @@ _IMAGINARY_MISTAKES = 0.35
 
 
 class StackInputs(NamedTuple):
-    """What the stack and the detector read of the clean rows, or of one perturbed copy of them."""
+    """What the stack and the detector read of the clean rows, or of one augmented copy of them."""
 
     logs: np.ndarray
     predictors: Predictors
@@ -52,7 +52,7 @@ class StackingSet:
     sampling_factors: np.ndarray  # They are part of the weights.
     units: np.ndarray
     folds: np.ndarray
-    inputs: list[StackInputs]  # The clean rows first, and then each perturbed copy.
+    inputs: list[StackInputs]  # The clean rows first, and then each augmented copy.
     temperature: np.ndarray  # The one that `logs` are scaled by. Unlike the task's, it allows for a class bias.
     prior: Prior
     floor: np.ndarray  # Each column's share of the imaginary rows, as a probability.
@@ -109,10 +109,10 @@ def sample_stacking_set(
 ) -> StackingSet:
     """A sample of the rows, the base model, and the predictors that need no fitting. `predictors/` adds the rest."""
     clean = task.sample.clean
-    copies = task.sample.copies
+    augmented = task.sample.augmented
     assert clean.groups is not None
     classes = clean.logits.shape[-1] if pooling is None else len(pooling.kept) + 1
-    count = max(_MIN_ROWS, _MAX_VALUES // (labels.shape[1] * classes * (1 + len(copies))))
+    count = max(_MIN_ROWS, _MAX_VALUES // (labels.shape[1] * classes * (1 + len(augmented))))
     if has_features:
         count = min(count, _MAX_ROWS_WITH_FEATURES)
     rows, factors = sample_rows(
@@ -129,7 +129,7 @@ def sample_stacking_set(
 
     each = [
         map_rows(functools.partial(_pooled_logs, temperature, pooling), one.logits, rows=rows)
-        for one in (clean, *copies)
+        for one in (clean, *augmented)
     ]
     return StackingSet(
         rows=rows,

@@ -97,7 +97,7 @@ def fit_trees(
 ) -> tuple[Trees | None, list[Predictors]]:
     """The trees of all rows, and each table's out-of-fold predictor. There are none past the limits on size.
 
-    `tables` are the features of the clean rows, and then of each perturbed copy of them. `logits` are the calibrated
+    `tables` are the features of the clean rows, and then of each augmented copy of them. `logits` are the calibrated
     logits of the clean rows, and `hot` their one-hot labels.
     """
     clean = tables[0]

@@ -50,7 +50,7 @@ def _with_projected_features(stacking: StackingSet, task: Task) -> StackingSet:
     assert task.projection is not None
     assert task.projected is not None
     each = [task.projected.take(stacking.rows)]
-    for copy in task.sample.copies:
+    for copy in task.sample.augmented:
         assert copy.features is not None
         each.append(project(task.projection, copy.features[stacking.rows]))
     return _with_components(stacking, each)
@@ -103,7 +103,7 @@ def _with_gaussians(stacking: StackingSet, task: Task, labels: np.ndarray, folds
 def _with_trees(
     stacking: StackingSet, task: Task, first: np.ndarray, hot: np.ndarray, blocks: np.ndarray
 ) -> StackingSet:
-    each_set = task.sample.clean, *task.sample.copies
+    each_set = task.sample.clean, *task.sample.augmented
     tables = [one.features[stacking.rows] for one in each_set if one.features is not None]
     folds = folds_along_possible_date(task.sample, blocks)[stacking.rows]
     trees, each = fit_trees(tables, first, hot, stacking.weights, folds, task.owners.take(stacking.rows))

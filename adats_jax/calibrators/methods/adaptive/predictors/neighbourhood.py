@@ -72,13 +72,13 @@ def _means(components: np.ndarray, counts: np.ndarray, parts: np.ndarray, owners
     """Means of several units' rows, all from one of the `parts`."""
     if not len(components):
         return _Prototypes(components, counts)
-    copies = dense_codes(row_hashes(np.column_stack([components, float32(parts)])))
-    distinct = np.unique(copies, return_index=True)[1]
+    duplicates = dense_codes(row_hashes(np.column_stack([components, float32(parts)])))
+    distinct = np.unique(duplicates, return_index=True)[1]
     rows_in_a_cell = max(owners.size, math.ceil(len(distinct) / _MAX_MEANS))
     owners = owners.take(distinct)
     cells, may_store = crowded_cells(components[distinct], rows_in_a_cell, owners, parts[distinct])
     means = blurred_means(components[distinct], cells, owners.units)
-    class_counts = cell_sums(counts, cells[copies])
+    class_counts = cell_sums(counts, cells[duplicates])
     return _Prototypes(means[may_store], class_counts[may_store])
 
 
@@ -87,7 +87,7 @@ def fit_neighbourhood(
 ) -> tuple[Neighbourhood | None, list[Predictors]]:
     """The prototypes of all rows, and each set's out-of-fold votes. There are none if the rows are too few.
 
-    `sets` are the components of the clean rows, in random order, and then of each perturbed copy of them. `hot` are the
+    `sets` are the components of the clean rows, in random order, and then of each augmented copy of them. `hot` are the
     one-hot labels.
     """
     _, tasks, classes = hot.shape

@@ -90,7 +90,7 @@ class RootSteps:
 def fit_root_steps(sets: Sequence[Predictors], residuals: Residuals) -> tuple[RootSteps, list[Predictors]]:
     """The steps as fitted on all rows, and the out-of-fold predictors of each set.
 
-    `sets` are the `logit_predictors` of the clean rows, and then of each perturbed copy of them.
+    `sets` are the `logit_predictors` of the clean rows, and then of each augmented copy of them.
     """
     steps = RootSteps({}, {})
     out_of_fold: list[Predictors] = [{} for _ in sets]

@@ -35,4 +35,4 @@ def test_a_price_that_drifts_is_not_read_as_the_date():
     later = {name: values[:8000] for name, values in later.items()}
     fits = (adats_jax.fit(**inputs(seen), labels=seen["labels"], method=method) for method in ("auto", "temperature"))
     after, before = (log_loss_of(one.predict_proba(**inputs(later)), later["labels"]) for one in fits)
-    assert after / before < 0
+    assert after < 0.97 * before
