@@ -113,6 +113,5 @@ class Timeline(NamedTuple):
         variances = self.weights @ np.square(centred) / self.weights.sum()
         counts = np.minimum(_FEWEST_STRETCHES * 2 ** np.arange(_LENGTHS), most).tolist()
         between = {count: self._between_stretches(centred, variances, count) for count in set(counts)}
-        # Short periods vary at least as much as long ones, even where their noise hides it.
-        between_periods = _STRADDLING * np.maximum.accumulate([between[count] for count in counts])
+        between_periods = _STRADDLING * np.array([between[count] for count in counts])
         return Variation(float32(self.spans / np.array(counts)), float32(between_periods))

@@ -28,13 +28,6 @@ _FEATURES_ALONE = 10.0
 _FEATURES_ALONE_DISTANCE = 0.75
 
 
-class Posteriors(NamedTuple):
-    """Each row's probabilities of the classes, at two sets of class shares."""
-
-    as_before: np.ndarray
-    as_estimated: np.ndarray
-
-
 class Detection(NamedTuple):
     """What the tests found. If the features are broken, `kind` rests on the logits alone."""
 
@@ -61,23 +54,16 @@ class Detection(NamedTuple):
 
 class _ResidualDrift(NamedTuple):
     beyond_ordinary: float
-    beyond_noise: float  # At the estimated shares, with no allowance for the variation between periods.
+    beyond_noise: float  # With no allowance for the variation between periods.
 
 
 def _residual_drift(
-    test: ResidualTest, variation: Variation, measurements: np.ndarray, posteriors: Posteriors, period: JudgedPeriod
+    test: ResidualTest, variation: Variation, measurements: np.ndarray, posterior: np.ndarray, period: JudgedPeriod
 ) -> _ResidualDrift:
     """How far the measurements have moved, beyond what other class shares explain."""
     arguments = period.weights, period.reference_variance, period.rows
-    as_estimated = test.residuals(measurements, posteriors.as_estimated)
-    beyond_noise = test.drift(as_estimated, Variation(), *arguments)
-    if not variation.among(period.rows).any():
-        return _ResidualDrift(beyond_noise, beyond_noise)
-    # The variation was learnt at the old shares. An ordinary period can mislead the estimate of new ones.
-    as_before = test.residuals(measurements, posteriors.as_before)
-    return _ResidualDrift(
-        min(test.drift(one, variation, *arguments) for one in (as_before, as_estimated)), beyond_noise
-    )
+    residuals = test.residuals(measurements, posterior)
+    return _ResidualDrift(test.drift(residuals, variation, *arguments), test.drift(residuals, Variation(), *arguments))
 
 
 def _moved_columns(change: Change | None, columns: tuple[Column, ...]) -> dict[Column, float]:
@@ -99,7 +85,7 @@ def _test_features(
     reference: AnyReference,
     batch: Batch,
     scores: np.ndarray,
-    posteriors: Posteriors,
+    posterior: np.ndarray,
     period: JudgedPeriod,
     logits_are_as_before: bool,
 ) -> _FeatureFindings:
@@ -112,14 +98,13 @@ def _test_features(
     periods = reference.periods
     projected = project(reference.projection, sample.features)
     measurements = covariate_shift.feature_measurements(*projected)
-    drift = _residual_drift(test, periods.features, measurements, posteriors, period)
+    drift = _residual_drift(test, periods.features, measurements, posterior, period)
     attributed = Attributed(None, 0.0, 0.0)
     if periods.attribution is not None:
         attributed = periods.attribution(sample.features, projected, scores, period, batch.gaps)
 
     # With nothing broken, a table's rows may move to where its columns are far off, or relate differently to the
     # logits. But then the logits move too. Where each row can be checked, that is surer than a correlation.
-    posterior = posteriors.as_estimated
     look_broken = False
     if batch.mismatched is None and (logits_are_as_before or reference.projection.is_embedding):
         look_broken = test.has_lost_correlation(measurements, posterior, period.weights, sample.groups)
@@ -158,21 +143,21 @@ def detect_drift(reference: AnyReference, batch: Batch, known_shares: np.ndarray
     # Label shift: estimate the class shares, and test the mean probabilities.
     shares = estimate_shares(corrected, weights, reference.prior)
     class_drift = reference.class_drift(corrected, reference.prior, weights, batch.rows)
-    posteriors = Posteriors(of_yes(corrected), of_yes(reweighted(corrected, shares / reference.prior)))
+    posterior = of_yes(reweighted(corrected, shares / reference.prior))
     reference_variance = _variance_inflation(reference, shares) / float(reference.effective_size)
     (share_changes,) = of_yes((shares - reference.prior)[None])
     period = JudgedPeriod(weights, batch.rows, share_changes, reference_variance)
 
     # Covariate shift: test the scores and the features for what those shares do not explain.
     scores = measured.measurements
-    of_logits = _residual_drift(reference.logit_test, reference.periods.logits, scores, posteriors, period)
+    of_logits = _residual_drift(reference.logit_test, reference.periods.logits, scores, posterior, period)
     score_drift = of_logits.beyond_ordinary
     if known_shares is not None:  # If the known shares do not explain the probabilities, the inputs must have moved.
         shares = known_shares
         explained = reweighted(corrected, shares / reference.prior)
         unexplained = reference.class_drift(explained, shares, weights, batch.rows)
         score_drift = max(score_drift, unexplained / max(1, _variance_inflation(reference, shares)))
-    findings = _test_features(reference, batch, scores, posteriors, period, of_logits.beyond_noise < 1)
+    findings = _test_features(reference, batch, scores, posterior, period, of_logits.beyond_noise < 1)
     moved_columns = _moved_columns(findings.attributed.columns, batch.columns)
     feature_drift = max([findings.drift.beyond_ordinary, *moved_columns.values()])
 

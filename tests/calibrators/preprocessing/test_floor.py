@@ -8,7 +8,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 import adats_jax
-from tests.classifiers import outputs
+from tests.classifiers import log_loss_of, needs_shared, outputs, shared_table
 
 CLEAN, TEST = outputs(), outputs(1, rows=3000)
 
@@ -40,3 +40,10 @@ def test_zeros_from_a_model_get_a_floor(model):
         assert adats_jax.evaluate(calibrated, TEST.labels)["nll"] <= 1.002 * smoothed(new, TEST.labels, best)
         assert calibrator.summary.rows == 1000
         assert (calibrated.argmax(axis=1) == new.argmax(axis=1)).all()
+
+
+@needs_shared
+def test_few_rows_move_the_floor_only_on_evidence():
+    seen, new = shared_table("ada", "forest", 200)
+    calibrator = adats_jax.fit(probabilities=seen["probabilities"], labels=seen["labels"], method="temperature")
+    assert log_loss_of(calibrator.predict_proba(probabilities=new["probabilities"]), new["labels"]) < 0.376

@@ -1,9 +1,9 @@
 """The gains that a summary states: over one temperature, the uncalibrated classifier, and Platt or vector scaling.
 
-The stack and vector scaling are scored out of fold, on the same folds. One temperature is a single parameter, so its
-own rows flatter it only a little.
+Whatever was fitted is scored out of fold, on the same folds, so that no side is flattered.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from adats_jax.calibrators.methods.adaptive.stacking_set import StackingSet
 from adats_jax.calibrators.task import Task
 from adats_jax.limits import LOWEST_SCORED_LOG
-from adats_jax.numerics.softmax import Logits, PerRow, at_labels, centre, log_softmax
+from adats_jax.numerics.softmax import Logits, PerRow, at_labels, centre, log_softmax, moments, unmasked
 from adats_jax.numerics.vector_scaling import vector_scaled_out_of_fold
 from adats_jax.runtime.chunks import map_rows
 from adats_jax.runtime.records import NumpyOrJax, float32, namespace
@@ -47,9 +47,33 @@ def _uncalibrated_nll(logits: Logits, labels: NumpyOrJax) -> PerRow:
     return -namespace(logits).maximum(at_labels(log_softmax(centre(logits)), labels), LOWEST_SCORED_LOG)
 
 
+def _slope_and_curvature(temperature: NumpyOrJax, logits: Logits, labels: NumpyOrJax) -> tuple[PerRow, PerRow]:
+    """The derivatives of each row's NLL at the `temperature`, by a factor on its logits."""
+    xp = namespace(logits)
+    centred = centre(logits)
+    finite = unmasked(centred)
+    of_label = at_labels(finite, labels)
+    _, mean, variance = moments(centred, finite, xp.ones_like(of_label) / temperature)
+    return (mean - of_label) / temperature, xp.maximum(variance, 0) / temperature**2
+
+
 def _per_row(values: np.ndarray) -> np.ndarray:
     """The mean over a multi-label row's labels."""
     return values.reshape(len(values), -1).mean(axis=1, dtype=np.float64)
+
+
+def _cost_of_leaving_out(stacking: StackingSet, slopes: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
+    """How much each row's NLL changes if one temperature is fitted without its fold.
+
+    That temperature is one Newton step from the one of all rows, at which the `slopes` add up to 0.
+    """
+    changes = np.zeros(slopes.shape)
+    for fold in range(stacking.folds.max() + 1):
+        is_own = stacking.folds == fold
+        pull = stacking.weights[is_own] @ slopes[is_own]
+        step = pull / (stacking.weights[~is_own] @ curvatures[~is_own] + 1e-12)
+        changes[is_own] = step * slopes[is_own] + step**2 * curvatures[is_own] / 2
+    return _per_row(changes)
 
 
 def _vector_nll(stacking: StackingSet, labels: np.ndarray) -> np.ndarray:
@@ -73,9 +97,13 @@ class BaselineLosses(NamedTuple):
         rows = stacking.rows
         labels = clean.labels[rows]
         uncalibrated = map_rows(_uncalibrated_nll, task.uncalibrated.logits, labels, rows=rows)
+        slopes, curvatures = map_rows(
+            functools.partial(_slope_and_curvature, task.temperature), clean.logits, labels, rows=rows
+        )
+        temperature = task.baseline.take(rows).nll + _cost_of_leaving_out(stacking, slopes, curvatures)
         has_vector = stacking.pooling is None and clean.logits.shape[-1] <= _MAX_VECTOR_CLASSES
         vector = _vector_nll(stacking, labels) if has_vector else None
-        return cls(_per_row(uncalibrated), task.baseline.take(rows).nll, vector)
+        return cls(_per_row(uncalibrated), temperature, vector)
 
     def findings(self, stacking: StackingSet, nll: np.ndarray, is_memorised: np.ndarray) -> dict[str, Any]:
         """The fields of a `Summary`, for a method with this NLL. Remembering an input is claimed as no gain."""

@@ -5,8 +5,11 @@ import pytest
 from scipy.special import expit, softmax
 
 import adats_jax
+from benchmarks.defaults import read_tasks
+from benchmarks.summaries import intervals_hold
 from tests import populations
 from tests.classifiers import (
+    SHARED,
     calibrated_margins,
     fitted,
     log_loss_of,
@@ -159,3 +162,14 @@ def test_outsized_dimensions_do_not_swamp_an_embedding():
     assert nll(adats_jax.fit(*embedded(0, 1000)), embedded(1, 3000)) < 0.8 * nll(
         fitted("temperature"), outputs(1, 3000)
     )
+
+
+@needs_shared
+def test_a_temperature_under_1_is_not_taken_at_its_word_from_few_mistakes():
+    assert ratio_on_a_table("chess", "weighted_logistic") < 0.225
+
+
+@needs_shared
+def test_one_temperature_is_not_flattered_by_its_own_few_rows():
+    tasks = read_tasks(SHARED / "tables-tuned", "200", with_features=True)
+    assert sum(intervals_hold(task)[0] for task in tasks) >= 20  # Of 21.

@@ -142,7 +142,5 @@ def test_an_id_that_comes_again_with_a_slightly_other_score_is_another_row():
 
 
 def test_the_experts_do_not_follow_a_feature_far_beyond_what_they_have_seen():
-    tracker = serve(lambda step: {"tilt": 1.0}, 6, share=1).tracker
-    logits, features = np.zeros((2, 3)), np.float32([[0, 0, 0, -7], [0, 0, 0, -9.5]])
-    near, far = np.log(tracker.calibrator.predict_proba(logits, features)[:, 0])
-    assert near - far < 0
+    mixture = serve(lambda step: {"tilt": 1.0}, 3, share=1).tracker.calibrator.state.tracked.mixture
+    assert np.abs(mixture.covariates(np.zeros((1, 3)), np.float32([[0, 0, 0, -9999]]), None)).max() == 5
