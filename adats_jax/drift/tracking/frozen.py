@@ -1,4 +1,4 @@
-"""What a tracker needs of a calibrator's state. The learning and the store are in `adats_jax.drift.tracking`."""
+"""The fitted calibrator that a tracker builds on, and the calibrators that it makes of it."""
 
 import dataclasses
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from adats_jax.calibrators.calibrator import Calibrator
 from adats_jax.calibrators.decisions.flags import Flags
 from adats_jax.calibrators.decisions.thresholds import Thresholds
 from adats_jax.calibrators.decisions.tracked import Tracked, tracked_flags, tracked_thresholds
-from adats_jax.calibrators.methods import METHODS
+from adats_jax.calibrators.methods import METHODS, may_change_class
 from adats_jax.calibrators.reference.reference import Reference, component_deviations
 from adats_jax.calibrators.serving.corrections import Mixture
 from adats_jax.calibrators.serving.inference import make_predictor
@@ -45,13 +45,12 @@ class Frozen:
         self.reference: Reference = jax.device_get(state.reference)
         if state.tracked is not None:
             state = dataclasses.replace(state, tracked=None).with_account("")
-        self._state = state
         self.calibrator = Calibrator(state)
         self.schema = state.schema
         self.class_shares = np.asarray(self.reference.class_shares)
         # If the method may change the class or read features, so may the tracker, even if the fit did neither.
+        self.keeps_class = state.scaler.keeps_class and not may_change_class(state.summary.method)
         method = METHODS.get(state.summary.method)
-        self.keeps_class = state.scaler.keeps_class and not (method and method.may_change_class)
         may_read = state.scaler.uses_features or bool(method and method.takes_features)
         self._projection = self.reference.projection if may_read and not state.distrusts_features else None
 
@@ -83,7 +82,7 @@ class Frozen:
         thresholds = tracked_thresholds(None if recent is None else recent[0], offsets[0], coverage, answers)
         tables = {f"thresholds/{name}": column for name, column in vars(thresholds).items() if column is not None}
         at_recall = np.full(self.schema.num_classes, np.nan, np.float32)
-        if self._state.flags is not None:
+        if self.calibrator.state.flags is not None:
             flags = tracked_flags(recent, offsets[1:], recall)
             tables |= {f"flags/{name}": column for name, column in vars(flags).items()}
             if recent is not None:
@@ -99,7 +98,7 @@ class Frozen:
         part = Tracked(mixture, Thresholds(**columns("thresholds/")), float32(coverage))
         if flags := columns("flags/"):
             part = dataclasses.replace(part, recall=float32(recall), flags=Flags(**flags))
-        return Calibrator(dataclasses.replace(self._state, tracked=part).with_account(account).as_stored())
+        return Calibrator(dataclasses.replace(self.calibrator.state, tracked=part).with_account(account).as_stored())
 
     def set_threshold(self, mixture: Mixture, tables: Arrays, coverage: float, recall: float) -> np.ndarray:
         """The lowest probability that puts a class in a set, for the calibrator that `extended` would give."""
@@ -108,22 +107,22 @@ class Frozen:
 
     def flag_threshold(self, at_recall: np.ndarray, recall: float) -> float | None:
         """The threshold of `flag` in a task of two classes, given the thresholds from `tables`. Otherwise None."""
-        if self.schema.num_classes != 2 or self._state.flags is None:
+        if self.schema.num_classes != 2 or self.calibrator.state.flags is None:
             return None
-        thresholds = self._state.flags.for_recall(recall) if np.isnan(at_recall).any() else at_recall
+        thresholds = self.calibrator.state.flags.for_recall(recall) if np.isnan(at_recall).any() else at_recall
         return float(np.asarray(thresholds)[self.schema.positive_column])
 
     def detect(
         self, logits: np.ndarray, features: np.ndarray | None, groups: np.ndarray, length: int, are_raw: bool
     ) -> Detection:
         """The drift of a sample of a period of this `length`. Logits `are_raw` unless they came as probabilities."""
-        sampler = batch_sampler(self._state, "monitor")
+        sampler = batch_sampler(self.calibrator.state, "monitor")
         rows = UncheckedRows(
             logits, features, are_probabilities=False, leading=(len(logits),), feature_names=self.schema.feature_names
         )
         sampler.add(rows, groups=groups)
         _, _, detection = detect(
-            self._state, sampler.batch()._replace(rows=length, has_raw_logits=are_raw), shares=None
+            self.calibrator.state, sampler.batch()._replace(rows=length, has_raw_logits=are_raw), shares=None
         )
         return detection
 

@@ -19,6 +19,7 @@ from adats_jax.files.numbers import looks_numeric
 from adats_jax.files.tables.arrow_table import Piece, PieceRequest, SourceTable
 from adats_jax.files.tables.text import MAX_LINE_CHARACTERS, TextBlock, TextFile
 from adats_jax.inputs.arrays import refuse_many_columns
+from adats_jax.names import plain
 from adats_jax.runtime.prefetch import prefetched
 
 _THREADS = 2  # One block is parsed while the last is converted.
@@ -119,6 +120,13 @@ class Delimited(SourceTable):
                 "quoting, as pandas does"
             )
 
+    def _repeats_header(self, row: Row) -> bool:
+        """Files that were joined do, each in its own case and spacing. Numbers, as in 0,1,2, must be just the same."""
+        header = self._header_row.cells
+        if looks_numeric(row.cells[0]):
+            return row.cells == header
+        return plain(" ".join(row.cells)) == plain(" ".join(header))
+
     def _data_rows(self, block: TextBlock) -> tuple[list[Row], list[int]]:
         """The rows of data, without notes and repeated headers; and the lines of rows whose cells are all empty."""
         data = []
@@ -129,7 +137,7 @@ class Delimited(SourceTable):
             if _is_blank(row.cells):
                 if len(row.cells) > 1 or width == 1:  # A blank line is no row, unless a row is one cell.
                     empty.append(row.line)
-            elif row.cells == self._header_row.cells or (is_short and row.cells[0].startswith("#")):
+            elif self._repeats_header(row) or (is_short and row.cells[0].startswith("#")):
                 continue
             elif is_short or not _is_blank(row.cells[len(self._header_row.cells) :]):
                 cause = "is it cut short, or a note?" if is_short else _TOO_MANY_CELLS

@@ -167,10 +167,10 @@ def test_a_model_of_a_table_may_be_linear_only_where_the_calibration_rows_lay():
     assert calibrator.predict_proba(margin(moved), moved)[:, 1].min() > 0.5  # A warning is an error here.
 
 
-@pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning", "error:in some rows the features")
+@pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")
 def test_logits_that_are_all_alike_may_differ_by_rounding():
     features = np.float32(np.random.default_rng(0).normal(size=(600, 40)))
     labels = np.arange(600) % 3
     calibrator = adats_jax.fit(np.full((600, 3), -1.0986123), labels, features)
-    rounded_otherwise = np.tile([-1.0986123, -1.0986121, -1.0986124], (600, 1))
-    assert calibrator.predict_proba(rounded_otherwise, features).max() < 0.5  # A warning is an error here.
+    rounded_otherwise = np.tile([-1.0986, -1.0985, -1.0987], (600, 1))
+    assert not calibrator.monitor(rounded_otherwise, features).features_broken
