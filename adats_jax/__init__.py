@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from adats_jax.errors import CalibrationWarning, InputError
 from adats_jax.runtime.gpu_memory import allocate_as_needed as _allocate_as_needed
-from adats_jax.version import __version__
+from adats_jax.version import __version__  # noqa: F401  It is public, though no part of __all__.
 
 if TYPE_CHECKING:
     from adats_jax import metrics
@@ -37,7 +37,6 @@ __all__ = [
     "metrics",
     "plot_reliability",
     "register_method",
-    "__version__",
 ]
 
 # Imported on first use, so that `adats --help` does not wait for JAX.

@@ -105,7 +105,7 @@ def test_a_tensor_that_is_unclear_or_wrong_is_refused(options, message, tmp_path
 def test_the_classifiers_file_is_checked_and_never_overwritten(tmp_path):
     classifier = written(tmp_path, NETWORK.format(outputs="float[N, 4] logits", more=""))
     content = classifier.read_bytes()
-    with pytest.raises(adats_jax.InputError, match="is the classifier's own model"):
+    with pytest.raises(adats_jax.InputError, match="would overwrite the input"):
         fitted("auto").export_onnx(classifier, classifier=classifier)
     assert classifier.read_bytes() == content
     for broken in (b"", b"logit,label\n0.3,1\n", content[:-40]):

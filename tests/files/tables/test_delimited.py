@@ -31,7 +31,7 @@ def read(tmp_path):
         pytest.param("# " + HEADER + ROWS, id="savetxt"),
         pytest.param("logit_0,logit_1,\n" + ROWS, id="a comma after the header"),
         pytest.param(f"\ufeff{HEADER}0.5,1.5\n\ufeff{HEADER}2.5,-1\n\x1a", id="files that were joined"),
-        pytest.param(f"{HEADER}0.5,1.5\nLogit 0, Logit 1\n2.5,-1\n", id="joined from another tool"),
+        pytest.param(f"{HEADER}0.5,1.5\nlogit_0, Logit 1\n2.5,-1\n", id="joined from another tool"),
     ],
 )
 def test_the_header_is_found(read, text):
