@@ -12,7 +12,8 @@ from adats_jax.errors import InputError
 
 HEX_PREFIX = "\\x"  # As PostgreSQL writes bytes.
 # What `str` makes of a missing value. "NA" and "null" are left out, since a class or a group may really be called so.
-MISSING_AS_TEXT = frozenset(("", "None", "nan", "<NA>", "NaT"))
+MISSING_AS_TEXT = frozenset(("", "None", "nan", "<NA>"))
+MISSING_AS_KEY = MISSING_AS_TEXT | {"NaT"}  # For ids and segments, which may be dates.
 # These keep a message to a few lines.
 _SHOWN_NAMES = 30
 _SHOWN_CHARACTERS = 40

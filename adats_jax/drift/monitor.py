@@ -74,8 +74,8 @@ def _judge(state: State, reference: AnyReference, batch: Batch, found: Detection
     is_contradicted = labelled is not None and labels_show_harm(batch, served_probabilities(given, labelled), reference)
     if state.tracked is not None:
         return Judgement("tracked", is_contradicted)
-    if isinstance(reference, LabelReference):  # It cannot be adapted.
-        return Judgement("original", is_contradicted)
+    if isinstance(reference, LabelReference):
+        return Judgement("multilabel", is_contradicted)
     if adjustment is None:
         has_moved = found.kind != "none" or found.features_broken
         would_adapt = has_moved and _effect_of_adapting(given, reference, batch, found).is_advisable

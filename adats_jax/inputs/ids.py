@@ -8,7 +8,7 @@ import numpy as np
 
 from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_array
-from adats_jax.names import HEX_PREFIX, MISSING_AS_TEXT, as_text, bytes_as_id
+from adats_jax.names import HEX_PREFIX, MISSING_AS_KEY, as_text, bytes_as_id
 
 
 class IdKind(enum.IntEnum):
@@ -70,8 +70,8 @@ def check_ids(ids: Any, rows: int | None = None, first_row: int = 0) -> Ids:
             )
     values = array if array.dtype.kind == "M" else array.tolist()
     texts = [_without_decimals(as_text(value).strip()) for value in values]
-    if not MISSING_AS_TEXT.isdisjoint(texts):
-        row = [text in MISSING_AS_TEXT for text in texts].index(True)
+    if not MISSING_AS_KEY.isdisjoint(texts):
+        row = [text in MISSING_AS_KEY for text in texts].index(True)
         raise InputError(f"there is no id in row {first_row + row}")
     are_whole_numbers = array.dtype.kind == "f" and not (array % 1).any()
     return Ids(texts, IdKind.NUMBERS if are_whole_numbers else IdKind.TEXT)

@@ -10,7 +10,7 @@ from adats_jax.errors import InputError
 from adats_jax.inputs.arrays import as_array, as_numbers, cells_as_text, is_text_array, refuse_many_bytes
 from adats_jax.inputs.columns import usual_spellings
 from adats_jax.limits import MAX_SEGMENTS
-from adats_jax.names import MISSING_AS_TEXT, as_text
+from adats_jax.names import MISSING_AS_KEY, MISSING_AS_TEXT, as_text
 
 MISSING_SEGMENT = "(missing)"
 _FEW_GROUPS = 20  # With fewer, no set can promise the default coverage of 95%.
@@ -135,7 +135,7 @@ def check_segments(by: Any, leading: tuple[int, ...]) -> tuple[np.ndarray, tuple
     if values.dtype.kind == "M":
         values = np.datetime_as_string(values, "auto")
     cells = values.tolist()
-    texts = [MISSING_SEGMENT if text in MISSING_AS_TEXT else text for text in map(as_text, cells)]
+    texts = [MISSING_SEGMENT if text in MISSING_AS_KEY else text for text in map(as_text, cells)]
     if not any(isinstance(value, numbers.Real) and value == value for value in cells):
         usual = usual_spellings(texts)
         texts = [usual[text] for text in texts]

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import softmax
 
 import adats_jax
-from tests.classifiers import fitted, log_loss_of, outputs
+from tests.classifiers import fitted, log_loss_of, multilabel, outputs
 from tests.drift.drifted_rows import MOVED
 
 pytestmark = pytest.mark.slow
@@ -46,3 +46,12 @@ def test_rows_of_a_table_that_have_only_moved_keep_their_confidence():
     adapted = adats_jax.fit(*segment(0, offset=0, spread=1)).adapt(logits, table)
     truth = log_loss_of(softmax(logits, axis=1), labels)
     assert log_loss_of(adapted.predict_proba(logits, table), labels) < 1.02 * truth
+
+
+@pytest.mark.parametrize("with_labels", [False, True])
+def test_a_multilabel_task_is_advised_nothing_that_it_would_refuse(with_labels):
+    calibrator, (logits, labels, features) = adats_jax.fit(*multilabel(), multilabel=True), multilabel(1)
+    kept = (labels[:, 3] == 1) | (np.arange(1000) % 8 == 0)
+    drift = calibrator.monitor(logits[kept], features[kept], labels=labels[kept] if with_labels else None)
+    assert drift.kind != "none"
+    assert "Fit again on new labelled rows. Until then" in drift.advice

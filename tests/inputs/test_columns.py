@@ -132,3 +132,12 @@ def test_many_new_values_are_no_surprise_in_a_column_that_had_many_rare_ones():
 
     margins, _, table = orders(1)
     assert np.isfinite(adats_jax.fit(*orders(0)).predict_proba(margins, table)).all()  # A warning is an error here.
+
+
+def test_a_category_may_be_called_nat():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"route": rng.choice(["NaT", "LHR"], 400), "load": rng.normal(size=400)})
+    margins = rng.normal(size=400)
+    calibrator = adats_jax.fit(margins, margins + 2 * (table["route"] == "NaT") > rng.logistic(size=400), table)
+    as_array, as_frame = (calibrator.predict_proba(margins, one) for one in (table.to_numpy(), table))
+    np.testing.assert_allclose(as_array, as_frame, atol=1e-6)

@@ -64,7 +64,7 @@ def check_column(column: Column) -> str:
 class Judgement(NamedTuple):
     """How the calibrator that was given suits the rows."""
 
-    fit: Literal["original", "adapted", "stale", "tracked"]
+    fit: Literal["original", "adapted", "stale", "tracked", "multilabel"]  # The last cannot be adapted or tracked.
     is_contradicted: bool  # Whether the rows' labels contradict its probabilities.
     would_adapt: bool = False  # Whether `adapt` on these rows would change its probabilities.
     adapted_to: Kind = "none"  # What a stale calibrator takes to have moved.
@@ -187,6 +187,8 @@ def _remedy(found: Detection, judged: Judgement) -> str:
         if judged.would_adapt:
             return f"{CHECK_FEATURES} Until then, use adapt, which stops trusting them."
         return CHECK_FEATURES
+    if judged.fit == "multilabel" and (judged.is_contradicted or found.kind != "none"):
+        return "Fit again on new labelled rows. Until then, prediction sets and flags do not keep their promised rates."
     if judged.is_contradicted and (found.kind == "none" or judged.fit != "original"):
         return "Fit again on new labelled rows, or let a Tracker follow the labels."
     if judged.fit == "tracked" or (judged.fit == "adapted" and found.kind != "none"):

@@ -38,8 +38,8 @@ def test_the_header_is_found(read, text):
     assert read(text).tolist() == LOGITS
 
 
-def test_a_repeated_header_of_numbers_is_no_row(read):
-    assert read("0,1\n0.5,1.5\n0,1\n2.5,-1\n", logits="0,1").tolist() == LOGITS
+def test_a_row_of_numbers_is_kept_though_it_equals_the_header(read):
+    assert read("0,1\n0.5,1.5\n0,1\n2.5,-1\n", logits="0,1").tolist() == [LOGITS[0], [0, 1], LOGITS[1]]
 
 
 def test_names_that_clash_are_still_the_header(read):
@@ -87,3 +87,17 @@ def test_a_point_far_below_decimal_commas_is_no_decimal_point(read, monkeypatch)
 
 def test_a_label_loses_its_quotes_after_a_space(read):
     assert read('logit, label\n0.5, "cat"\n', "labels").tolist() == ["cat"]
+
+
+@pytest.mark.parametrize("note", ['# run 2, "large', "\t# run 2"])
+def test_a_note_hides_no_row(read, note):
+    assert read(f"label,{HEADER}a,0.5,1.5\n{note}\nb,2.5,-1\n").tolist() == LOGITS
+
+
+def test_a_note_whose_quote_would_hide_rows_is_refused(read):
+    with pytest.raises(InputError, match="a quote in the note in line 3"):
+        read(f'label,{HEADER}a,0.5,1.5\n# run 2,"large\nb,2.5,-1\n')
+
+
+def test_a_quote_after_a_space_opens_no_cell(read):
+    assert read('logit_0,logit_1,note\n0.5,1.5, "big\n2.5,-1,x\n# end\n').tolist() == LOGITS

@@ -21,6 +21,7 @@ _LEAST_BIAS = 0.1  # In log-odds. Learning a smaller one costs under 0.3% of NLL
 _LEAST_SWITCH_COST = 2.0
 _MOST_SWITCH_COST = 4.0
 _PERIOD_COST = 0.1  # The penalty on calling a period unfair.
+_SETTLED_COST = 0.5  # The same, for a period whose late labels should have come by now.
 
 ClassNames = tuple[str, ...] | None
 
@@ -137,8 +138,9 @@ def settle(store: Store, class_names: ClassNames) -> set[int]:
             stated, Waiting(f"its labels to be final, after {periods_in_words(stated)}", trusts_asked=False)
         )
         by_scores = np.where(ages < stated, 0, by_scores)  # Labels that are not final say nothing of earlier ones.
-    is_default = _suspect_runs(by_default - _PERIOD_COST) & (stated is None)  # Final labels are no default.
-    is_unfair = is_default | _suspect_runs(by_scores - _PERIOD_COST)
+    costs = np.where((settling.age > 0) & (ages >= settling.age), _SETTLED_COST, _PERIOD_COST)
+    is_default = _suspect_runs(by_default - costs) & (stated is None)  # Final labels are no default.
+    is_unfair = is_default | _suspect_runs(by_scores - costs)
 
     before = store.waiting()
     changed = set()
