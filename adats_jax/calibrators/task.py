@@ -19,7 +19,7 @@ from adats_jax.runtime.records import float64
 
 
 class Stream(enum.IntEnum):
-    """Each step of a fit has random numbers of its own. A method that seeds with the bare seed gets yet others."""
+    """Each step of a fit has random numbers of its own. They are seeded with the fit's seed, and one of these."""
 
     STACK = 0
     SAMPLE = 1

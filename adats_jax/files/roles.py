@@ -200,6 +200,7 @@ def table_roles(header: Sequence[str], scores: Places, names: Names, schema: Sch
 
 def count_roles(names: Names, cells: list[str]) -> int:
     """How much a row of a CSV file looks like its header."""
+    cells = [cell.lstrip("# ") for cell in cells]  # numpy.savetxt writes a #.
     names = names.recalling(list(dict.fromkeys(cells)))
     try:
         scores = find_scores(cells, names, lambda _: True)

@@ -108,9 +108,8 @@ class CalibrationSet:
     def of(cls, clean: ClassifierOutputs, *augmented: ClassifierOutputs) -> "CalibrationSet":
         """For rows that came as plain arrays of logits."""
         positive = clean.positive if clean.num_classes == 2 and not clean.multilabel else None
-        return cls(
-            clean, augmented, Schema(clean.num_classes, clean.feature_width, clean.class_names, positive=positive)
-        )
+        schema = Schema(clean.num_classes, clean.feature_width, clean.class_names, positive=positive)
+        return cls(clean, augmented, schema)
 
     def take(self, rows: Any) -> "CalibrationSet":
         return self.map(lambda outputs: outputs.take(rows))

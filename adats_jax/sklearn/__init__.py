@@ -269,12 +269,8 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
                 member = self._calibrate(final, joined, X, per_row, rows)
                 # The classifier of all rows is not quite any fold's, and must not be taken for a retrained one.
                 stand_in = None if get_tags(base).input_tags.pairwise else fits[-1]
-                self._members = [
-                    member._replace(
-                        calibrator=Calibrator(dataclasses.replace(member.calibrator.state, head=None)),
-                        stand_in=stand_in,
-                    )
-                ]
+                unchecked = Calibrator(dataclasses.replace(member.calibrator.state, head=None))
+                self._members = [member._replace(calibrator=unchecked, stand_in=stand_in)]
         self._thresholded = final if has_own_threshold(final) else None
         self.estimators_ = [member.estimator for member in self._members]
         self.calibrators_ = [member.calibrator for member in self._members]
@@ -304,9 +300,8 @@ class AdaTSClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def _with_class_names(self, member: _Member) -> Calibrator:
         if member.calibrator not in _named:
-            _named[member.calibrator] = Calibrator(
-                member.calibrator.state.with_schema(class_names=check_class_names(self.classes_))
-            )
+            names = check_class_names(self.classes_)
+            _named[member.calibrator] = Calibrator(member.calibrator.state.with_schema(class_names=names))
         return _named[member.calibrator]
 
     def _mean(self, method: str, X: Any, **options: Any) -> np.ndarray:

@@ -101,3 +101,7 @@ def test_a_note_whose_quote_would_hide_rows_is_refused(read):
 
 def test_a_quote_after_a_space_opens_no_cell(read):
     assert read('logit_0,logit_1,note\n0.5,1.5, "big\n2.5,-1,x\n# end\n').tolist() == LOGITS
+
+
+def test_a_lone_column_from_savetxt_is_found_below_a_title(read):
+    assert read("Scores of run 3\n# logit\n0.5\n1.5\n").ravel().tolist() == [0.5, 1.5]

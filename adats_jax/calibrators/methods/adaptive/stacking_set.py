@@ -115,9 +115,8 @@ def sample_stacking_set(
     count = max(_MIN_ROWS, _MAX_VALUES // (labels.shape[1] * classes * (1 + len(augmented))))
     if has_features:
         count = min(count, _MAX_ROWS_WITH_FEATURES)
-    rows, factors = sample_rows(
-        clean.labels, clean.num_classes, count, np.random.default_rng([task.seed, Stream.STACK])
-    )
+    rng = np.random.default_rng([task.seed, Stream.STACK])
+    rows, factors = sample_rows(clean.labels, clean.num_classes, count, rng)
 
     logs = map_rows(functools.partial(_pooled_logs, task.temperature, pooling), clean.logits, rows=rows)
     hot = one_hot(labels[rows], classes)

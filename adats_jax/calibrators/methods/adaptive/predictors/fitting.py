@@ -57,9 +57,8 @@ def _with_projected_features(stacking: StackingSet, task: Task) -> StackingSet:
 
 
 def _with_projected_logits(stacking: StackingSet, task: Task) -> StackingSet:
-    projection = fit_logit_projection(
-        stacking.inputs[0].logs, np.random.default_rng([task.seed, Stream.LOGIT_PROJECTION])
-    )
+    rng = np.random.default_rng([task.seed, Stream.LOGIT_PROJECTION])
+    projection = fit_logit_projection(stacking.inputs[0].logs, rng)
     stacking = dataclasses.replace(stacking, logit_projection=projection)
     return _with_components(stacking, [Projected(*map(np.asarray, projection(one.logs))) for one in stacking.inputs])
 
