@@ -83,7 +83,7 @@ def test_a_year_of_nightly_jobs_needs_nobody(tmp_path, monkeypatch, adats):
     served = live_a_year(tmp_path / "tracked", monkeypatch)
     calm, drifted, switched = slice(DRIFT_BEGINS), slice(DRIFT_BEGINS + 60, SWITCH), slice(SWITCH, None)
     for quiet in (calm, switched):
-        assert served["nll"][quiet].mean() < 1.03 * served["frozen_nll"][quiet].mean()
+        assert served["nll"][quiet].mean() < 1.01 * served["frozen_nll"][quiet].mean()
     assert served["nll"][drifted].mean() < 0.7 * served["frozen_nll"][drifted].mean()
     assert served["coverage"].mean() == pytest.approx(0.9, abs=0.015)
     assert served["recall"].mean() == pytest.approx(0.9, abs=0.02)
