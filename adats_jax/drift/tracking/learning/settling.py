@@ -101,6 +101,8 @@ def _learn_settling(store: Store, ages: dict[int, int], design_effects: np.ndarr
     of_classes, late = settling_age("arrivals")
     of_mistakes, _ = settling_age("mistakes")
     age = max(of_classes, of_mistakes)
+    if age and age >= own_ages.max():  # They were still coming for the oldest period, so they may not be done.
+        age += 1
     what = f"labels of {class_phrase(late, names)}" if of_classes == age else "late labels and corrections"
     return _Settling(age, Waiting(f"{what}, which take about {periods_in_words(age)} to come", trusts_asked=True))
 

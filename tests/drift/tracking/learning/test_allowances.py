@@ -144,3 +144,16 @@ def test_an_id_that_comes_again_with_a_slightly_other_score_is_another_row():
 def test_the_experts_do_not_follow_a_feature_far_beyond_what_they_have_seen():
     mixture = serve(lambda step: {"tilt": 1.0}, 3, share=1).tracker.calibrator.state.tracked.mixture
     assert np.abs(mixture.covariates(np.zeros((1, 3)), np.float32([[0, 0, 0, -9999]]), None)).max() == 5
+
+
+def test_while_corrections_still_come_for_the_oldest_period_it_is_not_taken_for_final():
+    """All rows are called 0 at first. Some of the positives are corrected at once, and the rest within ten periods."""
+    rng, tracker = np.random.default_rng(0), adats_jax.Tracker(adats_jax.fit(*calibrated_margins(0, 2000)))
+    margins, labels = calibrated_margins(1, 6 * 700)
+    periods = np.arange(len(labels)) // 700
+    corrected_in = periods + np.where(rng.random(len(labels)) < 0.3, 0, rng.integers(1, 11, len(labels)))
+    for step in range(6):
+        tracker.observe(margins[periods == step], ids=np.flatnonzero(periods == step), period=step)
+        seen = np.flatnonzero(periods <= step)
+        tracker.label(seen, labels[seen] * (corrected_in[seen] <= step), trust_labels=True)
+    assert held(tracker) == [0, 1, 2, 3, 4, 5]
