@@ -1,5 +1,10 @@
+import numpy as np
+import pytest
+
+import adats_jax
 from adats_jax.evaluation.bootstrap import Difference, Differences
 from adats_jax.evaluation.verdict import recommend
+from tests.populations import down_sampled
 
 
 def change(nll=0.0, ece=0.0, accuracy=0.0):
@@ -40,3 +45,11 @@ def test_a_gain_that_is_only_rounding_does_not_recommend_a_method():
     changes = {"none": Difference(0.1, 0.05, 0.15), "temperature": same, "mine": rounding}
     results = {method: Differences(change, same, same) for method, change in changes.items()}
     assert recommend({"test": results}, changing=()).recommended == "temperature"
+
+
+@pytest.mark.slow
+def test_where_rare_positives_leave_the_nll_unsure_a_class_bias_decides():
+    rng = np.random.default_rng(0)
+    calibration, test = (down_sampled(rng, 3000, shift=1.0) for _ in range(2))
+    compared = adats_jax.compare(calibration, test, methods=["vector"])
+    assert "mends a class bias that the uncalibrated classifier leaves" in str(compared.verdict)
