@@ -90,11 +90,11 @@ def log_loss_of(probabilities, labels):
     return -np.log(np.float64(probabilities[np.arange(len(labels)), np.asarray(labels, int)]).clip(1e-30)).mean()
 
 
-def calibrated_margins(seed, rows):
-    """One logit a row, and labels that follow it exactly."""
+def calibrated_margins(seed, rows, shift=0.0):
+    """One logit a row, and labels that follow it exactly, or with a `shift` in their log-odds."""
     rng = np.random.default_rng(seed)
     margins = rng.normal(0, 2, rows)
-    return margins, (rng.random(rows) < 1 / (1 + np.exp(-margins))).astype(int)
+    return margins, (rng.random(rows) < 1 / (1 + np.exp(-margins - shift))).astype(int)
 
 
 def shared_table(name, classifier, rows=None):

@@ -6,6 +6,7 @@ import numpy as np
 
 from adats_jax.calibrators.reference import AnyReference
 from adats_jax.inputs.record import ClassifierOutputs
+from adats_jax.numerics.softmax import at_labels
 from adats_jax.statistics.selection_bias import ServedScores, label_rates
 
 
@@ -20,7 +21,7 @@ class Representation(NamedTuple):
 
 def probabilities_of(probabilities: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """The probability of one class in each cell, as (rows, cells)."""
-    chosen = np.take_along_axis(probabilities, classes.clip(0)[..., None], axis=-1)
+    chosen = np.asarray(at_labels(probabilities, classes.clip(0)))
     return chosen.reshape(len(chosen), -1).astype(np.float64)
 
 

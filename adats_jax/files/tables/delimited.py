@@ -146,8 +146,6 @@ class Delimited(SourceTable):
         width = 1 + max((place for place, name in enumerate(self.header) if name), default=0)
         header = plain(self._header_row.text)
         for row in _rows(block, self._delimiter):
-            if row.text.lstrip().startswith("#") and row.width < width and "\n" in row.text.strip():
-                raise InputError(f"a quote in the note in line {row.line} joins it with the rows below; delete it")
             if row.width > len(self.header) and ' "' in row.text:  # A space before a quote hides it from Arrow.
                 spaceless = row.text.replace(f'{self._delimiter} "', f'{self._delimiter}"')
                 row = next(_rows(TextBlock(row.line, f"{spaceless}\n".encode()), self._delimiter))
@@ -156,8 +154,9 @@ class Delimited(SourceTable):
             if not text.strip(self._delimiter + _PADDING):
                 if row.width >= min(2, width):  # A blank line is no row, unless a row is one cell.
                     empty.append(row.line)
-            elif text.lstrip().startswith("#") and row.width < width:
-                continue
+            elif text.lstrip().startswith("#") and row.width < width:  # A note is skipped.
+                if "\n" in text.strip():
+                    raise InputError(f"a quote in the note in line {row.line} joins it with the rows below; delete it")
             elif row.width < width or filled > len(self.header):
                 cause = "is it cut short, or a note?" if row.width < width else _TOO_MANY_CELLS
                 raise InputError(f"line {row.line} has {row.width} cells, but the header has {width}; {cause}")

@@ -65,6 +65,10 @@ def serve(drift, periods=12, share=0.3, delay=1, seed=0, method="auto", choose=N
     return Run(tracker, served.sum() / unchanged.sum(), coverages.mean(), accuracies, coverages, recall)
 
 
+def held(tracker):
+    return [one["period"] for one in tracker.history() if one["waiting"]]
+
+
 def rare_positives(rng, rows):
     """1.9% are positive, and the logit is overconfident."""
     labels = (rng.random(rows) < 0.019).astype(int)

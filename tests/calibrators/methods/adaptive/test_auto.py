@@ -9,7 +9,7 @@ from scipy.stats import entropy
 from sklearn.metrics import log_loss, roc_auc_score
 
 import adats_jax
-from tests.classifiers import SHARED, fitted, needs_shared, nll, noise_only, outputs
+from tests.classifiers import SHARED, calibrated_margins, fitted, needs_shared, nll, noise_only, outputs
 from tests.populations import inputs
 
 CLEAN, TEST = outputs(), outputs(1, rows=3000)
@@ -28,17 +28,11 @@ def test_the_default_has_a_second_name():
     assert nll(fitted("adats-fused"), TEST) == nll(fitted("auto"), TEST)
 
 
-def calibrated_score(rows, seed, shift=0.0):
-    rng = np.random.default_rng(seed)
-    margin = rng.normal(0, 2, rows)
-    return margin, rng.random(rows) < expit(margin + shift)
-
-
 def test_a_calibrated_score_is_still_free_to_cross_one_half():
-    calibrator = adats_jax.fit(*calibrated_score(5000, seed=0))
+    calibrator = adats_jax.fit(*calibrated_margins(0, 5000))
     assert calibrator.method == "auto"
     assert not calibrator.keeps_class
-    margin, labels = calibrated_score(4000, seed=1, shift=2.0)
+    margin, labels = calibrated_margins(1, 4000, shift=2.0)
     tracker = adats_jax.Tracker(calibrator)
     for period, rows in enumerate(np.split(np.arange(4000), 4)):
         tracker.observe(margin[rows], ids=rows, period=period)

@@ -5,19 +5,12 @@ import pytest
 from scipy.special import expit, softmax
 
 import adats_jax
+from benchmarks.measuring import take
 from tests.classifiers import SHARED, calibrated_margins, log_loss_of, needs_shared
-from tests.drift.tracking.streams import frozen, frozen_on_rare_positives, period, rare_positives, serve
+from tests.drift.tracking.streams import frozen, frozen_on_rare_positives, held, period, rare_positives, serve
 from tests.populations import inputs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::adats_jax.CalibrationWarning")]
-
-
-def held(tracker):
-    return [one["period"] for one in tracker.history() if one["waiting"]]
-
-
-def take(rows, chosen):
-    return {name: values[chosen] for name, values in rows.items()}
 
 
 def ratio_as_served(calibrator, rows, periods, choose, delay):

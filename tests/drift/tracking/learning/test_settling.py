@@ -8,11 +8,7 @@ import pytest
 from scipy.special import expit
 
 import adats_jax
-from tests.drift.tracking.streams import frozen, frozen_on_rare_positives, period, rare_positives, serve
-
-
-def held(tracker):
-    return [one["period"] for one in tracker.history() if one["waiting"]]
+from tests.drift.tracking.streams import frozen, frozen_on_rare_positives, held, period, rare_positives, serve
 
 
 def class_zero_later(rng, labels):
